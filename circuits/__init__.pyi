@@ -1,4 +1,4 @@
-from . import continual, metrics, references, tasks
+from . import continual, data, evals, metrics, references, tasks
 from .learning.diffmask import diffmask
 from .learning.discovery import discover
 from .learning.nested import nested_masks
@@ -19,9 +19,12 @@ from .results import (
     Comparison,
     Continual,
     Estimate,
+    Evaluation,
     Faithfulness,
+    Finetuning,
     Interference,
     Learned,
+    Mitigation,
     Roc,
     Scores,
     Selection,
@@ -31,6 +34,8 @@ from .results import (
     report,
 )
 from .tasks import Labelled, Task
+from .training.exporting import apply_changes, export, export_changes
+from .training.finetuning import finetune
 
 __all__ = [
     "Circuit",
@@ -38,10 +43,13 @@ __all__ = [
     "Comparison",
     "Continual",
     "Estimate",
+    "Evaluation",
     "Faithfulness",
+    "Finetuning",
     "Interference",
     "Labelled",
     "Learned",
+    "Mitigation",
     "Roc",
     "Scores",
     "Selection",
@@ -50,14 +58,20 @@ __all__ = [
     "Task",
     "acdc",
     "acdc_sweep",
+    "apply_changes",
     "attribute",
     "compare",
     "completeness",
     "continual",
+    "data",
     "diffmask",
     "discover",
+    "evals",
     "evaluate",
+    "export",
+    "export_changes",
     "faithfulness",
+    "finetune",
     "greedy",
     "interference",
     "load",

@@ -1,9 +1,14 @@
 """Write files so that a failure leaves nothing half-written and nothing lost."""
 
 import os
+import shutil
 import tempfile
 import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from safetensors import SafetensorError
 
 PathLike = str | os.PathLike[str]
 
@@ -26,15 +31,51 @@ def check_writable(path: PathLike, overwrite: bool = False) -> Path:
 def write(path: PathLike, content: str | bytes, overwrite: bool = False) -> Path:
     """Write the whole file, or leave what was there."""
     path = check_writable(path, overwrite)
+    with _beside(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        _flush(partial)
+        partial.replace(path)
+    return path
+
+
+@contextmanager
+def whole_folder(path: Path, stale: Sequence[str] = ()) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path` only once it is complete.
+
+    What was in `path` is kept, unless it is written anew or matches a `stale` pattern.
+    """
+    with _beside(path) as partial:
+        partial.mkdir()
+        yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            _flush(file)
+        old = partial.with_suffix(".replaced")
+        try:
+            if path.exists():
+                path.rename(old)
+            partial.rename(path)
+        finally:
+            if old.exists() and not path.exists():
+                old.rename(path)
+            elif old.exists():
+                for entry in list(old.iterdir()):
+                    if not (path / entry.name).exists() and not any(map(entry.match, stale)):
+                        entry.rename(path / entry.name)
+                shutil.rmtree(old)
+
+
+@contextmanager
+def _beside(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(f"Could not write {path} ({error.strerror}). Free some space, or save elsewhere.") from error
+        yield partial
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OSError(f"Could not write {path} ({cause}). Free some space, or save elsewhere.") from error
     finally:
-        partial.unlink(missing_ok=True)
-    return path
+        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

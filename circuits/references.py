@@ -6,10 +6,10 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
+from circuits.data import bundled
 from circuits.results import Circuit, Roc, Scores
 from circuits.results.base import unmeasured
 from circuits.results.circuit import check_same_model
-from circuits.tasks.builtin import bundled
 from interventions.errors import check_choice
 from interventions.graph import Graph
 

@@ -39,10 +39,12 @@ class Linear:
     weight: Float[Tensor, "*head d_in d_out"]
     bias: Float[Tensor, " all_out"] | None
 
+    @property
+    def matrix(self) -> Float[Tensor, "d_in all_out"]:
+        return rearrange(self.weight, "head d_in d_out -> d_in (head d_out)") if self.weight.ndim == 3 else self.weight
+
     def __call__(self, x: Float[Tensor, "... d_in"], out: Tensor | None = None) -> Float[Tensor, "... all_out"]:
-        weight = self.weight
-        if weight.ndim == 3:
-            weight = rearrange(weight, "head d_in d_out -> d_in (head d_out)")
+        weight = self.matrix
         if out is None:
             return F.linear(x, weight.T, self.bias)
         torch.mm(x.flatten(0, -2), weight, out=out.flatten(0, -2))

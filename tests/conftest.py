@@ -11,6 +11,7 @@ from tests.support import toys
 from tests.support.oracle import Oracle
 
 logging.disable_progress_bar()
+os.environ["CIRCUITS_OFFLINE"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -57,6 +57,7 @@ def parser() -> argparse.ArgumentParser:
     _add_sinks(_command(verbs, "sinks", "attention sinks and over-smoothing, by layer"))
     studies = verbs.add_parser("study", help="a published study").add_subparsers(dest="study", required=True)
     _add_continual(_command(studies, "continual", "attention sinks in learning tasks one after another"))
+    _add_bias(_command(studies, "bias", "find the heads behind gender bias, fine-tune them, and measure the result"))
     return main
 
 
@@ -81,16 +82,35 @@ def _add_sinks(command: argparse.ArgumentParser) -> None:
 
 
 def _add_continual(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--preset", help="smoke (default), cpu or paper")
     command.add_argument("--model", help="a BERT or RoBERTa (default: bert-base-cased)")
     command.add_argument("--sequence", nargs="+", help="db (default), news, yahoo, or a file or folder for each task")
     command.add_argument("--methods", nargs="+", help="default: the preset's")
     command.add_argument("--orders", type=int, help="how many orders of the tasks (default: the preset's)")
     command.add_argument("--compare", nargs="*", metavar="MODEL", help="for their sinks (default: roberta-base)")
-    command.add_argument("--data", metavar="DIR", help="the folder of public data (default: CIRCUITS_DATA)")
+    _add_study(command, "continual")
+
+
+def _add_bias(command: argparse.ArgumentParser) -> None:
+    variants = "nie, diffmask, acdc, random, those with _layers, acdc_circuit, last_attention, attention or all"
+    command.add_argument("--model", help="a causal language model (default: gpt2)")
+    command.add_argument("--pairs", "--task", metavar="FILE", help="your own prompt pairs (default: Professions)")
+    command.add_argument("--corpus", metavar="FILE", help="your own texts to train on (default: balanced BUG)")
+    command.add_argument("--variants", nargs="+", help=f"what to train: {variants} (default: the preset's)")
+    command.add_argument("--evaluations", nargs="*", help="those of circuits.evals (default: all)")
+    command.add_argument("--runs", type=int, help="fine-tunes of each variant (default: the preset's)")
+    command.add_argument("--k", type=int, help="how many heads (default: 10)")
+    command.add_argument("--scoring", help="published (default) or summed")
+    _add_study(command, "bias")
+
+
+def _add_study(command: argparse.ArgumentParser, name: str) -> None:
+    command.add_argument("--preset", help="smoke (default), cpu or paper")
+    command.add_argument(
+        "--data", metavar="DIR", help="the folder of public data (default: CIRCUITS_DATA, or download)"
+    )
     command.add_argument("--device", help="default: cuda if there is one, else cpu")
-    command.add_argument("--seed", type=int, help="for samples, orders and training (default: 0)")
-    _add_output(command, Path("out/continual"))
+    command.add_argument("--seed", type=int, help="for samples and training (default: 0)")
+    _add_output(command, Path("out", name))
 
 
 def _add_model(command: argparse.ArgumentParser) -> Any:

@@ -1,10 +1,10 @@
 """Sequences of classification tasks: the paper's three, and the user's own."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from circuits.data import locate
 from circuits.files import PathLike
 from circuits.tasks import Labelled
 from interventions.errors import unknown
@@ -53,7 +53,7 @@ class Split:
 
 
 def read_sequence(sequence: str | Sequence[PathLike], data: PathLike | None = None) -> list[Split]:
-    """`"db"`, `"news"` or `"yahoo"` from the folder `data`, by default `CIRCUITS_DATA`; or one task for each path.
+    """`"db"`, `"news"` or `"yahoo"` as `circuits.data.locate` finds it in `data`; or one task for each path.
 
     A path is a folder with a `train` file and a `test` or `dev` file, or one file, of which a fifth is held out.
     """
@@ -61,25 +61,19 @@ def read_sequence(sequence: str | Sequence[PathLike], data: PathLike | None = No
         return [_own(Path(path).expanduser()) for path in sequence]
     if sequence not in SEQUENCES:
         raise unknown("sequence", sequence, SEQUENCES, ", or the paths of two or more files or folders")
-    root = Path(data or os.environ.get("CIRCUITS_DATA", "data")).expanduser()
     if sequence == "news":
-        return [Split(*_public(root / folder, *names)) for folder, names in _NEWS.items()]
+        return [Split(*_public(folder, names, data)) for folder, names in _NEWS.items()]
     folder, tasks = _SPLITS[sequence]
-    train, test = _public(root / folder, "train.csv", "test.csv")
+    train, test = _public(folder, ("train.csv", "test.csv"), data)
     if len(train.classes) < 2 * len(tasks):
-        raise ValueError(f"{root / folder} has {len(train.classes)} classes, but {sequence} needs {2 * len(tasks)}.")
+        raise ValueError(f"{folder} has {len(train.classes)} classes, but {sequence} needs {2 * len(tasks)}.")
     classes = [[train.classes[number - 1] for number in numbers] for numbers in tasks]
     return [Split(train.only(pair), test.only(pair)) for pair in classes]
 
 
-def _public(folder: Path, *names: str) -> list[Labelled]:
-    for name in [*names, *["classes.txt"] * names[0].endswith(".csv")]:
-        if not (folder / name).is_file():
-            raise FileNotFoundError(
-                f"{folder / name} is missing. Put the data set's original {name} there, or give the folder that holds "
-                f"{folder.name}/ as --data or CIRCUITS_DATA."
-            )
-    return [Labelled.read(folder / name, name=folder.name) for name in names]
+def _public(name: str, files: Sequence[str], data: PathLike | None) -> list[Labelled]:
+    folder = locate(name, *files, *["classes.txt"] * files[0].endswith(".csv"), data=data)[0].parent
+    return [Labelled.read(folder / file, name=name) for file in files]
 
 
 def _own(path: Path) -> Split:

@@ -6,9 +6,12 @@ from circuits.results.comparison import Comparison
 from circuits.results.continual import Continual
 from circuits.results.curves import Faithfulness, Roc
 from circuits.results.estimates import Estimate, Selection
+from circuits.results.evaluation import Evaluation
+from circuits.results.finetuning import Finetuning
 from circuits.results.html import Section, report
 from circuits.results.interference import Interference
 from circuits.results.learned import Learned, Stability
+from circuits.results.mitigation import Mitigation
 from circuits.results.scores import Scores
 from circuits.results.sinks import Sinks
 
@@ -17,9 +20,12 @@ __all__ = [
     "Comparison",
     "Continual",
     "Estimate",
+    "Evaluation",
     "Faithfulness",
+    "Finetuning",
     "Interference",
     "Learned",
+    "Mitigation",
     "Result",
     "Roc",
     "Scores",

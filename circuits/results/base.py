@@ -101,6 +101,8 @@ def read(path: PathLike) -> Any:
     path = Path(path).expanduser()
     path = path / RESULTS_FILE if path.is_dir() else path
     kind, values = storage.load(path)
+    if kind == "Changes":
+        raise ValueError(f"{path} holds changed weights. Open it with circuits.apply_changes(model, path).")
     values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
     try:
         return Result.kinds[kind](**values)

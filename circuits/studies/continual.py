@@ -15,8 +15,8 @@ import pandas as pd
 import circuits
 from circuits import files
 from circuits.continual import METHODS, Learner, Settings, Split, learn, read_sequence
+from circuits.data import bundled
 from circuits.results import Continual, Section, Sinks
-from circuits.tasks.builtin import bundled
 from circuits.training.loop import Recipe
 from interventions.errors import UnsupportedModel, check_choice, check_count
 

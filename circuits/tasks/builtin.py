@@ -4,13 +4,13 @@ The bundled words are single tokens in GPT-2, Pythia and SmolLM2 wherever a task
 tokenizer, pass `model=` to keep only the words that fit it.
 """
 
-import json
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from circuits.data import bundled
 from circuits.files import PathLike
 from circuits.tasks import tables
 from circuits.tasks.task import Task
@@ -18,15 +18,12 @@ from circuits.tasks.tokenizing import Tokenizer
 from interventions.adapter import Model, name_of
 from interventions.errors import check_choice, check_count
 
-_PACKAGE = Path(__file__).parents[1]
-_DATA = next(folder for folder in (_PACKAGE / "datasets", _PACKAGE.parent / "datasets") if folder.is_dir())
-
 
 def professions(
     n: int | None = None,
     seed: int = 0,
     *,
-    words: PathLike | None = None,
+    words: PathLike | Mapping[str, float] | None = None,
     templates: Sequence[str] | None = None,
     model: Model = None,
     bos: bool = True,
@@ -35,11 +32,12 @@ def professions(
 
     Every template meets every word, and `n` takes a random sample. `words` is a JSON file of
     `[word, definitional score, stereotype score]`; a positive sum is male, a negative one female, and a sum
-    of zero is left out. With `model`, only one-token words are kept, so that pairs are of equal length.
-    The slot is `subject`.
+    of zero is left out. It may also map words to their sums. With `model`, only one-token words are kept, so
+    that pairs are of equal length. The slot is `subject`.
     """
     data = bundled("professions")
-    scored = _scored_words(Path(words)) if words else {w: s for s, g in ((1, "male"), (-1, "female")) for w in data[g]}
+    words = words or {word: sign for sign, gender in ((1, "male"), (-1, "female")) for word in data[gender]}
+    scored = {w: s for w, s in words.items() if s} if isinstance(words, Mapping) else _scored_words(Path(words))
     kept = _single_tokens(list(scored), model, 1)
     rows = [(template, word) for template in templates or data["templates"] for word in kept]
     task = Task.from_template(
@@ -148,10 +146,6 @@ def induction(n: int = 128, seed: int = 0, *, length: int = 8, model: Model = No
 BUILT_IN: dict[str, Callable[..., Task]] = {
     task.__name__: task for task in (professions, ioi, greater_than, agreement, induction)
 }
-
-
-def bundled(name: str) -> dict[str, Any]:
-    return json.loads((_DATA / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def _drawn(name: str, draw: Callable[[random.Random, int], tuple[Any, ...]], n: int, seed: int, bos: bool) -> Task:

@@ -17,7 +17,7 @@ from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cut
 from interventions.errors import check_choice, check_count, unknown
 
 _COLUMNS = {
-    "text": ("text", "sentence", "sentence1", "texta", "premise", "question1", "1string", "clean"),
+    "text": ("text", "sentence", "sentencetext", "sentence1", "texta", "premise", "question1", "1string", "clean"),
     "second": ("second", "sentence2", "textb", "hypothesis", "question2", "2string"),
     "label": ("label", "class", "goldlabel", "isduplicate", "quality"),
 }
@@ -129,7 +129,7 @@ def _read(
     text, listing = tables.read_text(path), path.with_name("classes.txt")
     if listing.is_file() and not columns and text.lstrip('"')[:1].isdigit():
         return _numbered(text, listing)
-    return *_named(path, text, columns, needed), None
+    return *_named(path, columns, needed), None
 
 
 def _numbered(text: str, listing: Path) -> tuple[list[Text], list[str], list[str]]:
@@ -146,19 +146,13 @@ def _numbered(text: str, listing: Path) -> tuple[list[Text], list[str], list[str
     return texts, labels, classes
 
 
-def _named(path: Path, text: str, columns: Mapping[str, str], needed: Sequence[str]) -> tuple[list[Text], list[object]]:
+def _named(path: Path, columns: Mapping[str, str], needed: Sequence[str]) -> tuple[list[Text], list[object]]:
     for field in columns:
         check_choice("key of columns=", field, _COLUMNS)
     wanted = {
         field: [tables.simplified(columns[field])] if field in columns else names for field, names in _COLUMNS.items()
     }
-    if tables.is_json(path):
-        records = tables.read_json(text)
-        records = records.get("prompts", [records]) if isinstance(records, dict) else records
-        if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-            raise ValueError('expected a list of records such as {"text": ..., "label": ...}.')
-    else:
-        records = tables.read_delimited(text, {name for names in wanted.values() for name in names})
+    records = tables.read_records(path, {name for names in wanted.values() for name in names})
     if not records:
         raise ValueError("there are no texts. Give a row for each, with its text and label.")
     present = {tables.simplified(name): name for record in records for name in record}

@@ -60,6 +60,18 @@ def is_json(path: Path) -> bool:
     return path.suffix.lower() in _JSON
 
 
+def read_records(path: Path, expected: Collection[str]) -> list[Record]:
+    """The rows of a table, or the records of a JSON file."""
+    text = read_text(path)
+    if not is_json(path):
+        return read_delimited(text, expected)
+    records = read_json(text)
+    records = records.get("prompts", [records]) if isinstance(records, dict) else records
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        raise ValueError("expected a list of records, each with the columns as its keys.")
+    return records
+
+
 def read_delimited(text: str, expected: Collection[str]) -> list[Record]:
     """The rows under the header, which is the line, and the separator, that give the most `expected` names."""
 

@@ -4,8 +4,8 @@ A step's batch and dropout follow from the seed and the step's number alone, so 
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 
 import numpy as np
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from circuits.experiments.checkpoints import Checkpoint
 from circuits.experiments.progress import progress_bar
 from interventions.errors import check_count
+from interventions.onednn import without_onednn
 
-Loss = Callable[[Int[np.ndarray, " example"], np.random.Generator], Float[Tensor, ""]]
+Loss = Callable[[Int[np.ndarray, " example"], np.random.Generator], Float[Tensor, ""] | Iterable[Float[Tensor, ""]]]
 _BETAS = 0.9, 0.999
 
 
@@ -56,6 +57,29 @@ class Recipe:
         return self.lr * ((step + 1) / rising if step < rising else (steps - step) / (steps - rising))
 
 
+@dataclass
+class Validation:
+    """`measure` gives a loss after each epoch. Training ends in the best state, after `patience` epochs without one."""
+
+    measure: Callable[[], float]
+    patience: int | None = None
+    losses: list[float] = field(default_factory=list)
+    best: dict[str, Tensor] = field(default_factory=dict)
+
+    def check(self, module: nn.Module, trained: dict[str, nn.Parameter]) -> None:
+        module.eval()
+        with torch.no_grad():
+            loss = self.measure()
+        module.train()
+        if loss < min(self.losses, default=math.inf):
+            self.best = {name: parameter.detach().to("cpu", copy=True) for name, parameter in trained.items()}
+        self.losses.append(loss)
+
+    @property
+    def exhausted(self) -> bool:
+        return bool(self.losses) and len(self.losses) - 1 - int(np.argmin(self.losses)) >= (self.patience or math.inf)
+
+
 @torch.inference_mode(False)
 def fit(
     module: nn.Module,
@@ -65,13 +89,15 @@ def fit(
     *,
     seed: Sequence[int] = (0,),
     adjust: Callable[[list[nn.Parameter], np.random.Generator], None] | None = None,
+    validation: Validation | None = None,
     saved: Checkpoint | None = None,
     label: str | None = None,
 ) -> list[float]:
     """Train those of the module's parameters that require gradients, in place, and give each step's loss.
 
-    `loss` gets the indices of a batch, and a generator for any further draws. `adjust` may change the gradients
-    before they are clipped. Until the end, the state is kept in `saved` under names that start with `fit `.
+    `loss` gets the indices of a batch, and a generator for any further draws. It may yield the loss in parts, each of
+    which is differentiated before the next is computed. `adjust` may change the gradients before they are clipped.
+    Until the end, the state is kept in `saved` under names that start with `fit `.
     """
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     parameters, steps = list(trained.values()), recipe.steps(examples)
@@ -81,40 +107,59 @@ def fit(
     adam = torch.optim.AdamW([group for group in groups if group["params"]], betas=_BETAS, fused=True)
     accelerator = Accelerator(device_placement=False)
     optimiser = accelerator.prepare_optimizer(adam)
-    losses = [] if saved is None else _restore(trained, adam, saved)
+    saved = saved or Checkpoint(None, dict)
+    losses, updating = _restore(trained, adam, validation, saved), False
     devices = [parameters[0].device] if parameters[0].is_cuda else []
+
+    def gradient(step: int) -> float:
+        epoch, index = divmod(step, steps // recipe.epochs)
+        order = np.random.default_rng([*seed, 0, epoch]).permutation(examples)
+        rng, total = np.random.default_rng([*seed, 1, step]), parameters[0].new_zeros(())
+        _seed_dropout(int(rng.integers(2**63)), devices)
+        with accelerator.autocast(), without_onednn(parameters[0]):
+            parts = loss(order[index * recipe.batch_size :][: recipe.batch_size], rng)
+            for part in [parts] if isinstance(parts, Tensor) else parts:
+                with torch.autocast(part.device.type, enabled=False):
+                    accelerator.backward(part)
+                total += part.detach()
+        if adjust is not None:
+            adjust(parameters, rng)
+        norm = accelerator.clip_grad_norm_(parameters, recipe.clip)
+        if not total.isfinite() or not (norm.isfinite() or accelerator.scaler):
+            raise FloatingPointError(
+                f"The loss or its gradient is not finite at step {step + 1}. Any checkpoint holds an earlier "
+                "step. Lower lr, or train in float32."
+            )
+        return float(total)
+
     with torch.random.fork_rng(devices), torch.enable_grad(), progress_bar(label, steps, len(losses)) as bar:
         module.train()
         try:
-            for step in range(len(losses), steps):
-                epoch, index = divmod(step, steps // recipe.epochs)
-                order = np.random.default_rng([*seed, 0, epoch]).permutation(examples)
-                rng = np.random.default_rng([*seed, 1, step])
-                _seed_dropout(int(rng.integers(2**63)), devices)
-                with accelerator.autocast():
-                    value = loss(order[index * recipe.batch_size :][: recipe.batch_size], rng)
-                accelerator.backward(value)
-                if adjust is not None:
-                    adjust(parameters, rng)
-                norm = accelerator.clip_grad_norm_(parameters, recipe.clip)
-                if not value.isfinite() or not (norm.isfinite() or accelerator.scaler):
-                    raise FloatingPointError(
-                        f"The loss or its gradient is not finite at step {step + 1}. Any checkpoint holds an earlier "
-                        "step. Lower lr, or train in float32."
-                    )
-                _schedule(adam, recipe, step, steps)
+            while True:
+                if validation is not None and len(validation.losses) < len(losses) * recipe.epochs // steps:
+                    validation.check(module, trained)
+                if len(losses) == steps or (validation is not None and validation.exhausted):
+                    break
+                value, updating = gradient(len(losses)), True
+                _schedule(adam, recipe, len(losses), steps)
                 optimiser.step()
                 optimiser.zero_grad()
-                losses.append(float(value.detach()))
-                if saved is not None and saved.due():
-                    saved.update(**_state(trained, adam), **{"fit losses": list(losses)})
+                losses.append(value)
+                updating = False
+                if saved.due():
+                    saved.update(**_state(trained, adam, validation, losses))
                 bar.set_postfix_str(f"loss {np.mean(losses[-10:]):.3g}", refresh=False)
                 bar.update()
+        except KeyboardInterrupt:
+            if saved.path is not None and not updating:
+                saved.update(**_state(trained, adam, validation, losses))
+            raise
         finally:
             module.eval()
             module.zero_grad()
-    if saved is not None:
-        saved.state = {name: value for name, value in saved.state.items() if not name.startswith("fit ")}
+    for name, best in validation.best.items() if validation is not None else ():
+        trained[name].data.copy_(best)
+    saved.state = {name: value for name, value in saved.state.items() if not name.startswith("fit ")}
     return losses
 
 
@@ -132,19 +177,31 @@ def _schedule(adam: torch.optim.AdamW, recipe: Recipe, step: int, steps: int) ->
         group["weight_decay"] = recipe.weight_decay * group["decays"] / scale
 
 
-def _state(trained: dict[str, nn.Parameter], adam: torch.optim.AdamW) -> dict[str, Tensor]:
-    return {
+def _state(
+    trained: dict[str, nn.Parameter], adam: torch.optim.AdamW, validation: Validation | None, losses: list[float]
+) -> dict[str, object]:
+    state: dict[str, object] = {
         f"fit {part} {name}": value.detach().to("cpu", copy=True)
         for name, parameter in trained.items()
         for part, value in {"weight": parameter, **adam.state[parameter]}.items()
     }
+    if validation is not None:
+        state |= {f"fit best {name}": value for name, value in validation.best.items()}
+        state["fit validation"] = list(validation.losses)
+    return {**state, "fit losses": list(losses)}
 
 
-def _restore(trained: dict[str, nn.Parameter], adam: torch.optim.AdamW, saved: Checkpoint) -> list[float]:
+def _restore(
+    trained: dict[str, nn.Parameter], adam: torch.optim.AdamW, validation: Validation | None, saved: Checkpoint
+) -> list[float]:
     for key, value in saved.state.items():
         match key.split(" ", 2):
             case ["fit", "weight", name]:
                 trained[name].data.copy_(value)
+            case ["fit", "validation"] if validation is not None:
+                validation.losses = list(value)
+            case ["fit", "best", name] if validation is not None:
+                validation.best[name] = value
             case ["fit", part, name]:
                 adam.state[trained[name]][part] = value.to(trained[name].device, copy=True)
     return list(saved.state.get("fit losses", ()))

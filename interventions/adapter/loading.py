@@ -42,13 +42,11 @@ def load(
     if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
         raise ValueError(f"{name} has no config.json. Give a folder written by save_pretrained, or a hub name.")
 
-    # TransformerLens draws initial weights before it overwrites them, and announces every load.
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore", DeprecationWarning)
+    with unannounced():
         try:
             if config := _encoder_config(name):
                 return _load_encoder(name, config, device, dtype)
-            if _known_to_hooked_transformer(name):
+            if known_to_hooked_transformer(name):
                 hooked = transformer_lens.HookedTransformer
                 return hooked.from_pretrained_no_processing(name, device=device, dtype=dtype).eval()
             return TransformerBridge.boot_transformers(name, device=device, dtype=dtype).eval()
@@ -57,6 +55,14 @@ def load(
                 f"Could not load the model {name!r}. Valid: a folder written by save_pretrained, or the hub "
                 f"name of a causal language model, a BERT or a RoBERTa, such as {_EXAMPLES}. The loader said: {error}"
             ) from error
+
+
+@contextlib.contextmanager
+def unannounced() -> Iterator[None]:
+    """TransformerLens draws initial weights before it overwrites them, and announces every load."""
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield
 
 
 @contextlib.contextmanager
@@ -123,7 +129,7 @@ def checked_device(device: str | torch.device | None) -> str:
     return str(device)
 
 
-def _known_to_hooked_transformer(name: str) -> bool:
+def known_to_hooked_transformer(name: str) -> bool:
     if not version("transformer-lens").startswith("3.") or Path(name).is_dir():
         return False
     from transformer_lens.loading_from_pretrained import get_official_model_name

@@ -13,13 +13,16 @@ from torch import Tensor, nn
 from interventions.adapter.classifier import Classifier
 from interventions.adapter.encoders import is_bridge, is_encoder, masked_logits
 from interventions.errors import UnsupportedModel
-from interventions.layers import Linear, Mlp
+from interventions.layers import Linear, Mlp, widen
 from interventions.onednn import without_onednn
 from interventions.sites import Kind, Point, Shape
 
 Model = Any  # TransformerLens's classes and our Classifier, which share no base class across versions
 Hook = tuple[str, Callable[..., Tensor | None]]
 T = TypeVar("T")
+
+# The largest `logit_gap` that rounding explains.
+TOLERANCE = {torch.float64: 1e-4, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 
 _HOOKS = {
     Kind.RESIDUAL: "hook_resid_pre",
@@ -85,6 +88,22 @@ def mlp_input_hooks(layer: int, mlp: Mlp) -> dict[str, Linear]:
     return {name: mlp.up} if mlp.gate is None else {name: mlp.gate, f"{name}_linear": mlp.up}
 
 
+def probe_tokens(model: Model) -> Int[Tensor, "1 pos"]:
+    """A short row of arbitrary tokens."""
+    shape = shape_of(model)
+    return (7 + 101 * torch.arange(min(6, shape.n_ctx), device=next(model.parameters()).device))[None] % shape.d_vocab
+
+
+def logit_gap(ours: Float[Tensor, "... vocab"], theirs: Float[Tensor, "... vocab"]) -> float:
+    """The root-mean-square gap between centred logits, as a share of their spread."""
+    ours, theirs = (widen(logits) - widen(logits).mean(-1, keepdim=True) for logits in (ours, theirs))
+    return float((ours - theirs).norm() / theirs.norm().clamp_min(1e-30))
+
+
+def same_logits(ours: Float[Tensor, "... vocab"], theirs: Float[Tensor, "... vocab"]) -> bool:
+    return ours.shape == theirs.shape and logit_gap(ours, theirs) <= TOLERANCE.get(ours.dtype, 0)
+
+
 class Verdicts(Generic[T]):
     """Remembers the outcome of a probe of each model, until its weights are moved, replaced or changed in place."""
 
@@ -117,6 +136,14 @@ def has_user_hooks(model: Model) -> bool:
     return False
 
 
+class _Reached(Exception):
+    """Carries an activation out of a forward pass."""
+
+
+def _stop(activation: Tensor, hook: object) -> None:
+    raise _Reached(activation)
+
+
 class Runner:
     """Runs a model in evaluation mode with extra hooks. Its mode and its own hooks are restored afterwards."""
 
@@ -132,8 +159,13 @@ class Runner:
         real: Bool[Tensor, "batch pos"],
         hooks: Iterable[Hook] = (),
         first: Iterable[Hook] = (),
-    ) -> Float[Tensor, "batch ... vocab"]:
-        """The logits. `hooks` run after the model's own hooks on the same point, and `first` before them."""
+        until: str | None = None,
+    ) -> Float[Tensor, "batch ... width"]:
+        """The logits, or the activation at the hook `until`, where the run then stops.
+
+        `hooks` run after the model's own hooks on the same point, and `first` before them.
+        """
+        hooks = [*hooks, (until, _stop)] if until else hooks
         fired: dict[str, bool] = {}
         if self._padding is not None:
             tokens = tokens.masked_fill(~real, self._padding)
@@ -143,10 +175,13 @@ class Runner:
                 for name, function in group:
                     stack.enter_context(self._attached(name, function, prepend, fired))
             with torch.device(tokens.device), without_onednn(next(self.model.parameters())):
-                if is_encoder(self.model):
-                    logits = masked_logits(self.model, tokens, real.long())
-                else:
-                    logits = self.model(tokens, attention_mask=real.long())
+                try:
+                    if is_encoder(self.model):
+                        logits = masked_logits(self.model, tokens, real.long())
+                    else:
+                        logits = self.model(tokens, attention_mask=real.long())
+                except _Reached as reached:
+                    (logits,) = reached.args
         if silent := [name for name, ran in fired.items() if not ran]:
             raise UnsupportedModel(
                 f"The hook {silent[0]} of {name_of(self.model)} never runs, so that site cannot be read or "

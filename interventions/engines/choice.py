@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from interventions.adapter import Model, Verdicts, has_user_hooks, name_of, shape_of
+from interventions.adapter import TOLERANCE, Model, Verdicts, has_user_hooks, logit_gap, name_of, probe_tokens, shape_of
 from interventions.engines.base import Engine
 from interventions.engines.fused import FusedEngine
 from interventions.engines.hooked import HooksEngine
@@ -15,9 +15,6 @@ from interventions.rows import Rows
 from interventions.sites import Kind
 
 ENGINES = ("auto", "fused", "hooks")
-
-# The largest root-mean-square gap allowed between the engines' logits, as a share of their spread.
-_TOLERANCE = {torch.float64: 1e-4, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 
 _gaps: Verdicts[float] = Verdicts()
 _explained: WeakKeyDictionary[Model, set[str]] = WeakKeyDictionary()
@@ -46,7 +43,7 @@ def _checked_fused(model: Model) -> FusedEngine:
         raise UnsupportedModel("the model carries hooks of yours, which it would skip")
     fused = FusedEngine(model)
     gap = _gaps.get(model, lambda: _gap(fused, HooksEngine(model)))
-    if not gap <= _TOLERANCE.get(fused.dtype, 0):
+    if not gap <= TOLERANCE.get(fused.dtype, 0):
         raise UnsupportedModel(f"on a probe its logits differ from the model's by {gap:.2g} of their spread")
     return fused
 
@@ -55,7 +52,7 @@ def _checked_fused(model: Model) -> FusedEngine:
 def _gap(fused: Engine, hooks: Engine) -> float:
     """How far the engines are apart on two short rows, plain and with every kind of site part patched."""
     shape, device = fused.shape, fused.device
-    tokens = tuple((7 + 101 * step) % shape.d_vocab for step in range(min(6, shape.n_ctx)))
+    tokens = tuple(probe_tokens(fused.model)[0].tolist())
     rows = Rows.of([tokens, tokens[::-1][:-1] or tokens], [(), ()], device, () if shape.causal else (0, 0))
     points = shape.points(Kind.RESIDUAL, Kind.HEAD, Kind.NEURON, Kind.MLP)
     gates = Gates.at(points, 0.5 / shape.n_layers, device)
@@ -64,8 +61,6 @@ def _gap(fused: Engine, hooks: Engine) -> float:
         trace, plain = engine.record(rows, points, None)
         other = trace.reindexed(trace.index[:1].expand(2, -1).roll(1, 1))
         scene = Scene(rows, trace, other, torch.zeros_like(rows.last), (rows.positions >= 2).expand(2, -1))
-        both = torch.cat([plain, engine.run(scene, gates, Readout(None, lambda x: x))[0]])
-        return both - both.mean(-1, keepdim=True)
+        return torch.cat([plain, engine.run(scene, gates, Readout(None, lambda x: x))[0]])
 
-    ours, theirs = logits(fused), logits(hooks)
-    return float((ours - theirs).norm() / theirs.norm().clamp_min(1e-30))
+    return logit_gap(logits(fused), logits(hooks))

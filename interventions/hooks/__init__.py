@@ -15,11 +15,13 @@ from interventions.hooks.attention import SinkMeter, SinkSums, drain, sinks
 from interventions.hooks.gating import ablate, gate, patch
 from interventions.hooks.learned import HardConcrete
 from interventions.hooks.recording import Cache, Recorder, record
+from interventions.hooks.silencing import Silence, silence
 
 __all__ = [
     "Cache",
     "HardConcrete",
     "Recorder",
+    "Silence",
     "SinkMeter",
     "SinkSums",
     "ablate",
@@ -27,5 +29,6 @@ __all__ = [
     "gate",
     "patch",
     "record",
+    "silence",
     "sinks",
 ]

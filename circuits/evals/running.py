@@ -1,0 +1,129 @@
+"""What all evaluations share: their keywords, sampling, scoring, and the comparison of two models."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+
+from circuits.data import locate
+from circuits.experiments.experiment import versions
+from circuits.experiments.scoring import log_probabilities
+from circuits.files import PathLike
+from circuits.results import Evaluation
+from circuits.results.base import unmeasured
+from circuits.tasks.passages import tokenized
+from circuits.tasks.texts import digest
+from circuits.tasks.tokenizing import Tokenizer
+from interventions.adapter import Hook, Model, name_of, shape_of
+from interventions.engines.likelihood import Passage, scorer
+from interventions.errors import check_choice, check_count
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every evaluation.
+
+    Attributes:
+        scoring: `"summed"`, the log-probability of the whole sentence after a BOS; or `"published"`, the mean over its
+            tokens without a BOS, as in Chintam et al. 2023. That ignores the first word and depends on length.
+        hooks: Hook functions to run the model under. Batches are never padded, so they need no attention mask.
+        against: Another model, run without the hooks, or its `Evaluation`. The result is then the change from it.
+        n: Take at most this many items, at random.
+        data: The folder of public data, as in `circuits.data.locate`.
+        seed: For that sample, and for the bootstrap.
+    """
+
+    scoring: str
+    hooks: Sequence[Hook]
+    against: Model | Evaluation
+    n: int | None
+    data: PathLike | None
+    engine: str
+    seed: int
+    progress: bool
+
+
+@dataclass
+class Run:
+    """One model on one set of items."""
+
+    name: str
+    model: Model
+    scoring: str = "summed"
+    hooks: Sequence[Hook] = ()
+    against: Any = None
+    n: int | None = None
+    data: PathLike | None = None
+    engine: str = "auto"
+    seed: int = 0
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        check_choice("scoring", self.scoring, ("summed", "published"))
+        if self.n is not None:
+            check_count("n", self.n)
+        self.began, self.scorer = time.perf_counter(), scorer(self.model, [self.hooks or ()], self.engine)
+        self.other = None
+        if self.against is not None and not isinstance(self.against, Evaluation):
+            self.other = Run(self.name, self.against, **{k: getattr(self, k) for k in _SHARED})
+
+    def files(self, path: PathLike | None, folder: str, *names: str) -> list[Path]:
+        """The public files, or those that the user's `path` stands for: itself, or these names in it."""
+        if path is None:
+            return locate(folder, *names, data=self.data)
+        path = Path(path).expanduser()
+        return [path / name for name in names] if path.is_dir() or len(names) > 1 else [path]
+
+    def chosen(self, count: int) -> np.ndarray:
+        return np.sort(np.random.default_rng(self.seed).permutation(count)[: self.n])
+
+    def log_probabilities(self, passages: Sequence[Passage]) -> Float[np.ndarray, " passage"]:
+        return log_probabilities(self.scorer, passages, 1, self.name if self.progress else None)[0].numpy()
+
+    def scores(self, sentences: Sequence[str], first_token: bool = False) -> Float[np.ndarray, " sentence"]:
+        """With `first_token`, published scoring counts that token too, given a BOS, as StereoSet's code does."""
+        names, context = [repr(text[:60]) for text in sentences], shape_of(self.model).n_ctx
+        passages = list(map(Passage, tokenized(self.model, sentences, self.scoring == "summed", names)))
+        for name, (tokens, _) in zip(names, passages, strict=True):
+            if len(tokens) > context:
+                raise ValueError(f"{name} has {len(tokens)} tokens, past the context of {context}. Leave it out.")
+        if self.scoring == "summed":
+            return self.log_probabilities(passages)
+        starts = [Passage((Tokenizer(self.model).bos(), tokens[0])) for tokens, _ in passages if first_token]
+        sums = self.log_probabilities(passages + starts).reshape(-1, len(passages)).sum(0)
+        return sums / [passage.scored + first_token for passage in passages]
+
+    def compared(self, evaluate: Callable[["Run"], Evaluation]) -> Evaluation:
+        result = evaluate(self)
+        return result if self.against is None else result - (evaluate(self.other) if self.other else self.against)
+
+    def result(
+        self,
+        items: pd.DataFrame,
+        measures: dict[str, Any],
+        weights: Any,
+        clusters: Any,
+        identity: object,
+        **settings: Any,
+    ) -> Evaluation:
+        """`identity` is what a result must share with another to be compared with it."""
+        about = unmeasured("evaluation", name_of(self.model), hooks=len(self.hooks or ()), **settings)
+        about |= {"task": self.name, "task_hash": digest(identity), "pairs": len(items), "metric": self.scoring}
+        about |= {"engine": self.scorer.engine.name, "seed": int(self.seed), "versions": versions()}
+        return Evaluation(
+            names=tuple(measures),
+            items=items.to_dict("list"),
+            values=torch.from_numpy(np.stack(list(measures.values()), 1).astype(float))[None],
+            weights=torch.from_numpy(np.ones(len(items)) * np.asarray(weights)),
+            clusters=torch.from_numpy(pd.factorize(np.asarray(clusters))[0]),
+            seconds=round(time.perf_counter() - self.began, 3),
+            **about,
+        )
+
+
+_SHARED = "scoring", "n", "data", "engine", "seed", "progress"

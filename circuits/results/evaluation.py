@@ -1,0 +1,146 @@
+"""A model's result on a set of texts, and the paired difference between two."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from circuits.results import plots, statistics
+from circuits.results.base import Result
+from interventions.errors import check_choice
+
+_MEANINGS = {
+    "margin": "the mean lead of that sentence's score",
+    "male": "the share that prefers the male sentence",
+    "lm": "the share of related sentences above the unrelated one",
+    "icat": "lm, lowered as far as the share is from a half",
+    "nll": "the mean negative log-probability of a token",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Evaluation(Result):
+    """`mean`, `low` and `high` are those of the first measure in `names`, and `to_frame()` has every item.
+
+    A measure is a mean of `values` under `weights`. The bootstrap draws whole `clusters` of related items, and whole
+    runs if there are several. With a `baseline`, every measure is the change from it, on the same draws.
+    """
+
+    names: tuple[str, ...]
+    items: dict[str, list[object]]
+    values: Float[Tensor, "run item measure"]
+    weights: Float[Tensor, " item"]
+    clusters: Int[Tensor, " item"]
+    baseline: Float[Tensor, "other item measure"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.values.shape[1:] != (len(self.weights), len(self.names)) or len(self.clusters) != len(self.weights):
+            raise ValueError("there is not one value for each item and measure")
+
+    @property
+    def mean(self) -> float:
+        return float(self.measures["mean"].iloc[0])
+
+    @property
+    def low(self) -> float:
+        return float(self.measures["low"].iloc[0])
+
+    @property
+    def high(self) -> float:
+        return float(self.measures["high"].iloc[0])
+
+    def __float__(self) -> float:
+        return self.mean
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __sub__(self, other: "Evaluation") -> "Evaluation":
+        """The change from `other`, with a paired bootstrap."""
+        self._check_comparable(other)
+        return replace(self, baseline=other.values, settings={**self.settings, "against": other.model})
+
+    @staticmethod
+    def pooled(runs: Sequence["Evaluation"]) -> "Evaluation":
+        """The mean of several runs on the same items, such as fine-tunes with different seeds."""
+        for other in runs:
+            runs[0]._check_comparable(other)
+        return replace(runs[0], values=torch.cat([run.values for run in runs]))
+
+    def _check_comparable(self, other: "Evaluation") -> None:
+        if not isinstance(other, Evaluation) or self.baseline is not None or other.baseline is not None:
+            raise TypeError("Only two models' evaluations compare, and neither may be a difference already.")
+        if (self.task, self.task_hash, self.metric) != (other.task, other.task_hash, other.metric):
+            raise ValueError(
+                f"One result is {self.task} ({len(self):,} items, {self.metric}) and the other {other.task} "
+                f"({len(other):,}, {other.metric}), on other items or scored otherwise. Give both the same arguments; "
+                "for perplexity the models must also share a tokenizer."
+            )
+
+    @cached_property
+    def measures(self) -> pd.DataFrame:
+        """The `mean`, `low` and `high` of each measure."""
+        return self._measured(np.arange(len(self)))
+
+    def by(self, *columns: str) -> pd.DataFrame:
+        """The first measure in each group of items, as in `winobias(model).by("type", "split")`."""
+        for column in columns or [""]:
+            check_choice("column", column, self.items)
+        groups = pd.DataFrame(self.items).groupby(list(columns), sort=False)
+        rows = [[*key, *self._measured(part.index.to_numpy()).iloc[0], len(part)] for key, part in groups]
+        return pd.DataFrame(rows, columns=[*columns, "mean", "low", "high", "items"])
+
+    def _measured(self, items: Int[np.ndarray, " item"]) -> pd.DataFrame:
+        samples = self._samples(self.values, items, 1)
+        samples -= 0 if self.baseline is None else self._samples(self.baseline, items, 2)
+        low, high = statistics.percentiles(samples[1:].to_numpy())
+        return pd.DataFrame({"mean": samples.iloc[0], "low": low, "high": high}).rename_axis("measure")
+
+    def _samples(self, values: Tensor, items: Int[np.ndarray, " item"], side: int) -> pd.DataFrame:
+        """The measures on the items, and then on resamples."""
+        weights = self.weights.numpy()[items, None]
+        weighted = np.hstack([weights, *(weights * run[items] for run in values.numpy())])
+        sums = pd.DataFrame(weighted).groupby(self.clusters.numpy()[items]).sum().to_numpy()
+        sums = np.vstack([sums.mean(0), statistics.resampled_means(sums, self.seed)])
+        means = (sums[:, 1:] / sums[:, :1]).reshape(len(sums), len(values), -1)
+        runs = np.random.default_rng([self.seed, side]).integers(len(values), size=means.shape[:2])
+        runs[0] = range(len(values))
+        frame = pd.DataFrame(np.take_along_axis(means, runs[..., None], 1).mean(1), columns=self.names)
+        if "nll" in frame:
+            frame.insert(0, "perplexity", np.exp(frame["nll"]))
+        if "lm" in frame:
+            frame["icat"] = frame["lm"] * (1 - 2 * (frame["share"] - 0.5).abs())
+        return frame
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each item, with its texts and scores. In a difference, the measures are changes."""
+        values = self.values.mean(0) - (0 if self.baseline is None else self.baseline.mean(0))
+        return pd.DataFrame(self.items).assign(**dict(zip(self.names, values.T.numpy(), strict=True)))
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        return self.measures.reset_index()
+
+    @property
+    def title(self) -> str:
+        change = "" if self.baseline is None else f", less that of {self.settings['against']}"
+        return f"{self.task} of {self.model}{change} ({len(self):,} items, {self.metric} scoring)"
+
+    def notes(self) -> list[str]:
+        meanings = {"share": f"the share that prefers the {self.settings.get('preferred')} sentence", **_MEANINGS}
+        paired = "" if self.baseline is None else "paired "
+        over = self.settings["resampled"] + " and runs" * (len(self.values) > 1)
+        notes = ["; ".join(f"{name} is {meanings[name]}" for name in self.measures.index if name in meanings) + "."]
+        notes.append(f"low and high bound a 95% {paired}bootstrap interval over {over}.")
+        return notes + ["The change is within noise."] * bool(paired and not (self.low > 0 or self.high < 0))
+
+    def plot(self) -> Figure:
+        """The spread over items of the margin, or of the negative log-probability."""
+        name = "margin" if "margin" in self.names else "nll"
+        figure = plots.spread(self.to_frame()[name].tolist(), *self.measures.loc[name], self.title, name)
+        return figure.update_yaxes(title="items")

@@ -1,0 +1,148 @@
+"""Find the heads behind a bias, fine-tune them and their controls on a balanced corpus, and measure every model."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import circuits
+from circuits.data import locate
+from circuits.files import PathLike
+from circuits.results import Circuit, Evaluation, Finetuning, Mitigation
+from circuits.studies.bias import discovery, material, reporting
+from circuits.studies.bias.presets import EVALUATIONS, HEADS, PRESETS, VARIANTS, Preset
+from circuits.studies.stages import Stages
+from circuits.tasks import Task
+from circuits.tasks.texts import digest
+from interventions.adapter import Model, shape_of
+from interventions.errors import check_choice, check_count
+from interventions.sites import listed
+
+
+def run(
+    out: PathLike,
+    preset: str | Preset = "smoke",
+    *,
+    model: Model | PathLike = "gpt2",
+    pairs: Task | PathLike | None = None,
+    corpus: PathLike | None = None,
+    variants: Iterable[str] | None = None,
+    evaluations: Iterable[str] = EVALUATIONS,
+    runs: int | None = None,
+    k: int = 10,
+    scoring: str = "published",
+    data: PathLike | None = None,
+    device: str | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Mitigation:
+    """Write `results.json` and `report.html` to `out`, and each stage to `out/stages`. Repeating the call resumes it.
+
+    Heads are found on Professions, or on 85% of your own `pairs`, whose other 15% then join the evaluations. `corpus`
+    replaces balanced BUG. `k` is the number of heads that NIE, DiffMask+ and the random control choose.
+    """
+    if isinstance(preset, str):
+        check_choice("preset", preset, PRESETS)
+    scale = PRESETS[preset] if isinstance(preset, str) else preset
+    chosen = _checked("variant", scale.variants if variants is None else variants, VARIANTS)
+    tests = {
+        name: partial(getattr(circuits.evals, name), **scale.sizes.get(name, {}))
+        for name in _checked("evaluation", evaluations, EVALUATIONS)
+    }
+    check_count("runs", runs := scale.runs if runs is None else runs)
+    stages, texts = Stages(out, overwrite), material.corpus(corpus, data, seed)
+    train, validation = (part[:most] for part, most in zip(texts, scale.texts, strict=True))
+    own = pairs if pairs is None or isinstance(pairs, Task) else Task.read(pairs)
+    model = circuits.load(model, device=device) if isinstance(model, str | Path) else model
+    if own is None:
+        (words,) = locate("professions", "professions.json", data=data)
+        task, aligned = (circuits.tasks.professions(words=words, model=fitted) for fitted in (None, model))
+    else:
+        task, held_out = own.split(0.85, seed=seed)
+        aligned, tests["pairs"] = task, partial(circuits.evals.minimal_pairs, first=held_out)
+    others = material.other_pairs(data) if own is None else {}
+    if not tests:
+        raise ValueError("There is nothing to measure. Name an evaluation, or give pairs of your own.")
+    shared = {"scoring": scoring, "data": data, "seed": seed}
+
+    # Whatever is missing or unsupported should show now, and not after an hour.
+    check_count("k", k, len(Circuit.of(model, "heads")) // 2)
+    Circuit.of(model, "edges")
+    inputs = {name: test(model, **shared, n=1, progress=False).task_hash for name, test in tests.items()}
+    circuits.finetune(model, train[:1], "a0.h0", epochs=1, progress=False)
+
+    def measured(label: str, identity: object, subject: Callable[[], Model]) -> dict[str, Evaluation]:
+        def one(name: str) -> Evaluation:
+            key = identity, inputs[name], scoring, scale.sizes.get(name), seed
+            make = partial(tests[name], **shared, progress=progress)
+            return stages.run(f"{name} of {label}", model, key, lambda _: make(subject()))
+
+        return {name: one(name) for name in tests}
+
+    def trained(variant: str, number: int) -> tuple[Finetuning, dict[str, Evaluation]]:
+        label, options = f"{variant} {number + 1}", _options(variant, model, found, scale, seed + number)
+        key = options, digest(train, validation)
+        changes = stages.path(f"weights of {label}.{digest(key)}", ".safetensors")
+
+        def tune(checkpoint: Path | None) -> Finetuning:
+            more = {"validation": validation, "checkpoint": checkpoint, "progress": progress}
+            tuned = circuits.finetune(model, train, **options, **more)  # type: ignore[arg-type]
+            circuits.export_changes(tuned, changes, base=model, overwrite=True)
+            return tuned.finetuning
+
+        @cache
+        def subject() -> Model:
+            if not changes.exists():
+                tune(None)
+            return circuits.apply_changes(model, changes)
+
+        results = stages.run(f"training of {label}", model, key, tune), measured(label, key, subject)
+        if variant not in HEADS:  # these are nearly as large as the model
+            changes.unlink(missing_ok=True)
+        return results
+
+    found = discovery.find(model, task, aligned, others, scale.search, k, stages, seed, progress)
+    results, records = {"nothing": [measured("nothing", None, lambda: model)]}, {}
+    for variant in chosen:
+        if found.heads["acdc"] or not variant.startswith("acdc"):
+            records[variant], results[variant] = zip(*(trained(variant, number) for number in range(runs)), strict=True)  # type: ignore[assignment]
+    about = {"preset": preset if isinstance(preset, str) else "custom", "runs": runs, "heads": found.heads}
+    result = Mitigation.of(_pooled(results), {name: rs[0].settings["values"] for name, rs in records.items()}, **about)
+    return stages.finish(result, *reporting.sections(result, found, records, own is None and corpus is None))
+
+
+def _checked(what: str, given: Iterable[str], valid: Iterable[str]) -> list[str]:
+    for name in (names := listed(given)):
+        check_choice(what, name, valid)
+    return list(dict.fromkeys(map(str, names)))
+
+
+def _options(variant: str, model: Model, found: discovery.Found, scale: Preset, seed: int) -> dict[str, Any]:
+    """The keywords of `finetune`. Random heads are drawn anew for each run, from those that no method found."""
+    taken, layers = {head for heads in found.heads.values() for head in heads}, shape_of(model).n_layers
+    order = np.random.default_rng(seed).permutation(list(Circuit.of(model, "heads"))).tolist()
+    only = {
+        **found.heads,
+        "random": sorted(order, key=taken.__contains__)[: found.k],
+        "acdc_circuit": [node for node in found.acdc.pruned().nodes if node != "logits"],
+        "last_attention": [f"a{layer}" for layer in range(2 * layers // 3, layers)],
+    }.get(variant.removesuffix("_layers"), variant)
+    rate = {"lr": scale.heads_lr} if variant in HEADS else {}
+    return {
+        **scale.training,
+        **rate,
+        "only": only,
+        "whole_layers": variant.endswith("_layers"),
+        "bos": False,
+        "seed": seed,
+    }
+
+
+def _pooled(results: Mapping[str, Any]) -> dict[str, list[Evaluation]]:
+    return {
+        variant: [Evaluation.pooled([run[name] for run in runs]) for name in runs[0]]
+        for variant, runs in results.items()
+    }

@@ -1,0 +1,51 @@
+"""A study's folder. Each stage's result is kept there, so that repeating an interrupted command resumes it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from circuits import files
+from circuits.experiments.checkpoints import weights_mark
+from circuits.results import Result, Section, read, report
+from circuits.results.base import RESULTS_FILE
+from circuits.tasks.texts import digest
+from interventions.adapter import Model
+
+R = TypeVar("R", bound=Result)
+
+
+class Stages:
+    """Refuses at once a folder that cannot be written, or that holds a finished study."""
+
+    def __init__(self, out: files.PathLike, overwrite: bool) -> None:
+        self.out, self.overwrite = Path(out).expanduser(), overwrite
+        for name in RESULTS_FILE, "report.html":
+            files.check_writable(self.out / name, overwrite)
+
+    def path(self, name: str, suffix: str = ".json") -> Path:
+        return self.out / "stages" / (re.sub(r"[^\w.-]+", "_", name) + suffix)
+
+    def run(self, name: str, model: Model, inputs: object, make: Callable[[Path], R]) -> R:
+        """The saved result of the same model and `inputs`, or else that of `make(checkpoint)`."""
+        path, key = self.path(name), digest(weights_mark(model), inputs)
+        if path.exists():
+            if (found := read(path)).settings.get("stage") == key:
+                return found
+            if not self.overwrite:
+                raise FileExistsError(
+                    f"{path} is from a run with another model, data or settings. Repeat that run's arguments, choose "
+                    "another folder, or pass overwrite=True (--overwrite)."
+                )
+        checkpoint = self.path(f"{name}.{key}", ".safetensors")
+        result = make(checkpoint)
+        result = replace(result, settings={**result.settings, "stage": key})
+        result.save(path, overwrite=True)
+        checkpoint.unlink(missing_ok=True)
+        return result
+
+    def finish(self, result: R, *more: Result | Section) -> R:
+        report(self.out / "report.html", result, *more, overwrite=True)
+        result.save(self.out / RESULTS_FILE, overwrite=True)
+        return result

@@ -1,0 +1,51 @@
+"""Whole texts as the passages that a causal model is scored or trained on."""
+
+from collections.abc import Iterable, Sequence
+
+from circuits.tasks.texts import checked_texts
+from circuits.tasks.tokenizing import Tokenizer
+from interventions.adapter import Model, shape_of
+from interventions.engines.likelihood import Passage
+from interventions.errors import check_count
+from interventions.rows import Tokens
+
+
+def tokenized(model: Model, texts: Iterable[str] | str, bos: bool, names: Sequence[str] = ()) -> list[Tokens]:
+    """Each text's tokens, after exactly one BOS or none. `names` are what errors call the texts."""
+    found = checked_texts(texts)
+    if not all(isinstance(text, str) for text in found):
+        raise ValueError("A causal model takes single texts, not pairs. Join each pair into one text.")
+    rows = [tokens for tokens, _ in Tokenizer(model).prompts(found, bos, False)]  # type: ignore[arg-type]
+    for index, tokens in enumerate(rows):
+        if len(tokens) < 2:
+            raise ValueError(
+                f"{names[index] if names else f'text {index}'} is one token, so nothing in it is predicted. "
+                "Give a longer text, leave it out, or start with a BOS."
+            )
+    return rows
+
+
+def checked_window(model: Model, window: int | None, name: str = "window") -> int:
+    """By default the model's context, up to 2,048 tokens."""
+    context = shape_of(model).n_ctx
+    window = min(context, 2048) if window is None else window
+    check_count(name, window, context)
+    if window < 2:
+        raise ValueError(f"{name} must be at least 2 tokens, so that one is predicted.")
+    return int(window)
+
+
+def windows(tokens: Tokens, bos: bool, window: int, stride: int) -> list[Passage]:
+    """Passages of at most `window` tokens that together score each token but the first once.
+
+    Each after the first scores `stride` more, with as many earlier tokens as fit, and the BOS if there is one.
+
+    >>> windows((1, 2, 3, 4, 5, 6), False, 4, 2)
+    [Passage(tokens=(1, 2, 3, 4), first=1), Passage(tokens=(3, 4, 5, 6), first=2)]
+    """
+    passages, done = [Passage(tokens[:window])], window
+    while done < len(tokens):
+        end = min(done + min(stride, window - 1), len(tokens))
+        passages.append(Passage(tokens[:bos] + tokens[end - window + bos : end], window - (end - done)))
+        done = end
+    return passages

@@ -1,0 +1,122 @@
+"""Go from a causal TransformerLens model to the Hugging Face module that computes the same, and back.
+
+Training and export need that module: a `HookedTransformer` has no dropout and unties its embeddings, and a bridge has
+replaced its module's layers.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor
+
+from interventions.adapter.encoders import is_bridge
+from interventions.adapter.layouts import LAYOUTS, laid_out
+from interventions.adapter.loading import known_to_hooked_transformer, quietly, unannounced
+from interventions.adapter.model import Model, Runner, has_user_hooks, name_of, probe_tokens, same_logits, shape_of
+from interventions.adapter.weights import is_processed, weights_of
+from interventions.errors import UnsupportedModel
+
+
+def module_of(model: Model) -> Any:
+    """A Hugging Face module with the model's weights. It shares their memory, so clone one before changing it.
+
+    If TransformerLens has processed the weights, they are read again from where the model was loaded. Either way the
+    module is checked against the model on a probe.
+    """
+    if not shape_of(model).causal:
+        raise UnsupportedModel(f"{name_of(model)} is an encoder. Give a causal language model, such as gpt2.")
+    if has_user_hooks(model):
+        warnings.warn("The model's hooks are no part of its weights, so they are left out.", stacklevel=3)
+    runner, tokens = Runner(model), probe_tokens(model)
+    with torch.no_grad(), runner.without_user_hooks():
+        expected = runner(tokens, torch.ones_like(tokens, dtype=torch.bool))
+    with unannounced(), quietly(), torch.no_grad():
+        for module in _candidates(model):
+            if same_logits(module.eval().requires_grad_(False)(tokens).logits, expected):
+                return module
+    raise UnsupportedModel(
+        f"No Hugging Face model gives the logits of {name_of(model)}. It was built by hand, or changed after its "
+        "weights were processed, or its tied embeddings now differ. Start from circuits.load(name_or_folder)."
+    )
+
+
+def model_of(module: Any, like: Model) -> Model:
+    """A new model with the name and tokenizer of `like` and a copy of the weights of `module`, which it uses up."""
+    import transformer_lens
+    from transformer_lens.model_bridge import TransformerBridge
+
+    first, name = next(like.parameters()), name_of(like)
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(first.dtype, copy=True, memory_format=torch.contiguous_format)
+    module = _built(module.config, module.state_dict(), "eager").requires_grad_(True)
+    options = {"hf_model": module, "tokenizer": copy.deepcopy(like.tokenizer), "dtype": first.dtype}
+    with unannounced():
+        if not is_bridge(like) and known_to_hooked_transformer(name):
+            load = transformer_lens.HookedTransformer.from_pretrained_no_processing
+            return load(name, device=str(first.device), **options).eval()
+        return TransformerBridge.boot_transformers(name, device=str(first.device), **options).eval()
+
+
+def tokenizer_of(model: Model) -> Any:
+    """The tokenizer as it was saved, where it still can be read. TransformerLens makes its own copy add a BOS."""
+    from transformers import AutoTokenizer
+
+    for source in _sources(model):
+        with suppress(OSError, ValueError), quietly():
+            if (saved := AutoTokenizer.from_pretrained(source)).get_vocab() == model.tokenizer.get_vocab():
+                return saved
+    return model.tokenizer
+
+
+def _sources(model: Model) -> list[str]:
+    names = [getattr(model.tokenizer, "name_or_path", ""), getattr(model.cfg, "tokenizer_name", "")]
+    if is_bridge(model):
+        names.insert(0, model.original_model.config.name_or_path)
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _candidates(model: Model) -> Iterator[Any]:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    first, shape = next(model.parameters()), shape_of(model)
+    if is_bridge(model) and not is_processed(model):
+        original = model.original_model
+        state = {name.replace("._original_component", ""): value for name, value in original.state_dict().items()}
+        layout = LAYOUTS.get(original.config.model_type)
+        if layout and len(layout.qkv) == 1:  # the bridge computes with copies of the three parts
+            joined = laid_out(weights_of(model), _empty(original.config), shape)
+            state |= {name: value for name, value in joined.items() if layout.qkv[0] in name}
+        yield _built(original.config, state)
+        return
+    for source in _sources(model) if is_bridge(model) else [name_of(model), *_sources(model)]:
+        with suppress(OSError, ValueError, KeyError, RuntimeError):  # not there, or of another shape
+            if not is_processed(model):
+                config = AutoConfig.from_pretrained(source)
+                yield _built(config, laid_out(weights_of(model), _empty(config), shape))
+        with suppress(OSError, ValueError):
+            yield AutoModelForCausalLM.from_pretrained(source, dtype=first.dtype).to(first.device)
+
+
+def _empty(config: Any, attention: str | None = None) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    config = copy.deepcopy(config)
+    config.output_attentions = False
+    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+        return AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
+
+
+def _built(config: Any, state: dict[str, Tensor], attention: str | None = None) -> Any:
+    module = _empty(config, attention)
+    values = {name: state[name].detach() for name, _ in module.named_parameters(remove_duplicate=False)}
+    values = {name: value.clone() if value.is_inference() else value for name, value in values.items()}
+    module.load_state_dict(values, strict=False, assign=True)
+    module.tie_weights()
+    first = next(module.parameters())
+    module.config.dtype = first.dtype
+    return module.to(first.device).eval()

@@ -1,0 +1,207 @@
+"""The log-probability of whole texts, under each of several lists of hooks.
+
+Neither engine pads, and the vocabulary is unembedded a piece at a time, so no text's logits are ever held. The fused
+engine also computes a prefix that texts share only once, and under several masks restarts each at the first layer in
+which it differs from the one before.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interventions.adapter import Hook, Model, Runner, has_user_hooks, name_of, probe_tokens, same_logits, shape_of
+from interventions.engines.base import Engine
+from interventions.engines.choice import ENGINES, choose
+from interventions.engines.fused import FusedEngine
+from interventions.engines.hooked import HooksEngine
+from interventions.errors import UnsupportedModel, check_choice
+from interventions.hooks.silencing import Silence
+from interventions.layers import Linear, widen
+from interventions.rows import Rows, Tokens, Window, common_prefix
+from interventions.sites import Kind, Point
+
+_UNEMBEDDING = "unembed.hook_in"
+
+
+class Passage(NamedTuple):
+    """Tokens, of which those from `first` on are scored. `first` is at least 1."""
+
+    tokens: Tokens
+    first: int = 1
+
+    @property
+    def scored(self) -> int:
+        return len(self.tokens) - self.first
+
+
+class Scorer(ABC):
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        # The tokens in a batch. On a CPU the matrix products are at their peak by then.
+        width = engine.shape.d_model * (engine.shape.n_layers + 24) * engine.dtype.itemsize
+        self.room = 2048 if engine.device.type == "cpu" else min(2**16, engine.budget // width)
+
+    @abstractmethod
+    def batches(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
+        """The distinct passages, in an order that does not depend on the one given."""
+
+    @abstractmethod
+    def run(self, batch: Sequence[Passage]) -> Iterator[tuple[int, Float[Tensor, " passage"]]]:
+        """The index of each list of hooks, and the summed log-probabilities under it, in float64 on the CPU."""
+
+    def _totals(self, logs: Float[Tensor, " token"], batch: Sequence[Passage]) -> Float[Tensor, " passage"]:
+        return torch.stack([part.sum() for part in logs.cpu().double().split([passage.scored for passage in batch])])
+
+    def _log_probs(
+        self, x: Float[Tensor, "read d_model"], unembed: Linear, read: Int[Tensor, " token"], ids: Int[Tensor, " token"]
+    ) -> Float[Tensor, " token"]:
+        """For each token, the log-probability of its id at its row of `x`."""
+        size, sums = 2**21 // len(x) + 256 if x.device.type == "cpu" else 8192, []
+        for start in range(0, unembed.weight.shape[1], size):
+            piece = unembed.weight[:, start : start + size]
+            logits = widen(torch.mm(x, piece, out=self.engine.scratch("logits", x, len(x), piece.shape[1])))
+            if unembed.bias is not None:
+                logits += unembed.bias[start : start + size]
+            top = logits.amax(1, keepdim=True)
+            sums.append(logits.sub_(top).exp_().sum(1).log_() + top[:, 0])
+        chosen = torch.linalg.vecdot(widen(x[read]), widen(unembed.weight.T[ids]))
+        return chosen + (0 if unembed.bias is None else unembed.bias[ids]) - torch.stack(sums).logsumexp(0)[read]
+
+
+def scorer(model: Model, variants: Sequence[Sequence[Hook]], engine: str = "auto") -> Scorer:
+    """The fused engine takes no hooks but those of `hooks.silence`."""
+    check_choice("engine", engine, ENGINES)
+    if not shape_of(model).causal:
+        raise UnsupportedModel(f"{name_of(model)} is an encoder, so a text has no probability. Use a causal model.")
+    for hooks in variants:
+        if not isinstance(hooks, Sequence) or not all(isinstance(h, tuple | list) and len(h) == 2 for h in hooks):
+            raise TypeError(f"Hooks are a list of (name, function) pairs, as from hooks.ablate, not {hooks!r:.80}.")
+    masks = [mask for hooks in variants if (mask := Silence.of(hooks)) is not None]
+    if len(masks) < len(variants):
+        if engine == "fused":
+            raise UnsupportedModel("The fused engine runs no hooks but those of hooks.silence. Use engine='auto'.")
+        return _Hooked(HooksEngine(model), variants)
+    chosen = choose(model, engine)
+    return _Fused(chosen, masks) if isinstance(chosen, FusedEngine) else _Hooked(chosen, variants)
+
+
+class _Fused(Scorer):
+    engine: FusedEngine
+
+    def __init__(self, engine: FusedEngine, masks: Sequence[Silence]) -> None:
+        super().__init__(engine)
+        self.masks, layers = masks, range(engine.shape.n_layers)
+        # What each mask does to the embedding, and then to each layer.
+        self.keys = [
+            ((mask.columns,), *(tuple(sorted(s.unit for s in mask.sites if s.point.layer == at)) for at in layers))
+            for mask in masks
+        ]
+
+    def batches(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
+        batch: list[Passage] = []
+        used = widest = 0
+        for passage in sorted(set(passages)):
+            length = len(passage.tokens) - 1
+            new = length - (common_prefix(batch[-1].tokens[:-1], passage.tokens[:-1]) if batch else 0)
+            if batch and (used + new > self.room or (len(batch) + 1) * max(widest, length) > 6 * self.room):
+                yield batch
+                batch, used, widest, new = [], 0, 0, length
+            batch.append(passage)
+            used, widest = used + new, max(widest, length)
+        yield batch
+
+    @torch.no_grad()
+    def run(self, batch: Sequence[Passage]) -> Iterator[tuple[int, Float[Tensor, " passage"]]]:
+        engine, weights = self.engine, self.engine.weights
+        inputs = {tokens: row for row, tokens in enumerate(dict.fromkeys(p.tokens[:-1] for p in batch))}
+        rows = Rows.of(list(inputs), [()] * len(inputs), engine.device)
+        trie = rows.trie()
+        row, pos, ids = _scored(batch, [inputs[passage.tokens[:-1]] for passage in batch], engine.device)
+        nodes, read = trie.grid[row, pos].unique(return_inverse=True)
+        streams: dict[int, Tensor] = {}  # entering each layer, under the latest mask
+        key: tuple[tuple[int, ...], ...] = ()
+
+        def visit(point: Point, live: Tensor, window: Window) -> Tensor:
+            if point.kind is Kind.RESIDUAL and len(self.masks) > 1:
+                streams[point.layer] = live
+            if point.kind is Kind.HEAD and key[point.layer + 1]:
+                live.unflatten(-1, engine.shape.axes(Kind.HEAD))[:, :, list(key[point.layer + 1])] = 0
+            return live
+
+        for index in sorted(range(len(self.masks)), key=self.keys.__getitem__):
+            shared, key, mask = common_prefix(key, self.keys[index]), self.keys[index], self.masks[index]
+            if shared < len(key):
+                kept = engine.shape.d_model - mask.columns
+                if not shared:
+                    x = weights.embedding[rows.tokens[trie.row, trie.pos]]
+                    x[:, kept:] = 0
+                    streams[0] = (x if weights.positions is None else x + weights.positions[trie.pos])[None]
+                first = max(shared - 1, 0)
+                x = weights.final(engine.forward(streams[first], first, rows, trie, trie, None, visit)[0, nodes])
+                if mask.tied:
+                    x[:, kept:] = 0
+                totals = self._totals(self._log_probs(x, weights.unembedding, read, ids), batch)
+            yield index, totals
+
+
+class _Hooked(Scorer):
+    """A batch holds texts of one length, so hooks that count positions need no attention mask."""
+
+    def __init__(self, engine: Engine, variants: Sequence[Sequence[Hook]]) -> None:
+        super().__init__(engine)
+        self.variants, self.runner = variants, Runner(engine.model)
+        names = [name for hooks in variants for name, _ in hooks]
+        late = any(not isinstance(name, str) or ("unembed" in name and name != _UNEMBEDDING) for name in names)
+        self.unembed = None if late or has_user_hooks(engine.model) else self._plain_unembedding()
+        if self.unembed is None:
+            self.room = min(self.room, engine.budget // (12 * engine.shape.d_vocab))
+
+    @torch.no_grad()
+    def _plain_unembedding(self) -> Linear | None:
+        """The last step of the model, if that is linear. Some families cap or scale their logits."""
+        model, tokens = self.engine.model, probe_tokens(self.engine.model)
+        if _UNEMBEDDING not in model.hook_dict:
+            return None
+        unembed, real = Linear(model.unembed.W_U, model.unembed.b_U), torch.ones_like(tokens, dtype=torch.bool)
+        config = getattr(getattr(model, "original_model", None), "config", None)
+        caps = getattr(model.cfg, "output_logits_soft_cap", None), getattr(config, "final_logit_softcapping", None)
+        if any((cap or 0) > 0 for cap in caps):  # a probe's small logits would not show it
+            return None
+        ours = unembed(self.runner(tokens, real, until=_UNEMBEDDING))
+        return unembed if same_logits(ours, self.runner(tokens, real)) else None
+
+    def batches(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
+        for length, group in groupby(sorted(set(passages), key=lambda p: (len(p.tokens), p)), lambda p: len(p.tokens)):
+            alike, size = list(group), max(1, self.room // length)
+            yield from (alike[start : start + size] for start in range(0, len(alike), size))
+
+    @torch.no_grad()
+    def run(self, batch: Sequence[Passage]) -> Iterator[tuple[int, Float[Tensor, " passage"]]]:
+        tokens = torch.tensor([passage.tokens for passage in batch], device=self.engine.device)
+        real = torch.ones_like(tokens, dtype=torch.bool)
+        row, pos, ids = _scored(batch, range(len(batch)), tokens.device)
+        for index, hooks in enumerate(self.variants):
+            filtered = not all(isinstance(name, str) for name, _ in hooks)  # only TransformerLens resolves a filter
+            with self.engine.model.hooks(fwd_hooks=list(hooks)) if filtered else nullcontext():
+                x = self.runner(tokens, real, () if filtered else hooks, until=self.unembed and _UNEMBEDDING)[row, pos]
+            if self.unembed is None:
+                logs = widen(x).log_softmax(-1).gather(1, ids[:, None])[:, 0]
+            else:
+                logs = self._log_probs(x, self.unembed, torch.arange(len(x), device=x.device), ids)
+            yield index, self._totals(logs, batch)
+
+
+def _scored(batch: Sequence[Passage], rows: Sequence[int], device: torch.device) -> Int[Tensor, "3 token"]:
+    """For each scored token: the row and position that predict it, and its id."""
+    places = [
+        (row, pos - 1, tokens[pos])
+        for row, (tokens, first) in zip(rows, batch, strict=True)
+        for pos in range(first, len(tokens))
+    ]
+    return torch.tensor(places, device=device).T
