@@ -7,7 +7,7 @@ import torch
 from transformers.utils import logging
 
 import circuits
-from tests.support import toys
+from tests.support import language, toys
 from tests.support.oracle import Oracle
 
 logging.disable_progress_bar()
@@ -85,3 +85,8 @@ def data():
 def edges(toy, family):
     """The names of all edges of the family's toy."""
     return circuits.Circuit.of(toy(family), "edges").names
+
+
+@pytest.fixture(scope="session")
+def toy_data(tmp_path_factory):
+    return language.write_public_data(tmp_path_factory.mktemp("data"))
