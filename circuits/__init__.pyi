@@ -1,4 +1,4 @@
-from . import continual, data, evals, metrics, references, tasks
+from . import continual, data, evals, metrics, references, studies, tasks
 from .learning.diffmask import diffmask
 from .learning.discovery import discover
 from .learning.nested import nested_masks
@@ -16,8 +16,10 @@ from .methods.sinks import plot_attention, sinks
 from .references import roc
 from .results import (
     Circuit,
+    Classification,
     Comparison,
     Continual,
+    Degradation,
     Estimate,
     Evaluation,
     Faithfulness,
@@ -25,6 +27,7 @@ from .results import (
     Interference,
     Learned,
     Mitigation,
+    Resilience,
     Roc,
     Scores,
     Selection,
@@ -33,15 +36,18 @@ from .results import (
     read,
     report,
 )
-from .tasks import Labelled, Task
+from .tasks import Corpus, Labelled, Task
 from .training.exporting import apply_changes, export, export_changes
 from .training.finetuning import finetune
 
 __all__ = [
     "Circuit",
+    "Classification",
     "Classifier",
     "Comparison",
     "Continual",
+    "Corpus",
+    "Degradation",
     "Estimate",
     "Evaluation",
     "Faithfulness",
@@ -50,6 +56,7 @@ __all__ = [
     "Labelled",
     "Learned",
     "Mitigation",
+    "Resilience",
     "Roc",
     "Scores",
     "Selection",
@@ -88,6 +95,7 @@ __all__ = [
     "roc",
     "sinks",
     "stability",
+    "studies",
     "tasks",
     "total_effect",
 ]

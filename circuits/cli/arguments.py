@@ -58,6 +58,7 @@ def parser() -> argparse.ArgumentParser:
     studies = verbs.add_parser("study", help="a published study").add_subparsers(dest="study", required=True)
     _add_continual(_command(studies, "continual", "attention sinks in learning tasks one after another"))
     _add_bias(_command(studies, "bias", "find the heads behind gender bias, fine-tune them, and measure the result"))
+    _add_reserve(_command(studies, "reserve", "resilience to head masking, and classifying by paired perplexity"))
     return main
 
 
@@ -101,6 +102,25 @@ def _add_bias(command: argparse.ArgumentParser) -> None:
     command.add_argument("--k", type=int, help="how many heads (default: 10)")
     command.add_argument("--scoring", help="published (default) or summed")
     _add_study(command, "bias")
+
+
+def _add_reserve(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--models", "--model", nargs="+", help="causal language models (default: the preset's)")
+    command.add_argument("--kinds", nargs="+", help="of curves: bidirectional, top, bottom, random, embedding (all)")
+    command.add_argument("--shares", nargs="+", type=float, help="from 0 to 1 (default: the preset's)")
+    command.add_argument("--running-sum", action="store_true", help="rank heads as the authors' code does")
+    command.add_argument("--prompt", help="what the damaged models continue")
+    own = command.add_argument_group("your own texts, in place of the stand-in")
+    own.add_argument("--texts", metavar="PATH", help="a table of id, text and label, or a folder of .txt or .cha files")
+    own.add_argument("--test", metavar="PATH", help="the held-out texts (default: two fifths of the speakers)")
+    own.add_argument("--labels", metavar="FILE", help="for folders: a table of id and label (default: the subfolders)")
+    own.add_argument("--columns", nargs="+", metavar="FIELD=NAME", help="a table's own column names")
+    own.add_argument("--speaker", metavar="TIER", help="of CHAT transcripts (default: PAR)")
+    own.add_argument("--verbatim", action="store_true", help="keep a transcript's fillers and retraced words")
+    own.add_argument("--group", metavar="REGEX", help="the part of an id that names the speaker, such as '^[0-9]+'")
+    own.add_argument("--long", help="for texts past the context: window (default) or truncate")
+    own.add_argument("--show-text", action="store_true", help="put the texts in the report")
+    _add_study(command, "reserve")
 
 
 def _add_study(command: argparse.ArgumentParser, name: str) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pandas as pd
 import pooch
@@ -75,4 +76,4 @@ def _origin(about: dict[str, Any], file: str) -> str:
     entry = about["files"][file]
     if "hub" in entry:
         return f"https://huggingface.co/datasets/{entry['hub'][0]}"
-    return str(entry.get("url") or about["url"] + file)
+    return str(entry.get("url") or about["url"] + quote(file))

@@ -12,15 +12,14 @@ import torch
 from jaxtyping import Float
 
 from circuits.data import locate
-from circuits.experiments.experiment import versions
+from circuits.experiments.experiment import provenance
 from circuits.experiments.scoring import log_probabilities
 from circuits.files import PathLike
 from circuits.results import Evaluation
-from circuits.results.base import unmeasured
 from circuits.tasks.passages import tokenized
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import Tokenizer
-from interventions.adapter import Hook, Model, name_of, shape_of
+from interventions.adapter import Hook, Model, shape_of
 from interventions.engines.likelihood import Passage, scorer
 from interventions.errors import check_choice, check_count
 
@@ -112,16 +111,15 @@ class Run:
         **settings: Any,
     ) -> Evaluation:
         """`identity` is what a result must share with another to be compared with it."""
-        about = unmeasured("evaluation", name_of(self.model), hooks=len(self.hooks or ()), **settings)
+        about = provenance("evaluation", self.model, self.began, hooks=len(self.hooks or ()), **settings)
         about |= {"task": self.name, "task_hash": digest(identity), "pairs": len(items), "metric": self.scoring}
-        about |= {"engine": self.scorer.engine.name, "seed": int(self.seed), "versions": versions()}
+        about |= {"engine": self.scorer.engine.name, "seed": int(self.seed)}
         return Evaluation(
             names=tuple(measures),
             items=items.to_dict("list"),
             values=torch.from_numpy(np.stack(list(measures.values()), 1).astype(float))[None],
             weights=torch.from_numpy(np.ones(len(items)) * np.asarray(weights)),
             clusters=torch.from_numpy(pd.factorize(np.asarray(clusters))[0]),
-            seconds=round(time.perf_counter() - self.began, 3),
             **about,
         )
 

@@ -17,6 +17,7 @@ from circuits.experiments.answers import Answers
 from circuits.experiments.positions import Place, Positions
 from circuits.experiments.trial import Trial, Trials
 from circuits.metrics import Batch, MetricLike
+from circuits.results.base import unmeasured
 from circuits.tasks import Task
 from circuits.tasks.encoding import Encoded, Pair, encode, rows_of
 from interventions.adapter import Model, name_of
@@ -200,6 +201,13 @@ def _ordered(pairs: Sequence[Pair]) -> list[Pair]:
     return sorted(
         pairs, key=lambda p: (len(p.clean.tokens), p.clean.tokens, p.corrupt.tokens, p.answers, p.wrong_answers)
     )
+
+
+def provenance(method: str, model: Model, began: float, **settings: object) -> dict[str, Any]:
+    """The fields of a result on whole texts, less those of its task. `began` is from `time.perf_counter`."""
+    plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in settings.items()}
+    timing = {"versions": versions(), "seconds": round(time.perf_counter() - began, 3)}
+    return unmeasured(method, name_of(model), **plain) | timing
 
 
 def versions() -> dict[str, str]:

@@ -2,9 +2,11 @@
 
 from circuits.results.base import Result, read
 from circuits.results.circuit import Circuit
+from circuits.results.classification import Classification
 from circuits.results.comparison import Comparison
 from circuits.results.continual import Continual
 from circuits.results.curves import Faithfulness, Roc
+from circuits.results.degradation import Degradation, Resilience
 from circuits.results.estimates import Estimate, Selection
 from circuits.results.evaluation import Evaluation
 from circuits.results.finetuning import Finetuning
@@ -17,8 +19,10 @@ from circuits.results.sinks import Sinks
 
 __all__ = [
     "Circuit",
+    "Classification",
     "Comparison",
     "Continual",
+    "Degradation",
     "Estimate",
     "Evaluation",
     "Faithfulness",
@@ -26,6 +30,7 @@ __all__ = [
     "Interference",
     "Learned",
     "Mitigation",
+    "Resilience",
     "Result",
     "Roc",
     "Scores",

@@ -74,9 +74,9 @@ def resampled_means(values: Float[np.ndarray, "pair name"], seed: int) -> Float[
     return np.concatenate(means) * (1 if count > 1 else np.nan)
 
 
-def percentiles(samples: Float[np.ndarray, "sample ..."]) -> Float[np.ndarray, "2 ..."]:
+def percentiles(samples: Float[np.ndarray, "sample ..."], method: Any = "linear") -> Float[np.ndarray, "2 ..."]:
     with np.errstate(invalid="ignore"):
-        return np.quantile(samples, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
+        return np.quantile(samples, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0, method=method)
 
 
 def bootstrap(values: Float[Tensor, "pair name"], seed: int) -> Float[Tensor, "2 name"]:

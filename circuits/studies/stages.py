@@ -1,7 +1,7 @@
 """A study's folder. Each stage's result is kept there, so that repeating an interrupted command resumes it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +12,8 @@ from circuits.results import Result, Section, read, report
 from circuits.results.base import RESULTS_FILE
 from circuits.tasks.texts import digest
 from interventions.adapter import Model
+from interventions.errors import check_choice
+from interventions.sites import listed
 
 R = TypeVar("R", bound=Result)
 
@@ -49,3 +51,9 @@ class Stages:
         report(self.out / "report.html", result, *more, overwrite=True)
         result.save(self.out / RESULTS_FILE, overwrite=True)
         return result
+
+
+def checked_choices(what: str, given: Iterable[str], valid: Iterable[str]) -> list[str]:
+    for name in (names := listed(given)):
+        check_choice(what, name, valid)
+    return list(dict.fromkeys(map(str, names)))

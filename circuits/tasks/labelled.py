@@ -14,7 +14,7 @@ from circuits.files import PathLike
 from circuits.tasks import tables
 from circuits.tasks.task import Task
 from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cuts
-from interventions.errors import check_choice, check_count, unknown
+from interventions.errors import check_count, unknown
 
 _COLUMNS = {
     "text": ("text", "sentence", "sentencetext", "sentence1", "texta", "premise", "question1", "1string", "clean"),
@@ -38,10 +38,7 @@ class Labelled:
         if len(self.labels) != len(self.texts):
             raise ValueError(f"There are {len(self.texts)} texts but {len(self.labels)} labels. Give one for each.")
         self.classes = sorted(set(self.labels) - {""}) if classes is None else list(dict.fromkeys(map(str, classes)))
-        spellings: dict[str, str] = {}
-        for label in self.classes if classes is None else ():
-            if (other := spellings.setdefault(normalize("NFKC", label).casefold().rstrip("."), label)) != label:
-                raise ValueError(f"{other!r} and {label!r} look like one label. Spell them alike, or pass classes=.")
+        check_spellings(self.classes if classes is None else (), ", or pass classes=")
         for index, label in enumerate(self.labels):
             if label not in self.classes:
                 raise ValueError(f"text {index}: {unknown('label', label, self.classes)}")
@@ -111,6 +108,13 @@ class Labelled:
         return Task(prompts, None, [prefix + label for label in self.labels], wrong, name=self.name)
 
 
+def check_spellings(classes: Iterable[str], remedy: str = "") -> None:
+    spellings: dict[str, str] = {}
+    for label in classes:
+        if (other := spellings.setdefault(normalize("NFKC", label).casefold().rstrip("."), label)) != label:
+            raise ValueError(f"{other!r} and {label!r} look like one label. Spell them alike{remedy}.")
+
+
 def read_texts(path: PathLike, column: str | None = None) -> list[Text]:
     """The lines of a `.txt` file, or the texts of any file that `Labelled.read` opens, which need have no labels."""
     path = Path(path).expanduser()
@@ -147,21 +151,6 @@ def _numbered(text: str, listing: Path) -> tuple[list[Text], list[str], list[str
 
 
 def _named(path: Path, columns: Mapping[str, str], needed: Sequence[str]) -> tuple[list[Text], list[object]]:
-    for field in columns:
-        check_choice("key of columns=", field, _COLUMNS)
-    wanted = {
-        field: [tables.simplified(columns[field])] if field in columns else names for field, names in _COLUMNS.items()
-    }
-    records = tables.read_records(path, {name for names in wanted.values() for name in names})
-    if not records:
-        raise ValueError("there are no texts. Give a row for each, with its text and label.")
-    present = {tables.simplified(name): name for record in records for name in record}
-    found = {field: next((present[n] for n in names if n in present), None) for field, names in wanted.items()}
-    for field in *needed, *columns:
-        if found[field] is None:
-            raise ValueError(
-                f"there is no column for the {field}. The file has: {', '.join(present.values())}. "
-                f"Name it {field!r}, or pass columns={{{field!r}: 'its name'}}."
-            )
-    first, second, labels = ([record.get(found[field]) for record in records] for field in _COLUMNS)
+    found = tables.read_columns(path, _COLUMNS, columns, needed)
+    first, second, labels = (found.get(field, [None] * len(found["text"])) for field in _COLUMNS)
     return [(a, b) if b else a for a, b in zip(first, second, strict=True)], labels

@@ -1,17 +1,27 @@
 """Whole texts as the passages that a causal model is scored or trained on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from circuits.tasks.texts import checked_texts
 from circuits.tasks.tokenizing import Tokenizer
-from interventions.adapter import Model, shape_of
+from interventions.adapter import Model, name_of, shape_of
 from interventions.engines.likelihood import Passage
-from interventions.errors import check_count
-from interventions.rows import Tokens
+from interventions.errors import UnsupportedModel, check_count
+from interventions.layers import widen
+from interventions.rows import Tokens, padded
+
+_AT_ONCE = {"cpu": 400, "cuda": 8192}  # tokens
 
 
 def tokenized(model: Model, texts: Iterable[str] | str, bos: bool, names: Sequence[str] = ()) -> list[Tokens]:
     """Each text's tokens, after exactly one BOS or none. `names` are what errors call the texts."""
+    if not shape_of(model).causal:
+        raise UnsupportedModel(f"{name_of(model)} is an encoder, so a text has no probability. Use a causal model.")
     found = checked_texts(texts)
     if not all(isinstance(text, str) for text in found):
         raise ValueError("A causal model takes single texts, not pairs. Join each pair into one text.")
@@ -49,3 +59,27 @@ def windows(tokens: Tokens, bos: bool, window: int, stride: int) -> list[Passage
         passages.append(Passage(tokens[:bos] + tokens[end - window + bos : end], window - (end - done)))
         done = end
     return passages
+
+
+def grouped(passages: Iterable[Passage], device: torch.device, most: int | None = None) -> Iterator[list[Passage]]:
+    """Passages of like length, `most` at a time, or by default as many as suit a pass that is differentiated."""
+    waiting = sorted(passages, key=lambda passage: (-len(passage.tokens), passage))
+    while waiting:
+        count = most or max(1, _AT_ONCE.get(device.type, 2048) // len(waiting[0].tokens))
+        yield waiting[:count]
+        del waiting[:count]
+
+
+def teacher_forced(
+    passages: Sequence[Passage], device: torch.device
+) -> tuple[Int[Tensor, "batch pos"], Int[Tensor, "batch pos"]]:
+    """Inputs, padded on the right where causal attention hides it, and the next tokens, or -1 where not scored."""
+    inputs = padded([tokens[:-1] for tokens, _ in passages], device)
+    width = inputs.shape[1] + 1
+    return inputs, inputs.new_tensor(
+        [[-1] * (first - 1) + [*row[first:]] + [-1] * (width - len(row)) for row, first in passages]
+    )
+
+
+def summed_loss(logits: Float[Tensor, "batch pos vocab"], targets: Int[Tensor, "batch pos"]) -> Float[Tensor, ""]:
+    return F.cross_entropy(widen(logits).flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum")

@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,29 @@ def read_records(path: Path, expected: Collection[str]) -> list[Record]:
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise ValueError("expected a list of records, each with the columns as its keys.")
     return records
+
+
+def read_columns(
+    path: Path, known: Mapping[str, Sequence[str]], columns: Mapping[str, str], needed: Collection[str]
+) -> dict[str, list[Any]]:
+    """The fields that the file has. Each goes by its name in `columns`, or else by one of its `known` ones."""
+    for field in columns:
+        check_choice("key of columns=", field, known)
+    wanted = {
+        field: [*map(simplified, [columns[field]] if field in columns else names)] for field, names in known.items()
+    }
+    records = read_records(path, {name for names in wanted.values() for name in names})
+    if not records:
+        raise ValueError(f"there are no texts. Give a row for each, with its {' and '.join(needed)}.")
+    present = {simplified(name): name for record in records for name in record}
+    found = {field: next((present[n] for n in names if n in present), None) for field, names in wanted.items()}
+    for field in *needed, *columns:
+        if found[field] is None:
+            raise ValueError(
+                f"there is no column for the {field}. The file has: {', '.join(present.values())}. "
+                f"Name it {field!r}, or pass columns={{{field!r}: 'its name'}}."
+            )
+    return {field: [record.get(name) for record in records] for field, name in found.items() if name is not None}
 
 
 def read_delimited(text: str, expected: Collection[str]) -> list[Record]:

@@ -13,17 +13,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from circuits.experiments.checkpoints import Checkpoint, weights_mark
-from circuits.experiments.experiment import versions
+from circuits.experiments.experiment import provenance
 from circuits.files import PathLike
 from circuits.results import Finetuning
-from circuits.results.base import unmeasured
 from circuits.tasks.labelled import read_texts
-from circuits.tasks.passages import checked_window, tokenized, windows
+from circuits.tasks.passages import checked_window, grouped, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import checked_texts, digest
 from circuits.training.loop import Recipe, Validation, fit
 from circuits.training.parts import checked_names, parts_of
@@ -31,12 +29,8 @@ from circuits.training.slices import Trainable
 from interventions.adapter import Model, model_of, module_of, name_of, shape_of
 from interventions.engines.likelihood import Passage
 from interventions.errors import check_count
-from interventions.layers import widen
-from interventions.rows import padded
 
 Texts = Iterable[str] | os.PathLike[str]
-
-_AT_ONCE = {"cpu": 400, "cuda": 8192}  # tokens
 
 
 @torch.inference_mode(False)
@@ -115,10 +109,10 @@ def finetune(
     curves = {"losses": losses, "validation": checks.losses}
     del checks
     tuned = model_of(trainable.merged(), model)
-    about |= {"task": "texts", "pairs": len(train), "metric": "loss", "versions": versions()}
+    about |= {"task": "texts", "pairs": len(train), "metric": "loss"}
     vars(tuned)["finetuning"] = Finetuning(
         **{name: torch.tensor(values, dtype=torch.float64, device="cpu") for name, values in curves.items()},
-        **{**unmeasured("finetune", "", **settings), **about, "seconds": round(time.perf_counter() - began, 3)},
+        **provenance("finetune", model, began, **settings) | about,
     )
     return tuned
 
@@ -148,18 +142,12 @@ def _listed(texts: Texts) -> list[Any]:
 
 def _losses(module: Any, passages: Sequence[Passage]) -> Iterator[Float[Tensor, ""]]:
     """The mean loss of the passages' tokens, in parts that sum to it."""
-    total, waiting = sum(passage.scored for passage in passages), sorted(passages, key=lambda p: -len(p.tokens))
-    while waiting:
-        count = max(1, _AT_ONCE.get(module.device.type, 2048) // len(waiting[0].tokens))
-        group, waiting = waiting[:count], waiting[count:]
-        # Padding is on the right, where causal attention hides it.
-        inputs = padded([tokens[:-1] for tokens, _ in group], module.device)
-        width = inputs.shape[1]
-        targets = [[-1] * (first - 1) + [*tokens[first:]] + [-1] * (width + 1 - len(tokens)) for tokens, first in group]
-        logits = module(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits.flatten(0, 1)
-        loss = F.cross_entropy(widen(logits), inputs.new_tensor(targets).flatten(), ignore_index=-1, reduction="sum")
-        del logits
-        yield loss / total
+    total = sum(passage.scored for passage in passages)
+    for group in grouped(passages, module.device):
+        inputs, targets = teacher_forced(group, module.device)
+        yield (
+            summed_loss(module(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits, targets) / total
+        )
 
 
 def _with_fused_gelu(module: Any) -> Any:

@@ -4,7 +4,7 @@ from interventions.adapter.attention import editing_hooks, watching_hook
 from interventions.adapter.classifier import Classifier, FirstToken
 from interventions.adapter.encoders import is_headless, second_text
 from interventions.adapter.layouts import layout_of, output_axis
-from interventions.adapter.loading import load, quietly
+from interventions.adapter.loading import check_causal, load, quietly
 from interventions.adapter.model import (
     TOLERANCE,
     Hook,
@@ -32,6 +32,7 @@ __all__ = [
     "Model",
     "Runner",
     "Verdicts",
+    "check_causal",
     "check_fusable",
     "check_unfolded",
     "context_of",

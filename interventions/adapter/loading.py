@@ -57,6 +57,18 @@ def load(
             ) from error
 
 
+def check_causal(name: str) -> None:
+    """Raise if `load` would not give a causal model, reading only its configuration where that is enough."""
+    from transformers import AutoConfig
+
+    if _encoder_config(name):
+        raise UnsupportedModel(f"{name} is an encoder. Give a causal language model, such as gpt2.")
+    try:
+        AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):  # it may have a name or format of TransformerLens's own
+        load(name, device="cpu")
+
+
 @contextlib.contextmanager
 def unannounced() -> Iterator[None]:
     """TransformerLens draws initial weights before it overwrites them, and announces every load."""

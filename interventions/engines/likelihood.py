@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, Runner, has_user_hooks, name_of, probe_tokens, same_logits, shape_of
+from interventions.adapter import Hook, Model, Runner, has_user_hooks, probe_tokens, same_logits
 from interventions.engines.base import Engine
 from interventions.engines.choice import ENGINES, choose
 from interventions.engines.fused import FusedEngine
@@ -77,8 +77,6 @@ class Scorer(ABC):
 def scorer(model: Model, variants: Sequence[Sequence[Hook]], engine: str = "auto") -> Scorer:
     """The fused engine takes no hooks but those of `hooks.silence`."""
     check_choice("engine", engine, ENGINES)
-    if not shape_of(model).causal:
-        raise UnsupportedModel(f"{name_of(model)} is an encoder, so a text has no probability. Use a causal model.")
     for hooks in variants:
         if not isinstance(hooks, Sequence) or not all(isinstance(h, tuple | list) and len(h) == 2 for h in hooks):
             raise TypeError(f"Hooks are a list of (name, function) pairs, as from hooks.ablate, not {hooks!r:.80}.")

@@ -13,12 +13,11 @@ from circuits.files import PathLike
 from circuits.results import Circuit, Evaluation, Finetuning, Mitigation
 from circuits.studies.bias import discovery, material, reporting
 from circuits.studies.bias.presets import EVALUATIONS, HEADS, PRESETS, VARIANTS, Preset
-from circuits.studies.stages import Stages
+from circuits.studies.stages import Stages, checked_choices
 from circuits.tasks import Task
 from circuits.tasks.texts import digest
 from interventions.adapter import Model, shape_of
 from interventions.errors import check_choice, check_count
-from interventions.sites import listed
 
 
 def run(
@@ -47,10 +46,10 @@ def run(
     if isinstance(preset, str):
         check_choice("preset", preset, PRESETS)
     scale = PRESETS[preset] if isinstance(preset, str) else preset
-    chosen = _checked("variant", scale.variants if variants is None else variants, VARIANTS)
+    chosen = checked_choices("variant", scale.variants if variants is None else variants, VARIANTS)
     tests = {
         name: partial(getattr(circuits.evals, name), **scale.sizes.get(name, {}))
-        for name in _checked("evaluation", evaluations, EVALUATIONS)
+        for name in checked_choices("evaluation", evaluations, EVALUATIONS)
     }
     check_count("runs", runs := scale.runs if runs is None else runs)
     stages, texts = Stages(out, overwrite), material.corpus(corpus, data, seed)
@@ -112,12 +111,6 @@ def run(
     about = {"preset": preset if isinstance(preset, str) else "custom", "runs": runs, "heads": found.heads}
     result = Mitigation.of(_pooled(results), {name: rs[0].settings["values"] for name, rs in records.items()}, **about)
     return stages.finish(result, *reporting.sections(result, found, records, own is None and corpus is None))
-
-
-def _checked(what: str, given: Iterable[str], valid: Iterable[str]) -> list[str]:
-    for name in (names := listed(given)):
-        check_choice(what, name, valid)
-    return list(dict.fromkeys(map(str, names)))
 
 
 def _options(variant: str, model: Model, found: discovery.Found, scale: Preset, seed: int) -> dict[str, Any]:

@@ -128,8 +128,8 @@ def test_sets_from_hugging_face_are_written_as_our_readers_expect(tmp_path, monk
 
 def test_the_registry_has_the_checksums_of_the_real_files(data):
     table = circuits.data.catalogue().dropna(subset="sha256")
-    assert table["licence"].all() and table["credit"].all() and table["origin"].str.contains("/[0-9a-f]{40}/").all()
-    whole = table[table["set"].isin(["professions", "crows_pairs", "winobias", "winogender"])]
+    assert table["licence"].all() and table["credit"].all() and table["origin"].str.contains("/[0-9a-f]{7,40}/").all()
+    whole = table[table["set"].isin(["professions", "crows_pairs", "winobias", "winogender", "onestopenglish"])]
     assert [hashlib.sha256((data / row.set / row.file).read_bytes()).hexdigest() for row in whole.itertuples()] == list(
         whole["sha256"]
     )

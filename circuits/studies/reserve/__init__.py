@@ -1,0 +1,30 @@
+"""Resilience to head masking, and paired-perplexity classification (Li et al. 2024, arXiv 2406.02830).
+
+>>> ranking = reserve.rank_heads(model, texts)
+>>> reserve.perplexities(model, texts, [reserve.mask(model, ranking, share) for share in reserve.SHARES])
+
+This is a research method, and no diagnostic tool.
+"""
+
+from circuits.studies.reserve.classifying import PairedPerplexity, classify
+from circuits.studies.reserve.curves import degradation, generate
+from circuits.studies.reserve.masks import KINDS, SHARES, mask
+from circuits.studies.reserve.measuring import perplexities, rank_heads
+from circuits.studies.reserve.study import PRESETS, Preset, run
+from circuits.tasks import Corpus
+
+__all__ = [
+    "KINDS",
+    "PRESETS",
+    "SHARES",
+    "Corpus",
+    "PairedPerplexity",
+    "Preset",
+    "classify",
+    "degradation",
+    "generate",
+    "mask",
+    "perplexities",
+    "rank_heads",
+    "run",
+]

@@ -1,0 +1,156 @@
+"""For each model: rank its heads on the training texts, classify the held-out ones, and measure its curves."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+import circuits
+from circuits.data import bundled, locate
+from circuits.files import PathLike
+from circuits.results import Classification, Degradation, Resilience, Scores, Section
+from circuits.studies.reserve.classifying import classify
+from circuits.studies.reserve.curves import PROMPT, degradation
+from circuits.studies.reserve.masks import KINDS, SHARES, checked_shares
+from circuits.studies.reserve.measuring import Reading, rank_heads
+from circuits.studies.stages import Stages, checked_choices
+from circuits.tasks import Corpus
+from circuits.tasks.corpus import check_split
+from circuits.tasks.tables import read_text
+from interventions.adapter import check_causal
+from interventions.errors import check_choice
+from interventions.sites import listed
+
+STAND_IN = "A stand-in for clinical speech: OneStopEnglish's articles at two reading levels, split by article"
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`articles` and `tokens` cut the stand-in corpus, and never your own. `curve` is the most texts of a curve."""
+
+    models: tuple[str, ...]
+    shares: tuple[float, ...]
+    articles: int
+    tokens: int
+    curve: int | None
+
+
+PRESETS = {
+    "smoke": Preset(("distilgpt2",), (0, 0.3, 0.6, 0.9), 8, 16, 2),
+    "cpu": Preset(("distilgpt2", "gpt2"), (0, 0.03, 0.06, *SHARES[3:19:3], 0.69, 0.84, 0.99), 100, 100, 16),
+    "paper": Preset(("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), SHARES, 100, 256, None),
+}
+
+
+def run(
+    out: PathLike,
+    preset: str | Preset = "smoke",
+    *,
+    models: Iterable[PathLike] | None = None,
+    texts: Corpus | PathLike | None = None,
+    test: Corpus | PathLike | None = None,
+    kinds: Iterable[str] = KINDS,
+    shares: Iterable[float] | None = None,
+    running_sum: bool = False,
+    long: str = "window",
+    prompt: str = PROMPT,
+    show_text: bool = False,
+    data: PathLike | None = None,
+    device: str | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    progress: bool = True,
+    **files: Any,
+) -> Resilience:
+    """Write `results.json` and `report.html` to `out`, and each stage to `out/stages`. Repeating the call resumes it.
+
+    `texts` and `test` are read by `Corpus.read(path, **files)`. Without `test`, two fifths of the speakers are held
+    out. Curves are measured on held-out texts of the first class, which are the controls where labels are 0 and 1, or
+    control and dementia. No text is written anywhere unless `show_text` is set, and then only to the report.
+    """
+    if isinstance(preset, str):
+        check_choice("preset", preset, PRESETS)
+    scale = PRESETS[preset] if isinstance(preset, str) else preset
+    names = list(dict.fromkeys(map(str, listed(scale.models if models is None else models))))
+    kinds, grid = checked_choices("kind", kinds, KINDS), checked_shares(scale.shares if shares is None else shares)
+    if not (names and kinds) or (texts is None and (test is not None or files)):
+        raise ValueError("Give at least one model and kind, and texts= (--texts) with any option that describes them.")
+    check_choice("long", long, ("window", "truncate"))
+    stages, reading = Stages(out, overwrite), Reading(long=long)
+    if texts is None:
+        texts, reading = _stand_in(scale.articles, data), Reading(long="truncate", max_length=scale.tokens)
+    train, held_out = (t if t is None or isinstance(t, Corpus) else Corpus.read(t, **files) for t in (texts, test))
+    assert train is not None
+    train, held_out = train.split(0.4, seed) if held_out is None else (train, held_out)
+    check_split(train, held_out)
+    controls = [text for _, text, label, *_ in held_out if label == train.classes[0]][: scale.curve]
+    for name in names:
+        check_causal(name)
+
+    def studied(name: str) -> tuple[Scores, Classification, Degradation]:
+        model, key = circuits.load(name, device=device), (train.digest, running_sum, reading, seed)
+        shared: dict[str, Any] = {"seed": seed, "progress": progress, **reading}
+        rank = partial(rank_heads, model, train, running_sum=running_sum, **shared)
+        ranking = stages.run(f"ranking of {name}", model, key, lambda _: rank())
+        sort = partial(classify, model, train, held_out, shares=grid, ranking=ranking, **shared)
+        curves = partial(
+            degradation, {name: model}, controls, ranking, kinds=kinds, shares=grid, prompt=prompt, **shared
+        )
+        return (
+            ranking,
+            stages.run(f"classes by {name}", model, (key, grid, held_out.digest), lambda path: sort(checkpoint=path)),
+            stages.run(
+                f"curves of {name}", model, (key, grid, controls, kinds, prompt), lambda p: curves(checkpoint=p)
+            ),
+        )
+
+    rankings, classified, parts = zip(*map(studied, names), strict=True)
+    curves = Degradation.joined(parts)
+    title = STAND_IN + f" and cut to {scale.tokens} tokens" if "max_length" in reading else "Held-out classification"
+    result = Resilience(
+        classified=_by_model(names, [found.measures for found in classified]),
+        oracles=_by_model(names, [found.oracle for found in classified]),
+        **{field.name: getattr(curves, field.name) for field in fields(curves)}
+        | {
+            "settings": {
+                **curves.settings,
+                "preset": preset if isinstance(preset, str) else "custom",
+                "classified": title,
+            }
+        },
+    )
+    how, _, limit = classified[0].notes()
+    paper = "The paper's accuracy of 0.81 to 0.83 is such a figure, on ADReSS."
+    sections = [
+        Section(
+            "What the damaged models write",
+            result.samples(),
+            [f"Greedy continuations of {prompt!r}, under {kinds[0]} masks."],
+        ),
+        Section(title, result.classification(), [how, limit], [found.plot() for found in classified]),
+        Section(
+            "Oracle",
+            result.classification(True),
+            ["Share and threshold are chosen on the test texts, so this is too high.", paper],
+        ),
+    ]
+    if show_text:
+        written = [*train.texts, *held_out.texts]
+        sections.append(Section(f"Each text, by {names[0]}", classified[0].to_frame().assign(text=written)))
+    return stages.finish(result, *sections, *rankings)
+
+
+def _stand_in(articles: int, data: PathLike | None) -> Corpus:
+    """Each article at the advanced and the elementary level (Vajjala and Lučić 2018)."""
+    names = list(bundled("registry")["onestopenglish"]["files"])[: 2 * articles]
+    paths = locate("onestopenglish", *names, data=data)
+    labels = ["elementary" if path.stem.endswith("ele") else "advanced" for path in paths]
+    texts, ids = [" ".join(read_text(path).split()) for path in paths], [path.stem for path in paths]
+    return Corpus(texts, labels, [id.rpartition("-")[0] for id in ids], ids, "OneStopEnglish", map(str, paths))
+
+
+def _by_model(names: Sequence[str], tables: Sequence[pd.DataFrame]) -> dict[str, list[Any]]:
+    table = pd.concat(tables, keys=names, names=["model"]).reset_index("model")
+    return table.astype(object).where(table.notna(), None).to_dict("list")

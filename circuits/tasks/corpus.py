@@ -1,0 +1,201 @@
+"""Documents that have an id, a label and a speaker: from a table, or from folders of text files or transcripts."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from circuits.files import PathLike
+from circuits.tasks import chat, tables
+from circuits.tasks.labelled import check_spellings
+from circuits.tasks.texts import digest
+
+_COLUMNS = {
+    "id": ("id", "file", "filename", "name"),
+    "text": ("text", "transcript"),
+    "label": ("label", "class", "diagnosis"),
+    "group": ("speaker", "speakerid", "participant", "participantid", "subject", "subjectid", "article"),
+}
+_SUFFIXES = ".txt", ".cha"
+
+
+class Document(NamedTuple):
+    """`group` is the speaker, or whatever else must not be in two splits. `origin` is what errors call it."""
+
+    id: str
+    text: str
+    label: str
+    group: str
+    origin: str
+
+
+class Corpus(Sequence[Document]):
+    """Texts with a label each. Those of one group, by default each alone, stay together in a split."""
+
+    def __init__(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[object],
+        groups: Iterable[object] | None = None,
+        ids: Iterable[object] | None = None,
+        name: str = "texts",
+        origins: Iterable[str] | None = None,
+    ) -> None:
+        self.name, self.texts = name, list(texts)
+        self.labels, self.ids = _cells(labels), _cells(range(len(self.texts)) if ids is None else ids)
+        self.groups = [digest(text) for text in self.texts] if groups is None else _cells(groups)
+        self.origins = [f"{name}, text {id}" for id in self.ids] if origins is None else list(origins)
+        if not self.texts or {len(self.labels), len(self.ids), len(self.groups)} != {len(self.texts)}:
+            raise ValueError(f"{name} has {len(self.texts)} texts. Give some, with a label, id and group for each.")
+        for document in self:
+            if not isinstance(document.text, str) or not document.text.strip():
+                raise ValueError(f"{document.origin} is empty. Fill it in, or leave it out.")
+            if not (document.label and document.group):
+                raise ValueError(f"{document.origin} has no {'speaker' if document.label else 'label'}. Give it one.")
+        check_spellings(self.classes)
+
+    @classmethod
+    def read(
+        cls,
+        path: PathLike,
+        *,
+        speaker: str = "PAR",
+        verbatim: bool = False,
+        group: str | None = None,
+        labels: PathLike | None = None,
+        columns: Mapping[str, str] | None = None,
+    ) -> "Corpus":
+        """Read a table with `id`, `text`, `label` and perhaps `speaker`, or a folder of `.txt` and `.cha` files.
+
+        Args:
+            speaker: The tier to take from a CHAT transcript.
+            verbatim: Keep a transcript's fillers, fragments and retraced words.
+            group: A regular expression for the part of an id that names the speaker, as in `"^[0-9]+"` for
+                `017-2.cha`. A file's id is its name without the suffix.
+            labels: For a folder, a table of `id`, `label` and perhaps `speaker`. Otherwise a file's label is the name
+                of the subfolder that it is in.
+            columns: The table's own names, as in `{"text": "speech", "group": "patient"}`.
+        """
+        path = Path(path).expanduser()
+        if path.is_dir():
+            table = None if labels is None else _table(Path(labels).expanduser(), columns, ("id", "label"))
+            frame = pd.DataFrame(_documents(path, table, speaker, verbatim), columns=Document._fields)
+        elif labels is not None or path.suffix.lower() == ".cha":
+            raise ValueError(f"{path} is one file. Give the folder of transcripts, or a table that has its labels.")
+        else:
+            frame = _table(path, columns, ("text", "label"))
+        if group is not None:
+            frame["group"] = [_matched(group, row.id, row.origin) for row in frame.itertuples()]
+        return cls(frame["text"], frame["label"], frame.get("group"), frame["id"], str(path), frame["origin"])
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, index: int) -> Document:  # type: ignore[override]
+        return Document(*(column[index] for column in (self.ids, self.texts, self.labels, self.groups, self.origins)))
+
+    def __repr__(self) -> str:
+        return f"Corpus({self.name!r}, {len(self):,} texts of {len({*self.groups}):,} groups, in {self.classes})"
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted(set(self.labels))
+
+    @property
+    def digest(self) -> str:
+        return digest(self.ids, self.texts, self.labels, self.groups)
+
+    def only(self, kept: Iterable[bool]) -> "Corpus":
+        ids, texts, labels, groups, origins = zip(*(d for d, keep in zip(self, kept, strict=True) if keep), strict=True)
+        return Corpus(texts, labels, groups, ids, self.name, origins)
+
+    def split(self, test: float = 0.3, seed: int = 0) -> tuple["Corpus", "Corpus"]:
+        """For training and for testing. Whole groups are drawn, in like shares of each class."""
+        from sklearn.model_selection import train_test_split
+
+        self.check_two_classes()
+        kinds = pd.Series(self.labels).groupby(np.array(self.groups)).agg(lambda labels: digest(sorted({*labels})))
+        kinds = kinds.where(kinds.map(kinds.value_counts()) > 1, kinds.mode()[0])  # one of a kind can't be shared out
+        try:
+            held_out = np.isin(
+                self.groups, train_test_split(kinds.index, test_size=test, stratify=kinds, random_state=seed)[1]
+            )
+        except ValueError as error:
+            raise ValueError(f"{self.name} has too few speakers to hold out {test} of them. {error}") from error
+        parts = self.only(~held_out), self.only(held_out)
+        check_split(*parts)
+        return parts
+
+    def check_two_classes(self, part: str = "") -> None:
+        if len(self.classes) != 2:
+            raise ValueError(
+                f"{part}{self.name} has {'only the class' if len(self.classes) < 2 else 'the classes'} "
+                f"{', '.join(map(repr, self.classes[:8]))}. Give exactly two, with several speakers in each."
+            )
+
+
+def check_split(train: Corpus, test: Corpus) -> None:
+    """Raise unless both parts have the same two classes, and share no speaker and no text."""
+    train.check_two_classes("The training part of ")
+    test.check_two_classes("The test part of ")
+    if train.classes != test.classes:
+        raise ValueError(f"{train.name} has the classes {train.classes}, but {test.name} {test.classes}. Use the same.")
+    for field, what in ("text", "text"), ("group", "speaker"):
+        seen = {getattr(document, field): document.origin for document in train}
+        for document in test:
+            if (other := seen.get(getattr(document, field))) is not None:
+                raise ValueError(
+                    f"{other} is for training and {document.origin} for testing, but they have the same {what}. Keep "
+                    "each speaker on one side."
+                )
+
+
+def _cells(values: Iterable[object]) -> list[str]:
+    return ["" if pd.isna(value) else str(value).strip() for value in values]
+
+
+def _table(path: Path, columns: Mapping[str, str] | None, needed: Sequence[str]) -> pd.DataFrame:
+    try:
+        found = tables.read_columns(path, _COLUMNS, columns or {}, needed)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    frame = pd.DataFrame(found, dtype=object)
+    if "id" in found:
+        frame["id"], frame["group"] = _cells(found["id"]), found.get("group", found["id"])
+    else:
+        frame["id"] = [str(row + 1) for row in range(len(frame))]
+    return frame.assign(origin=[f"{path}, text {id}" for id in frame["id"]])
+
+
+def _documents(folder: Path, table: pd.DataFrame | None, speaker: str, verbatim: bool) -> Iterator[Document]:
+    paths = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in _SUFFIXES and path.is_file()]
+    paths = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    if table is None:
+        paths = [path for path in paths if path.parent != folder or not re.match("readme|licen[cs]e", path.name, re.I)]
+    if not paths:
+        raise ValueError(f"{folder} has no .txt or .cha files. Give the folder that does, or a table.")
+    rows = {} if table is None else {re.sub(r"\.(txt|cha)$", "", row.id): row for row in table.itertuples()}
+    for path in paths:
+        try:
+            if (table is None and path.parent == folder) or (table is not None and path.stem not in rows):
+                raise ValueError("it has no label. Put it in its class's subfolder, or in the table given as labels=.")
+            text = tables.read_text(path).replace("\r\n", "\n").strip()
+            text = chat.spoken(text + "\n", speaker, verbatim) if text and path.suffix.lower() == ".cha" else text
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from error
+        row = rows.get(path.stem)
+        label, group = (path.relative_to(folder).parts[0], path.stem) if row is None else (row.label, row.group)
+        yield Document(path.stem, text, label, group, str(path))
+
+
+def _matched(pattern: str, id: str, origin: str) -> str:
+    try:
+        match = re.search(pattern, id)
+    except re.error as error:
+        raise ValueError(f"group={pattern!r} is no regular expression ({error}). Try '^[0-9]+'.") from error
+    if match is None:
+        raise ValueError(f"{origin}: {pattern!r} matches nothing in {id!r}. Give a pattern that finds the speaker.")
+    return match[match.lastindex or 0]
