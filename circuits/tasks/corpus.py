@@ -120,11 +120,10 @@ class Corpus(Sequence[Document]):
         kinds = pd.Series(self.labels).groupby(np.array(self.groups)).agg(lambda labels: digest(sorted({*labels})))
         kinds = kinds.where(kinds.map(kinds.value_counts()) > 1, kinds.mode()[0])  # one of a kind can't be shared out
         try:
-            held_out = np.isin(
-                self.groups, train_test_split(kinds.index, test_size=test, stratify=kinds, random_state=seed)[1]
-            )
+            _, drawn = train_test_split(list(kinds.index), test_size=test, stratify=list(kinds), random_state=seed)
         except ValueError as error:
             raise ValueError(f"{self.name} has too few speakers to hold out {test} of them. {error}") from error
+        held_out = np.isin(self.groups, drawn)
         parts = self.only(~held_out), self.only(held_out)
         check_split(*parts)
         return parts
@@ -173,8 +172,7 @@ def _table(path: Path, columns: Mapping[str, str] | None, needed: Sequence[str])
 def _documents(folder: Path, table: pd.DataFrame | None, speaker: str, verbatim: bool) -> Iterator[Document]:
     paths = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in _SUFFIXES and path.is_file()]
     paths = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
-    if table is None:
-        paths = [path for path in paths if path.parent != folder or not re.match("readme|licen[cs]e", path.name, re.I)]
+    paths = [path for path in paths if path.parent != folder or not re.match("readme|licen[cs]e", path.name, re.I)]
     if not paths:
         raise ValueError(f"{folder} has no .txt or .cha files. Give the folder that does, or a table.")
     rows = {} if table is None else {re.sub(r"\.(txt|cha)$", "", row.id): row for row in table.itertuples()}
