@@ -142,5 +142,6 @@ class Evaluation(Result):
     def plot(self) -> Figure:
         """The spread over items of the margin, or of the negative log-probability."""
         name = "margin" if "margin" in self.names else "nll"
-        figure = plots.spread(self.to_frame()[name].tolist(), *self.measures.loc[name], self.title, name)
+        mean, low, high = self.measures.loc[name]
+        figure = plots.spread(self.to_frame()[name].tolist(), mean, low, high, self.title, name)
         return figure.update_yaxes(title="items")

@@ -1,7 +1,7 @@
 """A study's folder. Each stage's result is kept there, so that repeating an interrupted command resumes it."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +15,7 @@ from interventions.adapter import Model
 from interventions.errors import check_choice
 from interventions.sites import listed
 
+P = TypeVar("P")
 R = TypeVar("R", bound=Result)
 
 
@@ -57,3 +58,11 @@ def checked_choices(what: str, given: Iterable[str], valid: Iterable[str]) -> li
     for name in (names := listed(given)):
         check_choice(what, name, valid)
     return list(dict.fromkeys(map(str, names)))
+
+
+def chosen_preset(preset: str | P, presets: Mapping[str, P]) -> tuple[str, P]:
+    """The name and the settings of a named preset, or of the user's own."""
+    if not isinstance(preset, str):
+        return "custom", preset
+    check_choice("preset", preset, presets)
+    return preset, presets[preset]

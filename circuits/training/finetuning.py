@@ -90,7 +90,7 @@ def finetune(
     settings = {"only": names, "parts": parts, "whole_layers": whole_layers, "values": trainable.size, "bos": bos}
     settings |= {**{name: np.asarray(value).item() for name, value in vars(recipe).items()}, "max_length": window}
     settings |= {"validation": len(held_out), "patience": patience and int(patience)}
-    about = {"model": name_of(model), "task_hash": digest(train, held_out), "seed": int(seed)}
+    about: dict[str, Any] = {"model": name_of(model), "task_hash": digest(train, held_out), "seed": int(seed)}
     every = max(15, trainable.size / 4e5)  # five minutes for the whole of GPT-2
     saved = Checkpoint(checkpoint, lambda: {**settings, **about, "weights": weights_mark(model)}, every)
 
@@ -107,13 +107,11 @@ def finetune(
             label="Fine-tuning" if progress else None,
         )
     curves = {"losses": losses, "validation": checks.losses}
-    del checks
-    tuned = model_of(trainable.merged(), model)
+    del checks  # it holds a copy of the best weights
+    about |= {name: torch.tensor(values, dtype=torch.float64, device="cpu") for name, values in curves.items()}
     about |= {"task": "texts", "pairs": len(train), "metric": "loss"}
-    vars(tuned)["finetuning"] = Finetuning(
-        **{name: torch.tensor(values, dtype=torch.float64, device="cpu") for name, values in curves.items()},
-        **provenance("finetune", model, began, **settings) | about,
-    )
+    tuned = model_of(trainable.merged(), model)
+    tuned.finetuning = Finetuning(**provenance("finetune", model, began, **settings) | about)
     return tuned
 
 

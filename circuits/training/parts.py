@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from circuits.results import Circuit, Scores, Selection
 from circuits.results.circuit import check_same_model
@@ -102,5 +101,5 @@ def _head(module: Any, shape: Shape, site: Site, parts: str, whole_layers: bool)
 
 def _outputs(projection: Any, indices: list[int]) -> Iterator[Part]:
     yield Part(projection.weight, projection, output_axis(projection), frozenset(indices))
-    if isinstance(projection.bias, Tensor):
+    if projection.bias is not None:
         yield Part(projection.bias, projection, 0, frozenset(indices))

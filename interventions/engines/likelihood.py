@@ -184,10 +184,11 @@ class _Hooked(Scorer):
         tokens = torch.tensor([passage.tokens for passage in batch], device=self.engine.device)
         real = torch.ones_like(tokens, dtype=torch.bool)
         row, pos, ids = _scored(batch, range(len(batch)), tokens.device)
+        until = None if self.unembed is None else _UNEMBEDDING
         for index, hooks in enumerate(self.variants):
             filtered = not all(isinstance(name, str) for name, _ in hooks)  # only TransformerLens resolves a filter
             with self.engine.model.hooks(fwd_hooks=list(hooks)) if filtered else nullcontext():
-                x = self.runner(tokens, real, () if filtered else hooks, until=self.unembed and _UNEMBEDDING)[row, pos]
+                x = self.runner(tokens, real, () if filtered else hooks, until=until)[row, pos]
             if self.unembed is None:
                 logs = widen(x).log_softmax(-1).gather(1, ids[:, None])[:, 0]
             else:

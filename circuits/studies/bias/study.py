@@ -13,11 +13,11 @@ from circuits.files import PathLike
 from circuits.results import Circuit, Evaluation, Finetuning, Mitigation
 from circuits.studies.bias import discovery, material, reporting
 from circuits.studies.bias.presets import EVALUATIONS, HEADS, PRESETS, VARIANTS, Preset
-from circuits.studies.stages import Stages, checked_choices
+from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks import Task
 from circuits.tasks.texts import digest
 from interventions.adapter import Model, shape_of
-from interventions.errors import check_choice, check_count
+from interventions.errors import check_count
 
 
 def run(
@@ -43,9 +43,7 @@ def run(
     Heads are found on Professions, or on 85% of your own `pairs`, whose other 15% then join the evaluations. `corpus`
     replaces balanced BUG. `k` is the number of heads that NIE, DiffMask+ and the random control choose.
     """
-    if isinstance(preset, str):
-        check_choice("preset", preset, PRESETS)
-    scale = PRESETS[preset] if isinstance(preset, str) else preset
+    preset_name, scale = chosen_preset(preset, PRESETS)
     chosen = checked_choices("variant", scale.variants if variants is None else variants, VARIANTS)
     tests = {
         name: partial(getattr(circuits.evals, name), **scale.sizes.get(name, {}))
@@ -108,7 +106,7 @@ def run(
     for variant in chosen:
         if found.heads["acdc"] or not variant.startswith("acdc"):
             records[variant], results[variant] = zip(*(trained(variant, number) for number in range(runs)), strict=True)  # type: ignore[assignment]
-    about = {"preset": preset if isinstance(preset, str) else "custom", "runs": runs, "heads": found.heads}
+    about = {"preset": preset_name, "runs": runs, "heads": found.heads}
     result = Mitigation.of(_pooled(results), {name: rs[0].settings["values"] for name, rs in records.items()}, **about)
     return stages.finish(result, *reporting.sections(result, found, records, own is None and corpus is None))
 

@@ -131,7 +131,8 @@ def rank_heads(
     check_unfolded(model)
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    runner, first, found = Runner(model), next(model.parameters()), {}
+    runner, first = Runner(model), next(model.parameters())
+    found: dict[Passage, Tensor] = {}
     with progress_bar("Ranking" if progress else None, sum(len(tokens) for tokens, _ in set(cut.passages))) as bar:
         for batch in grouped(set(cut.passages), first.device, batch_size):
             inputs, targets = teacher_forced(batch, first.device)

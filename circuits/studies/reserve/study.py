@@ -1,7 +1,7 @@
 """For each model: rank its heads on the training texts, classify the held-out ones, and measure its curves."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from circuits.studies.reserve.classifying import classify
 from circuits.studies.reserve.curves import PROMPT, degradation
 from circuits.studies.reserve.masks import KINDS, SHARES, checked_shares
 from circuits.studies.reserve.measuring import Reading, rank_heads
-from circuits.studies.stages import Stages, checked_choices
+from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
 from circuits.tasks.tables import read_text
@@ -70,9 +70,7 @@ def run(
     out. Curves are measured on held-out texts of the first class, which are the controls where labels are 0 and 1, or
     control and dementia. No text is written anywhere unless `show_text` is set, and then only to the report.
     """
-    if isinstance(preset, str):
-        check_choice("preset", preset, PRESETS)
-    scale = PRESETS[preset] if isinstance(preset, str) else preset
+    preset_name, scale = chosen_preset(preset, PRESETS)
     names = list(dict.fromkeys(map(str, listed(scale.models if models is None else models))))
     kinds, grid = checked_choices("kind", kinds, KINDS), checked_shares(scale.shares if shares is None else shares)
     if not (names and kinds) or (texts is None and (test is not None or files)):
@@ -109,17 +107,11 @@ def run(
     rankings, classified, parts = zip(*map(studied, names), strict=True)
     curves = Degradation.joined(parts)
     title = STAND_IN + f" and cut to {scale.tokens} tokens" if "max_length" in reading else "Held-out classification"
+    curves = replace(curves, settings={**curves.settings, "preset": preset_name, "classified": title})
     result = Resilience(
         classified=_by_model(names, [found.measures for found in classified]),
         oracles=_by_model(names, [found.oracle for found in classified]),
-        **{field.name: getattr(curves, field.name) for field in fields(curves)}
-        | {
-            "settings": {
-                **curves.settings,
-                "preset": preset if isinstance(preset, str) else "custom",
-                "classified": title,
-            }
-        },
+        **{field.name: getattr(curves, field.name) for field in fields(curves)},
     )
     how, _, limit = classified[0].notes()
     paper = "The paper's accuracy of 0.81 to 0.83 is such a figure, on ADReSS."

@@ -72,7 +72,7 @@ def test_a_split_keeps_speakers_together_and_classes_balanced(seed):
         ({"t.csv": "id,text,label\n1,x,0\n2,y,0\n"}, "t.csv", "t.csv has only the class '0'"),
         ({"t.csv": "id,text,label\nS1,x,0\nS2, ,1\n"}, "t.csv", "t.csv, text S2 is empty"),
         ({"t.csv": "id,text,label\nS1,x,\n"}, "t.csv", "t.csv, text S1 has no label"),
-        ({"t.csv": "id,text,label\n1,x,0\n2,y,1\n"}, "t.csv", "t.csv has too few speakers"),
+        ({"t.csv": "id,text,label\n1,x,0\n2,y,1\n"}, "t.csv", "training part of .*t.csv has only the class"),
         ({"a/1.txt": " \n"}, ".", "1.txt is empty"),
         ({"a/1.cha": ""}, ".", "1.cha is empty"),
         ({"a/1.cha": "@Begin\n*PAR:\txxx .\n@End\n"}, ".", "1.cha is empty"),
