@@ -3,8 +3,10 @@ from .learning.diffmask import diffmask
 from .learning.discovery import discover
 from .learning.nested import nested_masks
 from .learning.pruning import prune
+from .learning.subnetworks import Subnetworks
 from .loading import Classifier, load
 from .methods.acdc import acdc, acdc_sweep
+from .methods.attention import attention_targets
 from .methods.attribution import attribute
 from .methods.comparing import compare, stability
 from .methods.evaluation import completeness, evaluate, faithfulness, minimality
@@ -15,6 +17,7 @@ from .methods.paths import path_patch
 from .methods.sinks import plot_attention, sinks
 from .references import roc
 from .results import (
+    AttentionTargets,
     Circuit,
     Classification,
     Comparison,
@@ -23,7 +26,10 @@ from .results import (
     Estimate,
     Evaluation,
     Faithfulness,
+    Family,
     Finetuning,
+    Generalisation,
+    Interaction,
     Interference,
     Learned,
     Mitigation,
@@ -37,10 +43,12 @@ from .results import (
     report,
 )
 from .tasks import Corpus, Labelled, Task
+from .training.classifiers import finetune_classifier
 from .training.exporting import apply_changes, export, export_changes
 from .training.finetuning import finetune
 
 __all__ = [
+    "AttentionTargets",
     "Circuit",
     "Classification",
     "Classifier",
@@ -51,7 +59,10 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "Faithfulness",
+    "Family",
     "Finetuning",
+    "Generalisation",
+    "Interaction",
     "Interference",
     "Labelled",
     "Learned",
@@ -62,10 +73,12 @@ __all__ = [
     "Selection",
     "Sinks",
     "Stability",
+    "Subnetworks",
     "Task",
     "acdc",
     "acdc_sweep",
     "apply_changes",
+    "attention_targets",
     "attribute",
     "compare",
     "completeness",
@@ -79,6 +92,7 @@ __all__ = [
     "export_changes",
     "faithfulness",
     "finetune",
+    "finetune_classifier",
     "greedy",
     "interference",
     "load",

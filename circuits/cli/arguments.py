@@ -59,6 +59,7 @@ def parser() -> argparse.ArgumentParser:
     _add_continual(_command(studies, "continual", "attention sinks in learning tasks one after another"))
     _add_bias(_command(studies, "bias", "find the heads behind gender bias, fine-tune them, and measure the result"))
     _add_reserve(_command(studies, "reserve", "resilience to head masking, and classifying by paired perplexity"))
+    _add_core(_command(studies, "core", "the heads that every subnetwork keeps, and whether they generalise"))
     return main
 
 
@@ -121,6 +122,20 @@ def _add_reserve(command: argparse.ArgumentParser) -> None:
     own.add_argument("--long", help="for texts past the context: window (default) or truncate")
     own.add_argument("--show-text", action="store_true", help="put the texts in the report")
     _add_study(command, "reserve")
+
+
+def _add_core(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--task", help="mnli (default), tested on HANS; or qqp, tested on PAWS")
+    command.add_argument("--model", help="the BERT or RoBERTa to fine-tune (default: the preset's)")
+    command.add_argument("--seeds", type=int, help="subnetworks at each sparsity (default: the preset's)")
+    command.add_argument("--sparsities", nargs="+", type=float, help="shares removed (default: the paper's two)")
+    own = command.add_argument_group("your own classifier and files")
+    own.add_argument("--classifier", nargs="+", metavar="FOLDER", help="already trained; several are its checkpoints")
+    own.add_argument("--labels", nargs="+", help="the names of its outputs, in order, if it does not say")
+    own.add_argument("--train", metavar="FILE", help="labelled texts to fine-tune and prune on")
+    own.add_argument("--test", nargs="+", metavar="FILE", help="in-domain texts")
+    own.add_argument("--ood", nargs="+", metavar="FILE", help="out-of-domain texts; HANS is split by subcase")
+    _add_study(command, "core")
 
 
 def _add_study(command: argparse.ArgumentParser, name: str) -> None:

@@ -4,6 +4,7 @@ import csv
 import errno
 import io
 import json
+import re
 import tempfile
 import zipfile
 from pathlib import Path, PurePosixPath
@@ -63,15 +64,13 @@ def _laid_out(rows: Any, target: Path) -> str:
         return "\n".join(rows.features["label"].names) + "\n"
     if target.suffix == ".json":
         return json.dumps([_named(row, rows.features) for row in rows])
-    if target.suffix not in (".csv", ".tsv"):  # WikiText, whose blank lines are empty rows
-        return "".join(line or " \n" for line in rows["text"])
-    text = io.StringIO()
-    if target.suffix == ".csv":  # Zhang et al.'s layout: a class from 1, and then the texts
-        csv.writer(text).writerows([row.pop("label") + 1, *row.values()] for row in rows)
-    else:
-        cells = (_named(row, rows.features).values() for row in rows)
-        csv.writer(text, delimiter="\t").writerows([rows.column_names, *cells])
-    return text.getvalue()
+    if target.suffix == ".tsv":  # GLUE's layout, which has no quoting
+        lines = [rows.column_names, *(_named(row, rows.features).values() for row in rows)]
+        return "".join("\t".join(re.sub(r"[\t\r\n]", " ", str(cell)) for cell in line) + "\n" for line in lines)
+    if target.suffix == ".csv":  # Zhang et al.'s: a class from 1, and then the texts
+        csv.writer(text := io.StringIO()).writerows([row.pop("label") + 1, *row.values()] for row in rows)
+        return text.getvalue()
+    return "".join(line or " \n" for line in rows["text"])  # WikiText, whose blank lines are empty rows
 
 
 def _named(value: Any, feature: Any) -> Any:

@@ -33,12 +33,13 @@ class Checkpoint:
 
     @classmethod
     def of(cls, path: files.PathLike | None, experiment: Experiment, method: str, **settings: object) -> "Checkpoint":
-        def identity() -> dict[str, Any]:
-            about = experiment.provenance(method, **settings)
-            found = {**about.pop("settings"), **about, "weights": weights_mark(experiment.model)}
-            return {key: found[key] for key in found.keys() - {"versions", "task", "seconds"}}
+        return cls(path, lambda: cls.identity_of(experiment, method, **settings))
 
-        return cls(path, identity)
+    @staticmethod
+    def identity_of(experiment: Experiment, method: str, **settings: object) -> dict[str, Any]:
+        about = experiment.provenance(method, **settings)
+        found = {**about.pop("settings"), **about, "weights": weights_mark(experiment.model)}
+        return {key: found[key] for key in sorted(found.keys() - {"versions", "task", "seconds"})}
 
     def _resume(self, path: Path) -> None:
         kind, state = storage.load(path)

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from circuits import metrics
 from circuits.experiments import positions
@@ -24,7 +26,7 @@ from interventions.adapter import Model, name_of
 from interventions.engines.choice import choose
 from interventions.errors import check_choice, check_count
 from interventions.gates import Scene
-from interventions.rows import common_prefix, padded
+from interventions.rows import Tokens, common_prefix, padded
 from interventions.sites import Point
 
 SOURCES = ("corrupt", "zero", "mean", "position_mean")
@@ -66,6 +68,7 @@ class Experiment:
         self.shape, self.device = self.engine.shape, self.engine.device
         self._ablation = Ablation(self.engine, source, averaged, partial(self._batches, averaged))
         self._ablation.check(self.pairs)
+        self._outputs: dict[Tokens, Tensor] = {}  # the plain run's logits
 
     def _check_task(self, reference: Task | None) -> None:
         task = self.task
@@ -129,16 +132,37 @@ class Experiment:
         batches = list(self._batches(self.pairs, sides * self.engine.token_bytes(points) + token_bytes))
         return Trials(batches, partial(self.trial, points=points), self.engine.budget * reuse)
 
-    def shuffled(self, points: Collection[Point], size: int) -> Trials:
-        """The task in random batches of about `size` pairs, for training. Many are kept for further epochs."""
+    def shuffled(self, points: Collection[Point], size: int, everywhere: bool = False) -> Trials:
+        """The task in random batches of about `size` pairs, for training. Many are kept for further epochs.
+
+        `everywhere` promises that sites are gated at every position, from the first layer on. No activation of the
+        plain run is then of use, so under an ablation only its outputs are kept, for all batches and seeds.
+        """
+        light = everywhere and self.source != "corrupt" and self.metric.reads == "next_token"
         pairs = _ordered(self.pairs)
         parts = np.array_split(np.random.default_rng(self.seed).permutation(len(pairs)), -(-len(pairs) // size))
         budget = self.engine.budget * (4 if self.device.type == "cpu" else 1)
-        return Trials([[pairs[index] for index in part] for part in parts], partial(self.trial, points=points), budget)
+        make = partial(self._light_trial if light else self.trial, points=points)
+        return Trials([[pairs[index] for index in part] for part in parts], make, 0 if light else budget)
 
-    def on(self, task: Task) -> "Experiment":
+    def _light_trial(self, pairs: Sequence[Pair], points: Collection[Point]) -> Trial:
+        prompts, found = [pair.clean for pair in pairs], {}
+        if new := [prompt for prompt in prompts if prompt.tokens not in self._outputs]:
+            logits = self.engine.record(rows_of(new, [()] * len(new), self.device), (), None)[1]
+            found = {prompt.tokens: row for prompt, row in zip(new, logits, strict=True)}
+            if len(self._outputs) * logits[0].nbytes < 4 * self.engine.budget:
+                self._outputs.update(found)
+        plain = torch.stack([ChainMap(found, self._outputs)[prompt.tokens] for prompt in prompts])
+        rows = rows_of(prompts, [()] * len(pairs), self.device)
+        scene = Scene(rows, self.engine.begin(rows), self._ablation.source(rows, points), rows.last * 0, rows.real)
+        scoring = Answers(pairs, self.metric.reads, self.task.reduce, self.device)
+        batch = Batch([pair.index for pair in pairs], scoring, plain, plain)
+        return Trial(pairs, prompts, torch.arange(len(pairs), device=self.device), scene, self.metric, batch, None)
+
+    def on(self, task: Task, metric: MetricLike | None = None) -> "Experiment":
         """The same experiment on other pairs, with the same means."""
         other = copy.copy(self)
+        other.metric = metrics.resolve(metric or self.metric)
         other.task, other.pairs = task, encode(self.model, task)
         other._check_task(self.reference)
         self._ablation.check(other.pairs)

@@ -29,7 +29,7 @@ from interventions.errors import check_choice, check_count
 from interventions.gates import Scene
 from interventions.hooks.learned import HardConcrete, shift_for
 from interventions.sites import Sites
-from interventions.spaces import Space, space_of
+from interventions.spaces import Nodes, Space, space_of
 
 _SETTLES = 0.6  # the share of the steps over which the size falls
 _WARM_SIZE = 2  # a warm start begins at this many times the target
@@ -101,6 +101,7 @@ class Pruning:
         check_choice("constraint", constraint, ("held", "lagrangian"))
         self.experiment, self.space, self.schedule, self.size = experiment, space, schedule, int(size or 0)
         self.place, self.warm, self.held = experiment.place(positions), warm_start is not False, constraint == "held"
+        self.everywhere = str(positions) == "all" and isinstance(space, Nodes) and space.points[0].layer == 0
         self.ranking = self.chosen = None
         if isinstance(warm_start, Scores):
             self.ranking = _ranking(warm_start, experiment, space)
@@ -131,6 +132,7 @@ class Pruning:
         if chosen is None:
             chosen = np.arange(len(space)) if ranking is None else np.sort(ranking.topk(self.count).indices.numpy())
         objective = _L0(experiment, space, chosen, ranking if self.warm else None, self.size, self.schedule, self.held)
+        objective.everywhere = self.everywhere
         train(objective, self.schedule, self.place, saved, "Pruning" if progress else None)
         return objective
 

@@ -36,6 +36,7 @@ class Objective(nn.Module, ABC):
 
     optimiser: torch.optim.Optimizer
     size: int | None = None
+    everywhere = False  # whether its gates are those that `Experiment.shuffled` describes
     settles = 0  # the step from which the mask is meant to have that size
 
     def __init__(self, experiment: Experiment, space: Space) -> None:
@@ -102,7 +103,7 @@ class Schedule:
 def train(objective: Objective, schedule: Schedule, place: Place, saved: Checkpoint, label: str | None) -> None:
     """Run the steps that `saved` has not done. With validation, the objective ends in its best state."""
     experiment, space = objective.experiment, objective.space
-    trials = experiment.shuffled(space.points, schedule.batch_size)
+    trials = experiment.shuffled(space.points, schedule.batch_size, objective.everywhere)
     held_out = (
         None
         if schedule.validation is None

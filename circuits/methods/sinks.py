@@ -5,30 +5,25 @@ costs one forward pass without the unembedding, in memory that does not grow wit
 """
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 
 import torch
 from plotly.graph_objects import Figure
-from torch import Tensor
 
 from circuits.experiments.experiment import versions
 from circuits.experiments.progress import progress_bar
+from circuits.experiments.watching import batches, encoded, run_blocks
 from circuits.results import Sinks
 from circuits.results.base import unmeasured
 from circuits.results.sinks import attention_map
-from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cuts
-from circuits.tasks.tokenizing import Tokenizer, check_framing
+from circuits.tasks.texts import Text, checked_texts, digest
 from interventions import hooks
-from interventions.adapter import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
-from interventions.engines.base import Observed
+from interventions.adapter import Hook, Model, Runner, name_of, shape_of, watching_hook
 from interventions.errors import UnsupportedModel, check_count
 from interventions.layers import widen
 from interventions.patterns import Columns
-from interventions.rows import Rows, Tokens
+from interventions.rows import Rows
 from interventions.sites import Kind, SiteLike, site
-
-_TOKENS = {"cpu": 1024}  # in a batch; other devices take eight times as many
 
 
 @torch.no_grad()
@@ -61,12 +56,12 @@ def sinks(
         check_count("batch_size", batch_size)
     options = {"top": top, "count": count, "eigenvalues": eigenvalues}
     meter = hooks.sinks(model, common=common, common_positions=common_positions, **options)  # type: ignore[arg-type]
-    sequences, cut, limit = _encoded(model, texts, max_length, truncate, bos)
+    sequences, cut, limit = encoded(model, texts, max_length, truncate, bos)
     runner, device, fwd_hooks = Runner(model), next(model.parameters()).device, list(fwd_hooks)
     with progress_bar("Measuring sinks" if progress else None, sum(map(len, sequences))) as bar:
-        for batch in _batches(sequences, batch_size, _TOKENS.get(device.type, 8 * _TOKENS["cpu"])):
+        for batch in batches(sequences, batch_size, device):
             rows = Rows.of(batch, [()] * len(batch), device)
-            _run_blocks(runner, rows, fwd_hooks + meter.expect(rows.tokens, rows.real))
+            run_blocks(runner, rows, fwd_hooks + meter.expect(rows.tokens, rows.real))
             if meter.result["degree"].isnan().any():
                 raise UnsupportedModel(
                     f"{name_of(model)} gave no attention patterns, or ones that are not finite. Load it with eager "
@@ -95,49 +90,13 @@ def plot_attention(
     if kind is not Kind.HEAD:
         raise ValueError(f"{chosen} is not a head, so it has no attention. Give a head, such as 'a5.h3'.")
     check_count("count", count)
-    (tokens,), *_ = _encoded(model, checked_texts([text]), None, True, bos)
+    (tokens,), *_ = encoded(model, checked_texts([text]), None, True, bos)
     rows = Rows.of([tokens], [()], next(model.parameters()).device)
     keep = watching_hook(layer, lambda pattern: seen.append(widen(pattern[:, unit, None]).cpu()))
-    _run_blocks(Runner(model), rows, [*fwd_hooks, keep])
+    run_blocks(Runner(model), rows, [*fwd_hooks, keep])
     columns = Columns(seen[0], rows.real.cpu(), shape.causal)
     words, title = [_shown(model, token) for token in tokens], f"Attention of {chosen} in {name_of(model)}"
     return attention_map(seen[0][0, 0], columns.degrees[0, 0], columns.sinks(count)[0, 0].tolist(), words, title)
-
-
-def _encoded(
-    model: Model, texts: Sequence[Text], max_length: int | None, truncate: bool, bos: bool
-) -> tuple[list[Tokens], int, int]:
-    """The tokens, how many texts were cut, and to what length."""
-    shape = shape_of(model)
-    limit = shape.n_ctx if max_length is None else max_length
-    check_count("max_length", limit, shape.n_ctx)
-    if shape.causal:
-        joined = [text if isinstance(text, str) else " ".join(text) for text in texts]
-        whole = [tokens for tokens, _ in Tokenizer(model).prompts(joined, bos, False)]
-        sequences, long = [row[:limit] for row in whole], [i for i, row in enumerate(whole) if len(row) > limit]
-    else:
-        check_framing(model)
-        sequences, long = framed(model.tokenizer, texts, limit)
-    report_cuts(long, len(texts), limit, truncate)
-    return sequences, len(long), int(limit)
-
-
-def _batches(sequences: Sequence[Tokens], rows: int | None, tokens: int) -> Iterator[list[Tokens]]:
-    """Texts of like length together, the longest first, so that a lack of memory shows at once."""
-    ordered, start = sorted(sequences, key=lambda row: (-len(row), row)), 0
-    while start < len(ordered):
-        size = rows or max(1, tokens // len(ordered[start]))
-        yield ordered[start : start + size]
-        start += size
-
-
-def _run_blocks(runner: Runner, rows: Rows, fwd_hooks: list[Hook]) -> None:
-    def stop(_: Tensor, hook: object) -> None:
-        raise Observed
-
-    shape = shape_of(runner.model)
-    with suppress(Observed):
-        runner(rows.tokens, rows.real, [*fwd_hooks, (hook_name(shape.final, shape), stop)])
 
 
 def _shown(model: Model, token: int) -> str:

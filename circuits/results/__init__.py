@@ -1,5 +1,6 @@
 """Results: small frozen values that show themselves, plot, and save."""
 
+from circuits.results.attention import AttentionTargets
 from circuits.results.base import Result, read
 from circuits.results.circuit import Circuit
 from circuits.results.classification import Classification
@@ -9,8 +10,11 @@ from circuits.results.curves import Faithfulness, Roc
 from circuits.results.degradation import Degradation, Resilience
 from circuits.results.estimates import Estimate, Selection
 from circuits.results.evaluation import Evaluation
+from circuits.results.family import Family
 from circuits.results.finetuning import Finetuning
+from circuits.results.generalisation import Generalisation
 from circuits.results.html import Section, report
+from circuits.results.interaction import Interaction
 from circuits.results.interference import Interference
 from circuits.results.learned import Learned, Stability
 from circuits.results.mitigation import Mitigation
@@ -18,6 +22,7 @@ from circuits.results.scores import Scores
 from circuits.results.sinks import Sinks
 
 __all__ = [
+    "AttentionTargets",
     "Circuit",
     "Classification",
     "Comparison",
@@ -26,7 +31,10 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "Faithfulness",
+    "Family",
     "Finetuning",
+    "Generalisation",
+    "Interaction",
     "Interference",
     "Learned",
     "Mitigation",

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -18,6 +19,11 @@ class Finetuning(Result):
 
     losses: Float[Tensor, " step"]
     validation: Float[Tensor, " epoch"]
+
+    @property
+    def folders(self) -> list[Path]:
+        """The checkpoints that `finetune_classifier` wrote, in order."""
+        return [Path(self.settings["out"], f"step-{step}") for step in self.settings.get("steps", ())]
 
     @property
     def title(self) -> str:

@@ -30,9 +30,9 @@ class Stages:
     def path(self, name: str, suffix: str = ".json") -> Path:
         return self.out / "stages" / (re.sub(r"[^\w.-]+", "_", name) + suffix)
 
-    def run(self, name: str, model: Model, inputs: object, make: Callable[[Path], R]) -> R:
+    def run(self, name: str, model: Model | None, inputs: object, make: Callable[[Path], R]) -> R:
         """The saved result of the same model and `inputs`, or else that of `make(checkpoint)`."""
-        path, key = self.path(name), digest(weights_mark(model), inputs)
+        path, key = self.path(name), digest(None if model is None else weights_mark(model), inputs)
         if path.exists():
             if (found := read(path)).settings.get("stage") == key:
                 return found

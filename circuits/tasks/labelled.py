@@ -16,7 +16,7 @@ from circuits.tasks.task import Task
 from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cuts
 from interventions.errors import check_count, unknown
 
-_COLUMNS = {
+COLUMNS = {
     "text": ("text", "sentence", "sentencetext", "sentence1", "texta", "premise", "question1", "1string", "clean"),
     "second": ("second", "sentence2", "textb", "hypothesis", "question2", "2string"),
     "label": ("label", "class", "goldlabel", "isduplicate", "quality"),
@@ -151,6 +151,6 @@ def _numbered(text: str, listing: Path) -> tuple[list[Text], list[str], list[str
 
 
 def _named(path: Path, columns: Mapping[str, str], needed: Sequence[str]) -> tuple[list[Text], list[object]]:
-    found = tables.read_columns(path, _COLUMNS, columns, needed)
-    first, second, labels = (found.get(field, [None] * len(found["text"])) for field in _COLUMNS)
+    found = tables.read_columns(path, COLUMNS, columns, needed)
+    first, second, labels = (found.get(field, [None] * len(found["text"])) for field in COLUMNS)
     return [(a, b) if b else a for a, b in zip(first, second, strict=True)], labels

@@ -60,11 +60,11 @@ def is_json(path: Path) -> bool:
     return path.suffix.lower() in _JSON
 
 
-def read_records(path: Path, expected: Collection[str]) -> list[Record]:
+def read_records(path: Path, expected: Collection[str], quoted_tsv: bool = True) -> list[Record]:
     """The rows of a table, or the records of a JSON file."""
     text = read_text(path)
     if not is_json(path):
-        return read_delimited(text, expected)
+        return read_delimited(text, expected, quoted_tsv)
     records = read_json(text)
     records = records.get("prompts", [records]) if isinstance(records, dict) else records
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
@@ -73,7 +73,11 @@ def read_records(path: Path, expected: Collection[str]) -> list[Record]:
 
 
 def read_columns(
-    path: Path, known: Mapping[str, Sequence[str]], columns: Mapping[str, str], needed: Collection[str]
+    path: Path,
+    known: Mapping[str, Sequence[str]],
+    columns: Mapping[str, str],
+    needed: Collection[str],
+    quoted_tsv: bool = True,
 ) -> dict[str, list[Any]]:
     """The fields that the file has. Each goes by its name in `columns`, or else by one of its `known` ones."""
     for field in columns:
@@ -81,7 +85,7 @@ def read_columns(
     wanted = {
         field: [*map(simplified, [columns[field]] if field in columns else names)] for field, names in known.items()
     }
-    records = read_records(path, {name for names in wanted.values() for name in names})
+    records = read_records(path, {name for names in wanted.values() for name in names}, quoted_tsv)
     if not records:
         raise ValueError(f"there are no texts. Give a row for each, with its {' and '.join(needed)}.")
     present = {simplified(name): name for record in records for name in record}
@@ -95,7 +99,7 @@ def read_columns(
     return {field: [record.get(name) for record in records] for field, name in found.items() if name is not None}
 
 
-def read_delimited(text: str, expected: Collection[str]) -> list[Record]:
+def read_delimited(text: str, expected: Collection[str], quoted_tsv: bool = True) -> list[Record]:
     """The rows under the header, which is the line, and the separator, that give the most `expected` names."""
 
     def names_found(separator: str, start: int) -> tuple[int, int, int]:
@@ -109,7 +113,7 @@ def read_delimited(text: str, expected: Collection[str]) -> list[Record]:
         return []
     separator, start = max(((sep, at) for at in filled for sep in ",\t;|"), key=lambda choice: names_found(*choice))
     try:
-        rows = _rows(lines[start:], separator, csv.QUOTE_MINIMAL)
+        rows = _rows(lines[start:], separator, csv.QUOTE_MINIMAL if quoted_tsv or separator != "\t" else csv.QUOTE_NONE)
     except csv.Error as error:
         if separator != "\t":
             raise ValueError(f"a quotation mark is not closed or not doubled ({error}). Quote as CSV does.") from error

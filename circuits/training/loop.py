@@ -90,6 +90,7 @@ def fit(
     seed: Sequence[int] = (0,),
     adjust: Callable[[list[nn.Parameter], np.random.Generator], None] | None = None,
     validation: Validation | None = None,
+    stepped: Callable[[int], None] = lambda steps: None,
     saved: Checkpoint | None = None,
     label: str | None = None,
 ) -> list[float]:
@@ -97,6 +98,7 @@ def fit(
 
     `loss` gets the indices of a batch, and a generator for any further draws. It may yield the loss in parts, each of
     which is differentiated before the next is computed. `adjust` may change the gradients before they are clipped.
+    `stepped` is told how many steps are done, before each and after the last.
     Until the end, the state is kept in `saved` under names that start with `fit `.
     """
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
@@ -136,6 +138,7 @@ def fit(
         module.train()
         try:
             while True:
+                stepped(len(losses))
                 if validation is not None and len(validation.losses) < len(losses) * recipe.epochs // steps:
                     validation.check(module, trained)
                 if len(losses) == steps or (validation is not None and validation.exhausted):

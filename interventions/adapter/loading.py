@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,19 @@ _EXAMPLES = "gpt2, distilgpt2, EleutherAI/pythia-70m, HuggingFaceTB/SmolLM2-135M
 
 
 def load(
-    name: str | os.PathLike[str], *, device: str | torch.device | None = None, dtype: str | torch.dtype = torch.float32
+    name: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype = torch.float32,
+    labels: Sequence[str] | None = None,
 ) -> Model:
     """Load a Hugging Face model, by hub name or from a folder, in evaluation mode.
 
     The result is a `HookedTransformer` where TransformerLens 3 knows the name, and otherwise a
     `TransformerBridge`. Its weights are unprocessed, since folding the value biases would change what
     zero ablation means. BERT and RoBERTa load as masked language models, or as a `Classifier` if they were
-    saved as sequence classifiers. `device` defaults to CUDA if there is one, else the CPU.
+    saved as sequence classifiers; `labels` then names their outputs, in order, in place of the saved names.
+    `device` defaults to CUDA if there is one, else the CPU.
     """
     import transformer_lens
     from transformer_lens.model_bridge import TransformerBridge
@@ -44,7 +49,10 @@ def load(
 
     with unannounced():
         try:
-            if config := _encoder_config(name):
+            config = _encoder_config(name)
+            if labels is not None:
+                _relabel(config, name, labels)
+            if config:
                 return _load_encoder(name, config, device, dtype)
             if known_to_hooked_transformer(name):
                 hooked = transformer_lens.HookedTransformer
@@ -107,11 +115,23 @@ def _encoder_config(name: str) -> Any:
     return config if config.model_type in ("bert", "roberta") and not config.is_decoder else None
 
 
+def _classifies(config: Any) -> bool:
+    return any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
+
+
+def _relabel(config: Any, name: str, labels: Sequence[str]) -> None:
+    if config is None or not _classifies(config):
+        raise ValueError(f"{name} is no BERT or RoBERTa sequence classifier, so it has no labels. Leave them out.")
+    if isinstance(labels, str) or not len(labels) == len(set(labels)) == config.num_labels:
+        raise ValueError(f"{name} has {config.num_labels} outputs. Give as many different labels, not {labels!r}.")
+    config.id2label = dict(enumerate(labels))
+
+
 def _load_encoder(name: str, config: Any, device: str, dtype: Any) -> Model:
     from transformer_lens.model_bridge import TransformerBridge
     from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
-    classifies = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
+    classifies = _classifies(config)
     with quietly():
         options = {"dtype": dtype, "attn_implementation": "eager", "output_loading_info": True}
         masked, found = AutoModelForMaskedLM.from_pretrained(name, **options)

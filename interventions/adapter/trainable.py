@@ -1,6 +1,7 @@
 """The Hugging Face modules that weights are trained on."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from interventions.adapter.loading import checked_device, quietly
 from interventions.errors import UnsupportedModel
 
 
-def load_trainable(name: str | os.PathLike[str], device: str | None = None) -> tuple[Any, Any]:
-    """A BERT or RoBERTa without any head, in float32, and its tokenizer."""
-    from transformers import AutoConfig, AutoModel, AutoTokenizer
+def load_trainable(
+    name: str | os.PathLike[str], device: str | None = None, labels: Sequence[str] = (), seed: int = 0
+) -> tuple[Any, Any]:
+    """A BERT or RoBERTa in float32, and its tokenizer. It has no head, or one for `labels` that `seed` draws."""
+    from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"Training starts from a hub name or a folder, not a {type(name).__name__}.")
@@ -20,7 +23,13 @@ def load_trainable(name: str | os.PathLike[str], device: str | None = None) -> t
         if (kind := AutoConfig.from_pretrained(name).model_type) not in ("bert", "roberta"):
             raise UnsupportedModel(f"{name} is a {kind}. Give a BERT or a RoBERTa, such as bert-base-cased.")
         with torch.random.fork_rng(devices=[]), quietly():
-            encoder = AutoModel.from_pretrained(name, add_pooling_layer=False, dtype=torch.float32)
+            torch.default_generator.manual_seed(seed)
+            if labels:
+                names = {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
+                load = AutoModelForSequenceClassification.from_pretrained
+                encoder = load(name, **names, ignore_mismatched_sizes=True, dtype=torch.float32)
+            else:
+                encoder = AutoModel.from_pretrained(name, add_pooling_layer=False, dtype=torch.float32)
         return encoder.to(device), AutoTokenizer.from_pretrained(name)
     except OSError as error:
         raise ValueError(

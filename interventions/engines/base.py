@@ -58,6 +58,10 @@ class Engine(ABC):
     ) -> tuple[Trace, Float[Tensor, "read n"]]:
         """The unpatched run: activations at `points`, and the logits of `ids` (None for all) where read."""
 
+    def begin(self, rows: Rows) -> Trace:
+        """What stands in for `record`'s trace in a run that recomputes every token from the start."""
+        return Trace({}, torch.zeros_like(rows.tokens))
+
     @abstractmethod
     def run(self, scene: Scene, gates: Gates, readout: Readout) -> Float[Tensor, "variant ..."]:
         """The readout of each variant. It is differentiable in the gates."""

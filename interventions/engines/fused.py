@@ -26,6 +26,7 @@ from interventions.sites import Kind, Point
 
 # Matrix products reach their peak by this many rows on a CPU, and larger temporaries fall out of its cache.
 _CPU_ROWS = 2048
+_FIRST = Point(0, Kind.RESIDUAL)
 _RESTART = (Kind.RESIDUAL, Kind.K, Kind.V, Kind.MIDDLE, Kind.MLP)
 
 # Sees, and may replace or extend, the activations `[variant, token, unit * width]` of a window at a point.
@@ -72,9 +73,15 @@ class FusedEngine(Engine):
         x = self.forward(x, 0, rows, trie, trie, None, keep)
         return trace, self.weights.unembed(x[:, trie.locate(rows.reads)], ids)[0]
 
+    def begin(self, rows: Rows) -> Trace:
+        window = rows.window(torch.zeros_like(rows.last))
+        return Trace({_FIRST: self.weights.embed(rows.tokens, window.row, window.pos)[:, None]}, window.grid)
+
     def run(self, scene: Scene, gates: Gates, readout: Readout) -> Float[Tensor, "variant ..."]:
         # Attention needs all three of q, k and v, so a variant that changes one joins ahead of them.
         starts = [_entry(start) if start.kind < Kind.HEAD else start for start in gates.starts]
+        if list(scene.base.values) == [_FIRST]:  # from `begin`
+            starts = [_FIRST] * len(starts)
         return self.read(self._resume(scene, replace(gates, starts=starts)), readout)
 
     @torch.no_grad()

@@ -16,6 +16,7 @@ from interventions.hooks.gating import ablate, gate, patch
 from interventions.hooks.learned import HardConcrete
 from interventions.hooks.recording import Cache, Recorder, record
 from interventions.hooks.silencing import Silence, silence
+from interventions.hooks.targets import TargetMeter, attention_targets
 
 __all__ = [
     "Cache",
@@ -24,7 +25,9 @@ __all__ = [
     "Silence",
     "SinkMeter",
     "SinkSums",
+    "TargetMeter",
     "ablate",
+    "attention_targets",
     "drain",
     "gate",
     "patch",

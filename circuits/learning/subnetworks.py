@@ -1,0 +1,228 @@
+"""Many subnetworks of one model, and what they have in common (Bhaskar et al. 2024, arXiv 2403.03942).
+
+Each is pruned by `prune`'s L0 gates under KL from the full model, from a cold start, so that the seeds share nothing
+but the data. The means and the full model's outputs are computed once for all of them, which leaves a forward and a
+backward pass for a step. A subnetwork is the binary mask of its largest logits, and nothing else is ever evaluated.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations, product
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.experiments.checkpoints import Checkpoint
+from circuits.experiments.experiment import Experiment
+from circuits.files import PathLike
+from circuits.learning.pruning import Pruning
+from circuits.learning.trainer import Schedule
+from circuits.results import Family, Generalisation, Interaction, Scores
+from circuits.results.circuit import check_same_model
+from circuits.results.statistics import Tally
+from circuits.tasks import Task
+from circuits.tasks.texts import digest
+from interventions.adapter import Model, name_of
+from interventions.errors import check_count
+from interventions.sites import Sites
+from interventions.spaces import Group, space_of
+
+
+class Subnetworks:
+    """The members of `over`, which are ablated towards `source`. Means are over `reference`, by default over `task`.
+
+    >>> subnetworks = circuits.Subnetworks(model, train)
+    >>> family = subnetworks.family([0.5, 0.7], seeds=4, checkpoint="family.safetensors")
+    >>> subnetworks.generalisation(family, [test, shifted]), subnetworks.interaction(family.core_heads, shifted)
+
+    A pair counts as right where its logit difference is above 0. Keep the model's weights as they are meanwhile.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        task: Task,
+        over: Sites = "nodes",
+        *,
+        source: str = "mean",
+        reference: Task | None = None,
+        engine: str = "auto",
+        progress: bool = True,
+    ) -> None:
+        self.space, self.progress = space_of(model, over), progress
+        self.experiment = Experiment(model, task, metric="kl", source=source, reference=reference, engine=engine)
+
+    @torch.inference_mode(False)
+    def family(
+        self,
+        sparsities: Iterable[float] = (0.5, 0.7),
+        seeds: int | Iterable[int] = 4,
+        *,
+        steps: int = 500,
+        batch_size: int = 8,
+        lr: float = 0.2,
+        constraint: str = "held",
+        extend: Family | None = None,
+        checkpoint: PathLike | None = None,
+    ) -> Family:
+        """A subnetwork for each share of members to remove and each seed. `prune` describes the training keywords.
+
+        Runs that the family `extend` or the `checkpoint` has are not repeated, so either adds seeds or sparsities.
+        The result has those asked for, and all of `extend`'s.
+        """
+        asked, schedule = self._runs(sparsities, seeds), Schedule(steps, batch_size, lr)
+        settings = {**schedule.settings(), "constraint": constraint, "over": list(self.space.over)}
+        about = self.experiment.provenance("subnetworks", **settings)
+        saved = Checkpoint.of(checkpoint, self.experiment, "subnetworks", **settings)
+        about["settings"]["identity"] = digest(Checkpoint.identity_of(self.experiment, "subnetworks", **settings))
+        done = {}
+        if extend is not None:
+            if extend.settings["identity"] != about["settings"]["identity"]:
+                raise ValueError("extend= was pruned with another model, task or settings. Repeat its arguments.")
+            done = dict(zip(zip(extend.sparsities, extend.seeds, strict=True), extend.kept, strict=True))
+        for sparsity, seed in asked:
+            name = f"size {self._size(sparsity)} seed {seed}"
+            if (sparsity, seed) not in done and name not in saved.state:
+                own = (
+                    None if saved.path is None else saved.path.with_stem(f"{saved.path.stem}.{name}".replace(" ", "-"))
+                )
+                with saved.saving():
+                    saved.update(**{name: self._pruned(self._size(sparsity), seed, schedule, constraint, own)})
+                if own is not None:
+                    own.unlink(missing_ok=True)
+            done.setdefault((sparsity, seed), saved.state.get(name))
+        shares, numbers = zip(*sorted(done), strict=True)
+        kept = torch.stack([done[run] for run in sorted(done)])
+        about["seconds"] = self.experiment.provenance("")["seconds"]
+        return Family(
+            names=tuple(self.space.names),
+            sparsities=shares,
+            seeds=numbers,
+            kept=kept,
+            **Scores.scope(self.space),
+            **about,
+        )
+
+    def _size(self, sparsity: float) -> int:
+        return round(len(self.space) * (1 - sparsity))
+
+    def _runs(self, sparsities: Iterable[float], seeds: int | Iterable[int]) -> list[tuple[float, int]]:
+        shares = [sparsities] if isinstance(sparsities, Real) else list(sparsities)
+        numbers = list(seeds if isinstance(seeds, Iterable) else range(seeds))
+        for share in shares or [None]:
+            if not (isinstance(share, Real) and 0 < self._size(float(share)) < len(self.space)):
+                raise ValueError(
+                    f"A sparsity is the share of the {len(self.space):,} members that is removed, such as 0.5. It "
+                    f"must remove one and keep one, which {share!r} does not."
+                )
+        if not numbers or not all(hasattr(seed, "__index__") and seed >= 0 for seed in numbers):
+            raise ValueError(f"seeds is a count of at least 1, or whole numbers from 0, not {seeds!r}.")
+        return list(product(map(float, shares), map(int, numbers)))  # type: ignore[arg-type]
+
+    def _pruned(self, size: int, seed: int, schedule: Schedule, constraint: str, path: Path | None) -> Tensor:
+        experiment = copy.copy(self.experiment)
+        experiment.seed = seed
+        pruning = Pruning(experiment, self.space, size, schedule, "all", False, None, constraint)
+        saved = Checkpoint.of(path, experiment, "prune", **pruning.identity)
+        with saved.saving():
+            chosen = pruning.run(saved, self.progress).binary(size)
+        return torch.from_numpy(np.isin(np.arange(len(self.space)), chosen))
+
+    def generalisation(self, family: Family, tasks: Iterable[Task] | Mapping[str, Task]) -> Generalisation:
+        """The accuracy of the full model and of every subnetwork, on each task."""
+        check_same_model(family, name_of(self.experiment.model), self.space.graph)
+        if family.names != tuple(self.space.names):
+            raise ValueError(f"The family is over {family.over[:3]}. Make these Subnetworks with the same over=.")
+        listed = [tasks] if isinstance(tasks, Task) else list(tasks.values() if isinstance(tasks, Mapping) else tasks)
+        names = tuple(tasks if isinstance(tasks, Mapping) else (task.name for task in listed))
+        if not listed or len(set(names)) < len(names):
+            raise ValueError("Give at least one task, and each another name, as in {'dev': task}.")
+        experiments = [self.experiment.on(task, "logit_diff") for task in listed]
+        removed = [(~kept).nonzero()[:, 0].tolist() for kept in family.kept]
+        return Generalisation(
+            sets=names,  # type: ignore[arg-type]
+            sizes=tuple(map(len, listed)),
+            majority=tuple(max(Counter(map(str, task.answers or ())).values()) / len(task) for task in listed),
+            sparsities=family.sparsities,
+            achieved=tuple(len(group) / len(self.space) for group in removed),
+            seeds=family.seeds,
+            accuracy=torch.stack([(self._margins(each, removed) > 0).double().mean(1) for each in experiments], 1),
+            **self.experiment.provenance("generalisation") | {"metric": "accuracy", "pairs": sum(map(len, listed))},
+        )
+
+    def interaction(self, core: Sites, task: Task, *, pairs: int = 10, controls: int = 5, seed: int = 0) -> Interaction:
+        """How far ablating members together does more harm than the sum of ablating each alone.
+
+        Args:
+            pairs: The most pairs of each kind: within the core, between it and the others, and among the others.
+            controls: Random sets of the core's size. They are drawn from the other members of the core's kinds.
+        """
+        check_count("pairs", pairs)
+        check_count("controls", controls)
+        members, rng = list(dict.fromkeys(self.space.find(core))), np.random.default_rng(seed)
+        kinds = [name[0] if "->" not in name else "" for name in self.space.names]
+        pools = {kind: [m for m, own in enumerate(kinds) if own == kind and m not in members] for kind in {*kinds}}
+        needed = Counter(kinds[member] for member in members)
+        if len(members) < 2 or any(len(pools[kind]) < count for kind, count in needed.items()):
+            raise ValueError(
+                f"The core has {len(members)} members. An interaction needs at least two, and as many others of the "
+                "same kinds for its controls."
+            )
+        drawn = [
+            [member for kind, count in needed.items() for member in rng.permutation(pools[kind])[:count].tolist()]
+            for _ in range(controls)
+        ]
+
+        def some(candidates: Iterable[Group]) -> list[Group]:
+            unique = sorted({tuple(sorted(group)) for group in candidates})
+            return [unique[index] for index in np.sort(rng.permutation(len(unique))[:pairs])]
+
+        sets: dict[str, Sequence[Group]] = {
+            "whole core": [members],
+            "random sets": drawn,
+            "core pairs": some(combinations(members, 2)),
+            "core-other pairs": some(product(members, {member for group in drawn for member in group})),
+            "random pairs": some(pair for group in drawn for pair in combinations(group, 2)),
+        }
+        groups = [tuple(sorted(group)) for groups in sets.values() for group in groups]
+        groups = sorted({*groups, *((member,) for group in groups for member in group)})
+        experiment = self.experiment.on(task, "logit_diff")
+        margins = self._margins(experiment, groups)
+        excess = {}
+        for measure, values in {"accuracy": (margins > 0).double(), "margin": margins}.items():
+            drop = dict(zip(groups, values[0] - values[1:], strict=True))
+            found = {
+                kind: torch.stack([drop[tuple(sorted(g))] - sum(drop[member,] for member in g) for g in chosen]).mean(0)
+                for kind, chosen in sets.items()
+            }
+            found["whole core less random"] = found["whole core"] - found["random sets"]
+            found["core pairs less random"] = found["core pairs"] - found["random pairs"]
+            found |= {"drop of the whole core": drop[tuple(sorted(members))], "full model": values[0]}
+            excess |= {f"{measure}: {kind}": values for kind, values in found.items()}
+        tried: dict[str, Any] = {
+            kind: [[self.space.names[m] for m in g] for g in chosen] for kind, chosen in sets.items()
+        }
+        about = experiment.provenance("interaction", sets=tried) | {"metric": "excess", "seed": int(seed)}
+        return Interaction(tuple(excess), **Tally.of(torch.stack(list(excess.values()))).fields(), **about)
+
+    @torch.no_grad()
+    def _margins(self, experiment: Experiment, groups: Sequence[Group]) -> Float[Tensor, "1+group pair"]:
+        """The logit difference of the full model, and then with each group ablated."""
+        margins = torch.empty(1 + len(groups), len(experiment.pairs), dtype=torch.float64, device="cpu")
+        with progress_bar(
+            f"Evaluating on {experiment.task.name}" if self.progress else None, margins[1:].numel()
+        ) as bar:
+            for trial in experiment.trials(self.space.points, self.space.token_bytes):
+                values = trial.unpatched.repeat(len(margins), 1)
+                for chunk, found in self.space.sweep(experiment.engine, trial.scene, trial.readout, groups):
+                    values[1:][chunk] = found
+                    bar.update(found.numel())
+                margins[:, trial.batch.pairs] = trial.finite(values.cpu().double())
+                del trial
+        return margins

@@ -1,0 +1,131 @@
+"""The accuracy of a family's subnetworks on several sets, and the effective size that follows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from jaxtyping import Float
+from plotly.subplots import make_subplots
+from scipy.stats import binomtest
+from torch import Tensor
+
+from circuits.results import plots
+from circuits.results.base import Result
+from interventions.errors import check_choice
+from interventions.sites import listed
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Generalisation(Result):
+    """The first row of `accuracy` is the full model's. `majority` is the share of each set's commonest answer."""
+
+    sets: tuple[str, ...]
+    sizes: tuple[int, ...]
+    majority: tuple[float, ...]
+    sparsities: tuple[float, ...]
+    achieved: tuple[float, ...]
+    seeds: tuple[int, ...]
+    accuracy: Float[Tensor, "1+run set"]
+
+    def __post_init__(self) -> None:
+        if self.accuracy.shape != (1 + len(self.seeds), len(self.sets)):
+            raise ValueError("there is not one accuracy for each run and set")
+
+    @property
+    def title(self) -> str:
+        return f"Accuracy of {len(self.seeds)} subnetworks of {self.model}"
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each subnetwork and set, with Wilson's 95% interval. The full model has sparsity 0."""
+        runs = [(0.0, 0.0, None), *zip(self.sparsities, self.achieved, self.seeds, strict=True)]
+        rows = [
+            (*run, name, value, *binomtest(round(value * size), size).proportion_ci(method="wilson"))
+            for run, values in zip(runs, self.accuracy.tolist(), strict=True)
+            for name, size, value in zip(self.sets, self.sizes, values, strict=True)
+        ]
+        columns = ["sparsity", "achieved", "seed", "set", "accuracy", "low", "high"]
+        return pd.DataFrame(rows, columns=columns).astype({"seed": "Int64"})
+
+    def spread(self) -> pd.DataFrame:
+        """The mean, lowest and highest accuracy over the seeds, and its standard deviation."""
+        groups = self.to_frame().groupby(["sparsity", "set"], sort=False)["accuracy"]
+        return groups.agg(["mean", "min", "max", "std"]).reset_index()
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        frame = self.spread()
+        frame["text"] = [
+            f"{row.mean:.3f}" + f" ({row.min:.2f} to {row.max:.2f})" * bool(np.isfinite(row.std))
+            for row in frame.itertuples()
+        ]
+        table = frame.pivot(index="set", columns="sparsity", values="text").loc[list(self.sets)]
+        table = table.rename(columns=lambda share: f"{share:.0%} removed" if share else "full").rename_axis(
+            columns=None
+        )
+        return table.assign(items=self.sizes).reset_index()
+
+    def notes(self) -> list[str]:
+        return ["Mean accuracy over the seeds, with its range."]
+
+    def effective_size(self, sets: str | Iterable[str] | None = None, tolerance: float = 0.03) -> dict[str, Any]:
+        """The smallest percentage of members whose mean accuracy on `sets` is within `tolerance` of the full model's.
+
+        It is found for each seed from the achieved sparsities, is 100 if none passes, and is averaged over the seeds.
+        `flag` says why it means nothing, or that it is only an upper bound.
+        """
+        for name in (names := list(self.sets) if sets is None else listed(sets)):
+            check_choice("set", name, self.sets)
+        columns = [self.sets.index(str(name)) for name in names]
+        full, *others = self.accuracy[:, columns].mean(1).tolist()
+        runs = pd.DataFrame({"achieved": self.achieved, "passed": np.array(others) > full - tolerance + 1e-12})
+        best = (runs["achieved"] * runs["passed"]).groupby(np.array(self.seeds)).max()
+        guess = float(np.mean([self.majority[column] for column in columns]))
+        flag = ""
+        if full < tolerance:
+            flag = "means nothing: the full model scores under the tolerance, so every subnetwork passes"
+        elif all(self.majority[column] < 1 for column in columns) and full < guess + tolerance:
+            flag = "means nothing: the full model is no better than always giving the commonest answer"
+        elif (best == runs["achieved"].groupby(np.array(self.seeds)).max()).any():
+            flag = "an upper bound: the sparsest subnetwork that was tried passes"
+        sizes = 100 * (1 - best)
+        return {
+            "size": float(sizes.mean()),
+            "min": float(sizes.min()),
+            "max": float(sizes.max()),
+            "full": full,
+            "flag": flag,
+        }
+
+    def plot(self) -> go.Figure:
+        """Accuracy against sparsity: a point for each subnetwork, and a line through their means."""
+        frame, across = self.to_frame(), min(4, len(self.sets))
+        rows, titles = -(-len(self.sets) // across), list(map(plots.label, self.sets))
+        figure = make_subplots(
+            rows,
+            across,
+            subplot_titles=titles,
+            shared_yaxes=True,
+            vertical_spacing=0.35 / rows,
+            horizontal_spacing=0.03,
+        )
+        for place, (_, part) in enumerate(frame.groupby("set", sort=False)):
+            at, means = (
+                {"row": place // across + 1, "col": place % across + 1},
+                part.groupby("achieved")["accuracy"].mean(),
+            )
+            figure.add_scatter(x=means.index, y=means, mode="lines", line_color=plots.GREY, name="mean", **at)
+            marker, seeds = {"color": plots.BLUE, "opacity": 0.6, "size": 8}, [f"seed {seed}" for seed in self.seeds]
+            figure.add_scatter(
+                x=part["achieved"],
+                y=part["accuracy"],
+                mode="markers",
+                marker=marker,
+                text=["full", *seeds],
+                name="",
+                **at,
+            )
+        plots.styled(figure, self.title, "", "", 140 + 240 * rows).update_layout(showlegend=False, margin_t=90)
+        figure.update_xaxes(title="sparsity", tickformat=".0%", title_standoff=4).update_annotations(font_size=14)
+        return figure.update_yaxes(range=[-0.04, 1.04]).update_yaxes(title="accuracy", col=1)

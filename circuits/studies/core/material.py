@@ -1,0 +1,138 @@
+"""The texts that the heuristic-core study trains, prunes and tests on."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from circuits import tasks
+from circuits.data import locate
+from circuits.files import PathLike
+from circuits.studies.core.presets import Preset
+from circuits.tasks import Labelled, Task, tables
+
+Texts = Labelled | Task
+Given = Texts | PathLike
+
+HEADLINE = {
+    "ln_preposition": "Prep",
+    "ln_subject/object_swap": "Swap",
+    "cn_embedded_under_if": "If",
+    "cn_embedded_under_verb": "Verb",
+}
+
+
+@dataclass(frozen=True)
+class Material:
+    """`shifted` are the out-of-domain sets. `others` are reported too, but count towards no effective size."""
+
+    train: Texts
+    tested: dict[str, Texts]
+    shifted: dict[str, Texts]
+    others: dict[str, Texts] = field(default_factory=dict)
+    mixed: Labelled | None = None
+
+
+def gather(
+    task: str,
+    train: Given | None,
+    test: Sequence[Given],
+    ood: Sequence[Given],
+    scale: Preset,
+    data: PathLike | None,
+    seed: int,
+) -> Material:
+    """The user's own texts, with the task's public ones in place of any that are not given."""
+    if train is not None and not (test and ood):
+        raise ValueError("With your own training texts, give in-domain and out-of-domain ones too (--test, --ood).")
+    read, dev = (tasks.read_mnli, "dev_matched.tsv") if task == "mnli" else (tasks.read_qqp, "dev.tsv")
+    if train is None:
+        (path,) = locate(task, "train.tsv", data=data)
+        train = joined(
+            [read(file) for file in (path, path.with_name("train_verbatim.tsv")) if file.exists()], task.upper()
+        )
+    tested = _named(map(_own, test))
+    if not test:
+        names = {task.upper(): dev}
+        if task == "mnli" and scale.tested is None:
+            names["MNLI mismatched"] = "dev_mismatched.tsv"
+        tested = {name: read(*locate(task, file, data=data)) for name, file in names.items()}
+    found = Material(
+        sample(_own(train), scale.train, seed), {n: sample(t, scale.tested, seed) for n, t in tested.items()}, {}
+    )
+    if not ood and task == "qqp":
+        paws = tasks.read_paws(*locate("paws", "dev_and_test.tsv", data=data))
+        shifted = sample(paws.only(paws.classes[:1]), scale.shifted, seed)
+        return replace(
+            found, shifted={"PAWS non-paraphrases": shifted}, others={"PAWS": sample(paws, scale.tested, seed)}
+        )
+    if not ood:
+        return _with_hans(found, *locate("hans", data=data), scale, seed)
+    if len(ood) == 1 and _is_hans(ood[0]):
+        return _with_hans(found, Path(ood[0]), replace(scale, mixed=0), seed)  # type: ignore[arg-type]
+    shifted_sets = _named(map(_own, ood), tested)
+    return replace(found, shifted={name: sample(texts, scale.tested, seed) for name, texts in shifted_sets.items()})
+
+
+def _with_hans(found: Material, path: Path, scale: Preset, seed: int) -> Material:
+    """Each subcase gives its first rows to training, and others to testing."""
+    subcases = {name: pairs.sample(len(pairs), seed) for name, pairs in tasks.read_hans(path).items()}
+    mixed = joined([pairs[: scale.mixed] for pairs in subcases.values()], "HANS") if scale.mixed else None
+    seen = set(() if mixed is None else mixed.texts)
+    rest = {name: pairs[[text not in seen for text in pairs.texts]] for name, pairs in subcases.items()}
+    headline = {short: name for name, short in HEADLINE.items() if name in rest} or {name: name for name in rest}
+    whole = joined(list(rest.values()), "HANS")
+    sides = {"HANS entailed": "entailment", "HANS non-entailed": "non-entailment"}
+    most = scale.shifted and 2 * scale.shifted
+    others = {name: sample(whole.only([label]), most, seed) for name, label in sides.items() if label in whole.labels}
+    shifted: dict[str, Texts] = {short: rest[name][: scale.shifted] for short, name in headline.items()}
+    return replace(found, shifted=shifted, others=others, mixed=mixed)
+
+
+def joined(parts: Sequence[Any], name: str) -> Any:
+    """Several sets of labelled texts, or several tasks, as one."""
+    if isinstance(parts[0], Labelled):
+        columns = ([item for part in parts for item in getattr(part, what)] for what in ("texts", "labels", "classes"))
+        return Labelled(*columns, name=name)
+    clean, answers, wrong = (
+        [item for part in parts for item in getattr(part, what)] for what in ("clean", "answers", "wrong_answers")
+    )
+    return Task(clean, None, answers, wrong, parts[0].bos, reduce=parts[0].reduce, name=name)
+
+
+def sample(texts: Any, most: int | None, seed: int) -> Any:
+    return texts if most is None or most >= len(texts) else texts.sample(most, seed)
+
+
+def _columns(path: PathLike) -> set[str]:
+    try:
+        records = tables.read_records(
+            Path(path).expanduser(), {"goldlabel", "isduplicate", "answers", "subcase"}, False
+        )
+    except ValueError:  # its reader will say what is wrong
+        return set()
+    return set(map(tables.simplified, records[0] if records else ()))
+
+
+def _is_hans(given: Given) -> bool:
+    return not isinstance(given, Labelled | Task) and {"goldlabel", "subcase"} <= _columns(given)
+
+
+def _own(given: Given) -> Texts:
+    if isinstance(given, Labelled | Task):
+        return given
+    columns = _columns(given)
+    if {"goldlabel", "subcase"} <= columns:
+        return joined(list(tasks.read_hans(given).values()), Path(given).stem)
+    readers: dict[str, Any] = {"goldlabel": tasks.read_mnli, "isduplicate": tasks.read_qqp, "answers": Task.read}
+    return next((read for column, read in readers.items() if column in columns), Labelled.read)(given)
+
+
+def _named(sets: Iterable[Texts], taken: Iterable[str] = ()) -> dict[str, Texts]:
+    named: dict[str, Texts] = {}
+    for texts in sets:
+        name = texts.name
+        while name in named or name in taken:
+            name += "'"
+        named[name] = texts
+    return named

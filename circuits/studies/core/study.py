@@ -1,0 +1,161 @@
+"""Fine-tune a classifier, prune it many times, and ask what its subnetworks share and how they generalise."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import circuits
+from circuits.experiments.checkpoints import weights_mark
+from circuits.files import PathLike
+from circuits.results import AttentionTargets, Family, Finetuning, Generalisation
+from circuits.studies.core import material, reporting
+from circuits.studies.core.material import Given, Material
+from circuits.studies.core.presets import PRESETS, SPARSITIES, Preset
+from circuits.studies.stages import Stages, chosen_preset
+from circuits.tasks import Labelled, Task, for_classifier
+from circuits.tasks.benchmarks import outputs_for
+from circuits.tasks.texts import digest
+from interventions.adapter import Model
+from interventions.errors import check_choice, check_count
+
+
+def run(
+    out: PathLike,
+    preset: str | Preset = "smoke",
+    *,
+    task: str = "mnli",
+    model: PathLike | None = None,
+    classifier: Model | PathLike | Sequence[Model | PathLike] | None = None,
+    labels: Sequence[str] | None = None,
+    train: Given | None = None,
+    test: Given | Sequence[Given] = (),
+    ood: Given | Sequence[Given] = (),
+    sparsities: Iterable[float] | None = None,
+    seeds: int | None = None,
+    data: PathLike | None = None,
+    device: str | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Family:
+    """Write `results.json` and `report.html` to `out`, and each stage to `out/stages`. Repeating the call resumes it.
+
+    With `overwrite=True` and more `seeds`, only the new subnetworks are pruned. `classifier` is a trained model or its
+    folder, or its checkpoints in order; otherwise `model` is fine-tuned into `out/classifier`. `train`, `test` and
+    `ood` are files or `Labelled` texts, or for a model that is no classifier, tasks.
+    """
+    preset_name, scale = chosen_preset(preset, PRESETS)
+    check_choice("task", task, SPARSITIES)
+    check_count("seeds", seeds := scale.seeds if seeds is None else seeds)
+    shares = list(SPARSITIES[task] if sparsities is None else sparsities)
+    if not shares or not all(0 < share < 1 for share in shares):
+        raise ValueError(f"A sparsity is the share that is removed, between 0 and 1, such as 0.5. Got {shares}.")
+    if (model if classifier is not None else labels) is not None:
+        raise ValueError("Give either a model to fine-tune, or a trained classifier and perhaps its labels.")
+    stages, scale = Stages(out, overwrite), scale if classifier is None else replace(scale, mixed=0)
+    texts = material.gather(task, train, _several(test), _several(ood), scale, data, seed)
+    record = None
+    if classifier is None:
+        record = _fine_tuned(str(model or scale.model), texts, scale, stages, device, seed, progress)
+        classifier = [stages.out / "classifier" / folder.name for folder in record.folders]
+    *earlier, final = _several(classifier)
+
+    def studied(given: Model | PathLike) -> _Checkpoint:
+        folder = isinstance(given, str | os.PathLike)
+        loaded = circuits.load(given, device=device, labels=labels) if folder else given
+        return _Checkpoint(loaded, texts, scale, stages, seed, progress)
+
+    for given in earlier:  # any error shows before the pruning
+        studied(given)
+    last = studied(final)
+    family, accuracy = last.pruned("subnetworks", shares, seeds, [*texts.tested, *texts.shifted, *texts.others])
+    shifted = material.joined([last.sets[name] for name in texts.shifted], ", ".join(texts.shifted))
+    core, interaction = family.core_heads, None
+    if 2 <= len(core) <= len(circuits.Circuit.of(last.model, "heads")) // 2:
+        options = {**scale.interaction, "seed": seed}
+        key = core, shifted.digest, last.identity, options
+        interaction = stages.run(
+            "interaction", last.model, key, lambda _: last.subnetworks.interaction(core, shifted, **options)
+        )
+
+    growth = {}
+    for number, given in enumerate([*earlier, final], 1):
+        at, name = (
+            last if given is final else studied(given),
+            Path(given).name if isinstance(given, str | os.PathLike) else "model",
+        )
+        grid = at.pruned(f"effective size {number}", scale.grid, scale.grid_seeds, [*texts.tested, *texts.shifted])[1]
+        growth[f"{number}: {name}"] = grid, at.attention(f"attention {number}")
+    family = replace(family, settings={**family.settings, "preset": preset_name})
+    published = task if train is None and not (test or ood) else None
+    return stages.finish(family, *reporting.sections(family, accuracy, interaction, growth, texts, record, published))
+
+
+def _several(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _fine_tuned(
+    model: str, texts: Material, scale: Preset, stages: Stages, device: str | None, seed: int, progress: bool
+) -> Finetuning:
+    if not isinstance(texts.train, Labelled):
+        raise ValueError("A classifier is fine-tuned on labelled texts. For a task, give the model as classifier=.")
+    labels, out = texts.train.classes, stages.out / "classifier"
+    for name, tested in {**texts.tested, **texts.shifted}.items():
+        for label in set(tested.labels) if isinstance(tested, Labelled) else ["a task's answers"]:
+            if not outputs_for(label, labels):
+                raise ValueError(f"{name} has {label!r}, but the training labels are {labels}. Use the same names.")
+    both = texts.train if texts.mixed is None else material.joined([texts.train, texts.mixed], texts.train.name)
+    options = {**scale.tuning, "labels": labels, "seed": seed}
+
+    def tune(_: Path) -> Finetuning:
+        return circuits.finetune_classifier(
+            model, both, out, **options, device=device, overwrite=True, progress=progress
+        )
+
+    return stages.run("fine-tuning", None, (model, both.digest, options), tune)
+
+
+class _Checkpoint:
+    """One state of the classifier, with the study's texts as its tasks."""
+
+    def __init__(self, model: Model, texts: Material, scale: Preset, stages: Stages, seed: int, progress: bool) -> None:
+        def task(name: str, given: material.Texts) -> Task:
+            found = (
+                for_classifier(model, given, scale.tuning["max_length"]) if isinstance(given, Labelled) else given[:]
+            )
+            found.name = name
+            return found
+
+        self.model, self.scale, self.stages, self.seed, self.progress = model, scale, stages, seed, progress
+        self.sets = {
+            name: task(name, given) for name, given in {**texts.tested, **texts.shifted, **texts.others}.items()
+        }
+        train, averaged = (
+            task(texts.train.name, material.sample(texts.train, most, seed)) for most in (scale.pruned, scale.averaged)
+        )
+        self.subnetworks = circuits.Subnetworks(model, train, reference=averaged, progress=progress)
+        self.identity = digest(weights_mark(model), train.digest, averaged.digest, scale.pruning)
+
+    def pruned(
+        self, name: str, sparsities: Iterable[float], seeds: int, sets: Sequence[str]
+    ) -> tuple[Family, Generalisation]:
+        path = self.stages.path(f"family.{self.identity}", ".safetensors")
+        family = self.subnetworks.family(
+            sparsities, range(self.seed, self.seed + seeds), **self.scale.pruning, checkpoint=path
+        )
+        tasks = {name: self.sets[name] for name in sets}
+        key = self.identity, family.kept.tolist(), {name: task.digest for name, task in tasks.items()}
+        return family, self.stages.run(name, self.model, key, lambda _: self.subnetworks.generalisation(family, tasks))
+
+    def attention(self, name: str) -> AttentionTargets:
+        """On the first in-domain set."""
+        task = material.sample(next(iter(self.sets.values())), self.scale.averaged, self.seed)
+        return self.stages.run(
+            name,
+            self.model,
+            task.digest,
+            lambda _: circuits.attention_targets(self.model, task, progress=self.progress),
+        )

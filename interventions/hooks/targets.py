@@ -1,0 +1,112 @@
+"""A hook function that measures what each head attends to (after Bhaskar et al. 2024, arXiv 2403.03942).
+
+Each measure sums a query's attention to its targets, and averages that over the queries that are no special token and
+have a target, and then over texts. Beside it stands what even attention over the visible tokens would give.
+"""
+
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from interventions.adapter import Hook, Model, second_text, shape_of, watching_hook
+from interventions.errors import check_choice
+from interventions.hooks.positions import Prompts
+from interventions.layers import widen
+from interventions.patterns import Pattern
+
+TARGETS = "overlap", "previous", "next", "self", "separators"
+
+
+class TargetSums:
+    """The count, sum and sum of squares over texts. The last column is that of even attention."""
+
+    def __init__(self, layers: int, heads: int) -> None:
+        size = 3, len(TARGETS), layers, heads + 1
+        self.sums: Float[Tensor, "3 target layer column"] = torch.zeros(size, dtype=torch.float64, device="cpu")
+
+    def __getitem__(self, target: str) -> Float[Tensor, "layer head"]:
+        return self._means(target)[:, :-1]
+
+    def uniform(self, target: str) -> float:
+        return float(self._means(target)[0, -1])
+
+    def _means(self, target: str) -> Float[Tensor, "layer column"]:
+        check_choice("target", target, TARGETS)
+        count, total, _ = self.sums[:, TARGETS.index(target)]
+        return total / count
+
+
+class TargetMeter(list[Hook]):
+    """Hooks that add each forward pass to `result`. They keep no attention maps."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._shape = model, shape_of(model)
+        self.result, self._prompts = TargetSums(self._shape.n_layers, self._shape.n_heads), None
+        self.extend(watching_hook(layer, partial(self._add, layer)) for layer in range(self._shape.n_layers))
+
+    def expect(
+        self, tokens: Int[Tensor, "batch pos"], attention_mask: Tensor | None = None, segments: Tensor | None = None
+    ) -> "TargetMeter":
+        """Say which batch runs next."""
+        prompts, tokenizer = Prompts.given(self._model, tokens, attention_mask), self._model.tokenizer
+        assert prompts is not None and prompts.tokens is not None
+        self._prompts, tokens, real = prompts, prompts.tokens, prompts.real  # type: ignore[assignment]
+
+        def among(*names: str) -> Bool[Tensor, "batch pos"]:
+            ids = [getattr(tokenizer, f"{name}_token_id", None) for name in names]
+            return torch.isin(tokens, tokens.new_tensor([token for token in ids if token is not None]))
+
+        if segments is None:
+            separator = None if self._shape.causal else tokenizer.sep_token_id
+            segments = torch.zeros_like(tokens) if separator is None else second_text(tokens, separator)
+        segments, pos = torch.atleast_2d(segments), torch.arange(tokens.shape[1], device=tokens.device)
+        words, offset = real & ~among("cls", "sep", "bos", "eos"), (pos - pos[:, None]).expand(len(tokens), -1, -1)
+        paired = (segments * words).any(1)[:, None, None]
+        elsewhere = torch.where(paired, segments[:, None] != segments[..., None], offset != 0)
+        separators = (among("bos", "eos") if self._shape.causal else among("sep"))[:, None].expand_as(offset)
+        targets = [
+            (tokens[:, None] == tokens[..., None]) & elsewhere,
+            offset == -1,
+            offset == 1,
+            offset == 0,
+            separators,
+        ]
+        visible = real[:, None] & ((offset <= 0) | (not self._shape.causal))
+        chosen = torch.stack(targets) & visible & words[..., None]  # target batch query key
+        self._weights = chosen / chosen.any(-1).sum(-1)[..., None, None]  # NaN for a text without such a query
+        self._even = visible / visible.sum(-1, keepdim=True).clamp(min=1)
+        return self
+
+    @torch.no_grad()
+    def _add(self, layer: int, pattern: Pattern) -> None:
+        if self._prompts is None:
+            raise ValueError("What a head attends to depends on the tokens. Pass tokens=, or call .expect(tokens).")
+        if pattern.shape[-2] != pattern.shape[-1]:  # a generated token
+            return
+        self._prompts.check(pattern[:, 0])
+        length = self._even.shape[-1]
+        pattern = widen(pattern[..., :length, :length]).nan_to_num()  # a padded query's row may be undefined
+        patterns = torch.cat([pattern, self._even.to(pattern)[:, None]], 1)
+        values = torch.einsum("bhqk,tbqk->tbh", patterns, self._weights.to(pattern)).cpu().double()
+        self.result.sums[:, :, layer] += torch.stack(
+            [(~values.isnan()).sum(1), values.nansum(1), values.square().nansum(1)]
+        )
+
+
+def attention_targets(
+    model: Model,
+    *,
+    tokens: Int[Tensor, "batch pos"] | None = None,
+    attention_mask: Tensor | None = None,
+    segments: Int[Tensor, "batch pos"] | None = None,
+) -> TargetMeter:
+    """Measure each head's attention to `TARGETS` over all forward passes: `.result["overlap"]` is `[layer, head]`.
+
+    `overlap` is to the same token in the other text of a pair, or in a single text, anywhere else. An encoder's
+    separator parts a pair; otherwise `segments` marks its second text with 1. In a causal model the separators are
+    BOS and EOS, and `next` is NaN. For a further batch, call `.expect(tokens)`.
+    """
+    meter = TargetMeter(model)
+    return meter if tokens is None else meter.expect(tokens, attention_mask, segments)
