@@ -20,6 +20,7 @@ from torch import Tensor
 
 from circuits.experiments.checkpoints import Checkpoint
 from circuits.experiments.experiment import Experiment
+from circuits.experiments.progress import progress_bar
 from circuits.files import PathLike
 from circuits.learning.pruning import Pruning
 from circuits.learning.trainer import Schedule

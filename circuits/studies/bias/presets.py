@@ -37,7 +37,7 @@ PRESETS = {
     # A hundredth of the paper's steps. Ten times its rate lets single heads wander about as far.
     "cpu": Preset(
         Search(512, 128, 1024, None, "short", 32, 0.05),
-        (*HEADS, "nie_layers", "acdc_circuit", "last_attention", "attention", "all"),
+        (*HEADS, "nie_layers", "attention", "all"),
         1,
         (1024, 64),
         {"epochs": 1, "batch_size": 8, "lr": 1e-4},

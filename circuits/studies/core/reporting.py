@@ -27,7 +27,7 @@ def sections(
         paper = bundled("published_core")[published]
         table = table.merge(pd.DataFrame(paper["rows"], columns=paper["columns"]), how="left").fillna("")
         notes.append(
-            f"Bhaskar et al. 2024 pruned bert-base-cased 12 times at each sparsity, and found {paper['core']} core heads."
+            f"Bhaskar et al. 2024 pruned bert-base-cased 12 times a sparsity, and found {paper['core']} core heads."
         )
     untested = Section(
         "Interaction", pd.DataFrame(), ["It needs a core of at least two heads, and at most half of all."]
@@ -90,9 +90,10 @@ def _effective_sizes(growth: Growth, texts: Material) -> Section:
         figure.add_scatter(**where, mode="lines+markers", marker=marker, line_color=plots.SERIES[series], name=kind)
     plots.styled(figure, "Effective size. Open circles are flagged", "checkpoint", "% of heads and MLPs")
     grid = next(iter(growth.values()))[0]
+    tried = ", ".join(f"{share:.0%}" for share in dict.fromkeys(grid.achieved))
     note = (
         "The smallest percentage of heads and MLPs that stays within 0.03 of the full model's mean accuracy, over "
-        f"{len(set(grid.seeds))} seed(s). The sparsities tried were {', '.join(f'{s:.0%}' for s in dict.fromkeys(grid.achieved))}."
+        f"{len(set(grid.seeds))} seed(s). The sparsities tried were {tried}."
     )
     return Section("Effective size", table, [note], [figure.update_yaxes(range=[0, 105])])
 
