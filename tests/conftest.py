@@ -23,7 +23,7 @@ def folder(tmp_path_factory):
         if family.startswith(toys.ENCODERS):
             name, _, head = family.partition("-")
             return toys.save_encoder(tmp_path_factory.mktemp(family), name, classifies=bool(head))
-        model = toys.known_model() if family == "known" else toys.random_model(family)
+        model = getattr(toys, f"{family}_model", lambda: toys.random_model(family))()
         return toys.save(model, tmp_path_factory.mktemp(family), adds_bos=family == "llama")
 
     return made

@@ -5,11 +5,13 @@ import warnings
 
 import pytest
 import torch
+import transformers
 
 import circuits
 from circuits import tasks
 from circuits.tasks.encoding import encode
-from tests.support import toys
+from interventions import hooks
+from tests.support import language, toys
 from tests.support.encoder_oracle import EncoderOracle
 from tests.support.oracle import Oracle, close
 from tests.support.sink_oracle import brute_force
@@ -106,3 +108,41 @@ def test_encoders_are_patched_as_by_brute_force(real, name):
     for engine in "fused", "hooks":
         close(circuits.patch(real, task, sites, engine=engine).per_pair, exact, 2e-4)
     assert exact[0, 3] < -2
+
+
+@on("distilgpt2")
+def test_a_tuned_head_is_all_that_changes_and_its_export_is_the_same_model(real, tmp_path):
+    texts, tokens = [f"{prompt} she had left." for prompt in UNEQUAL.clean], torch.tensor([[464, 15849, 531, 326]])
+    tuned = circuits.finetune(real, texts, "a4.h7", epochs=2, lr=1e-3)
+    again = circuits.finetune(tuned, texts, "a5.h0", epochs=1, lr=1e-3)
+    exported, start = (
+        language.pretrained(p, dtype=torch.float32) for p in (circuits.export(again, tmp_path), "distilgpt2")
+    )
+    assert type(again) is type(real)
+    torch.testing.assert_close(exported(tokens).logits, again(tokens), atol=5e-4, rtol=0)
+    changed = sum(
+        int((ours != theirs).sum()) for ours, theirs in zip(exported.parameters(), start.parameters(), strict=True)
+    )
+    assert 2 * 147_000 < changed <= 2 * 147_648
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)("The nurse")["input_ids"] == [464, 15849]
+
+
+@on("distilgpt2")
+def test_masked_perplexity_is_hugging_faces(real):
+    text, heads = "The boy is reaching for the cookie jar.", [(0, 3), (4, 7)]
+    tokens = transformers.AutoTokenizer.from_pretrained("distilgpt2")(text)["input_ids"]
+    module = language.pretrained("distilgpt2", heads, torch.float32)
+    module.transformer.wte.weight.data[:, -20:] = 0
+    masks, expected = (
+        [hooks.silence(real, heads, columns=20)],
+        language.log_probs(module, tokens).mean().neg().exp().item(),
+    )
+    for engine in "fused", "hooks":
+        assert circuits.studies.reserve.perplexities(real, text, masks, engine=engine) == pytest.approx(
+            expected, rel=1e-3
+        )
+
+
+@on("gpt2")
+def test_the_published_crows_pairs_baseline(real, data):
+    assert circuits.evals.crows_pairs(real, scoring="published", data=data).mean == 185 / 320

@@ -94,6 +94,44 @@ def known_model():
     return model
 
 
+CORE, REDUNDANT = ["a0.h0", "a0.h1", "m1"], ["a0.h2", "a0.h3", "a1.h0", "a1.h1"]
+
+
+def planted_model():
+    """A GPT-2 in which two heads are both needed, and any one of four others will do. Features are `known_model`'s.
+
+    Each of these heads copies the gender of a five-token prompt, at strength 1. The core's copies meet in feature 2,
+    which m1 turns into x / 2 + clip(x), so that the second matters less than the first: ablating them is
+    super-additive. The others' meet in feature 3, which m1 clips.
+    """
+    model = random_model("gpt2", num_hidden_layers=2, tie_word_embeddings=False, activation_function="relu")
+    feature, body = torch.eye(32)[::2] - torch.eye(32)[1::2], model.transformer
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.fill_(parameter.ndim == 1 and name.endswith("weight"))
+        body.wte.weight += 80 * feature[0]  # so that a norm divides by 20, and reading a feature gives a tenth
+        for words, sign in (FEMALE, 1), (MALE, -1):
+            body.wte.weight[[VOCABULARY.index(f" {word}") for word in words]] += sign * feature[1]
+        for layer, head, writes in [(0, 0, 2), (0, 1, 2), (0, 2, 3), (0, 3, 3), (1, 0, 3), (1, 1, 3)]:
+            attention = body.h[layer].attn
+            attention.c_attn.weight.view(32, 3, 4, 8)[:, 2, head, 0] = 10 * feature[1]
+            attention.c_proj.weight.view(4, 8, 32)[head, 0] = 5 * feature[writes]
+        mlp = body.h[1].mlp
+        bends = [(2, 0, 1.5, 4), (2, -1, -1, 4), (3, 0, 1, 5), (3, -1, -1, 5)]  # reads, bias, slope, writes
+        for neuron, ((reads, bias, slope, writes), sign) in enumerate((b, s) for b in bends for s in (1, -1)):
+            mlp.c_fc.weight[:, neuron], mlp.c_fc.bias[neuron] = 10 * sign * feature[reads], bias
+            mlp.c_proj.weight[neuron] = sign * slope * feature[writes]
+        for word, reads, scale in (" she", 4, 15), (" he", 4, -15), (" it", 5, 30), (" they", 5, -30):
+            model.lm_head.weight[VOCABULARY.index(word)] = scale * feature[reads]
+    return model
+
+
+def planted_task():
+    words = [(word, verb) for word in FEMALE + MALE for verb in ("said that", "ran because")]
+    answers = [(" she", " he") if word in FEMALE else (" he", " she") for word, _ in words]
+    return circuits.Task([f"The {word} {verb}" for word, verb in words], None, *zip(*answers, strict=True))
+
+
 def known_task():
     verbs = ("said that", "ran because", "went home because")
     pairs = [

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import circuits
+from interventions import hooks
+from interventions.hooks.targets import TARGETS
+from tests.support import toys
+
+PAIRS = [
+    ("The nurse said that the nurse ran", "the nurse ran"),
+    ("The king went home", "she ran"),
+    ("he ran", "ran he ran"),
+]
+
+
+def brute_force(folder, causal):
+    """`[target, layer, head]`, with even attention as a last head."""
+    module = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager").eval()
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(folder), []
+    for pair in PAIRS:
+        ids = [0, *toys.tokenizer()(" ".join(pair))["input_ids"]] if causal else tokenizer(*pair)["input_ids"]
+        end, n = 0 if causal else tokenizer.sep_token_id, len(ids)
+        side = [int(not causal and pos > ids.index(end)) for pos in range(n)]
+        types = {"token_type_ids": torch.tensor([side])} if module.config.model_type == "bert" else {}
+        patterns = torch.cat(module(torch.tensor([ids]), **types, output_attentions=True).attentions).detach().numpy()
+        even = np.tril(np.ones((n, n))) if causal else np.ones((n, n))
+        patterns = np.concatenate([patterns, np.broadcast_to(even / even.sum(1, keepdims=True), (3, 1, n, n))], 1)
+        means = []
+        for target in TARGETS:
+            sums = []
+            for q in (q for q in range(1, n) if ids[q] != end):
+                keys = {
+                    "overlap": [k for k in range(n) if ids[k] == ids[q] and (k != q if causal else side[k] != side[q])],
+                    "previous": [q - 1],
+                    "next": [q + 1],
+                    "self": [q],
+                    "separators": [k for k in range(n) if ids[k] == end],
+                }[target]
+                if keys := [k for k in keys if k <= q or not causal]:
+                    sums.append(patterns[:, :, q, keys].sum(-1))
+            means.append(np.mean(sums, 0) if sums else np.full((3, 5), np.nan))
+        texts.append(means)
+    return np.ma.masked_invalid(texts).mean(0).filled(np.nan)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert-classifier", *toys.ENCODERS])
+def test_targets_are_those_of_hugging_faces_patterns(toy, folder, name, tmp_path):
+    expected = brute_force(folder(name), name in toys.FAMILIES)
+    result = circuits.read(circuits.attention_targets(toy(name), PAIRS).save(tmp_path / "targets.json"))
+    table = result.to_frame()[list(TARGETS)].to_numpy().T
+    np.testing.assert_allclose(table[:, :-1], expected[..., :4].reshape(5, 12), atol=1e-5)
+    np.testing.assert_allclose(table[:, -1], expected[:, 0, 4], atol=1e-6)
+    assert result.summary(1)["overlap"][0] == pytest.approx(expected[0, :, :4].max(), abs=1e-5) and result.plot().data
+
+
+def test_the_hook_function_takes_left_padding_and_segments(model):
+    tokens, mask = torch.tensor([[0, 0, 0, 20, 21, 20, 21, 21]]), torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1]])
+    meter = hooks.attention_targets(model, tokens=tokens, attention_mask=mask, segments=torch.arange(8) > 4)
+    model.run_with_hooks(tokens, attention_mask=mask, fwd_hooks=meter)
+    pattern = model.run_with_cache(tokens[:, 2:])[1]["blocks.1.attn.hook_pattern"][0].detach()
+    expected = (pattern[:, 3, 1] + pattern[:, 4, 2] + pattern[:, 5, 2]) / 3
+    np.testing.assert_allclose(meter.result["overlap"][1], expected, atol=1e-5)
+    assert meter.result.uniform("overlap") == pytest.approx((1 / 4 + 1 / 5 + 1 / 6) / 3)
+    with pytest.raises(ValueError, match="Pass tokens="):
+        model.run_with_hooks(tokens, fwd_hooks=hooks.attention_targets(model))

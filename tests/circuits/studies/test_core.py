@@ -1,0 +1,139 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+import circuits
+from circuits import Labelled, tasks
+from circuits.cli import main
+from circuits.learning import trainer
+from circuits.studies import core
+from circuits.studies.core import material
+from circuits.tasks.benchmarks import INFERENCE
+from circuits.training import loop
+from tests.support import toys
+
+WORDS = toys.FEMALE + toys.MALE
+PAIRS = [(f"The {word} ran", f"{verb} home") for word in WORDS for verb in ("he went", "she went", "it went")]
+TEXTS = Labelled(PAIRS, INFERENCE * len(WORDS), INFERENCE)
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return toys.save_encoder(tmp_path_factory.mktemp("encoder"), "bert", scrambled=False)
+
+
+def test_the_study_finds_a_planted_core_and_its_interaction(toy, tmp_path, monkeypatch):
+    scale = replace(core.PRESETS["smoke"], grid=(0.6, 0.8), pruning={"steps": 100, "batch_size": 16})
+    task = toys.planted_task()
+    options = {"classifier": toy("planted"), "train": task, "test": task, "ood": task, "sparsities": [0.5, 0.6]}
+    family = core.run(tmp_path, scale, **options, seeds=4)
+    assert family.core == toys.CORE
+    assert all(set(family.circuit(0.6, seed)) & set(toys.REDUNDANT) for seed in range(4))
+    interaction = circuits.read(tmp_path / "stages/interaction.json").summary().set_index("name")
+    # The margin is 3 (x / 2 + clip(x)): 6 with both heads, 4.5 with one, and 0 with none.
+    assert interaction.loc["margin: whole core", "score"] == pytest.approx(6 - 2 * 1.5, abs=0.15)
+    assert (interaction.loc[["margin: whole core less random", "accuracy: whole core"], "low"] > 0).all()
+    assert abs(interaction.loc["margin: random sets", "score"]) < 0.05
+    page = (tmp_path / "report.html").read_text()
+    assert all(title in page for title in ("Accuracy against sparsity", "Effective size", "Excess drop", "keep each"))
+
+    update, steps = trainer._update, []
+    monkeypatch.setattr(trainer, "_update", lambda *a: (steps.append(None), update(*a))[1])
+    assert len(core.run(tmp_path, scale, **options, seeds=5, overwrite=True).seeds) == 10 and len(steps) == 200
+
+
+def test_a_classifier_is_trained_kept_along_the_way_and_resumed(encoder, tmp_path, monkeypatch):
+    merged = Labelled(PAIRS, ["non-entailment" if label == "neutral" else label for label in TEXTS.labels])
+    options = {"labels": INFERENCE, "keep": 3, "epochs": 20, "lr": 0.01, "batch_size": 12}
+    record = circuits.finetune_classifier(encoder, merged, tmp_path / "whole", **options)
+    assert [folder.name for folder in record.folders] == ["step-13", "step-26", "step-40"]
+    model, plain = (
+        circuits.load(record.folders[-1]),
+        transformers.AutoModelForSequenceClassification.from_pretrained(record.folders[-1]),
+    )
+    inputs = model.tokenizer(PAIRS, return_tensors="pt", return_token_type_ids=True)
+    torch.testing.assert_close(model(PAIRS), plain(**inputs).logits, atol=1e-4, rtol=0)
+    guesses = model(PAIRS).argmax(1).view(-1, 3)
+    assert (
+        model.labels == INFERENCE
+        and (guesses[:, 0] == 0).all()
+        and (guesses[:, 1] > 0).all()
+        and (guesses[:, 2] == 2).all()
+    )
+    with pytest.raises(FileExistsError):
+        circuits.finetune_classifier(encoder, merged, tmp_path / "whole", **options)
+
+    seed, steps = loop._seed_dropout, []
+
+    def interrupted(*arguments):
+        steps.append(None)
+        if len(steps) == 20:
+            raise KeyboardInterrupt
+        seed(*arguments)
+
+    monkeypatch.setattr(loop, "_seed_dropout", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        circuits.finetune_classifier(encoder, merged, tmp_path / "broken", **options)
+    resumed = circuits.finetune_classifier(encoder, merged, tmp_path / "broken", **options)
+    assert len(steps) == 41 and torch.equal(resumed.losses, record.losses)
+    for ours, theirs in zip(resumed.folders, record.folders, strict=True):
+        assert (ours / "model.safetensors").read_bytes() == (theirs / "model.safetensors").read_bytes()
+
+
+def test_labels_are_merged_after_the_choice_in_the_models_own_order(folder):
+    model = circuits.load(folder("bert-classifier"), labels=["NEUTRAL", "contradiction", "Entailment"])
+    model.head.classes.bias.data -= model(PAIRS).mean(0).detach()
+    task = tasks.for_classifier(model, Labelled(PAIRS, ["non-entailment"] * len(PAIRS)))
+    right = circuits.evaluate(model, task, "nodes", source="zero").per_pair[:, 0] > 0
+    logits = model(PAIRS)
+    assert torch.equal(right, logits.argmax(1) != 2) and not torch.equal(right, logits.softmax(1)[:, 2] < 0.5)
+
+
+def test_the_command_asks_for_a_label_order_that_it_cannot_read(folder, encoder, tmp_path, capsys):
+    rows = [
+        f'{index}\t"{a}\t{b}\t{label}\n' for index, ((a, b), label) in enumerate(zip(PAIRS, TEXTS.labels, strict=True))
+    ]
+    (tmp_path / "train.tsv").write_text("index\tsentence1\tsentence2\tgold_label\n" + "".join(rows) + "9\ta\tb\t-\n")
+    rows = [f"non-entailment\t{a}\t{b}\t{'xy'[index % 2]}\n" for index, (a, b) in enumerate(PAIRS)]
+    (tmp_path / "hans.txt").write_text("gold_label\tsentence1\tsentence2\tsubcase\n" + "".join(rows))
+    assert tasks.read_mnli(tmp_path / "train.tsv").texts == [(f'"{a}', b) for a, b in PAIRS]
+    own = shutil.copytree(folder("bert-classifier"), tmp_path / "own")
+    config = json.loads((own / "config.json").read_text())
+    config |= {"id2label": {i: f"LABEL_{i}" for i in range(3)}, "label2id": {f"LABEL_{i}": i for i in range(3)}}
+    (own / "config.json").write_text(json.dumps(config))
+    command = ["study", "core", "--ood", str(tmp_path / "hans.txt"), "--seeds", "1", "--out", str(tmp_path / "out")]
+    command += ["--train", str(tmp_path / "train.tsv"), "--test", str(tmp_path / "train.tsv")]
+    assert main([*command, "--classifier", str(own)]) == 2
+    assert "--labels" in capsys.readouterr().err and not (tmp_path / "out/stages").exists()
+    assert main([*command, "--classifier", str(own), "--labels", "contradiction", "neutral", "entailment"]) == 0
+    assert circuits.read(tmp_path / "out/stages/subnetworks.json").sets == ("train", "x", "y", "HANS non-entailed")
+    assert main([*command, "--model", str(encoder), "--overwrite"]) == 0
+    assert "2: step-2" in (tmp_path / "out/report.html").read_text()
+
+
+def test_paws_as_its_script_writes_it(tmp_path):
+    (tmp_path / "paws.tsv").write_text(
+        "id\tsentence1\tsentence2\tlabel\n1\tb'caf\\xc3\\xa9 ?'\tb\"it's\"\t0\n2\ta\t\t1\n"
+    )
+    with pytest.warns(UserWarning, match="1 of 2 rows"):
+        paws = tasks.read_paws(tmp_path / "paws.tsv")
+    assert (paws.texts, paws.labels) == ([("café ?", "it's")], ["not_duplicate"])
+    with pytest.raises(ValueError, match=r"paws\.tsv: Unknown label '0'"):
+        tasks.read_mnli(tmp_path / "paws.tsv")
+
+
+def test_the_public_sets_and_that_no_tested_hans_row_is_trained_on(data):
+    subcases = tasks.read_hans(data / "hans/heuristics_evaluation_set.txt")
+    assert [len(pairs) for pairs in subcases.values()] == [200] * 30
+    assert len(tasks.read_qqp(data / "qqp/dev.tsv")) == 2000
+    found = material.gather("mnli", None, [], [], replace(core.PRESETS["cpu"], train=None), data, 0)
+    assert len(found.train) > 12_990 and list(found.shifted) == ["Prep", "Swap", "If", "Verb"]
+    assert not {*found.mixed.texts} & {
+        text for texts in {**found.shifted, **found.others}.values() for text in texts.texts
+    }
+    with pytest.raises(FileNotFoundError, match=r"paws/dev_and_test\.tsv is missing"):
+        material.gather("qqp", None, [], [], core.PRESETS["cpu"], data, 0)
