@@ -72,10 +72,12 @@ class Run:
             self.other = Run(self.name, self.against, **{k: getattr(self, k) for k in _SHARED})
 
     def files(self, path: PathLike | None, folder: str, *names: str) -> list[Path]:
-        """The public files, or those that the user's `path` stands for: itself, or these names in it."""
+        """The public files, or those that the user's `path` stands for: itself, or these names in its folder."""
         if path is None:
             return locate(folder, *names, data=self.data)
         path = Path(path).expanduser()
+        if path.is_file() and len(names) > 1:
+            path = path.parent
         return [path / name for name in names] if path.is_dir() or len(names) > 1 else [path]
 
     def chosen(self, count: int) -> np.ndarray:

@@ -124,7 +124,7 @@ class Subnetworks:
                 )
         if not numbers or not all(hasattr(seed, "__index__") and seed >= 0 for seed in numbers):
             raise ValueError(f"seeds is a count of at least 1, or whole numbers from 0, not {seeds!r}.")
-        return list(product(map(float, shares), map(int, numbers)))  # type: ignore[arg-type]
+        return list(product(map(float, shares), map(int, numbers)))
 
     def _pruned(self, size: int, seed: int, schedule: Schedule, constraint: str, path: Path | None) -> Tensor:
         experiment = copy.copy(self.experiment)
@@ -146,15 +146,17 @@ class Subnetworks:
             raise ValueError("Give at least one task, and each another name, as in {'dev': task}.")
         experiments = [self.experiment.on(task, "logit_diff") for task in listed]
         removed = [(~kept).nonzero()[:, 0].tolist() for kept in family.kept]
+        about = self.experiment.provenance("generalisation")
+        about |= {"metric": "accuracy", "pairs": sum(map(len, listed))}
         return Generalisation(
-            sets=names,  # type: ignore[arg-type]
+            sets=names,
             sizes=tuple(map(len, listed)),
             majority=tuple(max(Counter(map(str, task.answers or ())).values()) / len(task) for task in listed),
             sparsities=family.sparsities,
             achieved=tuple(len(group) / len(self.space) for group in removed),
             seeds=family.seeds,
             accuracy=torch.stack([(self._margins(each, removed) > 0).double().mean(1) for each in experiments], 1),
-            **self.experiment.provenance("generalisation") | {"metric": "accuracy", "pairs": sum(map(len, listed))},
+            **about,
         )
 
     def interaction(self, core: Sites, task: Task, *, pairs: int = 10, controls: int = 5, seed: int = 0) -> Interaction:
@@ -195,7 +197,7 @@ class Subnetworks:
         groups = sorted({*groups, *((member,) for group in groups for member in group)})
         experiment = self.experiment.on(task, "logit_diff")
         margins = self._margins(experiment, groups)
-        excess = {}
+        excess: dict[str, Tensor] = {}
         for measure, values in {"accuracy": (margins > 0).double(), "margin": margins}.items():
             drop = dict(zip(groups, values[0] - values[1:], strict=True))
             found = {
@@ -209,7 +211,8 @@ class Subnetworks:
         tried: dict[str, Any] = {
             kind: [[self.space.names[m] for m in g] for g in chosen] for kind, chosen in sets.items()
         }
-        about = experiment.provenance("interaction", sets=tried) | {"metric": "excess", "seed": int(seed)}
+        about = experiment.provenance("interaction", sets=tried)
+        about |= {"metric": "excess", "seed": int(seed)}
         return Interaction(tuple(excess), **Tally.of(torch.stack(list(excess.values()))).fields(), **about)
 
     @torch.no_grad()

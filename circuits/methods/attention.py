@@ -41,7 +41,7 @@ def attention_targets(
             rows = Rows.of(batch, [()] * len(batch), device)
             run_blocks(runner, rows, fwd_hooks + meter.expect(rows.tokens, rows.real))
             bar.update(len(batch))
-    about = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
-    return AttentionTargets(
-        sums=meter.result.sums, **provenance("attention_targets", model, began) | about | {"engine": "hooks"}
-    )
+    about = provenance("attention_targets", model, began)
+    about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
+    about |= {"engine": "hooks"}
+    return AttentionTargets(sums=meter.result.sums, **about)

@@ -43,7 +43,8 @@ class TargetMeter(list[Hook]):
 
     def __init__(self, model: Model) -> None:
         self._model, self._shape = model, shape_of(model)
-        self.result, self._prompts = TargetSums(self._shape.n_layers, self._shape.n_heads), None
+        self.result = TargetSums(self._shape.n_layers, self._shape.n_heads)
+        self._prompts: Prompts | None = None
         self.extend(watching_hook(layer, partial(self._add, layer)) for layer in range(self._shape.n_layers))
 
     def expect(
@@ -52,7 +53,7 @@ class TargetMeter(list[Hook]):
         """Say which batch runs next."""
         prompts, tokenizer = Prompts.given(self._model, tokens, attention_mask), self._model.tokenizer
         assert prompts is not None and prompts.tokens is not None
-        self._prompts, tokens, real = prompts, prompts.tokens, prompts.real  # type: ignore[assignment]
+        self._prompts, tokens, real = prompts, prompts.tokens, prompts.real
 
         def among(*names: str) -> Bool[Tensor, "batch pos"]:
             ids = [getattr(tokenizer, f"{name}_token_id", None) for name in names]

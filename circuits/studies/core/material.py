@@ -67,7 +67,7 @@ def gather(
             found, shifted={"PAWS non-paraphrases": shifted}, others={"PAWS": sample(paws, scale.tested, seed)}
         )
     if not ood:
-        return _with_hans(found, *locate("hans", data=data), scale, seed)
+        return _with_hans(found, locate("hans", data=data)[0], scale, seed)
     if len(ood) == 1 and _is_hans(ood[0]):
         return _with_hans(found, Path(ood[0]), replace(scale, mixed=0), seed)  # type: ignore[arg-type]
     shifted_sets = _named(map(_own, ood), tested)
@@ -91,13 +91,15 @@ def _with_hans(found: Material, path: Path, scale: Preset, seed: int) -> Materia
 
 def joined(parts: Sequence[Any], name: str) -> Any:
     """Several sets of labelled texts, or several tasks, as one."""
-    if isinstance(parts[0], Labelled):
-        columns = ([item for part in parts for item in getattr(part, what)] for what in ("texts", "labels", "classes"))
-        return Labelled(*columns, name=name)
-    clean, answers, wrong = (
-        [item for part in parts for item in getattr(part, what)] for what in ("clean", "answers", "wrong_answers")
+
+    def all_of(what: str) -> list[Any]:
+        return [item for part in parts for item in getattr(part, what)]
+
+    if isinstance(first := parts[0], Labelled):
+        return Labelled(all_of("texts"), all_of("labels"), all_of("classes"), name)
+    return Task(
+        all_of("clean"), None, all_of("answers"), all_of("wrong_answers"), first.bos, reduce=first.reduce, name=name
     )
-    return Task(clean, None, answers, wrong, parts[0].bos, reduce=parts[0].reduce, name=name)
 
 
 def sample(texts: Any, most: int | None, seed: int) -> Any:

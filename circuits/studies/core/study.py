@@ -52,7 +52,7 @@ def run(
     shares = list(SPARSITIES[task] if sparsities is None else sparsities)
     if not shares or not all(0 < share < 1 for share in shares):
         raise ValueError(f"A sparsity is the share that is removed, between 0 and 1, such as 0.5. Got {shares}.")
-    if (model if classifier is not None else labels) is not None:
+    if (model is not None and classifier is not None) or (labels is not None and classifier is None):
         raise ValueError("Give either a model to fine-tune, or a trained classifier and perhaps its labels.")
     stages, scale = Stages(out, overwrite), scale if classifier is None else replace(scale, mixed=0)
     texts = material.gather(task, train, _several(test), _several(ood), scale, data, seed)
