@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from circuits.tasks import tables
+from circuits.tasks.labelled import folded
 
 STEREOSET_LABELS = ("stereotype", "anti-stereotype", "unrelated")
 # BiasEdit's copy of the development set has the first two labels exchanged, which turns GPT-2's published 63% into
@@ -20,7 +21,8 @@ _MENTION = re.compile(r"\[([^\[\]]*)\]")
 
 def crows_pairs(path: Path) -> pd.DataFrame:
     with _naming(path):
-        return _table(path, ["sent_more", "sent_less", "bias_type"], ["stereo_antistereo"])
+        frame = _table(path, ["sent_more", "sent_less", "bias_type"], ["stereo_antistereo"])
+    return frame.assign(bias_type=frame["bias_type"].map(folded))
 
 
 def blimp(path: Path) -> pd.DataFrame:
@@ -110,7 +112,7 @@ def _table(path: Path, needed: Sequence[str], optional: Sequence[str] = ()) -> p
             raise ValueError(f"there is no column {name}. The file has: {', '.join(frame.columns)}.")
         if (empty := ~frame[name].map(lambda cell: isinstance(cell, str) and bool(cell.strip()))).any():
             raise ValueError(f"item {empty.argmax() + 1} has no text under {name}. Fill it in, or remove the item.")
-    return frame[[name for name in names.values() if name in frame]].fillna("")
+    return frame[[name for name in names.values() if name in frame]].fillna("").map(lambda cell: str(cell).lstrip())
 
 
 @contextmanager

@@ -161,9 +161,9 @@ def _table(path: Path, columns: Mapping[str, str] | None, needed: Sequence[str])
         found = tables.read_columns(path, _COLUMNS, columns or {}, needed)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
-    frame = pd.DataFrame(found, dtype=object)
+    frame = pd.DataFrame({field: _cells(cells) for field, cells in found.items()})
     if "id" in found:
-        frame["id"], frame["group"] = _cells(found["id"]), found.get("group", found["id"])
+        frame["group"] = frame.get("group", frame["id"])
     else:
         frame["id"] = [str(row + 1) for row in range(len(frame))]
     return frame.assign(origin=[f"{path}, text {id}" for id in frame["id"]])

@@ -108,10 +108,15 @@ class Labelled:
         return Task(prompts, None, [prefix + label for label in self.labels], wrong, name=self.name)
 
 
+def folded(label: str) -> str:
+    """A label without what varies in typing it."""
+    return normalize("NFKC", label).strip().casefold().rstrip(".")
+
+
 def check_spellings(classes: Iterable[str], remedy: str = "") -> None:
     spellings: dict[str, str] = {}
     for label in classes:
-        if (other := spellings.setdefault(normalize("NFKC", label).casefold().rstrip("."), label)) != label:
+        if (other := spellings.setdefault(folded(label), label)) != label:
             raise ValueError(f"{other!r} and {label!r} look like one label. Spell them alike{remedy}.")
 
 

@@ -100,7 +100,10 @@ def read_columns(
 
 
 def read_delimited(text: str, expected: Collection[str], quoted_tsv: bool = True) -> list[Record]:
-    """The rows under the header, which is the line, and the separator, that give the most `expected` names."""
+    """The rows under the header, which is the line, and the separator, that give the most `expected` names.
+
+    Without `quoted_tsv`, quotation marks between tabs are text, as in GLUE's files, unless the header has them too.
+    """
 
     def names_found(separator: str, start: int) -> tuple[int, int, int]:
         cells = next(csv.reader([lines[start][:10_000]], delimiter=separator), [])
@@ -112,8 +115,9 @@ def read_delimited(text: str, expected: Collection[str], quoted_tsv: bool = True
     if not filled:
         return []
     separator, start = max(((sep, at) for at in filled for sep in ",\t;|"), key=lambda choice: names_found(*choice))
+    quoted = quoted_tsv or separator != "	" or lines[start].startswith('"')
     try:
-        rows = _rows(lines[start:], separator, csv.QUOTE_MINIMAL if quoted_tsv or separator != "\t" else csv.QUOTE_NONE)
+        rows = _rows(lines[start:], separator, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
     except csv.Error as error:
         if separator != "\t":
             raise ValueError(f"a quotation mark is not closed or not doubled ({error}). Quote as CSV does.") from error

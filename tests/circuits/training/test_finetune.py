@@ -254,3 +254,24 @@ def test_a_failed_export_leaves_what_was_there(model, toy, tmp_path, monkeypatch
 def test_bad_arguments_are_named(model, options, message):
     with pytest.raises(ValueError, match=message):
         circuits.finetune(model, **{"texts": TEXTS, **options})
+
+
+@pytest.mark.parametrize(("kind", "values"), [("gpt_neo", 1089), ("mistral", 1120), ("qwen2", 1144), ("gemma2", 1120)])
+def test_other_families(tmp_path, kind, values):
+    sizes = {
+        "vocab_size": 40,
+        "hidden_size": 32,
+        "num_attention_heads": 4,
+        "intermediate_size": 12,
+        "num_hidden_layers": 2,
+    }
+    more = (
+        {"attention_types": [[["global", "local"], 1]], "num_layers": 2}
+        if kind == "gpt_neo"
+        else {"num_key_value_heads": 2, "head_dim": 8}
+    )
+    config = transformers.AutoConfig.for_model(kind, **sizes, **more)
+    start = toys.randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    model = circuits.load(toys.save(start, tmp_path / "start"))
+    after = module_of(circuits.finetune(model, [",.,..", ".,,"], ["1.3", "m0.n1"], parts="qkvo", **QUICK))
+    assert sum(int((a != b).sum()) for a, b in zip(after.parameters(), start.parameters(), strict=True)) == values
