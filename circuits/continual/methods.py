@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from circuits.continual.learner import Example, Learner
 from circuits.continual.sequences import Split
-from circuits.experiments.checkpoints import Checkpoint, weights_mark
+from circuits.experiments.checkpoints import Checkpoint, weights_identity
 from circuits.experiments.experiment import versions
 from circuits.experiments.progress import progress_bar
 from circuits.files import PathLike
@@ -104,7 +104,7 @@ def learn(
     train, test, cut = _examples(tokenizer, tasks, settings.max_length)
     data = digest([[task.train.digest, task.test.digest] for task in tasks])
     identity = {"methods": names, "orders": sequences, "seed": seed, "data": data, **asdict(settings)}
-    saved = Checkpoint(checkpoint, lambda: {**identity, "weights": weights_mark(encoder)}, every=_SAVE_EVERY)
+    saved = Checkpoint(checkpoint, lambda: {**identity, **weights_identity(encoder)}, every=_SAVE_EVERY)
 
     shape = len(names), len(sequences), len(tasks), len(tasks), 2
     accuracy = saved.state.get("accuracy", torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")).clone()

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from circuits import files
 from circuits.experiments.experiment import Experiment
 from circuits.results import storage
+from circuits.tasks.texts import digest
 
 
 class Checkpoint:
@@ -38,7 +40,7 @@ class Checkpoint:
     @staticmethod
     def identity_of(experiment: Experiment, method: str, **settings: object) -> dict[str, Any]:
         about = experiment.provenance(method, **settings)
-        found = {**about.pop("settings"), **about, "weights": weights_mark(experiment.model)}
+        found = {**about.pop("settings"), **about, **weights_identity(experiment.model)}
         return {key: found[key] for key in sorted(found.keys() - {"versions", "task", "seconds"})}
 
     def _resume(self, path: Path) -> None:
@@ -46,7 +48,7 @@ class Checkpoint:
         if kind != "Checkpoint":
             raise ValueError(f"{path} holds a {kind}, not a checkpoint. Give another path.")
         theirs = state.pop("identity")
-        for key in sorted({*theirs, *self.identity}):
+        for key in sorted({*theirs, *(self.identity.keys() - {"checksum"})}):
             if theirs.get(key) != self.identity.get(key):
                 raise ValueError(
                     f"{path} is the checkpoint of another run: its {key} is {theirs.get(key)!r}, not "
@@ -83,7 +85,14 @@ def _short(value: object) -> object:
     return json.loads(text) if len(text) < 200 else hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def weights_mark(model: nn.Module) -> str:
-    """Tells a model from a fine-tuned one of the same name, from a few values of each parameter."""
-    samples = (p.detach()[(slice(8),) * p.ndim].cpu().double().abs().sum() for p in model.parameters())
-    return f"{float(sum(samples)):.12g}"
+def weights_identity(model: nn.Module) -> dict[str, str]:
+    """Tells a model from a fine-tuned one of the same name.
+
+    `checksum` covers the bits of every value, so it sees a single tuned head. `weights` is from a few values of each
+    parameter, and is all that a checkpoint without a checksum is known by.
+    """
+    parameters = [parameter.detach() for parameter in model.parameters()]
+    samples = (p[(slice(8),) * p.ndim].cpu().double().abs().sum() for p in parameters)
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    sums = [int(part.sum()) for p in parameters for part in torch.atleast_1d(p).view(integers[p.itemsize]).split(4096)]
+    return {"weights": f"{float(sum(samples)):.12g}", "checksum": digest(sums)}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from circuits import files
-from circuits.experiments.checkpoints import weights_mark
+from circuits.experiments.checkpoints import weights_identity
 from circuits.results import Result, Section, read, report
 from circuits.results.base import RESULTS_FILE
 from circuits.tasks.texts import digest
@@ -32,7 +32,7 @@ class Stages:
 
     def run(self, name: str, model: Model | None, inputs: object, make: Callable[[Path], R]) -> R:
         """The saved result of the same model and `inputs`, or else that of `make(checkpoint)`."""
-        path, key = self.path(name), digest(None if model is None else weights_mark(model), inputs)
+        path, key = self.path(name), digest(None if model is None else weights_identity(model), inputs)
         if path.exists():
             if (found := read(path)).settings.get("stage") == key:
                 return found

@@ -115,7 +115,7 @@ def read_delimited(text: str, expected: Collection[str], quoted_tsv: bool = True
     if not filled:
         return []
     separator, start = max(((sep, at) for at in filled for sep in ",\t;|"), key=lambda choice: names_found(*choice))
-    quoted = quoted_tsv or separator != "	" or lines[start].startswith('"')
+    quoted = quoted_tsv or separator != "\t" or lines[start].startswith('"')
     try:
         rows = _rows(lines[start:], separator, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
     except csv.Error as error:

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits import files
-from circuits.experiments.checkpoints import Checkpoint, weights_mark
+from circuits.experiments.checkpoints import Checkpoint, weights_identity
 from circuits.experiments.experiment import versions
 from circuits.experiments.watching import batches
 from circuits.results import Finetuning
@@ -65,7 +65,7 @@ def finetune_classifier(
     report_cuts(long, len(rows), limit)
     settings = {**asdict(recipe), "labels": outputs, "max_length": limit, "steps": list(folders), "only": ["all"]}
     about: dict[str, Any] = {"task": texts.name, "task_hash": texts.digest, "pairs": len(texts), "seed": int(seed)}
-    saved = Checkpoint(state, lambda: {**settings, **about, "weights": weights_mark(module)}, every=300)
+    saved = Checkpoint(state, lambda: {**settings, **about, **weights_identity(module)}, every=300)
 
     def loss(batch: np.ndarray, _: object) -> Iterator[Float[Tensor, ""]]:
         waiting: dict[Tokens, list[list[int]]] = {}

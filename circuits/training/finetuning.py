@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuits.experiments.checkpoints import Checkpoint, weights_mark
+from circuits.experiments.checkpoints import Checkpoint, weights_identity
 from circuits.experiments.experiment import provenance
 from circuits.files import PathLike
 from circuits.results import Finetuning
@@ -92,7 +92,7 @@ def finetune(
     settings |= {"validation": len(held_out), "patience": patience and int(patience)}
     about: dict[str, Any] = {"model": name_of(model), "task_hash": digest(train, held_out), "seed": int(seed)}
     every = max(15, trainable.size / 4e5)  # five minutes for the whole of GPT-2
-    saved = Checkpoint(checkpoint, lambda: {**settings, **about, "weights": weights_mark(model)}, every)
+    saved = Checkpoint(checkpoint, lambda: {**settings, **about, **weights_identity(model)}, every)
 
     checks = Validation(lambda: float(sum(_losses(module, held_out))), patience)
     with saved.saving():

@@ -35,7 +35,7 @@ def module_of(model: Model) -> Any:
     runner, tokens = Runner(model), probe_tokens(model)
     with torch.no_grad(), runner.without_user_hooks():
         expected = runner(tokens, torch.ones_like(tokens, dtype=torch.bool))
-    with unannounced(), quietly(), torch.no_grad():
+    with unannounced(), quietly(), torch.no_grad(), torch.device("cpu"):
         for module in _candidates(model):
             if same_logits(module.eval().requires_grad_(False)(tokens).logits, expected):
                 return module
@@ -55,7 +55,7 @@ def model_of(module: Any, like: Model) -> Model:
         parameter.data = parameter.data.to(first.dtype, copy=True, memory_format=torch.contiguous_format)
     module = _built(module.config, module.state_dict(), "eager").requires_grad_(True)
     options = {"hf_model": module, "tokenizer": copy.deepcopy(like.tokenizer), "dtype": first.dtype}
-    with unannounced():
+    with unannounced(), torch.device("cpu"):
         if not is_bridge(like) and known_to_hooked_transformer(name):
             load = transformer_lens.HookedTransformer.from_pretrained_no_processing
             return load(name, device=str(first.device), **options).eval()
@@ -107,7 +107,7 @@ def _empty(config: Any, attention: str | None = None) -> Any:
 
     config = copy.deepcopy(config)
     config.output_attentions = False
-    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), init_empty_weights(include_buffers=False):
         return AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
 
 

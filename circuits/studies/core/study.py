@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import circuits
-from circuits.experiments.checkpoints import weights_mark
+from circuits.experiments.checkpoints import weights_identity
 from circuits.files import PathLike
 from circuits.results import AttentionTargets, Family, Finetuning, Generalisation
 from circuits.studies.core import material, reporting
@@ -137,7 +137,7 @@ class _Checkpoint:
             task(texts.train.name, material.sample(texts.train, most, seed)) for most in (scale.pruned, scale.averaged)
         )
         self.subnetworks = circuits.Subnetworks(model, train, reference=averaged, progress=progress)
-        self.identity = digest(weights_mark(model), train.digest, averaged.digest, scale.pruning)
+        self.identity = digest(weights_identity(model), train.digest, averaged.digest, scale.pruning)
 
     def pruned(
         self, name: str, sparsities: Iterable[float], seeds: int, sets: Sequence[str]

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.experiments.checkpoints import Checkpoint, weights_mark
+from circuits.experiments.checkpoints import Checkpoint, weights_identity
 from circuits.experiments.experiment import provenance
 from circuits.experiments.progress import progress_bar
 from circuits.experiments.scoring import log_probabilities
@@ -103,7 +103,7 @@ def perplexities(
 
     def identity() -> dict[str, object]:
         described = [(mask.heads, mask.columns) for mask in known if mask is not None]
-        return {"weights": weights_mark(model), "texts": digest(cut.passages), "masks": described}
+        return {**weights_identity(model), "texts": digest(cut.passages), "masks": described}
 
     sums = log_probabilities(
         scoring, cut.passages, len(masks), "Masking" if progress else None, Checkpoint(checkpoint, identity)

@@ -1,16 +1,15 @@
 """For each model: rank its heads on the training texts, classify the held-out ones, and measure its curves."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
-
-import pandas as pd
 
 import circuits
 from circuits.data import bundled, locate
 from circuits.files import PathLike
-from circuits.results import Classification, Degradation, Resilience, Scores, Section
+from circuits.results import Classification, Degradation, Resilience, Scores
+from circuits.studies.reserve import reporting
 from circuits.studies.reserve.classifying import classify
 from circuits.studies.reserve.curves import PROMPT, degradation
 from circuits.studies.reserve.masks import KINDS, SHARES, checked_shares
@@ -105,33 +104,10 @@ def run(
         )
 
     rankings, classified, parts = zip(*map(studied, names), strict=True)
-    curves = Degradation.joined(parts)
     title = STAND_IN + f" and cut to {scale.tokens} tokens" if "max_length" in reading else "Held-out classification"
-    curves = replace(curves, settings={**curves.settings, "preset": preset_name, "classified": title})
-    result = Resilience(
-        classified=_by_model(names, [found.measures for found in classified]),
-        oracles=_by_model(names, [found.oracle for found in classified]),
-        **{field.name: getattr(curves, field.name) for field in fields(curves)},
-    )
-    how, _, limit = classified[0].notes()
-    paper = "The paper's accuracy of 0.81 to 0.83 is such a figure, on ADReSS."
-    sections = [
-        Section(
-            "What the damaged models write",
-            result.samples(),
-            [f"Greedy continuations of {prompt!r}, under {kinds[0]} masks."],
-        ),
-        Section(title, result.classification(), [how, limit], [found.plot() for found in classified]),
-        Section(
-            "Oracle",
-            result.classification(True),
-            ["Share and threshold are chosen on the test texts, so this is too high.", paper],
-        ),
-    ]
-    if show_text:
-        written = [*train.texts, *held_out.texts]
-        sections.append(Section(f"Each text, by {names[0]}", classified[0].to_frame().assign(text=written)))
-    return stages.finish(result, *sections, *rankings)
+    result = reporting.combined(Degradation.joined(parts), classified, preset=preset_name, classified=title)
+    shown = [*train.texts, *held_out.texts] if show_text else None
+    return stages.finish(result, *reporting.sections(result, classified, shown), *rankings)
 
 
 def _stand_in(articles: int, data: PathLike | None) -> Corpus:
@@ -141,8 +117,3 @@ def _stand_in(articles: int, data: PathLike | None) -> Corpus:
     labels = ["elementary" if path.stem.endswith("ele") else "advanced" for path in paths]
     texts, ids = [" ".join(read_text(path).split()) for path in paths], [path.stem for path in paths]
     return Corpus(texts, labels, [id.rpartition("-")[0] for id in ids], ids, "OneStopEnglish", map(str, paths))
-
-
-def _by_model(names: Sequence[str], tables: Sequence[pd.DataFrame]) -> dict[str, list[Any]]:
-    table = pd.concat(tables, keys=names, names=["model"]).reset_index("model")
-    return table.astype(object).where(table.notna(), None).to_dict("list")

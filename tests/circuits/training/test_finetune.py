@@ -275,3 +275,28 @@ def test_other_families(tmp_path, kind, values):
     model = circuits.load(toys.save(start, tmp_path / "start"))
     after = module_of(circuits.finetune(model, [",.,..", ".,,"], ["1.3", "m0.n1"], parts="qkvo", **QUICK))
     assert sum(int((a != b).sum()) for a, b in zip(after.parameters(), start.parameters(), strict=True)) == values
+
+
+def test_a_checkpoint_tells_one_tuned_head_and_one_without_a_checksum_still_resumes(model, task, tmp_path):
+    tuned, path = circuits.finetune(model, TEXTS, "a1.h2", **QUICK), tmp_path / "run.json"
+    options = {"over": "heads", "size": 3, "steps": 2, "warm_start": False, "checkpoint": path}
+    first = circuits.prune(model, task, **options)
+    with pytest.raises(ValueError, match="its checksum is"):
+        circuits.prune(tuned, task, **options)
+    content = json.loads(path.read_text())
+    del content["fields"]["identity"]["checksum"]
+    path.write_text(json.dumps(content))
+    assert torch.equal(circuits.prune(model, task, **options).values, first.values)
+
+
+def test_every_tensor_follows_the_models_device(toy, task):
+    model, reserve = toy("llama"), circuits.studies.reserve
+    expected = circuits.finetune(model, TEXTS, "a1.h2", **QUICK)(TOKENS), reserve.rank_heads(model, TEXTS).values
+    with torch.device("meta"):
+        tuned = circuits.finetune(model, TEXTS, "a1.h2", **QUICK)
+        ranking = reserve.rank_heads(model, TEXTS)
+        assert reserve.degradation(model, TEXTS, ranking, shares=[0.5], prompt="The").perplexity.isfinite().all()
+        subnetworks = circuits.Subnetworks(model, task)
+        assert subnetworks.generalisation(subnetworks.family(0.5, 1, steps=2), [task]).accuracy.isfinite().all()
+        assert circuits.attention_targets(model, task).sums.any()
+    assert torch.equal(tuned(TOKENS), expected[0]) and torch.equal(ranking.values, expected[1])
