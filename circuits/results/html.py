@@ -18,8 +18,8 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.45em } h2 { font-size: 1.15em; margin-top: 1.8em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .2em 1.4em .2em 0; border-bottom: 1px solid #e3e3e3; text-align: left; white-space: pre-wrap }
-td { overflow-wrap: anywhere } .note { color: #555 }
+th, td { padding: .2em 1em .2em 0; border-bottom: 1px solid #e3e3e3; text-align: left; white-space: pre-wrap }
+.table { overflow-x: auto } .note { color: #555 }
 """
 
 
@@ -63,4 +63,5 @@ def _section(part: Result | Section) -> str:
 
 
 def _table(frame: pd.DataFrame) -> str:
-    return str(frame.to_html(index=False, border=0, float_format=number, justify="left"))
+    table = frame.to_html(index=False, border=0, float_format=number, justify="left", na_rep="")
+    return f'<div class="table">{table}</div>' if len(frame.columns) else ""

@@ -75,11 +75,11 @@ class Mitigation(Result):
         """The changes and their intervals as text, with a `*` on those that are beyond noise."""
         frame = self.to_frame()
         frame["text"] = [
-            f"{row.change:+.3f}{'' if row.within_noise else '*'}\u2002({row.change_low:+.3f}, {row.change_high:+.3f})"
+            f"{row.change:+.3f}{'' if row.within_noise else '*'} ({row.change_low:+.3f},\xa0{row.change_high:+.3f})"
             for row in frame.itertuples()
         ]
-        table = frame.pivot(index="trained", columns="measure", values="text").rename_axis(columns=None)
-        return table.loc[list(self.variants[1:]), self._headlines(margins)].reset_index()
+        table = frame.pivot(index="measure", columns="trained", values="text").rename_axis(columns=None)
+        return table.loc[self._headlines(margins), list(self.variants[1:])].reset_index()
 
     def notes(self) -> list[str]:
         frame, runs = self.to_frame(), self.settings["runs"]
