@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cache, partial
 from importlib import import_module
 
 from circuits.cli.arguments import parser
@@ -10,9 +11,10 @@ from circuits.cli.arguments import parser
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = vars(parser().parse_args(arguments))
+    once = cache(partial(print, file=sys.stderr))
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"circuits: warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: once(f"circuits: warning: {message}")
             # Imported only now, so that --help does not wait for torch.
             import_module("circuits.cli.studies" if given["verb"] == "study" else "circuits.cli.verbs").run(given)
     except (ValueError, OSError, FloatingPointError) as error:

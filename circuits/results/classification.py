@@ -69,7 +69,11 @@ class Classification(Result):
         rule = self._rule(scores, positive, on_test)
         samples = rated(rule.margins(scores)[test], positive[test], self._weights)
         chosen = {"share": self.shares[rule.index]} if "paired" in name else {}
-        return _row(name, samples[0], samples[1:]) | chosen | {"higher in": self.classes[rule.sign > 0]}
+        return (
+            _row(name, samples[0], samples[1:])
+            | chosen
+            | {"higher in": self.classes[rule.sign > 0] if np.ptp(scores[rule.index]) else ""}
+        )
 
     def _shuffled(self) -> dict:
         """The whole choice again, on labels that are shuffled within each split."""

@@ -104,7 +104,9 @@ class Degradation(Result):
             figure.add_traces(traces, rows=place // across + 1, cols=place % across + 1)
         plots.styled(figure, self.title, "", "", 150 + 290 * rows).update_layout(margin_t=90)
         figure.update_xaxes(title="share masked", tickformat=".0%", title_standoff=4).update_annotations(font_size=14)
-        return figure.update_yaxes(type="log", exponentformat="power").update_yaxes(title="mean perplexity", col=1)
+        return figure.update_yaxes(type="log", exponentformat="power", dtick=1).update_yaxes(
+            title="mean perplexity", col=1
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
