@@ -63,11 +63,11 @@ def evaluation():
         rows = (torch.tensor([[tokenizer.bos_token_id, *tokenizer(text)["input_ids"]]]) for text in sentences)
         return [-float(plain(row, labels=row, use_cache=False).loss) * (row.shape[1] - 1) for row in rows]
 
-    sets = {"crows_pairs": {}, "winobias": {"types": 1, "splits": "test"}, "blimp": {"paradigms": "causative"}}
+    sets = {"crows_pairs": {}, "winobias": {}, "blimp": {"paradigms": "causative"}}
     for name, options in sets.items():
         ratios, seconds = [], []
         for _ in range(ROUNDS):
-            ours, result = timed(getattr(circuits.evals, name), model, data=DATA, progress=False, **options)
+            ours, result = timed(getattr(circuits.evals, name), model, n=80, data=DATA, progress=False, **options)
             frame = result.to_frame()
             columns = [column.removesuffix(" score") for column in frame if column.endswith(" score")]
             theirs, scores = timed(one_at_a_time, frame[columns].to_numpy().flatten())
