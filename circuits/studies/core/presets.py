@@ -12,6 +12,7 @@ class Preset:
 
     Attributes:
         train, mixed: Texts to fine-tune on, and rows of each HANS subcase that are added to them and never tested on.
+        repeats: How often an epoch has each of those rows. Seen once, they do not teach word order.
         pruned, averaged: Training texts to prune on, and to take the means from.
         tested, shifted: Texts of each in-domain set, and of each out-of-domain set.
         tuning, pruning, interaction: Keywords of `finetune_classifier`, and of the methods of `Subnetworks`.
@@ -31,6 +32,7 @@ class Preset:
     tuning: dict[str, Any]
     pruning: dict[str, Any]
     interaction: dict[str, Any]
+    repeats: int = 1
 
 
 PRESETS = {
@@ -52,7 +54,8 @@ PRESETS = {
     "cpu": Preset(
         model="sentence-transformers/all-MiniLM-L12-v2",
         train=8000,
-        mixed=40,
+        mixed=60,
+        repeats=3,
         pruned=1000,
         averaged=256,
         tested=500,
@@ -60,7 +63,7 @@ PRESETS = {
         seeds=4,
         grid=(0.25, 0.5, 0.7),
         grid_seeds=1,
-        tuning={"keep": 3, "epochs": 1, "lr": 7e-5, "batch_size": 16, "max_length": 96},
+        tuning={"keep": 3, "epochs": 1, "lr": 1e-4, "batch_size": 16, "max_length": 96},
         pruning={"steps": 200, "batch_size": 8},
         interaction={"pairs": 6, "controls": 2},
     ),

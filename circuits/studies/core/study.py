@@ -107,7 +107,11 @@ def _fine_tuned(
         for label in set(tested.labels) if isinstance(tested, Labelled) else ["a task's answers"]:
             if not outputs_for(label, labels):
                 raise ValueError(f"{name} has {label!r}, but the training labels are {labels}. Use the same names.")
-    both = texts.train if texts.mixed is None else material.joined([texts.train, texts.mixed], texts.train.name)
+    both = (
+        texts.train
+        if texts.mixed is None
+        else material.joined([texts.train, *[texts.mixed] * scale.repeats], texts.train.name)
+    )
     options = {**scale.tuning, "labels": labels, "seed": seed}
 
     def tune(_: Path) -> Finetuning:
