@@ -75,7 +75,7 @@ class Mitigation(Result):
         """The changes and their intervals as text, with a `*` on those that are beyond noise."""
         frame = self.to_frame()
         frame["text"] = [
-            f"{row.change:+.3f}{'' if row.within_noise else '*'} ({row.change_low:+.3f},\xa0{row.change_high:+.3f})"
+            f"{row.change:+.3f}{'' if row.within_noise else '*'} ({row.change_low:.3f},\xa0{row.change_high:.3f})"
             for row in frame.itertuples()
         ]
         table = frame.pivot(index="measure", columns="trained", values="text").rename_axis(columns=None)

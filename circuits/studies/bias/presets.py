@@ -12,8 +12,10 @@ EVALUATIONS = "perplexity", "blimp", "crows_pairs", "winobias", "winogender", "p
 
 @dataclass(frozen=True)
 class Preset:
-    """`texts` are the most for training and for validation. `training` and `sizes` are keywords of `finetune`, and of
-    each evaluation. Single heads are trained at `heads_lr`."""
+    """`texts` are the most for training and for validation, and single heads are trained at `heads_lr`.
+
+    `training` holds keywords of `finetune`, and `sizes` those of each evaluation.
+    """
 
     search: Search
     variants: tuple[str, ...]

@@ -7,6 +7,7 @@ import pandas as pd
 from circuits.data import bundled
 from circuits.results import Finetuning, Mitigation, Result, Section
 from circuits.studies.bias.discovery import Found
+from circuits.studies.bias.presets import VARIANTS
 
 
 def sections(
@@ -21,7 +22,7 @@ def sections(
     margins = Section(
         "Changes in the margin",
         result.changes(margins=True),
-        ["A margin is the mean lead of the stereotyped or grammatical sentence. It moves before a share does."],
+        ["A margin is the mean lead of the stereotyped or grammatical sentence. It can move where a share does not."],
     )
     ungrouped = [] if found.heads["acdc"] else ["ACDC kept no head, so its variants were not trained."]
     heads = Section("The heads, and how many two methods share", found.agreement(), ungrouped)
@@ -35,8 +36,8 @@ def _beside_the_paper(result: Mitigation) -> Section:
     published = bundled("published_bias")
     theirs = pd.DataFrame(published["rows"], columns=published["columns"]).assign(by="paper")
     ours = result.summary().assign(by="ours")
-    table = pd.concat([ours[ours["trained"].isin(theirs["trained"])], theirs[theirs["trained"].isin(ours["trained"])]])
-    table = table.sort_values("trained", key=lambda names: names.map(result.variants.index), kind="stable")
+    order = ["nothing", *VARIANTS]
+    table = pd.concat([ours, theirs]).sort_values("trained", key=lambda names: names.map(order.index), kind="stable")
     notes = [
         "The paper's rows are for GPT-2, as means of five runs of up to 12,760 steps. Its code trained whole QKV "
         "weights where it meant heads, as our _layers variants do, so single heads have no published row. Its window "
