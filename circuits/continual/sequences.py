@@ -72,8 +72,8 @@ def read_sequence(sequence: str | Sequence[PathLike], data: PathLike | None = No
 
 
 def _public(name: str, files: Sequence[str], data: PathLike | None) -> list[Labelled]:
-    folder = locate(name, *files, *["classes.txt"] * files[0].endswith(".csv"), data=data)[0].parent
-    return [Labelled.read(folder / file, name=name) for file in files]
+    paths = locate(name, *files, *["classes.txt"] * files[0].endswith(".csv"), data=data)
+    return [Labelled.read(path, name=name) for path in paths[: len(files)]]
 
 
 def _own(path: Path) -> Split:
