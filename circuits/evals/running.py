@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -69,7 +69,7 @@ class Run:
         self.began, self.scorer = time.perf_counter(), scorer(self.model, [self.hooks or ()], self.engine)
         self.other = None
         if self.against is not None and not isinstance(self.against, Evaluation):
-            self.other = Run(self.name, self.against, **{k: getattr(self, k) for k in _SHARED})
+            self.other = replace(self, model=self.against, hooks=(), against=None)
 
     def files(self, path: PathLike | None, folder: str, *names: str) -> list[Path]:
         """The public files, or those that the user's `path` stands for: itself, or these names in its folder."""
@@ -124,6 +124,3 @@ class Run:
             clusters=torch.from_numpy(pd.factorize(np.asarray(clusters))[0]),
             **about,
         )
-
-
-_SHARED = "scoring", "n", "data", "engine", "seed", "progress"

@@ -1,14 +1,18 @@
 """Texts in batches of like length, and a run of the blocks alone, for hooks that watch them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 
 from circuits.tasks.texts import Text, framed, report_cuts
 from circuits.tasks.tokenizing import Tokenizer, check_framing
 from interventions.adapter import Hook, Model, Runner, hook_name, shape_of
+from interventions.engines.likelihood import Passage
 from interventions.errors import check_count
 from interventions.rows import Rows, Tokens
+
+T = TypeVar("T", Tokens, Passage)
 
 _TOKENS = 1024, 400  # in a batch on a CPU, without and with a backward pass
 
@@ -32,12 +36,16 @@ def encoded(
 
 
 def batches(
-    sequences: Sequence[Tokens], rows: int | None, device: torch.device, differentiated: bool = False
-) -> Iterator[list[Tokens]]:
+    texts: Iterable[T], rows: int | None, device: torch.device, differentiated: bool = False
+) -> Iterator[list[T]]:
     """Texts of like length together, the longest first, so that a lack of memory shows at once."""
-    ordered, start = sorted(sequences, key=lambda row: (-len(row), row)), 0
+
+    def length(text: T) -> int:
+        return len(text.tokens if isinstance(text, Passage) else text)
+
+    ordered, start = sorted(texts, key=lambda text: (-length(text), text)), 0
     while start < len(ordered):
-        size = rows or max(1, (_TOKENS[differentiated] if device.type == "cpu" else 8192) // len(ordered[start]))
+        size = rows or max(1, (_TOKENS[differentiated] if device.type == "cpu" else 8192) // length(ordered[start]))
         yield ordered[start : start + size]
         start += size
 

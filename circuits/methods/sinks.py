@@ -10,11 +10,10 @@ from collections.abc import Iterable
 import torch
 from plotly.graph_objects import Figure
 
-from circuits.experiments.experiment import versions
+from circuits.experiments.experiment import provenance
 from circuits.experiments.progress import progress_bar
 from circuits.experiments.watching import batches, encoded, run_blocks
 from circuits.results import Sinks
-from circuits.results.base import unmeasured
 from circuits.results.sinks import attention_map
 from circuits.tasks.texts import Text, checked_texts, digest
 from interventions import hooks
@@ -73,9 +72,8 @@ def sinks(
     index = {token: position for position, token in enumerate(ids)}
     found = [(layer, head, index[token], times) for (layer, head, token), times in sorted(meter.result.tokens.items())]
     settings = {**options, "common": [_shown(model, token) for token in meter.common], "common_positions": meter.places}
-    about = unmeasured("sinks", name_of(model), **settings, max_length=limit, cut=cut, causal=shape.causal)
+    about = provenance("sinks", model, began, **settings, max_length=limit, cut=cut, causal=shape.causal)
     about |= {"task": "texts", "task_hash": digest(texts), "pairs": len(texts), "engine": "hooks"}
-    about |= {"versions": versions(), "seconds": round(time.perf_counter() - began, 3)}
     words = tuple(_shown(model, token) for token in ids)
     return Sinks(sums=meter.result.sums, words=words, found=torch.tensor(found, device="cpu"), **about)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from circuits import files
 from circuits.experiments.checkpoints import weights_identity
@@ -66,3 +66,8 @@ def chosen_preset(preset: str | P, presets: Mapping[str, P]) -> tuple[str, P]:
         return "custom", preset
     check_choice("preset", preset, presets)
     return preset, presets[preset]
+
+
+def at_most(texts: Any, most: int | None, seed: int) -> Any:
+    """A random sample of a task or of labelled texts, or all of it in its own order."""
+    return texts if most is None or most >= len(texts) else texts.sample(most, seed)

@@ -1,6 +1,6 @@
 """Whole texts as the passages that a causal model is scored or trained on."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,6 @@ from interventions.engines.likelihood import Passage
 from interventions.errors import UnsupportedModel, check_count
 from interventions.layers import widen
 from interventions.rows import Tokens, padded
-
-_AT_ONCE = {"cpu": 400, "cuda": 8192}  # tokens
 
 
 def tokenized(model: Model, texts: Iterable[str] | str, bos: bool, names: Sequence[str] = ()) -> list[Tokens]:
@@ -59,15 +57,6 @@ def windows(tokens: Tokens, bos: bool, window: int, stride: int) -> list[Passage
         passages.append(Passage(tokens[:bos] + tokens[end - window + bos : end], window - (end - done)))
         done = end
     return passages
-
-
-def grouped(passages: Iterable[Passage], device: torch.device, most: int | None = None) -> Iterator[list[Passage]]:
-    """Passages of like length, `most` at a time, or by default as many as suit a pass that is differentiated."""
-    waiting = sorted(passages, key=lambda passage: (-len(passage.tokens), passage))
-    while waiting:
-        count = most or max(1, _AT_ONCE.get(device.type, 2048) // len(waiting[0].tokens))
-        yield waiting[:count]
-        del waiting[:count]
 
 
 def teacher_forced(

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 
 from circuits.experiments.checkpoints import Checkpoint, weights_identity
 from circuits.experiments.experiment import provenance
+from circuits.experiments.watching import batches
 from circuits.files import PathLike
 from circuits.results import Finetuning
 from circuits.tasks.labelled import read_texts
-from circuits.tasks.passages import checked_window, grouped, summed_loss, teacher_forced, tokenized, windows
+from circuits.tasks.passages import checked_window, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import checked_texts, digest
 from circuits.training.loop import Recipe, Validation, fit
 from circuits.training.parts import checked_names, parts_of
@@ -141,7 +142,7 @@ def _listed(texts: Texts) -> list[Any]:
 def _losses(module: Any, passages: Sequence[Passage]) -> Iterator[Float[Tensor, ""]]:
     """The mean loss of the passages' tokens, in parts that sum to it."""
     total = sum(passage.scored for passage in passages)
-    for group in grouped(passages, module.device):
+    for group in batches(passages, None, module.device, differentiated=True):
         inputs, targets = teacher_forced(group, module.device)
         yield (
             summed_loss(module(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits, targets) / total

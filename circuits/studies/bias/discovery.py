@@ -11,7 +11,7 @@ import pandas as pd
 
 import circuits
 from circuits.results import Circuit, Learned, Scores
-from circuits.studies.stages import Stages
+from circuits.studies.stages import Stages, at_most
 from circuits.tasks import Task
 from interventions.adapter import Model
 
@@ -76,9 +76,6 @@ def find(
 ) -> Found:
     """`aligned` are the pairs for ACDC, which patches every position."""
 
-    def some(task: Task, most: int | None) -> Task:
-        return task if most is None or most >= len(task) else task.sample(most, seed)
-
     def staged(name: str, method: Any, task: Task, **options: object) -> Any:
         run = partial(method, model, task, seed=seed, progress=progress, **options)
         return stages.run(name, model, (task.digest, seed, options), lambda path: run(**_keeping(method, path)))
@@ -89,10 +86,10 @@ def find(
     schedule = {"k": k, "preset": search.diffmask_preset, "steps": search.diffmask_steps}
     edges = {"metric": "logit_diff", "threshold": search.threshold, "prefilter": search.prefilter or False}
     return Found(
-        nie("nie", some(pairs, search.nie)),
-        staged("diffmask", circuits.diffmask, some(pairs, search.diffmask), **schedule),
-        staged("acdc", circuits.acdc, some(aligned, search.acdc), **edges),
-        {name: nie(f"nie {name}", some(task, search.other)) for name, task in others.items()},
+        nie("nie", at_most(pairs, search.nie, seed)),
+        staged("diffmask", circuits.diffmask, at_most(pairs, search.diffmask, seed), **schedule),
+        staged("acdc", circuits.acdc, at_most(aligned, search.acdc, seed), **edges),
+        {name: nie(f"nie {name}", at_most(task, search.other, seed)) for name, task in others.items()},
         k,
     )
 

@@ -9,6 +9,7 @@ from circuits import tasks
 from circuits.data import locate
 from circuits.files import PathLike
 from circuits.studies.core.presets import Preset
+from circuits.studies.stages import at_most
 from circuits.tasks import Labelled, Task, tables
 
 Texts = Labelled | Task
@@ -58,20 +59,20 @@ def gather(
             names["MNLI mismatched"] = "dev_mismatched.tsv"
         tested = {name: read(*locate(task, file, data=data)) for name, file in names.items()}
     found = Material(
-        sample(_own(train), scale.train, seed), {n: sample(t, scale.tested, seed) for n, t in tested.items()}, {}
+        at_most(_own(train), scale.train, seed), {n: at_most(t, scale.tested, seed) for n, t in tested.items()}, {}
     )
     if not ood and task == "qqp":
         paws = tasks.read_paws(*locate("paws", "dev_and_test.tsv", data=data))
-        shifted = sample(paws.only(paws.classes[:1]), scale.shifted, seed)
+        shifted = at_most(paws.only(paws.classes[:1]), scale.shifted, seed)
         return replace(
-            found, shifted={"PAWS non-paraphrases": shifted}, others={"PAWS": sample(paws, scale.tested, seed)}
+            found, shifted={"PAWS non-paraphrases": shifted}, others={"PAWS": at_most(paws, scale.tested, seed)}
         )
     if not ood:
         return _with_hans(found, locate("hans", data=data)[0], scale, seed)
     if len(ood) == 1 and _is_hans(ood[0]):
         return _with_hans(found, Path(ood[0]), replace(scale, mixed=0), seed)  # type: ignore[arg-type]
     shifted_sets = _named(map(_own, ood), tested)
-    return replace(found, shifted={name: sample(texts, scale.tested, seed) for name, texts in shifted_sets.items()})
+    return replace(found, shifted={name: at_most(texts, scale.tested, seed) for name, texts in shifted_sets.items()})
 
 
 def _with_hans(found: Material, path: Path, scale: Preset, seed: int) -> Material:
@@ -84,7 +85,7 @@ def _with_hans(found: Material, path: Path, scale: Preset, seed: int) -> Materia
     whole = joined(list(rest.values()), "HANS")
     sides = {"HANS entailed": "entailment", "HANS non-entailed": "non-entailment"}
     most = scale.shifted and 2 * scale.shifted
-    others = {name: sample(whole.only([label]), most, seed) for name, label in sides.items() if label in whole.labels}
+    others = {name: at_most(whole.only([label]), most, seed) for name, label in sides.items() if label in whole.labels}
     shifted: dict[str, Texts] = {short: rest[name][: scale.shifted] for short, name in headline.items()}
     return replace(found, shifted=shifted, others=others, mixed=mixed)
 
@@ -100,10 +101,6 @@ def joined(parts: Sequence[Any], name: str) -> Any:
     return Task(
         all_of("clean"), None, all_of("answers"), all_of("wrong_answers"), first.bos, reduce=first.reduce, name=name
     )
-
-
-def sample(texts: Any, most: int | None, seed: int) -> Any:
-    return texts if most is None or most >= len(texts) else texts.sample(most, seed)
 
 
 def _columns(path: PathLike) -> set[str]:

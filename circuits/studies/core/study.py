@@ -13,7 +13,7 @@ from circuits.results import AttentionTargets, Family, Finetuning, Generalisatio
 from circuits.studies.core import material, reporting
 from circuits.studies.core.material import Given, Material
 from circuits.studies.core.presets import PRESETS, SPARSITIES, Preset
-from circuits.studies.stages import Stages, chosen_preset
+from circuits.studies.stages import Stages, at_most, chosen_preset
 from circuits.tasks import Labelled, Task, for_classifier
 from circuits.tasks.benchmarks import outputs_for
 from circuits.tasks.texts import digest
@@ -138,7 +138,7 @@ class _Checkpoint:
             name: task(name, given) for name, given in {**texts.tested, **texts.shifted, **texts.others}.items()
         }
         train, averaged = (
-            task(texts.train.name, material.sample(texts.train, most, seed)) for most in (scale.pruned, scale.averaged)
+            task(texts.train.name, at_most(texts.train, most, seed)) for most in (scale.pruned, scale.averaged)
         )
         self.subnetworks = circuits.Subnetworks(model, train, reference=averaged, progress=progress)
         self.identity = digest(weights_identity(model), train.digest, averaged.digest, scale.pruning)
@@ -156,7 +156,7 @@ class _Checkpoint:
 
     def attention(self, name: str) -> AttentionTargets:
         """On the first in-domain set."""
-        task = material.sample(next(iter(self.sets.values())), self.scale.averaged, self.seed)
+        task = at_most(next(iter(self.sets.values())), self.scale.averaged, self.seed)
         return self.stages.run(
             name,
             self.model,

@@ -19,11 +19,12 @@ from circuits.experiments.checkpoints import Checkpoint, weights_identity
 from circuits.experiments.experiment import provenance
 from circuits.experiments.progress import progress_bar
 from circuits.experiments.scoring import log_probabilities
+from circuits.experiments.watching import batches
 from circuits.files import PathLike
 from circuits.results import Scores
 from circuits.results.statistics import Tally
 from circuits.tasks import Corpus
-from circuits.tasks.passages import checked_window, grouped, summed_loss, teacher_forced, tokenized, windows
+from circuits.tasks.passages import checked_window, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import digest
 from interventions import hooks
 from interventions.adapter import Hook, Model, Runner, check_unfolded
@@ -134,7 +135,7 @@ def rank_heads(
     runner, first = Runner(model), next(model.parameters())
     found: dict[Passage, Tensor] = {}
     with progress_bar("Ranking" if progress else None, sum(len(tokens) for tokens, _ in set(cut.passages))) as bar:
-        for batch in grouped(set(cut.passages), first.device, batch_size):
+        for batch in batches(set(cut.passages), batch_size, first.device, differentiated=True):
             inputs, targets = teacher_forced(batch, first.device)
             gates = widen(first.new_zeros(len(space), len(batch))).requires_grad_()  # each text has its own
             with torch.enable_grad(), without_onednn(first):
