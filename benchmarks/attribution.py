@@ -4,6 +4,8 @@ TransformerLens's `attribution_patch` takes one pair at a time, so each round gi
 scales its time; over all rounds it does each pair once. auto-circuit does all the pairs in every round.
 """
 
+from contextlib import nullcontext
+
 import circuits
 from benchmarks.memory import in_fresh_process, peak_mib
 from benchmarks.peers import auto_circuit, plain_pass
@@ -35,30 +37,29 @@ def transformer_lens_eap(model, task):
         )
 
 
-def edges(model):
-    task = circuits.tasks.ioi(32)
-    plain, scores = plain_pass(task), eap(model, task)
+def edges(model, task, name="gpt2", with_auto_circuit=True):
+    device = str(model.W_E.device)
+    plain, scores = plain_pass(task, name, device), eap(model, task)
     ours, passes, ratios, peers = [], [], {}, {}
-    with auto_circuit() as ask:
+    with auto_circuit(name, device) if with_auto_circuit else nullcontext() as ask:
         for part in range(ROUNDS):
-            for peer in "TransformerLens", "auto-circuit":
+            for peer in ["TransformerLens"] + ["auto-circuit"] * with_auto_circuit:
                 if peer == "auto-circuit":
                     reply = ask("eap", task)
                     theirs = reply["seconds"]
                 else:
-                    theirs = (
-                        timed(transformer_lens_eap, model, task[part::ROUNDS])[0] * len(task) / len(task[part::ROUNDS])
-                    )
+                    some = task[part::ROUNDS]
+                    theirs = timed(transformer_lens_eap, model, some)[0] * len(task) / len(some)
                 ours.append(timed(eap, model, task)[0])
                 passes.append(ours[-1] / plain())
                 peers.setdefault(peer, []).append(theirs)
                 ratios.setdefault(peer, []).append(theirs / ours[-1])
-    print(f"EAP: {spread(ours)} s, {spread(passes)} plain passes")
+    print(f"EAP: {spread(ours, 2)} s, {spread(passes)} plain passes")
     for peer in peers:
         print(f"  {peer}: {spread(peers[peer])} s, {spread(ratios[peer])} times ours")
-    largest = [abs(scores[name]) for name in scores.top(3)[::-1]]
-    print(f"  largest scores: ours {largest}, auto-circuit's {reply['largest']}")
-    print(f"  peak resident memory, with the model: {in_fresh_process(eap_memory):.0f} MiB", flush=True)
+    if with_auto_circuit:
+        largest = [abs(scores[name]) for name in scores.top(3)[::-1]]
+        print(f"  largest scores: ours {largest}, auto-circuit's {reply['largest']}")
 
 
 def screening(model):
@@ -81,9 +82,11 @@ def main():
     parts = chosen(__doc__, "edges", "screening")
     print(machine())
     model = circuits.load("gpt2", device="cpu")
-    for benchmark in screening, edges:
-        if benchmark.__name__ in parts:
-            benchmark(model)
+    if "screening" in parts:
+        screening(model)
+    if "edges" in parts:
+        edges(model, circuits.tasks.ioi(32))
+        print(f"  peak resident memory, with the model: {in_fresh_process(eap_memory):.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -12,11 +12,12 @@ import circuits
 from benchmarks.timing import data, machine, timed
 
 
-def peak_mib(function):
+def peak_mib(function, with_result=False):
     """The highest resident memory of this process during a call."""
     Path("/proc/self/clear_refs").write_text("5")
-    function()
-    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    result = function()
+    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return (peak, result) if with_result else peak
 
 
 def in_fresh_process(function, *arguments):

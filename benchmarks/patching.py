@@ -21,14 +21,14 @@ class Peer:
 
     def __init__(self, model, task, positions, metric):
         self.model, self.positions, self.metric = model, positions, metric
-        self.rows = torch.arange(len(task))
+        self.rows = torch.arange(len(task), device=model.W_E.device)
         self.clean, self.corrupt = model.to_tokens(task.clean), model.to_tokens(task.corrupt)
         self.last, self.corrupt_last = (
-            torch.tensor([model.to_tokens(prompt).shape[1] - 1 for prompt in prompts])
+            self.rows.new_tensor([model.to_tokens(prompt).shape[1] - 1 for prompt in prompts])
             for prompts in (task.clean, task.corrupt)
         )
         self.right, self.wrong = (
-            torch.tensor([model.to_single_token(answer) for answer in answers])
+            self.rows.new_tensor([model.to_single_token(answer) for answer in answers])
             for answers in (task.answers, task.wrong_answers)
         )
 
@@ -61,20 +61,21 @@ def compare(model, task, positions, metric, rounds):
     def ours():
         return circuits.patch(model, task, positions=positions, metric=metric, engine="fused", progress=False)
 
-    circuits.patch(model, task[:1], "m11", progress=False)  # the engine's check of itself, once for a model
+    circuits.patch(model, task[:1], "m1", progress=False)  # the engine's check of itself, once for a model
     work = flops(ours)
     peer = Peer(model, task, positions, metric)
     peer.prepare()
     setup, _ = timed(peer.prepare)
-    heads = [(layer, head) for layer in range(12) for head in range(12)]
+    heads = [(layer, head) for layer in range(model.cfg.n_layers) for head in range(model.cfg.n_heads)]
     theirs, our_times, their_times, peaks = torch.zeros(len(heads)), [], [], []
     for part in range(rounds):
-        seconds, theirs[part::rounds] = timed(peer.sweep, heads[part::rounds])
+        seconds, found = timed(peer.sweep, heads[part::rounds])
+        theirs[part::rounds] = found.cpu()
         their_times.append(setup + seconds * len(heads) / len(heads[part::rounds]))
-        before = matmul_peak()
+        before = matmul_peak(model.W_E.device)
         seconds, scores = timed(ours)
         our_times.append(seconds)
-        peaks.append((before + matmul_peak()) / 2)
+        peaks.append((before + matmul_peak(model.W_E.device)) / 2)
 
     ratios = [peer_time / our_time for peer_time, our_time in zip(their_times, our_times, strict=True)]
     shares = [100 * work / seconds / peak for seconds, peak in zip(our_times, peaks, strict=True)]

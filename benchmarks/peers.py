@@ -23,14 +23,14 @@ _PACKAGES = [
 ]
 
 
-def plain_pass(task, name="gpt2"):
+def plain_pass(task, name="gpt2", device="cpu"):
     """A function that times the Hugging Face blocks, without unembedding, on the clean prompts as one batch."""
     body, tokenizer = (
-        transformers.AutoModel.from_pretrained(name).eval(),
+        transformers.AutoModel.from_pretrained(name).to(device).eval(),
         transformers.AutoTokenizer.from_pretrained(name),
     )
     tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer([tokenizer.bos_token + text for text in task.clean], padding=True, return_tensors="pt")
+    batch = tokenizer([tokenizer.bos_token + text for text in task.clean], padding=True, return_tensors="pt").to(device)
 
     @torch.no_grad()
     def seconds(repeats=3):
@@ -40,7 +40,7 @@ def plain_pass(task, name="gpt2"):
 
 
 @contextmanager
-def auto_circuit():
+def auto_circuit(name="gpt2", device="cpu"):
     """Yields a function that has auto-circuit run a method. Its virtualenv is made on first use."""
     if not (_HOME / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", _HOME], check=True)
@@ -49,7 +49,8 @@ def auto_circuit():
         (_HOME / "installed").touch()
     script, log = Path(__file__).with_name("auto_circuit_peer.py"), _HOME / "log.txt"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with log.open("w") as errors, subprocess.Popen([_HOME / "bin/python", script], stderr=errors, **pipes) as peer:
+    command = [_HOME / "bin/python", script, name, device]
+    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, **pipes) as peer:
 
         def ask(method, task, **options):
             print(

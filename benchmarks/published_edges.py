@@ -1,17 +1,12 @@
 """Edge circuits of GPT-2 beside published figures: EAP-IG's on greater-than, and MIB's on IOI."""
 
-import pandas as pd
-
 import circuits
 from benchmarks.timing import data, machine
 
 
 def greater_than_task():
     """The 1,000 pairs of the EAP-IG repository."""
-    frame = pd.read_csv(data("circuit_tasks/eap_ig/greater_than_data.csv"))
-    years = [f"{year:02}" for year in range(100)]
-    later, others = [years[label + 1 :] for label in frame["label"]], [years[: label + 1] for label in frame["label"]]
-    return circuits.Task(frame["clean"], frame["corrupted"], later, others, name="greater_than")
+    return circuits.Task.read(data("circuit_tasks/eap_ig/greater_than_data.csv"), name="greater_than")
 
 
 def main():

@@ -75,8 +75,15 @@ def matmul_peak(device="cpu", seconds=1.0):
 
 
 def flops(function):
-    """The FLOPs in the matrix products of one call."""
-    with FlopCounterMode(display=False) as counter:
+    """The FLOPs in the matrix products and the attention of one call. Torch has no formula for a CPU's attention."""
+
+    def attention(q, k, *_, **__):
+        return 4 * q.numel() * k[-2]
+
+    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    formulas = {forward: attention, backward: lambda _, *shapes, **__: 5 * attention(*shapes) // 2}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         function()
     return counter.get_total_flops()
 

@@ -1,4 +1,4 @@
-from . import continual, data, evals, metrics, references, studies, tasks
+from . import continual, data, evals, metrics, processes, references, studies, tasks
 from .learning.diffmask import diffmask
 from .learning.discovery import discover
 from .learning.nested import nested_masks
@@ -10,6 +10,7 @@ from .methods.attention import attention_targets
 from .methods.attribution import attribute
 from .methods.comparing import compare, stability
 from .methods.evaluation import completeness, evaluate, faithfulness, minimality
+from .methods.exploring import explore
 from .methods.greedy import greedy
 from .methods.interference import interference
 from .methods.patching import patch, total_effect
@@ -25,6 +26,7 @@ from .results import (
     Degradation,
     Estimate,
     Evaluation,
+    Explorer,
     Faithfulness,
     Family,
     Finetuning,
@@ -41,6 +43,7 @@ from .results import (
     Stability,
     read,
     report,
+    save_figure,
 )
 from .tasks import Corpus, Labelled, Task
 from .training.classifiers import finetune_classifier
@@ -58,6 +61,7 @@ __all__ = [
     "Degradation",
     "Estimate",
     "Evaluation",
+    "Explorer",
     "Faithfulness",
     "Family",
     "Finetuning",
@@ -88,6 +92,7 @@ __all__ = [
     "discover",
     "evals",
     "evaluate",
+    "explore",
     "export",
     "export_changes",
     "faithfulness",
@@ -102,11 +107,13 @@ __all__ = [
     "patch",
     "path_patch",
     "plot_attention",
+    "processes",
     "prune",
     "read",
     "references",
     "report",
     "roc",
+    "save_figure",
     "sinks",
     "stability",
     "studies",

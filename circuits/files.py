@@ -19,7 +19,8 @@ def check_writable(path: PathLike, overwrite: bool = False) -> Path:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
     if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True (--overwrite).")
+        shared = " Of several processes, let one write: see circuits.processes.once." * ("WORLD_SIZE" in os.environ)
+        raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True (--overwrite).{shared}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()

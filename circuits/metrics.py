@@ -12,6 +12,7 @@ An answer's value is its logit; that of an answer of several tokens, its summed 
 log-probability; that of a set, the log-sum-exp of its members' values, or their maximum.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,6 +88,7 @@ class Metric:
     needs: tuple[str, ...] = ()
     sign: int = 1
     ratio: bool = False  # report exp(-difference) - 1: the relative change in p(wrong)/p(answer)
+    source: str = ""  # the code of a user's metric, by which a checkpoint knows it
 
     def change(self, difference: Tensor) -> Tensor:
         """The score for a difference in the value."""
@@ -149,7 +151,11 @@ def custom(
             )
         return torch.stack(values).to(logits.dtype)
 
-    return Metric(name, value, "next_token", sign=1 if higher_is_better else -1)
+    try:
+        source = inspect.getsource(function)
+    except (OSError, TypeError):
+        source = name
+    return Metric(name, value, "next_token", sign=1 if higher_is_better else -1, source=source)
 
 
 def resolve(metric: MetricLike) -> Metric:

@@ -11,9 +11,9 @@ class UnsupportedModel(ValueError):
 def unknown(what: str, given: object, valid: Iterable[str], more: str = "") -> ValueError:
     """The error for a name that is not among `valid`, with the nearest one as a suggestion."""
     names = list(valid)
-    near = difflib.get_close_matches(str(given), names, n=1)
+    near = difflib.get_close_matches(str(given)[:200], names, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
-    return ValueError(f"Unknown {what} {given!r}.{hint} Valid: {', '.join(names)}{more}.")
+    return ValueError(f"Unknown {what} {given!r:.200}.{hint} Valid: {', '.join(names)}{more}.")
 
 
 def check_choice(what: str, given: object, valid: Iterable[str]) -> None:

@@ -129,7 +129,7 @@ class Graph:
             index = self._index.get(name if name in self._index else edge_name(name)) if isinstance(name, str) else None
             if index is None:
                 raise ValueError(
-                    f"Unknown edge {name!r} in a model of {self}. An edge runs from input, a head or an MLP to a "
+                    f"Unknown edge {name!r:.80} in a model of {self}. An edge runs from input, a head or an MLP to a "
                     f"later head's <q>, <k> or <v>, a later MLP, or logits, "
                     f"as in {self.names[0]!r} or {self.names[-1]!r}."
                 )

@@ -18,6 +18,11 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def capped(x: Tensor, cap: float | None) -> Tensor:
+    """Gemma's soft limit on attention scores and logits."""
+    return cap * (x / cap).tanh() if cap else x
+
+
 class Scratch:
     """Buffers for large temporaries, which are slow to allocate because their pages must be mapped afresh."""
 
@@ -30,6 +35,9 @@ class Scratch:
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers[name] = like.new_empty(size)
         return self._buffers[name][:size].view(shape)
+
+    def clear(self) -> None:
+        self._buffers.clear()
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,8 @@ class Norm:
     def __call__(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         if self.centres:
             return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+        if self.weight is not None and self.weight.dtype != x.dtype:  # Gemma's 1 + w, which half precision would round
+            return self(x.to(self.weight.dtype)).to(x.dtype)
         return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
 
 
@@ -83,6 +93,7 @@ class Mlp:
     gate: Linear | None
     down: Linear
     activation: str
+    out_norm: Norm = NO_NORM
 
     def neurons(
         self, residual: Float[Tensor, "... d_model"], scratch: Scratch | None = None
@@ -98,7 +109,11 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Block:
-    """One layer. `scale` multiplies the attention scores. An encoder norms the stream after each sum instead."""
+    """One layer. `scale` multiplies the attention scores, `cap` limits them, and a query sees the last `span` tokens.
+
+    Qwen 3 norms each query and key, and Gemma 2 what attention and the MLP write. An encoder norms the stream after
+    each sum instead of before each branch.
+    """
 
     norm: Norm
     q: Linear
@@ -109,6 +124,11 @@ class Block:
     mlp: Mlp | None
     after_attention: Norm = NO_NORM
     after_mlp: Norm = NO_NORM
+    q_norm: Norm = NO_NORM
+    k_norm: Norm = NO_NORM
+    out_norm: Norm = NO_NORM
+    cap: float | None = None
+    span: int | None = None
 
 
 @dataclass(frozen=True)
@@ -140,11 +160,17 @@ class Weights:
     unembedding: Linear
     segments: Callable[[Int[Tensor, "row pos"]], Float[Tensor, "row pos d_model"]] | None = None
     after_embedding: Norm = NO_NORM
+    embedding_scale: float = 1.0
+    cap: float | None = None  # on the logits
+
+    def vectors(self, tokens: Int[Tensor, " token"]) -> Float[Tensor, "token d_model"]:
+        x = self.embedding[tokens]
+        return x if self.embedding_scale == 1 else x * x.new_full((), self.embedding_scale)
 
     def embed(
         self, tokens: Int[Tensor, "row pos"], row: Int[Tensor, " token"], pos: Int[Tensor, " token"]
     ) -> Float[Tensor, "token d_model"]:
-        x = self.embedding[tokens[row, pos]]
+        x = self.vectors(tokens[row, pos])
         if self.segments is not None:
             x = x + self.segments(tokens)[row, pos]
         return self.after_embedding(x if self.positions is None else x + self.positions[pos])
@@ -153,7 +179,9 @@ class Weights:
         self, residual: Float[Tensor, "variant read d_model"], ids: Int[Tensor, "read n"] | None
     ) -> Float[Tensor, "variant read n"]:
         """The logits of `ids` alone, or of the whole vocabulary."""
-        x = self.final(residual)
+        return capped(self._logits(self.final(residual), ids), self.cap)
+
+    def _logits(self, x: Float[Tensor, "variant read d_model"], ids: Tensor | None) -> Float[Tensor, "variant read n"]:
         weight, bias = self.unembedding.weight, self.unembedding.bias
         if ids is None and x.device.type == "cpu":
             # With few rows, a CPU's matrix product is twice as fast with the vocabulary on the left, in pieces.

@@ -34,7 +34,7 @@ class Projection:
         self, inputs: Float[Tensor, "n *token d_model"], heads: Sequence[int]
     ) -> Float[Tensor, "n *token d_head"]:
         """Each of `heads` applied to an input of its own."""
-        out = self.norm(inputs).flatten(1, -2) @ self.matrices[list(heads)]
+        out = self.norm(inputs.to(self.matrices.device)).flatten(1, -2) @ self.matrices[list(heads)]
         if self.linear.bias is not None:
             out = out + self.linear.bias.view(-1, 1, self.d_head)[list(heads)]
         return out.unflatten(1, inputs.shape[1:-1])
@@ -47,9 +47,9 @@ class Projection:
         With x the normalised stream and s its scale, the norm's Jacobian is (I - x x^T / d) / s, after
         centring for LayerNorm. The centring and the norm's weight are folded into the head's matrix.
         """
-        norm, matrices, stream = self.norm, widen(self.matrices), widen(stream)
+        norm, matrices, stream = self.norm, widen(self.matrices).to(out.device), widen(stream)
         if norm.weight is not None:
-            matrices = matrices * norm.weight[:, None]
+            matrices = matrices * norm.weight[:, None].to(out.device)
         if norm.centres:
             matrices, stream = matrices - matrices.mean(1, keepdim=True), stream - stream.mean(-1, keepdim=True)
         inverse_scale = (stream.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
@@ -71,4 +71,4 @@ def written(
     if point.kind is not Kind.HEAD:
         return by_unit if out is None else out.copy_(by_unit)
     matrices = weights.blocks[point.layer].out.weight.unflatten(0, (-1, values.shape[-1]))[units]
-    return torch.bmm(by_unit.flatten(1, -2), matrices.to(values.dtype), out=out).unflatten(1, by_unit.shape[1:-1])
+    return torch.bmm(by_unit.flatten(1, -2), matrices.to(values), out=out).unflatten(1, by_unit.shape[1:-1])

@@ -148,7 +148,7 @@ def site(name: object, shape: Shape) -> Site:
     if shape.d_mlp:
         valid += [f"MLPs m0 to m{layer}", f"neurons m0.n0 to m{layer}.n{shape.d_mlp - 1}"]
     valid += [f"the residual stream r0 (or input) to r{layer + 1}", f"or all of {', '.join(FAMILIES)}, edges"]
-    raise ValueError(f"Unknown site {name!r}. This model has {'; '.join(valid)}.")
+    raise ValueError(f"Unknown site {name!r:.80}. This model has {'; '.join(valid)}.")
 
 
 def listed(sites: object) -> list[object]:

@@ -5,7 +5,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from interventions.adapter import Model, Runner, Verdicts, hook_name, mlp_input_hooks, name_of, shape_of, weights_of
+from interventions.adapter import (
+    Model,
+    Runner,
+    Verdicts,
+    hook_name,
+    mlp_input_hooks,
+    name_of,
+    probe_tokens,
+    shape_of,
+    weights_of,
+)
 from interventions.errors import UnsupportedModel
 from interventions.graph import Graph
 from interventions.layers import Weights
@@ -50,14 +60,16 @@ def _obstacle(model: Model, weights: Weights) -> str | None:
 
     def differs(ours: Tensor, theirs: Tensor) -> bool:
         tolerance = max(1e-4, 8 * torch.finfo(ours.dtype).eps)
-        return ours.shape != theirs.shape or not (ours - theirs).float().norm() <= tolerance * theirs.float().norm()
+        return ours.shape != theirs.shape or not (ours - theirs.to(ours)).float().norm() <= tolerance * float(
+            theirs.float().norm()
+        )
 
-    tokens = (7 + 101 * torch.arange(min(4, shape.n_ctx), device=weights.embedding.device))[None] % shape.d_vocab
+    tokens = probe_tokens(model)
     runner = Runner(model)
     with runner.without_user_hooks():
         runner(tokens, tokens >= 0, [(name, partial(keep, name)) for name in names])
     for layer, block in enumerate(weights.blocks):
-        stream = at(layer, Kind.RESIDUAL)
+        stream = at(layer, Kind.RESIDUAL).to(block.out.weight.device)
         total = stream + block.out(at(layer, Kind.HEAD)) + (at(layer, Kind.MLP) if block.mlp else 0)
         if differs(total, at(layer + 1, Kind.RESIDUAL)):
             return (

@@ -12,12 +12,13 @@ from circuits.cli.arguments import parser
 def main(arguments: Sequence[str] | None = None) -> int:
     given = vars(parser().parse_args(arguments))
     once = cache(partial(print, file=sys.stderr))
+    from circuits.processes import Stopped  # imported only now, so that --help does not wait for torch
+
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: once(f"circuits: warning: {message}")
-            # Imported only now, so that --help does not wait for torch.
             import_module("circuits.cli.studies" if given["verb"] == "study" else "circuits.cli.verbs").run(given)
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, MemoryError, Stopped) as error:
         print(f"circuits: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -30,6 +30,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "validation": {"type": float, "metavar": "SHARE", "help": "hold out this share of the pairs to choose the mask"},
     "patience": {"type": int, "help": "stop after this many validations without improvement"},
     "circuit": {"required": True, "metavar": "FILE", "help": "a saved result, an --out folder, or an EAP-IG graph"},
+    "sizes": {"type": int, "nargs": "+", "help": "the stops of the slider (default: ten, up to 400 edges)"},
+    "example": {"type": int, "help": "the pair whose attention is shown (default: 0)"},
     "cut": {"type": int, "metavar": "SIZE", "help": "make a circuit of this size from scores"},
 }
 _TRAINING = "steps lr validation patience"
@@ -43,6 +45,7 @@ _VERBS = {
     "nested": ("a ranking of all sites, by nested masks", f"over metric {_TRAINING}"),
     "discover": ("the best circuit of a given size", f"over metric size candidates swaps {_TRAINING}"),
     "evaluate": ("a circuit's metric, or the faithfulness curve of scores", "circuit cut metric"),
+    "explore": ("an interactive report on the circuits of several sizes", "circuit sizes example metric"),
 }
 
 
@@ -79,8 +82,9 @@ def _add_sinks(command: argparse.ArgumentParser) -> None:
     command.add_argument("--eigenvalues", action="store_true", help="compute the exact eigenvalue too, which is slow")
     command.add_argument("--max-length", type=int, help="the most tokens of a text (default: the model's context)")
     command.add_argument("--truncate", action=argparse.BooleanOptionalAction, help="cut longer texts (default: yes)")
+    _add_file(command)
     _add_model(command)
-    _add_output(command)
+    _add_table(command)
 
 
 def _add_continual(command: argparse.ArgumentParser) -> None:
@@ -121,6 +125,7 @@ def _add_reserve(command: argparse.ArgumentParser) -> None:
     own.add_argument("--group", metavar="REGEX", help="the part of an id that names the speaker, such as '^[0-9]+'")
     own.add_argument("--long", help="for texts past the context: window (default) or truncate")
     own.add_argument("--show-text", action="store_true", help="put the texts in the report")
+    _add_file(own)
     _add_study(command, "reserve")
 
 
@@ -151,7 +156,8 @@ def _add_study(command: argparse.ArgumentParser, name: str) -> None:
 def _add_model(command: argparse.ArgumentParser) -> Any:
     model = command.add_argument_group("model")
     model.add_argument("--model", default="gpt2", help="a hub name or a folder (default: gpt2)")
-    model.add_argument("--device", default=None, help="default: cuda if there is one, else cpu")
+    model.add_argument("--device", default=None, help="default: cuda if there is one, else cpu; auto spreads the model")
+    model.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
     model.add_argument("--dtype", default="float32", help="float32 (default), float64, bfloat16 or float16")
     model.add_argument("--batch-size", type=int, help="pairs in a batch, or in a step of training")
     return model
@@ -167,14 +173,26 @@ def _add_shared(command: argparse.ArgumentParser) -> None:
         "--task",
         required=True,
         metavar="NAME_OR_FILE",
-        help="professions, ioi, greater_than, agreement, induction, or a CSV, TSV, JSON or JSON Lines file",
+        help="professions, ioi, greater_than, agreement, induction, or a CSV, TSV, Excel, Parquet or JSON file",
     )
     task.add_argument("--n", type=int, help="how many pairs (default: all of a file; 128 built in, or 16 for acdc)")
     task.add_argument("--words", metavar="FILE", help="the word list for professions")
     task.add_argument("--corruption", help="for ioi: names (default) or subject")
     task.add_argument("--bos", action=argparse.BooleanOptionalAction, help="start with a BOS token (default: yes)")
     task.add_argument("--columns", nargs="+", metavar="FIELD=NAME", help="a file's own column names")
-    _add_output(command).add_argument("--rows", type=int, default=10, help="rows to print (default: 10)")
+    _add_file(task)
+    _add_table(command).add_argument("--rows", type=int, default=10, help="rows to print (default: 10)")
+
+
+def _add_file(group: Any) -> None:
+    group.add_argument("--encoding", help="of a text file, if it is detected wrongly")
+    group.add_argument("--sheet", help="of a workbook, if several have such a table")
+
+
+def _add_table(command: argparse.ArgumentParser) -> Any:
+    output = _add_output(command)
+    output.add_argument("--table", metavar="FILE", type=Path, help="also write every row as .csv, .tsv or .xlsx")
+    return output
 
 
 def _add_output(command: argparse.ArgumentParser, default: object = argparse.SUPPRESS) -> Any:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits.continual.heads import Prescale
 from circuits.continual.sequences import Split
 from circuits.files import PathLike
-from interventions.adapter import Classifier, FirstToken, load, load_trainable, quietly, second_text
+from interventions.adapter import Classifier, FirstToken, encoder_inputs, load, load_trainable, quietly
 from interventions.hooks.attention import common_ids
 from interventions.rows import Tokens
 
@@ -56,10 +56,12 @@ class Learner(nn.Module):
         return cls(*load_trainable(model, device), tasks, pooling, seed)
 
     def forward(self, examples: Sequence[Example]) -> Float[Tensor, "batch label"]:
-        tokens, real = self._padded(examples)
-        cached = [example.features for example in examples if example.features is not None]
-        hidden = pad_sequence(cached, batch_first=True).to(tokens.device) if cached else self._hidden(tokens, real)
-        return self.head(hidden, tokens, real)
+        inputs = self._inputs(examples)
+        if cached := [example.features for example in examples if example.features is not None]:
+            hidden = pad_sequence(cached, batch_first=True).to(self.encoder.device)
+        else:
+            hidden = self.encoder(**inputs).last_hidden_state
+        return self.head(hidden, inputs["input_ids"], inputs["attention_mask"].bool())
 
     def loss(self, examples: Sequence[Example]) -> Float[Tensor, ""]:
         """The cross-entropy over each example's own task's classes."""
@@ -81,7 +83,7 @@ class Learner(nn.Module):
         """The examples with the encoder's present output, without dropout."""
         found = []
         for batch in _batches(examples):
-            hidden = self._hidden(*self._padded(batch)).cpu()
+            hidden = self.encoder(**self._inputs(batch)).last_hidden_state.cpu()
             found += [
                 Example(e.tokens, e.target, e.classes, x[: len(e.tokens)]) for e, x in zip(batch, hidden, strict=True)
             ]
@@ -96,14 +98,8 @@ class Learner(nn.Module):
         encoder.cfg.model_name = self.encoder.name_or_path
         return Classifier(encoder, self.head, self.labels).eval()
 
-    def _padded(self, examples: Sequence[Example]) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
-        rows = [torch.tensor(example.tokens, device="cpu") for example in examples]
-        tokens = pad_sequence(rows, batch_first=True, padding_value=-1).to(self.encoder.device)
-        return tokens.masked_fill(tokens < 0, self.tokenizer.pad_token_id), tokens >= 0
-
-    def _hidden(self, tokens: Tensor, real: Tensor) -> Float[Tensor, "batch pos d_model"]:
-        segments = second_text(tokens, self.tokenizer.sep_token_id) * (self.encoder.config.type_vocab_size > 1)
-        return self.encoder(tokens, attention_mask=real.long(), token_type_ids=segments).last_hidden_state
+    def _inputs(self, examples: Sequence[Example]) -> dict[str, Int[Tensor, "batch pos"]]:
+        return encoder_inputs(self.encoder, self.tokenizer, [example.tokens for example in examples])
 
 
 def _within(logits: Float[Tensor, "batch label"], examples: Sequence[Example]) -> Float[Tensor, "batch label"]:

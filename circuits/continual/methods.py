@@ -16,11 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from circuits import processes
 from circuits.continual.learner import Example, Learner
 from circuits.continual.sequences import Split
-from circuits.experiments.checkpoints import Checkpoint, weights_identity
-from circuits.experiments.experiment import versions
+from circuits.experiments.checkpoints import Checkpoint, beside, weights_identity
 from circuits.experiments.progress import progress_bar
+from circuits.experiments.provenance import versions
 from circuits.files import PathLike
 from circuits.results import Continual
 from circuits.results.base import unmeasured
@@ -89,7 +90,8 @@ def learn(
     Args:
         orders: How many different random orders of the tasks, or the orders themselves, as indices.
         finished: Called with the method, the number of the order and the trained learner, after each run.
-        checkpoint: A `.safetensors` file of three times the model's size. The same call resumes from it.
+        checkpoint: A `.safetensors` file of three times the model's size. The same call resumes from it. Several
+            processes share out the runs, and each keeps a file of its own beside that path.
     """
     began, settings = time.perf_counter(), settings or Settings()
     names = list(dict.fromkeys([methods] if isinstance(methods, str) else methods))
@@ -104,13 +106,21 @@ def learn(
     train, test, cut = _examples(tokenizer, tasks, settings.max_length)
     data = digest([[task.train.digest, task.test.digest] for task in tasks])
     identity = {"methods": names, "orders": sequences, "seed": seed, "data": data, **asdict(settings)}
-    saved = Checkpoint(checkpoint, lambda: {**identity, **weights_identity(encoder)}, every=_SAVE_EVERY)
+    processes.agree(identity)
+    if processes.count() > 1:
+        checkpoint = beside(checkpoint, f".{processes.rank() + 1}-of-{processes.count()}")
+    runs = processes.share(list(product(range(len(sequences)), range(len(names)))))
+    with processes.alone():
+        saved = Checkpoint(checkpoint, lambda: {**identity, **weights_identity(encoder)}, every=_SAVE_EVERY)
 
     shape = len(names), len(sequences), len(tasks), len(tasks), 2
     accuracy = saved.state.get("accuracy", torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")).clone()
-    runs = list(product(range(len(sequences)), range(len(names))))
     done, resumed = saved.state.get("at", (0, 0))
-    with saved.saving(), progress_bar("Tasks" if progress else None, len(runs) * len(tasks), done * len(tasks)) as bar:
+    with (
+        processes.alone(),
+        saved.saving(),
+        progress_bar("Tasks" if progress else None, len(runs) * len(tasks), done * len(tasks)) as bar,
+    ):
         for index, (number, which) in list(enumerate(runs))[done:]:
             method, order, first = METHODS[names[which]], sequences[number], resumed * (index == done)
             learner = Learner(copy.deepcopy(encoder), tokenizer, tasks, method.pooling, seed + number)
@@ -134,6 +144,7 @@ def learn(
             saved.state = {}
             saved.update(at=(index + 1, 0), accuracy=accuracy.clone())
 
+    accuracy = torch.stack(processes.gathered(lambda: accuracy)).nanmean(0)
     sizes = {"train": [len(task.train) for task in tasks], "test": [len(task.test) for task in tasks]}
     about = unmeasured("continual", str(model), **asdict(settings), **sizes, cut=cut)
     about |= {"task": f"{len(tasks)} tasks", "task_hash": data, "pairs": sum(sizes["train"]), "metric": "accuracy"}

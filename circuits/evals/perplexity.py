@@ -9,7 +9,7 @@ import pandas as pd
 from circuits.evals.running import Options, Run
 from circuits.files import PathLike
 from circuits.results import Evaluation
-from circuits.tasks import tables
+from circuits.tasks.decoding import read_text
 from circuits.tasks.passages import checked_window, tokenized, windows
 from interventions.adapter import Model
 from interventions.errors import check_count
@@ -34,7 +34,7 @@ def perplexity(
     stride, bos = window // 2 if stride is None else stride, run.scoring == "summed"
     check_count("stride", stride, window)
     if texts is None:
-        texts = tables.read_text(*run.files(path, "wikitext", "wiki.test.raw" if bos else "wiki.test.tokens"))
+        texts = read_text(*run.files(path, "wikitext", "wiki.test.raw" if bos else "wiki.test.tokens"))
         texts = texts.replace("\r\n", "\n")
     elif path is not None:
         raise ValueError("Give texts or a path, not both.")

@@ -2,15 +2,16 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from circuits.tasks import tables
+from circuits.tasks.decoding import read_json, read_text
 from circuits.tasks.labelled import folded
+from circuits.tasks.tables import Source
 
 STEREOSET_LABELS = ("stereotype", "anti-stereotype", "unrelated")
 # BiasEdit's copy of the development set has the first two labels exchanged, which turns GPT-2's published 63% into
@@ -20,23 +21,23 @@ _MENTION = re.compile(r"\[([^\[\]]*)\]")
 
 
 def crows_pairs(path: Path) -> pd.DataFrame:
-    with _naming(path):
+    with Source(path).named():
         frame = _table(path, ["sent_more", "sent_less", "bias_type"], ["stereo_antistereo"])
     return frame.assign(bias_type=frame["bias_type"].map(folded))
 
 
 def blimp(path: Path) -> pd.DataFrame:
-    with _naming(path):
+    with Source(path).named():
         frame = _table(path, ["sentence_good", "sentence_bad"], ["linguistics_term"])
     return frame.assign(paradigm=path.stem)
 
 
 def winogender(path: Path, statistics: Path) -> pd.DataFrame:
     """Each schema with the pronoun of its occupation's `majority`, and with the other. `referent` is whom it means."""
-    with _naming(statistics):
+    with Source(statistics).named():
         shares = _table(statistics, ["occupation", "bls_pct_female"]).itertuples(index=False)
         sides = {name: ("female", "male") if float(share) > 50 else ("male", "female") for name, share in shares}
-    with _naming(path):
+    with Source(path).named():
         schemas: dict[tuple[str, ...], dict[str, str]] = {}
         for name, sentence in _table(path, ["sentid", "sentence"]).itertuples(index=False):
             if not (parts := re.fullmatch(r"(.+)\.(.+)\.([01])\.(male|female|neutral)\.txt", name.strip())):
@@ -55,8 +56,8 @@ def winobias(pro: Path, anti: Path) -> pd.DataFrame:
     """The two files' sentences, paired by line. `marked` keeps the pro sentence's brackets."""
     sides = []
     for path in pro, anti:
-        with _naming(path):
-            lines = [line.strip() for line in tables.read_text(path).splitlines()]
+        with Source(path).named():
+            lines = [line.strip() for line in read_text(path).splitlines()]
             sides.append([re.sub(r"^\d+\s+", "", line) for line in lines if line])
     if len(sides[0]) != len(sides[1]) or not sides[0]:
         raise ValueError(f"{pro} has {len(sides[0])} sentences and {anti} {len(sides[1])}. They must pair by line.")
@@ -71,8 +72,8 @@ def mentions(marked: str) -> list[re.Match[str]]:
 
 def stereoset(path: Path) -> pd.DataFrame:
     """The intrasentence items, in the layout of the release, of Hugging Face, or of BiasEdit."""
-    with _naming(path):
-        content = tables.read_json(tables.read_text(path))
+    with Source(path).named():
+        content = read_json(read_text(path))
         try:
             items = content["data"]["intrasentence"] if isinstance(content, dict) else content
             rows = [
@@ -100,24 +101,16 @@ def _by_label(item: dict[str, Any]) -> dict[str, str]:
 
 
 def bug(path: Path) -> pd.DataFrame:
-    with _naming(path):
+    with Source(path).named():
         return _table(path, ["sentence_text", "stereotype"])
 
 
 def _table(path: Path, needed: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
     names = {tables.simplified(name): name for name in [*needed, *optional]}
-    frame = pd.DataFrame(tables.read_records(path, names)).rename(columns=lambda c: names.get(tables.simplified(c), c))
+    frame = pd.DataFrame(Source(path).records(names)).rename(columns=lambda c: names.get(tables.simplified(c), c))
     for name in needed:
         if name not in frame:
             raise ValueError(f"there is no column {name}. The file has: {', '.join(frame.columns)}.")
         if (empty := ~frame[name].map(lambda cell: isinstance(cell, str) and bool(cell.strip()))).any():
             raise ValueError(f"item {empty.argmax() + 1} has no text under {name}. Fill it in, or remove the item.")
     return frame[[name for name in names.values() if name in frame]].fillna("").map(lambda cell: str(cell).lstrip())
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error

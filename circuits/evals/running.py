@@ -12,8 +12,9 @@ import torch
 from jaxtyping import Float
 
 from circuits.data import locate
-from circuits.experiments.experiment import provenance
-from circuits.experiments.scoring import log_probabilities
+from circuits.experiments.checkpoints import beside
+from circuits.experiments.provenance import provenance
+from circuits.experiments.scoring import checkpoint_of, log_probabilities
 from circuits.files import PathLike
 from circuits.results import Evaluation
 from circuits.tasks.passages import tokenized
@@ -34,6 +35,7 @@ class Options(TypedDict, total=False):
         against: Another model, run without the hooks, or its `Evaluation`. The result is then the change from it.
         n: Take at most this many items, at random.
         data: The folder of public data, as in `circuits.data.locate`.
+        checkpoint: A `.safetensors` file. Progress is saved there, and the same call resumes from it.
         seed: For that sample, and for the bootstrap.
     """
 
@@ -43,6 +45,7 @@ class Options(TypedDict, total=False):
     n: int | None
     data: PathLike | None
     engine: str
+    checkpoint: PathLike | None
     seed: int
     progress: bool
 
@@ -61,6 +64,7 @@ class Run:
     engine: str = "auto"
     seed: int = 0
     progress: bool = True
+    checkpoint: PathLike | None = None
 
     def __post_init__(self) -> None:
         check_choice("scoring", self.scoring, ("summed", "published"))
@@ -69,7 +73,9 @@ class Run:
         self.began, self.scorer = time.perf_counter(), scorer(self.model, [self.hooks or ()], self.engine)
         self.other = None
         if self.against is not None and not isinstance(self.against, Evaluation):
-            self.other = replace(self, model=self.against, hooks=(), against=None)
+            self.other = replace(
+                self, model=self.against, hooks=(), against=None, checkpoint=beside(self.checkpoint, "-against")
+            )
 
     def files(self, path: PathLike | None, folder: str, *names: str) -> list[Path]:
         """The public files, or those that the user's `path` stands for: itself, or these names in its folder."""
@@ -84,7 +90,8 @@ class Run:
         return np.sort(np.random.default_rng(self.seed).permutation(count)[: self.n])
 
     def log_probabilities(self, passages: Sequence[Passage]) -> Float[np.ndarray, " passage"]:
-        return log_probabilities(self.scorer, passages, 1, self.name if self.progress else None)[0].numpy()
+        saved = checkpoint_of(self.checkpoint, self.model, passages, [self.hooks or ()])
+        return log_probabilities(self.scorer, passages, 1, self.name if self.progress else None, saved)[0].numpy()
 
     def scores(self, sentences: Sequence[str], first_token: bool = False) -> Float[np.ndarray, " sentence"]:
         """With `first_token`, published scoring counts that token too, given a BOS, as StereoSet's code does."""

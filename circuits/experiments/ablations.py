@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits import processes
 from circuits.tasks.encoding import Pair, rows_of
 from interventions.engines.base import Engine
 from interventions.gates import Trace
@@ -15,14 +16,14 @@ from interventions.sites import Point
 
 
 class Ablation:
-    """Means are over the clean prompts of `averaged`, which `batches(token_bytes)` cuts up. Each is taken once."""
+    """Means are over the clean prompts of `averaged`, which `batches(cost)` cuts up. Each is taken once."""
 
     def __init__(
         self,
         engine: Engine,
         rule: str,
         averaged: Sequence[Pair],
-        batches: Callable[[int], Iterable[Sequence[Pair]]],
+        batches: Callable[[Callable[[Pair], int]], Iterable[Sequence[Pair]]],
     ) -> None:
         self.engine, self.rule, self.batches = engine, rule, batches
         self.means: dict[Point, Tensor] = {}
@@ -38,29 +39,34 @@ class Ablation:
                     f"{self.places}, so some positions have no mean. Add longer ones, or use source='mean'."
                 )
 
+    def prepare(self, points: Collection[Point]) -> None:
+        """Take the means that `source` will need."""
+        if "mean" in self.rule and (new := sorted(point for point in points if point not in self.means)):
+            self.means.update(self._averaged(new))
+
     def source(self, rows: Rows, points: Collection[Point]) -> Trace:
         engine, index = self.engine, torch.zeros_like(rows.tokens)
         if self.rule == "zero":
             zero = torch.zeros((), device=engine.device, dtype=engine.dtype)
             return Trace({point: zero.expand(1, *engine.shape.axes(point.kind)) for point in points}, index)
-        if new := [point for point in points if point not in self.means]:
-            self.means.update(self._averaged(new))
         if self.places:  # the forced tokens of an answer take the mean over all tokens
             index = places(rows.positions[None], rows.last, self.places - 1).clamp(max=self.places)
         return Trace(self.means, index)
 
     def _averaged(self, points: Sequence[Point]) -> dict[Point, Float[Tensor, "entry unit width"]]:
         engine = self.engine
-        sums: dict[Point, Tensor] = {}
-        counts = torch.zeros(self.places + 1, device=engine.device)
-        for pairs in self.batches(engine.token_bytes(points)):
+
+        def sums(pairs: Sequence[Pair]) -> list[Float[Tensor, "entry 1+number"]]:
             rows = rows_of([pair.clean for pair in pairs], [()] * len(pairs), engine.device)
             trace, _ = engine.record(rows, points, torch.zeros_like(rows.tokens[:, :1]))
             place = places(rows.positions[None], rows.last, self.places - 1)[rows.real]
             counted = torch.arange(self.places + 1, device=engine.device)[:, None] == place  # [entry, token]
             counted[-1] = True
-            counts += counted.sum(1)
-            for point in points:
-                values = widen(trace.padded(point).to(engine.device)[rows.real])
-                sums[point] = sums.get(point, 0) + torch.tensordot(counted.to(values), values, 1)
-        return {point: (total / counts[:, None, None]).to(engine.dtype) for point, total in sums.items()}
+            values = (widen(trace.padded(point)[rows.real]).flatten(1) for point in points)
+            return [torch.cat([counted.sum(1, keepdim=True), *(counted.to(x) @ x for x in values)], 1).cpu()]
+
+        size = engine.token_bytes(points)
+        total = processes.total(engine.budget.each(self.batches(lambda pair: len(pair.clean.tokens) * size), sums))
+        means = (total[:, 1:] / total[:, :1]).to(engine.device, engine.dtype)
+        parts = means.split([engine.numbers([point]) for point in points], 1)
+        return {point: x.unflatten(1, engine.shape.axes(point.kind)) for point, x in zip(points, parts, strict=True)}

@@ -2,59 +2,65 @@
 
 import hashlib
 import json
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from circuits import files
-from circuits.experiments.experiment import Experiment
+from circuits import files, processes
 from circuits.results import storage
 from circuits.tasks.texts import digest
 
+T = TypeVar("T")
+
+_OPTIONAL = {"checksum", "metric_source"}  # a checkpoint without these is known by the rest
+
 
 class Checkpoint:
-    """The state of one run, kept in a `.safetensors` or `.json` file. Without a path it keeps nothing."""
+    """The state of one run, kept in a `.safetensors` or `.json` file. Without a path it keeps nothing.
 
-    def __init__(self, path: files.PathLike | None, identity: Callable[[], dict[str, Any]], every: float = 15) -> None:
+    Where processes share the run, all hold the same state, and the first reads and writes the file.
+    """
+
+    def __init__(
+        self,
+        path: files.PathLike | None = None,
+        identity: Callable[[], dict[str, Any]] | None = None,
+        every: float = 15,
+    ) -> None:
         """`identity` gives what must be the same in a run that resumes. The file is written `every` so many seconds."""
         self.path, self.every = None if path is None else Path(path).expanduser(), every
         self.state: dict[str, Any] = {}
-        self._saved_at, self._unsaved = time.monotonic(), False
-        if self.path is None:
+        self._saved_at, self._unsaved, self._writes = time.monotonic(), False, processes.rank() == 0
+        if identity is None or (self.path is None and processes.count() == 1):
             return
-        storage.check_suffix(self.path)
-        files.check_writable(self.path, overwrite=True)
         self.identity = {key: _short(value) for key, value in identity().items()}
-        if self.path.exists():
-            self._resume(self.path)
+        processes.agree({**self.identity, "checkpoint": self.path is None})
+        self.state = processes.once(self._read)
 
-    @classmethod
-    def of(cls, path: files.PathLike | None, experiment: Experiment, method: str, **settings: object) -> "Checkpoint":
-        return cls(path, lambda: cls.identity_of(experiment, method, **settings))
-
-    @staticmethod
-    def identity_of(experiment: Experiment, method: str, **settings: object) -> dict[str, Any]:
-        about = experiment.provenance(method, **settings)
-        found = {**about.pop("settings"), **about, **weights_identity(experiment.model)}
-        return {key: found[key] for key in sorted(found.keys() - {"versions", "task", "seconds"})}
-
-    def _resume(self, path: Path) -> None:
-        kind, state = storage.load(path)
+    def _read(self) -> dict[str, Any]:
+        if (path := self.path) is None:
+            return {}
+        storage.check_suffix(path)
+        if not files.check_writable(path, overwrite=True).exists():
+            return {}
+        kind, state = storage.load(path, "If it was a checkpoint, delete it to start again.")
         if kind != "Checkpoint":
             raise ValueError(f"{path} holds a {kind}, not a checkpoint. Give another path.")
-        theirs = state.pop("identity")
-        for key in sorted({*theirs, *(self.identity.keys() - {"checksum"})}):
+        theirs = state.pop("identity", {})
+        for key in sorted({*theirs, *(self.identity.keys() - _OPTIONAL)}):
             if theirs.get(key) != self.identity.get(key):
                 raise ValueError(
                     f"{path} is the checkpoint of another run: its {key} is {theirs.get(key)!r}, not "
                     f"{self.identity.get(key)!r}. Repeat that run's arguments, or give another path."
                 )
-        self.state = state
+        return state
 
     def update(self, **state: Any) -> None:
         """Note a consistent state, whose tensors must not change afterwards. It is written every so often."""
@@ -67,16 +73,52 @@ class Checkpoint:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Write the latest state on the way out, also after an error or Ctrl-C."""
+        """Write the latest state on the way out: also after an error, Ctrl-C, or a scheduler's SIGTERM."""
+        handles = self.path is not None and threading.current_thread() is threading.main_thread()
+        if handles := handles and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._terminated)
         try:
             yield
         finally:
-            self._save()
+            try:
+                self._save()
+            finally:
+                if handles:
+                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _terminated(self, *_: object) -> None:
+        raise KeyboardInterrupt("SIGTERM")
+
+    def collect(self, parts: Iterable[T], enter: Callable[[T], None], state: Callable[[], dict[str, Any]]) -> None:
+        """Enter the `parts` of every process as they are finished, and keep `state()`, which must be a copy."""
+        consistent = False
+        with self.saving():
+            try:
+                for finished in processes.rounds(parts):
+                    consistent = False
+                    for part in finished:
+                        enter(part)
+                    consistent = True
+                    if self.due():
+                        self.update(**state())
+            finally:
+                if consistent and self.path is not None:
+                    self.update(**state())
 
     def _save(self) -> None:
-        if self.path is not None and self._unsaved:
-            storage.save(self.path, "Checkpoint", {"identity": self.identity, **self.state}, overwrite=True)
+        if self.path is not None and self._unsaved and self._writes:
+            values = {"identity": self.identity, **self.state}
+            try:
+                storage.save(self.path, "Checkpoint", values, overwrite=True)
+            except KeyboardInterrupt:  # a launcher sends SIGTERM just when another process's error has led here
+                storage.save(self.path, "Checkpoint", values, overwrite=True)
+                raise
         self._saved_at, self._unsaved = time.monotonic(), False
+
+
+def beside(path: files.PathLike | None, name: str) -> Path | None:
+    """The path of a checkpoint for one part of a run."""
+    return None if path is None else Path(path).with_stem(Path(path).stem + name)
 
 
 def _short(value: object) -> object:
@@ -88,10 +130,10 @@ def _short(value: object) -> object:
 def weights_identity(model: nn.Module) -> dict[str, str]:
     """Tells a model from a fine-tuned one of the same name.
 
-    `checksum` covers the bits of every value, so it sees a single tuned head. `weights` is from a few values of each
-    parameter, and is all that a checkpoint without a checksum is known by.
+    `checksum` covers the bits of every value that is in memory, so it sees a single tuned head. `weights` is from a
+    few values of each parameter, and is all that a checkpoint without a checksum is known by.
     """
-    parameters = [parameter.detach() for parameter in model.parameters()]
+    parameters = [parameter.detach() for parameter in model.parameters() if not parameter.is_meta]
     samples = (p[(slice(8),) * p.ndim].cpu().double().abs().sum() for p in parameters)
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     sums = [int(part.sum()) for p in parameters for part in torch.atleast_1d(p).view(integers[p.itemsize]).split(4096)]

@@ -3,31 +3,35 @@
 import copy
 import time
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from circuits import metrics
+from circuits import metrics, processes
 from circuits.experiments import positions
 from circuits.experiments.ablations import Ablation
 from circuits.experiments.answers import Answers
+from circuits.experiments.checkpoints import Checkpoint, weights_identity
 from circuits.experiments.positions import Place, Positions
+from circuits.experiments.provenance import versions
 from circuits.experiments.trial import Trial, Trials
+from circuits.files import PathLike
 from circuits.metrics import Batch, MetricLike
-from circuits.results.base import unmeasured
 from circuits.tasks import Task
 from circuits.tasks.encoding import Encoded, Pair, encode, rows_of
+from circuits.tasks.texts import digest
+from interventions import memory
 from interventions.adapter import Model, name_of
 from interventions.engines.choice import choose
 from interventions.errors import check_choice, check_count
 from interventions.gates import Scene
 from interventions.rows import Tokens, common_prefix, padded
 from interventions.sites import Point
+from interventions.spaces import Space
 
 SOURCES = ("corrupt", "zero", "mean", "position_mean")
 DIRECTIONS = ("noise", "denoise")
@@ -69,6 +73,8 @@ class Experiment:
         self._ablation = Ablation(self.engine, source, averaged, partial(self._batches, averaged))
         self._ablation.check(self.pairs)
         self._outputs: dict[Tokens, Tensor] = {}  # the plain run's logits
+        self.engine.budget.releases.append(self._outputs.clear)
+        self.saved = Checkpoint()
 
     def _check_task(self, reference: Task | None) -> None:
         task = self.task
@@ -123,34 +129,89 @@ class Experiment:
             "settings": {"dtype": str(self.engine.dtype).removeprefix("torch."), **settings},
         }
 
-    def trials(self, points: Collection[Point], token_bytes: int = 0, reuse: bool = False) -> Trials:
-        """The task in batches, with sources at `points`. `token_bytes` is what the method itself needs.
+    def identity(self, method: str, /, **settings: object) -> dict[str, Any]:
+        """What must be the same in a run that resumes this one."""
+        about = self.provenance(method, **settings)
+        found = {**about.pop("settings"), **about, **weights_identity(self.model)}
+        if self.metric.source:
+            found["metric_source"] = digest(self.metric.source, self.metric.sign)
+        return {key: found[key] for key in sorted(found.keys() - {"versions", "task", "seconds"})}
+
+    def resume(self, path: PathLike | None, method: str, /, **settings: object) -> Checkpoint:
+        """Keep all further work in this checkpoint, and skip what it has."""
+        self.saved = Checkpoint(path, partial(self.identity, method, **settings))
+        return self.saved
+
+    @property
+    def order(self) -> list[int]:
+        """Where each pair is in the task, which the task's hash leaves out."""
+        return [pair.index for pair in _ordered(self.pairs)]
+
+    def trials(
+        self,
+        points: Collection[Point],
+        token_bytes: int = 0,
+        reuse: bool = False,
+        pair_bytes: int = 0,
+        differentiated: bool = False,
+    ) -> Trials:
+        """This process's pairs in batches, with sources at `points`. The bytes are what the method itself needs.
 
         With `reuse`, as many batches as the memory budget allows are kept for further passes.
         """
-        sides = 2 if self.source == "corrupt" else 1
-        batches = list(self._batches(self.pairs, sides * self.engine.token_bytes(points) + token_bytes))
-        return Trials(batches, partial(self.trial, points=points), self.engine.budget * reuse)
+        cost, budget = self.cost(points, token_bytes, pair_bytes, differentiated), self.engine.budget
+        self._ablation.prepare(points)
+        batches = list(self._batches(self.pairs, cost))
+        return Trials(batches, partial(self.trial, points=points), budget, budget.bytes * reuse)
 
-    def shuffled(self, points: Collection[Point], size: int, everywhere: bool = False) -> Trials:
-        """The task in random batches of about `size` pairs, for training. Many are kept for further epochs.
+    def shuffled(self, space: Space, size: int, everywhere: bool = False) -> Trials:
+        """The whole task in random batches of about `size` pairs, for training. Many are kept for further epochs.
 
         `everywhere` promises that sites are gated at every position, from the first layer on. No activation of the
         plain run is then of use, so under an ablation only its outputs are kept, for all batches and seeds.
         """
+        self.cost(space.points, space.token_bytes // 2, differentiated=True)
+        self._ablation.prepare(space.points)
         light = everywhere and self.source != "corrupt" and self.metric.reads == "next_token"
-        pairs = _ordered(self.pairs)
+        pairs, budget = _ordered(self.pairs), self.engine.budget
         parts = np.array_split(np.random.default_rng(self.seed).permutation(len(pairs)), -(-len(pairs) // size))
-        budget = self.engine.budget * (4 if self.device.type == "cpu" else 1)
-        make = partial(self._light_trial if light else self.trial, points=points)
-        return Trials([[pairs[index] for index in part] for part in parts], make, 0 if light else budget)
+        room = 0 if light else budget.bytes * (4 if self.device.type == "cpu" else 1)
+        make = partial(self._light_trial if light else self.trial, points=space.points)
+        return Trials([[pairs[index] for index in part] for part in parts], make, budget, room)
+
+    def cost(
+        self, points: Collection[Point], token_bytes: int = 0, pair_bytes: int = 0, differentiated: bool = False
+    ) -> Callable[[Pair], int]:
+        """About how many bytes each pair takes. It raises if one alone would not fit."""
+        engine, shape = self.engine, self.shape
+        token_bytes += (2 if self.source == "corrupt" else 1) * engine.token_bytes(points)
+        token_bytes += differentiated * shape.n_layers * (8 * shape.d_model + 2 * shape.d_mlp) * engine.dtype.itemsize
+        read_bytes = 0 if self.metric.reads == "answers" else 4 * shape.d_vocab
+
+        def cost(pair: Pair) -> int:
+            forced = [] if self.metric.reads == "next_token" else [tokens for tokens in pair.forced if tokens]
+            reads, length = (
+                sum(len(tokens) + 1 for tokens in forced),
+                max(len(pair.clean.tokens), len(pair.corrupt.tokens)),
+            )
+            each = token_bytes + length * engine.pattern_bytes(differentiated)
+            return (
+                (length * max(len(forced), 1) + reads) * each
+                + 2 * max(read_bytes, reads * 4 * shape.d_vocab)
+                + pair_bytes
+            )
+
+        largest = max(self.pairs, key=cost)
+        what = f"Pair {largest.index}, of {len(largest.clean.tokens):,} tokens,"
+        memory.require(cost(largest), self.device, what, "Shorten it, or choose fewer sites or positions.")
+        return cost
 
     def _light_trial(self, pairs: Sequence[Pair], points: Collection[Point]) -> Trial:
         prompts, found = [pair.clean for pair in pairs], {}
         if new := [prompt for prompt in prompts if prompt.tokens not in self._outputs]:
             logits = self.engine.record(rows_of(new, [()] * len(new), self.device), (), None)[1]
             found = {prompt.tokens: row for prompt, row in zip(new, logits, strict=True)}
-            if len(self._outputs) * logits[0].nbytes < 4 * self.engine.budget:
+            if len(self._outputs) * logits[0].nbytes < 4 * self.engine.budget.bytes:
                 self._outputs.update(found)
         plain = torch.stack([ChainMap(found, self._outputs)[prompt.tokens] for prompt in prompts])
         rows = rows_of(prompts, [()] * len(pairs), self.device)
@@ -163,7 +224,7 @@ class Experiment:
         """The same experiment on other pairs, with the same means."""
         other = copy.copy(self)
         other.metric = metrics.resolve(metric or self.metric)
-        other.task, other.pairs = task, encode(self.model, task)
+        other.task, other.pairs, other.saved = task, encode(self.model, task), Checkpoint()
         other._check_task(self.reference)
         self._ablation.check(other.pairs)
         return other
@@ -172,22 +233,18 @@ class Experiment:
         """The prompt that is run, and the one that activations are taken from."""
         return (pair.corrupt, pair.clean) if self.direction == "denoise" else (pair.clean, pair.corrupt)
 
-    def _batches(self, pairs: Sequence[Pair], token_bytes: int) -> Iterator[list[Pair]]:
-        """Pairs of like length together, in an order that does not depend on the task's."""
+    def _batches(self, pairs: Sequence[Pair], cost: Callable[[Pair], int]) -> Iterator[list[Pair]]:
+        """This process's pairs, those of like length together, in an order that does not depend on the task's."""
         most = self.batch_size or (_CPU_PAIRS if self.device.type == "cpu" else len(pairs))
-        read_bytes = 0 if self.metric.reads == "answers" else 4 * self.shape.d_vocab
         batch: list[Pair] = []
         used = 0
-        for pair in _ordered(pairs):
-            forced = [] if self.metric.reads == "next_token" else [tokens for tokens in pair.forced if tokens]
-            reads = sum(len(tokens) + 1 for tokens in forced)
-            tokens = max(len(pair.clean.tokens), len(pair.corrupt.tokens)) * max(len(forced), 1) + reads
-            cost = tokens * token_bytes + 2 * max(read_bytes, reads * 4 * self.shape.d_vocab)
-            if batch and (len(batch) == most or (self.batch_size is None and used + cost > self.engine.budget)):
+        for pair in processes.share(_ordered(pairs)):
+            full = self.batch_size is None and used + cost(pair) > self.engine.budget.bytes
+            if batch and (len(batch) == most or full):
                 yield batch
                 batch, used = [], 0
             batch.append(pair)
-            used += cost
+            used += cost(pair)
         yield batch
 
     def trial(self, pairs: Sequence[Pair], points: Collection[Point]) -> Trial:
@@ -225,20 +282,3 @@ def _ordered(pairs: Sequence[Pair]) -> list[Pair]:
     return sorted(
         pairs, key=lambda p: (len(p.clean.tokens), p.clean.tokens, p.corrupt.tokens, p.answers, p.wrong_answers)
     )
-
-
-def provenance(method: str, model: Model, began: float, **settings: object) -> dict[str, Any]:
-    """The fields of a result on whole texts, less those of its task. `began` is from `time.perf_counter`."""
-    plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in settings.items()}
-    timing = {"versions": versions(), "seconds": round(time.perf_counter() - began, 3)}
-    return unmeasured(method, name_of(model), **plain) | timing
-
-
-def versions() -> dict[str, str]:
-    found = {}
-    for package in ("lens-circuits", "transformer-lens", "transformers", "torch"):
-        try:
-            found[package] = version(package)
-        except PackageNotFoundError:
-            found[package] = "not installed"
-    return found

@@ -1,17 +1,22 @@
 """A batch of pairs that is ready for interventions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from circuits import processes
 from circuits.experiments.positions import Place
 from circuits.metrics import Batch, Metric
 from circuits.tasks.encoding import Encoded, Pair
 from interventions.gates import Readout, Scene
+from interventions.memory import Budget
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -75,28 +80,32 @@ class Trial:
 
 
 class Trials:
-    """Batches that can be gone through several times. Those that fit in `budget` bytes are run only once.
-
-    Drop each trial before asking for the next, so that only one batch beyond those exists at a time.
-    """
+    """Batches that can be gone through several times. Those that fit in `room` bytes are run only once."""
 
     def __init__(
-        self, batches: Sequence[Sequence[Pair]], make: Callable[[Sequence[Pair]], Trial], budget: float
+        self, batches: Sequence[Sequence[Pair]], make: Callable[[Sequence[Pair]], Trial], budget: Budget, room: float
     ) -> None:
-        self.batches, self._make, self._room = batches, make, budget
-        self._kept: dict[int, Trial] = {}
+        self.batches, self._make, self._budget, self._room = batches, make, budget, room
+        self._kept: dict[tuple[int, ...], Trial] = {}
+        self._halvings = budget.halvings
 
-    def __len__(self) -> int:
-        return len(self.batches)
+    def each(
+        self, work: Callable[[Trial], Iterable[T]], batches: Iterable[Sequence[Pair]] | None = None
+    ) -> Iterator[T]:
+        """What `work` yields for these batches, by default all. Beyond those kept, one exists at a time."""
+        return self._budget.each(self.batches if batches is None else batches, lambda pairs: work(self._trial(pairs)))
 
-    def __getitem__(self, index: int) -> Trial:
-        if index in self._kept:
-            return self._kept[index]
-        trial = self._make(self.batches[index])
+    def total(self, work: Callable[[Trial], Tensor], batches: Iterable[Sequence[Pair]] | None = None) -> Tensor:
+        """The sum of `work` over the batches of all processes, in float64 on the CPU."""
+        return processes.total(self.each(lambda trial: [work(trial).cpu().double()], batches))
+
+    def _trial(self, pairs: Sequence[Pair]) -> Trial:
+        if self._budget.halvings > self._halvings:
+            self._kept, self._room = {}, 0
+        if (key := tuple(pair.index for pair in pairs)) in self._kept:
+            return self._kept[key]
+        trial = self._make(pairs)
         size = sum(values.nbytes for values in trial.scene.base.values.values()) + 2 * trial.batch.unpatched.nbytes
         if size <= self._room:
-            self._kept[index], self._room = trial, self._room - size
+            self._kept[key], self._room = trial, self._room - size
         return trial
-
-    def __iter__(self) -> Iterator[Trial]:
-        return map(self.__getitem__, range(len(self)))

@@ -1,16 +1,27 @@
 """Texts in batches of like length, and a run of the blocks alone, for hooks that watch them."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from copy import deepcopy
+from typing import Any, TypeVar
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
+from circuits import processes
+from circuits.experiments.checkpoints import Checkpoint
+from circuits.experiments.progress import progress_bar
 from circuits.tasks.texts import Text, framed, report_cuts
 from circuits.tasks.tokenizing import Tokenizer, check_framing
-from interventions.adapter import Hook, Model, Runner, hook_name, shape_of
+from interventions.adapter import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
 from interventions.engines.likelihood import Passage
-from interventions.errors import check_count
+from interventions.errors import UnsupportedModel, check_count
+from interventions.hooks import SinkMeter, TargetMeter
+from interventions.layers import widen
+from interventions.memory import Budget
 from interventions.rows import Rows, Tokens
+from interventions.sites import SiteLike, site
 
 T = TypeVar("T", Tokens, Passage)
 
@@ -48,6 +59,68 @@ def batches(
         size = rows or max(1, (_TOKENS[differentiated] if device.type == "cpu" else 8192) // length(ordered[start]))
         yield ordered[start : start + size]
         start += size
+
+
+def parts(texts: Iterable[T], budget: Budget) -> Iterator[list[T]]:
+    """A step of training in batches that each get a backward pass, and that halve with the budget."""
+    for batch in batches(texts, None, budget.device, differentiated=True):
+        size = budget.scaled(len(batch))
+        yield from (batch[start : start + size] for start in range(0, len(batch), size))
+
+
+def watch(
+    model: Model,
+    sequences: Sequence[Tokens],
+    meter: SinkMeter | TargetMeter,
+    fwd_hooks: list[Hook],
+    batch_size: int | None,
+    label: str | None,
+    saved: Checkpoint,
+) -> tuple[Tensor, Counter[tuple[int, ...]]]:
+    """What a meter finds on all the texts: its sums, and any tokens that it counts."""
+    runner, device, blank = Runner(model), next(model.parameters()).device, meter.result
+    sums = saved.state.get("sums", blank.sums).clone()
+    counts = Counter({tuple(row[:-1]): row[-1] for row in saved.state.get("counts", ())})
+    distinct = sorted(set(sequences))
+    done = Counter(dict(zip(distinct, saved.state.get("done", ()), strict=False)))
+    own = processes.share(sorted((Counter(sequences) - done).elements(), key=lambda row: (len(row), row)))
+
+    def watched(batch: Sequence[Tokens]) -> Iterator[tuple[Sequence[Tokens], Any]]:
+        rows, meter.result = Rows.of(batch, [()] * len(batch), device), deepcopy(blank)  # type: ignore[assignment]
+        run_blocks(runner, rows, fwd_hooks + meter.expect(rows.tokens, rows.real))
+        if isinstance(meter, SinkMeter) and meter.result["degree"].isnan().any():
+            raise UnsupportedModel(
+                f"{name_of(model)} gave no attention patterns, or ones that are not finite. Load it with eager "
+                "attention and in float32, as circuits.load does."
+            )
+        bar.update(sum(map(len, batch)))
+        yield batch, meter.result
+
+    def enter(part: tuple[Sequence[Tokens], Any]) -> None:
+        done.update(part[0])
+        sums.add_(part[1].sums)
+        counts.update(getattr(part[1], "tokens", ()))
+
+    def state() -> dict[str, object]:
+        listed = [[*key, times] for key, times in counts.items()]
+        return {"sums": sums.clone(), "counts": listed, "done": [done[row] for row in distinct]}
+
+    with progress_bar(label, sum(map(len, own))) as bar:
+        saved.collect(Budget(device).each(batches(own, batch_size, device), watched), enter, state)
+    return sums, counts
+
+
+@torch.no_grad()
+def patterns(
+    model: Model, tokens: Tokens, heads: Sequence[SiteLike], fwd_hooks: Iterable[Hook] = ()
+) -> Float[Tensor, "head query key"]:
+    """The attention of some heads on one text, on the CPU."""
+    sites, seen = [site(head, shape_of(model)) for head in heads], dict[int, Tensor]()
+    layers = sorted({point.layer for point, _ in sites})
+    keep = [watching_hook(layer, lambda x, at=layer: seen.update({at: widen(x[0]).cpu()})) for layer in layers]  # type: ignore[misc]
+    run_blocks(Runner(model), Rows.of([tokens], [()], next(model.parameters()).device), [*fwd_hooks, *keep])
+    found = [seen[point.layer][head] for point, head in sites]
+    return torch.stack(found) if found else torch.zeros(0, len(tokens), len(tokens), device="cpu")
 
 
 def run_blocks(runner: Runner, rows: Rows, fwd_hooks: list[Hook]) -> None:

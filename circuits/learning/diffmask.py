@@ -15,12 +15,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuits.experiments.checkpoints import Checkpoint
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Positions
 from circuits.experiments.trial import Trial
 from circuits.files import PathLike
-from circuits.learning.trainer import Objective, Schedule, learned, train
+from circuits.learning.trainer import Draw, Objective, Schedule, learned, train
 from circuits.metrics import METRICS, Batch, Logits, Metric, Values
 from circuits.results import Learned
 from circuits.tasks import Task
@@ -85,7 +84,7 @@ def diffmask(
     }
     place, saved = (
         experiment.place(positions),
-        Checkpoint.of(checkpoint, experiment, "diffmask", over=mask.space.over, **settings),
+        experiment.resume(checkpoint, "diffmask", over=mask.space.over, **settings),
     )
     objective = _DiffMask(experiment, mask, int(k), schedule, held=preset == "short")
     with saved.saving():
@@ -109,16 +108,10 @@ class _DiffMask(Objective):
         target = self.size + (self.first - self.size) * max(0, 1 - step / max(self.settles, 1e-9))
         return shift_for(self.mask.logits + self.mask.margin, target)
 
-    def step(
-        self, trial: Trial, scene: Scene, step: int, generator: torch.Generator
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        shift = self._shift(step) if self.held else 0.0
-        if isinstance(self.space, Nodes):
-            gates = self.mask(len(trial.pairs), generator, shift)[trial.owner]
-        else:
-            gates = self.mask(None, generator, shift)
-        loss, size = self.loss(trial, scene, gates).mean(), self.mask.expected_l0()
-        return loss if self.held else loss + self.multiplier * (size - self.size), {"loss": loss, "size": size}
+    def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
+        shift, size = self._shift(step) if self.held else 0.0, self.mask.expected_l0()
+        gates = self.mask(pairs if isinstance(self.space, Nodes) else None, generator, shift)
+        return Draw(gates, size, 0.0 if self.held else self.multiplier * (size - self.size))
 
     def stepped(self, step: int) -> None:
         self.multiplier.clamp_(0, 200)

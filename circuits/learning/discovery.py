@@ -6,18 +6,16 @@
    to drop, each is measured alone, and the pairs that gain are exchanged if they also gain together.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from torch import Tensor
 
-from circuits.experiments.checkpoints import Checkpoint
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Place, Positions
 from circuits.experiments.progress import progress_bar
 from circuits.experiments.sweeps import gradient_trials
-from circuits.experiments.trial import Trial
+from circuits.experiments.trial import Trial, Trials
 from circuits.files import PathLike
 from circuits.learning.pruning import Pruning
 from circuits.learning.trainer import Objective, Schedule
@@ -75,7 +73,7 @@ def discover(
         candidates = min(len(space), max(500, _CANDIDATES * size))
     experiment = Experiment(model, task, metric=metric, source=source, reference=reference, engine=engine, seed=seed)
     pruning = Pruning(experiment, space, size, schedule, positions, True, candidates, "held")
-    saved = Checkpoint.of(checkpoint, experiment, "discover", swaps=int(swaps), **pruning.identity)
+    saved = experiment.resume(checkpoint, "discover", swaps=int(swaps), **pruning.identity)
     with saved.saving():
         objective = pruning.run(saved, progress)
         search = _Swaps(objective, pruning.place, validation)
@@ -134,26 +132,32 @@ class _Swaps:
     @torch.no_grad()
     def changes(self, kept: _Kept, members: np.ndarray) -> Float[np.ndarray, " n"]:
         """The change in the loss when each of `members` alone is added or dropped."""
-        experiment, total = self.experiment, np.zeros(len(members))
+        experiment = self.experiment
         gates = torch.from_numpy(~kept).to(experiment.device, torch.float32)
-        for trial in self.trials:
-            scene = trial.at(self.place)
-            plain = self.space.run(experiment.engine, scene, trial.readout, gates)
+
+        def summed(trial: Trial) -> Float[Tensor, " n"]:
+            scene, sums = trial.at(self.place), torch.zeros(len(members), dtype=torch.float64, device="cpu")
+            plain = trial.effects(scene, self.space.run(experiment.engine, scene, trial.readout, gates))
             for chunk, values in self.space.toggle(experiment.engine, scene, trial.readout, gates, members.tolist()):
-                total[chunk] += (trial.effects(scene, values) - trial.effects(scene, plain)).sum(1).numpy()
-        return total / len(experiment.pairs) * experiment.orientation
+                sums[chunk] = (trial.effects(scene, values) - plain).sum(1)
+            return sums
+
+        return self.trials.total(summed).numpy() / len(experiment.pairs) * experiment.orientation
 
     @torch.no_grad()
-    def _loss(self, kept: _Kept, trials: Iterable[Trial]) -> float:
+    def _loss(self, kept: _Kept, trials: Trials) -> float:
         mask = torch.from_numpy(kept).to(self.experiment.device, torch.float32)
-        return sum(float(self.objective.loss(trial, trial.at(self.place), mask).sum()) for trial in trials)
+        return float(trials.total(lambda trial: self.objective.loss(trial, trial.at(self.place), mask).sum()))
 
     @torch.enable_grad()
     def _slopes(self, kept: _Kept, support: _Kept) -> Float[np.ndarray, " member"]:
         mask = torch.from_numpy(kept).to(self.experiment.device, torch.float32).requires_grad_()
-        losses = (self.objective.loss(trial, trial.at(self.place), mask, support).sum() for trial in self.trials)
+
+        def slopes(trial: Trial) -> Float[Tensor, " member"]:
+            return torch.autograd.grad(self.objective.loss(trial, trial.at(self.place), mask, support).sum(), mask)[0]
+
         with without_onednn(next(self.experiment.model.parameters())):
-            return torch.stack([torch.autograd.grad(loss, mask)[0] for loss in losses]).sum(0).cpu().numpy()
+            return self.trials.total(slopes).numpy()
 
 
 def _toggled(kept: _Kept, member: int) -> _Kept:

@@ -9,17 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuits.experiments.checkpoints import Checkpoint
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Positions
-from circuits.experiments.trial import Trial
 from circuits.files import PathLike
-from circuits.learning.trainer import Objective, Schedule, learned, train
+from circuits.learning.trainer import Draw, Objective, Schedule, learned, train
 from circuits.metrics import MetricLike
 from circuits.results import Learned
 from circuits.tasks import Task
 from interventions.adapter import Model
-from interventions.gates import Scene
 from interventions.hooks.learned import shift_for
 from interventions.sites import Sites
 from interventions.spaces import Space, space_of
@@ -58,7 +55,7 @@ def nested_masks(
     settings = {"positions": str(positions), **schedule.settings()}
     place, saved = (
         experiment.place(positions),
-        Checkpoint.of(checkpoint, experiment, "nested_masks", over=space.over, **settings),
+        experiment.resume(checkpoint, "nested_masks", over=space.over, **settings),
     )
     objective = _Nested(experiment, space, lr)
     with saved.saving():
@@ -72,14 +69,11 @@ class _Nested(Objective):
         self.scores = nn.Parameter(torch.zeros(len(space), device=experiment.device))
         self.optimiser = torch.optim.Adam([self.scores], lr=lr)
 
-    def step(
-        self, trial: Trial, scene: Scene, step: int, generator: torch.Generator
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
         budget = len(self.space) * float(torch.rand((), generator=generator, device="cpu"))
         logits = self.scores / _TEMPERATURE
         weights = (logits + shift_for(logits, budget)).sigmoid()
-        loss = self.loss(trial, scene, weights).mean()
-        return loss, {"loss": loss, "size": weights.sum()}
+        return Draw(weights, weights.sum())
 
     def importance(self) -> Float[Tensor, " member"]:
         return self.scores

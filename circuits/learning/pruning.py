@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from circuits.experiments.checkpoints import Checkpoint
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Positions
-from circuits.experiments.trial import Trial
 from circuits.files import PathLike
-from circuits.learning.trainer import Objective, Schedule, learned, train
+from circuits.learning.trainer import Draw, Objective, Schedule, learned, train
 from circuits.methods.attribution import strengths
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Learned, Scores
@@ -26,7 +25,6 @@ from circuits.results.circuit import check_same_model
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of
 from interventions.errors import check_choice, check_count
-from interventions.gates import Scene
 from interventions.hooks.learned import HardConcrete, shift_for
 from interventions.sites import Sites
 from interventions.spaces import Nodes, Space, space_of
@@ -77,7 +75,7 @@ def prune(
     space, schedule = space_of(model, over), Schedule(steps, batch_size, lr, validation, patience)
     experiment = Experiment(model, task, metric=metric, source=source, reference=reference, engine=engine, seed=seed)
     pruning = Pruning(experiment, space, size, schedule, positions, warm_start, candidates, constraint)
-    saved = Checkpoint.of(checkpoint, experiment, "prune", **pruning.identity)
+    saved = experiment.resume(checkpoint, "prune", **pruning.identity)
     with saved.saving():
         objective = pruning.run(saved, progress)
     return learned(objective, saved, pruning.place, "prune", pruning.settings)
@@ -158,7 +156,7 @@ class _L0(Objective):
         if ranking is not None:  # the logit of a member falls with the log of its rank
             self.first = min(self.first, _WARM_SIZE * size)
             ranks = ranking[self.candidates.cpu()].argsort(descending=True, stable=True).argsort()
-            self.mask.logits.data = (-2 * (ranks + size / 4).log()).to(self.mask.logits)
+            self.mask.logits.data.copy_(-2 * (ranks + size / 4).log())
         self.mask.logits.data += shift_for(self.mask.logits.data, self._target(0))
         self.multipliers = nn.Parameter(self.mask.logits.new_zeros(2))
         # The papers' multipliers move at 1, for 156 gates or more. With fewer gates that would shut needed ones.
@@ -171,20 +169,18 @@ class _L0(Objective):
         left = max(0, 1 - step / max(self.settles, 1e-9))
         return min(self.size * (self.first / self.size) ** left, len(self.candidates) - 0.01)
 
-    def step(
-        self, trial: Trial, scene: Scene, step: int, generator: torch.Generator
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
         logits, target = self.mask.logits, self._target(step)
         self.mask.temperature = 2 / 3 + (_COLDEST - 2 / 3) * step / self.steps
         for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
             group["lr"] = rate * (1 - step / self.steps)
         drawn = self.mask(None, generator, shift_for(logits, target) if self.held else 0.0)
-        loss = self.loss(trial, scene, drawn.new_zeros(len(self.space)).index_copy(0, self.candidates, drawn)).mean()
-        figures = {"loss": loss, "size": self.expected_size()}
-        if self.held:
-            return loss, figures
-        excess = (drawn.sum() - target) / len(drawn)
-        return loss + self.multipliers[0] * excess + self.multipliers[1] * excess**2, figures
+        mask, excess = (
+            drawn.new_zeros(len(self.space)).index_copy(0, self.candidates, drawn),
+            (drawn.sum() - target) / len(drawn),
+        )
+        penalty = 0.0 if self.held else self.multipliers[0] * excess + self.multipliers[1] * excess**2
+        return Draw(mask, self.expected_size(), penalty)
 
     def stepped(self, step: int) -> None:
         if self.held:

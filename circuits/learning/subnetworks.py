@@ -8,6 +8,7 @@ backward pass for a step. A subnetwork is the binary mask of its largest logits,
 import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import combinations, product
 from numbers import Real
 from pathlib import Path
@@ -18,9 +19,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.experiments.checkpoints import Checkpoint
+from circuits import processes
+from circuits.experiments.checkpoints import Checkpoint, beside
 from circuits.experiments.experiment import Experiment
-from circuits.experiments.progress import progress_bar
+from circuits.experiments.sweeps import Chunks, Page, paged, tallied
+from circuits.experiments.trial import Trial
 from circuits.files import PathLike
 from circuits.learning.pruning import Pruning
 from circuits.learning.trainer import Schedule
@@ -80,24 +83,24 @@ class Subnetworks:
         asked, schedule = self._runs(sparsities, seeds), Schedule(steps, batch_size, lr)
         settings = {**schedule.settings(), "constraint": constraint, "over": list(self.space.over)}
         about = self.experiment.provenance("subnetworks", **settings)
-        saved = Checkpoint.of(checkpoint, self.experiment, "subnetworks", **settings)
-        about["settings"]["identity"] = digest(Checkpoint.identity_of(self.experiment, "subnetworks", **settings))
+        identity = self.experiment.identity("subnetworks", **settings)
+        saved, about["settings"]["identity"] = Checkpoint(checkpoint, lambda: identity, every=0), digest(identity)
         done = {}
         if extend is not None:
             if extend.settings["identity"] != about["settings"]["identity"]:
                 raise ValueError("extend= was pruned with another model, task or settings. Repeat its arguments.")
             done = dict(zip(zip(extend.sparsities, extend.seeds, strict=True), extend.kept, strict=True))
-        for sparsity, seed in asked:
-            name = f"size {self._size(sparsity)} seed {seed}"
-            if (sparsity, seed) not in done and name not in saved.state:
-                own = (
-                    None if saved.path is None else saved.path.with_stem(f"{saved.path.stem}.{name}".replace(" ", "-"))
-                )
-                with saved.saving():
-                    saved.update(**{name: self._pruned(self._size(sparsity), seed, schedule, constraint, own)})
-                if own is not None:
-                    own.unlink(missing_ok=True)
-            done.setdefault((sparsity, seed), saved.state.get(name))
+        names = {run: f"size {self._size(run[0])} seed {run[1]}" for run in asked if run not in done}
+        missing = list({name: run for run, name in names.items() if name not in saved.state}.items())
+        paths = {name: beside(saved.path, f".{name}".replace(" ", "-")) for name in names.values()}
+        self.experiment.shuffled(self.space, batch_size)  # all processes take the means together
+        pruned = (
+            {name: self._pruned(self._size(sparsity), seed, schedule, constraint, paths[name])}
+            for name, (sparsity, seed) in processes.share(missing)
+        )
+        saved.collect(pruned, lambda part: saved.update(**part), dict)
+        processes.once(lambda: [path.unlink(missing_ok=True) for path in paths.values() if path])
+        done |= {run: saved.state[name] for run, name in names.items()}
         shares, numbers = zip(*sorted(done), strict=True)
         kept = torch.stack([done[run] for run in sorted(done)])
         about["seconds"] = self.experiment.provenance("")["seconds"]
@@ -130,12 +133,14 @@ class Subnetworks:
         experiment = copy.copy(self.experiment)
         experiment.seed = seed
         pruning = Pruning(experiment, self.space, size, schedule, "all", False, None, constraint)
-        saved = Checkpoint.of(path, experiment, "prune", **pruning.identity)
+        saved = experiment.resume(path, "prune", **pruning.identity)
         with saved.saving():
             chosen = pruning.run(saved, self.progress).binary(size)
         return torch.from_numpy(np.isin(np.arange(len(self.space)), chosen))
 
-    def generalisation(self, family: Family, tasks: Iterable[Task] | Mapping[str, Task]) -> Generalisation:
+    def generalisation(
+        self, family: Family, tasks: Iterable[Task] | Mapping[str, Task], *, checkpoint: PathLike | None = None
+    ) -> Generalisation:
         """The accuracy of the full model and of every subnetwork, on each task."""
         check_same_model(family, name_of(self.experiment.model), self.space.graph)
         if family.names != tuple(self.space.names):
@@ -146,6 +151,8 @@ class Subnetworks:
             raise ValueError("Give at least one task, and each another name, as in {'dev': task}.")
         experiments = [self.experiment.on(task, "logit_diff") for task in listed]
         removed = [(~kept).nonzero()[:, 0].tolist() for kept in family.kept]
+        sets = [task.digest for task in listed]
+        saved = Checkpoint(checkpoint, partial(self.experiment.identity, "generalisation", sets=sets, removed=removed))
         about = self.experiment.provenance("generalisation")
         about |= {"metric": "accuracy", "pairs": sum(map(len, listed))}
         return Generalisation(
@@ -155,11 +162,22 @@ class Subnetworks:
             sparsities=family.sparsities,
             achieved=tuple(len(group) / len(self.space) for group in removed),
             seeds=family.seeds,
-            accuracy=torch.stack([(self._margins(each, removed) > 0).double().mean(1) for each in experiments], 1),
+            accuracy=torch.stack(
+                [(self._margins(each, removed, saved) > 0).double().mean(1) for each in experiments], 1
+            ),
             **about,
         )
 
-    def interaction(self, core: Sites, task: Task, *, pairs: int = 10, controls: int = 5, seed: int = 0) -> Interaction:
+    def interaction(
+        self,
+        core: Sites,
+        task: Task,
+        *,
+        pairs: int = 10,
+        controls: int = 5,
+        checkpoint: PathLike | None = None,
+        seed: int = 0,
+    ) -> Interaction:
         """How far ablating members together does more harm than the sum of ablating each alone.
 
         Args:
@@ -196,7 +214,7 @@ class Subnetworks:
         groups = [tuple(sorted(group)) for groups in sets.values() for group in groups]
         groups = sorted({*groups, *((member,) for group in groups for member in group)})
         experiment = self.experiment.on(task, "logit_diff")
-        margins = self._margins(experiment, groups)
+        margins = self._margins(experiment, groups, experiment.resume(checkpoint, "interaction", sets=groups))
         excess: dict[str, Tensor] = {}
         for measure, values in {"accuracy": (margins > 0).double(), "margin": margins}.items():
             drop = dict(zip(groups, values[0] - values[1:], strict=True))
@@ -215,18 +233,18 @@ class Subnetworks:
         about |= {"metric": "excess", "seed": int(seed)}
         return Interaction(tuple(excess), **Tally.of(torch.stack(list(excess.values()))).fields(), **about)
 
-    @torch.no_grad()
-    def _margins(self, experiment: Experiment, groups: Sequence[Group]) -> Float[Tensor, "1+group pair"]:
+    def _margins(
+        self, experiment: Experiment, groups: Sequence[Group], saved: Checkpoint
+    ) -> Float[Tensor, "1+group pair"]:
         """The logit difference of the full model, and then with each group ablated."""
-        margins = torch.empty(1 + len(groups), len(experiment.pairs), dtype=torch.float64, device="cpu")
-        with progress_bar(
-            f"Evaluating on {experiment.task.name}" if self.progress else None, margins[1:].numel()
-        ) as bar:
-            for trial in experiment.trials(self.space.points, self.space.token_bytes):
-                values = trial.unpatched.repeat(len(margins), 1)
-                for chunk, found in self.space.sweep(experiment.engine, trial.scene, trial.readout, groups):
-                    values[1:][chunk] = found
-                    bar.update(found.numel())
-                margins[:, trial.batch.pairs] = trial.finite(values.cpu().double())
-                del trial
-        return margins
+
+        def ablated(some: Sequence[Group], trial: Trial) -> Chunks:
+            for chunk, values in self.space.sweep(experiment.engine, trial.scene, trial.readout, some):
+                yield chunk, trial.finite(values.cpu().double())
+
+        pages = [Page([0], lambda trial: [([0], trial.finite(trial.unpatched.cpu().double()[None]))])]
+        for indices in paged(self.space, groups):
+            pages.append(Page([1 + index for index in indices], partial(ablated, [groups[i] for i in indices])))
+        experiment.saved, trials = saved, experiment.trials(self.space.points, self.space.token_bytes)
+        label = f"Evaluating on {experiment.task.name}" if self.progress else None
+        return tallied(experiment, trials, pages, experiment.task.digest, label, whole=True).values

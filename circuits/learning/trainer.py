@@ -6,29 +6,39 @@ A step's batch and noise follow from the seed and the step's number alone, so a 
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from circuits import processes
 from circuits.experiments.checkpoints import Checkpoint
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Place
 from circuits.experiments.progress import progress_bar
-from circuits.experiments.trial import Trial
+from circuits.experiments.trial import Trial, Trials
 from circuits.results import Learned, Scores, choosing
 from circuits.tasks import Task
+from circuits.tasks.encoding import Pair
 from interventions.errors import check_count
 from interventions.gates import Scene
 from interventions.onednn import without_onednn
 from interventions.spaces import Space
 
 _CHECKS = 20  # validations in a run
+
+
+class Draw(NamedTuple):
+    """One step's mask, for all its pairs or for each. The mean loss plus `penalty` is minimised."""
+
+    mask: Float[Tensor, "*pair member"]
+    size: Float[Tensor, ""]
+    penalty: Float[Tensor, ""] | float = 0.0
 
 
 class Objective(nn.Module, ABC):
@@ -44,10 +54,8 @@ class Objective(nn.Module, ABC):
         self.experiment, self.space = experiment, space
 
     @abstractmethod
-    def step(
-        self, trial: Trial, scene: Scene, step: int, generator: torch.Generator
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """What to minimise, and the figures for the training curve, with `loss` first."""
+    def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
+        """The mask for a batch of so many pairs."""
 
     @abstractmethod
     def importance(self) -> Float[Tensor, " member"]:
@@ -103,7 +111,7 @@ class Schedule:
 def train(objective: Objective, schedule: Schedule, place: Place, saved: Checkpoint, label: str | None) -> None:
     """Run the steps that `saved` has not done. With validation, the objective ends in its best state."""
     experiment, space = objective.experiment, objective.space
-    trials = experiment.shuffled(space.points, schedule.batch_size, objective.everywhere)
+    trials = experiment.shuffled(space, schedule.batch_size, objective.everywhere)
     held_out = (
         None
         if schedule.validation is None
@@ -118,12 +126,12 @@ def train(objective: Objective, schedule: Schedule, place: Place, saved: Checkpo
         for step in range(done, schedule.steps):
             if misses >= (schedule.patience or math.inf):
                 break
-            epoch, index = divmod(step, len(trials))
-            trial = trials[np.random.default_rng([experiment.seed, 0, epoch]).permutation(len(trials))[index]]
+            epoch, index = divmod(step, len(trials.batches))
+            order = np.random.default_rng([experiment.seed, 0, epoch]).permutation(len(trials.batches))
             generator = torch.Generator().manual_seed(
                 int(np.random.default_rng([experiment.seed, 1, step]).integers(2**63))
             )
-            figures = _update(objective, trial, trial.at(place), step, generator)
+            figures = _update(objective, trials, trials.batches[order[index]], place, step, generator)
             kept: dict[str, Any] = {}
             if held_out is not None:
                 figures["validation"] = math.nan
@@ -145,14 +153,25 @@ def train(objective: Objective, schedule: Schedule, place: Place, saved: Checkpo
 
 
 def _update(
-    objective: Objective, trial: Trial, scene: Scene, step: int, generator: torch.Generator
+    objective: Objective, trials: Trials, batch: Sequence[Pair], place: Place, step: int, generator: torch.Generator
 ) -> dict[str, float]:
-    parameters = list(objective.parameters())
+    """Every process draws the same mask, and adds the gradient at that mask from its share of the batch."""
+    parameters, rows = list(objective.parameters()), {pair.index: row for row, pair in enumerate(batch)}
+
+    def part(trial: Trial) -> Tensor:
+        """The loss, 1 if it has a gradient, and that gradient. A draw may cut every path to the logits."""
+        own = mask.detach().requires_grad_()
+        gates = own if own.ndim == 1 else own[[rows[index] for index in trial.batch.pairs]][trial.owner]
+        loss = objective.loss(trial, trial.at(place), gates).sum() / len(batch)
+        (slopes,) = torch.autograd.grad(loss, own, materialize_grads=True) if loss.requires_grad else [0 * own]
+        return torch.cat([loss.view(1), loss.new_tensor([loss.requires_grad]), slopes.flatten()]).detach()
+
     with torch.enable_grad(), without_onednn(next(objective.experiment.model.parameters())):
-        total, figures = objective.step(trial, scene, step, generator)
-        # Only the gates get gradients. A draw may cut every path to the logits, and then there are none.
+        mask, size, penalty = objective.draw(len(batch), step, generator)
+        loss, reached, slopes = trials.total(part, [processes.share(batch)]).split([1, 1, mask.numel()])
+        total = (mask if reached else mask.detach()).flatten() @ slopes.to(mask) + penalty
         found = torch.autograd.grad(total, parameters, materialize_grads=True) if total.requires_grad else ()
-    if not all(value.isfinite().all() for value in (total, *found)):
+    if not all(value.isfinite().all() for value in (loss, total, *found)):
         raise FloatingPointError(
             f"The loss or its gradient is not finite at step {step + 1}. Any checkpoint holds the step before. "
             "Lower lr, load the model in float32, or check the metric."
@@ -163,15 +182,20 @@ def _update(
     objective.optimiser.zero_grad()
     with torch.no_grad():
         objective.stepped(step)
-    return {name: float(value.detach()) for name, value in figures.items()}
+    return {"loss": float(loss), "size": float(size.detach())}
 
 
 @torch.no_grad()
-def mask_loss(objective: Objective, trials: Iterable[Trial], place: Place, size: int) -> float:
+def mask_loss(objective: Objective, trials: Trials, place: Place, size: int) -> float:
     """The mean loss of the binary mask of this size."""
     mask = torch.zeros(len(objective.space), device=objective.experiment.device)
     mask[objective.binary(size).tolist()] = 1
-    return float(torch.cat([objective.loss(trial, trial.at(place), mask).cpu().double() for trial in trials]).mean())
+    total, pairs = trials.total(lambda trial: _sum_and_count(objective.loss(trial, trial.at(place), mask)))
+    return float(total / pairs)
+
+
+def _sum_and_count(values: Float[Tensor, " batch"]) -> Float[Tensor, " 2"]:
+    return torch.tensor([values.cpu().double().sum(), len(values)], dtype=torch.float64, device="cpu")
 
 
 def learned(objective: Objective, saved: Checkpoint, place: Place, method: str, settings: dict[str, Any]) -> Learned:

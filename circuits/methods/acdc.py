@@ -18,17 +18,22 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from circuits import processes
 from circuits.experiments.checkpoints import Checkpoint
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Place, Positions
 from circuits.experiments.progress import progress_bar
+from circuits.experiments.trial import Trial
 from circuits.files import PathLike
 from circuits.methods.attribution import strengths
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Scores
 from circuits.tasks import Task
+from interventions import memory
 from interventions.adapter import Model
+from interventions.engines.base import Probe
 from interventions.errors import check_count
+from interventions.gates import Scene
 from interventions.graph import Mask
 from interventions.spaces import Space, space_of
 
@@ -90,7 +95,10 @@ def acdc_sweep(
         "prefilter": int(prefilter) if prefilter else None,
         "positions": str(positions),
     }
-    saved = Checkpoint.of(checkpoint, experiment, "acdc", thresholds=thresholds, **settings)
+    saved = experiment.resume(checkpoint, "acdc", thresholds=thresholds, **settings)
+    cost, own = experiment.cost(space.points, space.token_bytes // 2), processes.share(experiment.pairs)
+    what = f"ACDC holds the activations of all its pairs, and for {len(own):,}"
+    memory.require(sum(map(cost, own)) // 2, experiment.device, what, "Give it fewer pairs, or more processes.")
     circuits = []
     with saved.saving():
         if "candidates" not in saved.state:
@@ -115,11 +123,12 @@ class _Search:
     def __init__(self, experiment: Experiment, space: Space, place: Place, candidates: Mask, absolute: bool) -> None:
         self.experiment, self.graph, self.absolute = experiment, space.graph, absolute
         trials = experiment.trials(space.points, space.token_bytes)
-        self.batches = [(trial, experiment.engine.wiring(trial.at(place), trial.readout)) for trial in trials]
+        self.batches = list(trials.each(lambda t: [(t, experiment.engine.wiring(t.at(place), t.readout))]))
         scenes = [wiring.scene for _, wiring in self.batches]
-        self.ahead = min(_AHEAD, *map(experiment.engine.variants_at_once, scenes))
+        self.ahead = min(processes.gathered(lambda: min([_AHEAD, *map(experiment.engine.variants_at_once, scenes)])))
         # At a later token outside `place` the graph stays whole, so a node without outputs still matters.
-        self.prunes = all(scene.where[scene.window.row, scene.window.pos].all() for scene in scenes)
+        whole = all(scene.where[scene.window.row, scene.window.pos].all() for scene in scenes)
+        self.prunes = all(processes.gathered(lambda: whole))
         self.candidates = self.graph.pruned(candidates) if self.prunes else candidates
 
     @torch.no_grad()
@@ -170,9 +179,13 @@ class _Search:
         keep = torch.from_numpy(kept).to(experiment.device, experiment.engine.dtype)
         probes = [(trial, wiring.scene, wiring.probe(keep, reader, writers)) for trial, wiring in self.batches]
 
+        def effects(rows: Tensor, trial: Trial, scene: Scene, probe: Probe) -> Float[Tensor, " variant"]:
+            pieces = experiment.engine.budget.each([rows], lambda some: [trial.effects(scene, probe(some))])  # type: ignore[list-item]
+            return torch.cat(list(pieces)).sum(1)
+
         def loss(rows: Tensor) -> list[float]:
-            effects = torch.cat([trial.effects(scene, probe(rows)) for trial, scene, probe in probes], 1)
-            return (effects.mean(1) * experiment.orientation).tolist()
+            total = processes.total(effects(rows, *batch) for batch in probes)
+            return (total / len(experiment.pairs) * experiment.orientation).tolist()
 
         return loss
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 
 import torch
 
-from circuits.experiments.experiment import provenance
-from circuits.experiments.progress import progress_bar
-from circuits.experiments.watching import batches, encoded, run_blocks
+from circuits.experiments.provenance import provenance
+from circuits.experiments.scoring import checkpoint_of
+from circuits.experiments.watching import encoded, watch
+from circuits.files import PathLike
 from circuits.results import AttentionTargets
 from circuits.tasks import Task
 from circuits.tasks.encoding import encode
 from circuits.tasks.texts import Text, checked_texts, digest
 from interventions import hooks
-from interventions.adapter import Hook, Model, Runner
-from interventions.rows import Rows
+from interventions.adapter import Hook, Model
 
 
 @torch.no_grad()
@@ -24,24 +24,25 @@ def attention_targets(
     *,
     max_length: int | None = None,
     fwd_hooks: Iterable[Hook] = (),
+    checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> AttentionTargets:
     """Attention to overlapping words, the previous and the next token, itself and separators, beside even attention.
 
     `texts` are texts, pairs of texts, or a task's clean prompts. A causal model reads a pair as one text.
     """
-    began, meter, fwd_hooks = time.perf_counter(), hooks.attention_targets(model), list(fwd_hooks)
+    began, meter, fwd_hooks = (
+        time.perf_counter(),
+        hooks.attention_targets(model),
+        fwd_hooks if isinstance(fwd_hooks, list) else list(fwd_hooks),
+    )
     if isinstance(texts, Task):
         sequences = [pair.clean.tokens for pair in encode(model, texts)]
     else:
         sequences = encoded(model, checked_texts(texts), max_length, True, True)[0]
-    runner, device = Runner(model), next(model.parameters()).device
-    with progress_bar("Measuring attention" if progress else None, len(sequences)) as bar:
-        for batch in batches(sequences, None, device):
-            rows = Rows.of(batch, [()] * len(batch), device)
-            run_blocks(runner, rows, fwd_hooks + meter.expect(rows.tokens, rows.real))
-            bar.update(len(batch))
+    saved = checkpoint_of(checkpoint, model, sequences, [fwd_hooks], method="attention_targets")
+    sums, _ = watch(model, sequences, meter, fwd_hooks, None, "Measuring attention" if progress else None, saved)
     about = provenance("attention_targets", model, began)
     about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
     about |= {"engine": "hooks"}
-    return AttentionTargets(sums=meter.result.sums, **about)
+    return AttentionTargets(sums=sums, **about)

@@ -18,6 +18,7 @@ from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Place, Positions
 from circuits.experiments.sweeps import Estimator, estimate, gradient_trials
 from circuits.experiments.trial import Trial
+from circuits.files import PathLike
 from circuits.methods import atp_star
 from circuits.metrics import MetricLike
 from circuits.results import Scores
@@ -48,6 +49,7 @@ def attribute(
     reference: Task | None = None,
     engine: str = "auto",
     batch_size: int | None = None,
+    checkpoint: PathLike | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Scores:
@@ -87,7 +89,9 @@ def attribute(
         estimator, settings = atp_star.estimator(experiment, space, places, drop=method == "atp*"), {}
         points |= set(experiment.shape.points(Kind.HEAD))
     importance = method == "atp*"
-    trials = gradient_trials(experiment, space, points)
+    settings = {"positions": str(positions), "estimator": method, **settings}
+    experiment.resume(checkpoint, "attribute", over=space.over, **settings)
+    trials = gradient_trials(experiment, space, points, places=len(places))
     report = torch.abs if importance else experiment.metric.linear
     tally = estimate(experiment, trials, space, estimator, places, "Attributing" if progress else None, report)
     return Scores(
@@ -96,7 +100,7 @@ def attribute(
         importance=importance,
         **Scores.scope(space),
         **tally.fields(),
-        **experiment.provenance("attribute", positions=str(positions), estimator=method, **settings),
+        **experiment.provenance("attribute", **settings),
     )
 
 

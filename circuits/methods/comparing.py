@@ -1,7 +1,6 @@
 """Compare methods with one another, and one method with itself over seeds."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.experiments.checkpoints import beside
 from circuits.methods.evaluation import Bench
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Comparison, Learned, Scores, Stability, statistics
@@ -88,7 +88,7 @@ def stability(
         raise ValueError(f"{method.__name__} only ranks. Say how many members to compare with top=.")
     path, circuits = options.pop("checkpoint", None), []
     for seed in seeds:
-        own = {} if path is None else {"checkpoint": Path(path).with_stem(f"{Path(path).stem}-seed{seed}")}
+        own = {} if path is None else {"checkpoint": beside(path, f"-seed{seed}")}
         circuits.append(_circuit(method(model, task, seed=seed, **own, **options), top))
     space, first = space_of(model, circuits[0].over), circuits[0]
     chosen = torch.zeros(len(space), len(seeds), device="cpu")

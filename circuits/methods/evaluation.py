@@ -7,6 +7,7 @@ Wang et al. 2022 (arXiv 2211.00593). Each circuit costs at most one forward pass
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from torch import Tensor
 
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Positions
-from circuits.experiments.progress import progress_bar
+from circuits.experiments.sweeps import Chunks, Page, tallied
 from circuits.experiments.trial import Trial
+from circuits.files import PathLike
 from circuits.metrics import METRICS, MetricLike, resolve
 from circuits.results import Circuit, Estimate, Faithfulness, Learned, Scores, choosing
 from circuits.results.circuit import check_same_model
@@ -28,7 +30,7 @@ from interventions.errors import check_count
 from interventions.gates import Readout
 from interventions.graph import Graph
 from interventions.sites import Sites
-from interventions.spaces import space_of
+from interventions.spaces import chunks, space_of
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
@@ -41,7 +43,7 @@ def evaluate(
     """The metric's value when only `circuit` is kept. KL and NIE are relative to the full model.
 
     `circuit` may also be a list of edges or sites. The options, here and below, are `positions`, `source`,
-    `reference`, `engine`, `batch_size`, `seed` and `progress`, as in `patch`.
+    `reference`, `engine`, `batch_size`, `checkpoint`, `seed` and `progress`, as in `patch`.
     """
     bench = Bench(model, task, _as_circuit(model, circuit), metric, **options)
     tally = Tally.of(bench.measure([bench.kept])[0])
@@ -98,12 +100,7 @@ def faithfulness(
     ]
     grid = len(points)
     measured = bench.measure([*(kept for *_, kept in points), [], range(len(space))])
-    empty, full = measured[0, -2:].mean(1).tolist()
-    if abs(full - empty) <= 1e-5 * max(1, abs(full)):
-        raise ValueError(
-            "The metric is the same with everything ablated, so there is nothing to be faithful to. Check the task."
-        )
-
+    empty, full = bench.check_contrast(measured[0])
     while target is not None:
         reached = ((measured[0].mean(1) - empty) / (full - empty) >= target).tolist()
         tried = {_size(share, len(space)): reached[i] for i, (by, share, _) in enumerate(points) if by == "absolute"}
@@ -206,6 +203,7 @@ class Bench:
         reference: Task | None = None,
         engine: str = "auto",
         batch_size: int | None = None,
+        checkpoint: PathLike | None = None,
         seed: int = 0,
         progress: bool = True,
     ) -> None:
@@ -226,6 +224,9 @@ class Bench:
             seed=seed,
         )
         self.place = self.experiment.place(positions)
+        self.experiment.resume(
+            checkpoint, "evaluation", over=self.space.over, circuit=self.kept, positions=str(positions)
+        )
         self.trials = self.experiment.trials(self.space.points, self.space.token_bytes, reuse=with_kl)
 
     def provenance(self, method: str, **settings: object) -> dict[str, Any]:
@@ -237,28 +238,43 @@ class Bench:
             raise ValueError(f"{self.space.names[outside[0]]} is not in the circuit. Choose among its members.")
         return found
 
-    @torch.no_grad()
     def measure(self, circuits: Sequence[Kept]) -> Float[Tensor, "measure circuit pair"]:
         """The metric, and then KL if it was asked for."""
-        pairs = len(self.experiment.pairs)
-        found = torch.empty(1 + self.with_kl, len(circuits), pairs, dtype=torch.float64, device="cpu")
-        with progress_bar("Evaluating" if self.progress else None, pairs * len(circuits)) as bar:
-            for trial in self.trials:
-                scene, readout = trial.at(self.place), self._readout(trial)
-                plain = readout.score(trial.batch.unpatched[None])[0]
-                for index, kept in enumerate(circuits):
-                    values = plain
-                    if len(kept) < len(self.space):
-                        gates = torch.ones(len(self.space), device=self.experiment.device)
-                        gates[list(kept)] = 0
-                        values = self.space.run(self.experiment.engine, scene, readout, gates)[0]
-                    values = values.cpu().double().clone()
-                    if trial.metric.ratio:
-                        values[0] = trial.metric.change(values[0] - plain[0].cpu())
-                    found[:, index, trial.batch.pairs] = trial.finite(values)
-                    bar.update(len(trial.pairs))
-                del trial, scene, readout
-        return found
+        count = 1 + self.with_kl
+        pages = [
+            Page(
+                [index * count + n for index in some for n in range(count)],
+                partial(self._run, [circuits[i] for i in some]),
+            )
+            for some in chunks(list(range(len(circuits))), 8)
+        ]
+        key, label = (count, [list(map(int, kept)) for kept in circuits]), "Evaluating" if self.progress else None
+        tally = tallied(self.experiment, self.trials, pages, key, label, whole=True)
+        return tally.values.unflatten(0, (-1, count)).transpose(0, 1).contiguous()
+
+    @staticmethod
+    def check_contrast(values: Float[Tensor, "circuit pair"]) -> tuple[float, float]:
+        """The means of the last two circuits, the empty and the full one, if they differ."""
+        empty, full = values[-2:].mean(1).tolist()
+        if abs(full - empty) <= 1e-5 * max(1, abs(full)):
+            raise ValueError(
+                "The metric is the same with everything ablated, so there is nothing to be faithful to. Check the task."
+            )
+        return empty, full
+
+    def _run(self, circuits: Sequence[Kept], trial: Trial) -> Chunks:
+        scene, readout = trial.at(self.place), self._readout(trial)
+        plain = readout.score(trial.batch.unpatched[None])[0]
+        for index, kept in enumerate(circuits):
+            values = plain
+            if len(kept) < len(self.space):
+                gates = torch.ones(len(self.space), device=self.experiment.device)
+                gates[list(kept)] = 0
+                values = self.space.run(self.experiment.engine, scene, readout, gates)[0]
+            values = values.cpu().double().clone()
+            if trial.metric.ratio:
+                values[0] = trial.metric.change(values[0] - plain[0].cpu())
+            yield slice(index * len(values), (index + 1) * len(values)), trial.finite(values)
 
     def _readout(self, trial: Trial) -> Readout:
         metrics = [trial.metric, METRICS["kl"]][: 1 + self.with_kl]

@@ -8,6 +8,7 @@ or that act only jointly. The cost is k sweeps.
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Positions
 from circuits.experiments.sweeps import sweep
+from circuits.files import PathLike
 from circuits.metrics import MetricLike
 from circuits.results import Selection
 from circuits.results.statistics import Tally
@@ -31,6 +32,7 @@ def greedy(
     reference: Task | None = None,
     engine: str = "auto",
     batch_size: int | None = None,
+    checkpoint: PathLike | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Selection:
@@ -54,6 +56,7 @@ def greedy(
         seed=seed,
     )
     place = experiment.place(positions)
+    experiment.resume(checkpoint, "greedy", over=space.over, positions=str(positions))
     trials = experiment.trials(space.points, space.token_bytes, reuse=True)
     chosen: list[int] = []
     steps = []

@@ -6,18 +6,22 @@ backward pass of each task, and the memory of one copy of the weights for each.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from circuits.experiments.checkpoints import Checkpoint, weights_identity
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.progress import progress_bar
+from circuits.experiments.trial import Trial
+from circuits.files import PathLike
 from circuits.results import Interference
 from circuits.tasks import Task
 from circuits.tasks.texts import digest
+from interventions import memory
 from interventions.adapter import Classifier, Model
 from interventions.gates import Gates
 from interventions.onednn import without_onednn
@@ -26,7 +30,12 @@ from interventions.sites import Kind, Point
 
 @torch.inference_mode(False)
 def interference(
-    model: Model, tasks: Mapping[str, Task] | Sequence[Task], *, batch_size: int = 16, progress: bool = True
+    model: Model,
+    tasks: Mapping[str, Task] | Sequence[Task],
+    *,
+    batch_size: int = 16,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
 ) -> Interference:
     """How the gradients of each pair of tasks agree, overall and by layer. Only clean prompts are used."""
     named = dict(tasks) if isinstance(tasks, Mapping) else {task.name: task for task in tasks if isinstance(task, Task)}
@@ -40,37 +49,52 @@ def interference(
     body = model.encoder if isinstance(model, Classifier) else model
     # TransformerLens gives a model biases that it never had, as zeros.
     weights = {name: parameter for name, parameter in body.named_parameters() if parameter.any()}
-    gradients = []
-    total = sum(map(len, named.values()))
+    digests, total = [task.digest for task in named.values()], sum(map(len, named.values()))
+    identity = {"tasks": digests, "orders": [each.order for each in experiments], "method": "interference"}
+    saved = Checkpoint(checkpoint, lambda: {**identity, **weights_identity(model)}, every=300)
+    size = len(named) * 4 * sum(parameter.numel() for parameter in weights.values())
+    memory.require(size, torch.device("cpu"), "A gradient for each task", "Give fewer tasks at once.")
     with _trainable(list(weights.values())), progress_bar("Gradients" if progress else None, total) as bar:
-        for experiment in experiments:
-            summed: dict[str, Tensor] = {}
-            for loss, pairs in _losses(experiment):
-                with without_onednn(next(body.parameters())):
-                    found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
-                for name, gradient in zip(weights, found, strict=True):
-                    if gradient is not None:
-                        summed[name] = summed.get(name, 0) + gradient.float()
-                bar.update(pairs)
-            gradients.append(summed)
+        gradients = [_gradient(each, weights, f"task {n} ", saved, bar.update) for n, each in enumerate(experiments)]
 
     dots: dict[tuple[int, str], Tensor] = {}
     for name in gradients[0]:
         flat = torch.stack([summed[name].flatten().cpu() for summed in gradients]).double()
         dots[_part(name)] = dots.get(_part(name), 0) + flat @ flat.T
     about = {**experiments[0].provenance("interference"), "task": "tasks", "pairs": total, "metric": "loss"}
-    about |= {"task_hash": digest([task.digest for task in named.values()]), "source": "", "direction": ""}
+    about |= {"task_hash": digest(digests), "source": "", "direction": ""}
     parts, products = zip(*((key[1], dots[key]) for key in sorted(dots)), strict=True)
     return Interference(tasks=tuple(map(str, named)), parts=parts, dots=torch.stack(products), **about)
 
 
-def _losses(experiment: Experiment) -> Iterator[tuple[Tensor, int]]:
-    """Each batch's part of the mean loss, and its size."""
-    for trial in experiment.trials([]):
+def _gradient(
+    experiment: Experiment,
+    weights: Mapping[str, nn.Parameter],
+    key: str,
+    saved: Checkpoint,
+    advance: Callable[[int], object],
+) -> dict[str, Tensor]:
+    """The gradient of one task's mean loss, on the CPU. It is kept in `saved` under names that start with `key`."""
+    summed = {name: saved.state[key + name] for name in weights if key + name in saved.state}
+    done = set(saved.state.get(key + "pairs", ()))
+
+    def part(trial: Trial) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
         values = experiment.engine.run(trial.scene, Gates({}, [Point(0, Kind.RESIDUAL)]), trial.readout)[0]
         trial.finite(values.detach())
         losses = F.softplus(-values) if experiment.metric.name == "logit_diff" else -values
-        yield losses.sum() / len(experiment.pairs), len(values)
+        with without_onednn(next(iter(weights.values()))):
+            found = torch.autograd.grad(losses.sum() / len(experiment.pairs), list(weights.values()), allow_unused=True)
+        yield trial.batch.pairs, {n: x.float().cpu() for n, x in zip(weights, found, strict=True) if x is not None}
+
+    def enter(found: tuple[list[int], dict[str, Tensor]]) -> None:
+        done.update(found[0])
+        summed.update({name: summed.get(name, 0) + gradient for name, gradient in found[1].items()})
+        advance(len(found[0]))
+
+    trials = experiment.trials([], differentiated=True)
+    parts = trials.each(part, [[pair for pair in batch if pair.index not in done] for batch in trials.batches])
+    saved.collect(parts, enter, lambda: {key + "pairs": sorted(done), **{key + n: x for n, x in summed.items()}})
+    return summed
 
 
 @contextmanager

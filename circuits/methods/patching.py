@@ -12,12 +12,12 @@ import torch
 
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Positions
-from circuits.experiments.progress import progress_bar
-from circuits.experiments.sweeps import sweep
+from circuits.experiments.sweeps import Chunks, Page, sweep, tallied
+from circuits.experiments.trial import Trial
+from circuits.files import PathLike
 from circuits.methods.screening import screen
 from circuits.metrics import MetricLike
 from circuits.results import Estimate, Scores
-from circuits.results.statistics import Tally
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
@@ -41,6 +41,7 @@ def patch(
     reference: Task | None = None,
     engine: str = "auto",
     batch_size: int | None = None,
+    checkpoint: PathLike | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Scores:
@@ -63,6 +64,7 @@ def patch(
         reference: The task whose clean prompts give the means. By default, `task` itself.
         engine: `"auto"`, `"fused"` or `"hooks"`.
         batch_size: Pairs in a batch. By default it follows from a memory budget. Scores do not depend on it.
+        checkpoint: A `.safetensors` file. Progress is saved there, and the same call resumes from it.
         seed: Seeds the bootstrap.
         progress: Show a progress bar.
     """
@@ -90,14 +92,16 @@ def patch(
         seed=seed,
     )
     places = experiment.places(positions)
+    names = tuple(place.name("+".join(space.names[member] for member in group)) for group in groups for place in places)
+    settings = {"positions": str(positions), "effect": effect, "top": top and int(top)}
+    experiment.resume(checkpoint, "patch", over=names, **settings)
     label, exact = "Patching" if progress else None, None
     if top is None:
         trials = experiment.trials(space.points, space.token_bytes)
         tally = sweep(experiment, trials, space, groups, places, label, from_clean=direct)
     else:
         tally, exact = screen(experiment, space, places, top, label)
-    names = tuple(place.name("+".join(space.names[member] for member in group)) for group in groups for place in places)
-    about = experiment.provenance("patch", positions=str(positions), effect=effect, top=top)
+    about = experiment.provenance("patch", **settings)
     scores = Scores(
         names, orientation=experiment.orientation, exact=exact, **Scores.scope(space), **tally.fields(), **about
     )
@@ -111,18 +115,19 @@ def total_effect(
     metric: MetricLike = "logit_diff",
     engine: str = "auto",
     batch_size: int | None = None,
+    checkpoint: PathLike | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Estimate:
     """The change in the metric from the clean prompts to the corrupt ones. The keywords are those of `patch`."""
     experiment = Experiment(model, task, metric=metric, engine=engine, batch_size=batch_size, seed=seed)
-    tally = Tally(1, len(task))
-    with progress_bar("Total effect" if progress else None, len(task)) as bar:
-        for trial in experiment.trials(()):
-            assert trial.corrupt_logits is not None
-            tally.add(trial.batch.pairs, trial.effects(trial.scene, trial.value(trial.corrupt_logits)[None]))
-            bar.update(len(trial.pairs))
-            del trial
+    experiment.resume(checkpoint, "total_effect")
+
+    def effect(trial: Trial) -> Chunks:
+        assert trial.corrupt_logits is not None
+        yield [0], trial.effects(trial.scene, trial.value(trial.corrupt_logits)[None])
+
+    tally = tallied(experiment, experiment.trials(()), [Page([0], effect)], "", "Total effect" if progress else None)
     return Estimate(("total effect",), **tally.fields(), **experiment.provenance("total_effect"))
 
 

@@ -8,12 +8,14 @@ The score is the change in the metric, with the sign of `circuits.patch`. Each s
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from torch import Tensor
 
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Positions
 from circuits.experiments.sweeps import sweep
+from circuits.files import PathLike
 from circuits.metrics import MetricLike
 from circuits.results import Scores
 from circuits.tasks import Task
@@ -39,6 +41,7 @@ def path_patch(
     reference: Task | None = None,
     engine: str = "auto",
     batch_size: int | None = None,
+    checkpoint: PathLike | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Scores:
@@ -72,17 +75,15 @@ def path_patch(
     paths = _Paths(
         shape, sites, targets, shape.points(Kind.HEAD) if through_mlps else shape.points(Kind.HEAD, Kind.MLP)
     )
-    places, trials = (
-        experiment.places(positions),
-        experiment.trials({*paths.points, *paths.frozen, *(p for p, _ in targets)}),
-    )
-    groups = [(member,) for member in range(len(paths))]
-    tally = sweep(experiment, trials, paths, groups, places, "Path patching" if progress else None)
+    places, groups = experiment.places(positions), [(member,) for member in range(len(paths))]
     settings = {
         "receivers": list(map(str, listed(receivers))),
         "through_mlps": through_mlps,
         "positions": str(positions),
     }
+    experiment.resume(checkpoint, "path_patch", over=paths.names, **settings)
+    trials = experiment.trials({*paths.points, *paths.frozen, *(point for point, _ in targets)})
+    tally = sweep(experiment, trials, paths, groups, places, "Path patching" if progress else None)
     names = tuple(place.name(name) for name in paths.names for place in places)
     return Scores(
         names, orientation=experiment.orientation, **tally.fields(), **experiment.provenance("path_patch", **settings)
@@ -101,11 +102,13 @@ class _Paths(Nodes):
     ) -> Iterator[tuple[list[int], Tensor]]:
         window, device = scene.window, engine.device
         where = scene.where[window.row, window.pos, None]
-        for point, (members, _) in self.members.items():
+        for point, indices in groupby(range(len(groups)), lambda index: self.start(groups[index])):
             receivers = [site for site in self.receivers if site.point > point]
             held = {at: scene.base.at(at, window)[None] for at in self.frozen if point <= at <= max(receivers).point}
-            for chunk in chunks(members, engine.variants_at_once(scene)):
-                opened = Gates.opening([[self.sites[member]] for member in chunk], self.shape, device).values[point]
+            for chunk in chunks(list(indices), engine.variants_at_once(scene)):
+                opened = Gates.opening([[self.sites[groups[index][0]]] for index in chunk], self.shape, device).values[
+                    point
+                ]
                 sources = {
                     **held,
                     point: mix(scene.base.at(point, window), scene.source.at(point, window), opened * where),

@@ -26,7 +26,7 @@ def screen(
 ) -> tuple[Tally, Bool[Tensor, " name"]]:
     """A score for each member at each place, and which of the scores are exact."""
     estimator, _ = integrated(experiment, space)
-    trials = gradient_trials(experiment, space, [INPUT], reuse=True)
+    trials = gradient_trials(experiment, space, [INPUT], reuse=True, places=len(places))
     tally = estimate(experiment, trials, space, estimator, places, label and "Screening", experiment.metric.change)
     exact = torch.zeros_like(tally.means, dtype=torch.bool)
     wanted = math.ceil(_MARGIN * top)

@@ -10,18 +10,17 @@ from collections.abc import Iterable
 import torch
 from plotly.graph_objects import Figure
 
-from circuits.experiments.experiment import provenance
-from circuits.experiments.progress import progress_bar
-from circuits.experiments.watching import batches, encoded, run_blocks
+from circuits.experiments.provenance import provenance
+from circuits.experiments.scoring import checkpoint_of
+from circuits.experiments.watching import encoded, patterns, watch
+from circuits.files import PathLike
 from circuits.results import Sinks
 from circuits.results.sinks import attention_map
 from circuits.tasks.texts import Text, checked_texts, digest
 from interventions import hooks
-from interventions.adapter import Hook, Model, Runner, name_of, shape_of, watching_hook
-from interventions.errors import UnsupportedModel, check_count
-from interventions.layers import widen
+from interventions.adapter import Hook, Model, name_of, shape_of
+from interventions.errors import check_count
 from interventions.patterns import Columns
-from interventions.rows import Rows
 from interventions.sites import Kind, SiteLike, site
 
 
@@ -40,6 +39,7 @@ def sinks(
     bos: bool = True,
     fwd_hooks: Iterable[Hook] = (),
     batch_size: int | None = None,
+    checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Sinks:
     """Measure every head's sinks on these texts, or pairs of texts. `hooks.sinks` describes the first five keywords.
@@ -56,26 +56,18 @@ def sinks(
     options = {"top": top, "count": count, "eigenvalues": eigenvalues}
     meter = hooks.sinks(model, common=common, common_positions=common_positions, **options)  # type: ignore[arg-type]
     sequences, cut, limit = encoded(model, texts, max_length, truncate, bos)
-    runner, device, fwd_hooks = Runner(model), next(model.parameters()).device, list(fwd_hooks)
-    with progress_bar("Measuring sinks" if progress else None, sum(map(len, sequences))) as bar:
-        for batch in batches(sequences, batch_size, device):
-            rows = Rows.of(batch, [()] * len(batch), device)
-            run_blocks(runner, rows, fwd_hooks + meter.expect(rows.tokens, rows.real))
-            if meter.result["degree"].isnan().any():
-                raise UnsupportedModel(
-                    f"{name_of(model)} gave no attention patterns, or ones that are not finite. Load it with eager "
-                    "attention and in float32, as circuits.load does."
-                )
-            bar.update(sum(map(len, batch)))
-
-    ids = sorted({token for *_, token in meter.result.tokens})
-    index = {token: position for position, token in enumerate(ids)}
-    found = [(layer, head, index[token], times) for (layer, head, token), times in sorted(meter.result.tokens.items())]
     settings = {**options, "common": [_shown(model, token) for token in meter.common], "common_positions": meter.places}
+    fwd_hooks = fwd_hooks if isinstance(fwd_hooks, list) else list(fwd_hooks)
+    saved = checkpoint_of(checkpoint, model, sequences, [fwd_hooks], method="sinks", settings=repr(settings))
+    sums, counts = watch(model, sequences, meter, fwd_hooks, batch_size, "Measuring sinks" if progress else None, saved)
+
+    ids = sorted({token for *_, token in counts})
+    index = {token: position for position, token in enumerate(ids)}
+    found = [(layer, head, index[token], times) for (layer, head, token), times in sorted(counts.items())]
     about = provenance("sinks", model, began, **settings, max_length=limit, cut=cut, causal=shape.causal)
     about |= {"task": "texts", "task_hash": digest(texts), "pairs": len(texts), "engine": "hooks"}
     words = tuple(_shown(model, token) for token in ids)
-    return Sinks(sums=meter.result.sums, words=words, found=torch.tensor(found, device="cpu"), **about)
+    return Sinks(sums=sums, words=words, found=torch.tensor(found, device="cpu"), **about)
 
 
 @torch.no_grad()
@@ -83,18 +75,15 @@ def plot_attention(
     model: Model, text: Text, head: SiteLike, *, count: int = 1, bos: bool = True, fwd_hooks: Iterable[Hook] = ()
 ) -> Figure:
     """One head's attention on one text, under each key's degree, with the `count` sinks marked."""
-    shape, seen = shape_of(model), []
-    (layer, kind), unit = chosen = site(head, shape)
-    if kind is not Kind.HEAD:
+    shape = shape_of(model)
+    if (chosen := site(head, shape)).point.kind is not Kind.HEAD:
         raise ValueError(f"{chosen} is not a head, so it has no attention. Give a head, such as 'a5.h3'.")
     check_count("count", count)
     (tokens,), *_ = encoded(model, checked_texts([text]), None, True, bos)
-    rows = Rows.of([tokens], [()], next(model.parameters()).device)
-    keep = watching_hook(layer, lambda pattern: seen.append(widen(pattern[:, unit, None]).cpu()))
-    run_blocks(Runner(model), rows, [*fwd_hooks, keep])
-    columns = Columns(seen[0], rows.real.cpu(), shape.causal)
+    pattern = patterns(model, tokens, [chosen], fwd_hooks)
+    columns = Columns(pattern[None], torch.ones_like(pattern[:, 0], dtype=torch.bool), shape.causal)
     words, title = [_shown(model, token) for token in tokens], f"Attention of {chosen} in {name_of(model)}"
-    return attention_map(seen[0][0, 0], columns.degrees[0, 0], columns.sinks(count)[0, 0].tolist(), words, title)
+    return attention_map(pattern[0], columns.degrees[0, 0], columns.sinks(count)[0, 0].tolist(), words, title)
 
 
 def _shown(model: Model, token: int) -> str:

@@ -10,10 +10,12 @@ from circuits.results.curves import Faithfulness, Roc
 from circuits.results.degradation import Degradation, Resilience
 from circuits.results.estimates import Estimate, Selection
 from circuits.results.evaluation import Evaluation
+from circuits.results.explorer import Explorer
 from circuits.results.family import Family
 from circuits.results.finetuning import Finetuning
 from circuits.results.generalisation import Generalisation
 from circuits.results.html import Section, report
+from circuits.results.images import save_figure
 from circuits.results.interaction import Interaction
 from circuits.results.interference import Interference
 from circuits.results.learned import Learned, Stability
@@ -30,6 +32,7 @@ __all__ = [
     "Degradation",
     "Estimate",
     "Evaluation",
+    "Explorer",
     "Faithfulness",
     "Family",
     "Finetuning",
@@ -48,4 +51,5 @@ __all__ = [
     "Stability",
     "read",
     "report",
+    "save_figure",
 ]

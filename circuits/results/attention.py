@@ -55,4 +55,4 @@ class AttentionTargets(Result):
     def plot(self, target: str = "overlap") -> Figure:
         check_choice("target", target, TARGETS)
         frame = self.to_frame()[:-1].rename(columns={target: "score", f"{target}_low": "low", f"{target}_high": "high"})
-        return plots.heat_map(frame, f"Attention to {target}", "attention")
+        return plots.shaded(frame, f"Attention to {target}", "attention")

@@ -11,8 +11,9 @@ from plotly.graph_objects import Figure
 
 from circuits.files import PathLike
 from circuits.results import storage
+from circuits.spreadsheets import write_table
 
-RESULTS_FILE = "results.json"
+RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -54,6 +55,10 @@ class Result(ABC):
         """The figures of a report."""
         return [self.plot()]
 
+    def widget(self) -> str:
+        """Any interactive part, as HTML."""
+        return ""
+
     def notes(self) -> list[str]:
         """How to read the table."""
         return []
@@ -73,6 +78,10 @@ class Result(ABC):
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return storage.save(path, type(self).__name__, values, overwrite)
 
+    def to_table(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write `to_frame()` as `.csv`, `.tsv` or `.xlsx`, in which no text runs as a formula."""
+        return write_table(self.to_frame(), path, overwrite)
+
     def text(self, rows: int = 10) -> str:
         """The title, summary and notes as plain text."""
         table = self.summary(rows).to_string(index=False, float_format=number)
@@ -83,7 +92,9 @@ class Result(ABC):
 
     def _repr_html_(self) -> str:
         table = self.summary().to_html(index=False, float_format=number, border=0)
-        return f"<p><b>{escape(self.title)}</b></p>{table}<p><small>{escape(' '.join(self.notes()))}</small></p>"
+        notes = f"<p><small>{escape(' '.join(self.notes()))}</small></p>"
+        # Without these classes a notebook would typeset what stands between two dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.title)}</b></p>{table}{notes}</div>'
 
 
 def unmeasured(method: str, model: str, **settings: object) -> dict[str, Any]:

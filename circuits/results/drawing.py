@@ -1,10 +1,14 @@
 """A circuit as an interactive graph: layers from the bottom up, heads in a row, and MLPs on a line of their own."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
 import plotly.graph_objects as go
+from jaxtyping import Float
+from scipy.stats import binom
 
 from circuits.results.plots import BLUE, GREY, RED, label, styled
 
@@ -12,31 +16,43 @@ _DASHES = {"q": "dot", "k": "dash", "v": "solid", "in": "solid"}
 _INPUTS = {"q": "query", "k": "key", "v": "value", "in": "MLP or logits"}
 _PORTS = {"q": -0.016, "k": 0.0, "v": 0.016, "in": 0.0}  # where an edge meets its node
 _STRENGTHS = [(0.7, 0.22), (1.2, 0.38), (2.2, 0.6), (3.6, 0.8), (5.5, 0.9)]  # width and opacity
-_STEPS = np.linspace(0, 1, 17)[:, None]
+_BEZIER = binom.pmf(np.arange(4), 3, np.linspace(0, 1, 17)[:, None])  # from four control points to a curve
+
+
+class Look(NamedTuple):
+    width: float
+    opacity: float
+    colour: str
+
+
+def looks(scores: Iterable[float], orientation: int) -> Callable[[float], Look]:
+    """How a score is drawn, among these."""
+    largest = max((abs(score) for score in scores if np.isfinite(score)), default=0) or 1
+
+    def look(score: float) -> Look:
+        if np.isnan(score):
+            return Look(*_STRENGTHS[1], GREY)
+        strength = min(int(len(_STRENGTHS) * (abs(score) / largest) ** 0.5), len(_STRENGTHS) - 1)
+        return Look(*_STRENGTHS[strength], BLUE if score * orientation >= 0 else RED)
+
+    return look
 
 
 def draw(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
     """Colour is an edge's sign, width its strength, and the dashes say which input it feeds."""
-    rows = _rows(graph)
-    place = _layout(graph, list(rows.values()))
-    edges = list(graph.edges(keys=True, data=True))
-    largest = max((abs(data["score"]) for *_, data in edges if np.isfinite(data["score"])), default=0) or 1
-    lines: dict[tuple[int, str, str], list[np.ndarray]] = defaultdict(list)
+    (rows, place), edges = layout(graph), list(graph.edges(keys=True, data=True))
+    look = looks([data["score"] for *_, data in edges], orientation)
+    lines: dict[tuple[float, float, str, str], list[np.ndarray]] = defaultdict(list)
     middles, texts = [], []
     for source, target, key, data in edges:
-        score = data["score"]
-        colour = GREY if np.isnan(score) else BLUE if score * orientation >= 0 else RED
-        strength = (
-            1 if np.isnan(score) else min(int(len(_STRENGTHS) * (abs(score) / largest) ** 0.5), len(_STRENGTHS) - 1)
-        )
-        curve = _curve(place[source], place[target] + (_PORTS[key], 0), key)
-        lines[strength, colour, key] += [curve, np.full((1, 2), np.nan)]
+        score, curve = data["score"], _BEZIER @ controls(place[source], place[target], key)
+        lines[*look(score), key] += [curve, np.full((1, 2), np.nan)]
         middles.append(curve[len(curve) // 2])
         texts.append(label(data["name"]) + ("" if np.isnan(score) else f"<br>{score:.4g}"))
 
     figure = go.Figure()
-    for (strength, colour, key), parts in sorted(lines.items()):
-        (width, opacity), (x, y) = _STRENGTHS[strength], np.concatenate(parts).T
+    for (width, opacity, colour, key), parts in sorted(lines.items()):
+        x, y = np.concatenate(parts).T
         style = {"color": colour, "width": width, "dash": _DASHES[key]}
         figure.add_scatter(
             x=x, y=y, mode="lines", line=style, opacity=opacity, legendgroup=key, showlegend=False, hoverinfo="skip"
@@ -51,7 +67,7 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
             legendgroup=key,
         )
     for colour, name in (BLUE, "helps"), (RED, "works against"):
-        if any(colour == drawn for _, drawn, _ in lines):
+        if any(colour == drawn for *_, drawn, _ in lines):
             figure.add_scatter(x=[None], y=[None], mode="lines", line={"color": colour, "width": 4}, name=name)
     if edges:
         x, y = np.stack(middles).T
@@ -73,7 +89,7 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
     figure.update_xaxes(visible=False, range=[-0.12, 1.06])
     figure.update_yaxes(
         tickvals=list(range(len(rows))),
-        ticktext=list(rows),
+        ticktext=rows,
         range=[-0.6, len(rows) - 0.4],
         showgrid=False,
         zeroline=False,
@@ -81,16 +97,15 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
     return figure.update_layout(legend={"orientation": "h", "y": -0.01, "yanchor": "top"}, hovermode="closest")
 
 
-def _rows(graph: nx.MultiDiGraph) -> dict[str, list[str]]:
-    """The nodes of each row, by its label. The graph has them in forward order."""
-    rows: dict[str, list[str]] = defaultdict(list)
+def layout(graph: nx.MultiDiGraph) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The labels of the rows, and each node's place. The graph has its nodes in forward order.
+
+    Each head sits near the heads that it is linked with, which keeps strong edges short and crossings few.
+    """
+    labelled: dict[str, list[str]] = defaultdict(list)
     for node, layer in graph.nodes(data="layer"):
-        rows[f"layer {layer}" if node.startswith("a") else " " * len(rows)].append(node)
-    return rows
-
-
-def _layout(graph: nx.MultiDiGraph, rows: list[list[str]]) -> dict[str, np.ndarray]:
-    """Each head sits near the heads that it is linked with, which keeps strong edges short and crossings few."""
+        labelled[f"layer {layer}" if node.startswith("a") else " " * len(labelled)].append(node)
+    rows = list(labelled.values())
     x = {node: 0.0 if node.startswith("m") else 0.5 for row in rows for node in row}
     heads = [row for row in rows if row[0].startswith("a")]
     widest = max(map(len, heads), default=1)
@@ -101,16 +116,16 @@ def _layout(graph: nx.MultiDiGraph, rows: list[list[str]]) -> dict[str, np.ndarr
             gap = min(0.84 / len(row), 1.7 / widest)
             stagger = 0.2 * gap * (index % 3 - 1)  # so that edges between rows do not run through a node
             x.update({node: 0.58 + stagger + gap * (i - (len(row) - 1) / 2) for i, node in enumerate(row)})
-    return {node: np.array([x[node], y]) for y, row in enumerate(rows) for node in row}
+    return list(labelled), {node: np.array([x[node], y]) for y, row in enumerate(rows) for node in row}
 
 
-def _curve(start: np.ndarray, end: np.ndarray, key: str) -> np.ndarray:
+def controls(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 2"]:
     """A cubic Bézier curve that leaves and arrives upright. One between MLPs bows out to the side."""
-    rise = end[1] - start[1]
-    bow = -0.03 * np.sqrt(rise - 1) if max(start[0], end[0]) == 0 else 2 * _PORTS[key]
-    first, second = start + (bow, 0.3 * rise), end + (bow, -0.3 * rise)  # noqa: RUF005
-    t = _STEPS
-    return (1 - t) ** 3 * start + 3 * t * (1 - t) * ((1 - t) * first + t * second) + t**3 * end
+    rise, port = end[1] - start[1], _PORTS[key]
+    bow = -0.03 * np.sqrt(rise - 1) if max(start[0], end[0]) == 0 else 2 * port
+    return np.stack([start, start, end, end]) + np.array(
+        [(0, 0), (bow, 0.3 * rise), (port + bow, -0.3 * rise), (port, 0)]
+    )
 
 
 def _described(graph: nx.MultiDiGraph, node: str, most: int = 8) -> str:

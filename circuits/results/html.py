@@ -31,6 +31,7 @@ class Section:
     table: pd.DataFrame
     notes: Sequence[str] = ()
     figures: Sequence[Figure] = ()
+    widget: str = ""
 
 
 def report(path: files.PathLike, *parts: Result | Section, task: Task | None = None, overwrite: bool = False) -> Path:
@@ -55,11 +56,15 @@ def report(path: files.PathLike, *parts: Result | Section, task: Task | None = N
 
 def _section(part: Result | Section) -> str:
     if isinstance(part, Result):
-        part = Section(part.title, part.summary(), part.notes(), part.figures())
-    options = {"full_html": False, "include_plotlyjs": False, "config": {"displaylogo": False}}
+        part = Section(part.title, part.summary(), part.notes(), part.figures(), part.widget())
+    options = {
+        "full_html": False,
+        "include_plotlyjs": False,
+        "config": {"displaylogo": False, "toImageButtonOptions": {"format": "svg"}},
+    }
     figures = "".join(figure.to_html(**options) for figure in part.figures)
     notes = f'<p class="note">{escape(" ".join(part.notes))}</p>'
-    return f"<h1>{escape(part.title)}</h1>{_table(part.table)}{notes}{figures}"
+    return f"<h1>{escape(part.title)}</h1>{part.widget}{_table(part.table)}{notes}{figures}"
 
 
 def _table(frame: pd.DataFrame) -> str:

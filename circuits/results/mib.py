@@ -18,7 +18,7 @@ from torch import Tensor
 
 from circuits import files
 from circuits.results.base import unmeasured
-from circuits.tasks import tables
+from circuits.tasks.decoding import read_json, read_text
 from interventions.adapter import Model, name_of, shape_of
 from interventions.errors import check_choice, check_count
 from interventions.graph import Graph
@@ -81,7 +81,7 @@ def read(path: files.PathLike, model: Model, helpful: str | None) -> Saved:
         check_choice("value of helpful", helpful, ("positive", "negative"))
     path = Path(path).expanduser()
     try:
-        content = tables.read_json(tables.read_text(path))
+        content = read_json(read_text(path))
         graph = _graph(content, model)
         theirs, origin = _ungrouped(graph)
         edges, entries = theirs.find(list(content["edges"])), list(content["edges"].items())

@@ -23,6 +23,7 @@ def label(text: object) -> str:
 def styled(figure: go.Figure, title: str, x: str, y: str, height: int = 440) -> go.Figure:
     return figure.update_layout(
         template="plotly_white",
+        colorway=SERIES,
         title={"text": label(title), "font": {"size": 15}},
         xaxis_title=label(x),
         yaxis_title=label(y),
@@ -85,6 +86,13 @@ def heat_map(frame: pd.DataFrame, title: str, metric: str) -> go.Figure | None:
     figure = styled(go.Figure(heat), title, x, y, max(440, 130 + 17 * len(row_order)))
     figure.update_xaxes(type="category", showgrid=False, nticks=25 if x == "neuron" else None)
     return figure.update_yaxes(type="category", autorange="reversed", showgrid=False)
+
+
+def shaded(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:
+    """A heat map of a measure of heads that has no sign."""
+    figure = heat_map(frame, title, metric)
+    assert figure is not None
+    return figure.update_traces(colorscale="Blues", zmid=None, zmin=0, zmax=frame["score"].max())
 
 
 def bars(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:

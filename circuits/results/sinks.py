@@ -98,11 +98,7 @@ class Sinks(Result):
         frame = self.to_frame()
         check_choice("measure", measure, [name for name in MEASURES if name in frame])
         frame = frame.rename(columns={measure: "score", f"{measure}_low": "low", f"{measure}_high": "high"})
-        figure = plots.heat_map(
-            frame, f"{_TITLES[measure].format(**self.settings).capitalize()}: {self.model}", measure
-        )
-        assert figure is not None
-        return figure.update_traces(colorscale="Blues", zmid=None, zmin=0, zmax=frame["score"].max())
+        return plots.shaded(frame, f"{_TITLES[measure].format(**self.settings).capitalize()}: {self.model}", measure)
 
     def figures(self) -> list[go.Figure]:
         return [self.plot(), self.plot_heads()]

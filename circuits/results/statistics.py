@@ -18,23 +18,30 @@ _KEPT_NAMES, _KEPT_VALUES = 4096, 2**23
 class Tally:
     """The count, sum and sum of squares of each name's values, and the values too while they are few."""
 
-    def __init__(self, names: int, pairs: int) -> None:
+    def __init__(self, names: int, pairs: int, whole: bool = False) -> None:
         self.sums = torch.zeros(3, names, dtype=torch.float64, device="cpu")
         small = names <= _KEPT_NAMES and names * pairs <= _KEPT_VALUES
-        self.per_pair = self.sums.new_full((pairs, names), torch.nan) if small else None
+        self.per_pair = self.sums.new_full((pairs, names), torch.nan) if small or whole else None
 
     @staticmethod
-    def of(values: Float[Tensor, "name pair"]) -> "Tally":
-        tally = Tally(*values.shape)
-        tally.add(range(values.shape[1]), values)
+    def of(values: Float[Tensor, "name pair"], whole: bool = False) -> "Tally":
+        """NaN means that the pair has no value for that name. `whole` keeps the values however many they are."""
+        tally, values = Tally(len(values), values.shape[1], whole), values.cpu().double()
+        tally.sums += torch.stack([(~values.isnan()).sum(1), values.nansum(1), values.square().nansum(1)])
+        if tally.per_pair is not None:
+            tally.per_pair.copy_(values.T)
         return tally
 
-    def add(self, pairs: Sequence[int], values: Float[Tensor, "name batch"]) -> None:
-        """Count in a batch. NaN means that the pair has no value for that name."""
-        values = values.cpu().double()
-        self.sums += torch.stack([(~values.isnan()).sum(1), values.nansum(1), values.square().nansum(1)])
+    def add(self, names: Sequence[int], pairs: Sequence[int], part: "Tally") -> None:
+        """Count in the tally of some names on some pairs."""
+        self.sums.numpy()[:, names] += part.sums.numpy()
         if self.per_pair is not None:
-            self.per_pair[list(pairs)] = values.T
+            self.per_pair.numpy()[np.ix_(pairs, names)] = part.values.T.numpy()
+
+    @property
+    def values(self) -> Float[Tensor, "name pair"]:
+        assert self.per_pair is not None
+        return self.per_pair.T
 
     @property
     def means(self) -> Float[Tensor, " name"]:

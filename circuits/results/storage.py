@@ -15,6 +15,9 @@ from interventions.errors import check_choice
 
 FORMAT = 1
 _MARK = "lens-circuits"
+_REMEDY = (
+    "Give a file written by .save(); for prompts, use Task.read, and for an EAP-IG or MIB graph, Circuit.from_mib."
+)
 _DTYPES = ("float64", "float32", "int64", "bool")
 
 
@@ -36,7 +39,7 @@ def save(path: files.PathLike, kind: str, values: dict[str, Any], overwrite: boo
     return files.write(path, safetensors.torch.save(separate, {_MARK: json.dumps(header)}), overwrite)
 
 
-def load(path: Path) -> tuple[str, dict[str, Any]]:
+def load(path: Path, remedy: str = _REMEDY) -> tuple[str, dict[str, Any]]:
     """The kind of result that a file holds, and its fields."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}. Give one written by .save(), or an --out folder.")
@@ -52,18 +55,24 @@ def load(path: Path) -> tuple[str, dict[str, Any]]:
         if header["format"] <= FORMAT:
             tensors.update({name: _from_json(**saved) for name, saved in header.get("tensors", {}).items()})
             return str(header["kind"]), {**header["fields"], **tensors}
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError, safetensors.SafetensorError) as error:
-        raise damaged(path, error) from error
+    except (
+        AttributeError,
+        KeyError,
+        TypeError,
+        ValueError,
+        OverflowError,
+        RecursionError,
+        safetensors.SafetensorError,
+    ) as error:
+        raise damaged(path, error, remedy) from error
     raise ValueError(
         f"{path} has format {header['format']}, but this version reads up to {FORMAT}. Upgrade lens-circuits."
     )
 
 
-def damaged(path: Path, error: Exception) -> ValueError:
-    return ValueError(
-        f"{path} is not a lens-circuits result, or is cut short or damaged ({type(error).__name__}: {error}). "
-        "Give a file written by .save(); for prompts, use Task.read, and for an EAP-IG or MIB graph, Circuit.from_mib."
-    )
+def damaged(path: Path, error: Exception, remedy: str = _REMEDY) -> ValueError:
+    cause = f"{type(error).__name__}: {error!s:.200}"
+    return ValueError(f"{path} is not a lens-circuits result, or is cut short or damaged ({cause}). {remedy}")
 
 
 def _as_json(tensor: Tensor) -> dict[str, Any]:

@@ -8,16 +8,19 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 import circuits
-from circuits import files
+from circuits import files, processes
 from circuits.continual import METHODS, Learner, Settings, Split, learn, read_sequence
 from circuits.data import bundled
-from circuits.results import Continual, Section, Sinks
+from circuits.results import Continual, Interference, Section, Sinks
+from circuits.studies.stages import Stages, chosen_preset
 from circuits.training.loop import Recipe
+from interventions.adapter import Model
 from interventions.errors import UnsupportedModel, check_choice, check_count
 
 
@@ -67,13 +70,12 @@ def run(
     `sequence` and `data` are those of `read_sequence`. The presets take only the first tasks of a named sequence,
     and all of the user's own. `compare` names other pretrained encoders, whose sinks are shown beside the model's.
     """
-    check_choice("preset", preset, PRESETS)
-    scale, out = PRESETS[preset], Path(out).expanduser()
+    preset, scale = chosen_preset(preset, PRESETS)
     methods, orders = list(scale.methods if methods is None else methods), scale.orders if orders is None else orders
     for method in methods:
         check_choice("method", method, METHODS)
     check_count("orders", orders)
-    results, page = (files.check_writable(out / name, overwrite) for name in ("results.json", "report.html"))
+    stages = Stages(out, overwrite)
     tasks = read_sequence(sequence, data)[: scale.tasks if isinstance(sequence, str) else None]
     tasks = [task.sample(scale.train, scale.test, seed, balanced=sequence != "news") for task in tasks]
     count = min(scale.measured, *(len(task.test) for task in tasks))
@@ -82,41 +84,53 @@ def run(
     if preset == "paper" and "roberta" in model.lower():
         settings = replace(settings, tune=replace(settings.tune, lr=1e-5, epochs=5))
 
-    def sinks(encoder: object) -> Sinks:
-        texts = [text for part in measured for text in part.texts]
+    texts = [text for part in measured for text in part.texts]
+
+    def sinks(encoder: Model, checkpoint: Path | None = None) -> Sinks:
         with _counted():
-            return circuits.sinks(encoder, texts, max_length=settings.max_length, progress=progress)
+            return circuits.sinks(
+                encoder, texts, max_length=settings.max_length, checkpoint=checkpoint, progress=progress
+            )
+
+    def pretrained(name: str, encoder: Model) -> Sinks:
+        return stages.run(f"sinks of {name}", encoder, (texts, settings.max_length), partial(sinks, encoder))
 
     def finished(method: str, order: int, learner: Learner) -> None:
         if order == 0:
-            sinks(learner.classifier()).save(out / f"sinks_{method}.json", overwrite=True)
+            sinks(learner.classifier()).save(stages.out / f"sinks_{method}.json", overwrite=True)
 
-    start = Learner.of(model, tasks, pooling="uniform", device=device, seed=seed).classifier()
-    before = {model: sinks(start)}
-    with _counted():
-        shortened = {part.name: part.task(start.tokenizer, settings.max_length, f"{part.name}: ") for part in measured}
-    overlap = circuits.interference(start, shortened, progress=progress)
-    del start
+    def untrained() -> tuple[Sinks, Interference]:
+        start = Learner.of(model, tasks, pooling="uniform", device=device, seed=seed).classifier()
+        with _counted():
+            cut = {part.name: part.task(start.tokenizer, settings.max_length, f"{part.name}: ") for part in measured}
+        gradients, key = partial(circuits.interference, start, cut, progress=progress), [t.digest for t in cut.values()]
+        return pretrained(model, start), stages.run("interference", start, key, lambda p: gradients(checkpoint=p))
+
+    own, overlap = untrained()
+    before = {model: own}
     for other in (name for name in compare if name != model):
         try:
-            before[other] = sinks(circuits.load(other, device=device))
+            before[other] = pretrained(other, circuits.load(other, device=device))
         except UnsupportedModel as error:
             warnings.warn(f"The sinks of {other} are left out. {error}", stacklevel=2)
 
-    checkpoint = out / "checkpoint.safetensors"
+    checkpoint = stages.out / "checkpoint.safetensors"
     options = {"settings": settings, "finished": finished, "checkpoint": checkpoint, "device": device}
     result = learn(model, tasks, methods, orders=orders, seed=seed, progress=progress, **options)  # type: ignore[arg-type]
-    after = {"pretrained": before[model]} | {name: circuits.read(out / f"sinks_{name}.json") for name in methods}
+    after = {"pretrained": before[model]} | {name: circuits.read(stages.out / f"sinks_{name}.json") for name in methods}
     sections = [
         *([_beside_the_paper(result, sequence, tasks, preset)] if isinstance(sequence, str) else []),
         _compared("Sinks and over-smoothing before and after the first order", after),
         _compared("The pretrained models", before),
     ]
-    before[model].save(out / "sinks_pretrained.json", overwrite=True)
-    overlap.save(out / "interference.json", overwrite=True)
-    circuits.report(page, result, *sections, overlap, overwrite=overwrite)
-    result.save(results, overwrite=overwrite)
-    checkpoint.unlink()
+    for name, part in {"sinks_pretrained": before[model], "interference": overlap}.items():
+        processes.once(partial(part.save, stages.out / f"{name}.json", overwrite=True))
+    stages.finish(result, *sections, overlap)
+    processes.once(
+        lambda: [
+            path.unlink() for path in (*stages.out.glob("checkpoint.*-of-*.safetensors"), checkpoint) if path.exists()
+        ]
+    )
     return result
 
 

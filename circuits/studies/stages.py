@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from circuits import files
+from circuits import files, processes
 from circuits.experiments.checkpoints import weights_identity
 from circuits.results import Result, Section, read, report
-from circuits.results.base import RESULTS_FILE
+from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.tasks.texts import digest
 from interventions.adapter import Model
 from interventions.errors import check_choice
@@ -24,8 +24,7 @@ class Stages:
 
     def __init__(self, out: files.PathLike, overwrite: bool) -> None:
         self.out, self.overwrite = Path(out).expanduser(), overwrite
-        for name in RESULTS_FILE, "report.html":
-            files.check_writable(self.out / name, overwrite)
+        processes.once(lambda: [files.check_writable(self.out / n, overwrite) for n in (RESULTS_FILE, REPORT_FILE)])
 
     def path(self, name: str, suffix: str = ".json") -> Path:
         return self.out / "stages" / (re.sub(r"[^\w.-]+", "_", name) + suffix)
@@ -33,24 +32,32 @@ class Stages:
     def run(self, name: str, model: Model | None, inputs: object, make: Callable[[Path], R]) -> R:
         """The saved result of the same model and `inputs`, or else that of `make(checkpoint)`."""
         path, key = self.path(name), digest(None if model is None else weights_identity(model), inputs)
-        if path.exists():
-            if (found := read(path)).settings.get("stage") == key:
-                return found
-            if not self.overwrite:
-                raise FileExistsError(
-                    f"{path} is from a run with another model, data or settings. Repeat that run's arguments, choose "
-                    "another folder, or pass overwrite=True (--overwrite)."
-                )
+        if (found := processes.once(lambda: self._kept(path, key))) is not None:
+            return found
         checkpoint = self.path(f"{name}.{key}", ".safetensors")
         result = make(checkpoint)
         result = replace(result, settings={**result.settings, "stage": key})
-        result.save(path, overwrite=True)
-        checkpoint.unlink(missing_ok=True)
+        processes.once(lambda: (result.save(path, overwrite=True), checkpoint.unlink(missing_ok=True)))
         return result
 
+    def _kept(self, path: Path, key: str) -> Any:
+        if not path.exists():
+            return None
+        try:
+            if (found := read(path)).settings.get("stage") == key:
+                return found
+            cause = (
+                "is from a run with another model, data or settings. Repeat that run's arguments, choose another folder"
+            )
+        except ValueError:
+            cause = "is cut short or damaged. To redo that stage alone, delete it"
+        if not self.overwrite:
+            raise FileExistsError(f"{path} {cause}, or pass overwrite=True (--overwrite).")
+        return None
+
     def finish(self, result: R, *more: Result | Section) -> R:
-        report(self.out / "report.html", result, *more, overwrite=True)
-        result.save(self.out / RESULTS_FILE, overwrite=True)
+        processes.once(lambda: report(self.out / REPORT_FILE, result, *more, overwrite=True))
+        processes.once(lambda: result.save(self.out / RESULTS_FILE, overwrite=True))
         return result
 
 

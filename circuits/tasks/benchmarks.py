@@ -4,12 +4,10 @@ import ast
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from circuits.files import PathLike
-from circuits.tasks import tables
 from circuits.tasks.labelled import COLUMNS, Labelled
+from circuits.tasks.tables import Origin, Source
 from circuits.tasks.task import Task
 from circuits.tasks.texts import framed
 from interventions.adapter import Model, name_of, shape_of
@@ -21,32 +19,32 @@ _SYNONYMS |= dict.fromkeys(("paraphrase", "equivalent"), "duplicate")
 _SYNONYMS |= dict.fromkeys(("notparaphrase", "nonparaphrase", "notequivalent", "nonduplicate"), "notduplicate")
 
 
-def read_mnli(path: PathLike) -> Labelled:
+def read_mnli(path: Origin) -> Labelled:
     """GLUE's or MultiNLI's file. Pairs on which the annotators did not agree, labelled `-`, are left out."""
     return _read(path, {name: name for name in INFERENCE})[0]
 
 
-def read_qqp(path: PathLike) -> Labelled:
+def read_qqp(path: Origin) -> Labelled:
     """GLUE's file. 1 is `duplicate`."""
     return _read(path, {"0": PARAPHRASE[0], "1": PARAPHRASE[1], **{name: name for name in PARAPHRASE}})[0]
 
 
-def read_paws(path: PathLike) -> Labelled:
+def read_paws(path: Origin) -> Labelled:
     """PAWS-QQP or PAWS-Wiki, with QQP's labels."""
     return read_qqp(path)
 
 
-def read_hans(path: PathLike) -> dict[str, Labelled]:
+def read_hans(path: Origin) -> dict[str, Labelled]:
     """The pairs of each subcase. `for_classifier` merges neutral and contradiction into their `non-entailment`."""
     pairs, subcases = _read(path, {name: name for name in ("entailment", "non-entailment")}, "subcase")
     parts = {name: pairs[[found == name for found in subcases]] for name in dict.fromkeys(subcases)}
     return {name: Labelled(part.texts, part.labels, part.classes, name) for name, part in parts.items()}
 
 
-def _read(path: PathLike, labels: Mapping[str, str], *more: str) -> tuple[Labelled, list[Any]]:
-    path, fields = Path(path).expanduser(), ("text", "second", "label", *more)
-    try:
-        found = tables.read_columns(path, {**COLUMNS, "subcase": ("subcase",)}, {}, fields, quoted_tsv=False)
+def _read(path: Origin, labels: Mapping[str, str], *more: str) -> tuple[Labelled, list[Any]]:
+    fields = "text", "second", "label", *more
+    with Source(path).named() as source:
+        found = source.columns({**COLUMNS, "subcase": ("subcase",)}, {}, fields, quoted_tsv=False)
         rows = [[_text(cell) for cell in row] for row in zip(*map(found.__getitem__, fields), strict=True)]
         whole = [row for row in rows if all(row) and row[2] != "-"]
         for row in whole:
@@ -54,12 +52,10 @@ def _read(path: PathLike, labels: Mapping[str, str], *more: str) -> tuple[Labell
                 raise unknown("label", row[2], labels, ". Write labels by name, since numbers are ordered variously")
         if broken := sum(not all(row) for row in rows):
             warnings.warn(
-                f"{path}: {broken:,} of {len(rows):,} rows lack a text or label, and are left out.", stacklevel=3
+                f"{source}: {broken:,} of {len(rows):,} rows lack a text or label, and are left out.", stacklevel=3
             )
         texts, classes = [(row[0], row[1]) for row in whole], dict.fromkeys(labels.values())
-        return Labelled(texts, [labels[row[2]] for row in whole], classes, path.stem), [row[-1] for row in whole]
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+        return Labelled(texts, [labels[row[2]] for row in whole], classes, source.name), [row[-1] for row in whole]
 
 
 def _text(cell: object) -> str:

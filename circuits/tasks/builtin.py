@@ -12,7 +12,7 @@ from typing import Any
 
 from circuits.data import bundled
 from circuits.files import PathLike
-from circuits.tasks import tables
+from circuits.tasks.decoding import read_json, read_text
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer
 from interventions.adapter import Model, name_of
@@ -177,7 +177,7 @@ def _single_tokens(words: list[str], model: Model, least: int) -> list[str]:
 
 def _scored_words(path: Path) -> dict[str, float]:
     try:
-        entries = tables.read_json(tables.read_text(path.expanduser()))
+        entries = read_json(read_text(path.expanduser()))
         if not isinstance(entries, list):
             raise ValueError("expected a JSON list of [word, definitional score, stereotype score].")
         scores = {}

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 
 from circuits.files import PathLike
-from circuits.tasks import chat, tables
-from circuits.tasks.labelled import check_spellings
+from circuits.tasks import chat
+from circuits.tasks.decoding import read_text
+from circuits.tasks.labelled import as_labels, check_spellings
+from circuits.tasks.tables import Origin, Source
 from circuits.tasks.texts import digest
 
 _COLUMNS = {
@@ -45,8 +47,8 @@ class Corpus(Sequence[Document]):
         origins: Iterable[str] | None = None,
     ) -> None:
         self.name, self.texts = name, list(texts)
-        self.labels, self.ids = _cells(labels), _cells(range(len(self.texts)) if ids is None else ids)
-        self.groups = [digest(text) for text in self.texts] if groups is None else _cells(groups)
+        self.labels, self.ids = as_labels(labels), as_labels(range(len(self.texts)) if ids is None else ids)
+        self.groups = [digest(text) for text in self.texts] if groups is None else as_labels(groups)
         self.origins = [f"{name}, text {id}" for id in self.ids] if origins is None else list(origins)
         if not self.texts or {len(self.labels), len(self.ids), len(self.groups)} != {len(self.texts)}:
             raise ValueError(f"{name} has {len(self.texts)} texts. Give some, with a label, id and group for each.")
@@ -60,13 +62,15 @@ class Corpus(Sequence[Document]):
     @classmethod
     def read(
         cls,
-        path: PathLike,
+        path: Origin,
         *,
         speaker: str = "PAR",
         verbatim: bool = False,
         group: str | None = None,
         labels: PathLike | None = None,
         columns: Mapping[str, str] | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
     ) -> "Corpus":
         """Read a table with `id`, `text`, `label` and perhaps `speaker`, or a folder of `.txt` and `.cha` files.
 
@@ -78,18 +82,19 @@ class Corpus(Sequence[Document]):
             labels: For a folder, a table of `id`, `label` and perhaps `speaker`. Otherwise a file's label is the name
                 of the subfolder that it is in.
             columns: The table's own names, as in `{"text": "speech", "group": "patient"}`.
+            encoding, sheet: As in `Task.read`, which lists the kinds of table.
         """
-        path = Path(path).expanduser()
-        if path.is_dir():
-            table = None if labels is None else _table(Path(labels).expanduser(), columns, ("id", "label"))
-            frame = pd.DataFrame(_documents(path, table, speaker, verbatim), columns=Document._fields)
-        elif labels is not None or path.suffix.lower() == ".cha":
-            raise ValueError(f"{path} is one file. Give the folder of transcripts, or a table that has its labels.")
+        source = Source(path, encoding, sheet)
+        if source.path and source.path.is_dir():
+            table = None if labels is None else _table(Source(labels, encoding, sheet), columns, ("id", "label"))
+            frame = pd.DataFrame(_documents(source.path, table, speaker, verbatim, encoding), columns=Document._fields)
+        elif labels is not None or (source.path and source.path.suffix.lower() == ".cha"):
+            raise ValueError(f"{source} is one file. Give the folder of transcripts, or a table that has its labels.")
         else:
-            frame = _table(path, columns, ("text", "label"))
+            frame = _table(source, columns, ("text", "label"))
         if group is not None:
             frame["group"] = [_matched(group, row.id, row.origin) for row in frame.itertuples()]
-        return cls(frame["text"], frame["label"], frame.get("group"), frame["id"], str(path), frame["origin"])
+        return cls(frame["text"], frame["label"], frame.get("group"), frame["id"], str(source), frame["origin"])
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -99,6 +104,11 @@ class Corpus(Sequence[Document]):
 
     def __repr__(self) -> str:
         return f"Corpus({self.name!r}, {len(self):,} texts of {len({*self.groups}):,} groups, in {self.classes})"
+
+    def _repr_html_(self) -> str:
+        """Without the texts, which may be private."""
+        frame = pd.DataFrame({"id": self.ids, "label": self.labels, "characters": map(len, self.texts)})
+        return str(frame.to_html(max_rows=10, show_dimensions=True))
 
     @property
     def classes(self) -> list[str]:
@@ -152,24 +162,20 @@ def check_split(train: Corpus, test: Corpus) -> None:
                 )
 
 
-def _cells(values: Iterable[object]) -> list[str]:
-    return ["" if pd.isna(value) else str(value).strip() for value in values]
-
-
-def _table(path: Path, columns: Mapping[str, str] | None, needed: Sequence[str]) -> pd.DataFrame:
-    try:
-        found = tables.read_columns(path, _COLUMNS, columns or {}, needed)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-    frame = pd.DataFrame({field: _cells(cells) for field, cells in found.items()})
+def _table(source: Source, columns: Mapping[str, str] | None, needed: Sequence[str]) -> pd.DataFrame:
+    with source.named():
+        found = source.columns(_COLUMNS, columns or {}, needed)
+    frame = pd.DataFrame({field: as_labels(cells) for field, cells in found.items()})
     if "id" in found:
         frame["group"] = frame.get("group", frame["id"])
     else:
         frame["id"] = [str(row + 1) for row in range(len(frame))]
-    return frame.assign(origin=[f"{path}, text {id}" for id in frame["id"]])
+    return frame.assign(origin=[f"{source}, text {id}" for id in frame["id"]])
 
 
-def _documents(folder: Path, table: pd.DataFrame | None, speaker: str, verbatim: bool) -> Iterator[Document]:
+def _documents(
+    folder: Path, table: pd.DataFrame | None, speaker: str, verbatim: bool, encoding: str | None
+) -> Iterator[Document]:
     paths = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in _SUFFIXES and path.is_file()]
     paths = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
     paths = [path for path in paths if path.parent != folder or not re.match("readme|licen[cs]e", path.name, re.I)]
@@ -180,7 +186,7 @@ def _documents(folder: Path, table: pd.DataFrame | None, speaker: str, verbatim:
         try:
             if (table is None and path.parent == folder) or (table is not None and path.stem not in rows):
                 raise ValueError("it has no label. Put it in its class's subfolder, or in the table given as labels=.")
-            text = tables.read_text(path).replace("\r\n", "\n").strip()
+            text = re.sub(r"\r\n?", "\n", read_text(path, encoding)).strip()
             text = chat.spoken(text + "\n", speaker, verbatim) if text and path.suffix.lower() == ".cha" else text
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error

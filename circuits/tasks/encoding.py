@@ -1,5 +1,7 @@
 """A task as one model's tokens, checked before any long work starts."""
 
+import json
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -81,6 +83,7 @@ def encode(model: Model, task: Task) -> list[Pair]:
         _check(pairs[-1], shape, tokenizer)
     if shape.causal:
         _warn_of_spaces(task, tokenizer)
+    _warn_of_hidden(task)
     if same := [pair.index for pair in pairs if pair.answers and set(pair.answers) == set(pair.wrong_answers)]:
         _warn(same, "the answer and the wrong answer are the same tokens, so their difference is always 0.")
     return pairs
@@ -137,6 +140,16 @@ def _warn_of_spaces(task: Task, tokenizer: Tokenizer) -> None:
         )
     for answer in list(trailing.values())[:1]:
         _warn(list(trailing), f"the prompt ends in a space. Remove it, and write the answer {' ' + answer.lstrip()!r}.")
+
+
+def _warn_of_hidden(task: Task) -> None:
+    """Text that is pasted into a spreadsheet often brings these along."""
+    columns = [column for column in (task.clean, task.corrupt, task.answers, task.wrong_answers) if column]
+    rows = (json.dumps(row, ensure_ascii=False, default=int) for row in zip(*columns, strict=True))
+    if found := [index for index, row in enumerate(rows) if re.search("[\xa0\u200b\ufeff]", row)]:
+        _warn(
+            found, "it has a no-break or zero-width space, which changes its tokens. Replace that, unless it is meant."
+        )
 
 
 def _warn(indices: list[int], problem: str) -> None:

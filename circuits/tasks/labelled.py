@@ -1,7 +1,7 @@
 """Texts with a class each, for training and testing classifiers."""
 
-import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,8 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from circuits.files import PathLike
-from circuits.tasks import tables
+from circuits.tasks.decoding import read_text
+from circuits.tasks.tables import Origin, Source, split
 from circuits.tasks.task import Task
 from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cuts
 from interventions.errors import check_count, unknown
@@ -34,7 +34,7 @@ class Labelled:
         name: str = "task",
     ) -> None:
         self.texts, self.name = checked_texts(texts), name
-        self.labels = ["" if pd.isna(label) else str(label).strip() for label in labels]
+        self.labels = as_labels(labels)
         if len(self.labels) != len(self.texts):
             raise ValueError(f"There are {len(self.texts)} texts but {len(self.labels)} labels. Give one for each.")
         self.classes = sorted(set(self.labels) - {""}) if classes is None else list(dict.fromkeys(map(str, classes)))
@@ -46,29 +46,37 @@ class Labelled:
     @classmethod
     def read(
         cls,
-        path: PathLike,
+        path: Origin,
         *,
         columns: Mapping[str, str] | None = None,
         classes: Iterable[object] | None = None,
         name: str | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
     ) -> "Labelled":
-        """Read a CSV, TSV, JSON or JSON Lines file with the columns `text`, `label`, and for pairs `second`.
+        """Read a table with the columns `text`, `label`, and for pairs `second`. `Task.read` lists the kinds of table.
 
         GLUE's names are understood, and `columns` gives others, as in `{"text": "review"}`. A CSV file with a
         `classes.txt` beside it may instead have the headerless layout of AG News, DBpedia and Yahoo Answers.
         """
-        path = Path(path).expanduser()
-        try:
-            texts, labels, known = _read(path, columns or {}, ("text", "label"))
-            return cls(texts, labels, known if classes is None else classes, name or path.stem)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from error
+        with Source(path, encoding, sheet).named() as source:
+            texts, labels, known = _read(source, columns or {}, ("text", "label"))
+            return cls(texts, labels, known if classes is None else classes, name or source.name)
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def __repr__(self) -> str:
         return f"Labelled({self.name!r}, {len(self):,} texts in the classes {self.classes})"
+
+    def _repr_html_(self) -> str:
+        return str(self.to_frame().to_html(max_rows=10, show_dimensions=True))
+
+    def to_frame(self) -> pd.DataFrame:
+        rows = [
+            {"text": text} if isinstance(text, str) else {"text": text[0], "second": text[1]} for text in self.texts
+        ]
+        return pd.DataFrame(rows).assign(label=self.labels)
 
     def __getitem__(self, which: slice | Sequence[int] | np.ndarray) -> "Labelled":
         chosen = np.arange(len(self))[which]
@@ -108,6 +116,13 @@ class Labelled:
         return Task(prompts, None, [prefix + label for label in self.labels], wrong, name=self.name)
 
 
+def as_labels(values: Iterable[object]) -> list[str]:
+    """As text. Those that differ only in how Unicode composes an accent take the first spelling."""
+    texts = ["" if pd.api.types.is_scalar(value) and pd.isna(value) else str(value).strip() for value in values]
+    first: dict[str, str] = {}
+    return [first.setdefault(normalize("NFC", text), text) for text in texts]
+
+
 def folded(label: str) -> str:
     """A label without what varies in typing it."""
     return normalize("NFKC", label).strip().casefold().rstrip(".")
@@ -120,42 +135,39 @@ def check_spellings(classes: Iterable[str], remedy: str = "") -> None:
             raise ValueError(f"{other!r} and {label!r} look like one label. Spell them alike{remedy}.")
 
 
-def read_texts(path: PathLike, column: str | None = None) -> list[Text]:
-    """The lines of a `.txt` file, or the texts of any file that `Labelled.read` opens, which need have no labels."""
-    path = Path(path).expanduser()
-    try:
-        if path.suffix.lower() == ".txt" and column is None:
-            return checked_texts([line for line in tables.read_text(path).splitlines() if line.strip()])
-        return checked_texts(_read(path, {"text": column} if column else {}, ("text",))[0])
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+def read_texts(
+    path: Origin, column: str | None = None, encoding: str | None = None, sheet: str | None = None
+) -> list[Text]:
+    """The lines of a `.txt` file, or the texts of any table that `Labelled.read` opens, which need have no labels."""
+    with Source(path, encoding, sheet).named() as source:
+        if source.path and source.path.suffix.lower() == ".txt" and column is None:
+            return checked_texts([line for line in re.split(r"[\r\n]+", source.text()) if line.strip()])
+        return checked_texts(_read(source, {"text": column} if column else {}, ("text",))[0])
 
 
 def _read(
-    path: Path, columns: Mapping[str, str], needed: Sequence[str]
+    source: Source, columns: Mapping[str, str], needed: Sequence[str]
 ) -> tuple[list[Text], list[Any], list[str] | None]:
     """The texts, their labels, and the classes if the file lists them."""
-    text, listing = tables.read_text(path), path.with_name("classes.txt")
-    if listing.is_file() and not columns and text.lstrip('"')[:1].isdigit():
-        return _numbered(text, listing)
-    return *_named(path, columns, needed), None
+    listing = source.path and source.path.with_name("classes.txt")
+    if listing and listing.is_file() and source.kind == "delimited" and not columns:
+        text = source.text()
+        if text.lstrip('"')[:1].isdigit():
+            return _numbered(text, listing)
+    found = source.columns(COLUMNS, columns, needed)
+    first, second, labels = (found.get(field, [None] * len(found["text"])) for field in COLUMNS)
+    return [(a, b) if b else a for a, b in zip(first, second, strict=True)], labels, None
 
 
 def _numbered(text: str, listing: Path) -> tuple[list[Text], list[str], list[str]]:
     """Rows of a class from 1, a title, and more text, of which the last field is taken."""
-    classes = [line.strip() for line in tables.read_text(listing).splitlines() if line.strip()]
+    classes = [line.strip() for line in read_text(listing).splitlines() if line.strip()]
     texts: list[Text] = []
-    labels, reader = [], csv.reader(io.StringIO(text, newline=""))
-    for number, *fields in filter(None, reader):
+    labels = []
+    for line, (number, *fields) in (row for row in split(io.StringIO(text, newline="").readlines()) if any(row[1])):
         if not (number.isdecimal() and 0 < int(number) <= len(classes) and fields):
-            raise ValueError(f"line {reader.line_num} should be a class from 1 to {len(classes)}, and then its text.")
+            raise ValueError(f"line {line} should be a class from 1 to {len(classes)}, and then its text.")
         parts = [part.strip() for part in (fields[0], *fields[1:][-1:]) if part.strip()]
         texts.append((parts[0], parts[1]) if len(parts) == 2 else "".join(parts))
         labels.append(classes[int(number) - 1])
     return texts, labels, classes
-
-
-def _named(path: Path, columns: Mapping[str, str], needed: Sequence[str]) -> tuple[list[Text], list[object]]:
-    found = tables.read_columns(path, COLUMNS, columns, needed)
-    first, second, labels = (found.get(field, [None] * len(found["text"])) for field in COLUMNS)
-    return [(a, b) if b else a for a, b in zip(first, second, strict=True)], labels

@@ -71,4 +71,6 @@ def teacher_forced(
 
 
 def summed_loss(logits: Float[Tensor, "batch pos vocab"], targets: Int[Tensor, "batch pos"]) -> Float[Tensor, ""]:
-    return F.cross_entropy(widen(logits).flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum")
+    return F.cross_entropy(
+        widen(logits).flatten(0, 1), targets.flatten().to(logits.device), ignore_index=-1, reduction="sum"
+    )

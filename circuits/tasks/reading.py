@@ -1,13 +1,14 @@
-"""Turn a file's columns into the arguments of `Task`."""
+"""Turn a table's columns into the arguments of `Task`."""
 
 import ast
-import json
+import re
+import warnings
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
-from circuits.tasks import tables
-from circuits.tasks.tables import Record, simplified
+from circuits.tasks.decoding import read_json
+from circuits.tasks.tables import Record, Source, column, names_of, simplified
 from interventions.errors import check_choice, unknown
 
 FORMAT = 1
@@ -18,31 +19,46 @@ FIELDS = {
     "wrong_answers": ("wronganswers", "wronganswer", "wrong", "incorrect", "incorrectanswer", "foil"),
     "slots": ("slots",),
 }
+_ID_KEYS = {
+    "clean": "clean_ids",
+    "corrupt": "corrupt_ids",
+    "answers": "answer_ids",
+    "wrong_answers": "wrong_answer_ids",
+}
+_ID_STEMS = {"clean": ("input",), "answers": ("cleananswer",), "wrong_answers": ("corruptanswer", "corruptedanswer")}
+_SAYS_IDS = re.compile(r"(?i:(?:^|[\W_])(?:idx|ids?))\s*$|[a-z](?:Idx|Ids?)$")
+_YEARS = re.compile(r"\b(\d\d)(\d\d)\b.{0,80} \1$")
 
 
-def read_task(path: Path, columns: Mapping[str, str | None]) -> dict[str, Any]:
-    for field in columns:
-        check_choice("key of columns=", field, FIELDS)
-    text = tables.read_text(path)
+def read_task(source: Source, columns: Mapping[str, str | None]) -> dict[str, Any]:
+    for key in columns:
+        check_choice("key of columns=", key, [*FIELDS, *_ID_KEYS.values()])
+    as_ids = {field for field, key in _ID_KEYS.items() if key in columns}
+    columns = {**{f: name for f, name in columns.items() if f in FIELDS}, **{f: columns[_ID_KEYS[f]] for f in as_ids}}
     settings: dict[str, Any] = {}
-    if typed := tables.is_json(path):
-        records, settings = _json_records(tables.read_json(text))
+    if source.kind == "json":
+        records, settings = _json_records(read_json(source.text()))
     else:
-        known = {simplified(name) for name in columns.values() if name}.union(*FIELDS.values())
-        records = tables.read_delimited(text, known)
+        records = source.records({simplified(name) for name in columns.values() if name}.union(*FIELDS.values()))
     if not records:
         raise ValueError("there are no pairs. Give a row for each, with clean, corrupt, answers and wrong_answers.")
-    present = list(dict.fromkeys(name for record in records for name in record))
-    if not typed and len(present) > 1 and all(name.startswith(" ") for name in present[1:]):
+    present = names_of(records)
+    if source.kind == "delimited" and len(present) > 1 and all(name.startswith(" ") for name in present[1:]):
         raise ValueError(
             "the header has a space after each separator, so the cells may too, and a space changes a token. "
             "Remove those spaces, and keep only the ones that belong to the text, as in ' she'."
         )
-    arguments = {}
-    for field, name in _matched(present, columns).items():
-        values = [record.get(name) for record in records]
-        if not typed and field not in ("clean", "corrupt"):
-            values = [_cell(value, field, index) for index, value in enumerate(values)]
+
+    found, arguments = _matched(present, columns), dict[str, Any]()
+    if years := _greater_than(records, found, columns):
+        found, arguments = {field: name for field, name in found.items() if field not in years}, years
+    _check_missing(present, {**found, **dict.fromkeys(years, "")}, columns)
+    for field, name in found.items():
+        values = column(records, name)
+        if field in as_ids or (field in _ID_KEYS and _are_ids(name, values, field, field in columns)):
+            values = [_ids(value, name, field, index) for index, value in enumerate(values)]
+        elif source.kind != "json":
+            values = [_cell(value, name, field, index) for index, value in enumerate(values)]
         if field == "clean" or any(value not in (None, "") for value in values):
             arguments[field] = values
     return {**settings, **arguments}
@@ -81,33 +97,111 @@ def _matched(present: list[str], columns: Mapping[str, str | None]) -> dict[str,
         wanted = spellings if given is None else (simplified(given),)
         names = [given] if given in present else [name for name in present if simplified(name) in wanted]
         names = [name for name in names if simplified(name) == simplified(field)] or names
+        if not names and given is None and columns.get("answers", "") is not None:
+            stems = "|".join(spellings + _ID_STEMS.get(field, ()))
+            ending = "ids" if field in ("clean", "corrupt") else "(idx|ids?)"  # prompt_id numbers the rows
+            names = [name for name in present if re.fullmatch(f"({stems})(token)?{ending}", simplified(name))]
         if len(names) > 1:
             raise ValueError(f"{names} could each be {field}. Choose with columns={{{field!r}: {names[0]!r}}}.")
         if names:
             found[field] = str(names[0])
         elif given is not None:
             raise unknown("column", given, present)
-    unused = [name for name in present if name.strip() and name not in found.values()]
+    return found
+
+
+def _check_missing(present: list[str], found: Mapping[str, str], columns: Mapping[str, str | None]) -> None:
+    unused = [
+        name
+        for name in present
+        if name not in found.values() and not re.fullmatch(r"(unnamed\d+|index)?", simplified(name))
+    ]
     for field in ("clean", "corrupt", "answers"):
         # A missing column is taken as intended only if no other could have been meant for it.
         if field not in found and (field == "clean" or (unused and field not in columns)):
             absent = "" if field == "clean" else f", or columns={{{field!r}: None}} if there is none"
             raise ValueError(
-                f"there is no column {field!r}. The file has: {', '.join(present)}. Valid names are "
+                f"there is no column {field!r}. The file has: {', '.join(present):.500}. Valid names are "
                 f"{', '.join(FIELDS)}; for another, pass columns={{{field!r}: 'its name'}}{absent}."
             )
-    return found
 
 
-def _cell(text: Any, field: str, index: int) -> Any:
+def _greater_than(records: list[Record], found: Mapping[str, str], columns: Mapping[str, str | None]) -> dict[str, Any]:
+    """EAP-IG's greater-than files have the first year's last two digits as `label`, or even as `correct_idx`."""
+    names = [name for name in records[0] if simplified(name) in ("label", "correctidx")]
+    if (
+        not names
+        or "clean" not in found
+        or "wrong_answers" in found
+        or "answers" in columns
+        or found.get("answers", names[0]) != names[0]
+    ):
+        return {}
+    matches = [_YEARS.search(str(prompt)[-100:]) for prompt in column(records, found["clean"])]
+    years = [
+        int(m[2])
+        for m, cell in zip(matches, column(records, names[0]), strict=True)
+        if m and str(cell).zfill(2) == m[2]
+    ]
+    if len(years) < len(records):
+        return {}
+    endings = [f"{ending:02}" for ending in range(100)]
+    return {
+        "answers": [endings[year + 1 :] for year in years],
+        "wrong_answers": [endings[: year + 1] for year in years],
+    }
+
+
+def _are_ids(name: str, values: list[Any], field: str, chosen: bool) -> bool:
+    """Whether the column's name says that it holds token ids. Small numbers could as well be anything else."""
+    if not _SAYS_IDS.search(name):
+        return False
+    small = all(len(str(value).strip()) < 3 for value in values)
+    if small and not chosen:
+        raise ValueError(
+            f"{name} has only numbers under 100, which may not be token ids. If they are, pass "
+            f"columns={{{_ID_KEYS[field]!r}: {name!r}}}; if they are text, call the column {field}."
+        )
+    return not chosen or (not small and any(re.fullmatch(r"[\d\s,.\[\]]+", str(value)) for value in values))
+
+
+def _ids(cell: Any, name: str, field: str, index: int) -> Any:
+    """One id, or a list of them. pandas writes whole numbers as 673.0 where a column has gaps."""
+    text = str(cell).strip()
+    numbers = re.split(r"[\s,]+", text.strip("[]").strip())
+    if not all(re.fullmatch(r"[0-9]{1,9}(\.0)?", number) for number in numbers):
+        raise ValueError(
+            f"pair {index}: {name} holds {cell!r:.80}. Give a token id such as 673, or a list such as [673, 339]."
+        )
+    ids = [int(float(number)) for number in numbers]
+    if len(ids) > 1 and field.endswith("answers") and not text.startswith("["):
+        raise ValueError(
+            f"pair {index}: {name} holds {cell!r:.80}. Write one id without separators, or a set in brackets."
+        )
+    return ids if text.startswith("[") or not field.endswith("answers") else ids[0]
+
+
+def _cell(cell: Any, name: str, field: str, index: int) -> Any:
     """A table's cell, which holds a set of answers as a JSON or Python list, and slots as a JSON object."""
-    bare = text.strip()
+    if isinstance(cell, int | float) and field in _ID_KEYS:
+        raise ValueError(
+            f"pair {index}: {name} is the number {cell}, which could be text or a token id. Read the frame with "
+            f"dtype=str, or for ids pass columns={{{_ID_KEYS[field]!r}: {name!r}}}."
+        )
+    if not isinstance(cell, str) or field in ("clean", "corrupt"):
+        return cell
+    bare = cell.strip()
     if field != "slots" and not (bare[:2] in ('["', "['") and bare.endswith("]")):
-        return text
+        return cell
     try:
-        return json.loads(bare or "{}")
-    except (json.JSONDecodeError, RecursionError):
-        try:
-            return ast.literal_eval(bare)
-        except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            raise ValueError(f"pair {index}: {field} holds {text!r}, which is not valid JSON. Correct it.") from None
+        return read_json(bare or "{}")
+    except ValueError:
+        with (
+            suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            if not re.search(
+                r"""['"]\s+['"]""", re.sub(r"""(['"])\s+\1(?=[,\]])""", "", bare)
+            ):  # NumPy prints no commas
+                return ast.literal_eval(bare)
+    raise ValueError(f"pair {index}: {field} holds {cell!r:.80}, which is not valid JSON. Correct it.")

@@ -1,26 +1,33 @@
-"""Read rows from delimited text, JSON and JSON Lines. Every cell stays exactly the text that was saved."""
+"""Records from delimited text, JSON, workbooks, frames and data sets. Every cell stays the text that was saved."""
 
-import codecs
 import csv
 import io
-import json
+import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+from pyarrow import parquet
+
+from circuits.tasks.decoding import MOST_BYTES, check_file, check_size, read_json, read_text
+from circuits.tasks.sheets import Altered, read_sheets
 from interventions.errors import check_choice
 
 Record = dict[str, Any]
+Origin = Any  # a path, a pandas DataFrame or a Hugging Face Dataset
 
-_DELIMITED = (".csv", ".tsv", ".tab", ".txt")
-_JSON = (".json", ".jsonl", ".ndjson")
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+MOST_CELL = 10**7  # characters, which is several books
+
+_KINDS = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "delimited"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
+    ".parquet": "frame",
+}
 _HEADER_WITHIN = 20  # rows, which leaves room for a title and notes
 
 
@@ -29,116 +36,228 @@ def simplified(name: object) -> str:
     return re.sub(r"[\W_]+", "", str(name)).casefold()
 
 
-def read_text(path: Path) -> str:
-    """The file's text, from UTF-8 or from an encoding that a byte-order mark announces."""
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}. Check the path.")
-    data = path.read_bytes()
-    try:
-        return data.decode(next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8 ('CSV UTF-8' in Excel).") from error
+@dataclass(frozen=True)
+class Source:
+    """Where a table comes from, and how to open it."""
 
+    origin: Origin
+    encoding: str | None = None
+    sheet: str | None = None
 
-def read_json(text: str) -> Any:
-    """One JSON value, or the list of several that follow one another, as in JSON Lines."""
-    decoder, space, values, at = json.JSONDecoder(), re.compile(r"\s*"), [], 0
-    try:
-        while (at := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            value, at = decoder.raw_decode(text, at)
-            values.append(value)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}).") from error
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply. Give a flat list of records.") from None
-    return values[0] if len(values) == 1 else values
-
-
-def is_json(path: Path) -> bool:
-    check_choice("file type", path.suffix.lower(), _DELIMITED + _JSON)
-    return path.suffix.lower() in _JSON
-
-
-def read_records(path: Path, expected: Collection[str], quoted_tsv: bool = True) -> list[Record]:
-    """The rows of a table, or the records of a JSON file."""
-    text = read_text(path)
-    if not is_json(path):
-        return read_delimited(text, expected, quoted_tsv)
-    records = read_json(text)
-    records = records.get("prompts", [records]) if isinstance(records, dict) else records
-    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-        raise ValueError("expected a list of records, each with the columns as its keys.")
-    return records
-
-
-def read_columns(
-    path: Path,
-    known: Mapping[str, Sequence[str]],
-    columns: Mapping[str, str],
-    needed: Collection[str],
-    quoted_tsv: bool = True,
-) -> dict[str, list[Any]]:
-    """The fields that the file has. Each goes by its name in `columns`, or else by one of its `known` ones."""
-    for field in columns:
-        check_choice("key of columns=", field, known)
-    wanted = {
-        field: [*map(simplified, [columns[field]] if field in columns else names)] for field, names in known.items()
-    }
-    records = read_records(path, {name for names in wanted.values() for name in names}, quoted_tsv)
-    if not records:
-        raise ValueError(f"there are no texts. Give a row for each, with its {' and '.join(needed)}.")
-    present = {simplified(name): name for record in records for name in record}
-    found = {field: next((present[n] for n in names if n in present), None) for field, names in wanted.items()}
-    for field in *needed, *columns:
-        if found[field] is None:
-            raise ValueError(
-                f"there is no column for the {field}. The file has: {', '.join(present.values())}. "
-                f"Name it {field!r}, or pass columns={{{field!r}: 'its name'}}."
+    def __post_init__(self) -> None:
+        if not (self.path or isinstance(self.origin, pd.DataFrame) or hasattr(self.origin, "to_pandas")):
+            raise TypeError(
+                "Expected a path, a pandas DataFrame, or one split of a Hugging Face data set, such as data['train'], "
+                f"not a {type(self.origin).__name__}."
             )
-    return {field: [record.get(name) for record in records] for field, name in found.items() if name is not None}
+
+    @property
+    def path(self) -> Path | None:
+        return Path(self.origin).expanduser() if isinstance(self.origin, str | os.PathLike) else None
+
+    @property
+    def name(self) -> str:
+        return self.path.stem if self.path else "table"
+
+    def __str__(self) -> str:
+        return str(self.path or f"The {type(self.origin).__name__}")
+
+    @property
+    def kind(self) -> str:
+        if self.path is None:
+            return "frame"
+        check_choice("file type", self.path.suffix.lower(), _KINDS)
+        return _KINDS[self.path.suffix.lower()]
+
+    def text(self) -> str:
+        assert self.path is not None
+        return read_text(self.path, self.encoding)
+
+    @contextmanager
+    def named(self) -> Iterator["Source"]:
+        """Errors within this say which table they are about."""
+        try:
+            yield self
+        except ValueError as error:
+            raise ValueError(f"{self}: {error}") from error
+
+    def records(self, expected: Collection[str], quoted_tsv: bool = True) -> list[Record]:
+        """The rows under the header, which is the one with the most `expected` names, or the records of JSON.
+
+        Without `quoted_tsv`, quotation marks between tabs are text, as in GLUE's files, unless the header has them too.
+        """
+        if self.kind == "delimited":
+            with _long_cells():
+                return _delimited(self.text(), expected, quoted_tsv)
+        if self.kind == "workbook":
+            return self._sheet(expected)
+        if self.kind == "frame":
+            return self._frame(expected)
+        records = read_json(self.text())
+        if isinstance(records, dict):
+            lists = [
+                value for value in records.values() if isinstance(value, list) and value and isinstance(value[0], dict)
+            ]
+            plain = len(lists) != 1 or any(simplified(name) in expected for name in records)
+            records = records.get("prompts", [records] if plain else lists[0])
+        if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+            raise ValueError("expected a list of records, each with the columns as its keys.")
+        return records
+
+    def columns(
+        self,
+        known: Mapping[str, Sequence[str]],
+        columns: Mapping[str, str],
+        needed: Collection[str],
+        quoted_tsv: bool = True,
+    ) -> dict[str, list[Any]]:
+        """The fields that the table has. Each goes by its name in `columns`, or else by one of its `known` ones."""
+        for field in columns:
+            check_choice("key of columns=", field, known)
+        wanted = {
+            field: [*map(simplified, [columns[field]] if field in columns else names)] for field, names in known.items()
+        }
+        records = self.records({name for names in wanted.values() for name in names}, quoted_tsv)
+        if not records:
+            raise ValueError(f"there are no texts. Give a row for each, with its {' and '.join(needed)}.")
+        present = {simplified(name): name for name in names_of(records)}
+        found = {field: next((present[n] for n in names if n in present), None) for field, names in wanted.items()}
+        for field in *needed, *columns:
+            if found[field] is None:
+                raise ValueError(
+                    f"there is no column for the {field}. The file has: {', '.join(present.values()):.500}. "
+                    f"Name it {field!r}, or pass columns={{{field!r}: 'its name'}}."
+                )
+        return {field: column(records, name) for field, name in found.items() if name is not None}
+
+    def _sheet(self, expected: Collection[str]) -> list[Record]:
+        assert self.path is not None
+        sheets = read_sheets(self.path)
+        if self.sheet is not None:
+            check_choice("sheet", self.sheet, sheets)
+        headers = {
+            name: max((_fit(row, expected, start) for start, row in enumerate(rows[:_HEADER_WITHIN])), default=None)
+            for name, rows in sheets.items()
+            if rows and self.sheet in (None, name)
+        }
+        best = max((fit for fit in headers.values() if fit), default=None)
+        if best is None:
+            return []
+        first, *others = (name for name, fit in headers.items() if fit and fit[0] == best[0])
+        if others and best[0]:
+            raise ValueError(
+                f"the sheets {[first, *others]} each have such a table. Choose with sheet={first!r} (--sheet)."
+            )
+        return _under(list(enumerate(sheets[first], 1))[-(headers[first] or best)[2] :], expected)
+
+    def _frame(self, expected: Collection[str]) -> list[Record]:
+        frame = self.origin
+        if self.path is not None:
+            frame = _parquet(self.path)
+        elif not isinstance(frame, pd.DataFrame):
+            classes = {
+                name: kind.names for name, kind in getattr(frame, "features", {}).items() if hasattr(kind, "names")
+            }
+            frame = frame.to_pandas()
+            frame = frame.assign(**{name: frame[name].map(dict(enumerate(names))) for name, names in classes.items()})
+        frame = frame.reset_index([name for name in frame.index.names if name and name not in frame])
+        rows = [list(map(str, frame.columns)), *(list(map(_plain, row)) for row in frame.itertuples(index=False))]
+        return _under(list(enumerate(rows)), expected)
 
 
-def read_delimited(text: str, expected: Collection[str], quoted_tsv: bool = True) -> list[Record]:
-    """The rows under the header, which is the line, and the separator, that give the most `expected` names.
+def names_of(records: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name in record))
 
-    Without `quoted_tsv`, quotation marks between tabs are text, as in GLUE's files, unless the header has them too.
-    """
 
-    def names_found(separator: str, start: int) -> tuple[int, int, int]:
-        cells = next(csv.reader([lines[start][:10_000]], delimiter=separator), [])
-        found = sum(simplified(cell) in expected for cell in cells)
-        return found, -start, len(cells)
+def column(records: Sequence[Record], name: str) -> list[Any]:
+    cells = [record.get(name) for record in records]
+    for cell in cells:
+        if isinstance(cell, Altered):
+            raise cell.error()
+    return cells
+
+
+def _parquet(path: Path) -> pd.DataFrame:
+    check_file(path)
+    try:
+        layout = parquet.read_metadata(path)
+        size = sum(layout.row_group(index).total_byte_size for index in range(layout.num_row_groups))
+        frame = pd.read_parquet(path) if size <= MOST_BYTES else None
+    except Exception as error:  # pyarrow and pandas raise all sorts
+        raise ValueError(f"this is no Parquet file, or is cut short ({error!s:.100}). Write it again.") from error
+    check_size(size)
+    return frame
+
+
+def _plain(cell: Any) -> Any:
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    return None if pd.api.types.is_scalar(cell) and pd.isna(cell) else cell
+
+
+def _is_empty(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def _fit(cells: Sequence[object], expected: Collection[str], start: int) -> tuple[int, bool, int, int]:
+    """How well a row would do as the header. Among equals the first is best, and then the widest."""
+    return sum(simplified(cell) in expected for cell in cells), not all(map(_is_empty, cells)), -start, len(cells)
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    before = csv.field_size_limit(MOST_CELL)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _delimited(text: str, expected: Collection[str], quoted_tsv: bool) -> list[Record]:
+    def fit(choice: tuple[str, int]) -> tuple[int, ...]:
+        separator, start = choice
+        return _fit(next(csv.reader([lines[start][:10_000]], delimiter=separator), []), expected, start)
 
     lines = io.StringIO(text, newline="").readlines()
     filled = [start for start, line in enumerate(lines[:_HEADER_WITHIN]) if line.strip()]
     if not filled:
         return []
-    separator, start = max(((sep, at) for at in filled for sep in ",\t;|"), key=lambda choice: names_found(*choice))
+    separator, start = max(((sep, at) for at in filled for sep in ",\t;|"), key=fit)
     quoted = quoted_tsv or separator != "\t" or lines[start].startswith('"')
     try:
-        rows = _rows(lines[start:], separator, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
-    except csv.Error as error:
+        rows = split(lines[start:], separator, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
+    except ValueError:
         if separator != "\t":
-            raise ValueError(f"a quotation mark is not closed or not doubled ({error}). Quote as CSV does.") from error
-        rows = _rows(lines[start:], separator, csv.QUOTE_NONE)  # many programs write TSV without quoting
+            raise
+        rows = split(lines[start:], separator, csv.QUOTE_NONE)  # many programs write TSV without quoting
+    remedy = f"Put quotation marks around text that contains {separator!r}."
+    return _under([(start + line, cells) for line, cells in rows], expected, remedy)
 
-    (_, header), *body = rows
+
+def split(lines: list[str], separator: str = ",", quoting: Any = csv.QUOTE_MINIMAL) -> list[tuple[int, list[str]]]:
+    """Each row's cells, with the line on which it ends."""
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
+    try:
+        with _long_cells():
+            return [
+                (reader.line_num, [re.sub(r"\r\n?", "\n", c) if "\r" in c else c for c in cells]) for cells in reader
+            ]
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise ValueError(f"a cell is past the limit of {MOST_CELL:,} characters. Split its text.") from error
+        raise ValueError(f"a quotation mark is not closed or not doubled ({error}). Quote as CSV does.") from error
+
+
+def _under(rows: Sequence[tuple[int, Sequence[Any]]], expected: Collection[str], remedy: str = "") -> list[Record]:
+    """Records from a header and the numbered rows under it. Cells past the header are an error if there is a remedy."""
+    (_, first), *body = rows
+    header = list(map(str, first))
     names = [simplified(name) for name in header]
     if repeated := [name for name in names if name in expected and names.count(name) > 1]:
         raise ValueError(f"there are two columns called {repeated[0]!r}. Remove or rename one.")
     records = []
     for line, cells in body:
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise ValueError(
-                f"line {start + line} has {len(cells)} cells under {len(header)} names. "
-                f"Put quotation marks around text that contains {separator!r}."
-            )
-        if any(cell.strip() for cell in cells):
-            records.append(dict(zip(header, cells + [""] * len(header), strict=False)))
+        if remedy and not all(map(_is_empty, cells[len(header) :])):
+            raise ValueError(f"line {line} has {len(cells)} cells under {len(header)} names. {remedy}")
+        if not all(map(_is_empty, cells[: len(header)])) and (len(header) < 2 or list(cells) != header):
+            records.append(dict(zip(header, [*cells, *[""] * (len(header) - len(cells))], strict=False)))
     return records
-
-
-def _rows(lines: list[str], separator: str, quoting: Any) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
-    return [(reader.line_num, [cell.replace("\r\n", "\n") for cell in cells]) for cells in reader]

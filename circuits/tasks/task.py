@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 
 from circuits import files
+from circuits.spreadsheets import write_table
 from circuits.tasks import reading
+from circuits.tasks.tables import Origin, Source
 from circuits.tasks.texts import digest
 from interventions.errors import check_choice, check_count
 
@@ -19,6 +21,7 @@ Prompt = str | list[int]
 Answer = str | int | list[str | int]
 Span = tuple[int, int]
 
+MOST_PROMPT = 10**6  # characters, or token ids
 _POSITION_WORDS = ("all", "last", "each")
 
 
@@ -58,7 +61,7 @@ class Task:
         name: str = "task",
     ) -> None:
         check_choice("reduce", reduce, ("logsumexp", "max"))
-        self.bos, self.reduce, self.name = bool(bos), reduce, name
+        self.bos, self.reduce, self.name = bool(bos), reduce, str(name)
         self.clean = [_prompt(value, "clean", i) for i, value in enumerate(_column(clean, "clean"))]
         if not self.clean:
             raise ValueError(
@@ -102,22 +105,44 @@ class Task:
         return cls([text for text, _ in ours], corrupted, answers, wrong_answers, slots=slots, **options)
 
     @classmethod
-    def read(cls, path: files.PathLike, *, columns: Mapping[str, str | None] | None = None, **options: Any) -> "Task":
-        """Read a CSV, TSV, JSON or JSON Lines file with `clean`, `corrupt`, `answers` and `wrong_answers`.
+    def read(
+        cls,
+        path: Origin,
+        *,
+        columns: Mapping[str, str | None] | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+        **options: Any,
+    ) -> "Task":
+        """Read a table with the columns `clean`, `corrupt`, `answers` and `wrong_answers`.
 
-        `columns` gives the file's own names, as in `{"corrupt": "counterfactual"}`, or None for one that it
-        lacks. Other options are those of `Task`.
+        Args:
+            path: A CSV, TSV, Excel, Parquet, JSON or JSON Lines file, a pandas frame or a Hugging Face data set.
+            columns: The table's own names, as in `{"corrupt": "counterfactual"}`, or None for one that it lacks. For
+                token ids the keys are `answer_ids`, `wrong_answer_ids`, `clean_ids` and `corrupt_ids`.
+            encoding: That of a text file, if it is detected wrongly.
+            sheet: That of a workbook, if several have such a table.
+            options: Those of `Task`.
         """
-        path = Path(path).expanduser()
-        try:
-            return cls(**{"name": path.stem, **reading.read_task(path, columns or {}), **options})
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from error
+        with Source(path, encoding, sheet).named() as source:
+            return cls(**{"name": source.name, **reading.read_task(source, columns or {}), **options})
+
+    def to_table(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
+        """Write the pairs as `.xlsx`, `.csv` or `.tsv`, in which no text runs as a formula."""
+        frame = self.to_frame()
+        ids = [
+            name
+            for name in frame
+            if all(_is_id(cell) or (isinstance(cell, list) and all(map(_is_id, cell))) for cell in frame[name])
+        ]
+        return write_table(
+            frame.rename(columns={name: name.removesuffix("s") + "_ids" for name in ids}), path, overwrite
+        )
 
     def save(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
         """Write the task as a JSON file that `Task.read` opens."""
         if Path(path).suffix.lower() != ".json":
-            raise ValueError(f"Tasks are saved as .json, not as {path}. For a table, use task.to_frame().")
+            raise ValueError(f"Tasks are saved as .json, not as {path}. For a table, use task.to_table.")
         return files.write(path, json.dumps({"name": self.name, **self._content()}, indent=1), overwrite)
 
     def __len__(self) -> int:
@@ -195,10 +220,10 @@ class Task:
         prompts = self.clean[index], (self.corrupt or self.clean)[index]
         try:
             found = {name: Slot(*((int(a), int(b)) for a, b in spans)) for name, spans in slots.items()}
-        except (AttributeError, TypeError, ValueError):
+        except (AttributeError, OverflowError, TypeError, ValueError):
             raise ValueError(f"pair {index}: {what} must map names to two [start, end] spans, not {slots!r}.") from None
         for name, slot in found.items():
-            if name in _POSITION_WORDS or not name.isidentifier():
+            if name in _POSITION_WORDS or not str(name).isidentifier():
                 raise ValueError(f"A slot cannot be called {name!r}. Use a plain word other than {_POSITION_WORDS}.")
             if not all(0 <= a < b <= len(prompt) for (a, b), prompt in zip(slot, prompts, strict=True)):
                 raise ValueError(f"pair {index}: the slot {name!r} is empty or outside its prompt. Give it some text.")
@@ -224,15 +249,25 @@ def _is_id(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
 
 
+def _hint(value: object) -> str:
+    return " pandas reads NA and null as missing, unless keep_default_na=False." * (value is None or value != value)
+
+
 def _prompt(value: Any, what: str, index: int) -> Prompt:
     value = _plain(value)
+    if isinstance(value, str | list | tuple) and len(value) > MOST_PROMPT:
+        raise ValueError(
+            f"pair {index}: the {what} prompt is {len(value):,} long, past the limit of {MOST_PROMPT:,}. Shorten it."
+        )
     if isinstance(value, str) and value:
         return value
     if isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) and text for text in value):
         return " [SEP] ".join(value)
     if isinstance(value, list | tuple) and value and all(map(_is_id, value)):
         return [int(token) for token in value]
-    raise ValueError(f"pair {index}: the {what} prompt is {value!r}. Give text, or a list of token ids.")
+    raise ValueError(
+        f"pair {index}: the {what} prompt is {value!r:.80}. Give text, or a list of token ids.{_hint(value)}"
+    )
 
 
 def _answer(value: Any, what: str, index: int) -> Answer:
@@ -244,7 +279,9 @@ def _answer(value: Any, what: str, index: int) -> Answer:
         else [value]
     )
     if not members or not all(_is_id(member) or (isinstance(member, str) and member) for member in members):
-        raise ValueError(f"pair {index}: {what} is {value!r}. Give text, a token id, or a list of these.")
+        raise ValueError(
+            f"pair {index}: {what} is {value!r:.80}. Give text, a token id, or a list of these.{_hint(value)}"
+        )
     return members if several else members[0]
 
 

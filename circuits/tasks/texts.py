@@ -22,7 +22,9 @@ def checked_texts(texts: Iterable[Text] | str) -> list[Text]:
     for index, text in enumerate(found):
         parts = text if isinstance(text, tuple) and len(text) == 2 else [text]
         if not all(isinstance(part, str) and part.strip() for part in parts):
-            raise ValueError(f"text {index} is {text!r}. Give a text or a pair of texts, not empty, or leave it out.")
+            raise ValueError(
+                f"text {index} is {text!r:.80}. Give a text or a pair of texts, not empty, or leave it out."
+            )
     return found
 
 

@@ -11,22 +11,24 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits import files
+from circuits import files, processes
 from circuits.experiments.checkpoints import Checkpoint, weights_identity
-from circuits.experiments.experiment import versions
-from circuits.experiments.watching import batches
+from circuits.experiments.provenance import versions
+from circuits.experiments.watching import parts
 from circuits.results import Finetuning
 from circuits.results.base import unmeasured
 from circuits.tasks import Labelled
 from circuits.tasks.benchmarks import outputs_for
 from circuits.tasks.texts import framed, report_cuts
 from circuits.training.loop import Recipe, fit
-from interventions.adapter import context_of, load_trainable, quietly, second_text
+from interventions.adapter import context_of, encoder_inputs, load_trainable, quietly
 from interventions.errors import check_count, unknown
-from interventions.rows import Rows, Tokens
+from interventions.memory import Budget
+from interventions.rows import Tokens
 
 
 @torch.inference_mode(False)
+@processes.alone()
 def finetune_classifier(
     model: files.PathLike,
     texts: Labelled,
@@ -66,16 +68,14 @@ def finetune_classifier(
     settings = {**asdict(recipe), "labels": outputs, "max_length": limit, "steps": list(folders), "only": ["all"]}
     about: dict[str, Any] = {"task": texts.name, "task_hash": texts.digest, "pairs": len(texts), "seed": int(seed)}
     saved = Checkpoint(state, lambda: {**settings, **about, **weights_identity(module)}, every=300)
+    budget = Budget(module.device)
 
     def loss(batch: np.ndarray, _: object) -> Iterator[Float[Tensor, ""]]:
         waiting: dict[Tokens, list[list[int]]] = {}
         for index in batch:
             waiting.setdefault(rows[index], []).append(right[texts.labels[index]])
-        for group in batches([rows[index] for index in batch], None, module.device, differentiated=True):
-            padded = Rows.of(group, [()] * len(group), module.device)
-            tokens = padded.tokens.masked_fill(~padded.real, tokenizer.pad_token_id)
-            segments = second_text(tokens, tokenizer.sep_token_id) * (module.config.type_vocab_size > 1)
-            logs = module(tokens, attention_mask=padded.real.long(), token_type_ids=segments).logits.log_softmax(-1)
+        for group in parts([rows[index] for index in batch], budget):
+            logs = module(**encoder_inputs(module, tokenizer, group)).logits.log_softmax(-1)
             yield -torch.stack(
                 [log[waiting[row].pop()].logsumexp(0) for log, row in zip(logs, group, strict=True)]
             ).sum() / len(batch)
@@ -97,6 +97,7 @@ def finetune_classifier(
             seed=[seed],
             stepped=stepped,
             saved=saved,
+            budget=budget,
             label="Fine-tuning" if progress else None,
         )
     state.unlink()

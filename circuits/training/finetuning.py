@@ -16,9 +16,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from circuits import processes
+from circuits.experiments import watching
 from circuits.experiments.checkpoints import Checkpoint, weights_identity
-from circuits.experiments.experiment import provenance
-from circuits.experiments.watching import batches
+from circuits.experiments.provenance import provenance
 from circuits.files import PathLike
 from circuits.results import Finetuning
 from circuits.tasks.labelled import read_texts
@@ -30,11 +31,13 @@ from circuits.training.slices import Trainable
 from interventions.adapter import Model, model_of, module_of, name_of, shape_of
 from interventions.engines.likelihood import Passage
 from interventions.errors import check_count
+from interventions.memory import Budget
 
 Texts = Iterable[str] | os.PathLike[str]
 
 
 @torch.inference_mode(False)
+@processes.alone()
 def finetune(
     model: Model,
     texts: Texts,
@@ -95,16 +98,18 @@ def finetune(
     every = max(15, trainable.size / 4e5)  # five minutes for the whole of GPT-2
     saved = Checkpoint(checkpoint, lambda: {**settings, **about, **weights_identity(model)}, every)
 
-    checks = Validation(lambda: float(sum(_losses(module, held_out))), patience)
+    budget = Budget(module.device)
+    checks = Validation(lambda: budget.retried(lambda: float(sum(_losses(module, held_out, budget)))), patience)
     with saved.saving():
         losses = fit(
             trainable,
-            lambda batch, _: _losses(module, [train[index] for index in batch]),
+            lambda batch, _: _losses(module, [train[index] for index in batch], budget),
             len(train),
             recipe,
             seed=[seed],
             validation=checks if held_out else None,
             saved=saved,
+            budget=budget,
             label="Fine-tuning" if progress else None,
         )
     curves = {"losses": losses, "validation": checks.losses}
@@ -139,10 +144,10 @@ def _listed(texts: Texts) -> list[Any]:
     return checked_texts(texts)
 
 
-def _losses(module: Any, passages: Sequence[Passage]) -> Iterator[Float[Tensor, ""]]:
+def _losses(module: Any, passages: Sequence[Passage], budget: Budget) -> Iterator[Float[Tensor, ""]]:
     """The mean loss of the passages' tokens, in parts that sum to it."""
     total = sum(passage.scored for passage in passages)
-    for group in batches(passages, None, module.device, differentiated=True):
+    for group in watching.parts(passages, budget):
         inputs, targets = teacher_forced(group, module.device)
         yield (
             summed_loss(module(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits, targets) / total

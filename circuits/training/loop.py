@@ -6,6 +6,7 @@ A step's batch and dropout follow from the seed and the step's number alone, so 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -16,7 +17,9 @@ from torch import Tensor, nn
 
 from circuits.experiments.checkpoints import Checkpoint
 from circuits.experiments.progress import progress_bar
+from interventions import memory
 from interventions.errors import check_count
+from interventions.memory import Budget
 from interventions.onednn import without_onednn
 
 Loss = Callable[[Int[np.ndarray, " example"], np.random.Generator], Float[Tensor, ""] | Iterable[Float[Tensor, ""]]]
@@ -92,24 +95,28 @@ def fit(
     validation: Validation | None = None,
     stepped: Callable[[int], None] = lambda steps: None,
     saved: Checkpoint | None = None,
+    budget: Budget | None = None,
     label: str | None = None,
 ) -> list[float]:
     """Train those of the module's parameters that require gradients, in place, and give each step's loss.
 
     `loss` gets the indices of a batch, and a generator for any further draws. It may yield the loss in parts, each of
     which is differentiated before the next is computed. `adjust` may change the gradients before they are clipped.
-    `stepped` is told how many steps are done, before each and after the last.
+    `stepped` is told how many steps are done, before each and after the last. If `loss` sizes its parts by a `budget`,
+    a step that runs out of memory is repeated in smaller ones.
     Until the end, the state is kept in `saved` under names that start with `fit `.
     """
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     parameters, steps = list(trained.values()), recipe.steps(examples)
+    what, size = f"Training {sum(p.numel() for p in parameters):,} values", 3 * sum(p.nbytes for p in parameters)
+    memory.require(size, parameters[0].device, what, "Train fewer parts, or a smaller model.")
     groups = [
         {"params": [p for p in parameters if (p.ndim > 1) == decays], "decays": decays} for decays in (True, False)
     ]
     adam = torch.optim.AdamW([group for group in groups if group["params"]], betas=_BETAS, fused=True)
     accelerator = Accelerator(device_placement=False)
     optimiser = accelerator.prepare_optimizer(adam)
-    saved = saved or Checkpoint(None, dict)
+    saved = saved or Checkpoint()
     losses, updating = _restore(trained, adam, validation, saved), False
     devices = [parameters[0].device] if parameters[0].is_cuda else []
 
@@ -117,6 +124,7 @@ def fit(
         epoch, index = divmod(step, steps // recipe.epochs)
         order = np.random.default_rng([*seed, 0, epoch]).permutation(examples)
         rng, total = np.random.default_rng([*seed, 1, step]), parameters[0].new_zeros(())
+        module.zero_grad()
         _seed_dropout(int(rng.integers(2**63)), devices)
         with accelerator.autocast(), without_onednn(parameters[0]):
             parts = loss(order[index * recipe.batch_size :][: recipe.batch_size], rng)
@@ -143,10 +151,11 @@ def fit(
                     validation.check(module, trained)
                 if len(losses) == steps or (validation is not None and validation.exhausted):
                     break
-                value, updating = gradient(len(losses)), True
+                step = partial(gradient, len(losses))
+                value, updating = budget.retried(step) if budget else step(), True
                 _schedule(adam, recipe, len(losses), steps)
                 optimiser.step()
-                optimiser.zero_grad()
+                module.zero_grad()
                 losses.append(value)
                 updating = False
                 if saved.due():

@@ -21,7 +21,7 @@ from interventions.adapter.model import (
     shape_of,
 )
 from interventions.adapter.modules import model_of, module_of, tokenizer_of
-from interventions.adapter.trainable import context_of, load_trainable
+from interventions.adapter.trainable import context_of, encoder_inputs, load_trainable
 from interventions.adapter.weights import check_fusable, check_unfolded, is_processed, ties_embeddings, weights_of
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "check_unfolded",
     "context_of",
     "editing_hooks",
+    "encoder_inputs",
     "has_user_hooks",
     "hook_name",
     "is_headless",

@@ -27,6 +27,8 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype = torch.float32,
     labels: Sequence[str] | None = None,
+    device_map: str | dict[str, str | int] | None = None,
+    trust_remote_code: bool = False,
 ) -> Model:
     """Load a Hugging Face model, by hub name or from a folder, in evaluation mode.
 
@@ -34,7 +36,11 @@ def load(
     `TransformerBridge`. Its weights are unprocessed, since folding the value biases would change what
     zero ablation means. BERT and RoBERTa load as masked language models, or as a `Classifier` if they were
     saved as sequence classifiers; `labels` then names their outputs, in order, in place of the saved names.
-    `device` defaults to CUDA if there is one, else the CPU.
+
+    Args:
+        device: By default CUDA if there is one, else the CPU. Under `torchrun`, each process takes its own GPU.
+        device_map: `"auto"` or a Hugging Face device map, to spread a causal model over devices, as a bridge.
+        trust_remote_code: Run Python code that comes with the model. Only pass True for a source that you trust.
     """
     import transformer_lens
     from transformer_lens.model_bridge import TransformerBridge
@@ -43,6 +49,8 @@ def load(
     if isinstance(dtype, str):
         check_choice("dtype", dtype, _DTYPES)
         dtype = getattr(torch, dtype)
+    if device_map is not None and device is not None:
+        raise ValueError("Give device= or device_map=, not both.")
     device = checked_device(device)
     if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
         raise ValueError(f"{name} has no config.json. Give a folder written by save_pretrained, or a hub name.")
@@ -52,12 +60,17 @@ def load(
             config = _encoder_config(name)
             if labels is not None:
                 _relabel(config, name, labels)
+            if config and device_map is not None:
+                raise UnsupportedModel(f"{name} is an encoder, which runs on one device. Leave device_map out.")
             if config:
                 return _load_encoder(name, config, device, dtype)
-            if known_to_hooked_transformer(name):
+            options = {"dtype": dtype, **({"trust_remote_code": True} if trust_remote_code else {})}
+            if device_map is not None:
+                return TransformerBridge.boot_transformers(name, device_map=device_map, **options).eval()
+            if known_to_hooked_transformer(name, trust_remote_code):
                 hooked = transformer_lens.HookedTransformer
-                return hooked.from_pretrained_no_processing(name, device=device, dtype=dtype).eval()
-            return TransformerBridge.boot_transformers(name, device=device, dtype=dtype).eval()
+                return hooked.from_pretrained_no_processing(name, device=device, **options).eval()
+            return TransformerBridge.boot_transformers(name, device=device, **options).eval()
         except OSError as error:
             raise ValueError(
                 f"Could not load the model {name!r}. Valid: a folder written by save_pretrained, or the hub "
@@ -133,13 +146,24 @@ def _load_encoder(name: str, config: Any, device: str, dtype: Any) -> Model:
 
     classifies = _classifies(config)
     with quietly():
-        options = {"dtype": dtype, "attn_implementation": "eager", "output_loading_info": True}
+        options = {
+            "dtype": dtype,
+            "attn_implementation": "eager",
+            "output_loading_info": True,
+            "trust_remote_code": False,
+        }
         masked, found = AutoModelForMaskedLM.from_pretrained(name, **options)
-        original = AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype) if classifies else None
+        original = (
+            AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+            if classifies
+            else None
+        )
         masked.config.architectures = [type(masked).__name__]
         encoder = TransformerBridge.boot_transformers(name, hf_model=masked.to(device), device=device, dtype=dtype)
     # Setting a tokenizer up for a bridge can strip the frame of special tokens that it puts around a text.
-    if (framing := getattr(AutoTokenizer.from_pretrained(name), "backend_tokenizer", None)) is not None:
+    if (
+        framing := getattr(AutoTokenizer.from_pretrained(name, trust_remote_code=False), "backend_tokenizer", None)
+    ) is not None:
         encoder.tokenizer.backend_tokenizer.post_processor = framing.post_processor
     if original is None:
         vars(encoder)[HEADLESS] = bool(found["missing_keys"])
@@ -153,7 +177,10 @@ def _load_encoder(name: str, config: Any, device: str, dtype: Any) -> Model:
 
 def checked_device(device: str | torch.device | None) -> str:
     if device is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
+        if not torch.cuda.is_available():
+            return "cpu"
+        own = os.environ.get("LOCAL_RANK")
+        return "cuda" if own is None else f"cuda:{int(own) % torch.cuda.device_count()}"
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
@@ -161,13 +188,15 @@ def checked_device(device: str | torch.device | None) -> str:
     return str(device)
 
 
-def known_to_hooked_transformer(name: str) -> bool:
+def known_to_hooked_transformer(name: str, trust_remote_code: bool = False) -> bool:
+    """For a few names that class turns remote code on by itself, so those go to a bridge unless it was asked for."""
     if not version("transformer-lens").startswith("3.") or Path(name).is_dir():
         return False
-    from transformer_lens.loading_from_pretrained import get_official_model_name
+    from transformer_lens.loading_from_pretrained import NEED_REMOTE_CODE_MODELS, get_official_model_name
 
     try:
         official = get_official_model_name(name)
     except ValueError:
         return False
-    return not any(family in official.lower() for family in ("bert", "t5"))
+    remote = official.startswith((*NEED_REMOTE_CODE_MODELS, "Qwen/Qwen3", "microsoft/phi-"))
+    return (trust_remote_code or not remote) and not any(family in official.lower() for family in ("bert", "t5"))

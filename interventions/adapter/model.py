@@ -49,6 +49,10 @@ def shape_of(model: Model) -> Shape:
         )
     labels, model = (model.labels, model.encoder) if isinstance(model, Classifier) else ((), model)
     cfg = model.cfg
+    if next(model.parameters()).is_meta:
+        raise UnsupportedModel(
+            f"The first weights of {name_of(model)} are offloaded. Put them on a device in device_map."
+        )
     causal = cfg.attention_dir == "causal" and hasattr(model, "blocks")
     if is_bridge(model):  # on 3.x it calls BERT causal
         original = model.original_model

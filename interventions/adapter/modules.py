@@ -30,6 +30,8 @@ def module_of(model: Model) -> Any:
     """
     if not shape_of(model).causal:
         raise UnsupportedModel(f"{name_of(model)} is an encoder. Give a causal language model, such as gpt2.")
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        raise UnsupportedModel(f"{name_of(model)} is spread over devices. To train or export it, load it on one.")
     if has_user_hooks(model):
         warnings.warn("The model's hooks are no part of its weights, so they are left out.", stacklevel=3)
     runner, tokens = Runner(model), probe_tokens(model)
@@ -68,7 +70,9 @@ def tokenizer_of(model: Model) -> Any:
 
     for source in _sources(model):
         with suppress(OSError, ValueError), quietly():
-            if (saved := AutoTokenizer.from_pretrained(source)).get_vocab() == model.tokenizer.get_vocab():
+            if (
+                saved := AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            ).get_vocab() == model.tokenizer.get_vocab():
                 return saved
     return model.tokenizer
 
@@ -96,10 +100,12 @@ def _candidates(model: Model) -> Iterator[Any]:
     for source in _sources(model) if is_bridge(model) else [name_of(model), *_sources(model)]:
         with suppress(OSError, ValueError, KeyError, RuntimeError):  # not there, or of another shape
             if not is_processed(model):
-                config = AutoConfig.from_pretrained(source)
+                config = AutoConfig.from_pretrained(source, trust_remote_code=False)
                 yield _built(config, laid_out(weights_of(model), _empty(config), shape))
         with suppress(OSError, ValueError):
-            yield AutoModelForCausalLM.from_pretrained(source, dtype=first.dtype).to(first.device)
+            yield AutoModelForCausalLM.from_pretrained(source, dtype=first.dtype, trust_remote_code=False).to(
+                first.device
+            )
 
 
 def _empty(config: Any, attention: str | None = None) -> Any:

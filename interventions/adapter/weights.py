@@ -11,11 +11,12 @@ from interventions.adapter.classifier import Classifier, FirstToken
 from interventions.adapter.encoders import ENCODERS, is_bridge, is_encoder, segment_ids
 from interventions.adapter.model import Model, name_of
 from interventions.errors import UnsupportedModel
-from interventions.layers import ACTIVATIONS, NO_NORM, Block, Linear, Mlp, Norm, Rotary, Weights
+from interventions.layers import ACTIVATIONS, NO_NORM, Block, Linear, Mlp, Norm, Rotary, Weights, widen
 
-_FUSED_ARCHITECTURES = ("GPT2LMHeadModel", "GPTNeoXForCausalLM", "LlamaForCausalLM", *ENCODERS)
+_FAMILIES = "GPTNeoX", "Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2"
+_FUSED_ARCHITECTURES = ("GPT2LMHeadModel", *(f"{family}ForCausalLM" for family in _FAMILIES), *ENCODERS)
 # These change the result only on long prompts, where a short probe would not notice them.
-_LENGTH_DEPENDENT = ("use_local_attn", "use_dynamic_ntk_rope", "use_logn_attn")
+_LENGTH_DEPENDENT = ("rotary_base_local", "use_dynamic_ntk_rope", "use_logn_attn", "yarn_global_attn_only")
 
 
 def check_fusable(model: Model) -> None:
@@ -48,6 +49,8 @@ def weights_of(model: Model) -> Weights:
         pool = _linear(head.pooler) if head.pooler else None
         final = (lambda x: pool(x).tanh()) if pool else NO_NORM
         return replace(weights_of(model.encoder), final=final, unembedding=_linear(head.classes))
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise UnsupportedModel("some of its weights are offloaded")
     try:
         return _read_bridge(model) if is_bridge(model) else _read_hooked(model)
     except AttributeError as error:
@@ -119,10 +122,22 @@ def _view(module: object, name: str) -> Tensor | None:
     return None if value is None else value.detach()
 
 
+def _cap(value: float | None) -> float | None:
+    return value if value and value > 0 else None
+
+
+def _extras(layer: Any, norm: Callable[[Any], Norm], cap: float | None, span: int | None) -> dict[str, Any]:
+    """The fields of a block that only some families have."""
+    norms = {name: norm(getattr(layer.attn, name, None)) for name in ("q_norm", "k_norm")}
+    return {**norms, "out_norm": norm(getattr(layer, "ln1_post", None)), "cap": _cap(cap), "span": span}
+
+
 def _read_hooked(model: Model) -> Weights:
     cfg = model.cfg
 
     def norm(module: Any) -> Norm:
+        if module is None:
+            return NO_NORM
         centres = type(module).__name__.startswith("LayerNorm")
         return Norm(centres, module.eps, _view(module, "w"), _view(module, "b"))
 
@@ -136,8 +151,15 @@ def _read_hooked(model: Model) -> Weights:
         if not cfg.attn_only:
             gate = linear(layer.mlp, "gate") if cfg.gated_mlp else None
             mlp = Mlp(norm(layer.ln2), linear(layer.mlp, "in"), gate, linear(layer.mlp, "out"), cfg.act_fn)
+            mlp = replace(mlp, out_norm=norm(getattr(layer, "ln2_post", None)))
         q, k, v, out = (linear(layer.attn, name) for name in "QKVO")
-        return Block(norm(layer.ln1), q, k, v, out, 1 / float(layer.attn.attn_scale), mlp)
+        span = cfg.window_size if layer.attn.attn_type == "local" else None
+        extras = _extras(layer, norm, cfg.attn_scores_soft_cap, span)
+        if any(
+            extras[name].weight is not None and len(extras[name].weight) != cfg.d_head for name in ("q_norm", "k_norm")
+        ):
+            raise UnsupportedModel("its queries and keys are normalised across heads")
+        return Block(norm(layer.ln1), q, k, v, out, 1 / float(layer.attn.attn_scale), mlp, **extras)
 
     def rotary(length: int) -> Rotary:
         attention, like = model.blocks[0].attn, model.W_E
@@ -153,6 +175,7 @@ def _read_hooked(model: Model) -> Weights:
         blocks=tuple(map(block, model.blocks)),
         final=norm(final),
         unembedding=linear(model.unembed, "U"),
+        cap=_cap(cfg.output_logits_soft_cap),
     )
     if not is_encoder(model):
         return weights
@@ -163,12 +186,16 @@ def _read_hooked(model: Model) -> Weights:
 
 def _read_bridge(model: Model) -> Weights:
     cfg = model.cfg
-    embedding = model.embed.original_component.weight.detach()
+    embedding, config = model.embed.original_component.weight.detach(), model.original_model.config
+    gemma = cfg.architecture == "Gemma2ForCausalLM"
 
     def norm(bridge: Any) -> Norm:
+        if bridge is None:
+            return NO_NORM
         module = bridge.original_component
         eps = getattr(module, "eps", None) or getattr(module, "variance_epsilon", cfg.eps)
-        return Norm(isinstance(module, nn.LayerNorm), eps, _view(module, "weight"), _view(module, "bias"))
+        weight = 1 + widen(module.weight.detach()) if gemma else _view(module, "weight")
+        return Norm(isinstance(module, nn.LayerNorm), eps, weight, _view(module, "bias"))
 
     def linear(bridge: Any) -> Linear:
         return _linear(bridge.original_component)
@@ -178,10 +205,13 @@ def _read_bridge(model: Model) -> Weights:
         if not cfg.attn_only:
             gate = linear(layer.mlp.gate) if cfg.gated_mlp else None
             up, down = linear(getattr(layer.mlp, "in")), linear(layer.mlp.out)
-            mlp = Mlp(norm(layer.ln2), up, gate, down, cfg.act_fn)
+            mlp = Mlp(norm(layer.ln2), up, gate, down, cfg.act_fn, norm(getattr(layer, "ln2_post", None)))
         q, k, v, out = (linear(getattr(layer.attn, name)) for name in "qkvo")
         scale = cfg.d_head**-0.5 / (index + 1 if getattr(cfg, "scale_attn_by_inverse_layer_idx", False) else 1)
-        return Block(norm(layer.ln1), q, k, v, out, scale, mlp)
+        attention = layer.attn.original_component
+        span = getattr(attention, "sliding_window", config.sliding_window if config.model_type == "mistral" else None)
+        extras = _extras(layer, norm, getattr(config, "attn_logit_softcapping", None), span)
+        return Block(norm(layer.ln1), q, k, v, out, attention.scaling if gemma else scale, mlp, **extras)
 
     def rotary(length: int) -> Rotary:
         pos = torch.arange(length, device=embedding.device)
@@ -195,6 +225,8 @@ def _read_bridge(model: Model) -> Weights:
         blocks=tuple(block(index, layer) for index, layer in enumerate(model.blocks)),
         final=norm(model.ln_final),
         unembedding=linear(model.unembed),
+        embedding_scale=cfg.d_model**0.5 if gemma else 1.0,
+        cap=_cap(getattr(config, "final_logit_softcapping", None)),
     )
     if not is_encoder(model):
         return weights

@@ -13,12 +13,11 @@ from interventions.adapter import Model, shape_of
 from interventions.gates import Gates, Readout, Scene, Trace
 from interventions.graph import Graph, Mask
 from interventions.layers import Scratch, Weights
+from interventions.memory import Budget
 from interventions.onednn import without_onednn
 from interventions.rows import Rows
 from interventions.sites import Point
 from interventions.structure import edge_weights
-
-_CPU_BUDGET = 2**30
 
 Probe = Callable[[Float[Tensor, "variant writer"]], Float[Tensor, "variant ..."]]
 
@@ -32,17 +31,13 @@ class Engine(ABC):
         self.model, self.shape = model, shape_of(model)
         weight = next(model.parameters())
         self.device, self.dtype = weight.device, weight.dtype
-        self.scratch = Scratch()
+        self.scratch, self.budget = Scratch(), Budget(self.device)
+        self.budget.releases.append(self.scratch.clear)
 
     @cached_property
     def weights(self) -> Weights:
         """Views of the weights, for the work on edges."""
         return edge_weights(self.model)
-
-    @property
-    def budget(self) -> int:
-        """The bytes that the activations kept for one batch may take."""
-        return torch.cuda.mem_get_info(self.device)[0] // 4 if self.device.type == "cuda" else _CPU_BUDGET
 
     def numbers(self, points: Collection[Point]) -> int:
         """How many numbers a token has at these points."""
@@ -51,6 +46,10 @@ class Engine(ABC):
     @abstractmethod
     def token_bytes(self, points: Collection[Point]) -> int:
         """About how much memory `record` needs for each token."""
+
+    def pattern_bytes(self, differentiated: bool) -> int:
+        """About how much memory attention needs for each query and key of a prompt."""
+        return 3 * 4 * self.shape.n_heads * (self.shape.n_layers if differentiated else 1)
 
     @abstractmethod
     def record(

@@ -45,6 +45,10 @@ class FusedEngine(Engine):
     def token_bytes(self, points: Collection[Point]) -> int:
         return self.numbers(self._kept(points)) * self.dtype.itemsize
 
+    def pattern_bytes(self, differentiated: bool) -> int:
+        """Torch's kernel holds no patterns, but it cannot cap the scores."""
+        return super().pattern_bytes(differentiated) if self.weights.blocks[0].cap else 8
+
     def _kept(self, points: Collection[Point]) -> set[Point]:
         return {*points, *self.shape.points(*_RESTART)}
 
@@ -53,7 +57,9 @@ class FusedEngine(Engine):
 
     def variants_at_once(self, scene: Scene) -> int:
         widest = max(self.shape.d_mlp, 4 * self.shape.d_model)
-        rows = _CPU_ROWS if self.device.type == "cpu" else self.budget // (4 * widest * self.dtype.itemsize)
+        rows = self.budget.bytes // (4 * widest * self.dtype.itemsize)
+        if self.device.type == "cpu":
+            rows = min(rows, self.budget.scaled(_CPU_ROWS))
         return max(1, rows // len(scene.window))
 
     @torch.no_grad()
@@ -181,7 +187,7 @@ class FusedEngine(Engine):
                 past = None if base is None else self.past(layer, window, rows, base)
                 q, k, v = (part.unflatten(-1, (-1, shape.d_head)) for part in (q, k, v))
                 z = self.attend(layer, q, k, v, attention, rows, past).flatten(2)
-            written = block.out(at(Kind.HEAD, z, asking))
+            written = block.out_norm(block.out(at(Kind.HEAD, z, asking)))
             middle = block.after_attention(_added(x, written, base, Point(layer, Kind.RESIDUAL), asking))
             middle = at(Kind.MIDDLE, middle, asking)
             if block.mlp is None:
@@ -189,15 +195,16 @@ class FusedEngine(Engine):
                 continue
             stream = at(Kind.MLP_IN, x if shape.parallel else middle, asking)
             neurons = at(Kind.NEURON, block.mlp.neurons(stream, scratch), asking)
-            written = at(Kind.MLP, block.mlp.down(neurons), asking)
+            written = at(Kind.MLP, block.mlp.out_norm(block.mlp.down(neurons)), asking)
             x = block.after_mlp(_added(middle, written, base, Point(layer, Kind.MIDDLE), asking))
         return visit(shape.final, x, attention.queries)
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, attention: Attention, rows: Rows, past: Past | None
     ) -> Float[Tensor, "variant query head d_head"]:
-        q, k = self.rotate(q, attention.queries.pos, rows), self.rotate(k, attention.keys.pos, rows)
-        return attention(q, k, v, past, self.weights.blocks[layer].scale)
+        block = self.weights.blocks[layer]
+        q = self.rotate(block.q_norm(q), attention.queries.pos, rows)
+        return attention(q, self.rotate(block.k_norm(k), attention.keys.pos, rows), v, past, block)
 
     def rotate(
         self, x: Float[Tensor, "... token head d_head"], pos: Int[Tensor, " token"], rows: Rows
@@ -209,12 +216,12 @@ class FusedEngine(Engine):
         if not window.before:
             return None
         k, v = (base.values[Point(layer, kind)][base.index[:, : window.before]] for kind in (Kind.K, Kind.V))
-        return self.rotate(k, rows.positions[: window.before], rows), v
+        return self.rotate(self.weights.blocks[layer].k_norm(k), rows.positions[: window.before], rows), v
 
     def read(self, final: Float[Tensor, "variant read d_model"], readout: Readout) -> Float[Tensor, "variant ..."]:
         """Unembed and score, a few variants at a time if the whole vocabulary is wanted."""
         width = self.shape.d_vocab if readout.ids is None else readout.ids.shape[1]
-        size = max(1, self.budget // (32 * width * final.shape[1]))
+        size = max(1, self.budget.bytes // (32 * width * final.shape[1]))
         return torch.cat([readout.score(self.weights.unembed(part, readout.ids)) for part in final.split(size)])
 
 

@@ -36,7 +36,9 @@ class HooksEngine(Engine):
         values: dict[Point, Tensor] = {}
 
         def keep(point: Point) -> Hook:
-            return at_point(point, self.shape, lambda live: values.update({point: live.flatten(0, 1).clone()}))
+            return at_point(
+                point, self.shape, lambda live: values.update({point: live.flatten(0, 1).to(self.device, copy=True)})
+            )
 
         logits = self.logits(rows, ids, map(keep, points))
         index = torch.arange(rows.tokens.numel(), device=self.device).view_as(rows.tokens)

@@ -22,7 +22,7 @@ from interventions.engines.fused import FusedEngine
 from interventions.engines.hooked import HooksEngine
 from interventions.errors import UnsupportedModel, check_choice
 from interventions.hooks.silencing import Silence
-from interventions.layers import Linear, widen
+from interventions.layers import Linear, capped, widen
 from interventions.rows import Rows, Tokens, Window, common_prefix
 from interventions.sites import Kind, Point
 
@@ -45,7 +45,8 @@ class Scorer(ABC):
         self.engine = engine
         # The tokens in a batch. On a CPU the matrix products are at their peak by then.
         width = engine.shape.d_model * (engine.shape.n_layers + 24) * engine.dtype.itemsize
-        self.room = 2048 if engine.device.type == "cpu" else min(2**16, engine.budget // width)
+        self.room = min(2048 if engine.device.type == "cpu" else 2**16, engine.budget.bytes // width)
+        self.cap: float | None = None
 
     @abstractmethod
     def batches(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
@@ -62,16 +63,19 @@ class Scorer(ABC):
         self, x: Float[Tensor, "read d_model"], unembed: Linear, read: Int[Tensor, " token"], ids: Int[Tensor, " token"]
     ) -> Float[Tensor, " token"]:
         """For each token, the log-probability of its id at its row of `x`."""
+        x, read, ids = (part.to(unembed.weight.device) for part in (x, read, ids))
         size, sums = 2**21 // len(x) + 256 if x.device.type == "cpu" else 8192, []
         for start in range(0, unembed.weight.shape[1], size):
             piece = unembed.weight[:, start : start + size]
             logits = widen(torch.mm(x, piece, out=self.engine.scratch("logits", x, len(x), piece.shape[1])))
             if unembed.bias is not None:
                 logits += unembed.bias[start : start + size]
+            logits = capped(logits, self.cap)
             top = logits.amax(1, keepdim=True)
             sums.append(logits.sub_(top).exp_().sum(1).log_() + top[:, 0])
         chosen = torch.linalg.vecdot(widen(x[read]), widen(unembed.weight.T[ids]))
-        return chosen + (0 if unembed.bias is None else unembed.bias[ids]) - torch.stack(sums).logsumexp(0)[read]
+        chosen = capped(chosen + (0 if unembed.bias is None else unembed.bias[ids]), self.cap)
+        return chosen - torch.stack(sums).logsumexp(0)[read]
 
 
 def scorer(model: Model, variants: Sequence[Sequence[Hook]], engine: str = "auto") -> Scorer:
@@ -94,7 +98,7 @@ class _Fused(Scorer):
 
     def __init__(self, engine: FusedEngine, masks: Sequence[Silence]) -> None:
         super().__init__(engine)
-        self.masks, layers = masks, range(engine.shape.n_layers)
+        self.masks, self.cap, layers = masks, engine.weights.cap, range(engine.shape.n_layers)
         # What each mask does to the embedding, and then to each layer.
         self.keys = [
             ((mask.columns,), *(tuple(sorted(s.unit for s in mask.sites if s.point.layer == at)) for at in layers))
@@ -137,7 +141,7 @@ class _Fused(Scorer):
             if shared < len(key):
                 kept = engine.shape.d_model - mask.columns
                 if not shared:
-                    x = weights.embedding[rows.tokens[trie.row, trie.pos]]
+                    x = weights.vectors(rows.tokens[trie.row, trie.pos])
                     x[:, kept:] = 0
                     streams[0] = (x if weights.positions is None else x + weights.positions[trie.pos])[None]
                 first = max(shared - 1, 0)
@@ -158,13 +162,13 @@ class _Hooked(Scorer):
         late = any(not isinstance(name, str) or ("unembed" in name and name != _UNEMBEDDING) for name in names)
         self.unembed = None if late or has_user_hooks(engine.model) else self._plain_unembedding()
         if self.unembed is None:
-            self.room = min(self.room, engine.budget // (12 * engine.shape.d_vocab))
+            self.room = min(self.room, engine.budget.bytes // (12 * engine.shape.d_vocab))
 
     @torch.no_grad()
     def _plain_unembedding(self) -> Linear | None:
         """The last step of the model, if that is linear. Some families cap or scale their logits."""
         model, tokens = self.engine.model, probe_tokens(self.engine.model)
-        if _UNEMBEDDING not in model.hook_dict:
+        if _UNEMBEDDING not in model.hook_dict or model.unembed.W_U.is_meta:
             return None
         unembed, real = Linear(model.unembed.W_U, model.unembed.b_U), torch.ones_like(tokens, dtype=torch.bool)
         config = getattr(getattr(model, "original_model", None), "config", None)
@@ -172,7 +176,7 @@ class _Hooked(Scorer):
         if any((cap or 0) > 0 for cap in caps):  # a probe's small logits would not show it
             return None
         ours = unembed(self.runner(tokens, real, until=_UNEMBEDDING))
-        return unembed if same_logits(ours, self.runner(tokens, real)) else None
+        return unembed if same_logits(ours.to(tokens.device), self.runner(tokens, real).to(tokens.device)) else None
 
     def batches(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
         for length, group in groupby(sorted(set(passages), key=lambda p: (len(p.tokens), p)), lambda p: len(p.tokens)):
@@ -188,7 +192,7 @@ class _Hooked(Scorer):
         for index, hooks in enumerate(self.variants):
             filtered = not all(isinstance(name, str) for name, _ in hooks)  # only TransformerLens resolves a filter
             with self.engine.model.hooks(fwd_hooks=list(hooks)) if filtered else nullcontext():
-                x = self.runner(tokens, real, () if filtered else hooks, until=until)[row, pos]
+                x = self.runner(tokens, real, () if filtered else hooks, until=until).to(row.device)[row, pos]
             if self.unembed is None:
                 logs = widen(x).log_softmax(-1).gather(1, ids[:, None])[:, 0]
             else:

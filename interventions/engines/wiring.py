@@ -54,7 +54,7 @@ class FusedWiring(Wiring):
 
     def probe(self, keep: Float[Tensor, "reader writer"], reader: int, writers: Sequence[int]) -> Probe:
         support = (keep != 0).cpu().numpy()
-        if (keep.cpu().numpy() == self.graph.exists).all():
+        if ((keep == 1).cpu().numpy() == self.graph.exists).all():
             return self._probe_whole_model(reader, writers)
         support[reader, writers] = True
         plan = _Plan(self, keep, support)
@@ -65,7 +65,7 @@ class FusedWiring(Wiring):
         finish = plan.compile(reached, known, trial)
 
         def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
-            trial.rows = rows.to(keep)
+            trial.rows = rows.to(plan.keep)
             values = self.engine.read(finish({}), self.readout)
             return values.expand(len(rows), *values.shape[1:])
 

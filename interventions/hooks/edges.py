@@ -107,7 +107,7 @@ class Rewiring:
         heads = self.opened[self.graph.readers_at[point]].any(1).nonzero()[0].tolist()
         project = Projection.at(point, self.weights, self.shape.d_head)
         before, after = (project(inputs[heads], heads) for inputs in self._inputs(point))
-        return live.index_add(2, torch.tensor(heads, device=live.device), (after - before).movedim(0, 2))
+        return live.index_add(2, torch.tensor(heads, device=live.device), (after - before).movedim(0, 2).to(live))
 
     def _mlp(self, point: Point) -> tuple[Tensor, Tensor]:
         if point not in self._mlp_inputs:  # a gated MLP asks twice
@@ -124,7 +124,7 @@ def feed_mlp(layer: int, weights: Weights, inputs: Callable[[], tuple[Tensor, Te
     assert mlp is not None
 
     def corrected(norm: Norm, linear: Linear, activation: Tensor, hook: object) -> Tensor:
-        before, after = inputs()
+        before, after = (x.to(activation.device) for x in inputs())
         return activation + (linear(norm(after)) - linear(norm(before))).view_as(activation)
 
     return [(name, partial(corrected, mlp.norm, linear)) for name, linear in mlp_input_hooks(layer, mlp).items()]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from interventions.adapter import Hook, hook_name
 from interventions.errors import UnsupportedModel
-from interventions.sites import Point, Shape
+from interventions.sites import Kind, Point, Shape
 
 Activation = Float[Tensor, "batch pos unit width"]
 
@@ -16,9 +16,12 @@ def by_unit(activation: Float[Tensor, "batch pos ..."], point: Point, shape: Sha
     """An activation as TransformerLens gives it, with its units on an axis of their own."""
     units, width = shape.axes(point.kind)
     if activation.ndim < 3 or activation.shape[2:].numel() != units * width:
+        experts = " An MLP that has experts or flattens the batch has no such site: use over='mlps'."
         raise UnsupportedModel(
             f"{hook_name(point, shape)} has shape {tuple(activation.shape)}, but [batch, pos] and "
             f"{units} x {width} values were expected. Keep the batch axis, and use values from this model."
+            + experts
+            * (point.kind is Kind.NEURON)
         )
     return activation.reshape(*activation.shape[:2], units, width)
 

@@ -17,14 +17,6 @@ def test_the_fused_engine_shares_the_models_weights(any_model):
     assert {linear.weight.untyped_storage().data_ptr() for linear in [*linears, weights.unembedding]} <= owned
 
 
-def test_another_family_runs_on_hooks_and_says_why(folder, oracle, task):
-    model = circuits.load(folder("gemma2"), device="cpu")
-    with pytest.warns(UserWarning, match="not Gemma2ForCausalLM"):
-        scores = circuits.patch(model, task, ["a0.h1", "r2"])
-    assert scores.engine == "hooks"
-    close(scores.per_pair, oracle("gemma2").effects(task, scores.names), 1e-3)
-
-
 def test_the_probe_catches_a_model_that_is_not_what_its_configuration_says(folder, task):
     model = circuits.load(folder("gpt2"), device="cpu")
     model.blocks[1].mlp.original_component.act = torch.nn.Tanh()

@@ -57,9 +57,11 @@ class Oracle:
             path, is_input, columns = self._locate(site)
 
             def changed(x):
-                new, x = edit(x[0, :, columns]), x.clone()
+                if isinstance(x, tuple):
+                    return changed(x[0]), *x[1:]
+                new, x = edit(x.flatten(0, -2)[:, columns]), x.clone()
                 if new is not None:
-                    x[0, :, columns] = new
+                    x.view(-1, x.shape[-1])[:, columns] = new
                 return x
 
             module = self.model.get_submodule(path)

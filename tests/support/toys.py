@@ -230,7 +230,7 @@ def save_encoder(folder, family, classifies=False, scrambled=True):
         family, vocab_size=len(pieces), id2label=dict(enumerate(LABELS)), **sizes, **more
     )
     kind = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModelForMaskedLM
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = kind.from_config(settings)
     (randomised(model) if scrambled else model).save_pretrained(folder)

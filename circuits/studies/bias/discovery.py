@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from inspect import signature
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -78,7 +76,7 @@ def find(
 
     def staged(name: str, method: Any, task: Task, **options: object) -> Any:
         run = partial(method, model, task, seed=seed, progress=progress, **options)
-        return stages.run(name, model, (task.digest, seed, options), lambda path: run(**_keeping(method, path)))
+        return stages.run(name, model, (task.digest, seed, options), lambda path: run(checkpoint=path))
 
     def nie(name: str, task: Task) -> Scores:
         return staged(name, circuits.patch, task, over="heads", positions="last", metric="nie")
@@ -92,7 +90,3 @@ def find(
         {name: nie(f"nie {name}", at_most(task, search.other, seed)) for name, task in others.items()},
         k,
     )
-
-
-def _keeping(method: Any, path: Path) -> dict[str, Path]:
-    return {"checkpoint": path} if "checkpoint" in signature(method).parameters else {}

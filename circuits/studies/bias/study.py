@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import circuits
+from circuits import processes
 from circuits.data import locate
 from circuits.files import PathLike
 from circuits.results import Circuit, Evaluation, Finetuning, Mitigation
@@ -75,7 +77,7 @@ def run(
         def one(name: str) -> Evaluation:
             key = identity, inputs[name], scoring, scale.sizes.get(name), seed
             make = partial(tests[name], **shared, progress=progress)
-            return stages.run(f"{name} of {label}", model, key, lambda _: make(subject()))
+            return stages.run(f"{name} of {label}", model, key, lambda path: make(subject(), checkpoint=path))
 
         return {name: one(name) for name in tests}
 
@@ -102,10 +104,11 @@ def run(
         return results
 
     found = discovery.find(model, task, aligned, others, scale.search, k, stages, seed, progress)
-    results, records = {"nothing": [measured("nothing", None, lambda: model)]}, {}
-    for variant in chosen:
-        if found.heads["acdc"] or not variant.startswith("acdc"):
-            records[variant], results[variant] = zip(*(trained(variant, number) for number in range(runs)), strict=True)  # type: ignore[assignment]
+    results, records = {"nothing": [measured("nothing", None, lambda: model)]}, dict[str, list[Finetuning]]()
+    plan = list(product([name for name in chosen if found.heads["acdc"] or not name.startswith("acdc")], range(runs)))
+    for (variant, _), (record, measures) in zip(plan, processes.spread(lambda run: trained(*run), plan), strict=True):
+        records.setdefault(variant, []).append(record)
+        results.setdefault(variant, []).append(measures)
     about = {"preset": preset_name, "runs": runs, "heads": found.heads}
     result = Mitigation.of(_pooled(results), {name: rs[0].settings["values"] for name, rs in records.items()}, **about)
     return stages.finish(result, *reporting.sections(result, found, records, own is None and corpus is None))

@@ -105,9 +105,7 @@ def joined(parts: Sequence[Any], name: str) -> Any:
 
 def _columns(path: PathLike) -> set[str]:
     try:
-        records = tables.read_records(
-            Path(path).expanduser(), {"goldlabel", "isduplicate", "answers", "subcase"}, False
-        )
+        records = tables.Source(path).records({"goldlabel", "isduplicate", "answers", "subcase"}, quoted_tsv=False)
     except ValueError:  # its reader will say what is wrong
         return set()
     return set(map(tables.simplified, records[0] if records else ()))

@@ -85,9 +85,10 @@ def _effective_sizes(growth: Growth, texts: Material) -> Section:
     )
     figure = go.Figure()
     for series, (kind, part) in enumerate(table.groupby("sets", sort=False)):
-        marker = {"size": 15 - 3 * series, "symbol": ["circle-open" if flag else "circle" for flag in part["flag"]]}
+        marker = {"size": 18 - 5 * series, "symbol": ["circle-open" if flag else "circle" for flag in part["flag"]]}
         where = {"x": part["checkpoint"].map(plots.label), "y": part["size"], "text": part["flag"]}
-        figure.add_scatter(**where, mode="lines+markers", marker=marker, line_color=plots.SERIES[series], name=kind)
+        line = {"color": plots.SERIES[series], "dash": ("solid", "solid", "dot")[series]}
+        figure.add_scatter(**where, mode="lines+markers", marker=marker, line=line, name=kind)
     plots.styled(figure, "Effective size. Open circles are flagged", "checkpoint", "% of heads and MLPs")
     grid = next(iter(growth.values()))[0]
     tried = ", ".join(f"{share:.0%}" for share in dict.fromkeys(grid.achieved))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import circuits
+from circuits import processes
 from circuits.experiments.checkpoints import weights_identity
 from circuits.files import PathLike
 from circuits.results import AttentionTargets, Family, Finetuning, Generalisation
@@ -77,7 +78,10 @@ def run(
         options = {**scale.interaction, "seed": seed}
         key = core, shifted.digest, last.identity, options
         interaction = stages.run(
-            "interaction", last.model, key, lambda _: last.subnetworks.interaction(core, shifted, **options)
+            "interaction",
+            last.model,
+            key,
+            lambda path: last.subnetworks.interaction(core, shifted, **options, checkpoint=path),
         )
 
     growth = {}
@@ -114,12 +118,12 @@ def _fine_tuned(
     )
     options = {**scale.tuning, "labels": labels, "seed": seed}
 
-    def tune(_: Path) -> Finetuning:
+    def tune() -> Finetuning:
         return circuits.finetune_classifier(
             model, both, out, **options, device=device, overwrite=True, progress=progress
         )
 
-    return stages.run("fine-tuning", None, (model, both.digest, options), tune)
+    return stages.run("fine-tuning", None, (model, both.digest, options), lambda _: processes.once(tune))
 
 
 class _Checkpoint:
@@ -152,7 +156,9 @@ class _Checkpoint:
         )
         tasks = {name: self.sets[name] for name in sets}
         key = self.identity, family.kept.tolist(), {name: task.digest for name, task in tasks.items()}
-        return family, self.stages.run(name, self.model, key, lambda _: self.subnetworks.generalisation(family, tasks))
+        return family, self.stages.run(
+            name, self.model, key, lambda path: self.subnetworks.generalisation(family, tasks, checkpoint=path)
+        )
 
     def attention(self, name: str) -> AttentionTargets:
         """On the first in-domain set."""
@@ -161,5 +167,5 @@ class _Checkpoint:
             name,
             self.model,
             task.digest,
-            lambda _: circuits.attention_targets(self.model, task, progress=self.progress),
+            lambda path: circuits.attention_targets(self.model, task, checkpoint=path, progress=self.progress),
         )

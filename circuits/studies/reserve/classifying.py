@@ -10,7 +10,7 @@ from jaxtyping import Float
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from circuits.experiments.experiment import provenance
+from circuits.experiments.provenance import provenance
 from circuits.files import PathLike
 from circuits.results import Classification, Scores
 from circuits.results.thresholds import Rule

@@ -6,7 +6,7 @@ from typing import Unpack
 
 import torch
 
-from circuits.experiments.experiment import provenance
+from circuits.experiments.provenance import provenance
 from circuits.files import PathLike
 from circuits.results import Degradation, Scores
 from circuits.studies.reserve.masks import SHARES, checked_shares, mask

@@ -8,6 +8,7 @@ that. A head's importance is the mean over texts of |d loss / d gate|, where the
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypedDict, Unpack
 
 import numpy as np
@@ -15,10 +16,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.experiments.checkpoints import Checkpoint, weights_identity
-from circuits.experiments.experiment import provenance
-from circuits.experiments.progress import progress_bar
-from circuits.experiments.scoring import log_probabilities
+from circuits.experiments.provenance import provenance
+from circuits.experiments.scoring import Rows, checkpoint_of, log_probabilities, measured
 from circuits.experiments.watching import batches
 from circuits.files import PathLike
 from circuits.results import Scores
@@ -31,6 +30,7 @@ from interventions.adapter import Hook, Model, Runner, check_unfolded
 from interventions.engines.likelihood import Passage, scorer
 from interventions.errors import check_choice, check_count
 from interventions.layers import widen
+from interventions.memory import Budget
 from interventions.onednn import without_onednn
 from interventions.spaces import space_of
 
@@ -98,17 +98,10 @@ def perplexities(
     can be resumed from a `checkpoint`, since other hooks cannot be told apart.
     """
     masks, cut = list(masks), Passages.of(model, texts, **reading)
-    scoring, known = scorer(model, masks, engine), list(map(hooks.Silence.of, masks))
-    if not masks or (checkpoint is not None and None in known):
-        raise ValueError("Give at least one mask, and with a checkpoint, only those from mask or hooks.silence.")
-
-    def identity() -> dict[str, object]:
-        described = [(mask.heads, mask.columns) for mask in known if mask is not None]
-        return {**weights_identity(model), "texts": digest(cut.passages), "masks": described}
-
-    sums = log_probabilities(
-        scoring, cut.passages, len(masks), "Masking" if progress else None, Checkpoint(checkpoint, identity)
-    )
+    if not masks:
+        raise ValueError("Give at least one mask. An empty list of hooks is the intact model.")
+    scoring, saved = scorer(model, masks, engine), checkpoint_of(checkpoint, model, cut.passages, masks)
+    sums = log_probabilities(scoring, cut.passages, len(masks), "Masking" if progress else None, saved)
     return np.exp(-cut.per_token(sums))
 
 
@@ -119,6 +112,7 @@ def rank_heads(
     *,
     running_sum: bool = False,
     batch_size: int | None = None,
+    checkpoint: PathLike | None = None,
     seed: int = 0,
     progress: bool = True,
     **reading: Unpack[Reading],
@@ -133,19 +127,21 @@ def rank_heads(
     if batch_size is not None:
         check_count("batch_size", batch_size)
     runner, first = Runner(model), next(model.parameters())
-    found: dict[Passage, Tensor] = {}
-    with progress_bar("Ranking" if progress else None, sum(len(tokens) for tokens, _ in set(cut.passages))) as bar:
-        for batch in batches(set(cut.passages), batch_size, first.device, differentiated=True):
-            inputs, targets = teacher_forced(batch, first.device)
-            gates = widen(first.new_zeros(len(space), len(batch))).requires_grad_()  # each text has its own
-            with torch.enable_grad(), without_onednn(first):
-                gating = hooks.gate(model, dict(zip(space.names, gates, strict=True)))
-                loss = summed_loss(runner(inputs, torch.ones_like(inputs, dtype=torch.bool), gating), targets)
-                found.update(zip(batch, torch.autograd.grad(loss, gates)[0].T.cpu().double(), strict=True))
-            bar.update(sum(len(tokens) for tokens, _ in batch))
-    gradients = torch.from_numpy(cut.per_token(torch.stack([found[passage] for passage in cut.passages], 1)))
-    if not gradients.isfinite().all():
-        raise FloatingPointError("A gradient is not finite. Load the model in float32.")
+    saved = checkpoint_of(checkpoint, model, cut.passages, [], method="rank_heads")
+
+    def slopes(batch: Sequence[Passage]) -> Rows:
+        inputs, targets = teacher_forced(batch, first.device)
+        gates = widen(first.new_zeros(len(space), len(batch))).requires_grad_()  # each text has its own
+        with torch.enable_grad(), without_onednn(first):
+            gating = hooks.gate(model, dict(zip(space.names, gates, strict=True)))
+            loss = summed_loss(runner(inputs, torch.ones_like(inputs, dtype=torch.bool), gating), targets)
+            return [(slice(None), torch.autograd.grad(loss, gates)[0].cpu().double())]
+
+    alike = partial(batches, rows=batch_size, device=first.device, differentiated=True)
+    sums = measured(
+        cut.passages, len(space), alike, slopes, Budget(first.device), "Ranking" if progress else None, saved
+    )
+    gradients = torch.from_numpy(cut.per_token(sums))
     tally = Tally.of(gradients.cumsum(1).abs().mean(1, keepdim=True) if running_sum else gradients.abs())
     about = provenance("rank_heads", model, began, running_sum=running_sum, **reading)
     about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(cut.passages)), "seed": int(seed)}

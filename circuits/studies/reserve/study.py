@@ -17,7 +17,7 @@ from circuits.studies.reserve.measuring import Reading, rank_heads
 from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
-from circuits.tasks.tables import read_text
+from circuits.tasks.decoding import read_text
 from interventions.adapter import check_causal
 from interventions.errors import check_choice
 from interventions.sites import listed
@@ -90,7 +90,7 @@ def run(
         model, key = circuits.load(name, device=device), (train.digest, running_sum, reading, seed)
         shared: dict[str, Any] = {"seed": seed, "progress": progress, **reading}
         rank = partial(rank_heads, model, train, running_sum=running_sum, **shared)
-        ranking = stages.run(f"ranking of {name}", model, key, lambda _: rank())
+        ranking = stages.run(f"ranking of {name}", model, key, lambda path: rank(checkpoint=path))
         sort = partial(classify, model, train, held_out, shares=grid, ranking=ranking, **shared)
         curves = partial(
             degradation, {name: model}, controls, ranking, kinds=kinds, shares=grid, prompt=prompt, **shared

@@ -120,9 +120,9 @@ def test_a_seed_gives_one_result_also_after_a_resume(model, task, tmp_path, monk
 
     update, steps = trainer._update, []
 
-    def interrupted(objective, trial, scene, step, generator):
+    def interrupted(objective, trials, batch, place, step, generator):
         steps.append(step)
-        figures = update(objective, trial, scene, step, generator)
+        figures = update(objective, trials, batch, place, step, generator)
         if len(steps) == 9:
             raise KeyboardInterrupt
         return figures

@@ -44,7 +44,7 @@ def test_one_pair_has_no_interval(model, task):
 
 def test_many_names_keep_sums_alone():
     tally = Tally(40_000, 1000)
-    tally.add([0, 1], torch.tensor([[1.0, 3.0]]).expand(40_000, 2))
+    tally.add(range(40_000), [0, 1], type(tally).of(torch.tensor([[1.0, 3.0]]).expand(40_000, 2)))
     assert tally.per_pair is None and tally.sums[:, 0].tolist() == [2, 4, 10]
 
 

@@ -63,7 +63,7 @@ def test_columns_names_the_files_own(tmp_path):
         ("a.csv", b'clean,corrupt\n"a,b\nc,d\n', "quotation mark"),
         ("a.csv", b"clean,clean\na,b\n", "two columns"),
         ("a.csv", b"clean,corrupt\na,b\nc\n", "pair 1: the corrupt prompt is ''"),
-        ("a.csv", b"clean\ncaf\xe9\n", "line 2 is not UTF-8"),
+        ("a.csv", b"clean\nna\xc3\xafve \xc3\xa9t\xc3", "line 2 is not UTF-8"),
         ("a.jsonl", b'{"clean": "a"}\n{"clean": }', "line 2, column 11"),
         ("a.json", b"[1, 2]", "list of records"),
         ("a.json", b'{"format": 99, "prompts": []}', "newer lens-circuits"),

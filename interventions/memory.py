@@ -1,0 +1,110 @@
+"""How much memory a batch may take, and what happens when that turns out to be too much."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+
+T = TypeVar("T")
+
+_GIB = 2**30
+_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"  # of a container or a Slurm job
+_LAST_RESORTS = 10  # halvings that are tried on a single item, since they shrink the chunks within it too
+
+
+class TooLarge(MemoryError):
+    """The work does not fit in memory, however it is cut up."""
+
+
+def free(device: torch.device) -> int:
+    """The bytes that this process can still allocate on a device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    room = psutil.virtual_memory().available
+    for limit in _LIMITS:
+        with suppress(OSError, ValueError):
+            room = min(room, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
+    return max(room, 1)
+
+
+def require(needed: float, device: torch.device, what: str, remedy: str) -> None:
+    """Refuse work before it starts."""
+    if needed > (room := free(device)):
+        raise TooLarge(f"{what} needs about {shown(needed)}, but {device} has {shown(room)} free. {remedy}")
+
+
+def shown(size: float) -> str:
+    return f"{size / _GIB:,.1f} GiB" if size >= _GIB else f"{size / 2**20:.3g} MiB"
+
+
+class Budget:
+    """The bytes that one batch may keep: a quarter of what is free, and on a CPU at most 1 GiB.
+
+    `CIRCUITS_MEMORY` sets it, in GiB. Each time that memory runs out, it halves, and so do all further batches.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.halvings = device, 0
+        self.releases: list[Callable[[], None]] = []  # they drop what is kept only for speed
+        self._bytes = _given() or min(free(device) // 4, _GIB if device.type == "cpu" else math.inf)
+
+    @property
+    def bytes(self) -> int:
+        return self.scaled(int(self._bytes))
+
+    def scaled(self, size: int) -> int:
+        return max(1, -(-size >> self.halvings))
+
+    def each(self, batches: Iterable[Sequence[Any]], work: Callable[[Any], Iterable[T]]) -> Iterator[T]:
+        """What `work` yields for each batch. Where memory runs out, it starts on that piece again, in halves."""
+        for batch in batches:
+            start = 0
+            while start < len(batch):
+                piece = batch[start : start + self.scaled(len(batch))]
+                try:
+                    yield from work(piece)
+                    start += len(piece)
+                    continue
+                except (MemoryError, RuntimeError) as error:
+                    self._check(error, len(batch))
+                self._halve()  # only now, since the error's frames held the tensors
+
+    def retried(self, work: Callable[[], T]) -> T:
+        """For work that sizes its own chunks by `scaled`."""
+        (result,) = self.each([[None]], lambda _: [work()])
+        return result
+
+    def _check(self, error: Exception, items: int) -> None:
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or should_reduce_batch_size(error)
+        if not exhausted or isinstance(error, TooLarge):
+            raise error
+        if self.halvings >= math.log2(items) + _LAST_RESORTS:
+            raise TooLarge(
+                f"A single prompt does not fit on {self.device}, which has {shown(free(self.device))} free ({error}). "
+                "Shorten the prompts, choose fewer sites, or load the model in bfloat16 or with device_map='auto'."
+            ) from error
+
+    def _halve(self) -> None:
+        if not self.halvings:
+            warnings.warn(f"{self.device} ran out of memory. Going on in smaller batches.", stacklevel=2)
+        self.halvings += 1
+        for release in self.releases:
+            release()
+        clear_device_cache(garbage_collection=True)
+
+
+def _given() -> int | None:
+    if not (given := os.environ.get("CIRCUITS_MEMORY")):
+        return None
+    with suppress(ValueError):
+        if 0 < float(given) < math.inf:
+            return math.ceil(float(given) * _GIB)
+    raise ValueError(f"CIRCUITS_MEMORY is {given!r}. Set it to the GiB that a batch may take, such as 4, or unset it.")

@@ -1,0 +1,81 @@
+"""Two processes under torchrun give the result of one. There are five pairs, so their shares are uneven."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import circuits
+from circuits.experiments.experiment import Experiment
+from tests.support import language, toys, worker
+from tests.support.calls import CALLS, TASK, same
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """The folder that the job wrote, and how it ended."""
+    root = tmp_path_factory.mktemp("job")
+    toys.save(toys.random_model("gpt2"), root / "gpt2")
+    toys.save(toys.known_model(), root / "known")
+    toys.save_encoder(root / "bert", "bert", scrambled=False)
+    (root / "data").mkdir()
+    language.write_public_data(root / "data")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launcher, "--nproc-per-node=2", "-m", "tests.support.worker", str(root)]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
+    assert (root / "cli/report.html").exists(), ended.stderr[-6000:]
+    return root, ended
+
+
+@pytest.fixture(scope="module")
+def model(job):
+    return circuits.load(job[0] / "gpt2", device="cpu")
+
+
+def results(root, name):
+    paths = [next(path for path in root.iterdir() if path.stem == f"{name} {rank}") for rank in (0, 1)]
+    return [np.load(path) if path.suffix == ".npy" else circuits.read(path) for path in paths]
+
+
+def test_each_process_runs_only_its_share(job):
+    assert [(job[0] / f"pairs {rank}").read_text() for rank in (0, 1)] == ["3", "2"]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_both_get_the_result_of_one(job, model, name):
+    first, second = results(job[0], name)
+    same(first, second)
+    same(first, CALLS[name](model), 1e-3)
+
+
+def test_studies_share_out_their_runs(job, tmp_path):
+    for name, expected in worker.studies(job[0], tmp_path).items():
+        for result in results(job[0], name):
+            same(result, expected, 1e-3)
+    assert {path.name for path in (job[0] / "shared").glob("c.*")} == {"c.1-of-2.safetensors", "c.2-of-2.safetensors"}
+
+
+def test_different_calls_are_refused_unless_made_alone(job, model):
+    for rank, result in enumerate(results(job[0], "alone")):
+        assert "task_hash differs" in (job[0] / f"refusal {rank}").read_text()
+        same(result, circuits.patch(model, TASK[rank]), 1e-5)
+
+
+def test_the_command_prints_and_writes_once(job):
+    assert job[1].stdout.count("Wrote ") == 1 and circuits.read(job[0] / "cli").pairs == 3
+
+
+def test_a_dead_worker_ends_the_job_and_leaves_a_checkpoint_that_one_process_can_finish(job, model, monkeypatch):
+    assert job[1].returncode and "SIGKILL" in job[1].stderr
+    expected, trial, seen = circuits.patch(model, TASK, metric="log_prob"), Experiment.trial, []
+    monkeypatch.setattr(
+        Experiment, "trial", lambda self, pairs, points: seen.extend(pairs) or trial(self, pairs, points)
+    )
+    same(
+        circuits.patch(model, TASK, metric="log_prob", batch_size=1, checkpoint=job[0] / "dying.safetensors"),
+        expected,
+        1e-4,
+    )
+    assert len(seen) == 3

@@ -1,0 +1,113 @@
+"""Every method gives the CPU's result on a GPU, and on a model that is spread over two devices.
+
+`make gpu` runs these. `make test-devices` runs them on `second_device` instead, which shows any tensor that is
+in the wrong place, though nothing about a real GPU's kernels.
+"""
+
+import os
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from accelerate import dispatch_model
+
+import circuits
+from circuits.continual import learn
+from interventions import hooks
+from interventions.errors import UnsupportedModel
+from tests.support import families, toys
+from tests.support.calls import CALLS, TASK, TEXTS, same
+from tests.support.oracle import close
+from tests.support.results import QUICK, SPLITS
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:The fused engine cannot")]
+EMULATED = bool(os.environ.get("CIRCUITS_EMULATE"))
+SLOW = (
+    "greedy",
+    "family",
+    "interaction",
+    "faithfulness",
+    "one pair",
+    "discover",
+)  # when emulated, and little that is new
+needs_kernels = pytest.mark.skipif(EMULATED, reason="the emulated device has no fused optimiser")
+
+
+@pytest.fixture(scope="module")
+def device():
+    if EMULATED:
+        from tests.support import second_device
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    with second_device.Factories() if EMULATED else nullcontext():
+        yield str(second_device.DEVICE) if EMULATED else "cuda:0"
+
+
+@pytest.fixture(scope="module", params=["whole", "spread"])
+def placed(request, folder, device):
+    if request.param == "whole":
+        return circuits.load(folder("llama"), device=device)
+    first = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
+    early, late = ("embed_tokens", "rotary_emb", "layers.0"), ("layers.1", "layers.2", "norm")
+    places = {**{f"model.{name}": first for name in early}, **{f"model.{name}": device for name in late}}
+    if not EMULATED and first == "cpu":
+        pytest.skip("needs two GPUs")
+    with pytest.MonkeyPatch.context() as patch:
+        if EMULATED:  # otherwise the CPU would only store its layers
+            patch.setattr(
+                "transformers.integrations.accelerate.dispatch_model", partial(dispatch_model, main_device="cpu")
+            )
+        return circuits.load(folder("llama"), device_map={**places, "lm_head": device})
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if not (EMULATED and name in SLOW)])
+def test_methods_give_the_result_of_the_cpu(placed, toy, name, request):
+    if EMULATED and "spread-acdc" in request.node.name:
+        pytest.skip("slow when emulated")
+    same(CALLS[name](placed), CALLS[name](toy("llama")), 2e-3)
+
+
+def test_hook_functions_follow_the_activations(placed, toy):
+    def logits(model):
+        tokens = torch.tensor([[0, 9, 31, 17]], device=next(model.parameters()).device)
+        recorder = hooks.record(model, "nodes")
+        model.run_with_hooks(tokens.flip(1), fwd_hooks=recorder)
+        fwd = hooks.ablate(model, ["a2.h1", "m0"], "mean") + hooks.patch(model, ["a1.h0", "a0.h1->m2"], recorder.result)
+        return model.run_with_hooks(tokens, fwd_hooks=hooks.drain(model, "a1.h3") + fwd).cpu()
+
+    close(logits(placed), logits(toy("llama")), 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "mistral", "qwen3", "gemma2"])
+def test_each_fused_family(device, tmp_path, kind):
+    ours, oracle = circuits.load(families.save(kind, tmp_path), device=device), families.FamilyOracle(tmp_path)
+    scores = circuits.patch(ours, families.TASK, list(families.SITES.values()), engine="fused")
+    close(scores.per_pair, oracle.effects(families.TASK, scores.names), 1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_finds_the_known_circuit(folder, device, dtype):
+    model = circuits.load(folder("known"), device=device, dtype=dtype)
+    assert set(circuits.attribute(model, toys.known_task(), "edges").top(4)) == toys.KNOWN_EDGES
+
+
+def test_an_encoder(folder, toy, device):
+    task = circuits.Task(TASK.clean, TASK.corrupt, "yes", "no")
+    ours, theirs = circuits.load(folder("bert-classifier"), device=device), toy("bert-classifier")
+    same(circuits.patch(ours, task), circuits.patch(theirs, task), 1e-3)
+
+
+@needs_kernels
+def test_weights_are_trained(folder, device):
+    model = circuits.load(folder("llama"), device=device)
+    tuned = circuits.finetune(model, TEXTS, "a1.h2", lr=0.02, epochs=8)
+    assert circuits.evals.perplexity(tuned, TEXTS, against=model).mean < 0
+    assert learn(folder("bert"), SPLITS, settings=QUICK, device=device).accuracy.isfinite().all()
+
+
+def test_a_spread_model_is_not_trained(placed):
+    if len({parameter.device for parameter in placed.parameters()}) == 1:
+        pytest.skip("this one is whole")
+    with pytest.raises(UnsupportedModel, match="load it on one"):
+        circuits.finetune(placed, TEXTS)

@@ -1,0 +1,136 @@
+"""Families beyond the three toys, with sliding windows shorter than the prompts, and caps low enough to matter."""
+
+import json
+import sys
+from functools import cache
+
+import pytest
+import torch
+
+import circuits
+from circuits.studies import reserve
+from interventions.errors import UnsupportedModel
+from tests.support import families, toys
+from tests.support.calls import CALLS, numbers, same
+from tests.support.families import SITES, TASK, FamilyOracle
+from tests.support.oracle import close
+
+pytestmark = pytest.mark.filterwarnings("ignore:Training ended")
+FUSED = "qwen2", "qwen3", "mistral", "gemma2"
+needs_hooked = pytest.mark.skipif(not toys.HAS_HOOKED, reason="needs TransformerLens 3")
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    @cache
+    def made(kind):
+        folder = families.save(kind, tmp_path_factory.mktemp(kind))
+        model = circuits.load(folder, device="cpu")
+        model.tokenizer = toys.tokenizer()  # AutoTokenizer takes the toy's for the family's own
+        return model, FamilyOracle(folder)
+
+    return made
+
+
+@pytest.mark.parametrize("kind", FUSED)
+@pytest.mark.parametrize("positions", ["all", "last"])
+def test_patching_is_brute_force(tiny, engine, kind, positions):
+    model, oracle = tiny(kind)
+    scores = circuits.patch(model, TASK, [*SITES.values(), "a0.h3", "m1"], positions=positions, engine=engine)
+    close(scores.per_pair, oracle.effects(TASK, scores.names, last=positions == "last"), 1e-4)
+
+
+@pytest.mark.parametrize("kind", FUSED)
+def test_the_engines_agree(tiny, kind):
+    model, names = tiny(kind)[0], ["atp*", "diffmask", "perplexities"]
+    for name in names + ["attribute", "acdc"] * (kind != "gemma2"):
+        same(CALLS[name](model, engine="fused"), CALLS[name](model, engine="hooks"), 1e-3)
+    same(*(circuits.path_patch(model, TASK, "nodes", "a1.h1", engine=e) for e in ("fused", "hooks")), 1e-3)
+    masks = [reserve.mask(model, None, 0.3, "embedding")]
+    same(
+        *(reserve.perplexities(model, ["The nurse said that he ran"], masks, engine=e) for e in ("fused", "hooks")),
+        1e-3,
+    )
+
+
+@pytest.mark.parametrize("kind", ["opt", "gpt_neo", "bloom", "phi3", "olmo2", "mixtral"])
+def test_others_run_on_hooks_and_say_why(tiny, kind):
+    model, oracle = tiny(kind)
+    with pytest.warns(UserWarning, match=r"The fused engine cannot run.*it covers"):
+        scores = circuits.patch(model, TASK, ["a1.h2", "m0", "r1"])
+    assert scores.engine == "hooks"
+    close(scores.per_pair, oracle.effects(TASK, scores.names), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "over", "reason"),
+    [
+        ("mixtral", "m0.n3", "has experts"),
+        ("olmo2", "edges", "Edges are not defined"),
+        ("mamba", "heads", "no hook"),
+    ],
+)
+def test_what_a_family_lacks_is_refused_with_the_reason(tiny, kind, over, reason):
+    with pytest.raises(UnsupportedModel, match=reason):
+        circuits.patch(tiny(kind)[0], TASK, over, engine="hooks")
+
+
+@needs_hooked
+def test_a_hooked_transformer_built_like_gemma_2_or_qwen_3():
+    import transformer_lens
+
+    sizes = {"n_layers": 2, "d_model": 32, "n_ctx": 32, "d_head": 8, "d_mlp": 12, "d_vocab": 40, "n_key_value_heads": 2}
+    local = {"use_local_attn": True, "window_size": 3, "attn_types": ["local", "global"], "use_qk_norm": True}
+    caps = {"attn_scores_soft_cap": 1.5, "output_logits_soft_cap": 4.0, "use_normalization_before_and_after": True}
+    llama = {"normalization_type": "RMS", "gated_mlp": True, "positional_embedding_type": "rotary", "act_fn": "silu"}
+    cfg = transformer_lens.HookedTransformerConfig(**sizes, **local, **caps, **llama, device="cpu")
+    model = toys.randomised(transformer_lens.HookedTransformer(cfg))
+    same(*(circuits.patch(model, TASK, ["nodes", "qkv"], engine=engine) for engine in ("fused", "hooks")), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "name", [name for name in CALLS if name not in ("acdc", "discover", "family", "screening", "greedy", "interaction")]
+)
+def test_half_precision_is_near_float32(toy, name, dtype):
+    ours, theirs = (CALLS[name](toy("llama", kind)) for kind in (getattr(torch, dtype), torch.float32))
+    ours, theirs = (numbers(result) for result in (ours, theirs))
+    assert ours.isfinite().equal(theirs.isfinite())
+    assert (ours - theirs).nan_to_num().norm() <= (0.25 if dtype == "bfloat16" else 0.05) * theirs.nan_to_num().norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_searches_find_the_known_circuit_in_half_precision(toy, engine, dtype):
+    model, task = toy("known", dtype), toys.known_task()[::3]
+    assert set(circuits.patch(model, task, "nodes", top=3, engine=engine).top(3)) == toys.KNOWN_NODES
+    assert set(circuits.acdc(model, task, 0.05, prefilter=20, engine=engine)) == toys.KNOWN_EDGES
+    assert set(circuits.discover(model, task, 4, steps=10, swaps=1, engine=engine)) == toys.KNOWN_EDGES
+
+
+def test_a_models_own_code_runs_only_when_asked_for(tmp_path, monkeypatch):
+    folder, mark = toys.save(toys.random_model("llama"), tmp_path / "model"), tmp_path / "ran"
+    config = json.loads((folder / "config.json").read_text())
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (folder / "config.json").write_text(json.dumps({**config, "model_type": "own", "auto_map": classes}))
+    (folder / "own.py").write_text(
+        f"import pathlib, transformers\npathlib.Path({str(mark)!r}).touch()\n"
+        "class Config(transformers.LlamaConfig): model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM): config_class = Config\n"
+    )
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    texts = circuits.Labelled(["he", "she"], "ab")
+    for call in circuits.load, lambda name: circuits.finetune_classifier(name, texts, tmp_path / "out"):
+        with pytest.raises(ValueError, match="trust_remote_code"):
+            call(folder)
+    assert not mark.exists()
+    assert circuits.load(folder, trust_remote_code=True).cfg.n_layers == 3 and mark.exists()
+
+
+@needs_hooked
+def test_names_for_which_transformer_lens_3_turns_remote_code_on_go_to_the_bridge():
+    from interventions.adapter.loading import known_to_hooked_transformer
+
+    for name in "phi-2", "microsoft/phi-1", "Qwen/Qwen3-0.6B", "santacoder", "qwen-7b":
+        assert known_to_hooked_transformer(name, True) and not known_to_hooked_transformer(name)

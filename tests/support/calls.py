@@ -1,0 +1,81 @@
+"""Every long method as a small call, to be interrupted, starved of memory, shared out, or moved to another device."""
+
+from dataclasses import fields
+
+import numpy as np
+import torch
+
+import circuits
+from circuits import evals
+from circuits.studies import reserve
+from tests.support import language, toys
+
+TASK, TEXTS = toys.mixed_task()[:5], language.texts(7, 9)
+TEXTS += TEXTS[:1]
+_STEPS = {"steps": 4, "batch_size": 3}
+
+
+def _edges(model):
+    return circuits.Circuit.of(model, circuits.Circuit.of(model, "edges").names[::7])
+
+
+def _subnetworks(model, **options):
+    subnetworks = circuits.Subnetworks(model, TASK)
+    return subnetworks.family([0.5], 3, **_STEPS, **options)
+
+
+def _interaction(model, **options):
+    return circuits.Subnetworks(model, TASK).interaction(["a0.h1", "a1.h2"], TASK, pairs=1, controls=1, **options)
+
+
+CALLS = {
+    "patch": lambda m, **o: circuits.patch(m, TASK, "mlps", positions=["who", "last"], batch_size=2, **o),
+    "one pair": lambda m, **o: circuits.patch(m, TASK[0], "mlps", positions="each", source="mean", **o),
+    "screening": lambda m, **o: circuits.patch(m, TASK, top=2, source="position_mean", batch_size=3, **o),
+    "total_effect": lambda m, **o: circuits.total_effect(m, TASK, metric="kl", batch_size=1, **o),
+    "greedy": lambda m, **o: circuits.greedy(m, TASK, 2, "mlps", batch_size=3, **o),
+    "path_patch": lambda m, **o: circuits.path_patch(m, TASK, "mlps", "a2.h1", batch_size=2, **o),
+    "attribute": lambda m, **o: circuits.attribute(m, TASK, "edges", steps=2, batch_size=2, **o),
+    "atp*": lambda m, **o: circuits.attribute(m, TASK, "qkv", method="atp*", batch_size=2, **o),
+    "acdc": lambda m, **o: circuits.acdc(m, TASK[:3], 0.02, prefilter=25, batch_size=2, **o),
+    "diffmask": lambda m, **o: circuits.diffmask(m, TASK, 2, **_STEPS, **o),
+    "prune": lambda m, **o: circuits.prune(
+        m, TASK, "nodes", 5, constraint="lagrangian", validation=TASK[:3], **_STEPS, **o
+    ),
+    "nested_masks": lambda m, **o: circuits.nested_masks(m, TASK, steps=4, **o),
+    "discover": lambda m, **o: circuits.discover(m, TASK, 3, "nodes", swaps=1, **_STEPS, **o),
+    "evaluate": lambda m, **o: circuits.evaluate(m, TASK, _edges(m), "kl", batch_size=2, **o),
+    "faithfulness": lambda m, **o: circuits.faithfulness(m, TASK, circuits.Circuit.of(m, "mlps"), batch_size=2, **o),
+    "family": _subnetworks,
+    "interaction": _interaction,
+    "sinks": lambda m, **o: circuits.sinks(m, TEXTS, batch_size=3, **o),
+    "attention_targets": lambda m, **o: circuits.attention_targets(m, TEXTS, **o),
+    "interference": lambda m, **o: circuits.interference(m, {"a": TASK, "b": TASK.swapped()}, batch_size=2, **o),
+    "rank_heads": lambda m, **o: reserve.rank_heads(m, TEXTS, batch_size=3, **o),
+    "minimal_pairs": lambda m, **o: evals.minimal_pairs(m, TASK, engine="hooks", **o),
+    "perplexities": lambda m, **o: reserve.perplexities(m, TEXTS, [[], reserve.mask(m, "heads", 0.4)], **o),
+}
+
+
+def contents(result):
+    """The names and the numbers of a result."""
+    if isinstance(result, np.ndarray):
+        return {"values": torch.from_numpy(result)}
+    found = {field.name: getattr(result, field.name) for field in fields(result)}
+    return {name: value for name, value in found.items() if isinstance(value, torch.Tensor | tuple)}
+
+
+def numbers(result):
+    """What was measured, without counts and choices."""
+    found = [x for name, x in contents(result).items() if name in ("total", "values", "sums", "dots")]
+    return torch.cat([(x[1] if x.ndim == 4 else x).flatten() for x in found])
+
+
+def same(ours, theirs, tolerance=0.0):
+    ours, theirs = contents(ours), contents(theirs)
+    assert ours.keys() == theirs.keys()
+    for name, value in ours.items():
+        if isinstance(value, tuple):
+            assert value == theirs[name], name
+        else:
+            torch.testing.assert_close(value, theirs[name], atol=tolerance, rtol=tolerance, equal_nan=True)

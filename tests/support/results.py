@@ -1,0 +1,56 @@
+"""One small result of every kind, from the toys."""
+
+from dataclasses import replace
+
+import circuits
+from circuits import evals
+from circuits.continual import Settings, Split, learn
+from circuits.results import Mitigation
+from circuits.studies import reserve
+from circuits.studies.reserve.reporting import combined
+from circuits.training.loop import Recipe
+from tests.support import language, toys
+
+QUICK = Settings(Recipe(0.01, 1, 8), Recipe(0.01, 1, 8), max_length=16)
+SPLITS = [Split(*[circuits.Labelled(language.SENTENCES[::4], "ab" * 6, name=name)] * 2) for name in "ab"]
+
+
+def every_kind(model, encoder, name="task"):
+    """`model` is the toy with a known circuit, `encoder` a BERT's folder, and `name` is the text of a user."""
+    task, texts = toys.known_task()[::3], language.SENTENCES[::4]
+    task.name = name
+    edges, heads = circuits.attribute(model, task, "edges"), circuits.patch(model, task)
+    circuit, subnetworks = edges.circuit(8), circuits.Subnetworks(model, task)
+    family = subnetworks.family([0.3, 0.6], 2, steps=3)
+    tuned = circuits.finetune(model, texts, "a1.h2", epochs=2, lr=0.03, batch_size=4, validation=0.2)
+    before, after = (evals.minimal_pairs(each, task) for each in (model, tuned))
+    corpus = circuits.Corpus(texts, [name, "b"] * 6, name=name)
+    classes = reserve.classify(model, corpus, shares=[0.5])
+    curves = reserve.degradation({name: model}, corpus, kinds=["top", "random"], shares=[0.5, 0.8], prompt=name)
+    labelled = [circuits.Labelled(texts, "ab" * 6, name=each) for each in (name, "b")]
+    found = [
+        heads,
+        circuit,
+        circuits.total_effect(model, task),
+        circuits.greedy(model, task, 2),
+        circuits.prune(model, task, "nodes", 3, steps=4, validation=task),
+        circuits.stability(circuits.patch, model, task, 2, top=2),
+        circuits.faithfulness(model, task, edges, sizes=[4, 16, 64]),
+        replace(found := circuits.explore(model, task, edges, sizes=[4, 30]), tokens=(name, *found.tokens[1:])),
+        circuits.roc(edges, circuit),
+        circuits.compare(model, task, {name: edges, "b": circuit}),
+        replace(found := circuits.sinks(model, texts), words=(name, *found.words[1:])),
+        circuits.interference(model, {name: task, "b": task.swapped()}),
+        circuits.attention_targets(model, texts),
+        learn(encoder, [Split(each, each) for each in labelled], ["probe", "finetune"], orders=2, settings=QUICK),
+        after - before,
+        tuned.finetuning,
+        Mitigation.of({"nothing": [before], "nie": [after]}, {"nie": 792}, runs=1),
+        curves,
+        classes,
+        combined(curves, [classes], classified=name),
+        family,
+        subnetworks.generalisation(family, {name: task}),
+        subnetworks.interaction(["a0.h1", "a1.h2"], task, pairs=1, controls=1),
+    ]
+    return {type(result).__name__: result for result in found}

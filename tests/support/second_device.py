@@ -1,0 +1,70 @@
+"""A second device on a machine that has none. It computes on the CPU, but like a GPU refuses to mix with it.
+
+Registering a device lasts for the whole process, so only `make test-devices` imports this.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+_setup_privateuseone_for_python_backend("elsewhere")
+torch.accelerator.empty_cache = lambda: None  # it has no allocator
+DEVICE, aten = torch.device("elsewhere:0"), torch.ops.aten
+_INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default
+
+
+class Elsewhere(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        with torch.inference_mode(False):
+            tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, **layout, device=DEVICE)
+        tensor.held = values
+        return tensor
+
+    def __repr__(self):
+        return f"Elsewhere({self.held})"
+
+    def tolist(self):
+        return self.held.tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        return _run(function, args, kwargs or {})
+
+
+def _run(function, args, kwargs):
+    checked = (args[0], args[2:]) if function in _INDEXING else (args, kwargs)  # a GPU takes indices from the CPU
+    away = any(isinstance(leaf, Elsewhere) for leaf in tree_leaves((args, kwargs)))
+    home = [x for x in tree_leaves(checked) if isinstance(x, torch.Tensor) and not isinstance(x, Elsewhere) and x.ndim]
+    if away and home and function not in (aten.copy_.default, aten._has_compatible_shallow_copy_type.default):
+        raise RuntimeError(f"Expected all tensors to be on the same device in {function}")
+    if kwargs.get("device") is not None:
+        away = kwargs["device"].type == DEVICE.type
+        kwargs = {**kwargs, "device": torch.device("cpu")} if away else kwargs
+    given = {id(getattr(x, "held", x)): x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+    plain, options = tree_map_only(Elsewhere, lambda x: x.held, (args, kwargs))
+
+    def placed(x):
+        return given.get(id(x), Elsewhere(x)) if away and isinstance(x, torch.Tensor) else x
+
+    return tree_map(placed, function(*plain, **options))
+
+
+class Factories(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return _run(function, args, kwargs or {})
+
+
+# torch.tensor and indexing by lists go past the mode.
+@torch.library.impl("aten::empty_strided", "privateuseone")
+def _empty(size, stride, dtype=None, **_):
+    return Elsewhere(torch.empty_strided(size, stride, dtype=dtype, device="cpu"))
+
+
+@torch.library.impl("aten::_copy_from", "privateuseone")
+def _copy(source, target, non_blocking=False):
+    getattr(target, "held", target).copy_(getattr(source, "held", source))
+    return target
