@@ -1,0 +1,106 @@
+"""The examples of the README and the docs run, their commands parse, and their links lead somewhere.
+
+The README's Python runs as it stands. In the docs a model is a narrow random one with the real one's layers, heads and
+tokenizer, and training is cut to two steps. Each page starts with the names of `given`.
+"""
+
+import re
+import shlex
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import circuits
+from circuits.cli.arguments import parser
+from circuits.learning.trainer import Schedule
+from docs import build_api
+from interventions import hooks
+from tests.support import language
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@each_page
+def test_commands_parse(page):
+    for block in blocks(page, "sh"):
+        for line in block.replace("\\\n", " ").splitlines():
+            if "circuits" in (words := shlex.split(line, comments=True)):
+                assert parser().parse_args(words[words.index("circuits") + 1 :]).verb
+
+
+@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\w\]\((?!http)([\w./]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == build_api.reference(), "run `make api`"
+
+
+@pytest.mark.manual
+def test_the_readme_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = blocks(PAGES[0], "python")
+    exec(example, names := {})
+    assert "a9.h9" in names["circuit"].heads
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    @cache
+    def made(name):
+        encoder, folder = "bert" in name, tmp_path_factory.mktemp("model")
+        config = transformers.AutoConfig.from_pretrained("bert-base-cased" if encoder else "gpt2")
+        config.hidden_size, config.initializer_range = 12, 0.3
+        config.n_inner = config.intermediate_size = 8
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            kind = transformers.AutoModelForMaskedLM if encoder else transformers.AutoModelForCausalLM
+            kind.from_config(config).save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(config.name_or_path).save_pretrained(folder)
+        return folder
+
+    return made
+
+
+@pytest.fixture
+def given(narrow, toy_data, tmp_path, monkeypatch):
+    """The names and the files that the docs take for granted."""
+    load, check, ioi = circuits.load, Schedule.__post_init__, circuits.tasks.ioi
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CIRCUITS_DATA", str(toy_data))
+    monkeypatch.setattr(circuits, "load", lambda name, **o: load(name if Path(name).is_dir() else narrow(name), **o))
+    monkeypatch.setattr(Schedule, "__post_init__", lambda self: (check(self), vars(self).update(steps=2)))
+    Path("bert-base-cased").symlink_to(narrow("bert"))
+    task, texts, labels = ioi(3), language.SENTENCES[::4], ("entailment", "neutral", "contradiction")
+    task.to_table("pairs.xlsx")
+    Path("texts.csv").write_text("text,label\n" + "".join(f"{text},{i % 2}\n" for i, text in enumerate(texts)))
+    rows = "".join(f"{text}\tIt ran.\t{labels[i % 3]}\n" for i, text in enumerate(language.SENTENCES))
+    Path("train.tsv").write_text("sentence1\tsentence2\tgold_label\n" + rows)
+    hans = "sentence1\tsentence2\tgold_label\tsubcase\nA saw B.\tB saw A.\tnon-entailment\tln_subject/object_swap\n"
+    Path("heuristics_evaluation_set.txt").write_text(hans)
+    model = circuits.load("gpt2")
+    tasks = {"task": task, "train": task, "test": ioi(2, 1), "shifted": ioi(2, 2)}
+    return {"circuits": circuits, "hooks": hooks, "torch": torch, "model": model, "texts": texts, **tasks}
+
+
+@pytest.mark.manual
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page, given):
+    for block in blocks(page, "python"):
+        exec(compile(block, page.name, "exec"), given)
