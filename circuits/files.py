@@ -39,6 +39,12 @@ def write(path: PathLike, content: str | bytes, overwrite: bool = False) -> Path
     return path
 
 
+def remove(*paths: Path | None) -> None:
+    """Delete those of the files that exist."""
+    for path in filter(None, paths):
+        path.unlink(missing_ok=True)
+
+
 @contextmanager
 def whole_folder(path: Path, stale: Sequence[str] = ()) -> Iterator[Path]:
     """A folder to fill, which takes the place of `path` only once it is complete.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -107,13 +107,13 @@ def gathered(work: Callable[[], T]) -> list[T]:
 
 def once(work: Callable[[], T]) -> T:
     """Run `work` in the first process, and give its result to all, as in `once(lambda: scores.save(path))`."""
-    return gathered(work if rank() == 0 else type(None))[0]  # type: ignore[arg-type]
+    return gathered(lambda: [work()] if rank() == 0 else [])[0][0]
 
 
 def spread(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`work` on each of some independent items, in order. Each is done by one process alone."""
     listed = list(items)
-    parts = gathered(partial(list, map(work, share(listed))))
+    parts = gathered(lambda: [work(item) for item in share(listed)])
     return [parts[index % len(parts)][index // len(parts)] for index in range(len(listed))]
 
 

@@ -34,8 +34,8 @@ def perplexity(
     stride, bos = window // 2 if stride is None else stride, run.scoring == "summed"
     check_count("stride", stride, window)
     if texts is None:
-        texts = read_text(*run.files(path, "wikitext", "wiki.test.raw" if bos else "wiki.test.tokens"))
-        texts = texts.replace("\r\n", "\n")
+        (file,) = run.files(path, "wikitext", "wiki.test.raw" if bos else "wiki.test.tokens")
+        texts = read_text(file).replace("\r\n", "\n")
     elif path is not None:
         raise ValueError("Give texts or a path, not both.")
     documents = texts if isinstance(texts, str) or hasattr(texts, "__len__") else list(texts)

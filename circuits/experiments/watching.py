@@ -86,7 +86,7 @@ def watch(
     own = processes.share(sorted((Counter(sequences) - done).elements(), key=lambda row: (len(row), row)))
 
     def watched(batch: Sequence[Tokens]) -> Iterator[tuple[Sequence[Tokens], Any]]:
-        rows, meter.result = Rows.of(batch, [()] * len(batch), device), deepcopy(blank)  # type: ignore[assignment]
+        rows, meter.result = Rows.of(batch, [()] * len(batch), device), deepcopy(blank)
         run_blocks(runner, rows, fwd_hooks + meter.expect(rows.tokens, rows.real))
         if isinstance(meter, SinkMeter) and meter.result["degree"].isnan().any():
             raise UnsupportedModel(

@@ -19,7 +19,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits import processes
+from circuits import files, processes
 from circuits.experiments.checkpoints import Checkpoint, beside
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.sweeps import Chunks, Page, paged, tallied
@@ -99,7 +99,7 @@ class Subnetworks:
             for name, (sparsity, seed) in processes.share(missing)
         )
         saved.collect(pruned, lambda part: saved.update(**part), dict)
-        processes.once(lambda: [path.unlink(missing_ok=True) for path in paths.values() if path])
+        processes.once(lambda: files.remove(*paths.values()))
         done |= {run: saved.state[name] for run, name in names.items()}
         shares, numbers = zip(*sorted(done), strict=True)
         kept = torch.stack([done[run] for run in sorted(done)])

@@ -107,7 +107,7 @@ _LESS = "\\u003c"  # so that no token ends the script that holds it
 
 
 def _rounded(values: Float[Tensor, "row column"]) -> list[list[float | None]]:
-    return [[float(f"{value:.4g}") if np.isfinite(value) else None for value in row] for row in values.tolist()]
+    return [[float(f"{value:.3g}") if np.isfinite(value) else None for value in row] for row in values.tolist()]
 
 
 def _drawn(circuit: Circuit) -> dict[str, Any]:

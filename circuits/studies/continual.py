@@ -126,11 +126,7 @@ def run(
     for name, part in {"sinks_pretrained": before[model], "interference": overlap}.items():
         processes.once(partial(part.save, stages.out / f"{name}.json", overwrite=True))
     stages.finish(result, *sections, overlap)
-    processes.once(
-        lambda: [
-            path.unlink() for path in (*stages.out.glob("checkpoint.*-of-*.safetensors"), checkpoint) if path.exists()
-        ]
-    )
+    processes.once(lambda: files.remove(checkpoint, *stages.out.glob("checkpoint.*-of-*.safetensors")))
     return result
 
 

@@ -37,7 +37,8 @@ class Stages:
         checkpoint = self.path(f"{name}.{key}", ".safetensors")
         result = make(checkpoint)
         result = replace(result, settings={**result.settings, "stage": key})
-        processes.once(lambda: (result.save(path, overwrite=True), checkpoint.unlink(missing_ok=True)))
+        processes.once(lambda: result.save(path, overwrite=True))
+        processes.once(lambda: files.remove(checkpoint))
         return result
 
     def _kept(self, path: Path, key: str) -> Any:
