@@ -1,7 +1,7 @@
 """The examples of the README and the docs run, their commands parse, and their links lead somewhere.
 
 The README's Python runs as it stands. In the docs a model is a narrow random one with the real one's layers, heads and
-tokenizer, and training is cut to two steps. Each page starts with the names of `given`.
+tokenizer. Training is cut to two steps, and `discover` to a small circuit. Each page starts with the names of `given`.
 """
 
 import re
@@ -63,14 +63,14 @@ def test_the_readme_runs(tmp_path, monkeypatch):
 def narrow(tmp_path_factory):
     @cache
     def made(name):
-        encoder, folder = "bert" in name, tmp_path_factory.mktemp("model")
-        config = transformers.AutoConfig.from_pretrained("bert-base-cased" if encoder else "gpt2")
+        kind = "bert-base-cased" if (encoder := "bert" in name) else "gpt2"
+        config, folder = transformers.AutoConfig.from_pretrained(kind), tmp_path_factory.mktemp("model") / kind
         config.hidden_size, config.initializer_range = 12, 0.3
         config.n_inner = config.intermediate_size = 8
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            kind = transformers.AutoModelForMaskedLM if encoder else transformers.AutoModelForCausalLM
-            kind.from_config(config).save_pretrained(folder)
+            auto = transformers.AutoModelForMaskedLM if encoder else transformers.AutoModelForCausalLM
+            auto.from_config(config).save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(config.name_or_path).save_pretrained(folder)
         return folder
 
@@ -80,16 +80,18 @@ def narrow(tmp_path_factory):
 @pytest.fixture
 def given(narrow, toy_data, tmp_path, monkeypatch):
     """The names and the files that the docs take for granted."""
-    load, check, ioi = circuits.load, Schedule.__post_init__, circuits.tasks.ioi
+    load, check, ioi, discover = circuits.load, Schedule.__post_init__, circuits.tasks.ioi, circuits.discover
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CIRCUITS_DATA", str(toy_data))
     monkeypatch.setattr(circuits, "load", lambda name, **o: load(name if Path(name).is_dir() else narrow(name), **o))
     monkeypatch.setattr(Schedule, "__post_init__", lambda self: (check(self), vars(self).update(steps=2)))
+    monkeypatch.setattr(circuits, "discover", lambda *given, **o: discover(*given, **{**o, "size": 10, "swaps": 1}))
+    monkeypatch.setattr(circuits.references, "check_same_model", lambda *_: None)  # the stand-in is not as wide
     Path("bert-base-cased").symlink_to(narrow("bert"))
     task, texts, labels = ioi(3), language.SENTENCES[::4], ("entailment", "neutral", "contradiction")
     task.to_table("pairs.xlsx")
     Path("texts.csv").write_text("text,label\n" + "".join(f"{text},{i % 2}\n" for i, text in enumerate(texts)))
-    rows = "".join(f"{text}\tIt ran.\t{labels[i % 3]}\n" for i, text in enumerate(language.SENTENCES))
+    rows = "".join(f"{text}\tIt ran.\t{labels[i % 3]}\n" for i, text in enumerate(language.SENTENCES * 3))
     Path("train.tsv").write_text("sentence1\tsentence2\tgold_label\n" + rows)
     hans = "sentence1\tsentence2\tgold_label\tsubcase\nA saw B.\tB saw A.\tnon-entailment\tln_subject/object_swap\n"
     Path("heuristics_evaluation_set.txt").write_text(hans)

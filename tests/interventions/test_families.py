@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 import torch
+from transformers import PreTrainedTokenizerFast
 
 import circuits
 from circuits.studies import reserve
@@ -26,7 +27,8 @@ def tiny(tmp_path_factory):
     def made(kind):
         folder = families.save(kind, tmp_path_factory.mktemp(kind))
         model = circuits.load(folder, device="cpu")
-        model.tokenizer = toys.tokenizer()  # AutoTokenizer takes the toy's for the family's own
+        # AutoTokenizer takes the toy's for the family's own, and TransformerLens 3 goes back to it for want of a BOS.
+        model.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token=True)
         return model, FamilyOracle(folder)
 
     return made
@@ -85,6 +87,10 @@ def test_a_hooked_transformer_built_like_gemma_2_or_qwen_3():
     llama = {"normalization_type": "RMS", "gated_mlp": True, "positional_embedding_type": "rotary", "act_fn": "silu"}
     cfg = transformer_lens.HookedTransformerConfig(**sizes, **local, **caps, **llama, device="cpu")
     model = toys.randomised(transformer_lens.HookedTransformer(cfg))
+    with pytest.raises(UnsupportedModel, match="on a probe"):  # it adds this bias after the gate, as no real model does
+        circuits.patch(model, TASK, "m0", engine="fused")
+    for block in model.blocks:
+        block.mlp.b_in.detach().zero_()
     same(*(circuits.patch(model, TASK, ["nodes", "qkv"], engine=engine) for engine in ("fused", "hooks")), 1e-4)
 
 
