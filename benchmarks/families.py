@@ -1,7 +1,8 @@
 """Every causal family that TransformerLens has an adapter for, as a tiny random model, against brute force.
 
-Each kind of site is patched on the hooks engine and by plain hooks on the Hugging Face model. Families whose tiny
-configuration cannot be built from the usual size fields are listed as such.
+Each kind of site is patched on the hooks engine and by plain hooks on the Hugging Face model. All of a node's
+edges together must do what the node does. Families whose tiny configuration cannot be built from the usual size fields
+are listed as such.
 """
 
 import logging
@@ -14,17 +15,18 @@ from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_AR
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import circuits
-from tests.support.families import SITES, TASK, FamilyOracle, save
+from tests.support.families import SITES, TASK, FamilyOracle, edges_from, save
 
 
-def verdict(model, oracle, site):
+def verdict(model, oracle, site, by_edges=False):
     try:
-        ours = circuits.patch(model, TASK, [site], engine="hooks", progress=False)
+        sites = edges_from(model, site) if by_edges else [site]
+        ours = circuits.patch(model, TASK, sites, together=True, engine="hooks", progress=False)
     except ValueError:
         return "refused"
     try:
         theirs = oracle.effects(TASK, [site])
-    except (StopIteration, AttributeError):  # an edge, or a module whose name the oracle does not know
+    except (StopIteration, AttributeError):  # a module whose name the oracle does not know
         return "runs"
     return "exact" if (ours.per_pair - theirs).abs().max() < 1e-4 + 1e-3 * theirs.abs().max() else "WRONG"
 
@@ -36,7 +38,8 @@ def tried(kind, folder):
     except Exception:
         return "no tiny model"
     model = circuits.load(folder, device="cpu")
-    found = {over: verdict(model, oracle, site) for over, site in {**SITES, "edges": "input->logits"}.items()}
+    found = {over: verdict(model, oracle, site) for over, site in SITES.items()}
+    found["edges"] = "/".join(sorted({verdict(model, oracle, node, by_edges=True) for node in ("a0.h1", "m0")}))
     engine = circuits.total_effect(model, TASK).engine if "exact" in found.values() else "none"
     return ", ".join([engine, *(f"{over} {outcome}" for over, outcome in found.items())])
 

@@ -227,7 +227,7 @@ class Circuit(Result):
         """The graph by layer, or for sites, their scores."""
         if self.of_edges:
             return drawing.draw(self.to_networkx(), self.orientation, f"{self.title}: {len(self):,} edges")
-        return plots.bars(self.summary(60).assign(low=np.nan, high=np.nan), self.title, self.metric)
+        return plots.bars(self.summary(60).assign(low=np.nan, high=np.nan), self.title, self.metric, self.orientation)
 
 
 def check_same_model(result: Any, name: str, graph: Graph) -> None:

@@ -7,7 +7,6 @@ import pandas as pd
 import plotly.graph_objects as go
 import torch
 from jaxtyping import Float, Int
-from plotly.subplots import make_subplots
 from torch import Tensor
 
 from circuits.results import plots, statistics
@@ -81,10 +80,8 @@ class Continual(Result):
 
     def plot(self) -> go.Figure:
         """The mean accuracy on the tasks seen so far, with 95% intervals over the orders."""
-        figure, turns = (
-            make_subplots(1, 2, subplot_titles=["task-aware", "task-agnostic"]),
-            range(1, len(self.tasks) + 1),
-        )
+        figure, _ = plots.panels(["task-aware", "task-agnostic"], self.title)
+        turns = range(1, len(self.tasks) + 1)
         seen = torch.stack([self.accuracy[:, :, turn - 1, :turn].mean(2) for turn in turns], 2)
         for series, mode in np.ndindex(len(self.methods), 2):
             values = seen[series, :, :, mode]
@@ -92,15 +89,14 @@ class Continual(Result):
             lines = (pd.Series(line.numpy()) for line in (values.mean(0), *bounds.clamp(0, 100)))
             traces = plots.band(list(turns), *lines, name=self.methods[series], series=series, legend=not mode)
             figure.add_traces(traces, rows=1, cols=1 + mode)
-        plots.styled(figure, self.title, "", "accuracy on the tasks so far, %").update_layout(margin={"t": 90})
-        return figure.update_xaxes(title="tasks learned", dtick=1).update_annotations(font_size=13)
+        figure.update_xaxes(title_text="tasks learned", dtick=1)
+        return figure.update_yaxes(title="accuracy on the tasks so far, %", col=1)
 
     def plot_matrix(self, method: str, order: int = 0, *, agnostic: bool = False) -> go.Figure:
         frame = self.matrix(method, order, agnostic=agnostic)
         names = list(map(plots.label, frame.columns))
-        heat = go.Heatmap(
-            z=frame.to_numpy(), x=names, y=names, colorscale="Blues", zmax=100, zmin=0, texttemplate="%{z:.1f}"
-        )
+        look = {"colorscale": "Blues", "zmin": 0, "zmax": 100, "colorbar": plots.colour_bar("accuracy, %")}
+        heat = go.Heatmap(z=frame.to_numpy(), x=names, y=names, texttemplate="%{z:.1f}", **look)
         figure = plots.styled(
             go.Figure(heat), f"Accuracy of {method}, order {order + 1}", "tested on", "after learning", 380
         )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from circuits.results import statistics
 from circuits.results.base import Result
-from circuits.results.plots import BLUE, GREY, RED, styled
+from circuits.results.plots import BLUE, GREY, RED, log_axis, styled
 
 _STYLES = {"absolute": BLUE, "needed": RED, "circuit": BLUE, "random": GREY}
 _LEGEND = {"absolute": "by absolute score", "needed": "needed first", "circuit": "the circuit", "random": "random"}
@@ -104,7 +104,7 @@ class Faithfulness(Result):
             )
         figure.add_hline(y=int(y == "faithfulness"), line={"color": GREY, "dash": "dot", "width": 1})
         axis = "KL from the full model" if y == "kl" else y
-        return styled(figure, self.title, "size of the circuit", axis).update_xaxes(type="log", dtick="D2")
+        return styled(figure, self.title, "size of the circuit", axis).update_xaxes(log_axis(self.size))
 
     def figures(self) -> list[go.Figure]:
         return [self.plot(), self.plot("kl").update_layout(title_text="Divergence from the full model")]

@@ -9,7 +9,6 @@ import pandas as pd
 import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
-from plotly.subplots import make_subplots
 from scipy.integrate import trapezoid
 from torch import Tensor
 
@@ -87,26 +86,14 @@ class Degradation(Result):
         ]
 
     def plot(self) -> go.Figure:
-        frame, across = self.to_frame(), min(3, len(self.masks))
-        rows = -(-len(self.masks) // across)
-        figure = make_subplots(
-            rows,
-            across,
-            subplot_titles=self.masks,
-            shared_yaxes=True,
-            vertical_spacing=0.3 / rows,
-            horizontal_spacing=0.03,
-        )
+        frame, (figure, cells) = self.to_frame(), plots.panels(self.masks, self.title, shared=True)
         for series, place in np.ndindex(len(self.models), len(self.masks)):
             part = frame.iloc[(series * len(self.masks) + place) * len(self.shares) :][: len(self.shares)]
             lines = part["perplexity"], part["low"], part["high"]
             traces = plots.band(self.shares, *lines, name=self.models[series], series=series, legend=not place)
-            figure.add_traces(traces, rows=place // across + 1, cols=place % across + 1)
-        plots.styled(figure, self.title, "", "", 150 + 290 * rows).update_layout(margin_t=90)
-        figure.update_xaxes(title="share masked", tickformat=".0%", title_standoff=4).update_annotations(font_size=14)
-        return figure.update_yaxes(type="log", exponentformat="power", dtick=1).update_yaxes(
-            title="mean perplexity", col=1
-        )
+            figure.add_traces(traces, cells[place]["row"], cells[place]["col"])
+        figure.update_xaxes(title_text="share masked", tickformat=".0%")
+        return figure.update_yaxes(plots.log_axis(frame["perplexity"])).update_yaxes(title="mean perplexity", col=1)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

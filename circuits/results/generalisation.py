@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float
-from plotly.subplots import make_subplots
 from scipy.stats import binomtest
 from torch import Tensor
 
@@ -100,32 +99,11 @@ class Generalisation(Result):
 
     def plot(self) -> go.Figure:
         """Accuracy against sparsity: a point for each subnetwork, and a line through their means."""
-        frame, across = self.to_frame(), min(4, len(self.sets))
-        rows, titles = -(-len(self.sets) // across), list(map(plots.label, self.sets))
-        figure = make_subplots(
-            rows,
-            across,
-            subplot_titles=titles,
-            shared_yaxes=True,
-            vertical_spacing=0.35 / rows,
-            horizontal_spacing=0.03,
-        )
-        for place, (_, part) in enumerate(frame.groupby("set", sort=False)):
-            at, means = (
-                {"row": place // across + 1, "col": place % across + 1},
-                part.groupby("achieved")["accuracy"].mean(),
-            )
+        figure, cells = plots.panels(self.sets, self.title, shared=True)
+        marker, seeds = {"color": plots.BLUE, "opacity": 0.6, "size": 8}, ["full", *(f"seed {s}" for s in self.seeds)]
+        for at, (_, part) in zip(cells, self.to_frame().groupby("set", sort=False), strict=True):
+            x, y, means = part["achieved"], part["accuracy"], part.groupby("achieved")["accuracy"].mean()
             figure.add_scatter(x=means.index, y=means, mode="lines", line_color=plots.GREY, name="mean", **at)
-            marker, seeds = {"color": plots.BLUE, "opacity": 0.6, "size": 8}, [f"seed {seed}" for seed in self.seeds]
-            figure.add_scatter(
-                x=part["achieved"],
-                y=part["accuracy"],
-                mode="markers",
-                marker=marker,
-                text=["full", *seeds],
-                name="",
-                **at,
-            )
-        plots.styled(figure, self.title, "", "", 140 + 240 * rows).update_layout(showlegend=False, margin_t=90)
-        figure.update_xaxes(title="sparsity", tickformat=".0%", title_standoff=4).update_annotations(font_size=14)
+            figure.add_scatter(x=x, y=y, mode="markers", marker=marker, text=seeds, name="", **at)
+        figure.update_xaxes(title_text="sparsity", tickformat=".0%").update_layout(showlegend=False)
         return figure.update_yaxes(range=[-0.04, 1.04]).update_yaxes(title="accuracy", col=1)

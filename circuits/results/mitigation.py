@@ -9,7 +9,6 @@ import pandas as pd
 import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
-from plotly.subplots import make_subplots
 from torch import Tensor
 
 from circuits.results import plots
@@ -99,11 +98,9 @@ class Mitigation(Result):
         """Each change in bias against the change in perplexity, or without that, for each variant."""
         frame = self.to_frame().set_index(["trained", "measure"])
         names = [name for name in self._headlines() if name != "perplexity"] or ["perplexity"]
-        rows, costed = -(-len(names) // 3), "perplexity" in self.measures
-        titles = list(map(plots.label, names))
-        figure = make_subplots(rows, 3, subplot_titles=titles, vertical_spacing=0.3 / rows, horizontal_spacing=0.08)
-        for place, name in enumerate(names):
-            at = {"row": place // 3 + 1, "col": place % 3 + 1}
+        figure, cells = plots.panels(names, "Changes from the untouched model, with 95% intervals")
+        costed = "perplexity" in self.measures
+        for name, at in zip(names, cells, strict=True):
             for series, variant in enumerate(self.variants[1:]):
                 y, x = frame.loc[variant, name], frame.loc[variant, "perplexity"] if costed else None
                 colour = plots.SERIES[series % len(plots.SERIES)]
@@ -116,13 +113,12 @@ class Mitigation(Result):
                     marker={"color": colour, "size": 9, "symbol": ("circle", "diamond", "square")[series // 4 % 3]},
                     name=variant,
                     legendgroup=variant,
-                    showlegend=not place,
+                    showlegend=at is cells[0],
                     **at,
                 )
             figure.add_hline(y=0, line={"color": plots.GREY, "width": 1}, **at)
-        plots.styled(figure, "Changes from the untouched model, with 95% intervals", "", "", 130 + 290 * rows)
-        figure.update_xaxes(title="change in perplexity" * costed, title_standoff=4).update_layout(margin_t=90)
-        return figure.update_yaxes(title="change in the share", col=1).update_annotations(font_size=14)
+        figure.update_xaxes(title_text="change in perplexity" * costed)
+        return figure.update_yaxes(title="change in the share", col=1)
 
 
 def _bar(row: pd.Series) -> dict[str, Any]:

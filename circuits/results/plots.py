@@ -1,4 +1,4 @@
-"""Figures of scores, in one look. Blue against red is safe for colour-blind readers."""
+"""Figures of scores, in one look. Blue helps the behaviour and red works against it, as `orientation` says."""
 
 from collections.abc import Sequence
 from html import escape
@@ -6,11 +6,14 @@ from html import escape
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from numpy.typing import ArrayLike
+from plotly.subplots import make_subplots
 
 from interventions.sites import Kind, read_site
 
 BLUE, RED, GREY = "#2166ac", "#b2182b", "#555555"
-SERIES = (BLUE, RED, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", GREY, "#8c510a", "#000000", "#762a83")
+# Mostly Okabe and Ito's. Any two are at least 11 apart in CAM02-UCS under each of the three dichromacies.
+SERIES = (BLUE, RED, "#e69f00", "#009e73", "#56b4e9", "#000000", "#cc79a7", "#f0e442", "#bbbbbb", "#332288")
 _HOVER = "%{customdata[0]}<br>%{customdata[1]:.4g} [%{customdata[2]:.4g}, %{customdata[3]:.4g}]<extra></extra>"
 _MOST_ROWS = 48
 
@@ -21,7 +24,7 @@ def label(text: object) -> str:
 
 
 def styled(figure: go.Figure, title: str, x: str, y: str, height: int = 440) -> go.Figure:
-    return figure.update_layout(
+    return figure.update_yaxes(ticklabelstandoff=4).update_layout(
         template="plotly_white",
         colorway=SERIES,
         title={"text": label(title), "font": {"size": 15}},
@@ -33,6 +36,29 @@ def styled(figure: go.Figure, title: str, x: str, y: str, height: int = 440) -> 
     )
 
 
+def panels(names: Sequence[str], title: str, shared: bool = False) -> tuple[go.Figure, list[dict[str, int]]]:
+    """A figure with a panel for each name, three to a row, and the row and column of each. They may share a y axis."""
+    across, rows = min(3, len(names)), -(-len(names) // 3)
+    gaps = {"vertical_spacing": 0.3 / rows, "horizontal_spacing": 0.03 if shared else 0.08}
+    figure = make_subplots(rows, across, shared_yaxes=shared, subplot_titles=list(map(label, names)), **gaps)
+    styled(figure, title, "", "", 140 + 290 * rows).update_layout(margin_t=90)
+    figure.update_xaxes(title_standoff=4).update_annotations(font_size=14)
+    return figure, [{"row": place // 3 + 1, "col": place % 3 + 1} for place in range(len(names))]
+
+
+def colour_bar(title: str) -> dict[str, object]:
+    return {"title": {"text": label(title), "side": "right"}, "thickness": 14}
+
+
+def log_axis(values: ArrayLike) -> dict[str, object]:
+    """Settings of an axis with its ticks written out: at 1, 2 and 5, or over a wide range at the powers of ten."""
+    powers = np.log10([value for value in np.ravel(values) if 0 < value < np.inf] or [1])
+    if np.ptp(powers) > 4:
+        return {"type": "log", "exponentformat": "power"}
+    ticks = np.outer(10 ** np.arange(np.floor(powers.min()), powers.max() + 1), [1, 2, 5]).ravel()
+    return {"type": "log", "tickvals": ticks, "tickformat": ",~r"}
+
+
 def _details(frame: pd.DataFrame) -> np.ndarray:
     return frame.assign(name=frame["name"].map(label))[["name", "score", "low", "high"]].to_numpy(object)
 
@@ -42,7 +68,7 @@ def _errors(frame: pd.DataFrame) -> dict[str, object]:
     return {"array": above, "arrayminus": below, "color": "#222222", "thickness": 1.2}
 
 
-def heat_map(frame: pd.DataFrame, title: str, metric: str) -> go.Figure | None:
+def heat_map(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1) -> go.Figure | None:
     """Scores on their natural grid, or None if they have none."""
     parts = frame["name"].str.partition("@")
     names, places = parts[0], parts[2]
@@ -78,10 +104,11 @@ def heat_map(frame: pd.DataFrame, title: str, metric: str) -> go.Figure | None:
         hovertemplate=_HOVER,
         hoverongaps=False,
         colorscale="RdBu",
+        reversescale=orientation < 0,
         zmid=0,
         xgap=int(len(column_order) <= 64),
         ygap=1,
-        colorbar={"title": label(metric), "thickness": 14},
+        colorbar=colour_bar(metric),
     )
     figure = styled(go.Figure(heat), title, x, y, max(440, 130 + 17 * len(row_order)))
     figure.update_xaxes(type="category", showgrid=False, nticks=25 if x == "neuron" else None)
@@ -95,7 +122,7 @@ def shaded(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:
     return figure.update_traces(colorscale="Blues", zmid=None, zmin=0, zmax=frame["score"].max())
 
 
-def bars(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:
+def bars(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1) -> go.Figure:
     """One bar for each row, with its interval."""
     names = [
         label(name if len(name) <= 40 else f"{name[:30]}... ({row + 1})") for row, name in enumerate(frame["name"])
@@ -104,7 +131,7 @@ def bars(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:
         x=frame["score"],
         y=names,
         orientation="h",
-        marker={"color": np.where(frame["score"] > 0, BLUE, RED), "opacity": 0.8},
+        marker={"color": np.where(frame["score"] * orientation > 0, BLUE, RED), "opacity": 0.8},
         error_x=_errors(frame),
         customdata=_details(frame),
         hovertemplate=_HOVER,

@@ -158,10 +158,14 @@ class Scores(Means):
     def _overview(self, title: str) -> Figure | None:
         if self.over == ("edges",) and "@" not in self.names[0]:
             return self.circuit(min(_DRAWN, len(self))).plot()
-        return plots.heat_map(self.to_frame(), title or "All scores", "importance" if self.importance else self.metric)
+        return plots.heat_map(self.to_frame(), title or "All scores", *self._axis)
 
     def _bars(self, title: str | None = None) -> Figure:
-        return plots.bars(self.summary(20), title or self.title, "importance" if self.importance else self.metric)
+        return plots.bars(self.summary(20), title or self.title, *self._axis)
+
+    @property
+    def _axis(self) -> tuple[str, int]:
+        return ("importance", 1) if self.importance else (self.metric, self.orientation)
 
 
 def _canonical(name: SiteLike) -> str:

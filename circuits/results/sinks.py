@@ -109,19 +109,15 @@ def curves(results: Mapping[str, Sinks], title: str) -> go.Figure:
     measures = [measure for measure in MEASURES if any(measure in frame for frame in frames.values())]
     measures = [measure for measure in measures if measure != "bound" or "eigenvalue" not in measures]
     tops = "/".join(dict.fromkeys(str(result.settings["top"]) for result in results.values()))
-    titles = [_TITLES[measure].format(top=tops) for measure in measures]
-    figure = make_subplots(2, 3, subplot_titles=titles, vertical_spacing=0.17, horizontal_spacing=0.07)
+    figure, cells = plots.panels([_TITLES[measure].format(top=tops) for measure in measures], title)
     for series, (name, frame) in enumerate(frames.items()):
-        for panel, measure in enumerate(measures):
+        for at, measure in zip(cells, measures, strict=True):
             if measure in frame:
                 values = (frame[measure + end] for end in ("", "_low", "_high"))
-                traces = plots.band(frame["layer"], *values, name=name, series=series, legend=panel == 0)
-                figure.add_traces(traces, rows=1 + panel // 3, cols=1 + panel % 3)
-    plots.styled(figure, title, "", "", 620).update_annotations(font_size=13).update_xaxes(title="layer", row=2)
-    legend = {"orientation": "h", "y": -0.14}
-    return figure.update_yaxes(rangemode="tozero").update_layout(
-        legend=legend, margin={"t": 90}, showlegend=len(frames) > 1
-    )
+                traces = plots.band(frame["layer"], *values, name=name, series=series, legend=at is cells[0])
+                figure.add_traces(traces, at["row"], at["col"])
+    figure.update_xaxes(title_text="layer", row=cells[-1]["row"]).update_yaxes(rangemode="tozero")
+    return figure.update_layout(legend={"orientation": "h", "y": -0.12}, showlegend=len(frames) > 1)
 
 
 def attention_map(
@@ -134,7 +130,7 @@ def attention_map(
     bars = {"text": marks, "textposition": "outside", "cliponaxis": False, "constraintext": "none"}
     figure.add_bar(x=places, y=degrees.numpy(), marker_color=colours, hovertext=words, name="degree", **bars)
     hover = [[f"{query} → {key}" for key in words] for query in words]
-    look = {"colorscale": "Blues", "zmin": 0, "colorbar": {"title": "attention", "thickness": 14}}
+    look = {"colorscale": "Blues", "zmin": 0, "colorbar": plots.colour_bar("attention")}
     figure.add_heatmap(
         z=pattern.numpy(), text=hover, hovertemplate="%{text}: %{z:.3f}<extra></extra>", **look, row=2, col=1
     )

@@ -64,6 +64,14 @@ def test_others_run_on_hooks_and_say_why(tiny, kind):
     close(scores.per_pair, oracle.effects(TASK, scores.names), 1e-4)
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "mistral", "opt", "gpt_neo", "bloom", "phi3", "granite"])
+def test_all_the_edges_of_a_node_do_what_it_does(tiny, kind):
+    model, oracle = tiny(kind)
+    for node in "a0.h1", "m0":
+        scores = circuits.patch(model, TASK, families.edges_from(model, node), together=True, engine="hooks")
+        close(scores.per_pair, oracle.effects(TASK, [node]), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("kind", "over", "reason"),
     [

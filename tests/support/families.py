@@ -43,6 +43,11 @@ def save(kind, folder, **changes):
     return toys.save(toys.randomised(transformers.AutoModelForCausalLM.from_config(config)), folder)
 
 
+def edges_from(model, node):
+    """Patched together, these must do what the node does."""
+    return [edge for edge in circuits.Circuit.of(model, "edges") if edge.startswith(f"{node}->")]
+
+
 def _settable(config, name):
     return not isinstance(getattr(type(config), name, None), property) and hasattr(config, name)
 

@@ -7,7 +7,9 @@ import scipy.stats
 import torch
 
 import circuits
+from circuits.results import plots
 from circuits.results.statistics import Tally, bootstrap, student
+from tests.support import toys
 from tests.support.oracle import close
 
 
@@ -50,6 +52,14 @@ def test_many_names_keep_sums_alone():
 
 def test_nie_comes_with_its_mean_log_ratio(model, task, scores):
     close(circuits.patch(model, task, metric="nie").to_frame()["log_ratio"].tolist(), -scores.values)
+
+
+@pytest.mark.parametrize("metric", ["logit_diff", "nie"])
+def test_what_is_needed_is_blue_whatever_its_sign(toy, metric):
+    scores = circuits.patch(toy("known"), toys.known_task()[:4], metric=metric)
+    bars, heat = (figure.data[0] for figure in scores.figures())
+    assert bars.y[0] in toys.KNOWN_NODES and bars.marker.color[0] == plots.BLUE
+    assert heat.reversescale == (scores["a1.h2"] < 0)
 
 
 def test_the_heat_map_is_layer_by_head(model, task, scores):
