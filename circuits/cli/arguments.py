@@ -33,6 +33,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "sizes": {"type": int, "nargs": "+", "help": "the stops of the slider (default: ten, up to 400 edges)"},
     "example": {"type": int, "help": "the pair whose attention is shown (default: 0)"},
     "cut": {"type": int, "metavar": "SIZE", "help": "make a circuit of this size from scores"},
+    "export": {
+        "type": Path,
+        "metavar": "FILE",
+        "help": "the circuit as .graphml, .json (EAP-IG), .csv or .svg",
+    },
 }
 _TRAINING = "steps lr validation patience"
 _VERBS = {
@@ -44,7 +49,7 @@ _VERBS = {
     "prune": ("a subnetwork of a given size, by learned gates", f"over metric size candidates constraint {_TRAINING}"),
     "nested": ("a ranking of all sites, by nested masks", f"over metric {_TRAINING}"),
     "discover": ("the best circuit of a given size", f"over metric size candidates swaps {_TRAINING}"),
-    "evaluate": ("a circuit's metric, or the faithfulness curve of scores", "circuit cut metric"),
+    "evaluate": ("a circuit's metric, or the faithfulness curve of scores", "circuit cut metric export"),
     "explore": ("an interactive report on the circuits of several sizes", "circuit sizes example metric"),
 }
 
@@ -176,6 +181,8 @@ def _add_shared(command: argparse.ArgumentParser) -> None:
         help="professions, ioi, greater_than, agreement, induction, or a CSV, TSV, Excel, Parquet or JSON file",
     )
     task.add_argument("--n", type=int, help="how many pairs (default: all of a file; 128 built in, or 16 for acdc)")
+    task.add_argument("--part", choices=("train", "test"), help="use one half of a file's pairs, the same at any seed")
+    task.add_argument("--spaced", action="store_true", help="put a space before each answer, and none after a prompt")
     task.add_argument("--words", metavar="FILE", help="the word list for professions")
     task.add_argument("--corruption", help="for ioi: names (default) or subject")
     task.add_argument("--bos", action=argparse.BooleanOptionalAction, help="start with a BOS token (default: yes)")

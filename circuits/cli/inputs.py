@@ -10,7 +10,7 @@ from circuits.tasks.labelled import read_texts
 from interventions.adapter import Model
 from interventions.errors import check_count, unknown
 
-OPTIONS = "task", "n", "words", "corruption", "bos", "column", "columns", "encoding", "sheet"
+OPTIONS = "task", "n", "words", "corruption", "bos", "column", "columns", "encoding", "sheet", "part", "spaced"
 
 
 def columns(pairs: Iterable[str]) -> dict[str, Any]:
@@ -34,8 +34,8 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
     options = {option: given[option] for option in ("words", "corruption", "bos") if option in given}
     reading = {option: given[option] for option in ("columns", "encoding", "sheet") if option in given}
     if builder is not None:
-        if reading:
-            raise ValueError(f"--{next(iter(reading))} belongs to a task from a file. Leave it out.")
+        for option in sorted(given.keys() & {*reading, "part", "spaced"})[:1]:
+            raise ValueError(f"--{option} belongs to a task from a file. Leave it out.")
         if name != "professions":
             return builder(given.get("n", usual), seed, model=model, **options)
         found = builder(**options)
@@ -43,4 +43,8 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
     if not Path(name).expanduser().is_file():
         raise unknown("task", name, BUILT_IN, ", or the path of a file")
     found = Task.read(name, **{**reading, "columns": columns(given.get("columns", ()))}, **options)
+    if "spaced" in given:
+        found = found.spaced()
+    if "part" in given:
+        found = found.split()[given["part"] == "test"]
     return found.sample(given["n"], seed) if "n" in given else found

@@ -7,14 +7,18 @@ from typing import Any
 import circuits
 from circuits import files, processes, spreadsheets
 from circuits.cli import inputs
-from circuits.results import Circuit, Learned, Result, Scores, mib
+from circuits.results import Circuit, Learned, Result, Scores, images, mib
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
 
 # The options that the command uses itself. All others go to the method.
-_OWN = {"verb", "model", "device", "dtype", "trust_remote_code", "out", "table", "overwrite", "rows", *inputs.OPTIONS}
+_OWN = {"verb", "model", "device", "dtype", "trust_remote_code", "circuit", "cut", *inputs.OPTIONS}
+_OWN |= {"out", "table", "export", "overwrite", "rows"}
+_EXPORTS: dict[str, Callable[..., Path]] = {".graphml": Circuit.to_graphml, ".json": Circuit.to_mib}
+_EXPORTS |= dict.fromkeys(spreadsheets.SUFFIXES, Circuit.to_table)
+_EXPORTS |= dict.fromkeys(images.SUFFIXES, images.save_figure)
 
 
 def run(given: dict[str, Any]) -> None:
@@ -35,52 +39,64 @@ def run(given: dict[str, Any]) -> None:
     task: Any = read(given, model)
     if "validation" in options:
         options["validation"], task = task.split(options["validation"], seed=given["seed"])
+    if "circuit" in given:
+        options["found"] = _saved(given, model)
     result = method(model, task, **options)
-    processes.once(lambda: _deliver(result, task, given, options.get("checkpoint")))
+    processes.once(lambda: _deliver(result, task, given, options))
 
 
 def _check_outputs(given: dict[str, Any]) -> None:
     for name in (RESULTS_FILE, REPORT_FILE) if "out" in given else ():
         files.check_writable(given["out"] / name, given["overwrite"])
-    if "table" in given:
-        check_choice("type of --table", given["table"].suffix.lower(), spreadsheets.SUFFIXES)
-        files.check_writable(given["table"], given["overwrite"])
+    for option, suffixes in ("table", spreadsheets.SUFFIXES), ("export", _EXPORTS):
+        if option in given:
+            check_choice(f"type of --{option}", given[option].suffix.lower(), suffixes)
+            files.check_writable(given[option], given["overwrite"])
 
 
-def _deliver(result: Result, task: object, given: dict[str, Any], checkpoint: Path | None) -> None:
+def _deliver(result: Result, task: object, given: dict[str, Any], options: dict[str, Any]) -> None:
     """The checkpoint goes last, so that a failure to write loses no work."""
     print(result.text(given.get("rows", 10)))
     written, overwrite = [], given["overwrite"]
-    if checkpoint is not None:
+    if checkpoint := options.get("checkpoint"):
         written.append(result.save(checkpoint.with_name(RESULTS_FILE), overwrite=overwrite))
         pairs = task if isinstance(task, Task) else None
         written.append(circuits.report(checkpoint.with_name(REPORT_FILE), result, task=pairs, overwrite=overwrite))
         checkpoint.unlink(missing_ok=True)
     if "table" in given:
         written.append(result.to_table(given["table"], overwrite=overwrite))
+    if path := given.get("export"):
+        written.append(_EXPORTS[path.suffix.lower()](options["found"], path, overwrite=overwrite))
     if written:
         print(f"Wrote {' and '.join(map(str, written))}")
 
 
-def _saved(path: str, model: Model, kinds: Any = Scores | Circuit, wanted: str = "a circuit or scores") -> Any:
-    found = Circuit.from_mib(path, model=model) if mib.is_graph_file(path) else circuits.read(path)
+def _saved(given: dict[str, Any], model: Model) -> Scores | Circuit:
+    """What `--circuit` and `--cut` stand for. To evaluate learned gates is to evaluate their mask."""
+    path = given["circuit"]
+    found: Any = Circuit.from_mib(path, model=model) if mib.is_graph_file(path) else circuits.read(path)
     if isinstance(found, Circuit) and not len(found) and found.method == "from_mib":  # a file of scores alone
         found = Scores.from_mib(path, model=model)
-    if not isinstance(found, kinds):
+    if not isinstance(found, Scores if "cut" in given else Scores | Circuit):
+        wanted = "scores to cut" if "cut" in given else "a circuit or scores"
         raise ValueError(f"{path} holds a {type(found).__name__}. Give {wanted}.")
+    if "cut" in given:
+        return found.circuit(given["cut"])
+    if isinstance(found, Learned) and found.kept is not None and given["verb"] == "evaluate":
+        return found.mask
+    if "export" in given and isinstance(found, Scores):
+        raise ValueError(f"{path} holds scores, and --export needs a circuit. Give its size with --cut.")
     return found
 
 
-def _evaluate(model: Model, task: Task, circuit: str, cut: int | None = None, **options: Any) -> Result:
-    found = _saved(circuit, model) if cut is None else _saved(circuit, model, Scores, "scores to cut").circuit(cut)
-    if isinstance(found, Circuit) or (isinstance(found, Learned) and found.kept is not None):
+def _evaluate(model: Model, task: Task, found: Scores | Circuit, **options: Any) -> Result:
+    if isinstance(found, Circuit):
         return circuits.evaluate(model, task, found, **options)
     return circuits.faithfulness(model, task, found, **options)
 
 
 _METHODS: dict[str, Callable[..., Result]] = {
     "evaluate": _evaluate,
-    "explore": lambda model, task, circuit, **options: circuits.explore(model, task, _saved(circuit, model), **options),
     "nested": lambda *arguments, **options: circuits.nested_masks(*arguments, **options),
     "sinks": lambda model, texts, seed, **options: circuits.sinks(model, texts, **options),  # the seed has sampled them
 }

@@ -8,6 +8,8 @@ from circuits import files
 from circuits.results.base import Result
 from interventions.errors import check_choice
 
+SUFFIXES = ".png", ".svg", ".pdf"
+
 
 def save_figure(
     figure: Result | Figure, path: files.PathLike, *, width: int = 1000, scale: float = 2, overwrite: bool = False
@@ -16,7 +18,7 @@ def save_figure(
 
     `width` is in points, and a PNG has `scale` pixels to each.
     """
-    check_choice("file type", suffix := Path(path).suffix.lower(), (".png", ".svg", ".pdf"))
+    check_choice("file type", suffix := Path(path).suffix.lower(), SUFFIXES)
     files.check_writable(path, overwrite)
     figure = figure.plot() if isinstance(figure, Result) else figure
     try:

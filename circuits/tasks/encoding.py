@@ -15,6 +15,8 @@ from interventions.adapter import Model, shape_of
 from interventions.rows import Rows, Tokens, align
 from interventions.sites import Shape
 
+_FOR_ALL = ". task.spaced(), or --spaced, does so for every pair."
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -136,10 +138,11 @@ def _warn_of_spaces(task: Task, tokenizer: Tokenizer) -> None:
         _warn(
             list(missing),
             f"the answer {answer!r} has no leading space, so it is scored as the rest of the last word of "
-            f"{task.clean[index][-40:]!r}. Write {' ' + answer!r} if it is a new word.",
+            f"{task.clean[index][-40:]!r}. Write {' ' + answer!r} if it is a new word{_FOR_ALL}",
         )
     for answer in list(trailing.values())[:1]:
-        _warn(list(trailing), f"the prompt ends in a space. Remove it, and write the answer {' ' + answer.lstrip()!r}.")
+        remedy = f"Remove it, and write the answer {' ' + answer.lstrip()!r}{_FOR_ALL}"
+        _warn(list(trailing), f"the prompt ends in a space. {remedy}")
 
 
 def _warn_of_hidden(task: Task) -> None:

@@ -190,6 +190,23 @@ class Task:
         answers = {"answers": self.wrong_answers, "wrong_answers": self.answers}
         return self._with({"clean": self.corrupt, "corrupt": self.clean, "slots": slots, **answers})
 
+    def spaced(self) -> "Task":
+        """The task with each answer as a new word: one space before it, and none at the end of a prompt.
+
+        Spreadsheets make such spaces hard to see and to type. Token ids stay as they are.
+        """
+
+        def word(answer: Any) -> Any:
+            if isinstance(answer, list):
+                return list(map(word, answer))
+            return f" {answer.strip(' ')}" if isinstance(answer, str) else answer
+
+        def trimmed(prompt: Prompt) -> Prompt:
+            return prompt.rstrip(" ") if isinstance(prompt, str) else prompt
+
+        rules, columns = {"clean": trimmed, "corrupt": trimmed, "answers": word, "wrong_answers": word}, self._columns()
+        return self._with(columns | {what: list(map(rules[what], columns[what])) for what in rules if what in columns})
+
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame({what: values for what, values in self._columns().items() if what != "slots"})
 

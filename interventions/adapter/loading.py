@@ -92,28 +92,31 @@ def check_causal(name: str) -> None:
 
 @contextlib.contextmanager
 def unannounced() -> Iterator[None]:
-    """TransformerLens draws initial weights before it overwrites them, and announces every load."""
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore", DeprecationWarning)
-        yield
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Load without the libraries' reports on heads that are missing or left over, and on a model's short name."""
-    from transformers.utils import logging as reports
+    """TransformerLens draws initial weights before it overwrites them, and announces every load and short name."""
 
     def wanted(record: logging.LogRecord) -> bool:
         return "model_name alias" not in record.getMessage()
 
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        logging.root.addFilter(wanted)
+        try:
+            yield
+        finally:
+            logging.root.removeFilter(wanted)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Load without Hugging Face's reports on heads that are missing or left over."""
+    from transformers.utils import logging as reports
+
     level = reports.get_verbosity()
     reports.set_verbosity_error()
-    logging.root.addFilter(wanted)
     try:
         yield
     finally:
         reports.set_verbosity(level)
-        logging.root.removeFilter(wanted)
 
 
 def _encoder_config(name: str) -> Any:

@@ -71,6 +71,21 @@ def test_a_circuit_from_any_verb_is_evaluated(run, tmp_path, verb, options, cut)
     assert circuits.read(tmp_path / "checked").mean < 1e-3
 
 
+def test_from_a_spreadsheet_without_spaces_to_an_exported_circuit(run, tmp_path, capsys):
+    task = toys.known_task()
+    frame = task.to_frame().map(str.strip)
+    frame.assign(clean=frame["clean"] + " ").to_excel(tmp_path / "typed.xlsx")
+    typed, exported = ["--task", str(tmp_path / "typed.xlsx"), "--spaced"], tmp_path / "circuit.json"
+    assert run("attribute", *typed, "--part", "train", "--over", "edges", "--steps", "3", "--seed", "4") == 0
+    check = [*typed, "--part", "test", "--circuit", str(tmp_path / "out"), "--out", str(tmp_path / "checked")]
+    assert run("evaluate", *check, "--export", str(exported)) == 2 and "--cut" in capsys.readouterr().err
+    assert run("evaluate", *check, "--export", "circuit.doc") == 2 and ".graphml" in capsys.readouterr().err
+    assert run("evaluate", *check, "--export", str(exported), "--cut", "4") == 0
+    assert set(circuits.Circuit.from_mib(exported)) == toys.KNOWN_EDGES
+    halves = circuits.Task(task.clean, task.corrupt, task.answers, task.wrong_answers).split()
+    assert [circuits.read(tmp_path / name).task_hash for name in ("out", "checked")] == [h.digest for h in halves]
+
+
 def test_diffmask_and_the_curve_of_a_mib_file(run, toy, tmp_path):
     assert run("diffmask", "--k", "1", "--steps", "40") == 0
     assert circuits.read(tmp_path / "out").mask.nodes[0] in toys.KNOWN_NODES

@@ -54,3 +54,8 @@ def test_a_repeated_field_gives_numbered_slots():
 def test_bad_tasks_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_spaced_makes_words_of_answers_and_leaves_ids():
+    task = Task(["a  ", [1, 2]], ["b", " c"], [["x", "  y "], 7], " z").spaced()
+    assert task == Task(["a", [1, 2]], ["b", " c"], [[" x", " y"], 7], " z") == task.spaced()
