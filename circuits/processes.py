@@ -22,6 +22,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _PATIENCE = timedelta(days=14)  # one process may wait for another's whole run; a dead one closes its sockets at once
+# torchrun's names, and those of the MPIs through which accelerate starts processes on CPUs.
+_LAUNCHERS = ("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")
 _alone = ContextVar("alone", default=False)
 
 
@@ -57,16 +59,16 @@ def rank() -> int:
 def _job() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    for place, size in _LAUNCHERS:
+        if {place, size, "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            return int(os.environ[place]), int(os.environ[size])
     return 0, 1
 
 
 def _group() -> Any:
     if not dist.is_initialized():
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-        )
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        dist.init_process_group(backend, rank=_job()[0], world_size=_job()[1])
     return _gloo(dist.group.WORLD)
 
 
@@ -107,13 +109,14 @@ def gathered(work: Callable[[], T]) -> list[T]:
 
 def once(work: Callable[[], T]) -> T:
     """Run `work` in the first process, and give its result to all, as in `once(lambda: scores.save(path))`."""
-    return gathered(lambda: [work()] if rank() == 0 else [])[0][0]
+    own = [work] if rank() == 0 else []
+    return gathered(lambda: [each() for each in own])[0][0]
 
 
 def spread(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`work` on each of some independent items, in order. Each is done by one process alone."""
-    listed = list(items)
-    parts = gathered(lambda: [work(item) for item in share(listed)])
+    own = share(listed := list(items))
+    parts = gathered(lambda: [work(item) for item in own])
     return [parts[index % len(parts)][index // len(parts)] for index in range(len(listed))]
 
 

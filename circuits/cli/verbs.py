@@ -89,7 +89,7 @@ def _saved(given: dict[str, Any], model: Model) -> Scores | Circuit:
     return found
 
 
-def _evaluate(model: Model, task: Task, found: Scores | Circuit, **options: Any) -> Result:
+def _evaluate(model: Model, task: Task, /, *, found: Scores | Circuit, **options: Any) -> Result:
     if isinstance(found, Circuit):
         return circuits.evaluate(model, task, found, **options)
     return circuits.faithfulness(model, task, found, **options)
@@ -98,5 +98,5 @@ def _evaluate(model: Model, task: Task, found: Scores | Circuit, **options: Any)
 _METHODS: dict[str, Callable[..., Result]] = {
     "evaluate": _evaluate,
     "nested": lambda *arguments, **options: circuits.nested_masks(*arguments, **options),
-    "sinks": lambda model, texts, seed, **options: circuits.sinks(model, texts, **options),  # the seed has sampled them
+    "sinks": lambda model, texts, *, seed, **options: circuits.sinks(model, texts, **options),  # it has sampled them
 }

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import circuits
+from circuits import processes
 from circuits.experiments.experiment import Experiment
 from tests.support import language, toys, worker
 from tests.support.calls import CALLS, TASK, same
@@ -61,6 +62,16 @@ def test_different_calls_are_refused_unless_made_alone(job, model):
     for rank, result in enumerate(results(job[0], "alone")):
         assert "task_hash differs" in (job[0] / f"refusal {rank}").read_text()
         same(result, circuits.patch(model, TASK[rank]), 1e-5)
+
+
+@pytest.mark.parametrize("names", ["OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE", "PMI_RANK PMI_SIZE"])
+def test_accelerates_processes_on_cpus_know_their_place(monkeypatch, names):
+    for name, value in zip(names.split(), "13", strict=True):
+        monkeypatch.setenv(name, value)
+    assert processes.count() == 1  # a plain mpirun names no place to meet
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", "29500")
+    assert processes.share(range(5)) == range(1, 5, 3) and not processes.is_first()
 
 
 def test_the_command_prints_and_writes_once(job):
