@@ -9,7 +9,8 @@ from itertools import pairwise
 
 import torch
 
-from circuits.tasks.task import Answer, Span, Task
+from circuits.tasks.cells import Answer
+from circuits.tasks.task import Span, Task
 from circuits.tasks.tokenizing import Tokenizer, tokenizer_for
 from interventions.adapter import Model, shape_of
 from interventions.rows import Rows, Tokens, align

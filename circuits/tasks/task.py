@@ -12,16 +12,14 @@ import pandas as pd
 
 from circuits import files
 from circuits.spreadsheets import write_table
-from circuits.tasks import reading
+from circuits.tasks import cells, reading
+from circuits.tasks.cells import Answer, Prompt
 from circuits.tasks.tables import Origin, Source
 from circuits.tasks.texts import digest
 from interventions.errors import check_choice, check_count
 
-Prompt = str | list[int]
-Answer = str | int | list[str | int]
 Span = tuple[int, int]
 
-MOST_PROMPT = 10**6  # characters, or token ids
 _POSITION_WORDS = ("all", "last", "each")
 
 
@@ -62,7 +60,7 @@ class Task:
     ) -> None:
         check_choice("reduce", reduce, ("logsumexp", "max"))
         self.bos, self.reduce, self.name = bool(bos), reduce, str(name)
-        self.clean = [_prompt(value, "clean", i) for i, value in enumerate(_column(clean, "clean"))]
+        self.clean = [cells.prompt(value, "clean", i) for i, value in enumerate(cells.column(clean, "clean"))]
         if not self.clean:
             raise ValueError(
                 "The task is empty. Give at least one pair, as in "
@@ -72,11 +70,11 @@ class Task:
         def checked(values: Any, what: str, check: Any) -> Any:
             if values is None:
                 return None
-            return [check(value, what, i) for i, value in enumerate(_column(values, what, len(self)))]
+            return [check(value, what, i) for i, value in enumerate(cells.column(values, what, len(self)))]
 
-        self.corrupt: list[Prompt] | None = checked(corrupt, "corrupt", _prompt)
-        self.answers: list[Answer] | None = checked(answers, "answers", _answer)
-        self.wrong_answers: list[Answer] | None = checked(wrong_answers, "wrong_answers", _answer)
+        self.corrupt: list[Prompt] | None = checked(corrupt, "corrupt", cells.prompt)
+        self.answers: list[Answer] | None = checked(answers, "answers", cells.answer)
+        self.wrong_answers: list[Answer] | None = checked(wrong_answers, "wrong_answers", cells.answer)
         self.slots: list[dict[str, Slot]] = checked(slots, "slots", self._slots) or [{} for _ in self.clean]
 
     @classmethod
@@ -96,8 +94,8 @@ class Task:
         >>> Task.from_template("The {who} said that", [{"who": "nurse"}], [{"who": "man"}], " she", " he").corrupt
         ['The man said that']
         """
-        templates = _column(template, "template", len(clean))
-        changes = [{}] * len(clean) if corrupt is None else _column(corrupt, "corrupt", len(clean))
+        templates = cells.column(template, "template", len(clean))
+        changes = [{}] * len(clean) if corrupt is None else cells.column(corrupt, "corrupt", len(clean))
         ours = [_fill(*pair, i) for i, pair in enumerate(zip(templates, clean, strict=True))]
         theirs = [_fill(templates[i], {**clean[i], **changes[i]}, i) for i in range(len(clean))]
         slots = [{name: (a[name], b[name]) for name in a} for (_, a), (_, b) in zip(ours, theirs, strict=True)]
@@ -133,7 +131,9 @@ class Task:
         ids = [
             name
             for name in frame
-            if all(_is_id(cell) or (isinstance(cell, list) and all(map(_is_id, cell))) for cell in frame[name])
+            if all(
+                cells.is_id(cell) or (isinstance(cell, list) and all(map(cells.is_id, cell))) for cell in frame[name]
+            )
         ]
         return write_table(
             frame.rename(columns={name: name.removesuffix("s") + "_ids" for name in ids}), path, overwrite
@@ -245,61 +245,6 @@ class Task:
             if not all(0 <= a < b <= len(prompt) for (a, b), prompt in zip(slot, prompts, strict=True)):
                 raise ValueError(f"pair {index}: the slot {name!r} is empty or outside its prompt. Give it some text.")
         return found
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _column(values: Any, what: str, length: int | None = None) -> list[Any]:
-    if isinstance(values, str):
-        return [values] * (length or 1)
-    if not isinstance(values, Iterable) or isinstance(values, Mapping | set):
-        raise TypeError(f"{what} must be a list with one item for each pair, not {values!r}.")
-    column = list(_plain(values))
-    if length is not None and len(column) != length:
-        raise ValueError(f"There are {length} clean prompts but {len(column)} {what}. Give one for each pair.")
-    return column
-
-
-def _is_id(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
-
-
-def _hint(value: object) -> str:
-    return " pandas reads NA and null as missing, unless keep_default_na=False." * (value is None or value != value)
-
-
-def _prompt(value: Any, what: str, index: int) -> Prompt:
-    value = _plain(value)
-    if isinstance(value, str | list | tuple) and len(value) > MOST_PROMPT:
-        raise ValueError(
-            f"pair {index}: the {what} prompt is {len(value):,} long, past the limit of {MOST_PROMPT:,}. Shorten it."
-        )
-    if isinstance(value, str) and value:
-        return value
-    if isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) and text for text in value):
-        return " [SEP] ".join(value)
-    if isinstance(value, list | tuple) and value and all(map(_is_id, value)):
-        return [int(token) for token in value]
-    raise ValueError(
-        f"pair {index}: the {what} prompt is {value!r:.80}. Give text, or a list of token ids.{_hint(value)}"
-    )
-
-
-def _answer(value: Any, what: str, index: int) -> Answer:
-    value = _plain(value)
-    several = isinstance(value, list | tuple | set)
-    members = (
-        [_plain(member) for member in (sorted(value, key=str) if isinstance(value, set) else value)]
-        if several
-        else [value]
-    )
-    if not members or not all(_is_id(member) or (isinstance(member, str) and member) for member in members):
-        raise ValueError(
-            f"pair {index}: {what} is {value!r:.80}. Give text, a token id, or a list of these.{_hint(value)}"
-        )
-    return members if several else members[0]
 
 
 def _fill(template: str, values: Mapping[str, object], index: int) -> tuple[str, dict[str, Span]]:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from circuits.tasks.task import Prompt, Span
+from circuits.tasks.cells import Prompt
+from circuits.tasks.task import Span
 from interventions.adapter import Model, is_headless, name_of, shape_of
 from interventions.errors import UnsupportedModel, unknown
 from interventions.rows import Tokens
