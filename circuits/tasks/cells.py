@@ -25,8 +25,12 @@ def column(values: Any, what: str, length: int | None = None) -> list[Any]:
     return found
 
 
-def is_id(value: object) -> bool:
+def _is_id(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def holds_ids(cell: object) -> bool:
+    return all(map(_is_id, cell)) if isinstance(cell, list) else _is_id(cell)
 
 
 def _hint(value: object) -> str:
@@ -43,7 +47,7 @@ def prompt(value: Any, what: str, index: int) -> Prompt:
         return value
     if isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) and text for text in value):
         return " [SEP] ".join(value)
-    if isinstance(value, list | tuple) and value and all(map(is_id, value)):
+    if isinstance(value, list | tuple) and value and all(map(_is_id, value)):
         return [int(token) for token in value]
     raise ValueError(
         f"pair {index}: the {what} prompt is {value!r:.80}. Give text, or a list of token ids.{_hint(value)}"
@@ -58,7 +62,7 @@ def answer(value: Any, what: str, index: int) -> Answer:
         if several
         else [value]
     )
-    if not members or not all(is_id(member) or (isinstance(member, str) and member) for member in members):
+    if not members or not all(_is_id(member) or (isinstance(member, str) and member) for member in members):
         raise ValueError(
             f"pair {index}: {what} is {value!r:.80}. Give text, a token id, or a list of these.{_hint(value)}"
         )

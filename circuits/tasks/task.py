@@ -128,16 +128,8 @@ class Task:
     def to_table(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
         """Write the pairs as `.xlsx`, `.csv` or `.tsv`, in which no text runs as a formula."""
         frame = self.to_frame()
-        ids = [
-            name
-            for name in frame
-            if all(
-                cells.is_id(cell) or (isinstance(cell, list) and all(map(cells.is_id, cell))) for cell in frame[name]
-            )
-        ]
-        return write_table(
-            frame.rename(columns={name: name.removesuffix("s") + "_ids" for name in ids}), path, overwrite
-        )
+        ids = {name: name.removesuffix("s") + "_ids" for name in frame if all(map(cells.holds_ids, frame[name]))}
+        return write_table(frame.rename(columns=ids), path, overwrite)
 
     def save(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
         """Write the task as a JSON file that `Task.read` opens."""
