@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from circuits.tasks.decoding import read_json
-from circuits.tasks.tables import Record, Source, column, names_of, simplified
+from circuits.tasks.tables import Record, Source, column, has_spaces, names_of, simplified
 from interventions.errors import check_choice, unknown
 
 FORMAT = 1
@@ -43,7 +43,7 @@ def read_task(source: Source, columns: Mapping[str, str | None]) -> dict[str, An
     if not records:
         raise ValueError("there are no pairs. Give a row for each, with clean, corrupt, answers and wrong_answers.")
     present = names_of(records)
-    if source.kind == "delimited" and len(present) > 1 and all(name.startswith(" ") for name in present[1:]):
+    if source.kind == "delimited" and has_spaces(present):
         raise ValueError(
             "the header has a space after each separator, so the cells may too, and a space changes a token. "
             "Remove those spaces, and keep only the ones that belong to the text, as in ' she'."

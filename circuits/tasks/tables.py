@@ -223,19 +223,29 @@ def _delimited(text: str, expected: Collection[str], quoted_tsv: bool) -> list[R
         return []
     separator, start = max(((sep, at) for at in filled for sep in ",\t;|"), key=fit)
     quoted = quoted_tsv or separator != "\t" or lines[start].startswith('"')
+    spaced = has_spaces(lines[start].split(separator))
     try:
-        rows = split(lines[start:], separator, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
+        rows = split(lines[start:], separator, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, spaced)
     except ValueError:
         if separator != "\t":
             raise
-        rows = split(lines[start:], separator, csv.QUOTE_NONE)  # many programs write TSV without quoting
+        rows = split(lines[start:], separator, csv.QUOTE_NONE, spaced)  # many programs write TSV without quoting
+    if spaced:  # the names keep their spaces, for a reader to which the cells' own would have mattered
+        rows[0] = rows[0][0], [" " * bool(place) + name for place, name in enumerate(rows[0][1])]
     remedy = f"Put quotation marks around text that contains {separator!r}."
     return _under([(start + line, cells) for line, cells in rows], expected, remedy)
 
 
-def split(lines: list[str], separator: str = ",", quoting: Any = csv.QUOTE_MINIMAL) -> list[tuple[int, list[str]]]:
+def has_spaces(names: Sequence[str]) -> bool:
+    """Whether a header was typed with a space after each separator."""
+    return len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+
+
+def split(
+    lines: list[str], separator: str = ",", quoting: Any = csv.QUOTE_MINIMAL, spaced: bool = False
+) -> list[tuple[int, list[str]]]:
     """Each row's cells, with the line on which it ends."""
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
     try:
         with _long_cells():
             return [

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from circuits import Task
+from circuits import Labelled, Task
 
 TASK = Task([' "Hi," he said', "NA"], ["é\nb", "007"], [[" a", " b"], " null"], ["52", " c"])
 FRAME = TASK.to_frame()
@@ -86,3 +86,5 @@ def test_spaces_after_the_separators_are_not_taken_for_text(tmp_path):
     (tmp_path / "pairs.csv").write_text("clean, corrupt, answers\nThe nurse said, The man said, she\n")
     with pytest.raises(ValueError, match="a space after each separator"):
         Task.read(tmp_path / "pairs.csv")
+    (tmp_path / "texts.csv").write_text('label, text\na, "Well, no."\nb, Yes.\n')
+    assert Labelled.read(tmp_path / "texts.csv").texts == ["Well, no.", "Yes."]
