@@ -20,12 +20,12 @@ SIZES = {
 }
 
 
-def save(size, folder, dtype=torch.float32):
+def save(size, folder):
     """Write the model, and give the bytes of its weights."""
     kind, sizes = SIZES[size]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, **sizes)
-    module = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    module = transformers.AutoModelForCausalLM.from_config(config)
     module.save_pretrained(folder)
     task = circuits.tasks.ioi(2000)
     words = [_BOS, "<unk>", *sorted({*re.findall(_WORD, "\n".join(task.clean + task.corrupt))})]

@@ -8,7 +8,6 @@ import tempfile
 from functools import partial
 
 import numpy as np
-import torch
 
 import circuits
 from benchmarks import random_models
@@ -32,6 +31,7 @@ def measured(pairs, length):
     model, task, found = circuits.load("gpt2", device="cpu"), random_task(pairs, length), {}
     for name, job in JOBS.items():
         run = partial(job, model, progress=False)
+        run(task[:1])  # the checks that are made once for a model
         work = flops(partial(run, task[:2])) * pairs / 2
         peak, (seconds, units, _) = peak_mib(
             partial(paced, lambda: 1 / matmul_peak(seconds=0.3), partial(run, task), 4), True
@@ -50,19 +50,18 @@ def growth():
             print(f"{pairs} pairs of {length} tokens, {name}: {seconds:.1f} s, {ratios}, {peak:,.0f} MiB", flush=True)
 
 
-def eap(folder, dtype):
-    model = circuits.load(folder, device="cpu", dtype=dtype)
+def eap(folder):
+    model = circuits.load(folder, device="cpu")
     peak, (seconds, scores) = peak_mib(partial(timed, circuits.attribute, model, circuits.tasks.ioi(16), "edges"), True)
     return peak, seconds, len(scores), scores.engine
 
 
 def large():
-    for dtype in torch.float32, torch.bfloat16:
-        with tempfile.TemporaryDirectory() as folder:
-            weights = in_fresh_process(random_models.save, "1b", folder, dtype) / 2**20
-            peak, seconds, edges, engine = in_fresh_process(eap, folder, dtype)
-        print(f"1B in {dtype}, {edges:,} edges, 16 pairs, {engine}: {seconds:.0f} s, {peak:,.0f} MiB", end=", ")
-        print(f"{peak / weights:.2f} times its weights of {weights:,.0f} MiB", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        weights = in_fresh_process(random_models.save, "1b", folder) / 2**20
+        peak, seconds, edges, engine = in_fresh_process(eap, folder)
+    print(f"1B, {edges:,} edges, 16 pairs, {engine}: {seconds:.0f} s, {peak:,.0f} MiB", end=", ")
+    print(f"{peak / weights:.2f} times its weights of {weights:,.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":
