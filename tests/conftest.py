@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,11 @@ from tests.support.oracle import Oracle
 
 logging.disable_progress_bar()
 os.environ["CIRCUITS_OFFLINE"] = "1"
+
+
+def pytest_collection_finish():
+    """The libraries' million objects are here to stay, and each garbage collection would walk them all."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

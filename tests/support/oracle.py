@@ -98,7 +98,9 @@ class Oracle:
         for index, prompts in enumerate(zip(task.clean, task.corrupt, strict=True)):
             run, source = (self.tokens(text, task.bos) for text in (prompts[::-1] if denoise else prompts))
             where = [len(run) - 1] if last else None
-            patched = [self.interchanged(run, source, name.split("+"), where, gate) for name in names]
+            groups = [name.split("+") for name in names]
+            recorded, order = self.activations(source, set().union(*groups)), aligned(run, source)
+            patched = [self.patched(run, {s: recorded[s][order] for s in sites}, where, gate) for sites in groups]
             before = self.logit_diff(self.logits(run), task, index)
             rows.append(torch.stack([self.logit_diff(logits, task, index) - before for logits in patched]))
         return torch.stack(rows).double()
