@@ -84,9 +84,12 @@ class Oracle:
         weight = gate * torch.tensor([where is None or pos in where for pos in range(len(tokens))])[:, None].double()
         return self.logits(tokens, {s: lambda x, v=v: x + weight.to(x) * (v - x) for s, v in values.items()})
 
+    def _replacements(self, run, source, sites):
+        """The source's activations, aligned with the run's positions."""
+        return {site: x[aligned(run, source)] for site, x in self.activations(source, sites).items()}
+
     def interchanged(self, run, source, sites, where=None, gate=1.0):
-        values = {site: x[aligned(run, source)] for site, x in self.activations(source, sites).items()}
-        return self.patched(run, values, where, gate)
+        return self.patched(run, self._replacements(run, source, sites), where, gate)
 
     def logit_diff(self, logits, task, index):
         (right,), (wrong,) = (self.tokens(column[index], False) for column in (task.answers, task.wrong_answers))
@@ -94,13 +97,12 @@ class Oracle:
 
     def effects(self, task, names, last=False, denoise=False, gate=1.0):
         """The change in logit difference for each pair and name, `[pair, name]`."""
-        rows = []
+        rows, groups = [], [name.split("+") for name in names]
         for index, prompts in enumerate(zip(task.clean, task.corrupt, strict=True)):
             run, source = (self.tokens(text, task.bos) for text in (prompts[::-1] if denoise else prompts))
             where = [len(run) - 1] if last else None
-            groups = [name.split("+") for name in names]
-            recorded, order = self.activations(source, set().union(*groups)), aligned(run, source)
-            patched = [self.patched(run, {s: recorded[s][order] for s in sites}, where, gate) for sites in groups]
+            values = self._replacements(run, source, set().union(*groups))
+            patched = [self.patched(run, {site: values[site] for site in sites}, where, gate) for sites in groups]
             before = self.logit_diff(self.logits(run), task, index)
             rows.append(torch.stack([self.logit_diff(logits, task, index) - before for logits in patched]))
         return torch.stack(rows).double()
