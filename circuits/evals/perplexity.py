@@ -10,7 +10,7 @@ from circuits.evals.running import Options, Run
 from circuits.files import PathLike
 from circuits.results import Evaluation
 from circuits.tasks.decoding import read_text
-from circuits.tasks.passages import checked_window, tokenized, windows
+from circuits.tasks.passages import checked_window, starts_with_bos, tokenized, windows
 from interventions.adapter import Model
 from interventions.errors import check_count
 
@@ -41,8 +41,9 @@ def perplexity(
     documents = texts if isinstance(texts, str) or hasattr(texts, "__len__") else list(texts)
 
     def evaluate(run: Run) -> Evaluation:
-        rows = enumerate(tokenized(run.model, documents, bos))
-        cut = [(text, *part) for text, row in rows for part in enumerate(windows(row, bos, window, stride))]
+        has_bos = starts_with_bos(run.model, bos)
+        rows = enumerate(tokenized(run.model, documents, has_bos))
+        cut = [(text, *part) for text, row in rows for part in enumerate(windows(row, has_bos, window, stride))]
         owners, numbers, passages = zip(*(cut[index] for index in run.chosen(len(cut))), strict=True)
         items = pd.DataFrame({"text": owners, "window": numbers, "tokens": [passage.scored for passage in passages]})
         by_text = len(set(owners)) >= 20  # fewer are too few to resample

@@ -17,7 +17,7 @@ from circuits.experiments.provenance import provenance
 from circuits.experiments.scoring import checkpoint_of, log_probabilities
 from circuits.files import PathLike
 from circuits.results import Evaluation
-from circuits.tasks.passages import tokenized
+from circuits.tasks.passages import starts_with_bos, tokenized
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import Tokenizer
 from interventions.adapter import Hook, Model, shape_of
@@ -102,6 +102,7 @@ class Run:
                 raise ValueError(f"{name} has {len(tokens)} tokens, past the context of {context}. Leave it out.")
         if self.scoring == "summed":
             return self.log_probabilities(passages)
+        first_token = starts_with_bos(self.model, first_token)
         starts = [Passage((Tokenizer(self.model).bos(), tokens[0])) for tokens, _ in passages if first_token]
         sums = self.log_probabilities(passages + starts).reshape(-1, len(passages)).sum(0)
         return sums / [passage.scored + first_token for passage in passages]

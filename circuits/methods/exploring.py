@@ -14,6 +14,7 @@ from circuits.methods.evaluation import Bench
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Explorer, Scores, statistics
 from circuits.tasks import Task
+from circuits.tasks.token_labels import token_labels
 from interventions.adapter import Model
 from interventions.errors import check_count
 from interventions.graph import is_edge
@@ -64,7 +65,7 @@ def explore(
         scores=_scores(found, names),
         kept=torch.from_numpy(np.stack([np.isin(names, circuit.names) for circuit in circuits])),
         measures=torch.from_numpy(measures),
-        tokens=tuple(model.tokenizer.decode([tokens[i]]) if model.tokenizer else str(tokens[i]) for i in shown),
+        tokens=tuple(token_labels(model.tokenizer, [tokens[i] for i in shown])),
         heads=heads,
         attention=patterns(model, tokens, heads)[:, shown][:, :, shown].float(),
         orientation=found.orientation,

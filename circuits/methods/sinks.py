@@ -5,7 +5,7 @@ costs one forward pass without the unembedding, in memory that does not grow wit
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from plotly.graph_objects import Figure
@@ -16,18 +16,22 @@ from circuits.experiments.watching import encoded, patterns, watch
 from circuits.files import PathLike
 from circuits.results import Sinks
 from circuits.results.sinks import attention_map
-from circuits.tasks.texts import Text, checked_texts, digest
+from circuits.tasks import Task
+from circuits.tasks.encoding import encode
+from circuits.tasks.texts import Text, checked_texts, digest, report_cuts
+from circuits.tasks.token_labels import token_labels
 from interventions import hooks
 from interventions.adapter import Hook, Model, name_of, shape_of
 from interventions.errors import check_count
 from interventions.patterns import Columns
+from interventions.rows import Tokens
 from interventions.sites import Kind, SiteLike, site
 
 
 @torch.no_grad()
 def sinks(
     model: Model,
-    texts: Iterable[Text] | str,
+    texts: Task | Iterable[Text] | str,
     *,
     top: int = 5,
     count: int = 1,
@@ -45,18 +49,21 @@ def sinks(
     """Measure every head's sinks on these texts, or pairs of texts. `hooks.sinks` describes the first five keywords.
 
     Args:
+        texts: Or a task, whose clean prompts are used. That is how to give token ids.
         max_length: The most tokens of a text; by default the model's context.
         truncate: Cut longer texts and say how many were cut, or if False, refuse them.
         bos: Whether a causal model's texts start with its BOS token.
         fwd_hooks: Hooks to measure under, such as `hooks.ablate(...)`. Those that the model carries act too.
     """
-    began, shape, texts = time.perf_counter(), shape_of(model), checked_texts(texts)
+    began, shape = time.perf_counter(), shape_of(model)
+    texts = texts if isinstance(texts, Task) else checked_texts(texts)
     if batch_size is not None:
         check_count("batch_size", batch_size)
     options = {"top": top, "count": count, "eigenvalues": eigenvalues}
     meter = hooks.sinks(model, common=common, common_positions=common_positions, **options)  # type: ignore[arg-type]
-    sequences, cut, limit = encoded(model, texts, max_length, truncate, bos)
-    settings = {**options, "common": [_shown(model, token) for token in meter.common], "common_positions": meter.places}
+    sequences, cut, limit = _sequences(model, texts, max_length, truncate, bos)
+    names = [str(token) if model.tokenizer is None else model.tokenizer.decode([token]) for token in meter.common]
+    settings = {**options, "common": names, "common_positions": meter.places}
     fwd_hooks = fwd_hooks if isinstance(fwd_hooks, list) else list(fwd_hooks)
     saved = checkpoint_of(checkpoint, model, sequences, [fwd_hooks], method="sinks", settings=repr(settings))
     sums, counts = watch(model, sequences, meter, fwd_hooks, batch_size, "Measuring sinks" if progress else None, saved)
@@ -64,27 +71,48 @@ def sinks(
     ids = sorted({token for *_, token in counts})
     index = {token: position for position, token in enumerate(ids)}
     found = [(layer, head, index[token], times) for (layer, head, token), times in sorted(counts.items())]
+    settings["common"] = token_labels(model.tokenizer, meter.common)
     about = provenance("sinks", model, began, **settings, max_length=limit, cut=cut, causal=shape.causal)
-    about |= {"task": "texts", "task_hash": digest(texts), "pairs": len(texts), "engine": "hooks"}
-    words = tuple(_shown(model, token) for token in ids)
+    name, task_hash = (texts.name, texts.digest) if isinstance(texts, Task) else ("texts", digest(texts))
+    about |= {"task": name, "task_hash": task_hash, "pairs": len(texts), "engine": "hooks"}
+    words = tuple(token_labels(model.tokenizer, ids))
     return Sinks(sums=sums, words=words, found=torch.tensor(found, device="cpu"), **about)
 
 
 @torch.no_grad()
 def plot_attention(
-    model: Model, text: Text, head: SiteLike, *, count: int = 1, bos: bool = True, fwd_hooks: Iterable[Hook] = ()
+    model: Model,
+    text: Text | Sequence[int],
+    head: SiteLike,
+    *,
+    count: int = 1,
+    bos: bool = True,
+    fwd_hooks: Iterable[Hook] = (),
 ) -> Figure:
-    """One head's attention on one text, under each key's degree, with the `count` sinks marked."""
+    """One head's attention on one text or list of token ids, under each key's degree, with the `count` sinks marked."""
     shape = shape_of(model)
     if (chosen := site(head, shape)).point.kind is not Kind.HEAD:
         raise ValueError(f"{chosen} is not a head, so it has no attention. Give a head, such as 'a5.h3'.")
     check_count("count", count)
-    (tokens,), *_ = encoded(model, checked_texts([text]), None, True, bos)
+    is_ids = not isinstance(text, str) and not any(isinstance(part, str) for part in text)
+    texts = Task([text]) if is_ids else checked_texts([text])  # type: ignore[list-item]
+    (tokens,), *_ = _sequences(model, texts, None, True, bos)
     pattern = patterns(model, tokens, [chosen], fwd_hooks)
     columns = Columns(pattern[None], torch.ones_like(pattern[:, 0], dtype=torch.bool), shape.causal)
-    words, title = [_shown(model, token) for token in tokens], f"Attention of {chosen} in {name_of(model)}"
+    words, title = token_labels(model.tokenizer, tokens), f"Attention of {chosen} in {name_of(model)}"
     return attention_map(pattern[0], columns.degrees[0, 0], columns.sinks(count)[0, 0].tolist(), words, title)
 
 
-def _shown(model: Model, token: int) -> str:
-    return str(model.tokenizer.decode([token]))
+def _sequences(
+    model: Model, texts: Task | list[Text], max_length: int | None, truncate: bool, bos: bool
+) -> tuple[list[Tokens], int, int]:
+    """The tokens, how many texts were cut, and to what length. A task says for itself whether it has a BOS."""
+    if not isinstance(texts, Task):
+        return encoded(model, texts, max_length, truncate, bos)
+    context = shape_of(model).n_ctx
+    limit = context if max_length is None else max_length
+    check_count("max_length", limit, context)
+    whole = [pair.clean.tokens for pair in encode(model, texts)]
+    long = [index for index, tokens in enumerate(whole) if len(tokens) > limit]
+    report_cuts(long, len(whole), limit, truncate)
+    return [tokens[:limit] for tokens in whole], len(long), int(limit)

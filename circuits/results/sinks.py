@@ -66,12 +66,10 @@ class Sinks(Result):
             if value is not None and value not in frame[name].to_numpy():
                 raise ValueError(f"There is no {name} {value!r}. Valid: 0 to {frame[name].max()}.")
             frame = frame if value is None else frame[frame[name] == value]
-        counts = frame.groupby(frame["token"].map(self.words.__getitem__))["count"].sum()
-        return (
-            counts.sort_values(ascending=False, kind="stable")
-            .reset_index()
-            .assign(share=lambda f: f["count"] / counts.sum())
-        )
+        counts = frame.groupby("token")["count"].sum()
+        table = pd.DataFrame({"token": [self.words[index] for index in counts.index], "count": counts.to_numpy()})
+        table = table.sort_values(["count", "token"], ascending=[False, True], ignore_index=True)
+        return table.assign(share=table["count"] / counts.sum())
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
         frame = self.to_frame("layer")

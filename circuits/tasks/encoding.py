@@ -9,10 +9,12 @@ from itertools import pairwise
 
 import torch
 
-from circuits.tasks.cells import Answer
+from circuits.tasks.cells import Answer, Prompt
 from circuits.tasks.task import Span, Task
 from circuits.tasks.tokenizing import Tokenizer, tokenizer_for
+from circuits.tasks.unpadding import unpadded
 from interventions.adapter import Model, shape_of
+from interventions.adapter.tokens import output_count
 from interventions.rows import Rows, Tokens, align
 from interventions.sites import Shape
 
@@ -64,9 +66,10 @@ def rows_of(prompts: Sequence[Encoded], forced: Sequence[Tokens], device: torch.
 def encode(model: Model, task: Task) -> list[Pair]:
     if not isinstance(task, Task):
         raise TypeError(f"Expected a Task, not {task!r}. Use circuits.Task(...), Task.read(path) or circuits.tasks.")
-    tokenizer, shape, spans = tokenizer_for(model), shape_of(model), any(task.slots)
-    clean = tokenizer.prompts(task.clean, task.bos, spans)
-    corrupt = tokenizer.prompts(task.corrupt, task.bos, spans) if task.corrupt else clean
+    tokenizer, shape = tokenizer_for(model), shape_of(model)
+    clean = _prompts(model, tokenizer, task, task.clean, "clean")
+    corrupt = _prompts(model, tokenizer, task, task.corrupt, "corrupt") if task.corrupt else clean
+    outputs = len(shape.labels) or output_count(model)
 
     def answers(column: list[Answer] | None, index: int) -> tuple[Tokens, ...]:
         return tuple(dict.fromkeys(map(tokenizer.continuation, _members(column, index))))
@@ -83,13 +86,29 @@ def encode(model: Model, task: Task) -> list[Pair]:
             pairs.append(Pair(index, ours, theirs, answers(task.answers, index), answers(task.wrong_answers, index)))
         except ValueError as error:
             raise ValueError(f"pair {index}: {error}") from error
-        _check(pairs[-1], shape, tokenizer)
+        _check(pairs[-1], shape, outputs, tokenizer)
     if shape.causal:
         _warn_of_spaces(task, tokenizer)
     _warn_of_hidden(task)
     if same := [pair.index for pair in pairs if pair.answers and set(pair.answers) == set(pair.wrong_answers)]:
         _warn(same, "the answer and the wrong answer are the same tokens, so their difference is always 0.")
     return pairs
+
+
+def _prompts(
+    model: Model, tokenizer: Tokenizer, task: Task, column: list[Prompt], side: str
+) -> list[tuple[Tokens, list[Span]]]:
+    """The tokens of a task's clean or corrupt prompts without any padding, and the part of the prompt each covers."""
+    found = tokenizer.prompts(column, task.bos, any(task.slots))
+    doubts: dict[str, list[int]] = {}
+    for index, (kept, doubt) in unpadded(column, model.tokenizer, task._id_batches).items():
+        tokens, covered = found[index]
+        found[index] = tokens[kept.start : kept.stop], covered[kept.start : kept.stop]
+        if doubt is not None:
+            doubts.setdefault(doubt, []).append(index)
+    for doubt, indices in doubts.items():
+        _warn(indices, f"in the {side} prompt, {doubt}")
+    return found
 
 
 def _members(column: list[Answer] | None, index: int) -> list[str | int]:
@@ -102,15 +121,21 @@ def _covering(covered: list[Span], span: Span) -> range:
     return range(inside[0], inside[-1] + 1) if inside else range(0)
 
 
-def _check(pair: Pair, shape: Shape, tokenizer: Tokenizer) -> None:
+def _check(pair: Pair, shape: Shape, outputs: int, tokenizer: Tokenizer) -> None:
     answers = pair.answers + pair.wrong_answers
     sequences = (pair.clean.tokens, pair.corrupt.tokens, *answers)
     if not all(sequences) or not all([*pair.clean.slots.values(), *pair.corrupt.slots.values()]):
         raise ValueError(f"pair {pair.index}: a prompt, answer or slot has no tokens in this model. Give it some text.")
-    if (largest := max(map(max, sequences))) >= shape.d_vocab:
+    inputs = pair.clean.tokens + pair.corrupt.tokens + sum(pair.forced, ())
+    if (largest := max(inputs)) >= shape.d_vocab:
         raise ValueError(
             f"pair {pair.index}: the token id {largest} is outside the model's vocabulary (0 to "
             f"{shape.d_vocab - 1}). Give text, or ids from this model's tokenizer."
+        )
+    if (largest := max(map(max, answers), default=0)) >= outputs:
+        raise ValueError(
+            f"pair {pair.index}: the token id {largest} is an answer, but the model has logits only for the ids 0 to "
+            f"{outputs - 1}. Give an answer that the model can predict."
         )
     longest = max(sequences[:2], key=len)
     if (length := len(longest) + max(map(len, answers), default=1) - 1) > shape.n_ctx:
@@ -122,28 +147,56 @@ def _check(pair: Pair, shape: Shape, tokenizer: Tokenizer) -> None:
 
 def _warn_of_spaces(task: Task, tokenizer: Tokenizer) -> None:
     """Most tokenizers keep a word's space in front of it. A space elsewhere asks about quite another token."""
-    missing: dict[int, str] = {}
-    trailing: dict[int, str] = {}
-    for index, prompt in enumerate(task.clean):
-        for answer in _members(task.answers, index) + _members(task.wrong_answers, index):
-            if not (isinstance(prompt, str) and isinstance(answer, str)):
-                continue
-            end, start = prompt[-1], answer[0]
-            letter = start.isalpha() and start < "\u0900"  # later scripts are often written without spaces
-            joined = (letter and (end.isalnum() or end in ",.:;!?")) or (start.isdigit() and end.isalpha())
-            if end == " " and (letter or start == " "):
-                trailing.setdefault(index, answer)
-            elif joined and tokenizer.continuation(answer) != tokenizer.continuation(f" {answer}"):
-                missing.setdefault(index, answer)
-    for index, answer in list(missing.items())[:1]:
-        _warn(
-            list(missing),
-            f"the answer {answer!r} has no leading space, so it is scored as the rest of the last word of "
-            f"{task.clean[index][-40:]!r}. Write {' ' + answer!r} if it is a new word{_FOR_ALL}",
-        )
-    for answer in list(trailing.values())[:1]:
-        remedy = f"Remove it, and write the answer {' ' + answer.lstrip()!r}{_FOR_ALL}"
-        _warn(list(trailing), f"the prompt ends in a space. {remedy}")
+    prompts = [task.clean, task.corrupt] if task.corrupt else [task.clean]
+    problems: dict[str, dict[int, str]] = {"trailing": {}, "missing": {}, "uneven": {}}
+    for index, pair in enumerate(zip(*prompts, strict=True)):
+        members = _members(task.answers, index) + _members(task.wrong_answers, index)
+        answers = [answer for answer in members if isinstance(answer, str)]
+        texts = {side: text for side, text in zip(("clean", "corrupt"), pair, strict=False) if isinstance(text, str)}
+        for side, text in texts.items():
+            if _ends_in_stray_space(text, answers, tokenizer):
+                example = f", and write the answer {' ' + answers[0].lstrip()!r}" if answers else ""
+                message = f"the {side} prompt ends in a space. Remove it{example}{_FOR_ALL}"
+                problems["trailing"].setdefault(index, message)
+            for answer in answers:
+                if _lacks_space(text, answer, tokenizer):
+                    message = (
+                        f"the answer {answer!r} has no leading space, so it is scored as the rest of the last word of "
+                        f"{text[-40:]!r}. Write {' ' + answer!r} if it is a new word{_FOR_ALL}"
+                    )
+                    problems["missing"].setdefault(index, message)
+        endings = [text[len(text.rstrip()) :] for text in texts.values()]
+        if len(set(endings)) > 1 and index not in problems["trailing"]:
+            problems["uneven"][index] = (
+                f"the clean prompt ends in the white space {endings[0]!r} and the corrupt one in {endings[1]!r}, so "
+                "their last tokens differ. Give both the same ending, unless that is meant."
+            )
+    for messages in problems.values():
+        if messages:
+            _warn(list(messages), next(iter(messages.values())))
+
+
+def _ends_in_stray_space(prompt: str, answers: list[str], tokenizer: Tokenizer) -> bool:
+    """A final space is right only where the tokenizer keeps it apart from the answer, as some do before a digit."""
+    if not prompt.endswith(" "):
+        return False
+    if not answers or any(answer[0] == " " or _is_letter(answer[0]) for answer in answers):
+        return True
+    tokens = tokenizer.plain(prompt)
+    return any(tokenizer.plain(prompt + answer)[: len(tokens)] != tokens for answer in answers)
+
+
+def _lacks_space(prompt: str, answer: str, tokenizer: Tokenizer) -> bool:
+    end, start = prompt[-1], answer[0]
+    word_after_word = _is_letter(start) and (end.isalnum() or end in ",.:;!?")
+    number_after_word = start.isdigit() and end.isalpha()
+    if not (word_after_word or number_after_word):
+        return False
+    return tokenizer.continuation(answer) != tokenizer.continuation(f" {answer}")
+
+
+def _is_letter(character: str) -> bool:
+    return character.isalpha() and character < "\u0900"  # later scripts are often written without spaces
 
 
 def _warn_of_hidden(task: Task) -> None:

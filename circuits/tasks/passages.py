@@ -1,5 +1,6 @@
 """Whole texts as the passages that a causal model is scored or trained on."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -10,10 +11,22 @@ from torch import Tensor
 from circuits.tasks.texts import checked_texts
 from circuits.tasks.tokenizing import Tokenizer
 from interventions.adapter import Model, name_of, shape_of
+from interventions.adapter.tokens import bos_id
 from interventions.engines.likelihood import Passage
 from interventions.errors import UnsupportedModel, check_count
 from interventions.layers import widen
 from interventions.rows import Tokens, padded
+
+
+def starts_with_bos(model: Model, wanted: bool) -> bool:
+    """Whether texts get a BOS. A tokenizer that has none gets none, and the user is told what that means."""
+    if wanted and model.tokenizer is not None and bos_id(model.tokenizer) is None:
+        warnings.warn(
+            f"The tokenizer of {name_of(model)} has no BOS token, so the first token of each text is not scored.",
+            stacklevel=1,
+        )
+        return False
+    return wanted
 
 
 def tokenized(model: Model, texts: Iterable[str] | str, bos: bool, names: Sequence[str] = ()) -> list[Tokens]:
@@ -23,12 +36,13 @@ def tokenized(model: Model, texts: Iterable[str] | str, bos: bool, names: Sequen
     found = checked_texts(texts)
     if not all(isinstance(text, str) for text in found):
         raise ValueError("A causal model takes single texts, not pairs. Join each pair into one text.")
+    bos = starts_with_bos(model, bos)
     rows = [tokens for tokens, _ in Tokenizer(model).prompts(found, bos, False)]  # type: ignore[arg-type]
     for index, tokens in enumerate(rows):
         if len(tokens) < 2:
             raise ValueError(
                 f"{names[index] if names else f'text {index}'} is one token, so nothing in it is predicted. "
-                "Give a longer text, leave it out, or start with a BOS."
+                "Give a longer text, leave it out, or start with a BOS if the tokenizer has one."
             )
     return rows
 

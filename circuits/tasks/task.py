@@ -16,6 +16,7 @@ from circuits.tasks import cells, reading
 from circuits.tasks.cells import Answer, Prompt
 from circuits.tasks.tables import Origin, Source
 from circuits.tasks.texts import digest
+from circuits.tasks.unpadding import id_batches
 from interventions.errors import check_choice, check_count
 
 Span = tuple[int, int]
@@ -34,13 +35,13 @@ class Task:
     """Pairs of prompts that differ in the behaviour under study.
 
     Args:
-        clean: The prompts, as text or as token ids. Ids are used exactly as given. For an encoder, the text may
-            hold a `[MASK]`, and two texts are a tuple or are joined by `[SEP]`.
+        clean: The prompts, as text or as token ids. Ids lose their padding, and nothing is added to them. For an
+            encoder, the text may hold a `[MASK]`, and two texts are a tuple or are joined by `[SEP]`.
         corrupt: A counterfactual for each, of any length. Not needed for zero or mean ablation.
         answers: What each clean prompt should give, with its leading space: text of one or more tokens, a
             token id, or a list of these for a set of answers. A single string serves every pair.
         wrong_answers: The foils, in the same form.
-        bos: Whether prompts start with a beginning-of-sequence token.
+        bos: Whether prompts start with a beginning-of-sequence token, if the tokenizer has one.
         reduce: How a set of answers is valued: `"logsumexp"`, or `"max"` for its best member.
         slots: For each pair, `{name: (clean_span, corrupt_span)}`. `from_template` fills these in.
         name: A label for results and reports.
@@ -76,6 +77,8 @@ class Task:
         self.answers: list[Answer] | None = checked(answers, "answers", cells.answer)
         self.wrong_answers: list[Answer] | None = checked(wrong_answers, "wrong_answers", cells.answer)
         self.slots: list[dict[str, Slot]] = checked(slots, "slots", self._slots) or [{} for _ in self.clean]
+        # Padding is judged on the whole batch of ids as it was given, so that a part of the task reads the same.
+        self._id_batches = id_batches((clean, self.clean), (corrupt, self.corrupt or []))
 
     @classmethod
     def from_template(
@@ -223,7 +226,9 @@ class Task:
         return {"format": reading.FORMAT, "bos": self.bos, "reduce": self.reduce, "prompts": pairs}
 
     def _with(self, columns: Mapping[str, Any]) -> "Task":
-        return Task(**columns, bos=self.bos, reduce=self.reduce, name=self.name)
+        task = Task(**columns, bos=self.bos, reduce=self.reduce, name=self.name)
+        task._id_batches = self._id_batches
+        return task
 
     def _slots(self, slots: Any, what: str, index: int) -> dict[str, Slot]:
         prompts = self.clean[index], (self.corrupt or self.clean)[index]

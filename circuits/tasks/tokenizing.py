@@ -6,7 +6,9 @@ from typing import Any
 
 from circuits.tasks.cells import Prompt
 from circuits.tasks.task import Span
+from circuits.tasks.token_labels import token_labels
 from interventions.adapter import Model, is_headless, name_of, shape_of
+from interventions.adapter.tokens import bos_id
 from interventions.errors import UnsupportedModel, unknown
 from interventions.rows import Tokens
 
@@ -49,7 +51,7 @@ class Tokenizer:
         encoded = self._call(texts, return_offsets_mapping=spans)
         if spans and "offset_mapping" not in encoded:
             raise ValueError("Slots need a tokenizer that reports offsets. Load the model's fast tokenizer.")
-        start = self.bos() if bos else None
+        start = bos_id(self._model.tokenizer) if bos else None
         for index, tokens in enumerate(encoded["input_ids"]):
             covered = encoded["offset_mapping"][index] if spans else []
             if start is not None:
@@ -62,16 +64,14 @@ class Tokenizer:
         return {}
 
     def bos(self) -> int:
-        tokenizer = self._model.tokenizer
-        token = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        token = bos_id(self._model.tokenizer)
         if token is None:
-            raise ValueError(f"The tokenizer of {name_of(self._model)} has no BOS token. Make the task with bos=False.")
-        return int(token)
+            raise ValueError(f"The tokenizer of {name_of(self._model)} has no BOS token. Pass bos=False.")
+        return token
 
     def show(self, tokens: Tokens) -> str:
         """The first tokens, for an error message."""
-        tokenizer = self._model.tokenizer
-        shown = [tokenizer.decode([token]) if tokenizer else str(token) for token in tokens[:24]]
+        shown = token_labels(self._model.tokenizer, tokens[:24])
         return "|".join(shown) + ("|..." if len(tokens) > len(shown) else "")
 
 

@@ -23,7 +23,7 @@ from circuits.experiments.provenance import provenance
 from circuits.files import PathLike
 from circuits.results import Finetuning
 from circuits.tasks.labelled import read_texts
-from circuits.tasks.passages import checked_window, summed_loss, teacher_forced, tokenized, windows
+from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import checked_texts, digest
 from circuits.training.loop import Recipe, Validation, fit
 from circuits.training.parts import checked_names, parts_of
@@ -82,6 +82,7 @@ def finetune(
         check_count("patience", patience)
         if validation is None:
             raise ValueError("patience= stops when validation no longer improves. Pass validation= too.")
+    bos = starts_with_bos(model, bos)
     train, held_out = (
         [passage for row in tokenized(model, part, bos) for passage in windows(row, bos, window, window)]
         if part

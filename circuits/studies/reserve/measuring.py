@@ -23,7 +23,7 @@ from circuits.files import PathLike
 from circuits.results import Scores
 from circuits.results.statistics import Tally
 from circuits.tasks import Corpus
-from circuits.tasks.passages import checked_window, summed_loss, teacher_forced, tokenized, windows
+from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import digest
 from interventions import hooks
 from interventions.adapter import Hook, Model, Runner, check_unfolded
@@ -65,6 +65,7 @@ class Passages:
     ) -> "Passages":
         check_choice("long", long, ("window", "truncate"))
         window = checked_window(model, max_length, "max_length")
+        bos = starts_with_bos(model, bos)
         rows = (
             tokenized(model, texts.texts, bos, texts.origins)
             if isinstance(texts, Corpus)
