@@ -8,7 +8,7 @@ They add up with `+`, mix with your own, and work in `run_with_hooks`, `model.ho
     model.run_with_hooks(clean, fwd_hooks=fwd)
 
 `positions` is `"all"`, `"last"`, one or several indices (negative from the end), or a boolean
-`[batch, pos]` mask. Indices count real tokens, so pass `tokens=` or `attention_mask=` for a padded batch.
+`[batch, pos]` mask. Indices count the real tokens of each prompt, whichever side it is padded on.
 """
 
 from interventions.hooks.attention import SinkMeter, SinkSums, drain, sinks

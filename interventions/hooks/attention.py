@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from interventions.adapter import Hook, Model, editing_hooks, hook_name, shape_of, watching_hook
 from interventions.errors import check_count, unknown
-from interventions.hooks.positions import Positions, Prompts, as_indices
+from interventions.hooks.batches import Batch, Step
+from interventions.hooks.positions import Positions, as_indices
 from interventions.layers import widen
 from interventions.patterns import Columns, Pattern, attended, drained, similarity
 from interventions.sites import Kind, Point, Shape, Sites, select
@@ -53,7 +55,7 @@ class SinkMeter(list[Hook]):
         self._model, self._shape = model, shape_of(model)
         self.top, self.number, self.common, self.places, self.eigenvalues = top, count, common, places, eigenvalues
         self.result = SinkSums(self._shape)
-        self._given: Prompts | None = None
+        self._batch = Batch(model)
         self._real: Bool[Tensor, "batch pos"] | None = None
         for layer in range(self._shape.n_layers):
             self.append(watching_hook(layer, partial(self._attention, layer)))
@@ -61,16 +63,17 @@ class SinkMeter(list[Hook]):
 
     def expect(self, tokens: Int[Tensor, "batch pos"] | None, attention_mask: Tensor | None = None) -> "SinkMeter":
         """Say which batch runs next."""
-        self._given = Prompts.given(self._model, tokens, attention_mask)
+        self._batch = Batch(self._model, tokens, attention_mask)
         return self
 
     @torch.no_grad()
     def _attention(self, layer: int, pattern: Pattern) -> None:
         self._real = None
-        if pattern.shape[-2] != pattern.shape[-1]:  # a generated token
+        step = _step(self._batch, pattern)
+        prompts = step.prompts
+        if prompts is None or step.repeats_prompt:
             return
-        prompts = _prompts(self._given, pattern)
-        self._real = real = prompts.real.to(pattern.device)
+        self._real = real = prompts.where("all").to(pattern.device)
         length = real.shape[1]
         columns = Columns(widen(pattern[..., :length, :length]), real, self._shape.causal)
         keys = columns.sinks(max(self.top, self.number))
@@ -113,7 +116,7 @@ def sinks(
     """Measure attention sinks and over-smoothing over all forward passes, in `.result`.
 
     Which tokens the sinks are, and so `cst`, is known only from `tokens`; for a further batch, call
-    `.expect(tokens)`. Without either, padding is what the model masks. List this after the hooks that it should see.
+    `.expect(tokens)`. List this after the hooks that it should see.
 
     Args:
         top: `top_degree` is the summed degree of this many keys.
@@ -150,7 +153,7 @@ def drain(
     attention to the prompt's sinks. A query that attends to nothing else keeps its attention. On an encoder's bridge,
     list this before hooks that change the same layer's heads.
     """
-    shape, given = shape_of(model), Prompts.given(model, tokens, attention_mask)
+    shape, batch = shape_of(model), Batch(model, tokens, attention_mask)
     check_count("count", count)
     if not 0 <= strength <= 1:
         raise ValueError(f"strength is the share of a sink's attention that is taken, from 0 to 1, not {strength}.")
@@ -164,9 +167,10 @@ def drain(
     latest: dict[int, Tensor] = {}
 
     def edit(layer: int, pattern: Pattern) -> Pattern:
-        if pattern.shape[-2] == pattern.shape[-1]:
-            prompts = _prompts(given, pattern)
-            real = prompts.real.to(pattern.device)
+        step = _step(batch, pattern)
+        prompts = step.prompts
+        if prompts is not None:
+            real = prompts.where("all").to(pattern.device)
             if positions is None:
                 length = real.shape[1]
                 columns = Columns(widen(pattern[..., :length, :length].detach()), real, shape.causal)
@@ -174,16 +178,23 @@ def drain(
             else:
                 latest[layer] = prompts.where(positions)[:, None]
         share = latest[layer].to(pattern.device) * chosen[layer, :, None].to(pattern.device)
-        return drained(pattern, torch.nn.functional.pad(share, (0, pattern.shape[-1] - share.shape[-1])))
+        keys = pattern.shape[-1]
+        share = torch.nn.functional.pad(share, (0, max(step.past + pattern.shape[-2], keys) - share.shape[-1]))
+        return drained(pattern, share[..., -keys:])  # a sliding window's cache keeps only the latest keys
 
-    layers, mask = sorted({site.point.layer for site in select(heads, shape)}), None if given is None else given.real
+    layers = sorted({site.point.layer for site in select(heads, shape)})
+    mask = None if batch.described is None else batch.described.real
     return [hook for at in layers for hook in editing_hooks(model, at, partial(edit, at), mask)]
 
 
-def _prompts(given: Prompts | None, pattern: Pattern) -> Prompts:
-    prompts = given or Prompts(attended(pattern))
-    prompts.check(pattern[:, 0])
-    return prompts
+def _step(batch: Batch, pattern: Pattern) -> Step:
+    """Tokens that the model masks are padding too, even if we could not see its mask."""
+    step = batch.attention_step(pattern)
+    if step.prompts is None or step.prompts.described:
+        return step
+    real = step.prompts.real.to(pattern.device)
+    real = real & attended(pattern)[:, : real.shape[1]]
+    return step._replace(prompts=replace(step.prompts, real=real))
 
 
 def common_ids(tokenizer: Any, causal: bool, common: Iterable[str | int] | None = None) -> list[int]:

@@ -1,6 +1,7 @@
 """Hook functions that gate heads, MLPs, neurons, the residual stream and edges."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, shape_of
 from interventions.gates import mix
 from interventions.graph import Graph, is_edge
+from interventions.hooks.batches import Batch
 from interventions.hooks.edges import Pass, Rewiring
 from interventions.hooks.points import Activation, at_point
 from interventions.hooks.positions import Positions, Prompts, as_indices
@@ -38,8 +40,8 @@ def patch(
     """
     if positions is None:
         positions = cache.positions if isinstance(cache, Cache) else "all"
-    source = Source(None, cache, shape_of(model), Prompts.given(model, cache_tokens, None))
-    return _gated(model, [(sites, 1.0)], source, positions, Prompts.given(model, tokens, attention_mask))
+    source = Source(None, cache, shape_of(model), Batch(model, cache_tokens).described)
+    return _gated(model, [(sites, 1.0)], source, positions, Batch(model, tokens, attention_mask))
 
 
 def ablate(
@@ -57,7 +59,7 @@ def ablate(
     Means are those of `cache`, or without one, those of the batch that is running.
     """
     rule = Source(source, cache, shape_of(model))
-    return _gated(model, [(sites, 1.0)], rule, positions, Prompts.given(model, tokens, attention_mask))
+    return _gated(model, [(sites, 1.0)], rule, positions, Batch(model, tokens, attention_mask))
 
 
 def gate(
@@ -82,7 +84,7 @@ def gate(
     if not isinstance(gates, Mapping):
         raise TypeError(f"gates must map sites to values, as in {{'a9.h7': 0.5}}, not be a {type(gates).__name__}.")
     origin = Source(source, cache, shape) if isinstance(source, str) else Source(None, source, shape)
-    return _gated(model, gates.items(), origin, positions, Prompts.given(model, tokens, attention_mask))
+    return _gated(model, gates.items(), origin, positions, Batch(model, tokens, attention_mask))
 
 
 _Entry = tuple[Tensor, int]  # one element of a family's gates
@@ -93,7 +95,7 @@ def _gated(
     gates: Iterable[tuple[object, float | Tensor]],
     source: Source,
     positions: Positions,
-    given: Prompts | None,
+    given: Batch,
 ) -> list[Hook]:
     as_indices(positions)  # refuses a bad value before the model runs
     shape, graph, shared = source.shape, Graph.of(source.shape), Pass.of(model)
@@ -148,8 +150,8 @@ def _gated(
 class _Gate:
     """The gates at one point.
 
-    In generation, positions refer to the prompt. Generated tokens are changed only under `"all"`, and only
-    by a source that is the same everywhere.
+    In generation, positions refer to the prompt. Generated tokens are changed only by an ablation under
+    `"all"`. They have no position among the prompts, so `"position_mean"` gives them the mean over all tokens.
     """
 
     def __init__(
@@ -158,35 +160,48 @@ class _Gate:
         units: Mapping[int, float | Tensor | _Entry],
         source: Source,
         positions: Positions,
-        given: Prompts | None,
+        given: Batch,
     ) -> None:
         self.point, self.units, self.source, self.positions, self.given = (point, units, source, positions, given)
-        self.everywhere = source.constant and isinstance(positions, str) and positions == "all"
+        self.ablates_generated = source.rule is not None and isinstance(positions, str) and positions == "all"
+        self.everywhere = self.ablates_generated and source.constant
         self.prompt: tuple[int, int] | None = None  # the shape of the latest prompt
-        self.values = torch.empty(0, device="cpu")  # and its source
+        self.values = torch.empty(0, device="cpu")  # and the source for the tokens that are generated after it
 
     def __call__(self, live: Activation) -> Activation:
         batch, width = live.shape[:2]
-        if self.prompt is not None and width == 1 < self.prompt[1] and batch == self.prompt[0]:
-            return mix(live, self.values, self._gates(live)) if self.everywhere else live
-        prompts = self.given or Prompts.unpadded(live)
-        prompts.check(live)
-        length = prompts.real.shape[1]
-        values = self.source.values(self.point, live[:, :length], prompts, self.positions)
+        step = self.given.step(batch, width, live.device, self.prompt)
+        if step.prompts is None:
+            return mix(live, self.values, self._gates(live, None)) if self.ablates_generated else live
+        prompts, length = step.prompts, step.prompts.real.shape[1]
         self.prompt = batch, length
+        values = self.source.values(self.point, live[:, :length], prompts, self.positions)
+        gates = self._gates(live, prompts)
         if self.everywhere:
             self.values = values.detach()
-            return mix(live, values, self._gates(live))
-        where = F.pad(prompts.where(self.positions), (0, width - length)).to(live.device)
-        if values.shape[1] == length:
-            values = F.pad(values, (0, 0, 0, 0, 0, width - length))
-        return mix(live, values, self._gates(live) * where[..., None])
+            return mix(live, values, gates)
 
-    def _gates(self, live: Activation) -> Float[Tensor, "#batch #pos unit"]:
+        generated = width - length  # without a key-value cache, these tokens run again with the prompt
+        where = F.pad(prompts.where(self.positions), (0, generated), value=self.ablates_generated).to(live.device)
+        if self.ablates_generated:
+            mean = replace(self.source, rule="mean").values(self.point, live[:, :length], prompts, "all")
+            self.values = mean.detach()
+            values = torch.cat([values, mean.expand(batch, generated, -1, -1)], 1)
+        elif values.shape[1] == length:
+            values = F.pad(values, (0, 0, 0, 0, 0, generated))
+        return mix(live, values, gates * where[..., None])
+
+    def _gates(self, live: Activation, prompts: Prompts | None) -> Float[Tensor, "#batch #pos unit"]:
+        """`prompts` is None for a generated token that runs alone."""
         columns = []
         for value in self.units.values():
             value = value[0].flatten()[value[1]] if isinstance(value, tuple) else value
             column = torch.as_tensor(value, device=live.device, dtype=live.dtype)
+            if column.ndim == 2 and column.shape[1] > 1:  # a gate for each token of the prompt, and 0 after it
+                if prompts is None:
+                    column = column[:, :1] * 0
+                elif column.shape[1] == prompts.real.shape[1] and len(column) in (1, len(live)):
+                    column = F.pad(prompts.moved(column), (0, live.shape[1] - column.shape[1]))
             if column.ndim > 2 or any(n not in (1, m) for n, m in zip(column.shape, live.shape, strict=False)):
                 raise ValueError(
                     f"A gate has shape {tuple(column.shape)}, but [batch, pos] is {tuple(live.shape[:2])}. "

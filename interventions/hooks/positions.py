@@ -1,14 +1,14 @@
 """Which positions of a padded batch a hook function acts on."""
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
-from interventions.adapter import Model
 from interventions.errors import unknown
 from interventions.rows import align
 
@@ -17,32 +17,48 @@ Positions = str | int | Sequence[int] | Bool[Tensor, "batch pos"]
 
 @dataclass(frozen=True)
 class Prompts:
-    """What a hook function knows of a batch: where its real tokens are, and perhaps what they are."""
+    """What a hook function knows of a batch: where its real tokens are, and perhaps what they are.
+
+    Attributes:
+        described: Whether the user described the batch, with `tokens=` or `attention_mask=`.
+        origin: If the user's description is padded differently, the column that each token has there.
+        doubt: A warning to give if positions are chosen, where the padding is a guess.
+    """
 
     real: Bool[Tensor, "batch pos"]
     tokens: Int[Tensor, "batch pos"] | None = None
-
-    @classmethod
-    def given(cls, model: Model, tokens: Tensor | None, attention_mask: Tensor | None) -> "Prompts | None":
-        tokens = None if tokens is None else torch.atleast_2d(tokens)
-        if attention_mask is not None:
-            return cls(torch.atleast_2d(attention_mask).bool(), tokens)
-        return None if tokens is None else cls(_real_tokens(tokens, model.tokenizer), tokens)
+    described: bool = False
+    origin: Int[Tensor, "batch pos"] | None = None
+    doubt: str | None = None
 
     @classmethod
     def unpadded(cls, activation: Tensor) -> "Prompts":
         return cls(activation.new_ones(activation.shape[:2], dtype=torch.bool))
 
-    def check(self, activation: Tensor) -> None:
-        """Raise unless the activation is of these prompts, perhaps with generated tokens after them."""
-        if len(activation) != len(self.real) or activation.shape[1] < self.real.shape[1]:
-            raise ValueError(
-                f"The hook was made for tokens of shape {tuple(self.real.shape)}, but the model is running on "
-                f"{tuple(activation.shape[:2])}. Pass the tokens= or attention_mask= of this batch."
-            )
+    def padded_like(self, real: Bool[Tensor, "batch pos"]) -> "Prompts":
+        """The same prompts with their tokens at `real`, which has as many in each row."""
+        real = real.to(self.real.device)
+        if torch.equal(real, self.real):
+            return self
+        origin = torch.zeros_like(real, dtype=torch.long)
+        origin[real] = self.real.nonzero()[:, 1]
+        origin[~real] = (~self.real).nonzero()[:, 1]
+        tokens = None if self.tokens is None else self.tokens.gather(1, origin.to(self.tokens.device))
+        return replace(self, real=real, tokens=tokens, origin=origin)
+
+    def moved(self, values: Shaped[Tensor, "#batch pos"]) -> Shaped[Tensor, "#batch pos"]:
+        """Values that the user gave for each token, in the columns that those tokens have in the run."""
+        if self.origin is None:
+            return values
+        return values.expand_as(self.origin).gather(1, self.origin.to(values.device))
+
+    def _warn_of_doubt(self) -> None:
+        if self.doubt is not None:
+            warnings.warn(self.doubt, stacklevel=1)
 
     def columns(self, indices: Sequence[int]) -> Int[Tensor, "batch index"]:
         """Where the real tokens with these indices are."""
+        self._warn_of_doubt()
         lengths = self.real.sum(1, keepdim=True)
         wanted = torch.tensor(indices, device=lengths.device, dtype=torch.long)
         ranks = torch.where(wanted < 0, wanted + lengths, wanted)
@@ -55,13 +71,14 @@ class Prompts:
         return (~self.real).argsort(dim=1, stable=True).gather(1, ranks)
 
     def where(self, positions: Positions) -> Bool[Tensor, "batch pos"]:
+        self._warn_of_doubt()
         if isinstance(positions, Tensor) and positions.dtype == torch.bool:
             if positions.shape[-1:] != self.real.shape[-1:]:
                 raise ValueError(
                     f"The positions mask has shape {tuple(positions.shape)}, but the batch has "
                     f"{tuple(self.real.shape)}. Give one value for each token."
                 )
-            return self.real & positions.to(self.real.device)
+            return self.real & self.moved(positions.to(self.real.device))
         indices = as_indices(positions)
         return self.real if indices is None else torch.zeros_like(self.real).scatter(1, self.columns(indices), True)
 
@@ -92,17 +109,3 @@ def as_indices(positions: Positions) -> list[int] | None:
     if not indices or not all(isinstance(index, Integral) for index in indices):
         raise unknown("positions", positions, ["all", "last"], ", indices, or a boolean [batch, pos] mask")
     return [int(index) for index in indices]
-
-
-def _real_tokens(tokens: Int[Tensor, "batch pos"], tokenizer: object) -> Bool[Tensor, "batch pos"]:
-    """All but the runs of padding at either end. A BOS that doubles as the padding token is real."""
-    pad = getattr(tokenizer, "pad_token_id", None)
-    if pad is None:
-        return torch.ones_like(tokens, dtype=torch.bool)
-    content = tokens != pad
-    started, unfinished = content.cumsum(1) > 0, content.flip(1).cumsum(1).flip(1) > 0
-    if pad == getattr(tokenizer, "bos_token_id", None) and not content[:, 0].any():
-        started = torch.cat([started[:, 1:], started[:, -1:]], 1)
-    real = started & unfinished
-    real[:, 0] |= ~real.any(1)
-    return real

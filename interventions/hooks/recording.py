@@ -1,22 +1,24 @@
 """Record activations."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, hook_name, shape_of
 from interventions.graph import Graph, is_edge
-from interventions.hooks.points import Activation, at_point
+from interventions.hooks.batches import Batch
+from interventions.hooks.points import Activation, at_point, by_unit
 from interventions.hooks.positions import Positions, Prompts, as_indices
 from interventions.sites import Kind, Point, Shape, Sites, listed, read_site, select
 
 
 @dataclass(eq=False)
 class Cache(Mapping[str, Tensor]):
-    """The activations of the latest forward pass.
+    """The activations of the latest forward pass, or of the latest generation.
 
     Keys are TransformerLens's hook names. A site works as a key too, and gives that site alone:
     `cache["a9.h7"]` is `[batch, pos, d_head]`. If only some `indices` were recorded, `pos` runs over those.
@@ -59,27 +61,47 @@ def record(
     positions: Positions = "all",
     tokens: Int[Tensor, "batch pos"] | None = None,
     attention_mask: Tensor | None = None,
+    generated: bool | None = None,
 ) -> Recorder:
     """Keep detached copies of the activations that hold `sites`, in `.result`.
 
     Under a boolean mask of positions the shape is kept, and the other positions are zero.
+
+    In generation, `positions` refer to the prompt. With `generated=True`, every generated token that the model runs on
+    follows them along `pos`. That is the default if `positions`, `tokens` and `attention_mask` are all left out.
     """
-    shape, given = shape_of(model), Prompts.given(model, tokens, attention_mask)
+    shape, batch = shape_of(model), Batch(model, tokens, attention_mask)
     cache, indices = Cache(shape, positions), as_indices(positions)
+    masked = isinstance(positions, Tensor) and indices is None
+    if generated is None:
+        generated = indices is None and not masked and batch.described is None
+    if generated and masked:
+        raise ValueError("A mask of positions cannot be used with generated=True. Give 'all', 'last' or indices.")
 
     def keeper(point: Point) -> Hook:
+        name = hook_name(point, shape)
+        latest: Prompts | None = None
+
         def keep(live: Activation) -> None:
-            if given is not None and len(cache) and live.shape[1] == 1 < given.real.shape[1]:
-                return  # a generated token
-            cache.prompts = prompts = given or Prompts.unpadded(live)
-            prompts.check(live)
-            kept = live.detach()[:, : prompts.real.shape[1]]
-            if indices is not None:
-                kept = take(kept, prompts.columns(indices))
-            elif isinstance(positions, Tensor):
-                kept = kept * prompts.where(positions).to(kept)[..., None, None]
-            kept = kept if Kind.Q <= point.kind <= Kind.HEAD else kept.flatten(2)
-            cache.activations[hook_name(point, shape)] = kept.clone()
+            nonlocal latest
+            live = live.detach()
+            step = batch.step(len(live), live.shape[1], live.device, None if latest is None else latest.real.shape)
+            if step.prompts is None and not generated:
+                return
+            if step.prompts is None:
+                kept = torch.cat([by_unit(cache.activations[name], point, shape), live], 1)
+            else:
+                latest = step.prompts
+                length = latest.real.shape[1]
+                kept = live[:, :length]
+                if indices is not None:
+                    kept = take(kept, latest.columns(indices))
+                elif masked:
+                    kept = kept * latest.where(positions).to(kept)[..., None, None]
+                kept = torch.cat([kept, live[:, length:]], 1) if generated else kept.clone()
+            assert latest is not None
+            cache.prompts = latest if indices is not None else _extended(latest, kept.shape[1])
+            cache.activations[name] = kept if Kind.Q <= point.kind <= Kind.HEAD else kept.flatten(2)
 
         return at_point(point, shape, keep)
 
@@ -90,6 +112,14 @@ def record(
     recorder = Recorder(map(keeper, sorted(points)))
     recorder.result = cache
     return recorder
+
+
+def _extended(prompts: Prompts, width: int) -> Prompts:
+    """The prompts, followed by generated tokens up to `width`."""
+    count = width - prompts.real.shape[1]
+    if count == 0:
+        return prompts
+    return replace(prompts, real=F.pad(prompts.real, (0, count), value=True), tokens=None, origin=None)
 
 
 def take(values: Activation, columns: Int[Tensor, "batch n"]) -> Float[Tensor, "batch n unit width"]:

@@ -1,5 +1,6 @@
 """What the gates of a hook function let in: zeros, means, or another run."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -40,14 +41,14 @@ class Source:
 
     @property
     def constant(self) -> bool:
-        """Whether every position gets the same value, so that generated tokens can get it too."""
+        """Whether every position gets the same value, as under a zero or mean ablation."""
         return self.rule in ("zero", "mean")
 
     def values(self, point: Point, live: Activation, prompts: Prompts, positions: Positions) -> Activation:
         """What replaces `live`, the activation of `prompts`, at `positions`."""
         if self.rule == "zero":
             return live.new_zeros(1, 1, 1, 1)
-        values, theirs = (live, prompts) if self.cache is None else self._cached(self.cache, point)
+        values, theirs = (live, prompts) if self.cache is None else self._cached(self.cache, point, prompts)
         recorded = self.cache.positions if isinstance(self.cache, Cache) else "all"
         held = as_indices(recorded)
         if self.rule == "mean":
@@ -76,14 +77,24 @@ class Source:
                 raise ValueError("The cache was recorded under a mask that leaves out positions to be patched.")
         return take(values, columns)
 
-    def _cached(self, cache: Mapping[str, Tensor], point: Point) -> tuple[Activation, Prompts]:
+    def _cached(self, cache: Mapping[str, Tensor], point: Point, running: Prompts) -> tuple[Activation, Prompts]:
         name = hook_name(point, self.shape)
         try:
             values = by_unit(cache[name], point, self.shape)
         except KeyError:
             raise ValueError(f"The cache has no {name}. Record these sites, and run the model, first.") from None
         known = self.prompts or (cache.prompts if isinstance(cache, Cache) else None)
-        return values, known or Prompts.unpadded(values)
+        if known is not None:
+            return values, known
+        if running.real.shape == values.shape[:2] and not running.real.all():
+            warnings.warn(
+                "This batch is padded, but an ActivationCache does not say where its own padding is, so it may be "
+                "read at the wrong tokens. Use hooks.record, or pass cache_tokens= to hooks.patch.",
+                stacklevel=1,
+            )
+            if not running.described:
+                return values, Prompts(running.real)
+        return values, Prompts.unpadded(values)
 
 
 def _position_means(values: Activation, theirs: Prompts, held: Tensor, ours: Prompts, wanted: Tensor) -> Activation:

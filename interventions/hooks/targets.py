@@ -12,6 +12,7 @@ from torch import Tensor
 
 from interventions.adapter import Hook, Model, second_text, shape_of, watching_hook
 from interventions.errors import check_choice
+from interventions.hooks.batches import Batch
 from interventions.hooks.positions import Prompts
 from interventions.layers import widen
 from interventions.patterns import Pattern
@@ -44,25 +45,31 @@ class TargetMeter(list[Hook]):
     def __init__(self, model: Model) -> None:
         self._model, self._shape = model, shape_of(model)
         self.result = TargetSums(self._shape.n_layers, self._shape.n_heads)
-        self._prompts: Prompts | None = None
+        self._batch: Batch | None = None
+        self._segments: Tensor | None = None
+        self._real: Tensor | None = None  # the padding for which the targets were found
         self.extend(watching_hook(layer, partial(self._add, layer)) for layer in range(self._shape.n_layers))
 
     def expect(
         self, tokens: Int[Tensor, "batch pos"], attention_mask: Tensor | None = None, segments: Tensor | None = None
     ) -> "TargetMeter":
         """Say which batch runs next."""
-        prompts, tokenizer = Prompts.given(self._model, tokens, attention_mask), self._model.tokenizer
-        assert prompts is not None and prompts.tokens is not None
-        self._prompts, tokens, real = prompts, prompts.tokens, prompts.real
+        self._batch, self._segments, self._real = Batch(self._model, tokens, attention_mask), segments, None
+        return self
+
+    def _find_targets(self, prompts: Prompts) -> None:
+        assert prompts.tokens is not None
+        tokenizer, tokens, real = self._model.tokenizer, prompts.tokens, prompts.where("all")
+        segments = None if self._segments is None else prompts.moved(torch.atleast_2d(self._segments))
 
         def among(*names: str) -> Bool[Tensor, "batch pos"]:
             ids = [getattr(tokenizer, f"{name}_token_id", None) for name in names]
             return torch.isin(tokens, tokens.new_tensor([token for token in ids if token is not None]))
 
         if segments is None:
-            separator = None if self._shape.causal else tokenizer.sep_token_id
+            separator = None if self._shape.causal else getattr(tokenizer, "sep_token_id", None)
             segments = torch.zeros_like(tokens) if separator is None else second_text(tokens, separator)
-        segments, pos = torch.atleast_2d(segments), torch.arange(tokens.shape[1], device=tokens.device)
+        pos = torch.arange(tokens.shape[1], device=tokens.device)
         words, offset = real & ~among("cls", "sep", "bos", "eos"), (pos - pos[:, None]).expand(len(tokens), -1, -1)
         paired = (segments * words).any(1)[:, None, None]
         elsewhere = torch.where(paired, segments[:, None] != segments[..., None], offset != 0)
@@ -78,15 +85,17 @@ class TargetMeter(list[Hook]):
         chosen = torch.stack(targets) & visible & words[..., None]  # target batch query key
         self._weights = chosen / chosen.any(-1).sum(-1)[..., None, None]  # NaN for a text without such a query
         self._even = visible / visible.sum(-1, keepdim=True).clamp(min=1)
-        return self
+        self._real = real
 
     @torch.no_grad()
     def _add(self, layer: int, pattern: Pattern) -> None:
-        if self._prompts is None:
+        if self._batch is None:
             raise ValueError("What a head attends to depends on the tokens. Pass tokens=, or call .expect(tokens).")
-        if pattern.shape[-2] != pattern.shape[-1]:  # a generated token
+        step = self._batch.attention_step(pattern)
+        if step.prompts is None or step.repeats_prompt:
             return
-        self._prompts.check(pattern[:, 0])
+        if self._real is None or not torch.equal(self._real, step.prompts.real):
+            self._find_targets(step.prompts)
         length = self._even.shape[-1]
         pattern = widen(pattern[..., :length, :length]).nan_to_num()  # a padded query's row may be undefined
         patterns = torch.cat([pattern, self._even.to(pattern)[:, None]], 1)
