@@ -91,3 +91,24 @@ def test_a_leak_between_the_splits_names_both_files(tmp_path, name, text, what):
     write(tmp_path, {"train/a/1-1.txt": "x", "train/b/2-1.txt": "y", f"test/a/{name}.txt": text, "test/b/3-1.txt": "w"})
     with pytest.raises(ValueError, match=rf"1-1\.txt is for training and .*{name}\.txt for testing.*same {what}"):
         check_split(*(Corpus.read(tmp_path / part, group=r"(\d+)-") for part in ("train", "test")))
+
+
+@pytest.mark.parametrize("verbatim", [False, True])
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("the door is o⌉2⌈3pen ⌉3 .", "the door is open."),
+        ("⌊2we⌋2 have 3 cats .", "we have 3 cats."),
+        ("he reads$v a book$n:prop libro@s:spa$n .", "he reads a book libro."),
+        ("↫g-g↫girls ↫w↫walk↫k↫ to ↫s-s↫school↫l↫.", "girls walk to school."),
+        ("so \u02c8very lo\u02d0ng \u1f29ago •12_345• .", "so very long ago."),
+        ("\u1f29\u03bb\u03af\u03b1 .", "\u1f29\u03bb\u03af\u03b1."),
+    ],
+)
+def test_marks_inside_words_go_and_the_words_stay(line, words, verbatim):
+    assert spoken(f"@Begin\n*PAR:\t{line}\n@End\n", "PAR", verbatim) == words
+
+
+def test_words_lost_to_an_open_bracket_get_a_warning():
+    with pytest.warns(UserWarning, match=r"'he fell .* down .' has a . without its"):
+        spoken("@Begin\n*PAR:\the fell [* down .\n@End\n", "PAR")
