@@ -7,6 +7,8 @@ from typing import Any
 
 from circuits.tasks import BUILT_IN, Task
 from circuits.tasks.labelled import read_texts
+from circuits.tasks.reading import read_task
+from circuits.tasks.tables import Source
 from interventions.adapter import Model
 from interventions.errors import check_count, unknown
 
@@ -42,7 +44,9 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
         return found.sample(given.get("n", min(usual, len(found))), seed)
     if not Path(name).expanduser().is_file():
         raise unknown("task", name, BUILT_IN, ", or the path of a file")
-    found = Task.read(name, **{**reading, "columns": columns(given.get("columns", ()))}, **options)
+    with Source(name, given.get("encoding"), given.get("sheet")).named() as source:
+        arguments = read_task(source, columns(given.get("columns", ())), as_words="spaced" in given)
+        found = Task(**{"name": source.name, **arguments, **options})
     if "spaced" in given:
         found = found.spaced()
     if "part" in given:

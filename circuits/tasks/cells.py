@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
+from circuits.tasks import typed
+
 Prompt = str | list[int]
 Answer = str | int | list[str | int]
 
@@ -16,12 +18,14 @@ def _plain(value: Any) -> Any:
 
 def column(values: Any, what: str, length: int | None = None) -> list[Any]:
     if isinstance(values, str):
-        return [values] * (length or 1)
+        values = [values] * (length or 1)
     if not isinstance(values, Iterable) or isinstance(values, Mapping | set):
         raise TypeError(f"{what} must be a list with one item for each pair, not {values!r}.")
     found = list(_plain(values))
     if length is not None and len(found) != length:
         raise ValueError(f"There are {length} clean prompts but {len(found)} {what}. Give one for each pair.")
+    if what.endswith("answers"):
+        typed.warn_if_like_a_set(found, what)
     return found
 
 

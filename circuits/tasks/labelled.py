@@ -164,7 +164,15 @@ def _numbered(text: str, listing: Path) -> tuple[list[Text], list[str], list[str
     classes = [line.strip() for line in read_text(listing).splitlines() if line.strip()]
     texts: list[Text] = []
     labels = []
-    for line, (number, *fields) in (row for row in split(io.StringIO(text, newline="").readlines()) if any(row[1])):
+    rows = [(line, cells) for line, cells in split(io.StringIO(text, newline="").readlines()) if any(cells)]
+    fewest = min(len(cells) for _, cells in rows)
+    for line, (number, *fields) in rows:
+        # With more than two fields, those in the middle would be dropped.
+        if len(fields) + 1 > fewest and (len(fields) > 2 or fields[-1].startswith(" ")):
+            raise ValueError(
+                f"line {line} has {len(fields) + 1} cells, but another has {fewest}. Put quotation marks around text "
+                "that contains ','."
+            )
         if not (number.isdecimal() and 0 < int(number) <= len(classes) and fields):
             raise ValueError(f"line {line} should be a class from 1 to {len(classes)}, and then its text.")
         parts = [part.strip() for part in (fields[0], *fields[1:][-1:]) if part.strip()]

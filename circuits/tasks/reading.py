@@ -1,12 +1,11 @@
 """Turn a table's columns into the arguments of `Task`."""
 
-import ast
 import re
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
+from circuits.tasks import typed, years
 from circuits.tasks.decoding import read_json
 from circuits.tasks.tables import Record, Source, column, has_spaces, names_of, simplified
 from interventions.errors import check_choice, unknown
@@ -25,12 +24,17 @@ _ID_KEYS = {
     "answers": "answer_ids",
     "wrong_answers": "wrong_answer_ids",
 }
-_ID_STEMS = {"clean": ("input",), "answers": ("cleananswer",), "wrong_answers": ("corruptanswer", "corruptedanswer")}
+# These names count only where the file has none of those above. The corrupt prompt's answer is the clean one's foil.
+_OTHER_NAMES = {
+    "answers": ("cleananswer", "cleananswers"),
+    "wrong_answers": tuple(f"{prompt}{answer}" for prompt in FIELDS["corrupt"] for answer in ("answer", "answers")),
+}
+_ANSWERS = "answers", "wrong_answers"
 _SAYS_IDS = re.compile(r"(?i:(?:^|[\W_])(?:idx|ids?))\s*$|[a-z](?:Idx|Ids?)$")
-_YEARS = re.compile(r"\b(\d\d)(\d\d)\b.{0,80} \1$")
 
 
-def read_task(source: Source, columns: Mapping[str, str | None]) -> dict[str, Any]:
+def read_task(source: Source, columns: Mapping[str, str | None], as_words: bool = False) -> dict[str, Any]:
+    """With `as_words`, the caller will add the answers' leading spaces, so their ids never take their place."""
     for key in columns:
         check_choice("key of columns=", key, [*FIELDS, *_ID_KEYS.values()])
     as_ids = {field for field, key in _ID_KEYS.items() if key in columns}
@@ -39,7 +43,9 @@ def read_task(source: Source, columns: Mapping[str, str | None]) -> dict[str, An
     if source.kind == "json":
         records, settings = _json_records(read_json(source.text()))
     else:
-        records = source.records({simplified(name) for name in columns.values() if name}.union(*FIELDS.values()))
+        names = {field: {*FIELDS[field], simplified(columns.get(field) or field)} for field in FIELDS}
+        words = {*names["answers"], *names["wrong_answers"]}.union(*_OTHER_NAMES.values())
+        records = source.records(words.union(*names.values()), words=words)
     if not records:
         raise ValueError("there are no pairs. Give a row for each, with clean, corrupt, answers and wrong_answers.")
     present = names_of(records)
@@ -50,9 +56,11 @@ def read_task(source: Source, columns: Mapping[str, str | None]) -> dict[str, An
         )
 
     found, arguments = _matched(present, columns), dict[str, Any]()
-    if years := _greater_than(records, found, columns):
-        found, arguments = {field: name for field, name in found.items() if field not in years}, years
-    _check_missing(present, {**found, **dict.fromkeys(years, "")}, columns)
+    if endings := _greater_than(records, found, columns):
+        found, arguments = {field: name for field, name in found.items() if field not in endings}, endings
+    _check_missing(present, {**found, **dict.fromkeys(endings, "")}, columns)
+    if not as_words and not any(field in columns for field in _ANSWERS):
+        found |= _ids_for_bare_words(records, found)
     for field, name in found.items():
         values = column(records, name)
         if field in as_ids or (field in _ID_KEYS and _are_ids(name, values, field, field in columns)):
@@ -98,9 +106,8 @@ def _matched(present: list[str], columns: Mapping[str, str | None]) -> dict[str,
         names = [given] if given in present else [name for name in present if simplified(name) in wanted]
         names = [name for name in names if simplified(name) == simplified(field)] or names
         if not names and given is None and columns.get("answers", "") is not None:
-            stems = "|".join(spellings + _ID_STEMS.get(field, ()))
-            ending = "ids" if field in ("clean", "corrupt") else "(idx|ids?)"  # prompt_id numbers the rows
-            names = [name for name in present if re.fullmatch(f"({stems})(token)?{ending}", simplified(name))]
+            names = _by_other_names(field, present, found)
+            names = [name for name in names if name not in columns.values()]
         if len(names) > 1:
             raise ValueError(f"{names} could each be {field}. Choose with columns={{{field!r}: {names[0]!r}}}.")
         if names:
@@ -108,6 +115,58 @@ def _matched(present: list[str], columns: Mapping[str, str | None]) -> dict[str,
         elif given is not None:
             raise unknown("column", given, present)
     return found
+
+
+def _by_other_names(field: str, present: list[str], found: Mapping[str, str]) -> list[str]:
+    """The columns that could be a field which has none of its usual names: its ids, or else its rarer names."""
+    other = _OTHER_NAMES.get(field, ())
+    if field == "wrong_answers" and "answers" in found:  # as corrupted_country beside country
+        other = (*other, *(prompt + simplified(found["answers"]) for prompt in FIELDS["corrupt"]))
+    usual = (*FIELDS[field], "input") if field == "clean" else FIELDS[field]
+    ending = "(token)?ids" if field in ("clean", "corrupt") else "(token)?(idx|ids?)"  # prompt_id numbers the rows
+    for stems, suffix in (usual, ending), (other, ""), (other, ending):
+        names = [name for name in present if any(re.fullmatch(stem + suffix, simplified(name)) for stem in stems)]
+        if names:
+            return names
+    return []
+
+
+def _ids_for_bare_words(records: list[Record], found: Mapping[str, str]) -> dict[str, str]:
+    """The columns of ids to read in place of words that lack their leading space, and so are other tokens."""
+    better = {}
+    for field in found.keys() & _ANSWERS:
+        words = column(records, found[field])
+        if _SAYS_IDS.search(found[field]) or any(_starts_with_a_space(cell) for cell in words):
+            continue
+        stems = "|".join([simplified(found[field]), *FIELDS[field], *_OTHER_NAMES[field]])
+        for name in names_of(records):
+            named = re.fullmatch(f"({stems})(token)?(idx|ids?)", simplified(name)) and _SAYS_IDS.search(name)
+            if named and _could_be_ids_of(words, [record.get(name) for record in records]):
+                better[field] = name
+                break
+    if better:
+        text = {field: found[field] for field in sorted(better)}
+        warnings.warn(
+            f"The words under {' and '.join(text.values())} have no leading space, so the token ids under "
+            f"{' and '.join(sorted(better.values()))} were read. Those are right only for the tokenizer that made "
+            f"them. For another, read with columns={text} and call task.spaced(), or pass --spaced.",
+            stacklevel=2,
+        )
+    return better
+
+
+def _starts_with_a_space(cell: Any) -> bool:
+    """Whether an answer does, or the first member of a set."""
+    return re.match(r"\s|[\[({]\s*[^\w\s] ", str(cell)) is not None
+
+
+def _could_be_ids_of(words: list[Any], cells: list[Any]) -> bool:
+    """Small numbers may count the choices, and numbers that differ for one word may count the rows."""
+    texts = [str(cell).strip().removesuffix(".0") for cell in cells]
+    if not any(re.fullmatch(r"[\d\s,.\[\]()]{3,}", text) for text in texts):
+        return False
+    first: dict[str, str] = {}
+    return all(first.setdefault(str(word), text) == text for word, text in zip(words, texts, strict=True))
 
 
 def _check_missing(present: list[str], found: Mapping[str, str], columns: Mapping[str, str | None]) -> None:
@@ -127,8 +186,8 @@ def _check_missing(present: list[str], found: Mapping[str, str], columns: Mappin
 
 
 def _greater_than(records: list[Record], found: Mapping[str, str], columns: Mapping[str, str | None]) -> dict[str, Any]:
-    """EAP-IG's greater-than files have the first year's last two digits as `label`, or even as `correct_idx`."""
-    names = [name for name in records[0] if simplified(name) in ("label", "correctidx")]
+    """The answers of a greater-than file, unless the user or the file names others."""
+    names = [name for name in records[0] if simplified(name) in years.COLUMNS]
     if (
         not names
         or "clean" not in found
@@ -137,19 +196,7 @@ def _greater_than(records: list[Record], found: Mapping[str, str], columns: Mapp
         or found.get("answers", names[0]) != names[0]
     ):
         return {}
-    matches = [_YEARS.search(str(prompt)[-100:]) for prompt in column(records, found["clean"])]
-    years = [
-        int(m[2])
-        for m, cell in zip(matches, column(records, names[0]), strict=True)
-        if m and str(cell).zfill(2) == m[2]
-    ]
-    if len(years) < len(records):
-        return {}
-    endings = [f"{ending:02}" for ending in range(100)]
-    return {
-        "answers": [endings[year + 1 :] for year in years],
-        "wrong_answers": [endings[: year + 1] for year in years],
-    }
+    return years.answers(column(records, found["clean"]), column(records, names[0]), names[0])
 
 
 def _are_ids(name: str, values: list[Any], field: str, chosen: bool) -> bool:
@@ -167,7 +214,7 @@ def _are_ids(name: str, values: list[Any], field: str, chosen: bool) -> bool:
 
 def _ids(cell: Any, name: str, field: str, index: int) -> Any:
     """One id, or a list of them. pandas writes whole numbers as 673.0 where a column has gaps."""
-    text = str(cell).strip()
+    text = re.sub(r"^\((.*?),?\)$", r"[\1]", str(cell).strip())  # a tuple is a list
     numbers = re.split(r"[\s,]+", text.strip("[]").strip())
     if not all(re.fullmatch(r"[0-9]{1,9}(\.0)?", number) for number in numbers):
         raise ValueError(
@@ -182,7 +229,7 @@ def _ids(cell: Any, name: str, field: str, index: int) -> Any:
 
 
 def _cell(cell: Any, name: str, field: str, index: int) -> Any:
-    """A table's cell, which holds a set of answers as a JSON or Python list, and slots as a JSON object."""
+    """A table's cell, which holds a set of answers as a list of quoted texts, and slots as a JSON object."""
     if isinstance(cell, int | float) and field in _ID_KEYS:
         raise ValueError(
             f"pair {index}: {name} is the number {cell}, which could be text or a token id. Read the frame with "
@@ -190,18 +237,9 @@ def _cell(cell: Any, name: str, field: str, index: int) -> Any:
         )
     if not isinstance(cell, str) or field in ("clean", "corrupt"):
         return cell
-    bare = cell.strip()
-    if field != "slots" and not (bare[:2] in ('["', "['") and bare.endswith("]")):
-        return cell
-    try:
-        return read_json(bare or "{}")
-    except ValueError:
-        with (
-            suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            if not re.search(
-                r"""['"]\s+['"]""", re.sub(r"""(['"])\s+\1(?=[,\]])""", "", bare)
-            ):  # NumPy prints no commas
-                return ast.literal_eval(bare)
-    raise ValueError(f"pair {index}: {field} holds {cell!r:.80}, which is not valid JSON. Correct it.")
+    if field != "slots":
+        return typed.answer(cell, f"pair {index}: {field}")
+    slots = typed.literal(cell.strip() or "{}")
+    if slots is None:
+        raise ValueError(f"pair {index}: {field} holds {cell!r:.80}, which is not valid JSON. Correct it.")
+    return slots

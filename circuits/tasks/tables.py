@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 import pandas as pd
 from pyarrow import parquet
 
+from circuits.tasks import separators
 from circuits.tasks.decoding import MOST_BYTES, check_file, check_size, read_json, read_text
 from circuits.tasks.sheets import Altered, read_sheets
 from interventions.errors import check_choice
@@ -69,6 +71,12 @@ class Source:
         check_choice("file type", self.path.suffix.lower(), _KINDS)
         return _KINDS[self.path.suffix.lower()]
 
+    @property
+    def _usual_separators(self) -> str:
+        """The likeliest comes first, which decides where the table has a single column."""
+        tabs = self.path is not None and self.path.suffix.lower() in (".tsv", ".tab")
+        return "\t,;|" if tabs else ",\t;|"
+
     def text(self) -> str:
         assert self.path is not None
         return read_text(self.path, self.encoding)
@@ -81,14 +89,15 @@ class Source:
         except ValueError as error:
             raise ValueError(f"{self}: {error}") from error
 
-    def records(self, expected: Collection[str], quoted_tsv: bool = True) -> list[Record]:
+    def records(self, expected: Collection[str], quoted_tsv: bool = True, words: Collection[str] = ()) -> list[Record]:
         """The rows under the header, which is the one with the most `expected` names, or the records of JSON.
 
         Without `quoted_tsv`, quotation marks between tabs are text, as in GLUE's files, unless the header has them too.
+        `words` are the expected names whose cells may well start with a space, as answers do.
         """
         if self.kind == "delimited":
             with _long_cells():
-                return _delimited(self.text(), expected, quoted_tsv)
+                return _delimited(self.text(), expected, quoted_tsv, words, self._usual_separators)
         if self.kind == "workbook":
             return self._sheet(expected)
         if self.kind == "frame":
@@ -212,7 +221,9 @@ def _long_cells() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def _delimited(text: str, expected: Collection[str], quoted_tsv: bool) -> list[Record]:
+def _delimited(
+    text: str, expected: Collection[str], quoted_tsv: bool, words: Collection[str], candidates: str
+) -> list[Record]:
     def fit(choice: tuple[str, int]) -> tuple[int, ...]:
         separator, start = choice
         return _fit(next(csv.reader([lines[start][:10_000]], delimiter=separator), []), expected, start)
@@ -221,19 +232,48 @@ def _delimited(text: str, expected: Collection[str], quoted_tsv: bool) -> list[R
     filled = [start for start, line in enumerate(lines[:_HEADER_WITHIN]) if line.strip()]
     if not filled:
         return []
-    separator, start = max(((sep, at) for at in filled for sep in ",\t;|"), key=fit)
-    quoted = quoted_tsv or separator != "\t" or lines[start].startswith('"')
-    spaced = has_spaces(lines[start].split(separator))
-    try:
-        rows = split(lines[start:], separator, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, spaced)
-    except ValueError:
-        if separator != "\t":
-            raise
-        rows = split(lines[start:], separator, csv.QUOTE_NONE, spaced)  # many programs write TSV without quoting
+    separator, start = max(((sep, at) for at in filled for sep in candidates), key=fit)
+    lines = lines[start:]
+    spaced = has_spaces(lines[0].split(separator))
+    quoted = quoted_tsv or separator != "\t" or lines[0].startswith('"')
+    rows = _rows(lines, separator, spaced, expected, start) if quoted else split(lines, "\t", csv.QUOTE_NONE, spaced)
     if spaced:  # the names keep their spaces, for a reader to which the cells' own would have mattered
         rows[0] = rows[0][0], [" " * bool(place) + name for place, name in enumerate(rows[0][1])]
     remedy = f"Put quotation marks around text that contains {separator!r}."
-    return _under([(start + line, cells) for line, cells in rows], expected, remedy)
+    records = _under([(start + line, cells) for line, cells in rows], expected, remedy)
+    if used := _places(rows[0][1], expected):
+        separators.check_shifts(lines, rows, separator, used, _places(rows[0][1], words), start)
+    return records
+
+
+def _places(header: Sequence[str], names: Collection[str]) -> list[int]:
+    return [place for place, name in enumerate(header) if simplified(name) and simplified(name) in names]
+
+
+def _rows(
+    lines: list[str], separator: str, spaced: bool, expected: Collection[str], above: int
+) -> list[tuple[int, list[str]]]:
+    """Split as CSV does. Many programs write TSV without quoting, so there a quotation mark may prove to be text."""
+    try:
+        rows = split(lines, separator, csv.QUOTE_MINIMAL, spaced)
+    except ValueError:
+        if separator != "\t":
+            raise
+        return split(lines, separator, csv.QUOTE_NONE, spaced)
+    header = rows[0][1]
+    used = _places(header, expected)
+    line = separators.merged_line(lines, rows, separator, used) if used else None
+    if line is None:
+        return rows
+    if separator == "\t" and len(header) > 1 and not lines[0].startswith('"'):
+        return split(lines, separator, csv.QUOTE_NONE, spaced)
+    if separator == "\t" or separators.is_regular(lines, separator):
+        warnings.warn(
+            f"In a table, a quotation mark opens on line {above + line} and closes on a later one, so those lines were "
+            'read as one row. If they are several, quote each such cell and double its own marks, as in """Hi".',
+            stacklevel=2,
+        )
+    return rows
 
 
 def has_spaces(names: Sequence[str]) -> bool:
