@@ -68,9 +68,8 @@ class Circuit(Result):
             helpful: Whether an edge that helps is `"positive"` or `"negative"` in the file. By default it is the
                 sign of the summed scores of the edges into the logits.
         """
-        saved = mib.read(path, model, helpful)
-        names = tuple(saved.graph.names[edge] for edge in saved.kept.nonzero()[0])
-        return cls(names, scores=saved.scores[torch.from_numpy(saved.kept)], orientation=-1, **saved.fields)
+        saved = mib.read_circuit(path, model, helpful)
+        return cls(saved.names, scores=saved.scores, orientation=-1, **saved.fields)
 
     @staticmethod
     def graph_of(result: Any, use: str) -> Graph:

@@ -49,10 +49,10 @@ class Scores(Means):
     @classmethod
     def from_mib(cls, path: PathLike, *, model: Model = None, helpful: str | None = None) -> "Scores":
         """The edge scores of an EAP-IG or MIB graph file, in our sign. `Circuit.from_mib` explains the arguments."""
-        saved = mib.read(path, model, helpful)
+        saved = mib.read_scores(path, model, helpful)
         ones = torch.ones_like(saved.scores)
         sums: dict[str, Any] = {"count": ones, "total": saved.scores, "squares": saved.scores.square()}
-        return cls(saved.graph.names, per_pair=None, orientation=-1, **sums, **saved.fields)
+        return cls(saved.names, per_pair=None, orientation=-1, **sums, **saved.fields)
 
     def to_mib(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write edge scores as an EAP-IG or MIB graph file, in which an edge that helps is positive."""
