@@ -29,8 +29,8 @@ def visit():
         browser = playwright.chromium.launch(executable_path=found, args=_QUIET)
 
         @contextmanager
-        def visit(path):
-            page, trouble = browser.new_page(viewport={"width": 1200, "height": 900}, offline=True), []
+        def visit(path, width=1200, height=900):
+            page, trouble = browser.new_page(viewport={"width": width, "height": height}, offline=True), []
             page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
             page.on("pageerror", lambda error: trouble.append(error))
             page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
@@ -69,6 +69,35 @@ def test_every_result_shows_itself_in_a_notebook(results, visit, tmp_path):
     with visit(tmp_path / "cells.html") as page:
         expect(page.locator("section", has=page.locator("tbody td, iframe"))).to_have_count(len(shown))
         expect(page.frame_locator("iframe").locator(".edge")).to_have_count(4)
+
+
+def expect_a_spread_out_graph(page):
+    """The rows reach from the bottom of the graph's box to its top, and every node is inside it."""
+    frame = page.locator("iframe").element_handle().content_frame()
+    spread_out = """() => {
+        const box = document.getElementById("graph")?.getBoundingClientRect();
+        const nodes = [...document.querySelectorAll(".node")].map(node => node.getBoundingClientRect());
+        const heights = nodes.map(node => node.top);
+        const inside = nodes.every(node => node.left > box.left + 60 && node.right < box.right && node.top >= box.top);
+        return inside && Math.max(...heights) - Math.min(...heights) > 400;
+    }"""
+    frame.wait_for_function(spread_out, polling=50)
+
+
+def test_the_explorers_first_paint_untouched(results, visit, tmp_path):
+    path = circuits.report(tmp_path / "report.html", results["Explorer"])
+    for _ in range(8):  # whether the frame has a size when its script runs differs from load to load
+        with visit(path, 1280, 720) as page:
+            expect_a_spread_out_graph(page)
+
+
+@pytest.mark.parametrize("width", [1280, 450])
+def test_the_explorer_in_a_cell_that_is_shown_later(results, visit, tmp_path, width):
+    cell = f"<section hidden>{results['Explorer']._repr_html_()}</section>"
+    (tmp_path / "cell.html").write_text(f'<!DOCTYPE html><meta charset="utf-8">{cell}', encoding="utf-8")
+    with visit(tmp_path / "cell.html", width, 720) as page:
+        page.locator("section").evaluate("section => section.hidden = false")
+        expect_a_spread_out_graph(page)
 
 
 def test_the_explorers_controls(results, visit, tmp_path):

@@ -78,7 +78,7 @@ class Explorer(Result):
     def widget(self) -> str:
         page = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
         page = page.replace(">DATA<", f">{json.dumps(self._data(), allow_nan=False).replace('<', _LESS)}<")
-        style = "width: 100%; height: 780px; border: 1px solid #ddd; background: #fff"
+        style = "width: 100%; height: clamp(560px, 100vh - 100px, 780px); border: 1px solid #ddd; background: #fff"
         frame = f'title="Circuit explorer" sandbox="allow-scripts" style="{style}"'
         return f'<iframe {frame} srcdoc="{escape(page)}"></iframe>'
 
