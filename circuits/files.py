@@ -46,6 +46,17 @@ def remove(*paths: Path | None) -> None:
 
 
 @contextmanager
+def undone_on_failure(*paths: Path | None) -> Iterator[None]:
+    """If the block fails, delete those of the files that it made, so that they do not stop a second try."""
+    new = [path.expanduser() for path in paths if path is not None and not path.expanduser().exists()]
+    try:
+        yield
+    except BaseException:
+        remove(*new)
+        raise
+
+
+@contextmanager
 def whole_folder(path: Path, stale: Sequence[str] = ()) -> Iterator[Path]:
     """A folder to fill, which takes the place of `path` only once it is complete.
 

@@ -15,11 +15,24 @@ SUFFIXES = ".csv", ".tsv", ".xlsx"
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")  # a workbook spells these _xHHHH_
 _LONGEST = 32_767  # characters in a workbook's cell
+_MOST_ROWS, _MOST_COLUMNS = 2**20 - 1, 2**14  # of a sheet, whose first row is the header
+
+
+def check_fits(path: files.PathLike, rows: int, columns: int = 1) -> None:
+    """Raise if `path` is a workbook, and a sheet is too small for the table."""
+    if Path(path).suffix.lower() != ".xlsx":
+        return
+    for what, count, most in ("rows", rows, _MOST_ROWS), ("columns", columns, _MOST_COLUMNS):
+        if count > most:
+            raise ValueError(
+                f"The table for {path} has {count:,} {what}, but an Excel sheet holds {most:,}. Write a .csv file."
+            )
 
 
 def write_table(frame: pd.DataFrame, path: files.PathLike, overwrite: bool = False) -> Path:
     """In a workbook text is marked as text. In CSV and TSV, what would start a formula gets an apostrophe before it."""
     check_choice("file type", suffix := Path(path).suffix.lower(), SUFFIXES)
+    check_fits(path, *frame.shape)
     files.check_writable(path, overwrite)
 
     def shown(cell: object) -> object:

@@ -36,7 +36,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "export": {
         "type": Path,
         "metavar": "FILE",
-        "help": "the circuit as .graphml, .json (EAP-IG), .csv or .svg",
+        "help": "the circuit as .graphml, .json or .pt (EAP-IG), .csv or .svg",
     },
 }
 _TRAINING = "steps lr validation patience"

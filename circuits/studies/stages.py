@@ -57,8 +57,12 @@ class Stages:
         return None
 
     def finish(self, result: R, *more: Result | Section) -> R:
-        processes.once(lambda: report(self.out / REPORT_FILE, result, *more, overwrite=True))
-        processes.once(lambda: result.save(self.out / RESULTS_FILE, overwrite=True))
+        def write() -> None:
+            with files.undone_on_failure(self.out / REPORT_FILE):
+                report(self.out / REPORT_FILE, result, *more, overwrite=True)
+                result.save(self.out / RESULTS_FILE, overwrite=True)
+
+        processes.once(write)
         return result
 
 

@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import circuits
 from circuits.cli import main
+from circuits.studies.stages import Stages
 from tests.support import toys
 from tests.support.oracle import close
 
@@ -92,3 +94,61 @@ def test_diffmask_and_the_curve_of_a_mib_file(run, toy, tmp_path):
     path = circuits.attribute(toy("known"), toys.known_task(), "edges").to_mib(tmp_path / "importances.json")
     assert run("evaluate", "--circuit", str(path), "--overwrite") == 0
     assert circuits.read(tmp_path / "out").size_for(0.9) <= 11
+
+
+@pytest.mark.parametrize("name", ["report.html", "circuit.graphml", "table.csv"])
+def test_a_command_is_repeated_after_any_failed_write(run, toy, tmp_path, monkeypatch, capsys, name):
+    found = circuits.Circuit.of(toy("known"), toys.KNOWN_EDGES).save(tmp_path / "found.json")
+    options = ["--circuit", str(found), "--table", str(tmp_path / "table.csv")]
+    options += ["--export", str(tmp_path / "circuit.graphml")]
+    with monkeypatch.context() as patch:
+        fill_the_disk_at(patch, name)
+        assert run("evaluate", *options) == 2 and "No space left" in capsys.readouterr().err
+    kept = circuits.read(tmp_path / "out").mean
+    assert run("evaluate", *options, "--metric", "kl") == 2 and "results.json exists" in capsys.readouterr().err
+    assert run("evaluate", *options) == 0 and circuits.read(tmp_path / "out").mean == kept
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["report.html", "results.json"]
+    assert (tmp_path / "table.csv").exists() and (tmp_path / "circuit.graphml").exists()
+    assert run("evaluate", *options) == 2 and "results.json exists" in capsys.readouterr().err
+
+
+def fill_the_disk_at(patch, name):
+    replace = Path.replace
+
+    def failing(self, target):
+        if Path(target).name == name:
+            raise OSError(28, "No space left on device")
+        return replace(self, target)
+
+    patch.setattr(Path, "replace", failing)
+
+
+def test_a_study_is_repeated_after_a_failed_write(model, tmp_path, monkeypatch):
+    result = circuits.Circuit.of(model, ["input->logits"])
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        fill_the_disk_at(patch, "results.json")
+        Stages(tmp_path, overwrite=False).finish(result)
+    Stages(tmp_path, overwrite=False).finish(result)
+    assert circuits.read(tmp_path) == result
+
+
+def test_a_table_too_long_for_excel_is_refused_before_the_work(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("circuits.spreadsheets._MOST_ROWS", 20)
+    assert run("attribute", "--over", "edges", "--table", str(tmp_path / "edges.xlsx")) == 2
+    assert "an Excel sheet holds 20" in capsys.readouterr().err and not list((tmp_path / "out").iterdir())
+
+
+def test_a_pt_file_is_evaluated_and_cut(run, toy, tmp_path):
+    scores = circuits.patch(toy("known"), toys.known_task(), "edges")
+    path, exported = scores.circuit(8).to_mib(tmp_path / "circuit.pt"), tmp_path / "cut.pt"
+    assert run("evaluate", "--circuit", str(path), "--cut", "4", "--export", str(exported)) == 0
+    assert set(circuits.Circuit.from_mib(exported)) == toys.KNOWN_EDGES
+
+
+def test_spaced_takes_the_words_and_not_another_tokenizers_ids(run, tmp_path):
+    task = toys.known_task()
+    frame = task.to_frame().map(str.strip)
+    frame.assign(answers_idx=5000, wrong_answers_idx=5001).to_csv(tmp_path / "both.csv")
+    assert run("patch", "--task", str(tmp_path / "both.csv"), "--spaced") == 0
+    expected = circuits.Task(task.clean, task.corrupt, task.answers, task.wrong_answers)
+    assert circuits.read(tmp_path / "out").task_hash == expected.digest

@@ -5,6 +5,7 @@ import datetime
 import json
 import zipfile
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import circuits
 import datasets
 from circuits import Corpus, Labelled, Task
+from circuits.spreadsheets import write_table
 from circuits.tasks import decoding, tables
 from circuits.tasks.labelled import read_texts
 
@@ -229,3 +231,10 @@ def test_invisible_differences(model):
     assert Labelled(["a", "b"], ["n\xe9g", "ne\u0301g"]).classes == ["n\xe9g"]
     with pytest.warns(UserWarning, match="pair 1: it has a no-break"):
         circuits.total_effect(model, Task(["The man"] * 2, ["The king"] * 2, [" he", "\xa0he"], " she"))
+
+
+@pytest.mark.parametrize(("shape", "message"), [((2**20, 1), "1,048,576 rows"), ((1, 2**14 + 1), "16,385 columns")])
+def test_a_table_too_large_for_a_sheet_is_refused(tmp_path, shape, message):
+    with pytest.raises(ValueError, match=rf"{message}, but an Excel sheet holds.*\.csv"):
+        write_table(pd.DataFrame(np.zeros(shape)), tmp_path / "a.xlsx")
+    assert not list(tmp_path.iterdir())

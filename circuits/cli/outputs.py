@@ -1,0 +1,74 @@
+"""The files that a verb writes. If writing one fails, no work is lost and the same command can be repeated."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import circuits
+from circuits import files, spreadsheets
+from circuits.results import Circuit, Result, images
+from circuits.results.base import REPORT_FILE, RESULTS_FILE
+from circuits.tasks import Task
+from circuits.tasks.texts import digest
+from interventions.adapter import Model
+from interventions.errors import check_choice
+from interventions.spaces import space_of
+
+_EXPORTS: dict[str, Callable[..., Path]] = {".graphml": Circuit.to_graphml}
+_EXPORTS |= dict.fromkeys((".json", ".pt"), Circuit.to_mib)
+_EXPORTS |= dict.fromkeys(spreadsheets.SUFFIXES, Circuit.to_table)
+_EXPORTS |= dict.fromkeys(images.SUFFIXES, images.save_figure)
+
+# A second try may differ in these options, which do not change the result.
+_PRESENTATION = {"out", "table", "export", "overwrite", "rows", "progress"}
+
+
+def check(given: dict[str, Any]) -> None:
+    """Raise now if a file could not be written at the end."""
+    if "out" in given:
+        for name in RESULTS_FILE, REPORT_FILE:
+            files.check_writable(given["out"] / name, given["overwrite"] or _marker(given).exists())
+    for option, suffixes in ("table", spreadsheets.SUFFIXES), ("export", _EXPORTS):
+        if option in given:
+            check_choice(f"type of --{option}", given[option].suffix.lower(), suffixes)
+            files.check_writable(given[option], given["overwrite"])
+
+
+def check_table_fits(given: dict[str, Any], model: Model) -> None:
+    """Raise now if a table with a row for each site would be too long for a workbook."""
+    row_for_each = given["verb"] in ("patch", "attribute", "nested") and "together" not in given
+    if row_for_each and "table" in given and "over" in given:
+        spreadsheets.check_fits(given["table"], len(space_of(model, given["over"])))
+
+
+def deliver(result: Result, task: object, given: dict[str, Any], options: dict[str, Any]) -> None:
+    """The results are written first and stay. The checkpoint is removed last."""
+    print(result.text(given.get("rows", 10)))
+    written = _fill_folder(result, task, given) if "out" in given else []
+    export, overwrite = given.get("export"), given["overwrite"]
+    with files.undone_on_failure(export):
+        if export is not None:
+            written.append(_EXPORTS[export.suffix.lower()](options["found"], export, overwrite=overwrite))
+        if "table" in given:
+            written.append(result.to_table(given["table"], overwrite=overwrite))
+    if "out" in given:
+        files.remove(options["checkpoint"], _marker(given))
+    if written:
+        print(f"Wrote {' and '.join(map(str, written))}")
+
+
+def _fill_folder(result: Result, task: object, given: dict[str, Any]) -> list[Path]:
+    out, marker = given["out"].expanduser(), _marker(given)
+    overwrite = given["overwrite"] or marker.exists()
+    with files.undone_on_failure(marker):
+        marker.touch()
+        saved = result.save(out / RESULTS_FILE, overwrite=overwrite)
+    files.remove(*(other for other in out.glob(".unfinished-*") if other != marker))  # their results are replaced
+    pairs = task if isinstance(task, Task) else None
+    return [saved, circuits.report(out / REPORT_FILE, result, task=pairs, overwrite=overwrite)]
+
+
+def _marker(given: dict[str, Any]) -> Path:
+    """An empty file that says: this command wrote the results here but did not finish, so it may replace them."""
+    command = sorted((name, str(value)) for name, value in given.items() if name not in _PRESENTATION)
+    return Path(given["out"]).expanduser() / f".unfinished-{digest(command)}"
