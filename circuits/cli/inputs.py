@@ -46,7 +46,8 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
         raise unknown("task", name, BUILT_IN, ", or the path of a file")
     with Source(name, given.get("encoding"), given.get("sheet")).named() as source:
         arguments = read_task(source, columns(given.get("columns", ())), as_words="spaced" in given)
-        found = Task(**{"name": source.name, **arguments, **options})
+        arguments.setdefault("name", source.name)
+        found = Task(**(arguments | options))
     if "spaced" in given:
         found = found.spaced()
     if "part" in given:

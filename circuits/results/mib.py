@@ -165,7 +165,7 @@ def _family(graph: Graph, names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _graph(cfg: dict[str, Any], model: Model) -> Graph:
-    sizes = [
+    sizes: list[Any] = [
         cfg.get("n_layers"),
         cfg.get("n_heads"),
         cfg.get("n_key_value_heads") or cfg.get("n_heads"),

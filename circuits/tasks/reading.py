@@ -97,7 +97,7 @@ def _json_records(data: Any) -> tuple[list[Record], dict[str, Any]]:
 
 def _matched(present: list[str], columns: Mapping[str, str | None]) -> dict[str, str]:
     """The file's column for each field that it has."""
-    found = {}
+    found: dict[str, str] = {}
     for field, spellings in FIELDS.items():
         given = columns.get(field)
         if given is None and field in columns:
