@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +18,15 @@ T = TypeVar("T")
 _GIB = 2**30
 _LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"  # of a container or a Slurm job
 _LAST_RESORTS = 10  # halvings that are tried on a single item, since they shrink the chunks within it too
+# Only CUDA's caching allocator has an exception of its own. The others raise a RuntimeError that says one of these.
+_EXHAUSTED = re.compile(
+    "out of memory"  # the CUDA and HIP runtimes, and Apple's MPS
+    "|_ALLOC_FAILED"  # cuBLAS, cuDNN and their kin
+    "|can't allocate memory|cannot allocate memory"  # the CPU on Linux and macOS
+    "|not enough memory"  # the CPU on Windows
+    "|bad.alloc",  # C++ itself
+    re.IGNORECASE,
+)
 
 
 class TooLarge(MemoryError):
@@ -83,8 +93,7 @@ class Budget:
         return result
 
     def _check(self, error: Exception, items: int) -> None:
-        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or should_reduce_batch_size(error)
-        if not exhausted or isinstance(error, TooLarge):
+        if not _ran_out(error) or isinstance(error, TooLarge):
             raise error
         if self.halvings >= math.log2(items) + _LAST_RESORTS:
             raise TooLarge(
@@ -99,6 +108,13 @@ class Budget:
         for release in self.releases:
             release()
         clear_device_cache(garbage_collection=True)
+
+
+def _ran_out(error: Exception) -> bool:
+    """Whether an error says that an allocation failed."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return bool(_EXHAUSTED.search(str(error))) or should_reduce_batch_size(error)
 
 
 def _given() -> int | None:

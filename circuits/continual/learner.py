@@ -2,13 +2,13 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -17,6 +17,7 @@ from circuits.continual.sequences import Split
 from circuits.files import PathLike
 from interventions.adapter import Classifier, FirstToken, encoder_inputs, load, load_trainable, quietly
 from interventions.hooks.attention import common_ids
+from interventions.memory import Budget
 from interventions.rows import Tokens
 
 
@@ -35,7 +36,7 @@ class Learner(nn.Module):
 
     def __init__(self, encoder: Any, tokenizer: Any, tasks: Sequence[Split], pooling: str | None, seed: int) -> None:
         super().__init__()
-        self.encoder, self.tokenizer = encoder, tokenizer
+        self.encoder, self.tokenizer, self.budget = encoder, tokenizer, Budget(encoder.device)
         self.labels = [f"{task.name}: {label}" for task in tasks for label in task.classes]
         weight = np.random.default_rng(seed).normal(0, 0.02, (len(self.labels), encoder.config.hidden_size))
         classes = nn.utils.skip_init(nn.Linear, *weight.shape[::-1], device=encoder.device)
@@ -68,26 +69,32 @@ class Learner(nn.Module):
         logits = _within(self(examples), examples)
         return F.cross_entropy(logits, torch.tensor([example.target for example in examples], device=logits.device))
 
+    def losses(self, examples: Sequence[Example]) -> Iterator[Float[Tensor, ""]]:
+        """`loss` in parts that sum to it. There is one part, unless memory has run out."""
+        for part in _batches(examples, self.budget.scaled(len(examples))):
+            yield self.loss(part) * (len(part) / len(examples))
+
     @torch.no_grad()
     def accuracy(self, examples: Sequence[Example]) -> Float[Tensor, " 2"]:
         """The percentage right among the task's classes, and among all."""
-        right = []
-        for batch in _batches(sorted(examples, key=lambda example: len(example.tokens))):
+
+        def right(batch: Sequence[Example]) -> Iterator[Bool[Tensor, "2 batch"]]:
             logits = self(batch).cpu()
             guesses = torch.stack([_within(logits, batch), logits]).argmax(-1)
-            right.append(guesses == guesses.new_tensor([example.target for example in batch]))
-        return 100 * torch.cat(right, 1).double().mean(1)
+            yield guesses == guesses.new_tensor([example.target for example in batch])
+
+        ordered = sorted(examples, key=lambda example: len(example.tokens))
+        return 100 * torch.cat(list(self.budget.each(_batches(ordered), right)), 1).double().mean(1)
 
     @torch.no_grad()
     def with_features(self, examples: Sequence[Example]) -> list[Example]:
         """The examples with the encoder's present output, without dropout."""
-        found = []
-        for batch in _batches(examples):
+
+        def encoded(batch: Sequence[Example]) -> list[Example]:
             hidden = self.encoder(**self._inputs(batch)).last_hidden_state.cpu()
-            found += [
-                Example(e.tokens, e.target, e.classes, x[: len(e.tokens)]) for e, x in zip(batch, hidden, strict=True)
-            ]
-        return found
+            return [replace(each, features=x[: len(each.tokens)]) for each, x in zip(batch, hidden, strict=True)]
+
+        return list(self.budget.each(_batches(examples), encoded))
 
     def classifier(self) -> Classifier:
         """The encoder as it now is, copied into TransformerLens under the same head, for any method to analyse."""

@@ -180,16 +180,20 @@ def _train(
     def recalled(rng: np.random.Generator) -> list[Example]:
         return [memory[index] for index in rng.permutation(len(memory))[: recipe.batch_size]]
 
-    def loss(indices: np.ndarray, rng: np.random.Generator) -> Tensor:
-        return learner.loss(
+    def loss(indices: np.ndarray, rng: np.random.Generator) -> Iterable[Tensor]:
+        return learner.losses(
             [examples[index] for index in indices] + (recalled(rng) if method.memory == "replay" else [])
         )
 
     def project(parameters: list[nn.Parameter], rng: np.random.Generator) -> None:
-        remove_conflict(parameters, torch.autograd.grad(learner.loss(recalled(rng)), parameters))
+        parts = (torch.autograd.grad(part, parameters) for part in learner.losses(recalled(rng)))
+        reference = next(parts)
+        for gradients in parts:
+            reference = tuple(map(torch.add, reference, gradients))
+        remove_conflict(parameters, reference)
 
     adjust = project if method.memory == "project" and memory else None
-    fit(learner, loss, len(examples), recipe, seed=seed, adjust=adjust, saved=saved, label=label)
+    fit(learner, loss, len(examples), recipe, seed=seed, adjust=adjust, saved=saved, budget=learner.budget, label=label)
 
 
 def remove_conflict(parameters: Sequence[Any], reference: Sequence[Tensor]) -> None:

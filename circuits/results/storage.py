@@ -47,7 +47,8 @@ def load(path: Path, remedy: str = _REMEDY) -> tuple[str, dict[str, Any]]:
         if path.suffix.lower() == ".safetensors":
             with safetensors.safe_open(path, "pt", device="cpu") as file, torch.device("cpu"):
                 header = json.loads(file.metadata()[_MARK])
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                # Copies, since Windows cannot replace or delete a file while a tensor is mapped onto it.
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         else:
             header, tensors = json.loads(path.read_bytes()), {}
         if header["library"] != _MARK:

@@ -218,3 +218,25 @@ def test_the_public_sequences(data):
     assert [(len(task.train), len(task.test)) for task in news] == [(2000, 800), (10000, 872), (2490, 277), (3668, 408)]
     assert [isinstance(task.test.texts[0], tuple) for task in news] == [True, False, True, True]
     assert sorted(db[0].sample(5, 3).train.labels) == ["Building"] * 5 + ["NaturalPlace"] * 5
+
+
+@pytest.mark.parametrize("method", ["prescale", "replay", "agem"])
+def test_batches_halve_when_memory_runs_out(encoders, monkeypatch, method):
+    """Without dropout, a step in parts has the gradient of the whole step."""
+    monkeypatch.setattr(nn.Module, "train", lambda self, mode=True, train=nn.Module.train: train(self, False))
+    settings = Settings(Recipe(0.01, 1, 16), Recipe(0.01, 1, 16, eps=1e-2), 16, cache_features=True, memory=8)
+    weights, inputs = [], Learner._inputs
+
+    def learned():
+        def keep(method, order, learner):
+            weights.append(nn.utils.parameters_to_vector(learner.parameters()).detach())
+
+        return learn(encoders["bert"], TASKS[:2], method, settings=settings, finished=keep).accuracy
+
+    expected = learned()
+    monkeypatch.setattr(
+        Learner, "_inputs", lambda self, batch: torch.empty(2**50) if batch[5:] else inputs(self, batch)
+    )
+    with pytest.warns(UserWarning, match="ran out of memory"):
+        close(learned(), expected)
+    close(*weights, 1e-4)
