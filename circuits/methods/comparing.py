@@ -1,4 +1,4 @@
-"""Compare methods with one another, and one method with itself over seeds."""
+"""Compare methods with one another, and one method with itself over seeds or samples of the pairs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.experiments.checkpoints import beside
 from circuits.methods.evaluation import Bench
+from circuits.methods.repeating import Repeats, seed_mattered
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Comparison, Learned, Scores, Stability, statistics
 from circuits.results.circuit import check_same_model
@@ -73,23 +73,35 @@ def stability(
     seeds: int | Iterable[int] = 5,
     *,
     top: int | None = None,
+    resample: bool | None = None,
     **options: Any,
 ) -> Stability:
     """Run `method(model, task, seed=seed, **options)` for each seed, and count what it chooses.
 
-    `top` cuts a method's ranking where it gives no mask of its own. With `checkpoint=`, each seed gets its own file.
+    Args:
+        top: Cuts a method's ranking where it gives no mask of its own.
+        resample: Give each run its own sample of the pairs, drawn with replacement. By default that is done if the
+            method's result does not depend on the seed, as with `patch`, `attribute` and `acdc`.
+        options: The method's own keywords. With `checkpoint=`, each run gets its own file.
     """
     if not isinstance(seeds, Iterable):
         check_count("seeds", seeds)
         seeds = range(seeds)
     if len(seeds := list(dict.fromkeys(map(int, seeds)))) < 2:
         raise ValueError(f"Stability needs at least two seeds, not {len(seeds)}.")
-    if top is None and not {"size", "k"} & set(options) and method.__name__ in ("nested_masks", "attribute", "patch"):
-        raise ValueError(f"{method.__name__} only ranks. Say how many members to compare with top=.")
-    path, circuits = options.pop("checkpoint", None), []
-    for seed in seeds:
-        own = {} if path is None else {"checkpoint": beside(path, f"-seed{seed}")}
-        circuits.append(_circuit(method(model, task, seed=seed, **own, **options), top))
+    if top is not None:
+        check_count("top", top)
+    runs = Repeats(method, model, task, options)
+    if top is None and runs.only_ranks:
+        raise ValueError(f"{runs.method.__name__} only ranks. Say how many members to compare with top=.")
+    if resample is None and runs.never_uses_seed:
+        resample = True
+    if not resample:
+        circuits, varied = _over_seeds(runs, seeds, top, until_constant=resample is None)
+        resample = resample is None and not varied
+    if resample:
+        circuits = [_circuit(runs.resampled(seed), top) for seed in seeds]
+
     space, first = space_of(model, circuits[0].over), circuits[0]
     chosen = torch.zeros(len(space), len(seeds), device="cpu")
     for column, circuit in enumerate(circuits):
@@ -99,9 +111,27 @@ def stability(
         "method": f"stability of {first.method}",
         "seconds": sum(c.seconds for c in circuits),
     }
-    about |= {"settings": {**first.settings, "seeds": seeds}, **Scores.scope(space)}
+    if resample:
+        about["task_hash"] = task.digest
+    about |= {"settings": {**first.settings, "seeds": seeds, "resampled": bool(resample)}, **Scores.scope(space)}
     sums: dict[str, Any] = {**statistics.Tally.of(chosen).fields(), "per_pair": None}
     return Stability(tuple(space.names), orientation=1, importance=True, overlap=_overlap(circuits), **sums, **about)
+
+
+def _over_seeds(
+    runs: Repeats, seeds: Sequence[int], top: int | None, until_constant: bool
+) -> tuple[list[Circuit], bool]:
+    """Each seed's circuit, and whether the seed made a difference. It may stop once it is clear that it makes none."""
+    first = runs.seeded(seeds[0])
+    circuits, varied = [_circuit(first, top)], False
+    for seed in seeds[1:]:
+        result = runs.seeded(seed)
+        circuits.append(_circuit(result, top))
+        varied = varied or seed_mattered(first, result)
+        # Two seeds can agree on a circuit by chance, but not on every score.
+        if until_constant and not varied and isinstance(result, Scores):
+            break
+    return circuits, varied
 
 
 def _own_circuit(result: Found) -> Circuit | None:
