@@ -8,14 +8,37 @@ over the entries of that matrix that exist, in row order.
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from interventions.errors import check_key_value_head
 from interventions.sites import Kind, Point, Shape, Site, listed, read_site
 
 Mask = Bool[Any, "reader writer"]  # a NumPy array
+
+
+class Intact(NamedTuple):
+    """Whether the graph stays whole at tokens before, and at tokens after, the positions at which a circuit acts.
+
+    That decides which edges can matter. A head attends to intact earlier tokens, so it needs no edge from the input.
+    Intact later tokens read a key or a value, so its head needs no edge towards the logits.
+    """
+
+    earlier: bool = False
+    later: bool = False
+
+    @staticmethod
+    def around(positions: object, teacher_forced: bool = False) -> "Intact":
+        """What a method's `positions=` leaves intact. The forced tokens of a long answer come after the last."""
+        name = str(positions).strip("[](),' ")
+        if name == "all":
+            return Intact()
+        return Intact(earlier=True, later=teacher_forced or name not in ("last", "-1"))
+
+
+NOTHING_INTACT = Intact()
 
 
 @dataclass(frozen=True)
@@ -128,6 +151,7 @@ class Graph:
                 continue
             index = self._index.get(name if name in self._index else edge_name(name)) if isinstance(name, str) else None
             if index is None:
+                self.check_keys_and_values(name)
                 raise ValueError(
                     f"Unknown edge {name!r:.80} in a model of {self}. An edge runs from input, a head or an MLP to a "
                     f"later head's <q>, <k> or <v>, a later MLP, or logits, "
@@ -136,14 +160,46 @@ class Graph:
             found.append(index)
         return np.array(list(dict.fromkeys(found)), dtype=int)
 
+    def check_keys_and_values(self, name: object) -> None:
+        """Raise if a name has a key or a value of a query head that shares them, and say which head serves it."""
+        for point, head in _keys_and_values(name):
+            if point.layer < self.n_layers:
+                check_key_value_head(point.layer, head, point.kind.name.lower(), self.n_heads, self.n_kv_heads)
+
+    def served(self, name: str) -> str:
+        """The query heads that share the keys or values in a site's or an edge's name, as in `a3.h4 to a3.h7`."""
+        if self.group == 1:
+            return ""
+        spans = []
+        for point, head in _keys_and_values(name):
+            first = head * self.group
+            spans.append(f"a{point.layer}.h{first} to a{point.layer}.h{first + self.group - 1}")
+        return ", ".join(dict.fromkeys(spans))
+
     def mask(self, edges: Int[np.ndarray, " n"] | Bool[np.ndarray, " edge"]) -> Mask:
         mask = np.zeros_like(self.exists)
         mask[tuple(self.ends[:, edges])] = True
         return mask
 
-    def reaching_logits(self, kept: Mask) -> Bool[np.ndarray, " writer"]:
+    def starts(self, intact: Intact) -> Bool[np.ndarray, " writer"]:
+        """The writers at which a path can start: the input, and the heads if they attend to intact tokens."""
+        starts = np.zeros(len(self.writers), dtype=bool)
+        starts[0] = True
+        if intact.earlier:
+            starts |= [site.point.kind is Kind.HEAD for site in self.writers]
+        return starts
+
+    def finishes(self, intact: Intact) -> Bool[np.ndarray, " reader"]:
+        """The readers at which a path can end: the logits, and the keys and values if intact tokens read them."""
+        finishes = np.zeros(len(self.readers), dtype=bool)
+        finishes[-1] = True
+        if intact.later:
+            finishes |= [site.point.kind in (Kind.K, Kind.V) for site in self.readers]
+        return finishes
+
+    def reaching_logits(self, kept: Mask, intact: Intact = NOTHING_INTACT) -> Bool[np.ndarray, " writer"]:
         """The writers with a path of kept edges to the logits."""
-        alive = kept[-1].copy()
+        alive = kept[self.finishes(intact)].any(0)
         for readers in reversed(self.readers_at.values()):
             alive |= kept[readers][(self.serves[readers] & alive).any(1)].any(0)
         return alive
@@ -155,16 +211,23 @@ class Graph:
             reached |= self.serves[readers][(kept[readers] & reached).any(1)].any(0)
         return reached
 
-    def pruned(self, kept: Mask) -> Mask:
-        """The kept edges that lie on a path from the input to the logits."""
-        fed = self.downstream(kept, np.arange(len(self.writers)) == 0)
-        used = (self.serves & self.reaching_logits(kept)).any(1)
-        used[-1] = True
+    def pruned(self, kept: Mask, intact: Intact = NOTHING_INTACT) -> Mask:
+        """The kept edges that lie on a path from the input to the logits, which may pass through intact tokens."""
+        fed = self.downstream(kept, self.starts(intact))
+        used = (self.serves & self.reaching_logits(kept, intact)).any(1) | self.finishes(intact)
         return kept & used[:, None] & fed
 
 
 def _ranges(sites: list[Site]) -> dict[Point, range]:
     return {site.point: range(index - site.unit, index + 1) for index, site in enumerate(sites)}
+
+
+def _keys_and_values(name: object) -> list[Site]:
+    """Those that a name mentions. It may be that of an edge or of a set, and may have a position."""
+    if not isinstance(name, str) or not ("<k>" in name or "<v>" in name):
+        return []
+    sites = [read_site(part.rpartition("->")[2]) for part in name.partition("@")[0].split("+")]
+    return [site for site in sites if site is not None and site.point.kind in (Kind.K, Kind.V)]
 
 
 def is_edge(name: object) -> bool:

@@ -16,6 +16,8 @@ from enum import IntEnum
 from numbers import Integral
 from typing import NamedTuple
 
+from interventions.errors import check_key_value_head
+
 
 class Kind(IntEnum):
     """The activations of a block, in the order in which they are computed."""
@@ -143,6 +145,8 @@ def site(name: object, shape: Shape) -> Site:
         kind = found.point.kind
         if found.point in shape.points(kind) and 0 <= found.unit < shape.axes(kind)[0]:
             return found
+        if kind in (Kind.K, Kind.V) and found.point in shape.points(kind):
+            check_key_value_head(found.point.layer, found.unit, kind.name.lower(), shape.n_heads, shape.n_kv_heads)
     layer = shape.n_layers - 1
     valid = [f"heads a0.h0 to a{layer}.h{shape.n_heads - 1} (or '0.0', 'L0H0', (0, 0))", "their <q>, <k> and <v>"]
     if shape.d_mlp:

@@ -5,8 +5,9 @@ Wang et al. 2022 (arXiv 2211.00593). Each circuit costs at most one forward pass
 """
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from circuits.files import PathLike
 from circuits.metrics import METRICS, MetricLike, resolve
 from circuits.results import Circuit, Estimate, Faithfulness, Learned, Scores, choosing
 from circuits.results.circuit import check_same_model
+from circuits.results.curves import MIB_SHARES
 from circuits.results.statistics import Tally
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of, shape_of
@@ -31,8 +33,6 @@ from interventions.gates import Readout
 from interventions.graph import Graph
 from interventions.sites import Sites
 from interventions.spaces import chunks, space_of
-
-MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 Kept = Sequence[int]  # the members of a space that a circuit keeps
 
@@ -66,7 +66,7 @@ def faithfulness(
     Edges are pruned after the top is taken. A `Circuit` gives a single point and its random control.
 
     Args:
-        sizes: How many members to take. By default MIB's ten shares, the only grid on which CPR and CMD compare.
+        sizes: How many members to take. By default MIB's ten shares. With other sizes, CPR and CMD are NaN.
         target: Also bisect, to 2%, for the size at which this faithfulness is reached; see `Faithfulness.size_for`.
     """
     if not isinstance(scores, Scores | Circuit):
@@ -92,9 +92,9 @@ def faithfulness(
         points = [("circuit", len(scores) / len(space), bench.kept)]
     else:
         points = [(ranking, share, top(ranking, share)) for ranking in ("absolute", "needed") for share in shares]
-    shuffled = rng.permutation(len(space))
+    shuffled, intact = rng.permutation(len(space)), choosing.intact_in(scores.settings)
     points += [
-        ("random", share, choosing.best(space, shuffled, len(kept)).tolist())
+        ("random", share, choosing.best(space, shuffled, len(kept), intact).tolist())
         for ranking, share, kept in points
         if ranking != "needed"
     ]
@@ -184,6 +184,7 @@ def minimality(
     (values,) = bench.measure([kept, *([other for other in kept if other != member] for member in kept)])
     about = bench.provenance("minimality", without=[bench.space.names[member] for member in gone])
     names = tuple(bench.space.names[member] for member in kept)
+    about["graph"] = asdict(bench.space.graph)
     return Scores(names, orientation=bench.experiment.orientation, **Tally.of(values[1:] - values[0]).fields(), **about)
 
 
@@ -198,7 +199,7 @@ class Bench:
         metric: MetricLike,
         with_kl: bool = False,
         *,
-        positions: Positions = "all",
+        positions: Positions | None = None,
         source: str = "corrupt",
         reference: Task | None = None,
         engine: str = "auto",
@@ -208,6 +209,9 @@ class Bench:
         progress: bool = True,
     ) -> None:
         check_same_model(circuit, name_of(model), Graph.of(shape_of(model)))
+        if positions is None:
+            positions = "all"
+            _check_found_everywhere(circuit)
         self.space = space_of(model, circuit.over)
         self.kept, self.with_kl, self.positions, self.progress = self.space.find(circuit), with_kl, positions, progress
         metric = resolve(metric)
@@ -280,6 +284,17 @@ class Bench:
         metrics = [trial.metric, METRICS["kl"]][: 1 + self.with_kl]
         return Readout(
             trial.readout.ids, lambda logits: torch.stack([m.value(logits, trial.batch) for m in metrics], 1)
+        )
+
+
+def _check_found_everywhere(circuit: Circuit) -> None:
+    """A circuit of edges for some positions lacks the edges that the other tokens need, so it fails at all of them."""
+    if circuit.of_edges and choosing.intact_in(circuit.settings).earlier:
+        found_at = circuit.settings["positions"]
+        warnings.warn(
+            f"These edges were found with positions={found_at!r}, but are evaluated at all positions. Pass the same "
+            "positions= here, or positions='all' if that is what you mean.",
+            stacklevel=4,
         )
 
 

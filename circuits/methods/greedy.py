@@ -5,6 +5,8 @@ direction that marks needed sites. Unlike the top k single scores, this allows f
 or that act only jointly. The cost is k sweeps.
 """
 
+from dataclasses import asdict
+
 from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Positions
 from circuits.experiments.sweeps import sweep
@@ -67,4 +69,5 @@ def greedy(
         chosen.append(candidates.pop(best))
         steps.append(tally.only([best]))
     about = experiment.provenance("greedy", positions=str(positions))
-    return Selection(tuple(space.names[member] for member in chosen), **Tally.joined(steps).fields(), **about)
+    names = tuple(space.names[member] for member in chosen)
+    return Selection(names, graph=asdict(space.graph), **Tally.joined(steps).fields(), **about)

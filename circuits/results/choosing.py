@@ -1,26 +1,35 @@
-"""Choose a circuit from a ranking of all edges. Each rule takes and returns edge indices, best first."""
+"""Choose a circuit from a ranking of all edges. Each rule takes and returns edge indices, best first.
+
+A circuit that acts at only some positions leaves the other tokens `intact`, and its paths may pass through those.
+"""
 
 import heapq
 from bisect import bisect_right
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from interventions.graph import Graph, Mask
+from interventions.graph import NOTHING_INTACT, Graph, Intact, Mask
 from interventions.spaces import Space
 
 Edges = Int[np.ndarray, " edge"]
 
 
-def top(graph: Graph, order: Edges, size: int) -> Edges:
+def intact_in(settings: dict[str, Any]) -> Intact:
+    """What the run with these settings left intact."""
+    return Intact.around(settings.get("positions", "all"), settings.get("teacher_forced", False))
+
+
+def top(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
     """The best `size`, less those that lie on no path from the input to the logits."""
-    return _among(graph, order, graph.pruned(graph.mask(order[:size])))
+    return _among(graph, order, graph.pruned(graph.mask(order[:size]), intact))
 
 
-def greedy(graph: Graph, order: Edges, size: int) -> Edges:
+def greedy(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
     """`size` times, add the best edge into a node that is already in the circuit; then prune (Hanna et al. 2024)."""
     readers, writers = graph.ends[:, order]
-    reached = np.arange(len(graph.readers)) == len(graph.readers) - 1
+    reached = graph.finishes(intact)
     frontier = reached[readers].nonzero()[0].tolist()  # ranks, as a heap
     chosen: list[int] = []
     while len(chosen) < size:
@@ -29,16 +38,16 @@ def greedy(graph: Graph, order: Edges, size: int) -> Edges:
             reached |= new
             for rank in new[readers].nonzero()[0].tolist():
                 heapq.heappush(frontier, rank)
-    return _among(graph, order, graph.pruned(graph.mask(order[chosen])))
+    return _among(graph, order, graph.pruned(graph.mask(order[chosen]), intact))
 
 
-def connected(graph: Graph, order: Edges, size: int) -> Edges:
+def connected(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
     """Exactly `size` connected edges: the longest top that prunes to no more, then the best that attach to it."""
-    taken = bisect_right(range(len(order) + 1), size, key=lambda n: len(top(graph, order, n))) - 1
-    kept = graph.mask(top(graph, order, taken))
+    taken = bisect_right(range(len(order) + 1), size, key=lambda n: len(top(graph, order, n, intact))) - 1
+    kept = graph.mask(top(graph, order, taken, intact))
     readers, writers = graph.ends[:, order]
     while (room := size - int(kept.sum())) > 0:
-        live, reading = _alive(graph, kept)
+        live, reading = _alive(graph, kept, intact)
         fed, used, free = live[writers], reading[readers], ~kept[readers, writers]
         added = order[fed & used & free][:room]
         if not len(added):  # every edge among the live nodes is in, so a new node comes with an edge each way
@@ -46,42 +55,42 @@ def connected(graph: Graph, order: Edges, size: int) -> Edges:
             into = (fed & graph.serves[readers, writers[out]]).argmax()
             added = order[[out, into]]
             if room == 1:  # make way, by dropping the worst edge that nothing else depends on
-                spare = [e for e in _among(graph, order, kept)[::-1] if _is_spare(graph, kept, e)]
+                spare = [e for e in _among(graph, order, kept)[::-1] if _is_spare(graph, kept, e, intact)]
                 kept &= ~graph.mask(np.array(spare[:1]))
                 return _among(graph, order, kept | graph.mask(added))
         kept |= graph.mask(added)
     return _among(graph, order, kept)
 
 
-def best(space: Space, order: Edges, size: int) -> Edges:
+def best(space: Space, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
     """The first `size` members of any space. Of the whole graph's edges, they are connected."""
-    return connected(space.graph, order, size) if space.over == ("edges",) else order[:size]
+    return connected(space.graph, order, size, intact) if space.over == ("edges",) else order[:size]
 
 
-def attachable(space: Space, kept: Bool[np.ndarray, " member"]) -> Bool[np.ndarray, " member"]:
+def attachable(
+    space: Space, kept: Bool[np.ndarray, " member"], intact: Intact = NOTHING_INTACT
+) -> Bool[np.ndarray, " member"]:
     """The members that could join a circuit on their own."""
     if space.over != ("edges",):
         return ~kept
-    live, reading = _alive(space.graph, space.graph.mask(kept))
+    live, reading = _alive(space.graph, space.graph.mask(kept), intact)
     return ~kept & reading[space.graph.ends[0]] & live[space.graph.ends[1]]
 
 
-def is_whole(space: Space, kept: Bool[np.ndarray, " member"]) -> bool:
+def is_whole(space: Space, kept: Bool[np.ndarray, " member"], intact: Intact = NOTHING_INTACT) -> bool:
     """Whether pruning would leave the circuit as it is."""
-    return space.over != ("edges",) or space.graph.pruned(space.graph.mask(kept)).sum() == kept.sum()
+    return space.over != ("edges",) or space.graph.pruned(space.graph.mask(kept), intact).sum() == kept.sum()
 
 
-def _alive(graph: Graph, kept: Mask) -> tuple[Bool[np.ndarray, " writer"], Bool[np.ndarray, " reader"]]:
+def _alive(graph: Graph, kept: Mask, intact: Intact) -> tuple[Bool[np.ndarray, " writer"], Bool[np.ndarray, " reader"]]:
     """The writers and the readers of a pruned circuit."""
-    live = kept.any(0)
-    live[0] = True
-    reading = (graph.serves & live).any(1)
-    reading[-1] = True
-    return live, reading
+    writing = kept.any(0)
+    reading = (graph.serves & writing).any(1)
+    return writing | graph.starts(intact), reading | graph.finishes(intact)
 
 
-def _is_spare(graph: Graph, kept: Mask, edge: int) -> bool:
-    return bool(graph.pruned(kept & ~graph.mask(np.array([edge]))).sum() == kept.sum() - 1)
+def _is_spare(graph: Graph, kept: Mask, edge: int, intact: Intact) -> bool:
+    return bool(graph.pruned(kept & ~graph.mask(np.array([edge])), intact).sum() == kept.sum() - 1)
 
 
 def _among(graph: Graph, order: Edges, kept: Mask) -> Edges:

@@ -16,7 +16,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits import files
-from circuits.results import choosing, drawing, mib, plots
+from circuits.results import choosing, drawing, grouping, mib, plots
 from circuits.results.base import Result, unmeasured
 from interventions.adapter import Model, name_of, shape_of
 from interventions.graph import Graph, edge_name, is_edge
@@ -74,7 +74,12 @@ class Circuit(Result):
     @staticmethod
     def graph_of(result: Any, use: str) -> Graph:
         """The graph of a result about edges."""
-        if result.graph is None or not is_edge(result.over[0]) or any("@" in n or "+" in n for n in result.names[:1]):
+        if (
+            result.graph is None
+            or not result.over
+            or not is_edge(result.over[0])
+            or any("@" in n or "+" in n for n in result.names[:1])
+        ):
             raise ValueError(f"{use} needs one value for each edge. Use over='edges', at one place.")
         return Graph.sized(**result.graph)
 
@@ -149,9 +154,13 @@ class Circuit(Result):
         return replace(self, names=names, scores=self.scores.new_tensor([known.get(name, np.nan) for name in names]))
 
     def pruned(self) -> "Circuit":
-        """Without the edges that lie on no path from the input to the logits."""
+        """Without the edges that lie on no path from the input to the logits.
+
+        If the circuit was found at some positions only, a path may pass through the other tokens, which stay intact.
+        """
         graph = self.graph_of(self, "pruned")
-        return self._with(graph.names[edge] for edge in choosing.top(graph, graph.find(self.names), len(self)))
+        kept = choosing.top(graph, graph.find(self.names), len(self), choosing.intact_in(self.settings))
+        return self._with(graph.names[edge] for edge in kept)
 
     def for_model(self, model: Model) -> "Circuit":
         """The same circuit in another model of the same shape, such as a fine-tuned one."""
@@ -164,12 +173,13 @@ class Circuit(Result):
             readers, writers = self._graph.ends[:, self._graph.find(self.names)]
             frame["writer"] = [self._graph.writer_names[writer] for writer in writers]
             frame["reader"] = [self._graph.reader_names[reader] for reader in readers]
-        return frame
+        return grouping.with_served_heads(frame, self.graph)
 
     def to_networkx(self) -> nx.MultiDiGraph:
         """Nodes have a `layer`. Edges are keyed by `q`, `k`, `v` or `in`, and have a `name` and a `score`.
 
         An edge into a shared key or value goes to each head of the group that has an output, or else the first.
+        Those divide its `score` equally. They also have its `whole_score`, and `serves`, which names the group.
         """
         found = nx.MultiDiGraph(model=self.model, task=self.task, method=self.method)
         if not self.of_edges:
@@ -188,7 +198,10 @@ class Circuit(Result):
             served = graph.serves[reader].nonzero()[0]
             targets = served[writing[served]].tolist() or served[:1].tolist() or [len(names) - 1]
             key = name[-2] if name.endswith(">") else "in"
-            links += [(writer, target, key, {"name": name, "score": score}) for target in targets]
+            data = {"name": name, "score": score / len(targets)}
+            if len(served) > 1:
+                data |= {"whole_score": score, "serves": graph.served(name)}
+            links += [(writer, target, key, data) for target in targets]
         used = sorted({node for link in links for node in link[:2]})
         found.add_nodes_from((names[node], {"layer": layers[node]}) for node in used)
         found.add_edges_from((names[writer], names[target], key, data) for writer, target, key, data in links)
@@ -211,7 +224,8 @@ class Circuit(Result):
         return mib.write(path, graph, graph.find(self.names), self.scores * self.orientation, True, overwrite)
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
-        return self.to_frame()[["name", "score"]].sort_values("score", key=abs, ascending=False, kind="stable")[:rows]
+        frame = self.to_frame().filter(["name", "score", "serves"])
+        return frame.sort_values("score", key=abs, ascending=False, kind="stable")[:rows]
 
     def notes(self) -> list[str]:
         size = f"{len(self):,} edges between {len(self.nodes)} nodes." if self.of_edges else f"{len(self):,} sites."
@@ -220,7 +234,7 @@ class Circuit(Result):
         approximate = (
             [f"Approximate: only edges among the {filtered:,} of largest attribution were tested."] if filtered else []
         )
-        return [size, *ranking, *approximate]
+        return [size, *ranking, *approximate, *grouping.notes(self.names, self.graph)]
 
     def plot(self) -> Figure:
         """The graph by layer, or for sites, their scores."""

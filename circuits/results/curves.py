@@ -14,6 +14,8 @@ from circuits.results import statistics
 from circuits.results.base import Result
 from circuits.results.plots import BLUE, GREY, RED, log_axis, styled
 
+MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+
 _STYLES = {"absolute": BLUE, "needed": RED, "circuit": BLUE, "random": GREY}
 _LEGEND = {"absolute": "by absolute score", "needed": "needed first", "circuit": "the circuit", "random": "random"}
 
@@ -40,11 +42,13 @@ class Faithfulness(Result):
     def _area(self, ranking: str, distance: bool) -> Float[np.ndarray, " sample"]:
         chosen = (np.array(self.ranking) == ranking) & self.on_grid.numpy()
         heights, x = self._resampled[:, chosen], self.share.numpy()[chosen]
+        if tuple(x) != MIB_SHARES:  # an area over any other range is on another scale
+            return np.full(len(heights), np.nan)
         heights = abs(1 - heights) if distance else heights
-        return (heights[:, 1:] + heights[:, :-1]) @ np.diff(x) / 2 if len(x) > 1 else np.full(len(heights), np.nan)
+        return (heights[:, 1:] + heights[:, :-1]) @ np.diff(x) / 2
 
     def areas(self) -> pd.DataFrame:
-        """CPR and CMD with their 95% intervals, and the ranking that each uses."""
+        """CPR and CMD with their 95% intervals, and the ranking that each uses. Off MIB's ten sizes they are NaN."""
         rows = [("cpr", "needed", False), ("cmd", "absolute", True), ("cpr", "random", False), ("cmd", "random", True)]
         found = [(name, ranking, self._area(ranking, distance)) for name, ranking, distance in rows]
         table = [(name, ranking, area[0], *statistics.percentiles(area[1:])) for name, ranking, area in found]
@@ -82,6 +86,8 @@ class Faithfulness(Result):
         notes = [f"The metric is {full:.4g} in the full model and {empty:.4g} with everything ablated."]
         if not np.isnan(self.cpr):
             notes.append(f"CPR {self.cpr:.3f} (needed first); CMD {self.cmd:.3f} (by absolute score).")
+        elif "circuit" not in self.ranking:
+            notes.append("CPR and CMD are defined only on MIB's ten sizes. Leave sizes= out to get them.")
         if (target := self.settings.get("target")) is not None:
             size = self.size_for(target)
             notes.append(

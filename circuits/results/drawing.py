@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -48,7 +48,7 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
         score, curve = data["score"], _BEZIER @ controls(place[source], place[target], key)
         lines[*look(score), key] += [curve, np.full((1, 2), np.nan)]
         middles.append(curve[len(curve) // 2])
-        texts.append(label(data["name"]) + ("" if np.isnan(score) else f"<br>{score:.4g}"))
+        texts.append(_edge_text(data, "<br>", digits=4))
 
     figure = go.Figure()
     for (width, opacity, colour, key), parts in sorted(lines.items()):
@@ -133,5 +133,12 @@ def _described(graph: nx.MultiDiGraph, node: str, most: int = 8) -> str:
     for side, edges in ("in", graph.in_edges(node, data=True)), ("out", graph.out_edges(node, data=True)):
         ranked = sorted((data for *_, data in edges), key=lambda data: -np.nan_to_num(abs(data["score"])))
         parts += [f"<b>{len(ranked)} {side}</b>"] * bool(ranked)
-        parts += [label(data["name"]) + f"  {data['score']:.3g}".removesuffix("nan") for data in ranked[:most]]
+        parts += [_edge_text(data, "  ", digits=3) for data in ranked[:most]]
     return "<br>".join(parts)
+
+
+def _edge_text(data: dict[str, Any], gap: str, digits: int) -> str:
+    """An edge's name and score. One into a shared key or value is shown whole, with the heads that it serves."""
+    score = data.get("whole_score", data["score"])
+    text = label(data["name"]) + ("" if np.isnan(score) else f"{gap}{score:.{digits}g}")
+    return f"{text}{gap}(serves {data['serves']})" if "serves" in data else text

@@ -2,13 +2,14 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import plots, statistics
+from circuits.results import grouping, plots, statistics
 from circuits.results.base import Result
 
 
@@ -81,12 +82,19 @@ class Estimate(Means):
 class Selection(Means):
     """Sites in the order chosen. Each score is the joint effect of that site and all before it."""
 
+    _: KW_ONLY
+    graph: dict[str, Any] | None = None
+
     @property
     def sites(self) -> list[str]:
         return list(self.names)
 
+    def to_frame(self) -> pd.DataFrame:
+        return grouping.with_served_heads(super().to_frame(), self.graph)
+
     def notes(self) -> list[str]:
-        return ["Each score is the joint effect of that site and all above it.", *super().notes()]
+        meaning = "Each score is the joint effect of that site and all above it."
+        return [meaning, *super().notes(), *grouping.notes(self.names, self.graph)]
 
     def plot(self) -> Figure:
         return plots.steps(self.to_frame(), self.title, f"joint {self.metric}")

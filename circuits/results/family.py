@@ -28,6 +28,7 @@ class Family(Result):
     kept: Bool[Tensor, "run member"]
     over: tuple[str, ...]
     graph: dict[str, Any]
+    fingerprint: dict[str, list[float]] | None = None  # by which `extend=` knows the hooks that the model carried
 
     def __post_init__(self) -> None:
         if self.kept.shape != (len(self.seeds), len(self.names)) or len(self.sparsities) != len(self.seeds):

@@ -9,6 +9,7 @@ from plotly.graph_objects import Figure
 from plotly.subplots import make_subplots
 from torch import Tensor
 
+from circuits.results import grouping
 from circuits.results.circuit import Circuit
 from circuits.results.plots import BLUE, GREY, RED, styled
 from circuits.results.scores import Scores
@@ -29,7 +30,8 @@ class Learned(Scores):
         """The binary mask that training ended with."""
         if self.kept is None:
             raise ValueError(f"{self.method} ranks sites for every size. Choose one with .circuit(size).")
-        return self.circuit(int(self.kept.sum()))
+        order = self.order()
+        return self._circuit_of(order[self.kept[order]].numpy(), "connected", needed=False)
 
     def history(self) -> pd.DataFrame:
         """For each step: its batch's `loss`, the expected `size`, and now and then the mask's `validation` loss."""
@@ -51,7 +53,7 @@ class Learned(Scores):
             )
         if self.settings.get("missed_target"):
             notes.append(f"The size target was missed: {self.settings['expected_size']:.1f} gates were open.")
-        return notes
+        return notes + grouping.notes(self.names, self.graph)
 
     def plot_training(self) -> Figure:
         """The loss and the expected size at each step."""
@@ -76,14 +78,17 @@ class Learned(Scores):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stability(Scores):
-    """The share of seeds that chose each member. `overlap` is the Jaccard index of each two seeds' circuits."""
+    """The share of runs that chose each member. `overlap` is the Jaccard index of each two runs' circuits.
+
+    The runs differ in their seed, and where `settings["resampled"]` is true, in their sample of the pairs.
+    """
 
     _: KW_ONLY
     overlap: Float[Tensor, "seed seed"]
 
     @property
     def core(self) -> list[str]:
-        """The members that every seed chose."""
+        """The members that every run chose."""
         return [name for name, share in zip(self.names, self.values.tolist(), strict=True) if share == 1]
 
     @property
@@ -95,7 +100,9 @@ class Stability(Scores):
         return frame.assign(low=frame["low"].clip(0, 1), high=frame["high"].clip(0, 1))
 
     def notes(self) -> list[str]:
+        runs = "resamples of the pairs" if self.settings.get("resampled") else "seeds"
         return [
-            f"A score is the share of {len(self.overlap)} seeds that chose the member, with a 95% interval over seeds.",
-            f"{len(self.core):,} members were always chosen. Two seeds overlap by {self.mean_overlap:.2f} on average.",
+            f"A score is the share of {len(self.overlap)} {runs} that chose the member, with a 95% interval over them.",
+            f"{len(self.core):,} members were always chosen. Two runs overlap by {self.mean_overlap:.2f} on average.",
+            *grouping.notes(self.names, self.graph),
         ]

@@ -9,13 +9,14 @@ import plotly.graph_objects as go
 from numpy.typing import ArrayLike
 from plotly.subplots import make_subplots
 
-from interventions.sites import Kind, read_site
+from interventions.sites import Kind, Site, read_site
 
 BLUE, RED, GREY = "#2166ac", "#b2182b", "#555555"
 # Mostly Okabe and Ito's. Any two are at least 11 apart in CAM02-UCS under each of the three dichromacies.
 SERIES = (BLUE, RED, "#e69f00", "#009e73", "#56b4e9", "#000000", "#cc79a7", "#f0e442", "#bbbbbb", "#332288")
 _HOVER = "%{customdata[0]}<br>%{customdata[1]:.4g} [%{customdata[2]:.4g}, %{customdata[3]:.4g}]<extra></extra>"
 _MOST_ROWS = 48
+_COLUMNS = (Kind.HEAD, Kind.NEURON, Kind.Q, Kind.K, Kind.V, Kind.MLP, Kind.RESIDUAL)  # from left to right
 
 
 def label(text: object) -> str:
@@ -60,12 +61,23 @@ def log_axis(values: ArrayLike) -> dict[str, object]:
 
 
 def _details(frame: pd.DataFrame) -> np.ndarray:
-    return frame.assign(name=frame["name"].map(label))[["name", "score", "low", "high"]].to_numpy(object)
+    names = frame["name"]
+    if "serves" in frame:
+        names = names.where(frame["serves"] == "", names + " (serves " + frame["serves"] + ")")
+    return frame.assign(name=names.map(label))[["name", "score", "low", "high"]].to_numpy(object)
 
 
 def _errors(frame: pd.DataFrame) -> dict[str, object]:
     above, below = frame["high"] - frame["score"], frame["score"] - frame["low"]
     return {"array": above, "arrayminus": below, "color": "#222222", "thickness": 1.2}
+
+
+def _column(site: Site) -> str:
+    """A label that no other site of the same layer has."""
+    kind = site.point.kind
+    if kind in (Kind.Q, Kind.K, Kind.V):
+        return f"{kind.name.lower()}{site.unit}"
+    return {Kind.MLP: "MLP", Kind.RESIDUAL: "residual"}.get(kind, str(site.unit))
 
 
 def heat_map(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1) -> go.Figure | None:
@@ -84,11 +96,11 @@ def heat_map(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1)
         kinds = {site.point.kind for site in sites}
         if {Kind.HEAD, Kind.NEURON} <= kinds:
             return None
-        others = {Kind.MLP: "MLP", Kind.RESIDUAL: "residual"}
         x, y = "neuron" if Kind.NEURON in kinds else "head", "layer"
-        columns = [others.get(site.point.kind, str(site.unit)) for site in sites]
+        columns = list(map(_column, sites))
         rows = [str(site.point.layer) for site in sites]
-        column_order = sorted(set(columns), key=lambda name: (not name.isdigit(), len(name), name))
+        ordered = sorted(sites, key=lambda site: (_COLUMNS.index(site.point.kind), site.unit))
+        column_order = list(dict.fromkeys(map(_column, ordered)))
         row_order = sorted(set(rows), key=int)
     else:
         return None

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Int
@@ -13,7 +14,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.files import PathLike
-from circuits.results import choosing, mib, plots
+from circuits.results import choosing, grouping, mib, plots
 from circuits.results.circuit import Circuit
 from circuits.results.estimates import Means
 from interventions.adapter import Model
@@ -65,15 +66,20 @@ class Scores(Means):
         Every edge of the result lies on a path from the input to the logits. `"top"` takes the best `size` and
         drops those that do not, so it gives fewer, as EAP-IG does. `"greedy"` grows the circuit back from the
         logits, and then drops likewise. `"connected"` goes as far down the ranking as it takes to give `size`.
+        If the scores are for some positions only, a path may pass through the other tokens, which stay intact.
         """
         check_count("size", size, len(self))
         check_choice("selection", selection, choosing.RULES)
-        if self.graph is None or any("@" in name or "+" in name for name in self.names):
+        if self.graph is None or not self.over or any("@" in name or "+" in name for name in self.names):
             raise ValueError("A circuit needs one patching score for each site. Score single sites at one place.")
         order = self.order(needed=needed).numpy()
         chosen = order[:size]
         if self.over == ("edges",):
-            chosen = choosing.RULES[selection](Graph.sized(**self.graph), order, size)
+            rule = choosing.RULES[selection]
+            chosen = rule(Graph.sized(**self.graph), order, size, choosing.intact_in(self.settings))
+        return self._circuit_of(chosen, selection, needed)
+
+    def _circuit_of(self, chosen: Int[np.ndarray, " member"], selection: str, needed: bool) -> Circuit:
         ranking = "importance" if self.importance else "needed first" if needed else "absolute score"
         about = {**self.provenance(), "settings": {**self.settings, "selection": selection, "ranking": ranking}}
         names = tuple(self.names[index] for index in chosen)
@@ -81,7 +87,7 @@ class Scores(Means):
         return Circuit(names, scores=self.values[torch.from_numpy(chosen)], **shared, **about)
 
     def to_frame(self) -> pd.DataFrame:
-        frame = super().to_frame()
+        frame = grouping.with_served_heads(super().to_frame(), self.graph)
         return frame if self.exact is None else frame.assign(exact=self.exact.numpy())
 
     def __len__(self) -> int:
@@ -91,7 +97,7 @@ class Scores(Means):
         return iter(self.names)
 
     def __contains__(self, name: SiteLike) -> bool:
-        return _canonical(name) in self.lookup
+        return self._spelled(name) in self.lookup
 
     def __getitem__(self, name: SiteLike) -> float:
         return float(self.values[self.index(name)])
@@ -105,8 +111,20 @@ class Scores(Means):
         """Where a site is in `names`, `values` and `per_pair`."""
         if name not in self:
             shown = self.names if len(self) <= 8 else [*self.names[:3], "...", self.names[-1]]
+            try:
+                if self.graph is not None:
+                    Graph.sized(**self.graph).check_keys_and_values(name)
+            except ValueError as error:
+                raise KeyError(str(error)) from None
             raise KeyError(f"No score for {name!r}. There are scores for {', '.join(shown)}.")
-        return self.lookup[_canonical(name)]
+        return self.lookup[self._spelled(name)]
+
+    def _spelled(self, name: SiteLike) -> str:
+        """A name as it is in `names`. Under `positions="each"`, `@last` also finds a column that has an index."""
+        spelled, column = _canonical(name), self.settings.get("last_column")
+        if column is not None and spelled.endswith("@last"):
+            return spelled.removesuffix("last") + column
+        return spelled
 
     @cached_property
     def lookup(self) -> dict[str, int]:
@@ -137,15 +155,18 @@ class Scores(Means):
         return frame.drop(columns="count") if self.count.min() == self.count.max() else frame
 
     def notes(self) -> list[str]:
+        others = [*super().notes(), *grouping.notes(self.names, self.graph)]
+        if self.settings.get("last_column") not in (None, "last"):
+            others.append(f"Position {self.settings['last_column']} can also be looked up as @last.")
         if self.importance:
-            return [f"These are importances, of {len(self):,} sites: higher is more needed.", *super().notes()]
+            return [f"These are importances, of {len(self):,} sites: higher is more needed.", *others]
         side = "above" if self.orientation > 0 else "below"
         meaning = f"Sites that the behaviour needs score {side} 0."
         if self.settings.get("effect") == "direct":
             meaning = "These are direct effects: a site matters as far as its score falls short of the total effect."
         if self.method == "completeness":
             meaning = "The circuit is complete as far as every score is near 0."
-        return [f"Ranked by absolute score, of {len(self):,}. {meaning}", *super().notes()]
+        return [f"Ranked by absolute score, of {len(self):,}. {meaning}", *others]
 
     def plot(self) -> Figure:
         """A heat map: layer by head, or site by position. Edges get a graph of the best, and the rest bars."""

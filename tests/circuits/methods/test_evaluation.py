@@ -49,7 +49,15 @@ def test_a_target_is_bisected_for(toy):
         circuits.faithfulness(model, task, scores, sizes=[1, 90], **options) for options in ({}, {"target": 0.9})
     )
     assert (fine.size_for(0.9), fine.size_for(5)) == (4, None) and coarse.size_for(0.9) > 50
-    assert fine.cmd == coarse.cmd
+    assert circuits.faithfulness(model, task, scores, target=0.9).cmd == circuits.faithfulness(model, task, scores).cmd
+
+
+@pytest.mark.parametrize("options", [{}, {"target": 0.9}])
+def test_there_are_no_areas_off_mibs_grid(toy, options):
+    model, task = toy("known"), toys.known_task()
+    found = circuits.faithfulness(model, task, circuits.attribute(model, task, "edges"), sizes=[4, 8, 16], **options)
+    assert np.isnan([found.cpr, found.cmd]).all() and found.areas()[["value", "low", "high"]].isna().all(axis=None)
+    assert "only on MIB's ten sizes" in repr(found) and "CPR 0" not in repr(found)
 
 
 def test_nie_of_a_circuit_is_relative_to_the_full_model(model, task):

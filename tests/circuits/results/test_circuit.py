@@ -68,9 +68,8 @@ def test_set_operations(toy, model):
 def test_graphml(scores, tmp_path):
     circuit = scores.circuit(40)
     graph = nx.read_graphml(circuit.to_graphml(tmp_path / "circuit.graphml"))
-    assert {data["name"]: data["score"] for *_, data in graph.edges(data=True)} == {
-        name: scores[name] for name in circuit
-    }
+    summed = nx.to_pandas_edgelist(graph).groupby("name")["score"].sum()  # a shared edge is divided among its heads
+    assert summed.to_dict() == pytest.approx({name: scores[name] for name in circuit})
     assert list(graph) == circuit.nodes
 
 
