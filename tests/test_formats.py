@@ -4,11 +4,13 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
 
 import circuits
+from circuits.experiments.trial import Trial
 from circuits.results import Result, storage
 from circuits.studies import reserve
 from tests.support import language, toys
@@ -55,6 +57,18 @@ def test_checkpoints_resume(saved, known):
     same(*(circuits.prune(known, task, "nodes", 3, steps=6, checkpoint=path) for path in (prune, None)), 1e-4)
     assert set(circuits.acdc(known, task, checkpoint=acdc)) == toys.KNOWN_EDGES
     close(*(reserve.perplexities(known, language.SENTENCES[:4], checkpoint=path) for path in (texts, None)))
+
+
+@pytest.mark.skipif(toys.HAS_HOOKED, reason="a checkpoint belongs to one version of TransformerLens")
+def test_an_interrupted_sweep_resumes_without_repeating_its_work(saved, known):
+    """The file has the first of three batches."""
+    path, seen = shutil.copy(saved / "Checkpoint-patch.safetensors", "."), set()
+    task, options = toys.known_task()[:12], {"over": "mlps", "positions": "each", "batch_size": 4}
+    effects = Trial.effects
+    with patch.object(Trial, "effects", lambda trial, *given: seen.update(trial.batch.pairs) or effects(trial, *given)):
+        resumed = circuits.patch(known, task, checkpoint=path, **options)
+    same(resumed, circuits.patch(known, task, **options), 1e-4)
+    assert len(seen) == 8
 
 
 @pytest.mark.parametrize("suffix", [".json", ".safetensors", ".pt"])

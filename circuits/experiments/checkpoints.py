@@ -5,6 +5,7 @@ import json
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 from circuits import files, processes
+from circuits.experiments.fingerprints import Fingerprint, Numbers
 from circuits.results import storage
 from circuits.tasks.texts import digest
 
@@ -33,20 +35,57 @@ class Checkpoint:
         path: files.PathLike | None = None,
         identity: Callable[[], dict[str, Any]] | None = None,
         every: float = 15,
+        *,
+        fingerprint: Callable[[], Fingerprint] | None = None,
+        corrected: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`identity` gives what must be the same in a run that resumes. The file is written `every` so many seconds."""
+        """The file is written `every` so many seconds.
+
+        Args:
+            identity: Gives the arguments and hashes that must be the same in a run that resumes.
+            fingerprint: Computes a first batch, which must also be the same in such a run, up to rounding.
+            corrected: Says whether the versions that kept no fingerprint got this run wrong. Their work is then redone.
+        """
         self.path, self.every = None if path is None else Path(path).expanduser(), every
         self.state: dict[str, Any] = {}
         self._saved_at, self._unsaved, self._writes = time.monotonic(), False, processes.rank() == 0
+        self._numbers: Numbers | None = None  # only the process that writes has them
         if identity is None or (self.path is None and processes.count() == 1):
             return
         self.identity = {key: _short(value) for key, value in identity().items()}
         processes.agree({**self.identity, "checkpoint": self.path is None})
-        self.state = processes.once(self._read)
+        self.state = processes.once(lambda: self._opened(fingerprint, corrected))
 
-    def _read(self) -> dict[str, Any]:
-        if (path := self.path) is None:
+    def _opened(self, fingerprint: Callable[[], Fingerprint] | None, corrected: Callable[[], bool]) -> dict[str, Any]:
+        """The state to go on from."""
+        if self.path is None:
             return {}
+        state = self._read(self.path)
+        earlier = state.pop("fingerprint", None)
+        if fingerprint is None:
+            return state
+        now = fingerprint()
+        if change := now.change_from(earlier):
+            raise ValueError(
+                f"{self.path} is the checkpoint of another run: {change}. That happens when the model carries other "
+                "hooks, or when the metric refers to other values. Restore those of that run, or give another path."
+            )
+        self._numbers = earlier or now.numbers
+        if state and earlier is None and corrected():
+            warnings.warn(
+                f"{self.path} is from an earlier version, which computed this run wrongly. Starting it again.",
+                stacklevel=2,
+            )
+            return {}
+        if state and earlier is None and now.customised:
+            warnings.warn(
+                f"{self.path} is from an earlier version, so it cannot show whether your hooks or your metric have "
+                "changed since. Resuming it. If they have changed, delete it and start again.",
+                stacklevel=2,
+            )
+        return state
+
+    def _read(self, path: Path) -> dict[str, Any]:
         storage.check_suffix(path)
         if not files.check_writable(path, overwrite=True).exists():
             return {}
@@ -107,7 +146,7 @@ class Checkpoint:
 
     def _save(self) -> None:
         if self.path is not None and self._unsaved and self._writes:
-            values = {"identity": self.identity, **self.state}
+            values = {"identity": self.identity, "fingerprint": self._numbers, **self.state}
             try:
                 storage.save(self.path, "Checkpoint", values, overwrite=True)
             except KeyboardInterrupt:  # a launcher sends SIGTERM just when another process's error has led here

@@ -5,17 +5,18 @@ import time
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from circuits import metrics, processes
-from circuits.experiments import positions
+from circuits.experiments import fingerprints, positions
 from circuits.experiments.ablations import Ablation
 from circuits.experiments.answers import Answers
 from circuits.experiments.checkpoints import Checkpoint, weights_identity
+from circuits.experiments.fingerprints import Fingerprint
 from circuits.experiments.positions import Place, Positions
 from circuits.experiments.provenance import versions
 from circuits.experiments.trial import Trial, Trials
@@ -29,14 +30,19 @@ from interventions.adapter import Model, name_of
 from interventions.engines.choice import choose
 from interventions.errors import check_choice, check_count
 from interventions.gates import Scene
+from interventions.graph import Intact
 from interventions.rows import Tokens, common_prefix, padded
-from interventions.sites import Point
+from interventions.sites import Kind, Point
 from interventions.spaces import Space
+
+T = TypeVar("T")
 
 SOURCES = ("corrupt", "zero", "mean", "position_mean")
 DIRECTIONS = ("noise", "denoise")
 
 _CPU_PAIRS = 64  # a larger batch is no faster on a CPU
+# These fields of a result may differ between runs, or follow from the others.
+_NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced"}
 
 
 class Experiment:
@@ -99,20 +105,29 @@ class Experiment:
         """1 if the sites that the behaviour needs get high scores, and -1 if they get low ones."""
         return self.metric.sign * (1 if self.direction == "denoise" else -1)
 
+    @property
+    def teacher_forced(self) -> bool:
+        """Whether the tokens of a long answer are run after some prompt."""
+        return self.metric.reads != "next_token" and any(any(pair.forced) for pair in self.pairs)
+
     def places(self, wanted: Positions) -> list[Place]:
-        return positions.resolve(wanted, [self._sides(pair)[0] for pair in self.pairs])
+        return positions.resolve(wanted, [self.sides(pair)[0] for pair in self.pairs])
 
     def place(self, wanted: Positions) -> Place:
         """The only place of a method that changes all its positions at once."""
         first, *others = self.places(wanted)
         if others:
             raise ValueError(f"positions={wanted!r} asks for several scores. Join them with '+', as in 's1+s2'.")
-        return Place(None, first.find)
+        return Place(None, first.find, Intact.around(wanted, self.teacher_forced))
 
     def provenance(self, method: str, **settings: object) -> dict[str, Any]:
         """The fields that every result has."""
         if self.reference is not None:
             settings["reference_hash"] = self.reference.digest
+        if settings.get("positions") == "each":
+            settings["last_column"] = positions.column_of_last([self.sides(pair)[0] for pair in self.pairs])
+        elif settings.get("positions", "all") != "all" and self.teacher_forced:
+            settings["teacher_forced"] = True
         return {
             "method": method,
             "model": name_of(self.model),
@@ -135,12 +150,39 @@ class Experiment:
         found = {**about.pop("settings"), **about, **weights_identity(self.model)}
         if self.metric.source:
             found["metric_source"] = digest(self.metric.source, self.metric.sign)
-        return {key: found[key] for key in sorted(found.keys() - {"versions", "task", "seconds"})}
+        return {key: found[key] for key in sorted(found.keys() - _NO_IDENTITY)}
 
-    def resume(self, path: PathLike | None, method: str, /, **settings: object) -> Checkpoint:
-        """Keep all further work in this checkpoint, and skip what it has."""
-        self.saved = Checkpoint(path, partial(self.identity, method, **settings))
+    def resume(
+        self,
+        path: PathLike | None,
+        method: str,
+        /,
+        *,
+        gradients: bool = False,
+        corrected: Callable[[], bool] = lambda: False,
+        **settings: object,
+    ) -> Checkpoint:
+        """Keep all further work in this checkpoint, and skip what it has.
+
+        `gradients` says whether the method takes any. `Checkpoint` explains `corrected`.
+        """
+        identity, fingerprint = partial(self.identity, method, **settings), partial(self.fingerprint, gradients)
+        self.saved = Checkpoint(path, identity, fingerprint=fingerprint, corrected=corrected)
         return self.saved
+
+    def fingerprint(self, gradients: bool = False) -> Fingerprint:
+        """What the model, with any hooks that it carries, and the metric give on a few of the pairs."""
+        points = self.shape.points(Kind.HEAD, Kind.MLP)
+        parts = self.sampled(lambda trial: fingerprints.of_trial(self.engine, trial, gradients), points, gradients)
+        return Fingerprint.joined(parts, self.model, own_metric=bool(self.metric.source))
+
+    def sampled(self, work: Callable[[Trial], T], points: Collection[Point] = (), gradients: bool = False) -> list[T]:
+        """`work` on a few pairs of all lengths, in this process alone. To save taking means, zeros stand for them."""
+        sample = copy.copy(self)
+        sample.pairs = fingerprints.spread(_ordered(self.pairs))
+        sample._ablation = Ablation(self.engine, "zero", (), lambda cost: ())
+        with processes.alone():
+            return list(sample.trials(points, differentiated=gradients).each(lambda trial: [work(trial)]))
 
     @property
     def order(self) -> list[int]:
@@ -229,7 +271,7 @@ class Experiment:
         self._ablation.check(other.pairs)
         return other
 
-    def _sides(self, pair: Pair) -> tuple[Encoded, Encoded]:
+    def sides(self, pair: Pair) -> tuple[Encoded, Encoded]:
         """The prompt that is run, and the one that activations are taken from."""
         return (pair.corrupt, pair.clean) if self.direction == "denoise" else (pair.clean, pair.corrupt)
 
@@ -252,7 +294,7 @@ class Experiment:
         device = self.device
         scoring = Answers(pairs, self.metric.reads, self.task.reduce, device)
         owners, forced = zip(*scoring.rows, strict=True)
-        runs, others = zip(*(self._sides(pairs[owner]) for owner in owners), strict=True)
+        runs, others = zip(*(self.sides(pairs[owner]) for owner in owners), strict=True)
         rows = rows_of(runs, forced, device)
         if self.source == "corrupt":
             both = rows_of(runs + others, forced * 2, device)

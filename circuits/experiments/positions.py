@@ -6,6 +6,7 @@ from numbers import Integral
 
 from circuits.tasks.encoding import Encoded
 from interventions.errors import unknown
+from interventions.graph import NOTHING_INTACT, Intact
 
 Positions = str | int | Sequence[str | int]
 
@@ -18,9 +19,13 @@ class Place:
 
     label: str | None
     find: Callable[[Encoded], Sequence[range]]
+    intact: Intact = NOTHING_INTACT  # the tokens that a circuit at this place leaves alone
 
     def name(self, site: str) -> str:
         return site if self.label is None else f"{site}@{self.label}"
+
+
+EVERYWHERE = Place(None, lambda prompt: [range(_EVERY)])
 
 
 def resolve(positions: Positions, prompts: Sequence[Encoded]) -> list[Place]:
@@ -43,7 +48,7 @@ def resolve(positions: Positions, prompts: Sequence[Encoded]) -> list[Place]:
             parts = [finder(part.strip()) for part in name.split("+")]
             return lambda prompt: [span for part in parts for span in part(prompt)]
         if name == "all":
-            return lambda prompt: [range(_EVERY)]
+            return EVERYWHERE.find
         if isinstance(name, str) and name in slots:
             return lambda prompt: [prompt.slots[name]]
         if name == "last":
@@ -54,6 +59,15 @@ def resolve(positions: Positions, prompts: Sequence[Encoded]) -> list[Place]:
     if isinstance(positions, str) or not isinstance(positions, Sequence) or not positions:
         return [Place(None, finder(positions))]
     return [Place(name, finder(name)) for name in dict.fromkeys(map(str, positions))]
+
+
+def column_of_last(prompts: Sequence[Encoded]) -> str | None:
+    """The label under which `"each"` scores the token that `"last"` means, if that is the same in every prompt."""
+    (last,) = resolve("last", prompts)
+    for place in reversed(resolve("each", prompts)):
+        if all(place.find(prompt) == last.find(prompt) for prompt in prompts):
+            return place.label
+    return None
 
 
 def _index(index: int) -> Callable[[Encoded], Sequence[range]]:

@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits import processes
+from circuits.experiments import fingerprints
 from circuits.experiments.checkpoints import Checkpoint, weights_identity
 from circuits.experiments.progress import progress_bar
 from circuits.files import PathLike
@@ -15,21 +16,33 @@ from interventions.adapter import Hook, Model
 from interventions.engines.likelihood import Passage, Scorer
 from interventions.hooks import Silence
 from interventions.memory import Budget
+from interventions.rows import Tokens
 
 Rows = Iterable[tuple[int | slice, Float[Tensor, "*row passage"]]]
 
 
 def checkpoint_of(
-    path: PathLike | None, model: Model, texts: object, masks: Sequence[Sequence[Hook]], **settings: object
+    path: PathLike | None,
+    model: Model,
+    texts: Sequence[Passage] | Sequence[Tokens],
+    masks: Sequence[Sequence[Hook]],
+    *,
+    gradients: bool = False,
+    **settings: object,
 ) -> Checkpoint:
-    """The checkpoint of a run on whole texts, under lists of hooks."""
+    """The checkpoint of a run on whole texts, under lists of hooks. `gradients` says whether it takes any."""
     known = list(map(Silence.of, masks))
     if path is not None and None in known:
         raise ValueError(
             "A checkpoint cannot tell hooks apart, except those from mask or hooks.silence. Leave the checkpoint out."
         )
     described = [(mask.heads, mask.columns) for mask in known if mask is not None]
-    return Checkpoint(path, lambda: {**weights_identity(model), "texts": digest(texts), "masks": described, **settings})
+    tokens = (text.tokens if isinstance(text, Passage) else text for text in texts)
+    return Checkpoint(
+        path,
+        lambda: {**weights_identity(model), "texts": digest(texts), "masks": described, **settings},
+        fingerprint=lambda: fingerprints.of_texts(model, tokens, gradients),
+    )
 
 
 def measured(

@@ -123,6 +123,7 @@ def estimate(
     """The estimated effect of each member at each place. `report` maps the estimated change in the metric's value."""
 
     def estimates(trial: Trial) -> Chunks:
+        trial.finite(trial.unpatched)  # a metric that is not a number can still have a finite gradient
         scene, scenes = trial.at(*places), [trial.at(place) for place in places]
         window, pairs = scene.window, len(trial.pairs)
         of_pair = torch.arange(pairs, device=experiment.device)[:, None] == trial.owner[window.row]

@@ -84,7 +84,7 @@ def diffmask(
     }
     place, saved = (
         experiment.place(positions),
-        experiment.resume(checkpoint, "diffmask", over=mask.space.over, **settings),
+        experiment.resume(checkpoint, "diffmask", gradients=True, over=mask.space.over, **settings),
     )
     objective = _DiffMask(experiment, mask, int(k), schedule, held=preset == "short")
     with saved.saving():

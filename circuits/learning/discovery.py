@@ -73,7 +73,9 @@ def discover(
         candidates = min(len(space), max(500, _CANDIDATES * size))
     experiment = Experiment(model, task, metric=metric, source=source, reference=reference, engine=engine, seed=seed)
     pruning = Pruning(experiment, space, size, schedule, positions, True, candidates, "held")
-    saved = experiment.resume(checkpoint, "discover", swaps=int(swaps), **pruning.identity)
+    saved = experiment.resume(
+        checkpoint, "discover", gradients=True, corrected=pruning.corrected, swaps=int(swaps), **pruning.identity
+    )
     with saved.saving():
         objective = pruning.run(saved, progress)
         search = _Swaps(objective, pruning.place, validation)
@@ -104,7 +106,7 @@ class _Swaps:
 
     def improved(self, kept: _Kept) -> _Kept | None:
         """A better circuit of the same size. A round that finds none tries again with twice the proposals."""
-        attachable = choosing.attachable(self.space, kept)
+        attachable = choosing.attachable(self.space, kept, self.place.intact)
         slopes, tried = self._slopes(kept, kept | attachable), min(_TRIED, max(8, int(kept.sum()) // 5))
         better = self._exchanged(kept, attachable, slopes, tried)
         return self._exchanged(kept, attachable, slopes, 2 * tried) if better is None else better
@@ -116,12 +118,12 @@ class _Swaps:
         states = [kept]
         offers = iter(sorted(zip(-gains, additions, strict=True)))
         for cost, removal in sorted(zip(costs, removals, strict=True)):
-            if not choosing.is_whole(self.space, without := _toggled(states[-1], removal)):
+            if not choosing.is_whole(self.space, without := _toggled(states[-1], removal), self.place.intact):
                 continue
             change, addition = next(offers, (np.inf, 0))
             if cost + change >= 0:
                 break
-            if choosing.is_whole(self.space, swapped := _toggled(without, addition)):
+            if choosing.is_whole(self.space, swapped := _toggled(without, addition), self.place.intact):
                 states.append(swapped)
         counts = sorted({(len(states) - 1) >> halving for halving in range(4)} | {0})
         best = states[min(counts, key=lambda count: self._loss(states[count], self.trials))]
@@ -147,7 +149,11 @@ class _Swaps:
     @torch.no_grad()
     def _loss(self, kept: _Kept, trials: Trials) -> float:
         mask = torch.from_numpy(kept).to(self.experiment.device, torch.float32)
-        return float(trials.total(lambda trial: self.objective.loss(trial, trial.at(self.place), mask).sum()))
+
+        def summed(trial: Trial) -> Float[Tensor, ""]:
+            return trial.finite(self.objective.loss(trial, trial.at(self.place), mask)).sum()
+
+        return float(trials.total(summed))
 
     @torch.enable_grad()
     def _slopes(self, kept: _Kept, support: _Kept) -> Float[np.ndarray, " member"]:

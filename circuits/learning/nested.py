@@ -55,7 +55,7 @@ def nested_masks(
     settings = {"positions": str(positions), **schedule.settings()}
     place, saved = (
         experiment.place(positions),
-        experiment.resume(checkpoint, "nested_masks", over=space.over, **settings),
+        experiment.resume(checkpoint, "nested_masks", gradients=True, over=space.over, **settings),
     )
     objective = _Nested(experiment, space, lr)
     with saved.saving():

@@ -18,7 +18,7 @@ from circuits.experiments.experiment import Experiment
 from circuits.experiments.positions import Positions
 from circuits.files import PathLike
 from circuits.learning.trainer import Draw, Objective, Schedule, learned, train
-from circuits.methods.attribution import strengths
+from circuits.methods.attribution import strengths, was_noise
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Learned, Scores
 from circuits.results.circuit import check_same_model
@@ -75,7 +75,7 @@ def prune(
     space, schedule = space_of(model, over), Schedule(steps, batch_size, lr, validation, patience)
     experiment = Experiment(model, task, metric=metric, source=source, reference=reference, engine=engine, seed=seed)
     pruning = Pruning(experiment, space, size, schedule, positions, warm_start, candidates, constraint)
-    saved = experiment.resume(checkpoint, "prune", **pruning.identity)
+    saved = experiment.resume(checkpoint, "prune", gradients=True, corrected=pruning.corrected, **pruning.identity)
     with saved.saving():
         objective = pruning.run(saved, progress)
     return learned(objective, saved, pruning.place, "prune", pruning.settings)
@@ -120,9 +120,18 @@ class Pruning:
         given = [None if values is None else values.tolist() for values in (self.ranking, self.chosen)]
         self.identity = {**self.settings, "over": space.over, "start": given}
 
+    @property
+    def attributes(self) -> bool:
+        """Whether the run starts by ranking the members with attribution."""
+        return self.ranking is None and (self.warm or (self.chosen is None and self.count < len(self.space)))
+
+    def corrected(self) -> bool:
+        """Whether the versions that kept no fingerprint in a checkpoint started this run from rounding noise."""
+        return self.attributes and was_noise(self.experiment, self.settings["positions"])
+
     def run(self, saved: Checkpoint, progress: bool) -> Objective:
         experiment, space, ranking = self.experiment, self.space, self.ranking
-        if ranking is None and (self.warm or (self.chosen is None and self.count < len(space))):
+        if self.attributes:
             if "ranking" not in saved.state:
                 saved.update(ranking=strengths(experiment, space, self.place, "Ranking" if progress else None))
             ranking = saved.state["ranking"]

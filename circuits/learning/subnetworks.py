@@ -84,11 +84,15 @@ class Subnetworks:
         settings = {**schedule.settings(), "constraint": constraint, "over": list(self.space.over)}
         about = self.experiment.provenance("subnetworks", **settings)
         identity = self.experiment.identity("subnetworks", **settings)
-        saved, about["settings"]["identity"] = Checkpoint(checkpoint, lambda: identity, every=0), digest(identity)
+        fingerprint = processes.once(partial(self.experiment.fingerprint, gradients=True))
+        saved = Checkpoint(checkpoint, lambda: identity, every=0, fingerprint=lambda: fingerprint)
+        about["settings"]["identity"] = digest(identity)
         done = {}
         if extend is not None:
             if extend.settings["identity"] != about["settings"]["identity"]:
                 raise ValueError("extend= was pruned with another model, task or settings. Repeat its arguments.")
+            if change := fingerprint.change_from(extend.fingerprint):
+                raise ValueError(f"extend= was pruned under other hooks: {change}. Restore the hooks of that run.")
             done = dict(zip(zip(extend.sparsities, extend.seeds, strict=True), extend.kept, strict=True))
         names = {run: f"size {self._size(run[0])} seed {run[1]}" for run in asked if run not in done}
         missing = list({name: run for run, name in names.items() if name not in saved.state}.items())
@@ -109,6 +113,7 @@ class Subnetworks:
             sparsities=shares,
             seeds=numbers,
             kept=kept,
+            fingerprint=fingerprint.numbers,
             **Scores.scope(self.space),
             **about,
         )
@@ -133,7 +138,7 @@ class Subnetworks:
         experiment = copy.copy(self.experiment)
         experiment.seed = seed
         pruning = Pruning(experiment, self.space, size, schedule, "all", False, None, constraint)
-        saved = experiment.resume(path, "prune", **pruning.identity)
+        saved = experiment.resume(path, "prune", gradients=True, **pruning.identity)
         with saved.saving():
             chosen = pruning.run(saved, self.progress).binary(size)
         return torch.from_numpy(np.isin(np.arange(len(self.space)), chosen))
@@ -152,7 +157,8 @@ class Subnetworks:
         experiments = [self.experiment.on(task, "logit_diff") for task in listed]
         removed = [(~kept).nonzero()[:, 0].tolist() for kept in family.kept]
         sets = [task.digest for task in listed]
-        saved = Checkpoint(checkpoint, partial(self.experiment.identity, "generalisation", sets=sets, removed=removed))
+        identity = partial(self.experiment.identity, "generalisation", sets=sets, removed=removed)
+        saved = Checkpoint(checkpoint, identity, fingerprint=self.experiment.fingerprint)
         about = self.experiment.provenance("generalisation")
         about |= {"metric": "accuracy", "pairs": sum(map(len, listed))}
         return Generalisation(

@@ -27,6 +27,7 @@ from circuits.tasks import Task
 from circuits.tasks.encoding import Pair
 from interventions.errors import check_count
 from interventions.gates import Scene
+from interventions.graph import NOTHING_INTACT
 from interventions.onednn import without_onednn
 from interventions.spaces import Space
 
@@ -46,6 +47,7 @@ class Objective(nn.Module, ABC):
 
     optimiser: torch.optim.Optimizer
     size: int | None = None
+    intact = NOTHING_INTACT  # the tokens that its gates leave alone, which `train` sets
     everywhere = False  # whether its gates are those that `Experiment.shuffled` describes
     settles = 0  # the step from which the mask is meant to have that size
 
@@ -74,7 +76,7 @@ class Objective(nn.Module, ABC):
     def binary(self, size: int) -> Int[np.ndarray, " size"]:
         """The best `size` members. If they are edges, they are connected."""
         order = self.importance().detach().cpu().argsort(descending=True, stable=True).numpy()
-        return choosing.best(self.space, order, size)
+        return choosing.best(self.space, order, size, self.intact)
 
     def validated(self) -> list[int]:
         """The sizes of the masks that validation tries."""
@@ -110,7 +112,7 @@ class Schedule:
 
 def train(objective: Objective, schedule: Schedule, place: Place, saved: Checkpoint, label: str | None) -> None:
     """Run the steps that `saved` has not done. With validation, the objective ends in its best state."""
-    experiment, space = objective.experiment, objective.space
+    experiment, space, objective.intact = objective.experiment, objective.space, place.intact
     trials = experiment.shuffled(space, schedule.batch_size, objective.everywhere)
     held_out = (
         None
@@ -190,7 +192,9 @@ def mask_loss(objective: Objective, trials: Trials, place: Place, size: int) -> 
     """The mean loss of the binary mask of this size."""
     mask = torch.zeros(len(objective.space), device=objective.experiment.device)
     mask[objective.binary(size).tolist()] = 1
-    total, pairs = trials.total(lambda trial: _sum_and_count(objective.loss(trial, trial.at(place), mask)))
+    total, pairs = trials.total(
+        lambda trial: _sum_and_count(trial.finite(objective.loss(trial, trial.at(place), mask)))
+    )
     return float(total / pairs)
 
 

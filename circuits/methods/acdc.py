@@ -25,9 +25,9 @@ from circuits.experiments.positions import Place, Positions
 from circuits.experiments.progress import progress_bar
 from circuits.experiments.trial import Trial
 from circuits.files import PathLike
-from circuits.methods.attribution import strengths
+from circuits.methods.attribution import strengths, was_noise
 from circuits.metrics import MetricLike
-from circuits.results import Circuit, Scores
+from circuits.results import Circuit, Scores, choosing
 from circuits.tasks import Task
 from interventions import memory
 from interventions.adapter import Model
@@ -95,7 +95,14 @@ def acdc_sweep(
         "prefilter": int(prefilter) if prefilter else None,
         "positions": str(positions),
     }
-    saved = experiment.resume(checkpoint, "acdc", thresholds=thresholds, **settings)
+    saved = experiment.resume(
+        checkpoint,
+        "acdc",
+        gradients=bool(prefilter),
+        corrected=lambda: bool(prefilter) and (place.intact.earlier or was_noise(experiment, positions)),
+        thresholds=thresholds,
+        **settings,
+    )
     cost, own = experiment.cost(space.points, space.token_bytes // 2), processes.share(experiment.pairs)
     what = f"ACDC holds the activations of all its pairs, and for {len(own):,}"
     memory.require(sum(map(cost, own)) // 2, experiment.device, what, "Give it fewer pairs, or more processes.")
@@ -129,7 +136,7 @@ class _Search:
         # At a later token outside `place` the graph stays whole, so a node without outputs still matters.
         whole = all(scene.where[scene.window.row, scene.window.pos].all() for scene in scenes)
         self.prunes = all(processes.gathered(lambda: whole))
-        self.candidates = self.graph.pruned(candidates) if self.prunes else candidates
+        self.candidates = self.graph.pruned(candidates, place.intact) if self.prunes else candidates
 
     @torch.no_grad()
     def run(self, threshold: float, saved: Checkpoint, label: str | None) -> tuple[Float[Tensor, "reader writer"], int]:
@@ -197,7 +204,11 @@ def _candidates(
     if not count:
         return torch.ones(len(space), dtype=torch.bool, device="cpu")
     ranking = strengths(experiment, space, place, "Pre-filtering" if progress else None)
-    return torch.zeros_like(ranking, dtype=torch.bool).index_fill(0, ranking.topk(count).indices, True)
+    order = ranking.argsort(descending=True, stable=True).numpy()
+    chosen = order[:count]
+    if not len(choosing.top(space.graph, order, count, place.intact)):  # none of them would get a test
+        chosen = choosing.connected(space.graph, order, count, place.intact)
+    return torch.from_numpy(np.isin(np.arange(len(space)), chosen))
 
 
 def _checked(thresholds: Iterable[float]) -> list[float]:

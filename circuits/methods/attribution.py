@@ -8,19 +8,22 @@ path towards the source (integrated gradients; Hanna et al. 2024, arXiv 2403.178
 `circuits.patch`. One step costs about three forward passes, and each further step two.
 """
 
+import warnings
+from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from circuits.experiments.experiment import Experiment
-from circuits.experiments.positions import Place, Positions
+from circuits.experiments.positions import EVERYWHERE, Place, Positions
 from circuits.experiments.sweeps import Estimator, estimate, gradient_trials
 from circuits.experiments.trial import Trial
 from circuits.files import PathLike
 from circuits.methods import atp_star
-from circuits.metrics import MetricLike
+from circuits.metrics import METRICS, MetricLike
 from circuits.results import Scores
 from circuits.tasks import Task
 from interventions.adapter import Model
@@ -31,6 +34,7 @@ from interventions.spaces import Space, space_of
 
 INPUT = Point(0, Kind.RESIDUAL)
 KL_STEPS = 5
+_FLAT = 0.01  # a gradient under this share of a nearby one is rounding noise
 
 
 @torch.inference_mode(False)
@@ -61,8 +65,9 @@ def attribute(
         steps: 1 for plain attribution, more for integrated gradients. The default is 1, or 5 under KL, which
             has no gradient at the clean run.
         path: What integrated gradients interpolates. `"inputs"`, the default for corrupt prompts, moves the
-            embeddings. `"activations"` moves one layer's sites at a time, so it costs a pass for each, but is
-            closer to the exact effect and works with every source.
+            embeddings of all tokens, whichever positions are scored. `"activations"` moves one layer's sites at a
+            time, so it costs a pass for each, but is closer to the exact effect and works with every source. It is
+            also the default if some pair's source prompt only inserts tokens, since no embedding then moves.
         method: `"gradient"`; `"qk_fix"`, which recomputes attention for query and key sites; or `"atp*"`, which
             adds GradDrop to that and gives importances.
     """
@@ -85,12 +90,15 @@ def attribute(
     else:
         if steps not in (None, 1) or path is not None:
             raise ValueError(f"method={method!r} takes one step and no path. Leave steps and path out.")
-        _check_gradient(experiment)
+        _check_gradient(_is_flat(experiment))
         estimator, settings = atp_star.estimator(experiment, space, places, drop=method == "atp*"), {}
         points |= set(experiment.shape.points(Kind.HEAD))
     importance = method == "atp*"
     settings = {"positions": str(positions), "estimator": method, **settings}
-    experiment.resume(checkpoint, "attribute", over=space.over, **settings)
+    stood_still = settings.get("path") == "inputs" and str(positions) not in ("all", "each")
+    experiment.resume(
+        checkpoint, "attribute", gradients=True, corrected=lambda: stood_still, over=space.over, **settings
+    )
     trials = gradient_trials(experiment, space, points, places=len(places))
     report = torch.abs if importance else experiment.metric.linear
     tally = estimate(experiment, trials, space, estimator, places, "Attributing" if progress else None, report)
@@ -108,18 +116,28 @@ def integrated(
     experiment: Experiment, space: Space, steps: int | None = None, path: str | None = None
 ) -> tuple[Estimator, dict[str, object]]:
     """The estimator for these arguments of `attribute`, and the settings that they came to."""
+    flat = _is_flat(experiment)
     if steps is None:
-        steps = KL_STEPS if _is_flat(experiment) else 1
+        steps = KL_STEPS if flat else 1
     check_count("steps", steps)
-    if path is None:
-        path = "inputs" if experiment.source == "corrupt" else "activations"
-    check_choice("path", path, ("inputs", "activations"))
+    if path is not None:
+        check_choice("path", path, ("inputs", "activations"))
     if steps == 1:
-        _check_gradient(experiment)
+        _check_gradient(flat)
         path = None
-    elif path == "inputs" and experiment.source != "corrupt":
-        raise ValueError("path='inputs' leads to the corrupt prompts. With an ablation, use path='activations'.")
+    elif path is None:
+        path = "inputs" if experiment.source == "corrupt" and not _insertions(experiment) else "activations"
+    elif path == "inputs":
+        _check_inputs(experiment, flat)
     return partial(_integrate, experiment, space, int(steps), path), {"steps": int(steps), "path": path}
+
+
+def was_noise(experiment: Experiment, positions: Positions) -> bool:
+    """Whether the versions that kept no fingerprint in a checkpoint ranked by rounding noise in this run."""
+    one_step = experiment.metric.name != "kl"
+    restricted = str(positions) not in ("all", "each")
+    stood_still = experiment.source == "corrupt" and (restricted or bool(_insertions(experiment)))
+    return (one_step or stood_still) and _is_flat(experiment)
 
 
 def strengths(experiment: Experiment, space: Space, place: Place, label: str | None) -> Float[Tensor, " member"]:
@@ -132,6 +150,9 @@ def strengths(experiment: Experiment, space: Space, place: Place, label: str | N
 def _integrate(
     experiment: Experiment, space: Space, steps: int, path: str | None, trial: Trial, scene: Scene, weights: Tensor
 ) -> Float[Tensor, "n member"]:
+    if path == "inputs":  # the prompts may differ only at tokens other than those that are scored
+        scored, scene = scene.window, trial.at(EVERYWHERE)
+        weights = weights.new_zeros(len(weights), len(scene.window)).index_copy(1, scene.window.locate(scored), weights)
     engine, scorer = experiment.engine, space.scorer(experiment.engine, scene)
     # Each leg is the point that is moved, how far, and the points that it scores. The steps are the papers'.
     legs: list[tuple[Point | None, float, list[Point]]] = [(None, 0, space.points)]
@@ -143,18 +164,61 @@ def _integrate(
     for moved, distance, points in legs:
         gates = None if moved is None else Gates.at([moved], distance, engine.device)
         tangent = engine.linearise(scene, gates, trial.readout, scorer.taps(points))
+        trial.finite(tangent.readout.detach())
         total += scorer(tangent, tangent.gradients(), weights, points)
         del tangent
     return total / steps
 
 
+def _insertions(experiment: Experiment) -> list[int]:
+    """The pairs whose source prompt only inserts tokens, so that each token of the run is aligned with its equal."""
+    found = []
+    for pair in experiment.pairs:
+        run, source = experiment.sides(pair)
+        if len(source.tokens) > len(run.tokens):
+            aligned = tuple(source.tokens[pos] for pos in run.aligned_to(source))
+            if aligned == run.tokens:
+                found.append(pair.index)
+    return found
+
+
+def _check_inputs(experiment: Experiment, flat: bool) -> None:
+    """Make sure that moving the embeddings leads towards the source."""
+    if experiment.source != "corrupt":
+        raise ValueError("path='inputs' leads to the corrupt prompts. With an ablation, use path='activations'.")
+    if insertions := _insertions(experiment):
+        cause = f"pair {insertions[0]}: one prompt only inserts tokens into the other, so path='inputs' moves no token"
+        if flat:
+            raise ValueError(f"{cause}, and the pair's scores would be rounding noise. Use path='activations'.")
+        warnings.warn(f"{cause}, and the pair's scores are plain gradients. Use path='activations'.", stacklevel=5)
+
+
 def _is_flat(experiment: Experiment) -> bool:
-    return experiment.metric.name == "kl" and experiment.direction == "noise"
+    """Whether the unpatched run is a minimum or a maximum of the metric, as it is for KL and other divergences."""
+    if experiment.metric.name == "kl" and experiment.direction == "noise":
+        return True
+    if experiment.metric in METRICS.values():
+        return False
+    at_run, nearby = np.sum(experiment.sampled(_steepness), 0)
+    return bool(at_run < _FLAT * nearby)
 
 
-def _check_gradient(experiment: Experiment) -> None:
-    if _is_flat(experiment):
+@torch.enable_grad()
+def _steepness(trial: Trial) -> Sequence[float]:
+    """The size of the metric's gradient in the logits: at the unpatched run, and at logits near those."""
+    plain = trial.batch.unpatched
+    noise = torch.from_numpy(np.random.default_rng(0).normal(0, 0.1, plain.shape[-1])).to(plain)
+    logits = torch.stack([plain, plain + noise]).requires_grad_()
+    values = trial.metric.value(logits, trial.batch)
+    if not values.requires_grad:
+        return 0, 0
+    (slopes,) = torch.autograd.grad(values.sum(), logits, materialize_grads=True)
+    return slopes.flatten(1).norm(dim=1).tolist()
+
+
+def _check_gradient(flat: bool) -> None:
+    if flat:
         raise ValueError(
-            "KL has its minimum at the clean run, so its gradient there is only rounding noise. Use integrated "
-            f"gradients (steps={KL_STEPS}), or another metric."
+            "KL, like any divergence, has its minimum at the unpatched run, so its gradient there is only rounding "
+            f"noise. Use integrated gradients (steps={KL_STEPS}), or another metric."
         )

@@ -51,7 +51,12 @@ def interference(
     weights = {name: parameter for name, parameter in body.named_parameters() if parameter.any()}
     digests, total = [task.digest for task in named.values()], sum(map(len, named.values()))
     identity = {"tasks": digests, "orders": [each.order for each in experiments], "method": "interference"}
-    saved = Checkpoint(checkpoint, lambda: {**identity, **weights_identity(model)}, every=300)
+    saved = Checkpoint(
+        checkpoint,
+        lambda: {**identity, **weights_identity(model)},
+        every=300,
+        fingerprint=lambda: experiments[0].fingerprint(gradients=True),
+    )
     size = len(named) * 4 * sum(parameter.numel() for parameter in weights.values())
     memory.require(size, torch.device("cpu"), "A gradient for each task", "Give fewer tasks at once.")
     with _trainable(list(weights.values())), progress_bar("Gradients" if progress else None, total) as bar:

@@ -15,6 +15,7 @@ from circuits.experiments.positions import Positions
 from circuits.experiments.sweeps import Chunks, Page, sweep, tallied
 from circuits.experiments.trial import Trial
 from circuits.files import PathLike
+from circuits.methods.attribution import was_noise
 from circuits.methods.screening import screen
 from circuits.metrics import MetricLike
 from circuits.results import Estimate, Scores
@@ -94,7 +95,14 @@ def patch(
     places = experiment.places(positions)
     names = tuple(place.name("+".join(space.names[member] for member in group)) for group in groups for place in places)
     settings = {"positions": str(positions), "effect": effect, "top": top and int(top)}
-    experiment.resume(checkpoint, "patch", over=names, **settings)
+    experiment.resume(
+        checkpoint,
+        "patch",
+        gradients=top is not None,
+        corrected=lambda: top is not None and was_noise(experiment, positions),
+        over=names,
+        **settings,
+    )
     label, exact = "Patching" if progress else None, None
     if top is None:
         trials = experiment.trials(space.points, space.token_bytes)

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 from circuits import files, processes
 from circuits.experiments.checkpoints import weights_identity
+from circuits.experiments.fingerprints import Fingerprint, of_texts
 from circuits.results import Result, Section, read, report
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.tasks.texts import digest
-from interventions.adapter import Model
+from interventions.adapter import Model, probe_tokens
 from interventions.errors import check_choice
 from interventions.sites import listed
 
@@ -32,23 +33,29 @@ class Stages:
     def run(self, name: str, model: Model | None, inputs: object, make: Callable[[Path], R]) -> R:
         """The saved result of the same model and `inputs`, or else that of `make(checkpoint)`."""
         path, key = self.path(name), digest(None if model is None else weights_identity(model), inputs)
-        if (found := processes.once(lambda: self._kept(path, key))) is not None:
+        fingerprint = processes.once(lambda: _fingerprint(model))
+        if (found := processes.once(lambda: self._kept(path, key, fingerprint))) is not None:
             return found
         checkpoint = self.path(f"{name}.{key}", ".safetensors")
         result = make(checkpoint)
         result = replace(result, settings={**result.settings, "stage": key})
-        processes.once(lambda: result.save(path, overwrite=True))
+        stored = replace(result, settings={**result.settings, "fingerprint": fingerprint and fingerprint.numbers})
+        processes.once(lambda: stored.save(path, overwrite=True))
         processes.once(lambda: files.remove(checkpoint))
         return result
 
-    def _kept(self, path: Path, key: str) -> Any:
+    def _kept(self, path: Path, key: str, fingerprint: Fingerprint | None) -> Any:
         if not path.exists():
             return None
         try:
-            if (found := read(path)).settings.get("stage") == key:
+            found = read(path)
+            earlier = found.settings.pop("fingerprint", None)
+            changed = fingerprint and fingerprint.change_from(earlier)
+            if found.settings.get("stage") == key and not changed:
                 return found
             cause = (
-                "is from a run with another model, data or settings. Repeat that run's arguments, choose another folder"
+                "is from a run with another model, data or settings. Repeat that run's arguments and hooks, choose "
+                "another folder"
             )
         except ValueError:
             cause = "is cut short or damaged. To redo that stage alone, delete it"
@@ -64,6 +71,11 @@ class Stages:
 
         processes.once(write)
         return result
+
+
+def _fingerprint(model: Model | None) -> Fingerprint | None:
+    """Tells a model under hooks from the same one without them."""
+    return None if model is None else of_texts(model, [tuple(probe_tokens(model)[0].tolist())])
 
 
 def checked_choices(what: str, given: Iterable[str], valid: Iterable[str]) -> list[str]:

@@ -7,12 +7,14 @@ import sys
 import time
 from itertools import count
 
+import psutil
 import pytest
 import torch
 
 import circuits
 from circuits.cli import main
 from circuits.experiments.checkpoints import Checkpoint
+from circuits.results import storage
 from circuits.tasks.passages import summed_loss
 from interventions import hooks, memory
 from interventions.adapter import Runner
@@ -50,7 +52,10 @@ def test_an_interrupted_call_resumes_to_the_same_result(model, passes, tmp_path,
     call(model)  # so that the engine's probe is not counted
     whole, seen, rest = [], count(1), []
     passes(whole.append)
-    expected, total = call(model), len(whole)
+    expected = call(model)
+    whole.clear()
+    call(model, checkpoint=tmp_path / "unbroken.safetensors")  # a checkpoint adds the passes of its first batch
+    total = len(whole)
 
     def interrupt(_):
         if next(seen) == total:
@@ -102,10 +107,20 @@ def test_a_truncated_checkpoint_is_reported_and_left(model, task, tmp_path):
     assert path.read_bytes() == cut
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's memory maps")
+def test_an_open_checkpoint_is_not_mapped_since_windows_could_not_replace_it(model, task, tmp_path):
+    circuits.patch(model, task, checkpoint=(path := tmp_path / "own.safetensors"))
+    _, state = storage.load(path)
+    assert any(isinstance(value, torch.Tensor) for value in state.values())
+    assert not [region for region in psutil.Process().memory_maps() if str(path) in region.path]
+
+
 def test_sigterm_saves_first(model, task, passes, tmp_path):
     circuits.patch(model, task)
-    seen = count()
-    passes(lambda _: next(seen) == 8 and signal.raise_signal(signal.SIGTERM))
+    whole, seen = [], count(3)
+    passes(whole.append)
+    circuits.patch(model, task, batch_size=1, checkpoint=tmp_path / "unbroken.json")
+    passes(lambda _: next(seen) == len(whole) and signal.raise_signal(signal.SIGTERM))
     with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
         circuits.patch(model, task, batch_size=1, checkpoint=tmp_path / "own.json")
     assert (tmp_path / "own.json").exists() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
@@ -137,7 +152,7 @@ def test_a_full_disk_at_the_end_keeps_the_work(folder, tmp_path, monkeypatch, pa
     monkeypatch.setattr(os, "fsync", filling)
     assert main(command) == 2 and "No space left on device). Free some space" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.safetensors"]
-    monkeypatch.setattr("circuits.experiments.experiment.Experiment.trial", lambda *_, **__: pytest.fail("ran"))
+    monkeypatch.setattr("circuits.experiments.trial.Trial.effects", lambda *_, **__: pytest.fail("ran"))
     assert main(command) == 0
 
 
@@ -162,6 +177,29 @@ def test_batches_halve_when_memory_runs_out(model, passes, name):
     passes(starved)
     with pytest.warns(UserWarning, match="ran out of memory"):
         same(CALLS[name](model), expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported at some other API call",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "MPS backend out of memory (MPS allocated: 8.00 GB)",
+        "bad allocation",
+    ],
+)
+def test_every_allocator_is_understood(model, task, passes, text):
+    expected = circuits.total_effect(model, task)
+
+    def starved(rows):
+        if rows > len(task):
+            raise RuntimeError(text)
+
+    passes(starved)
+    with pytest.warns(UserWarning, match="ran out of memory"):
+        same(circuits.total_effect(model, task), expected, 1e-4)
 
 
 def test_training_repeats_a_step_in_smaller_parts(toy, monkeypatch):

@@ -128,7 +128,7 @@ def rank_heads(
     if batch_size is not None:
         check_count("batch_size", batch_size)
     runner, first = Runner(model), next(model.parameters())
-    saved = checkpoint_of(checkpoint, model, cut.passages, [], method="rank_heads")
+    saved = checkpoint_of(checkpoint, model, cut.passages, [], gradients=True, method="rank_heads")
 
     def slopes(batch: Sequence[Passage]) -> Rows:
         inputs, targets = teacher_forced(batch, first.device)

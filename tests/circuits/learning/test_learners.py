@@ -1,6 +1,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import scipy.stats
 import torch
@@ -150,8 +151,8 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(model, task, t
     calls, broken = [], [True]
 
     def margin(logits, batch):
-        calls.append(1)
-        return logits[:, 3] * (math.nan if broken[0] and len(calls) > 6 else 1)
+        calls.append(logits.requires_grad)
+        return logits[:, 3] * (math.nan if broken[0] and sum(calls) > 5 else 1)
 
     learn = partial(circuits.nested_masks, model, task, "heads", metric=margin, steps=10, batch_size=6)
     with pytest.raises(FloatingPointError, match="not finite at step 6"):
@@ -192,6 +193,47 @@ def test_stability_counts_what_each_seed_chose(model, task, tmp_path):
     close(found.overlap[0, 2], len(a & c) / len(a | c))
     close(found.values, [sum(name in chosen for chosen in (a, b, c)) / 3 for name in found])
     assert repr(circuits.read(found.save(tmp_path / "stability.json"))) == repr(found)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        partial(circuits.attribute, over="nodes"),
+        lambda model, task, seed: circuits.attribute(model, task, "nodes", seed=seed),
+        lambda model, task, seed: circuits.attribute(model, task, "nodes").circuit(4),
+        lambda model, task: circuits.attribute(model, task, "nodes"),
+    ],
+)
+def test_stability_resamples_the_pairs_of_a_method_that_ignores_the_seed(model, task, method):
+    found = circuits.stability(method, model, task, 6, top=4)
+    by_pair, counts = circuits.attribute(model, task, "nodes").per_pair, torch.zeros(len(found))
+    for seed in range(6):
+        drawn = np.random.default_rng(seed).integers(len(task), size=len(task))
+        counts[by_pair[drawn].mean(0).abs().topk(4).indices] += 1
+    close(found.values, counts / 6)
+    assert found.mean_overlap < 0.9 and found.task_hash == task.digest and "resamples of the pairs" in repr(found)
+
+
+def test_stability_takes_the_keywords_of_a_partial(model, task, tmp_path):
+    options = {"over": "nodes", "size": 6, "steps": 4, "warm_start": False}
+    found = circuits.stability(partial(circuits.prune, checkpoint=tmp_path / "run.json", **options), model, task, 2)
+    close(found.values, circuits.stability(circuits.prune, model, task, 2, **options).values)
+    assert not found.settings["resampled"] and len(list(tmp_path.iterdir())) == 2
+    with pytest.raises(ValueError, match="patch only ranks"):
+        circuits.stability(partial(circuits.patch, over="mlps"), model, task)
+    with pytest.raises(ValueError, match="at least two pairs"):
+        circuits.stability(circuits.patch, model, task[0], top=2)
+
+
+def test_a_metric_finds_its_own_values_for_resampled_pairs(model, task):
+    she, he = (toys.VOCABULARY.index(word) for word in (" she", " he"))
+    signs = torch.tensor([1 if answer == " she" else -1 for answer in task.answers])
+
+    def margin(logits, batch):
+        return signs[batch.pairs] * (logits[:, she] - logits[:, he])
+
+    own, built_in = (circuits.stability(circuits.patch, model, task, top=3, metric=m) for m in (margin, "logit_diff"))
+    close(own.values, built_in.values)
 
 
 def test_a_comparison_of_methods(model, task, tmp_path):

@@ -61,7 +61,7 @@ def test_the_full_model_runs_once_for_the_whole_family(model, task, monkeypatch)
     subnetworks, record, rows = Subnetworks(model, task), FusedEngine.record, []
     monkeypatch.setattr(FusedEngine, "record", lambda self, *a: (rows.append(len(a[0])), record(self, *a))[1])
     subnetworks.family([0.4, 0.7], 2, **QUICK)
-    assert sum(rows) == 2 * len(task)  # for the means, and for the outputs
+    assert sum(rows) == 3 * len(task)  # for the fingerprint, the means and the outputs
 
 
 def test_a_family_resumes_and_is_extended_without_repeating_a_step(small, tmp_path, monkeypatch):

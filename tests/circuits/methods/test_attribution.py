@@ -186,3 +186,26 @@ def test_gradients_leave_the_model_alone_in_any_mode(folder, engine, task):
 def test_bad_arguments(model, task, options, message):
     with pytest.raises(ValueError, match=message):
         circuits.attribute(model, task, **options)
+
+
+def _undefined_on_pair_2(logits, batch):
+    return logits[:, 0] + torch.tensor([torch.nan if pair == 2 else 0 for pair in batch.pairs])
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": 3, "over": "edges"}, {"method": "atp*"}, {"source": "mean"}])
+def test_a_metric_that_is_not_a_number_is_refused_though_its_gradient_is(model, task, options):
+    with pytest.raises(FloatingPointError, match=r"pair 2: .* is not finite"):
+        circuits.attribute(model, task, metric=_undefined_on_pair_2, **options)
+
+
+def test_a_metric_that_is_not_a_number_further_along_the_path_is_refused(model, task):
+    def undefined_once_moved(logits, batch):
+        return logits[:, 0] + torch.where((logits - batch.logits).abs().amax(1) > 1e-3, torch.nan, 0)
+
+    with pytest.raises(FloatingPointError, match="is not finite"):
+        circuits.attribute(model, task, metric=undefined_once_moved, steps=2)
+
+
+def test_a_metric_that_is_not_a_number_on_a_validation_pair_is_refused(model, task):
+    with pytest.raises(FloatingPointError, match=r"pair 2: .* is not finite"):
+        circuits.prune(model, task[:2], "nodes", 3, steps=2, validation=task, metric=_undefined_on_pair_2)

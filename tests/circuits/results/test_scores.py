@@ -69,6 +69,25 @@ def test_the_heat_map_is_layer_by_head(model, task, scores):
     assert circuits.patch(model, task, "mlps").plot().data[0].type == "bar"
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("over", [["heads", "qkv"], ["qkv", "neurons", "mlps", "residual"]])
+def test_every_score_has_a_cell_of_its_own_in_the_heat_map(toy, family, task, over):
+    scores = circuits.attribute(toy(family), task, over)
+    heat = scores.plot().data[0]
+    drawn = {cell[0].split(" ")[0]: cell[1] for row in heat.customdata for cell in row if cell[0] is not None}
+    assert drawn == {plots.label(name): scores[name] for name in scores}
+    assert heat.z[1][heat.x.index("v1")] == scores["a1.h1<v>"]
+
+
+@pytest.mark.parametrize("method", [circuits.patch, circuits.attribute])
+@pytest.mark.parametrize("direction", ["noise", "denoise"])
+def test_each_has_the_last_token_also_where_lengths_are_equal(model, task, tmp_path, method, direction):
+    each = method(model, task[1], "mlps", positions="each", direction=direction)
+    again = circuits.read(each.save(tmp_path / "each.json"))
+    close(again["m1@last"], method(model, task[1], "mlps", positions="last", direction=direction)["m1"])
+    assert again["m1@last"] == each[f"m1@{6 if direction == 'noise' else 5}"]
+
+
 @pytest.mark.parametrize("suffix", [".json", ".safetensors"])
 def test_every_result_saves_reads_and_shows_itself(model, task, tmp_path, suffix):
     each = circuits.patch(model, task, "mlps", positions="each", seed=3)

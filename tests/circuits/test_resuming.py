@@ -1,0 +1,117 @@
+"""A checkpoint resumes only while the model and the metric compute what they did."""
+
+import warnings
+
+import pytest
+import torch
+
+import circuits
+from circuits.results import storage
+from circuits.studies import reserve
+from circuits.studies.stages import Stages
+from tests.support import toys
+from tests.support.calls import CALLS, TASK, TEXTS, same
+
+pytestmark = pytest.mark.filterwarnings("ignore:Training ended", "ignore:The fused engine cannot")
+CHANGED = "checkpoint of another run: on the same prompts"
+
+
+def scaling(model, factor):
+    return model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", lambda x, hook: factor * x)])
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "acdc"])
+def test_other_hooks_on_the_model_are_refused(model, tmp_path, name):
+    path = tmp_path / "checkpoint.safetensors"
+    with scaling(model, 0.5):
+        CALLS[name](model, checkpoint=path)
+    written = path.read_bytes()
+    with scaling(model, 0.6), pytest.raises(ValueError, match=CHANGED):
+        CALLS[name](model, checkpoint=path)
+    assert path.read_bytes() == written
+
+
+@pytest.mark.parametrize("source", ["corrupt", "mean"])
+@pytest.mark.parametrize("method", [circuits.patch, circuits.attribute, circuits.acdc])
+def test_other_values_in_a_metrics_closure_are_refused(toy, tmp_path, method, source):
+    model, task, scale = toy("known"), toys.known_task(), [1.0]
+
+    def distance(logits, batch):  # it is 0 in the clean run, whatever the scale
+        return scale[0] * (logits - batch.clean_logits).square().mean(-1)
+
+    options = {"metric": distance, "source": source, "checkpoint": tmp_path / "checkpoint.json"}
+    first = method(model, task, **options)
+    scale[0] = 1.01
+    with pytest.raises(ValueError, match=f"{CHANGED}, the metric's values"):
+        method(model, task, **options)
+    scale[0] = 1.0
+    same(method(model, task, batch_size=3, **options), first)
+
+
+@pytest.mark.parametrize("call", [CALLS["attribute"], CALLS["rank_heads"], CALLS["interference"]])
+def test_a_hook_that_changes_only_gradients_is_refused(model, tmp_path, call):
+    path = tmp_path / "checkpoint.safetensors"
+    with scaling(model, 1):
+        call(model, checkpoint=path)
+    cut = model.hooks(fwd_hooks=[("blocks.1.attn.hook_z", lambda x, hook: x.detach())])
+    with cut, pytest.raises(ValueError, match=f"{CHANGED}, the model's gradients"):
+        call(model, checkpoint=path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("metric", ["kl", "prob_diff"])
+def test_other_batches_are_no_other_run(toy, tmp_path, metric, dtype):
+    model, task = toy("llama", dtype), circuits.Task(TASK.clean, TASK.corrupt, " New York", " Paris")
+    options = {"metric": metric, "checkpoint": tmp_path / "checkpoint.safetensors"}
+    same(*(circuits.attribute(model, task, batch_size=size, **options) for size in (None, 1)))
+
+
+def test_stages_and_families_know_the_models_hooks(model, tmp_path):
+    def stage():
+        return Stages(tmp_path, False).run("effect", model, (), lambda path: circuits.total_effect(model, TASK))
+
+    def family(**options):
+        return circuits.Subnetworks(model, TASK, engine="hooks").family([0.5], 1, steps=2, **options)
+
+    first, earlier = stage(), circuits.read(family().save(tmp_path / "family.json"))
+    assert stage().provenance() == first.provenance()
+    with scaling(model, 0.5):
+        with pytest.raises(FileExistsError, match="arguments and hooks"):
+            stage()
+        with pytest.raises(ValueError, match="pruned under other hooks"):
+            family(extend=earlier)
+
+
+def without_fingerprint(path, change=lambda value: value):
+    """Make a checkpoint into one of the first release."""
+    kind, state = storage.load(path)
+    del state["fingerprint"]
+    state = {name: change(value) if isinstance(value, torch.Tensor) else value for name, value in state.items()}
+    storage.save(path, kind, state, overwrite=True)
+
+
+def test_a_checkpoint_without_a_fingerprint_resumes_and_says_what_it_cannot_check(model, tmp_path):
+    path = tmp_path / "checkpoint.safetensors"
+    expected = reserve.perplexities(model, TEXTS, checkpoint=path)
+    without_fingerprint(path, lambda totals: 2 * totals)
+    with warnings.catch_warnings(action="error"):
+        same(reserve.perplexities(model, TEXTS, checkpoint=path), expected**2, 1e-6)
+    with scaling(model, 1), pytest.warns(UserWarning, match="cannot show whether your hooks"):
+        reserve.perplexities(model, TEXTS, checkpoint=path)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, **o: circuits.attribute(m, TASK, **o),
+        lambda m, **o: circuits.patch(m, TASK, top=2, **o),
+        lambda m, **o: circuits.acdc(m, TASK, prefilter=10, **o),
+        lambda m, **o: circuits.prune(m, TASK, "nodes", 4, steps=2, **o),
+    ],
+)
+def test_work_that_the_first_release_got_wrong_is_redone(model, tmp_path, call):
+    options = {"positions": "last", "metric": "kl", "checkpoint": tmp_path / "checkpoint.safetensors"}
+    expected = call(model, **options)
+    without_fingerprint(options["checkpoint"], torch.ones_like)
+    with pytest.warns(UserWarning, match="computed this run wrongly"):
+        same(call(model, **options), expected)
