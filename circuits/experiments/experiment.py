@@ -160,7 +160,7 @@ class Experiment:
         *,
         gradients: bool = False,
         corrected: Callable[[], bool] = lambda: False,
-        **settings: object,
+        **settings: Any,
     ) -> Checkpoint:
         """Keep all further work in this checkpoint, and skip what it has.
 

@@ -10,6 +10,7 @@ so it is an importance. With the fused engine at the last token, a step costs on
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -74,7 +75,7 @@ def diffmask(
     schedule = Schedule(
         default_steps if steps is None else steps, batch_size, default_lr if lr is None else lr, validation, patience
     )
-    settings = {
+    settings: dict[str, Any] = {
         "k": int(k),
         "preset": preset,
         "divergence": divergence,

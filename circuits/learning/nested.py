@@ -5,6 +5,8 @@ weights sum to k. The rest of a site is its source. Scores start at 0 and are im
 and a backward pass of the whole graph.
 """
 
+from typing import Any
+
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -52,7 +54,7 @@ def nested_masks(
     """
     space, schedule = space_of(model, over), Schedule(steps, batch_size, lr, validation, patience)
     experiment = Experiment(model, task, metric=metric, source=source, reference=reference, engine=engine, seed=seed)
-    settings = {"positions": str(positions), **schedule.settings()}
+    settings: dict[str, Any] = {"positions": str(positions), **schedule.settings()}
     place, saved = (
         experiment.place(positions),
         experiment.resume(checkpoint, "nested_masks", gradients=True, over=space.over, **settings),

@@ -9,6 +9,7 @@ The score is the change in the metric, with the sign of `circuits.patch`. Each s
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 
@@ -76,7 +77,7 @@ def path_patch(
         shape, sites, targets, shape.points(Kind.HEAD) if through_mlps else shape.points(Kind.HEAD, Kind.MLP)
     )
     places, groups = experiment.places(positions), [(member,) for member in range(len(paths))]
-    settings = {
+    settings: dict[str, Any] = {
         "receivers": list(map(str, listed(receivers))),
         "through_mlps": through_mlps,
         "positions": str(positions),

@@ -30,7 +30,8 @@ class Repeats:
         if not callable(method):
             raise TypeError(f"Expected a method such as circuits.prune, not {method!r:.80}. It goes before the model.")
         while isinstance(method, partial) and not method.args:
-            method, options = method.func, {**method.keywords, **options}
+            options = {**method.keywords, **options}
+            method = method.func
         self.method, self.model, self.task, self.options = method, model, task, dict(options)
         self.checkpoint = self.options.pop("checkpoint", None)
         self.options.pop("seed", None)
