@@ -89,4 +89,4 @@ def test_a_dead_worker_ends_the_job_and_leaves_a_checkpoint_that_one_process_can
         expected,
         1e-4,
     )
-    assert len(seen) == 3
+    assert len(seen) == len(TASK) + 3  # the checkpoint is checked on all of so few pairs, and three were left

@@ -68,6 +68,11 @@ def test_methods_give_the_result_of_the_cpu(placed, toy, name, request):
     same(CALLS[name](placed), CALLS[name](toy("llama")), 2e-3)
 
 
+@pytest.mark.parametrize("name", ["attribute", "rank_heads"])
+def test_a_checkpoint_is_checked_on_the_device(placed, tmp_path, name):
+    same(*(CALLS[name](placed, checkpoint=tmp_path / "checkpoint.safetensors") for _ in range(2)))
+
+
 def test_hook_functions_follow_the_activations(placed, toy):
     def logits(model):
         tokens = torch.tensor([[0, 9, 31, 17]], device=next(model.parameters()).device)

@@ -77,8 +77,9 @@ def test_acdc_with_a_prefilter_keeps_what_it_keeps_without(toy, engine, prefilte
     assert set(circuit) == set(circuit.pruned()) == set(circuits.acdc(model, task, 0.1, **options)) == AT_LAST
 
 
-def test_acdc_tests_something_when_the_best_edges_hold_no_path(model, task):
-    assert circuits.acdc(model, task, 0, prefilter=2, metric="logit_diff", absolute=True).settings["tests"] == 2
+def test_acdc_tests_something_when_the_best_edges_hold_no_path(toy):
+    """The toy's only path that matters has four edges."""
+    assert circuits.acdc(toy("known"), toys.known_task(), 0, prefilter=3, absolute=True).settings["tests"] == 3
 
 
 @pytest.mark.parametrize("selection", ["top", "greedy", "connected"])
