@@ -45,6 +45,7 @@ from .results import (
     report,
     save_figure,
 )
+from .supporting import Support, support
 from .tasks import Corpus, Labelled, Task
 from .training.classifiers import finetune_classifier
 from .training.exporting import apply_changes, export, export_changes
@@ -78,6 +79,7 @@ __all__ = [
     "Sinks",
     "Stability",
     "Subnetworks",
+    "Support",
     "Task",
     "acdc",
     "acdc_sweep",
@@ -117,6 +119,7 @@ __all__ = [
     "sinks",
     "stability",
     "studies",
+    "support",
     "tasks",
     "total_effect",
 ]

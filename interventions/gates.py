@@ -1,6 +1,6 @@
 """The one intervention: a site carries `live + gate * (source - live)`."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -23,11 +23,13 @@ def mix(
 class Trace:
     """Activations for each position of some rows: `values[point][index[row, pos]]`.
 
-    The indirection lets rows share a prefix, take another prompt's aligned tokens, or all take one mean.
+    The indirection lets rows share a prefix, take another prompt's aligned tokens, or all take one mean. In `restart`
+    the fused engine keeps what it needs to go on from the middle of this run, such as keys and values.
     """
 
     values: dict[Point, Float[Tensor, "entry unit width"]]
     index: Int[Tensor, "row pos"]
+    restart: dict[Hashable, Float[Tensor, "entry ..."]] = field(default_factory=dict)
 
     def at(self, point: Point, window: Window) -> Float[Tensor, "token unit width"]:
         return self.values[point].index_select(0, self.index[window.row, window.pos])
@@ -49,10 +51,19 @@ class Readout:
 
 
 @dataclass(frozen=True)
+class Tape:
+    """An unpatched run that was made with gradients on: its logits, and its activations at some points."""
+
+    logits: Float[Tensor, "1 read n"]
+    taps: dict[Point, Tensor]
+
+
+@dataclass(frozen=True)
 class Scene:
     """A batch ready for interventions: its unpatched run, and the source that open gates let in.
 
-    Gates act only at the positions in `where`. Before `differs`, a row's source equals its own run.
+    Gates act only at the positions in `where`. Before `differs`, a row's source equals its own run. A scene with a
+    `tape` serves only for the gradient of its unpatched run, at all positions.
     """
 
     rows: Rows
@@ -60,6 +71,7 @@ class Scene:
     source: Trace
     differs: Int[Tensor, " row"]
     where: Bool[Tensor, "row pos"]
+    tape: Tape | None = None
 
     def only(self, where: Bool[Tensor, "row pos"]) -> "Scene":
         return replace(self, where=where)
@@ -113,6 +125,6 @@ class Gates:
         values = {}
         for point, opened in places.items():
             variants, units = torch.tensor(opened, device=device).T
-            values[point] = torch.zeros(len(groups), 1, shape.axes(point.kind)[0], device=device)
+            values[point] = torch.zeros(len(groups), 1, shape.axes(point)[0], device=device)
             values[point][variants, 0, units] = 1
         return cls(values, [min(group).point for group in groups])

@@ -204,11 +204,13 @@ class Graph:
             alive |= kept[readers][(self.serves[readers] & alive).any(1)].any(0)
         return alive
 
-    def downstream(self, kept: Mask, writers: Bool[np.ndarray, " writer"]) -> Bool[np.ndarray, " writer"]:
-        """These writers, and all that they reach along kept edges."""
-        reached = writers.copy()
+    def downstream(
+        self, kept: Mask, writers: Bool[np.ndarray, " writer"], serves: Mask | None = None
+    ) -> Bool[np.ndarray, " writer"]:
+        """These writers, and all that they reach along kept edges. `serves` replaces the graph's own."""
+        reached, serves = writers.copy(), self.serves if serves is None else serves
         for readers in self.readers_at.values():
-            reached |= self.serves[readers][(kept[readers] & reached).any(1)].any(0)
+            reached |= serves[readers][(kept[readers] & reached).any(1)].any(0)
         return reached
 
     def pruned(self, kept: Mask, intact: Intact = NOTHING_INTACT) -> Mask:

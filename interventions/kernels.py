@@ -14,12 +14,15 @@ from torch import Tensor
 
 from interventions.engines.base import Tangent
 from interventions.gates import Scene
-from interventions.graph import Graph
-from interventions.layers import Scratch, Weights, widen
-from interventions.readers import Projection, written
-from interventions.sites import Kind, Point, Shape
+from interventions.layers import Scratch, widen
+from interventions.sites import Kind, Point
+from interventions.structure import Structure
 
 Gradients = Mapping[Point, Float[Tensor, "token unit width"]]
+
+# On a CPU, edges are scored for so many tokens at a time. All writers' outputs for them then take little memory, which
+# matters because fresh memory is slow to map.
+_CPU_TOKENS = 128
 
 
 class Scorer(ABC):
@@ -61,15 +64,9 @@ class NodeScorer(Scorer):
 class EdgeScorer(Scorer):
     """One contraction for each layer, `token reader d, token writer d -> token reader writer`."""
 
-    def __init__(
-        self, scene: Scene, shape: Shape, model: Weights, scratch: Scratch, edges: Int[np.ndarray, " member"]
-    ) -> None:
+    def __init__(self, scene: Scene, structure: Structure, scratch: Scratch, edges: Int[np.ndarray, " member"]) -> None:
         super().__init__(scene)
-        self.shape, self.graph, self.model, self.scratch, self.edges = shape, Graph.of(shape), model, scratch, edges
-        like = widen(model.embedding[:0])
-        self.shifts = scratch("shifts", like, len(self.graph.writers), len(scene.window), shape.d_model)
-        for point, writers in self.graph.writers_at.items():
-            written(point, self.shift(point), model, out=self.shifts[writers.start : writers.stop])
+        self.structure, self.graph, self.scratch, self.edges = structure, structure.graph, scratch, edges
 
     def _readers(self, points: Collection[Point]) -> list[Point]:
         """The reader points of every layer that reads one of `points`."""
@@ -82,24 +79,54 @@ class EdgeScorer(Scorer):
 
     def __call__(self, tangent: Tangent, gradients: Gradients, weights: Tensor, points: Collection[Point]) -> Tensor:
         graph = self.graph
-        low, high = graph.writers_at[min(points)].start, graph.writers_at[max(points)].stop
+        written = [point for point in graph.writers_at if min(points) <= point <= max(points)]
+        low, high = graph.writers_at[written[0]].start, graph.writers_at[written[-1]].stop
+        layers = [list(found) for _, found in groupby(self._readers(points), key=lambda point: point.layer)]
+        rows = [range(graph.readers_at[found[0]].start, graph.readers_at[found[-1]].stop) for found in layers]
+        streams = [tangent.value(Point(found[0].layer, Kind.RESIDUAL))[:, 0] for found in layers]
+        blocks = [weights.new_zeros(len(weights), len(each), min(high, graph.depth[each[-1]]) - low) for each in rows]
+        count = len(self.scene.window)
+        pieces = -(-count // _CPU_TOKENS) if weights.device.type == "cpu" else 1
+        for piece in range(pieces):
+            tokens = slice(piece * count // pieces, (piece + 1) * count // pieces)
+            shifts = self._shifts(written, tokens)
+            for readers, stream, block in zip(layers, streams, blocks, strict=True):
+                pulled = self._pulled(readers, gradients, stream[tokens], tokens)
+                effects = torch.einsum("rtd,wtd->trw", pulled, shifts[: block.shape[2]])
+                block.flatten(1).addmm_(weights[:, tokens], effects.flatten(1).to(weights))
+
         scores = weights.new_zeros(len(weights), len(graph.names))
-        ends = np.concatenate([[0], graph.depth.cumsum()])  # where each reader's edges start
-        for layer, found in groupby(self._readers(points), key=lambda point: point.layer):
-            readers = {point: graph.readers_at[point] for point in found}
-            first, stop = readers[min(readers)].start, readers[max(readers)].stop
-            stream = tangent.value(Point(layer, Kind.RESIDUAL))[:, 0]
-            pulled = self.scratch("readers", self.shifts, stop - first, *stream.shape)
-            for point, rows in readers.items():
-                out = pulled[rows.start - first : rows.stop - first]
-                if point.kind in (Kind.Q, Kind.K, Kind.V):
-                    Projection.at(point, self.model, self.shape.d_head).pull_back(gradients[point], stream, out)
-                else:
-                    out.copy_(gradients[point].transpose(0, 1))
-            depth = int(graph.depth[stop - 1])
-            writers = slice(low, min(high, depth))
-            effects = torch.einsum("rtd,wtd->trw", pulled, self.shifts[writers])
-            block = weights.new_zeros(len(weights), stop - first, depth)
-            block[..., writers] = torch.tensordot(weights, effects.to(weights), 1)
-            scores[:, ends[first] : ends[stop]] = block[:, weights.new_tensor(graph.exists[first:stop, :depth]).bool()]
+        starts = np.concatenate([[0], graph.depth.cumsum()])  # where each reader's edges start
+        for readers_of_layer, block in zip(rows, blocks, strict=True):
+            exists = graph.exists[readers_of_layer, low : low + block.shape[2]]
+            reader, writer = exists.nonzero()
+            edges = torch.from_numpy(starts[readers_of_layer.start + reader] + low + writer).to(scores.device)
+            scores[:, edges] = block[:, torch.from_numpy(exists).to(scores.device)]
         return scores[:, torch.from_numpy(self.edges).to(scores.device)]
+
+    def _shifts(self, points: list[Point], tokens: slice) -> Float[Tensor, "writer token d_model"]:
+        """For the writers at these points, their outputs in the source less those in the unpatched run."""
+        scene, writers = self.scene, self.graph.writers_at
+        row, pos = scene.window.row[tokens], scene.window.pos[tokens]
+        low, high = writers[points[0]].start, writers[points[-1]].stop
+        shifts = self.scratch("shifts", widen(self.structure.like), high - low, len(row), self.graph.d_model)
+        for point in points:
+            base, source = (widen(trace.values[point][trace.index[row, pos]]) for trace in (scene.base, scene.source))
+            out = shifts[writers[point].start - low : writers[point].stop - low]
+            self.structure.moved(point, base, source - base, out=out)
+        return shifts
+
+    def _pulled(
+        self, points: list[Point], gradients: Gradients, stream: Float[Tensor, "token d_model"], tokens: slice
+    ) -> Float[Tensor, "reader token d_model"]:
+        """For the readers at these points of one layer, the gradient at each one's own copy of the stream."""
+        readers = self.graph.readers_at
+        low, high = readers[points[0]].start, readers[points[-1]].stop
+        pulled = self.scratch("readers", widen(self.structure.like), high - low, *stream.shape)
+        for point in points:
+            out = pulled[readers[point].start - low : readers[point].stop - low]
+            if point.kind in (Kind.Q, Kind.K, Kind.V):
+                self.structure.projection(point).pull_back(gradients[point][tokens], stream, out)
+            else:
+                out.copy_(gradients[point][tokens].transpose(0, 1))
+        return pulled

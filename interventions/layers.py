@@ -1,8 +1,10 @@
 """A transformer as plain tensors, which are views of the model's own weights."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +25,38 @@ def capped(x: Tensor, cap: float | None) -> Tensor:
     return cap * (x / cap).tanh() if cap else x
 
 
+def distance(ours: Tensor, theirs: Tensor) -> float:
+    """The size of the difference between two activations, as a share of the second."""
+    if ours.numel() != theirs.numel():
+        return math.inf
+    ours, theirs = widen(ours).flatten(), widen(theirs).flatten().to(ours.device)
+    return float((ours - theirs).norm() / theirs.norm().clamp_min(1e-30))
+
+
+def rounding(dtype: torch.dtype) -> float:
+    """The largest `distance` that the rounding of a few steps explains."""
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def matches(ours: Tensor, theirs: Tensor) -> bool:
+    return distance(ours, theirs) <= rounding(theirs.dtype)
+
+
+def multiples(before: Tensor, after: Tensor, parts: Sequence[Tensor], known: Iterable[object]) -> list[float] | None:
+    """The numbers with which `parts` add up to the change from `before` to `after`, if there are any.
+
+    Each is 1 or one of the `known` constants. A least-squares fit would be too coarse in half precision.
+    """
+    constants = [1.0, *sorted({value for value in known if isinstance(value, float) and value != 1})]
+
+    def missed(numbers: Sequence[float]) -> float:
+        added = (number * widen(part).reshape(before.shape).to(before.device) for number, part in zip(numbers, parts))  # noqa: B905
+        return distance(widen(before) + sum(added), after)
+
+    best = min(itertools.product(constants, repeat=len(parts)), key=missed)
+    return list(best) if missed(best) <= rounding(after.dtype) else None
+
+
 class Scratch:
     """Buffers for large temporaries, which are slow to allocate because their pages must be mapped afresh."""
 
@@ -35,6 +69,9 @@ class Scratch:
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers[name] = like.new_empty(size)
         return self._buffers[name][:size].view(shape)
+
+    def holds(self, x: Tensor) -> bool:
+        return any(x.data_ptr() == buffer.data_ptr() for buffer in self._buffers.values())
 
     def clear(self) -> None:
         self._buffers.clear()
@@ -103,7 +140,7 @@ class Mlp:
         if scratch is None:
             return activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
         shape = *x.shape[:-1], self.up.weight.shape[-1]
-        hidden = _in_place(activation, (self.gate or self.up)(x, scratch("neurons", x, *shape)))
+        hidden = in_place(activation, (self.gate or self.up)(x, scratch("neurons", x, *shape)))
         return hidden if self.gate is None else hidden.mul_(self.up(x, scratch("up", x, *shape)))
 
 
@@ -160,40 +197,7 @@ class Weights:
     unembedding: Linear
     segments: Callable[[Int[Tensor, "row pos"]], Float[Tensor, "row pos d_model"]] | None = None
     after_embedding: Norm = NO_NORM
-    embedding_scale: float = 1.0
     cap: float | None = None  # on the logits
-
-    def vectors(self, tokens: Int[Tensor, " token"]) -> Float[Tensor, "token d_model"]:
-        x = self.embedding[tokens]
-        return x if self.embedding_scale == 1 else x * x.new_full((), self.embedding_scale)
-
-    def embed(
-        self, tokens: Int[Tensor, "row pos"], row: Int[Tensor, " token"], pos: Int[Tensor, " token"]
-    ) -> Float[Tensor, "token d_model"]:
-        x = self.vectors(tokens[row, pos])
-        if self.segments is not None:
-            x = x + self.segments(tokens)[row, pos]
-        return self.after_embedding(x if self.positions is None else x + self.positions[pos])
-
-    def unembed(
-        self, residual: Float[Tensor, "variant read d_model"], ids: Int[Tensor, "read n"] | None
-    ) -> Float[Tensor, "variant read n"]:
-        """The logits of `ids` alone, or of the whole vocabulary."""
-        return capped(self._logits(self.final(residual), ids), self.cap)
-
-    def _logits(self, x: Float[Tensor, "variant read d_model"], ids: Tensor | None) -> Float[Tensor, "variant read n"]:
-        weight, bias = self.unembedding.weight, self.unembedding.bias
-        if ids is None and x.device.type == "cpu":
-            # With few rows, a CPU's matrix product is twice as fast with the vocabulary on the left, in pieces.
-            columns = x.flatten(0, 1).T
-            logits = widen(torch.cat([(piece @ columns).T for piece in weight.T.split(2048)], 1)).unflatten(
-                0, x.shape[:2]
-            )
-            return logits if bias is None else logits.add_(bias)
-        if ids is None:
-            return widen(self.unembedding(x))
-        logits = torch.einsum("vrd,rnd->vrn", widen(x), widen(weight.T[ids]))
-        return logits if bias is None else logits + bias[ids]
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -201,20 +205,48 @@ def gelu(x: Tensor) -> Tensor:
         return F.gelu(x)
 
 
+# GPT-2's GELU is x * sigmoid(_SCALE * (x + _CUBIC * x^3)), which avoids torch's tanh. That is slow on a CPU.
+_SCALE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+_PIECE = 2**17  # so many numbers stay in a CPU's cache
+
+
 def gelu_tanh(x: Tensor) -> Tensor:
+    if x.requires_grad and x.device.type == "cpu" and x.element_size() >= 4:
+        return _GeluTanh.apply(x)
     return F.gelu(x, approximate="tanh")
 
 
-def _in_place(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _sigmoid(x: Tensor) -> Tensor:
+    return torch.addcmul(x.new_full((), _SCALE), x, x, value=_SCALE * _CUBIC).mul_(x).sigmoid_()
+
+
+class _GeluTanh(torch.autograd.Function):
+    """GPT-2's GELU, with a backward pass that is several times faster than torch's on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return F.gelu(x, approximate="tanh")
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (inputs,) = ctx.saved_tensors
+        result = gradient.clone(memory_format=torch.contiguous_format)
+        for x, piece in zip(inputs.reshape(-1).split(_PIECE), result.view(-1).split(_PIECE), strict=True):
+            s = _sigmoid(x)
+            slope = torch.addcmul(x.new_full((), _SCALE), x, x, value=3 * _SCALE * _CUBIC).mul_(x)
+            piece.mul_(slope.mul_(1 - s).add_(1).mul_(s))
+        return result
+
+
+def in_place(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply an activation in pieces that stay in a CPU's cache."""
     if x.device.type != "cpu" or x.element_size() < 4:
         return activation(x)
-    # GPT-2's GELU is x * sigmoid(scale * (x + 0.044715 x^3)), which avoids torch's slow tanh.
-    scale = 2 * math.sqrt(2 / math.pi)
-    constant = x.new_full((), scale)
-    for piece in x.view(-1).split(2**17):
+    for piece in x.view(-1).split(_PIECE):
         if activation is gelu_tanh:
-            piece.mul_(torch.addcmul(constant, piece, piece, value=scale * 0.044715).mul_(piece).sigmoid_())
+            piece.mul_(_sigmoid(piece))
         else:
             piece.copy_(activation(piece))
     return x

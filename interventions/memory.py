@@ -93,7 +93,7 @@ class Budget:
         return result
 
     def _check(self, error: Exception, items: int) -> None:
-        if not _ran_out(error) or isinstance(error, TooLarge):
+        if not ran_out(error) or isinstance(error, TooLarge):
             raise error
         if self.halvings >= math.log2(items) + _LAST_RESORTS:
             raise TooLarge(
@@ -110,7 +110,7 @@ class Budget:
         clear_device_cache(garbage_collection=True)
 
 
-def _ran_out(error: Exception) -> bool:
+def ran_out(error: Exception) -> bool:
     """Whether an error says that an allocation failed."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True

@@ -8,8 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interventions.layers import Linear, Norm, Weights, widen
-from interventions.sites import Kind, Point
+from interventions.layers import NO_NORM, Linear, Norm, widen
 
 
 @dataclass(frozen=True)
@@ -19,11 +18,6 @@ class Projection:
     norm: Norm
     linear: Linear
     d_head: int
-
-    @classmethod
-    def at(cls, point: Point, weights: Weights, d_head: int) -> "Projection":
-        block = weights.blocks[point.layer]
-        return cls(block.norm, {Kind.Q: block.q, Kind.K: block.k, Kind.V: block.v}[point.kind], d_head)
 
     @cached_property
     def matrices(self) -> Float[Tensor, "head d_model d_head"]:
@@ -48,6 +42,8 @@ class Projection:
         centring for LayerNorm. The centring and the norm's weight are folded into the head's matrix.
         """
         norm, matrices, stream = self.norm, widen(self.matrices).to(out.device), widen(stream)
+        if norm is NO_NORM:
+            return torch.bmm(widen(gradient).transpose(0, 1), matrices.transpose(1, 2), out=out)
         if norm.weight is not None:
             matrices = matrices * norm.weight[:, None].to(out.device)
         if norm.centres:
@@ -57,18 +53,3 @@ class Projection:
         torch.bmm(widen(gradient).transpose(0, 1) * inverse_scale, matrices.transpose(1, 2), out=out)
         along = torch.bmm(out.transpose(0, 1), x[..., None]).transpose(0, 1)
         return out.addcmul_(along, x, value=-1 / x.shape[-1])
-
-
-def written(
-    point: Point,
-    values: Float[Tensor, "*token n width"],
-    weights: Weights,
-    units: list[int] | slice = slice(None),
-    out: Float[Tensor, "n token d_model"] | None = None,
-) -> Float[Tensor, "n *token d_model"]:
-    """What the units of a writer add to the stream, without the attention's output bias."""
-    by_unit = values.movedim(-2, 0)
-    if point.kind is not Kind.HEAD:
-        return by_unit if out is None else out.copy_(by_unit)
-    matrices = weights.blocks[point.layer].out.weight.unflatten(0, (-1, values.shape[-1]))[units]
-    return torch.bmm(by_unit.flatten(1, -2), matrices.to(values), out=out).unflatten(1, by_unit.shape[1:-1])

@@ -11,7 +11,7 @@ from torch import Tensor
 Tokens = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rows:
     """Sequences padded on the right. Each is a prompt, then any teacher-forced tokens of an answer.
 
@@ -86,7 +86,7 @@ class Rows:
         return Window(rows, positions, torch.zeros_like(self.last), padded(grid, device))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Window:
     """The ends of some rows, packed along one `token` axis so that no work is spent on padding.
 

@@ -10,13 +10,13 @@
 """
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import IntEnum
 from numbers import Integral
 from typing import NamedTuple
 
-from interventions.errors import check_key_value_head
+from interventions.errors import UnsupportedModel, check_key_value_head
 
 
 class Kind(IntEnum):
@@ -52,7 +52,11 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
-    """A model's dimensions. `d_mlp` is 0 in an attention-only model, and only a classifier has `labels`."""
+    """A model's dimensions. `d_mlp` is 0 in an attention-only model, and only a classifier has `labels`.
+
+    Not all layers need be alike: some may have no attention, wider heads, or experts in place of neurons. `unusual` has
+    the `axes` of the points that differ from the model's dimensions, and no units for those that do not exist.
+    """
 
     n_layers: int
     n_heads: int
@@ -66,25 +70,48 @@ class Shape:
     causal: bool = True
     labels: tuple[str, ...] = ()
     output_hook: str = "hook_resid_post"  # on what a block hands to the next
+    unusual: Mapping[Point, tuple[int, int]] = field(default_factory=dict, hash=False)
+    by_length: bool = False  # whether the rotary embedding, and so every token, depends on the prompt's length
 
     @property
     def final(self) -> Point:
         """The residual stream after the last block."""
         return Point(self.n_layers, Kind.RESIDUAL)
 
-    def axes(self, kind: Kind) -> tuple[int, int]:
+    def axes(self, point: Point) -> tuple[int, int]:
         """The number of units that a point has, and the width of each."""
-        if kind in (Kind.Q, Kind.HEAD):
+        if point in self.unusual:
+            return self.unusual[point]
+        if point.kind in (Kind.Q, Kind.HEAD):
             return self.n_heads, self.d_head
-        if kind in (Kind.K, Kind.V):
+        if point.kind in (Kind.K, Kind.V):
             return self.n_kv_heads, self.d_head
-        return (self.d_mlp, 1) if kind is Kind.NEURON else (1, self.d_model)
+        if point.kind is Kind.NEURON:
+            return self.d_mlp, 1
+        return int(self.d_mlp > 0 or point.kind < Kind.MLP_IN), self.d_model
 
     def points(self, *kinds: Kind) -> list[Point]:
-        """Every point of these kinds, in forward order."""
-        present = [kind for kind in kinds if self.d_mlp or kind < Kind.MLP_IN]
-        points = [Point(layer, kind) for layer in range(self.n_layers) for kind in sorted(present)]
+        """Every point of these kinds that the model has, in forward order."""
+        points = [Point(layer, kind) for layer in range(self.n_layers) for kind in sorted(kinds)]
+        points = [point for point in points if self.axes(point)[0]]
         return [*points, self.final] if Kind.RESIDUAL in kinds else points
+
+    def why_not(self, point: Point) -> str:
+        """Why the model does not have a point of one of its layers, and what to use in its place."""
+        layer, kind = point
+        if kind <= Kind.HEAD and not self.axes(Point(layer, Kind.HEAD))[0]:
+            layers = ", ".join(str(found.layer) for found in self.points(Kind.HEAD))
+            return f"Layer {layer} has no attention. The layers that have heads are {layers}."
+        if kind < Kind.HEAD:
+            return (
+                f"The queries, keys and values of layer {layer} are not each a projection of the stream, as in latent "
+                "attention or where layers share keys. Use the heads' outputs: over='heads'."
+            )
+        if not self.d_mlp:
+            return "This model is attention-only. Use heads or residual."
+        if not self.axes(Point(layer, Kind.MLP))[0]:
+            return f"Layer {layer} has no MLP whose output can be read. Use the residual stream."
+        return f"The MLP of layer {layer} has experts, so it has no single list of neurons. Use over='mlps'."
 
 
 SiteLike = str | tuple[int, int] | Site
@@ -143,10 +170,14 @@ def site(name: object, shape: Shape) -> Site:
     found = read_site(name)
     if found is not None:
         kind = found.point.kind
-        if found.point in shape.points(kind) and 0 <= found.unit < shape.axes(kind)[0]:
+        if found.point in shape.points(kind) and 0 <= found.unit < shape.axes(found.point)[0]:
             return found
         if kind in (Kind.K, Kind.V) and found.point in shape.points(kind):
-            check_key_value_head(found.point.layer, found.unit, kind.name.lower(), shape.n_heads, shape.n_kv_heads)
+            check_key_value_head(
+                found.point.layer, found.unit, kind.name.lower(), shape.n_heads, shape.axes(found.point)[0]
+            )
+        if found.point in shape.unusual and not shape.axes(found.point)[0]:
+            raise UnsupportedModel(f"This model has no {found}. {shape.why_not(found.point)}")
     layer = shape.n_layers - 1
     valid = [f"heads a0.h0 to a{layer}.h{shape.n_heads - 1} (or '0.0', 'L0H0', (0, 0))", "their <q>, <k> and <v>"]
     if shape.d_mlp:
@@ -169,8 +200,9 @@ def select(sites: object, shape: Shape) -> list[Site]:
         if isinstance(name, str) and name in FAMILIES:
             points = shape.points(*FAMILIES[name])
             if not points:
-                raise ValueError(f"This model is attention-only, so it has no {name}. Use heads or residual.")
-            found += [Site(point, unit) for point in points for unit in range(shape.axes(point.kind)[0])]
+                layer = next((point.layer for point in shape.points(Kind.HEAD)), 0)
+                raise UnsupportedModel(f"This model has no {name}. {shape.why_not(Point(layer, FAMILIES[name][0]))}")
+            found += [Site(point, unit) for point in points for unit in range(shape.axes(point)[0])]
         elif isinstance(name, str) and "+" in name:
             found += select(name.split("+"), shape)
         else:

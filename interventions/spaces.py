@@ -16,8 +16,8 @@ from interventions.adapter import Model, shape_of
 from interventions.engines.base import Engine
 from interventions.gates import Gates, Readout, Scene
 from interventions.graph import Graph, is_edge
-from interventions.sites import FAMILIES, Point, Shape, Site, listed, select
-from interventions.structure import edge_weights
+from interventions.probing import structure_of
+from interventions.sites import FAMILIES, Kind, Point, Shape, Site, listed, select
 
 Group = Sequence[int]  # indices into a space
 
@@ -39,6 +39,11 @@ class Space(ABC):
     def token_bytes(self) -> int:
         """About how much memory a run needs for each token, beyond the engine's own."""
         return 0
+
+    @property
+    def taps(self) -> set[Point]:
+        """Where attribution takes gradients."""
+        return set(self.points)
 
     def find(self, names: object) -> list[int]:
         """The indices of named members, in any spelling."""
@@ -108,7 +113,7 @@ class Nodes(Space):
     ) -> Float[Tensor, "1 ..."]:
         gates, values = torch.atleast_2d(gates).to(engine.device), {}
         for point, (members, units) in self.members.items():
-            values[point] = gates.new_zeros(1, len(gates), self.shape.axes(point.kind)[0])
+            values[point] = gates.new_zeros(1, len(gates), self.shape.axes(point)[0])
             values[point][0, :, units] = gates[:, members]
         return engine.run(scene, Gates(values, self.points[:1]), readout)
 
@@ -137,6 +142,10 @@ class Edges(Space):
     @property
     def token_bytes(self) -> int:
         return 4 * self.shape.d_model * (2 * len(self.graph.writers) + 8 * self.shape.n_heads)
+
+    @property
+    def taps(self) -> set[Point]:
+        return {*self.graph.readers_at, *self.shape.points(Kind.RESIDUAL)}
 
     def _spelled(self, names: object) -> list[str]:
         return [self.graph.names[edge] for edge in self.graph.find(names)]
@@ -179,7 +188,8 @@ class Edges(Space):
                 yield chunk, wiring.probe(keep, reader, tried)(rows)
 
     def scorer(self, engine: Engine, scene: Scene) -> kernels.Scorer:
-        return kernels.EdgeScorer(scene, engine.shape, engine.weights, engine.scratch, self.edges)
+        engine.check_edges(scene.rows, differentiated=True)
+        return kernels.EdgeScorer(scene, engine.structure, engine.scratch, self.edges)
 
 
 def space_of(model: Model, over: object) -> Space:
@@ -193,7 +203,7 @@ def space_of(model: Model, over: object) -> Space:
     if any(map(is_edge, names)):
         if not all(map(is_edge, names)):
             raise ValueError("over mixes edges with other sites. Score them in two calls.")
-        edge_weights(model)
+        structure_of(model)
         space = Edges(shape, Graph.of(shape).find(names), ())
     else:
         space = Nodes(shape, select(names, shape), ())

@@ -17,7 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: once(f"circuits: warning: {message}")
-            import_module("circuits.cli.studies" if given["verb"] == "study" else "circuits.cli.verbs").run(given)
+            module = {"study": "studies", "check": "checking"}.get(given["verb"], "verbs")
+            import_module(f"circuits.cli.{module}").run(given)
     except (ValueError, OSError, FloatingPointError, MemoryError, Stopped) as error:
         print(f"circuits: error: {error}", file=sys.stderr)
         return 2

@@ -63,6 +63,7 @@ def parser() -> argparse.ArgumentParser:
             command.add_argument(f"--{option}", **_OPTIONS[option])
         _add_shared(command)
     _add_sinks(_command(verbs, "sinks", "attention sinks and over-smoothing, by layer"))
+    _add_model(_command(verbs, "check", "which engine and which sites a model gets, and why not the others"), False)
     studies = verbs.add_parser("study", help="a published study").add_subparsers(dest="study", required=True)
     _add_continual(_command(studies, "continual", "attention sinks in learning tasks one after another"))
     _add_bias(_command(studies, "bias", "find the heads behind gender bias, fine-tune them, and measure the result"))
@@ -158,13 +159,15 @@ def _add_study(command: argparse.ArgumentParser, name: str) -> None:
     _add_output(command, Path("out", name))
 
 
-def _add_model(command: argparse.ArgumentParser) -> Any:
+def _add_model(command: argparse.ArgumentParser, batches: bool = True) -> Any:
     model = command.add_argument_group("model")
-    model.add_argument("--model", default="gpt2", help="a hub name or a folder (default: gpt2)")
+    model.add_argument("--model", default="gpt2", help="a hub name or a folder, also of an adapter (default: gpt2)")
+    model.add_argument("--revision", help="a branch, tag or commit on the hub, such as step1000")
     model.add_argument("--device", default=None, help="default: cuda if there is one, else cpu; auto spreads the model")
     model.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
     model.add_argument("--dtype", default="float32", help="float32 (default), float64, bfloat16 or float16")
-    model.add_argument("--batch-size", type=int, help="pairs in a batch, or in a step of training")
+    if batches:
+        model.add_argument("--batch-size", type=int, help="pairs in a batch, or in a step of training")
     return model
 
 

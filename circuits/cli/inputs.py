@@ -1,10 +1,11 @@
-"""The task or the texts that the command's options stand for."""
+"""The model, and the task or the texts, that the command's options stand for."""
 
 import random
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import circuits
 from circuits.tasks import BUILT_IN, Task
 from circuits.tasks.labelled import read_texts
 from circuits.tasks.reading import read_task
@@ -53,3 +54,10 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
     if "part" in given:
         found = found.split()[given["part"] == "test"]
     return found.sample(given["n"], seed) if "n" in given else found
+
+
+def load_model(given: dict[str, Any]) -> Model:
+    """The model that `--model` and the options beside it name."""
+    place = {"device_map": "auto"} if given["device"] == "auto" else {"device": given["device"]}
+    source = {"revision": given.get("revision"), "trust_remote_code": "trust_remote_code" in given}
+    return circuits.load(given["model"], dtype=given["dtype"], **source, **place)

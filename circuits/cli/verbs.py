@@ -12,7 +12,7 @@ from interventions.adapter import Model
 from interventions.errors import check_count
 
 # The options that the command uses itself. All others go to the method.
-_OWN = {"verb", "model", "device", "dtype", "trust_remote_code", "circuit", "cut", *inputs.OPTIONS}
+_OWN = {"verb", "model", "revision", "device", "dtype", "trust_remote_code", "circuit", "cut", *inputs.OPTIONS}
 _OWN |= {"out", "table", "export", "overwrite", "rows"}
 
 
@@ -29,8 +29,7 @@ def run(given: dict[str, Any]) -> None:
     processes.once(lambda: outputs.check(given))
     if out is not None:
         options["checkpoint"] = out.expanduser() / "checkpoint.safetensors"
-    place = {"device_map": "auto"} if given["device"] == "auto" else {"device": given["device"]}
-    model = circuits.load(given["model"], dtype=given["dtype"], trust_remote_code="trust_remote_code" in given, **place)
+    model = inputs.load_model(given)
     outputs.check_table_fits(given, model)
     task: Any = read(given, model)
     if "validation" in options:

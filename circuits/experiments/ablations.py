@@ -48,7 +48,7 @@ class Ablation:
         engine, index = self.engine, torch.zeros_like(rows.tokens)
         if self.rule == "zero":
             zero = torch.zeros((), device=engine.device, dtype=engine.dtype)
-            return Trace({point: zero.expand(1, *engine.shape.axes(point.kind)) for point in points}, index)
+            return Trace({point: zero.expand(1, *engine.shape.axes(point)) for point in points}, index)
         if self.places:  # the forced tokens of an answer take the mean over all tokens
             index = places(rows.positions[None], rows.last, self.places - 1).clamp(max=self.places)
         return Trace(self.means, index)
@@ -69,4 +69,4 @@ class Ablation:
         total = processes.total(engine.budget.each(self.batches(lambda pair: len(pair.clean.tokens) * size), sums))
         means = (total[:, 1:] / total[:, :1]).to(engine.device, engine.dtype)
         parts = means.split([engine.numbers([point]) for point in points], 1)
-        return {point: x.unflatten(1, engine.shape.axes(point.kind)) for point, x in zip(points, parts, strict=True)}
+        return {point: x.unflatten(1, engine.shape.axes(point)) for point, x in zip(points, parts, strict=True)}

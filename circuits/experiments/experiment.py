@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from circuits import metrics, processes
@@ -26,8 +27,9 @@ from circuits.tasks import Task
 from circuits.tasks.encoding import Encoded, Pair, encode, rows_of
 from circuits.tasks.texts import digest
 from interventions import memory
-from interventions.adapter import Model, name_of
+from interventions.adapter import Model, has_user_hooks, is_processed, name_of
 from interventions.engines.choice import choose
+from interventions.engines.fused import FusedEngine
 from interventions.errors import check_choice, check_count
 from interventions.gates import Scene
 from interventions.graph import Intact
@@ -42,7 +44,7 @@ DIRECTIONS = ("noise", "denoise")
 
 _CPU_PAIRS = 64  # a larger batch is no faster on a CPU
 # These fields of a result may differ between runs, or follow from the others.
-_NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced"}
+_NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced", "folded"}
 
 
 class Experiment:
@@ -74,7 +76,10 @@ class Experiment:
         self._check_task(reference)
         self.reference = reference
         averaged = self.pairs if reference is None else encode(model, reference)
-        self.engine = choose(model, engine)
+        self.engine = choose(model, engine, [side.tokens for pair in self.pairs for side in (pair.clean, pair.corrupt)])
+        # A rotary embedding may depend on a prompt's length, and a hook of the user's may count from its end.
+        self._counts_from_the_end = self.engine.shape.by_length or has_user_hooks(model)
+        self._folded = is_processed(model)  # zero ablation means something else once biases are folded
         self.shape, self.device = self.engine.shape, self.engine.device
         self._ablation = Ablation(self.engine, source, averaged, partial(self._batches, averaged))
         self._ablation.check(self.pairs)
@@ -141,7 +146,7 @@ class Experiment:
             "seed": self.seed,
             "versions": versions(),
             "seconds": round(time.perf_counter() - self._began, 3),
-            "settings": {"dtype": str(self.engine.dtype).removeprefix("torch."), **settings},
+            "settings": {"dtype": str(self.engine.dtype).removeprefix("torch."), "folded": self._folded, **settings},
         }
 
     def identity(self, method: str, /, **settings: object) -> dict[str, Any]:
@@ -196,15 +201,16 @@ class Experiment:
         reuse: bool = False,
         pair_bytes: int = 0,
         differentiated: bool = False,
+        taps: Collection[Point] = (),
     ) -> Trials:
         """This process's pairs in batches, with sources at `points`. The bytes are what the method itself needs.
 
-        With `reuse`, as many batches as the memory budget allows are kept for further passes.
+        With `reuse`, as many batches as the memory budget allows are kept for further passes. `trial` explains `taps`.
         """
         cost, budget = self.cost(points, token_bytes, pair_bytes, differentiated), self.engine.budget
         self._ablation.prepare(points)
         batches = list(self._batches(self.pairs, cost))
-        return Trials(batches, partial(self.trial, points=points), budget, budget.bytes * reuse)
+        return Trials(batches, partial(self.trial, points=points, taps=taps), budget, budget.bytes * reuse)
 
     def shuffled(self, space: Space, size: int, everywhere: bool = False) -> Trials:
         """The whole task in random batches of about `size` pairs, for training. Many are kept for further epochs.
@@ -289,33 +295,56 @@ class Experiment:
             used += cost(pair)
         yield batch
 
-    def trial(self, pairs: Sequence[Pair], points: Collection[Point]) -> Trial:
-        """These pairs as one batch."""
-        device = self.device
+    def _prefixes_agree(self, run: Encoded, source: Encoded) -> bool:
+        """Whether two prompts have the same activations for as long as they have the same tokens."""
+        if self._counts_from_the_end and len(run.tokens) != len(source.tokens):
+            return False
+        return self.shape.causal or run.tokens == source.tokens
+
+    def _aligned(
+        self, runs: Sequence[Encoded], others: Sequence[Encoded], forced: Sequence[Tokens]
+    ) -> tuple[Int[Tensor, "row pos"], Int[Tensor, " row"]]:
+        """The position in its source that patches each token, and the first at which the two can differ."""
+        aligned, differs = [], []
+        for run, source, more in zip(runs, others, forced, strict=True):
+            aligned.append(run.aligned_to(source) + [len(source.tokens) + n for n in range(len(more))])
+            shared = common_prefix(run.tokens + more, source.tokens + more)
+            shared = min(shared, common_prefix(aligned[-1], range(shared)))
+            differs.append(shared if self._prefixes_agree(run, source) else 0)
+        return padded(aligned, self.device), torch.tensor(differs, device=self.device)
+
+    def trial(self, pairs: Sequence[Pair], points: Collection[Point], taps: Collection[Point] = ()) -> Trial:
+        """These pairs as one batch.
+
+        With `taps`, it serves only for the gradient there of the unpatched run, which then need not be run twice.
+        """
+        device, engine = self.device, self.engine
         scoring = Answers(pairs, self.metric.reads, self.task.reduce, device)
         owners, forced = zip(*scoring.rows, strict=True)
         runs, others = zip(*(self.sides(pairs[owner]) for owner in owners), strict=True)
-        rows = rows_of(runs, forced, device)
-        if self.source == "corrupt":
-            both = rows_of(runs + others, forced * 2, device)
-            trace, logits = self.engine.record(both, points, None if scoring.ids is None else scoring.ids.repeat(2, 1))
-            unpatched, other = logits.chunk(2)
-            clean, corrupt = (other, unpatched) if self.direction == "denoise" else (unpatched, other)
-            ours, theirs = trace.index.chunk(2)
-            aligned, differs = [], []
-            for run, source, more in zip(runs, others, forced, strict=True):
-                aligned.append(run.aligned_to(source) + [len(source.tokens) + n for n in range(len(more))])
-                shared = common_prefix(run.tokens + more, source.tokens + more)
-                shared = min(shared, common_prefix(aligned[-1], range(shared)))
-                differs.append(shared if self.shape.causal or run.tokens == source.tokens else 0)
-            base = trace.reindexed(ours[:, : len(rows.positions)])
-            origin = trace.reindexed(theirs.gather(1, padded(aligned, device)))
-            scene = Scene(rows, base, origin, torch.tensor(differs, device=device), rows.real)
+        rows, ids = rows_of(runs, forced, device), scoring.ids
+        taping = engine if taps and isinstance(engine, FusedEngine) and engine.can_tape else None
+        other = None
+        if self.source != "corrupt":
+            origin, differs = self._ablation.source(rows, points), torch.zeros_like(rows.last)
+            base, unpatched = (origin, None) if taping else engine.record(rows, points, ids)
+        elif taping:
+            aligned, differs = self._aligned(runs, others, forced)
+            trace, other = engine.record(rows_of(others, forced, device), points, ids)
+            base = origin = trace.reindexed(trace.index.gather(1, aligned))
         else:
-            origin = self._ablation.source(rows, points)
-            base, unpatched = self.engine.record(rows, points, scoring.ids)
-            clean, corrupt = unpatched, None
-            scene = Scene(rows, base, origin, torch.zeros_like(rows.last), rows.real)
+            aligned, differs = self._aligned(runs, others, forced)
+            both = rows_of(runs + others, forced * 2, device)
+            trace, logits = engine.record(both, points, None if ids is None else ids.repeat(2, 1))
+            (unpatched, other), (ours, theirs) = logits.chunk(2), trace.index.chunk(2)
+            base, origin = trace.reindexed(ours[:, : len(rows.positions)]), trace.reindexed(theirs.gather(1, aligned))
+        scene = Scene(rows, base, origin, differs, rows.real)
+        if taping:
+            scene = taping.taped(scene, points, taps, ids)
+            unpatched = scene.tape and scene.tape.logits[0].detach()
+        assert unpatched is not None
+        clean, corrupt = (other, unpatched) if self.direction == "denoise" else (unpatched, other)
+        assert clean is not None
         batch = Batch([pair.index for pair in pairs], scoring, unpatched, clean)
         return Trial(pairs, runs, torch.tensor(owners, device=device), scene, self.metric, batch, corrupt)
 

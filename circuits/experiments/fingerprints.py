@@ -90,7 +90,7 @@ def _weakened(
     """The logits with a quarter of every head and MLP ablated, and the first logit's gradient at the embeddings."""
     rows, points = trial.scene.rows, engine.shape.points(Kind.HEAD, Kind.MLP)
     zero = torch.zeros((), device=engine.device, dtype=engine.dtype)
-    zeros = {point: zero.expand(1, *engine.shape.axes(point.kind)) for point in points}
+    zeros = {point: zero.expand(1, *engine.shape.axes(point)) for point in points}
     source = Trace(zeros, torch.zeros_like(rows.tokens))
     scene = Scene(rows, trial.scene.base, source, torch.zeros_like(rows.last), rows.real)
     gates, seen = Gates.at(points, 0.25, engine.device), []

@@ -136,8 +136,16 @@ def estimate(
 
 
 def gradient_trials(
-    experiment: Experiment, space: Space, points: Collection[Point] = (), reuse: bool = False, places: int = 1
+    experiment: Experiment,
+    space: Space,
+    points: Collection[Point] = (),
+    reuse: bool = False,
+    places: int = 1,
+    one_pass: bool = False,
 ) -> Trials:
-    """Batches small enough for a backward pass, and for each pair's scores at so many places."""
-    scores = 32 * len(space) * places
-    return experiment.trials({*space.points, *points}, space.token_bytes // 2, reuse, scores, differentiated=True)
+    """Batches small enough for a backward pass, and for each pair's scores at so many places.
+
+    `one_pass` promises that each batch serves for one gradient of its unpatched run, at all positions.
+    """
+    scores, taps = 32 * len(space) * places, space.taps if one_pass else ()
+    return experiment.trials({*space.points, *points}, space.token_bytes // 2, reuse, scores, True, taps)

@@ -105,7 +105,11 @@ class Trials:
         if (key := tuple(pair.index for pair in pairs)) in self._kept:
             return self._kept[key]
         trial = self._make(pairs)
-        size = sum(values.nbytes for values in trial.scene.base.values.values()) + 2 * trial.batch.unpatched.nbytes
+        base = trial.scene.base
+        size = (
+            sum(values.nbytes for values in (*base.values.values(), *base.restart.values()))
+            + 2 * trial.batch.unpatched.nbytes
+        )
         if size <= self._room:
             self._kept[key], self._room = trial, self._room - size
         return trial

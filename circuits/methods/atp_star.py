@@ -55,7 +55,7 @@ def estimator(experiment: Experiment, space: Space, places: Sequence[Place], dro
                 for point, z in change.items():
                     members, units = space.members[point]
                     by_head = torch.linalg.vecdot(z, widen(gradients[Point(point.layer, Kind.HEAD)][tokens]))
-                    by_unit = reduce(by_head, "token (unit group) -> token unit", "sum", unit=shape.axes(point.kind)[0])
+                    by_unit = reduce(by_head, "token (unit group) -> token unit", "sum", unit=shape.axes(point)[0])
                     summed = rows.new_zeros(pairs, len(units)).index_add_(0, owner, by_unit[:, units].to(rows))
                     rows[:, members] = summed * trial.any_row(each.effective())[:, None]
             found.append(scores)

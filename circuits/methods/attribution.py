@@ -99,7 +99,8 @@ def attribute(
     experiment.resume(
         checkpoint, "attribute", gradients=True, corrected=lambda: stood_still, over=space.over, **settings
     )
-    trials = gradient_trials(experiment, space, points, places=len(places))
+    one_pass = settings.get("steps") == 1 and str(positions) == "all"
+    trials = gradient_trials(experiment, space, points, places=len(places), one_pass=one_pass)
     report = torch.abs if importance else experiment.metric.linear
     tally = estimate(experiment, trials, space, estimator, places, "Attributing" if progress else None, report)
     return Scores(
@@ -142,8 +143,9 @@ def was_noise(experiment: Experiment, positions: Positions) -> bool:
 
 def strengths(experiment: Experiment, space: Space, place: Place, label: str | None) -> Float[Tensor, " member"]:
     """A ranking for other methods to start from: the mean over pairs of the absolute attribution."""
-    estimator, _ = integrated(experiment, space)
-    trials = gradient_trials(experiment, space, [INPUT])
+    estimator, settings = integrated(experiment, space)
+    one_pass = settings["steps"] == 1 and place.find is EVERYWHERE.find
+    trials = gradient_trials(experiment, space, [INPUT], one_pass=one_pass)
     return estimate(experiment, trials, space, estimator, [place], label, torch.abs).means
 
 

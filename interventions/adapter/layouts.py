@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from interventions.errors import UnsupportedModel
 from interventions.layers import Linear, Norm, Weights
-from interventions.sites import Kind, Shape
+from interventions.sites import Kind, Point, Shape
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Layout:
 
     def outputs(self, kind: Kind, shape: Shape) -> tuple[str, Int[Tensor, "head d_head"]]:
         """The module that computes queries, keys or values, and which of its outputs each head has."""
-        which, (heads, width) = kind - Kind.Q, shape.axes(kind)
+        which, (heads, width) = kind - Kind.Q, shape.axes(Point(0, kind))
         if len(self.qkv) == 3:
             return self.qkv[which], torch.arange(heads * width, device="cpu").view(heads, width)
         every = torch.arange(3 * heads * width, device="cpu")

@@ -1,36 +1,47 @@
-"""Load a model by name or from a folder, with its weights as they were trained."""
+"""Load a model by name, from a folder or from an object, with its weights as they were trained."""
 
 import contextlib
 import io
+import json
 import logging
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from interventions.adapter.classifier import Classifier, FirstToken
+from interventions.adapter.classifier import Classifier
 from interventions.adapter.encoders import HEADLESS
-from interventions.adapter.model import Model
+from interventions.adapter.model import REVISION, Model, probe_tokens
+from interventions.adapter.verifying import agree, fault_of, plain_logits, stand_in
+from interventions.adapter.wrapping import FAILURES, classifies, head_of, inner_model, wrapped
 from interventions.errors import UnsupportedModel, check_choice
 
+_ADAPTER = "adapter_config.json"
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
 _EXAMPLES = "gpt2, distilgpt2, EleutherAI/pythia-70m, HuggingFaceTB/SmolLM2-135M-Instruct or bert-base-cased"
 
 
 def load(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | torch.nn.Module,
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype = torch.float32,
+    dtype: str | torch.dtype | None = None,
     labels: Sequence[str] | None = None,
     device_map: str | dict[str, str | int] | None = None,
     trust_remote_code: bool = False,
+    tokenizer: Any = None,
+    revision: str | None = None,
 ) -> Model:
-    """Load a Hugging Face model, by hub name or from a folder, in evaluation mode.
+    """Load a Hugging Face model in evaluation mode: by hub name, from a folder, or from an object that you hold.
+
+    The name or folder may be that of a PEFT adapter. An object may have adapters or be quantised. Its weights are not
+    copied, and it behaves as before afterwards.
 
     The result is a `HookedTransformer` where TransformerLens 3 knows the name, and otherwise a
     `TransformerBridge`. Its weights are unprocessed, since folding the value biases would change what
@@ -39,43 +50,202 @@ def load(
 
     Args:
         device: By default CUDA if there is one, else the CPU. Under `torchrun`, each process takes its own GPU.
+        dtype: By default float32. An object keeps its own device and type.
         device_map: `"auto"` or a Hugging Face device map, to spread a causal model over devices, as a bridge.
         trust_remote_code: Run Python code that comes with the model. Only pass True for a source that you trust.
+        tokenizer: By default the one that is saved with the model.
+        revision: A branch, tag or commit on the hub, such as Pythia's `"step1000"`.
     """
-    import transformer_lens
-    from transformer_lens.model_bridge import TransformerBridge
-
-    name = os.fspath(name)
     if isinstance(dtype, str):
         check_choice("dtype", dtype, _DTYPES)
         dtype = getattr(torch, dtype)
+    if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise TypeError(f"tokenizer must come from AutoTokenizer.from_pretrained, not be a {type(tokenizer).__name__}.")
+    if not isinstance(name, str | os.PathLike):
+        if device_map is not None or revision is not None:
+            raise ValueError("device_map= and revision= are for a name. Give them to from_pretrained instead.")
+        with unannounced():
+            return _load_object(name, tokenizer, device, dtype, labels)
+
+    name = os.fspath(name)
     if device_map is not None and device is not None:
         raise ValueError("Give device= or device_map=, not both.")
-    device = checked_device(device)
-    if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
+    if Path(name).is_dir() and not any((Path(name) / file).is_file() for file in ("config.json", _ADAPTER)):
         raise ValueError(f"{name} has no config.json. Give a folder written by save_pretrained, or a hub name.")
-
+    if Path(name).is_dir() and revision is not None:
+        raise ValueError(f"{name} is a folder, which has no revisions. Leave revision out, or give a hub name.")
+    source = _Source(name, revision, trust_remote_code, checked_device(device), device_map, dtype or torch.float32)
     with unannounced():
         try:
-            config = _encoder_config(name)
-            if labels is not None:
-                _relabel(config, name, labels)
-            if config and device_map is not None:
-                raise UnsupportedModel(f"{name} is an encoder, which runs on one device. Leave device_map out.")
-            if config:
-                return _load_encoder(name, config, device, dtype)
-            options = {"dtype": dtype, **({"trust_remote_code": True} if trust_remote_code else {})}
-            if device_map is not None:
-                return TransformerBridge.boot_transformers(name, device_map=device_map, **options).eval()
-            if known_to_hooked_transformer(name, trust_remote_code):
-                hooked = transformer_lens.HookedTransformer
-                return hooked.from_pretrained_no_processing(name, device=device, **options).eval()
-            return TransformerBridge.boot_transformers(name, device=device, **options).eval()
+            model = source.model(tokenizer, labels)
         except OSError as error:
+            at = "" if revision is None else f" at the revision {revision!r}"
             raise ValueError(
-                f"Could not load the model {name!r}. Valid: a folder written by save_pretrained, or the hub "
+                f"Could not load the model {name!r}{at}. Valid: a folder written by save_pretrained, or the hub "
                 f"name of a causal language model, a BERT or a RoBERTa, such as {_EXAMPLES}. The loader said: {error}"
             ) from error
+    vars(model)[REVISION] = revision
+    return model
+
+
+def _load_object(given: Any, tokenizer: Any, device: Any, dtype: Any, labels: Sequence[str] | None) -> Model:
+    module = inner_model(given)
+    if (device is not None and torch.empty(0, device=checked_device(device)).device != module.device) or (
+        dtype not in (None, module.dtype)
+    ):
+        raise ValueError(
+            f"The model is in {module.dtype} on {module.device}, and load neither copies nor changes it. "
+            "Convert it first with .to(), or leave device= and dtype= out."
+        )
+    name = module.name_or_path or module.config.model_type
+    if tokenizer is None and module.name_or_path:
+        tokenizer = _saved_tokenizer([name], {"trust_remote_code": False})
+    model = wrapped(given, name, tokenizer, may_copy=False)
+    if labels is not None:
+        _check_labels(module.config if isinstance(model, Classifier) else None, name, labels)
+        model.labels = tuple(labels)
+    return model
+
+
+def _saved_tokenizer(names: Sequence[str], options: dict[str, Any]) -> Any:
+    """The first tokenizer that is saved under one of these names. A model without one still runs on token ids."""
+    from transformers import AutoTokenizer
+
+    for name in names:
+        if not Path(name).is_dir() or any(Path(name).glob("tokenizer*")) or any(Path(name).glob("vocab*")):
+            with contextlib.suppress(OSError, ValueError):
+                return AutoTokenizer.from_pretrained(name, **options)
+    return None
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A hub name or a folder, and how it is to be loaded."""
+
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+    device: str
+    device_map: Any
+    dtype: Any
+
+    @property
+    def where(self) -> dict[str, Any]:
+        """The keywords that say what is read."""
+        return {"trust_remote_code": self.trust_remote_code, **({"revision": self.revision} if self.revision else {})}
+
+    def model(self, tokenizer: Any, labels: Sequence[str] | None) -> Model:
+        base = self._adapted()
+        config = _encoder_config(base or self.name, None if base else self.revision)
+        if labels is not None:
+            _check_labels(config if config and classifies(config) else None, self.name, labels)
+            config.id2label = dict(enumerate(labels))
+        if config and self.device_map is not None:
+            raise UnsupportedModel(f"{self.name} is an encoder, which runs on one device. Leave device_map out.")
+        if config and base:
+            raise UnsupportedModel(f"{self.name} adapts an encoder. Open it with PEFT, and give load that object.")
+        if config:
+            return self._encoder(config, tokenizer)
+        if base is None and tokenizer is None:
+            try:
+                return self._by_transformer_lens()
+            except FAILURES:
+                if not self._is_causal():
+                    raise
+        tokenizer = tokenizer or _saved_tokenizer([self.name], self.where)
+        if tokenizer is None and base:
+            tokenizer = _saved_tokenizer([base], {"trust_remote_code": self.trust_remote_code})
+        return wrapped(self._module(), self.name, tokenizer).eval()
+
+    def _adapted(self) -> str | None:
+        """The name of the base model, if this is a PEFT adapter."""
+        from transformers.utils import find_adapter_config_file, is_peft_available
+
+        if known_to_hooked_transformer(self.name):
+            return None
+        with contextlib.suppress(OSError):  # the name may be one of TransformerLens's own
+            if path := find_adapter_config_file(self.name, revision=self.revision):
+                if not is_peft_available():
+                    raise UnsupportedModel(f"{self.name} is an adapter, which needs PEFT. Run: pip install peft")
+                return str(json.loads(Path(path).read_bytes())["base_model_name_or_path"])
+        return None
+
+    def _is_causal(self) -> bool:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+        config = AutoConfig.from_pretrained(self.name, **self.where)
+        remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        return not config.is_encoder_decoder and (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or remote)
+
+    def _module(self) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        options = {"dtype": self.dtype, "attn_implementation": "eager", **self.where}
+        if self.device_map is not None:
+            return AutoModelForCausalLM.from_pretrained(self.name, device_map=self.device_map, **options)
+        return AutoModelForCausalLM.from_pretrained(self.name, **options).to(self.device)
+
+    def _by_transformer_lens(self) -> Model:
+        """TransformerLens's own version of the model, unless that turns out to be wrong."""
+        from transformer_lens.model_bridge import TransformerBridge
+
+        options = {"dtype": self.dtype, **{name: value for name, value in self.where.items() if value}}
+        plain = self.device_map is None and self.revision is None
+        if plain and known_to_hooked_transformer(self.name, self.trust_remote_code):
+            model = self._hooked(options)
+            if model is not None:
+                return model
+        place = {"device": self.device} if self.device_map is None else {"device_map": self.device_map}
+        bridge = TransformerBridge.boot_transformers(self.name, **place, **options).eval()
+        with contextlib.suppress(UnsupportedModel):  # a method says what is wrong with a model that is not causal
+            if fault_of(bridge):
+                return (stand_in(bridge) or bridge).eval()
+        return bridge
+
+    def _hooked(self, options: dict[str, Any]) -> Model | None:
+        from transformer_lens import HookedTransformer
+        from transformer_lens.loading_from_pretrained import get_official_model_name
+
+        original = None
+        with contextlib.suppress(OSError, ValueError):  # some of its models have no Hugging Face version
+            original = replace(self, name=get_official_model_name(self.name), device="cpu")._module()
+        model = HookedTransformer.from_pretrained_no_processing(
+            self.name, hf_model=original, device=self.device, **options
+        ).eval()
+        if original is None:
+            return model
+        tokens = probe_tokens(model)
+        with torch.no_grad(), torch.device("cpu"):
+            expected = original(tokens.cpu(), use_cache=False).logits
+        return model if agree(plain_logits(model, tokens), expected, model) else None
+
+    def _encoder(self, config: Any, tokenizer: Any) -> Model:
+        from transformer_lens.model_bridge import TransformerBridge
+        from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
+
+        where = {**self.where, "trust_remote_code": False}
+        options = {"dtype": self.dtype, **where}
+        with quietly():
+            masked, found = AutoModelForMaskedLM.from_pretrained(
+                self.name, attn_implementation="eager", output_loading_info=True, **options
+            )
+            load = AutoModelForSequenceClassification.from_pretrained
+            original = load(self.name, **options) if classifies(config) else None
+            if tokenizer is not None:
+                encoder = wrapped(masked.to(self.device), self.name, tokenizer)
+            else:
+                masked.config.architectures = [type(masked).__name__]
+                boot = partial(TransformerBridge.boot_transformers, device=self.device, **options)
+                encoder = boot(self.name, hf_model=masked.to(self.device))
+                # Setting a tokenizer up for a bridge can strip the frame of special tokens that it puts around a text.
+                saved = AutoTokenizer.from_pretrained(self.name, **where)
+                if (framing := getattr(saved, "backend_tokenizer", None)) is not None:
+                    encoder.tokenizer.backend_tokenizer.post_processor = framing.post_processor
+        if original is None:
+            vars(encoder)[HEADLESS] = bool(found["missing_keys"])
+            return encoder.eval()
+        labels = map(config.id2label.get, range(config.num_labels))
+        return Classifier(encoder, head_of(original).to(self.device), labels).eval()
 
 
 def check_causal(name: str) -> None:
@@ -119,11 +289,11 @@ def quietly() -> Iterator[None]:
         reports.set_verbosity(level)
 
 
-def _encoder_config(name: str) -> Any:
+def _encoder_config(name: str, revision: str | None = None) -> Any:
     from transformers import AutoConfig
 
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError):  # TransformerLens has names and formats of its own
         return None
     if config.model_type == "roberta" and version("transformer-lens").startswith("3."):
@@ -131,51 +301,12 @@ def _encoder_config(name: str) -> Any:
     return config if config.model_type in ("bert", "roberta") and not config.is_decoder else None
 
 
-def _classifies(config: Any) -> bool:
-    return any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
-
-
-def _relabel(config: Any, name: str, labels: Sequence[str]) -> None:
-    if config is None or not _classifies(config):
+def _check_labels(config: Any, name: str, labels: Sequence[str]) -> None:
+    """`config` is None unless the model is a classifier."""
+    if config is None:
         raise ValueError(f"{name} is no BERT or RoBERTa sequence classifier, so it has no labels. Leave them out.")
     if isinstance(labels, str) or not len(labels) == len(set(labels)) == config.num_labels:
         raise ValueError(f"{name} has {config.num_labels} outputs. Give as many different labels, not {labels!r}.")
-    config.id2label = dict(enumerate(labels))
-
-
-def _load_encoder(name: str, config: Any, device: str, dtype: Any) -> Model:
-    from transformer_lens.model_bridge import TransformerBridge
-    from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
-
-    classifies = _classifies(config)
-    with quietly():
-        options = {
-            "dtype": dtype,
-            "attn_implementation": "eager",
-            "output_loading_info": True,
-            "trust_remote_code": False,
-        }
-        masked, found = AutoModelForMaskedLM.from_pretrained(name, **options)
-        original = (
-            AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-            if classifies
-            else None
-        )
-        masked.config.architectures = [type(masked).__name__]
-        encoder = TransformerBridge.boot_transformers(name, hf_model=masked.to(device), device=device, dtype=dtype)
-    # Setting a tokenizer up for a bridge can strip the frame of special tokens that it puts around a text.
-    if (
-        framing := getattr(AutoTokenizer.from_pretrained(name, trust_remote_code=False), "backend_tokenizer", None)
-    ) is not None:
-        encoder.tokenizer.backend_tokenizer.post_processor = framing.post_processor
-    if original is None:
-        vars(encoder)[HEADLESS] = bool(found["missing_keys"])
-        return encoder.eval()
-    if config.model_type == "bert":
-        head = FirstToken(original.classifier, original.bert.pooler.dense)
-    else:
-        head = FirstToken(original.classifier.out_proj, original.classifier.dense)
-    return Classifier(encoder, head.to(device), map(config.id2label.get, range(config.num_labels))).eval()
 
 
 def checked_device(device: str | torch.device | None) -> str:

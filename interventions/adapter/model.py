@@ -1,28 +1,27 @@
-"""Describe a TransformerLens model, and run it under hooks without leaving a trace."""
+"""Describe a TransformerLens model: its name, its dimensions, and the names of its hooks."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
+from interventions.adapter.anatomy import Anatomy, dissected
 from interventions.adapter.classifier import Classifier
-from interventions.adapter.encoders import is_bridge, is_encoder, masked_logits
+from interventions.adapter.encoders import is_bridge, is_encoder
+from interventions.adapter.rotary import scaled_by_length
 from interventions.errors import UnsupportedModel
-from interventions.layers import Linear, Mlp, widen
-from interventions.onednn import without_onednn
 from interventions.sites import Kind, Point, Shape
 
 Model = Any  # TransformerLens's classes and our Classifier, which share no base class across versions
 Hook = tuple[str, Callable[..., Tensor | None]]
 T = TypeVar("T")
 
-# The largest `logit_gap` that rounding explains.
-TOLERANCE = {torch.float64: 1e-4, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
+REVISION = "_loaded_revision"  # where `load` notes the revision that it was asked for
 
 _HOOKS = {
     Kind.RESIDUAL: "hook_resid_pre",
@@ -37,7 +36,13 @@ _HOOKS = {
 
 
 def name_of(model: Model) -> str:
-    return str(model.cfg.model_name)
+    revision = vars(model).get(REVISION)
+    return f"{model.cfg.model_name}@{revision}" if revision else str(model.cfg.model_name)
+
+
+def body_of(model: Model) -> Model:
+    """The TransformerLens model itself, which a classifier holds as its encoder."""
+    return model.encoder if isinstance(model, Classifier) else model
 
 
 def shape_of(model: Model) -> Shape:
@@ -45,7 +50,7 @@ def shape_of(model: Model) -> Shape:
     if not (hasattr(model, "cfg") and hasattr(model, "run_with_hooks")):
         raise TypeError(
             f"Expected a HookedTransformer, HookedEncoder or TransformerBridge, not a {type(model).__name__}. "
-            "Load one with circuits.load(name_or_folder)."
+            "Load one with circuits.load, which takes a name, a folder or a Hugging Face model."
         )
     labels, model = (model.labels, model.encoder) if isinstance(model, Classifier) else ((), model)
     cfg = model.cfg
@@ -63,13 +68,13 @@ def shape_of(model: Model) -> Shape:
             f"{name_of(model)} is neither a causal language model nor a masked BERT or RoBERTa. Use one of those. "
             "Open a sequence classifier with circuits.load(folder)."
         )
-    return Shape(
+    shape = Shape(
         n_layers=cfg.n_layers,
         n_heads=cfg.n_heads,
         n_kv_heads=cfg.n_key_value_heads or cfg.n_heads,
         d_model=cfg.d_model,
         d_head=cfg.d_head,
-        d_mlp=0 if cfg.attn_only else cfg.d_mlp,
+        d_mlp=0 if cfg.attn_only else cfg.d_mlp or 0,
         d_vocab=cfg.d_vocab,
         n_ctx=cfg.n_ctx,
         parallel=bool(cfg.parallel_attn_mlp),
@@ -77,6 +82,7 @@ def shape_of(model: Model) -> Shape:
         labels=labels,
         output_hook="hook_resid_post" if causal or is_bridge(model) else "hook_normalized_resid_post",
     )
+    return _refined(shape, model) if is_bridge(model) else shape
 
 
 def hook_name(point: Point, shape: Shape) -> str:
@@ -86,155 +92,98 @@ def hook_name(point: Point, shape: Shape) -> str:
     return f"blocks.{point.layer}.{_HOOKS[point.kind]}"
 
 
-def mlp_input_hooks(layer: int, mlp: Mlp) -> dict[str, Linear]:
-    """The hooks on the projections with which an MLP reads the stream."""
-    name = f"blocks.{layer}.mlp.hook_pre"
-    return {name: mlp.up} if mlp.gate is None else {name: mlp.gate, f"{name}_linear": mlp.up}
-
-
 def probe_tokens(model: Model) -> Int[Tensor, "1 pos"]:
     """A short row of arbitrary tokens."""
-    shape = shape_of(model)
-    return (7 + 101 * torch.arange(min(6, shape.n_ctx), device=next(model.parameters()).device))[None] % shape.d_vocab
+    length = min(6, model.cfg.n_ctx) if model.cfg.n_ctx > 0 else 6
+    with torch.inference_mode(False):
+        return (7 + 101 * torch.arange(length, device=next(model.parameters()).device))[None] % model.cfg.d_vocab
 
 
-def logit_gap(ours: Float[Tensor, "... vocab"], theirs: Float[Tensor, "... vocab"]) -> float:
-    """The root-mean-square gap between centred logits, as a share of their spread."""
-    ours, theirs = (widen(logits) - widen(logits).mean(-1, keepdim=True) for logits in (ours, theirs))
-    return float((ours - theirs).norm() / theirs.norm().clamp_min(1e-30))
-
-
-def same_logits(ours: Float[Tensor, "... vocab"], theirs: Float[Tensor, "... vocab"]) -> bool:
-    return ours.shape == theirs.shape and logit_gap(ours, theirs) <= TOLERANCE.get(ours.dtype, 0)
+def without_cache(model: Model) -> dict[str, bool]:
+    """The keywords that keep a causal model's forward pass from building a key-value cache, which we never use."""
+    return {"use_cache": False} if is_bridge(model) and hasattr(model.original_model, "can_generate") else {}
 
 
 class Verdicts(Generic[T]):
-    """Remembers the outcome of a probe of each model, until its weights are moved, replaced or changed in place."""
+    """Remembers the outcome of a probe of each model, until its modules or weights are replaced or changed."""
 
     def __init__(self) -> None:
         self._known: WeakKeyDictionary[Model, tuple[object, T]] = WeakKeyDictionary()
 
     def get(self, model: Model, probe: Callable[[], T]) -> T:
-        state = [(p.data_ptr(), p.dtype, 0 if p.is_inference() else p._version) for p in model.parameters()]
+        state: list[object] = []
+        for module in modules_of(model):
+            weights = [weight for weight in module._parameters.values() if weight is not None]
+            state += [id(module), *((w.data_ptr(), w.dtype, 0 if w.is_inference() else w._version) for w in weights)]
         if model not in self._known or self._known[model][0] != state:
             self._known[model] = state, probe()
         return self._known[model][1]
 
 
-def _modules(model: Model) -> list[nn.Module]:
-    # A bridge keeps the Hugging Face model outside its own module tree.
-    body = model.encoder if isinstance(model, Classifier) else model
-    inner = body.original_model.modules() if is_bridge(body) else ()
-    return list(dict.fromkeys([*model.modules(), *inner]))
+def modules_of(model: Model) -> list[nn.Module]:
+    """All of a model's modules. A bridge keeps the Hugging Face model outside its own module tree."""
+    body = body_of(model)
+    found = [model, body.original_model] if is_bridge(body) else [model]
+    seen = set(found)
+    for module in found:  # this is many times faster than `modules()`, which builds every name
+        children = [child for child in module._modules.values() if child is not None and child not in seen]
+        seen.update(children)
+        found += children
+    return found
 
 
-def has_user_hooks(model: Model) -> bool:
-    """Whether the model carries TransformerLens or plain PyTorch hooks that the libraries did not put there."""
-    libraries = ("transformer_lens.", "transformers.", "accelerate.")
-    for module in _modules(model):
-        handles = [*vars(module).get("fwd_hooks", ()), *vars(module).get("bwd_hooks", ())]
-        hooks: list[object] = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        hooks += [getattr(handle, "user_hook", None) if handle.is_permanent else None for handle in handles]
-        if not all((getattr(hook, "__module__", None) or "").startswith(libraries) for hook in hooks):
-            return True
-    return False
+_anatomies: Verdicts[Anatomy | str] = Verdicts()
+_first_seen: WeakKeyDictionary[Model, tuple[Anatomy | None, bool]] = WeakKeyDictionary()
 
 
-class _Reached(Exception):
-    """Carries an activation out of a forward pass."""
+def anatomy_of(model: Model) -> Anatomy:
+    """Where the heads and MLPs are in a bridge's Hugging Face model. If they are not found, this raises."""
 
-
-def _stop(activation: Tensor, hook: object) -> None:
-    raise _Reached(activation)
-
-
-class Runner:
-    """Runs a model in evaluation mode with extra hooks. Its mode and its own hooks are restored afterwards."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self._points = dict(model.hook_dict)
-        self._modules = _modules(model)
-        self._padding = None if shape_of(model).causal else getattr(model.tokenizer, "pad_token_id", None)
-
-    def __call__(
-        self,
-        tokens: Int[Tensor, "batch pos"],
-        real: Bool[Tensor, "batch pos"],
-        hooks: Iterable[Hook] = (),
-        first: Iterable[Hook] = (),
-        until: str | None = None,
-    ) -> Float[Tensor, "batch ... width"]:
-        """The logits, or the activation at the hook `until`, where the run then stops.
-
-        `hooks` run after the model's own hooks on the same point, and `first` before them.
-        """
-        hooks = [*hooks, (until, _stop)] if until else hooks
-        fired: dict[str, bool] = {}
-        if self._padding is not None:
-            tokens = tokens.masked_fill(~real, self._padding)
-        with ExitStack() as stack:
-            stack.enter_context(self._evaluating())
-            for group, prepend in ((first, True), (hooks, False)):
-                for name, function in group:
-                    stack.enter_context(self._attached(name, function, prepend, fired))
-            with torch.device(tokens.device), without_onednn(next(self.model.parameters())):
-                try:
-                    if is_encoder(self.model):
-                        logits = masked_logits(self.model, tokens, real.long())
-                    else:
-                        logits = self.model(tokens, attention_mask=real.long())
-                except _Reached as reached:
-                    (logits,) = reached.args
-        if silent := [name for name, ran in fired.items() if not ran]:
-            raise UnsupportedModel(
-                f"The hook {silent[0]} of {name_of(self.model)} never runs, so that site cannot be read or "
-                "changed. Choose other sites, such as the residual stream."
-            )
-        return logits
-
-    @contextmanager
-    def without_user_hooks(self) -> Iterator[None]:
-        """Set the model's own TransformerLens hooks aside, to probe the model itself."""
-        held = {point: (point._forward_hooks, point.fwd_hooks) for point in self._points.values() if point.fwd_hooks}
+    def found() -> Anatomy | str:
         try:
-            for point in held:
-                point._forward_hooks, point.fwd_hooks = OrderedDict(), []
-            yield
-        finally:
-            for point, hooks in held.items():
-                point._forward_hooks, point.fwd_hooks = hooks
+            return dissected(bridge.original_model, probe_tokens(bridge))
+        except UnsupportedModel as error:
+            return str(error)
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        training = [module for module in self._modules if module.training]
-        try:
-            for module in training:
-                module.training = False
-            yield
-        finally:
-            for module in training:
-                module.training = True
+    bridge = body_of(model)
+    anatomy = _anatomies.get(bridge, found)
+    if isinstance(anatomy, str):
+        raise UnsupportedModel(anatomy)
+    return anatomy
 
-    @contextmanager
-    def _attached(
-        self, name: str, function: Callable[..., Tensor | None], prepend: bool, fired: dict[str, bool]
-    ) -> Iterator[None]:
-        fired[name] = False
-        if name not in self._points:
-            raise UnsupportedModel(
-                f"{name_of(self.model)} has no hook {name}. Choose other sites, such as the residual stream."
-            )
 
-        def tracked(activation: Tensor, hook: object) -> Tensor | None:
-            fired[name] = True
-            return function(activation, hook=hook)
-
-        point = self._points[name]
-        point.add_hook(tracked, prepend=prepend)
-        handle = point.fwd_hooks[0 if prepend else -1]
-        try:
-            yield
-        finally:
-            handle.hook.remove()
-            point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
+def _refined(shape: Shape, bridge: Model) -> Shape:
+    """A configuration gives one size for all layers. The layers themselves show where they differ."""
+    if bridge not in _first_seen:
+        anatomy = None
+        with suppress(UnsupportedModel):
+            anatomy = anatomy_of(bridge)
+        _first_seen[bridge] = anatomy, bool(scaled_by_length(bridge.original_model))
+    anatomy, by_length = _first_seen[bridge]
+    if anatomy is None:
+        return replace(shape, by_length=by_length)
+    axes: dict[Point, tuple[int, int]] = {}
+    for index, layer in enumerate(anatomy.layers):
+        found = dict(layer.heads.axes) if layer.heads else {}
+        if layer.mlp:
+            found |= {
+                Kind.MLP_IN: (1, shape.d_model),
+                Kind.NEURON: (layer.mlp.neurons, 1),
+                Kind.MLP: (1, shape.d_model),
+            }
+        for kind in set(Kind) - {Kind.RESIDUAL, Kind.MIDDLE}:
+            axes[Point(index, kind)] = found.get(kind, (0, 1))
+    mlps = [layer.mlp for layer in anatomy.layers if layer.mlp]
+    heads = next(layer.heads.axes for layer in anatomy.layers if layer.heads)
+    shape = replace(
+        shape,
+        n_layers=len(anatomy.layers),
+        n_heads=max(units for point, (units, _) in axes.items() if point.kind is Kind.HEAD),
+        n_kv_heads=heads.get(Kind.K, heads[Kind.HEAD])[0],
+        d_head=heads[Kind.HEAD][1],
+        d_mlp=max((mlp.neurons or shape.d_mlp or shape.d_model for mlp in mlps), default=0),
+        parallel=any(mlp.parallel for mlp in mlps),
+        by_length=by_length,
+    )
+    unusual = {point: sizes for point, sizes in axes.items() if sizes != shape.axes(point)}
+    return replace(shape, unusual=unusual)

@@ -15,10 +15,14 @@ from accelerate import init_empty_weights
 from torch import Tensor
 
 from interventions.adapter.encoders import is_bridge
-from interventions.adapter.layouts import LAYOUTS, laid_out
+from interventions.adapter.layouts import laid_out
 from interventions.adapter.loading import known_to_hooked_transformer, quietly, unannounced
-from interventions.adapter.model import Model, Runner, has_user_hooks, name_of, probe_tokens, same_logits, shape_of
+from interventions.adapter.model import Model, name_of, probe_tokens, shape_of
+from interventions.adapter.state import has_user_hooks
+from interventions.adapter.twins import plain_state
+from interventions.adapter.verifying import agree, faithful, plain_logits
 from interventions.adapter.weights import is_processed, weights_of
+from interventions.adapter.wrapping import wrapped
 from interventions.errors import UnsupportedModel
 
 
@@ -34,12 +38,11 @@ def module_of(model: Model) -> Any:
         raise UnsupportedModel(f"{name_of(model)} is spread over devices. To train or export it, load it on one.")
     if has_user_hooks(model):
         warnings.warn("The model's hooks are no part of its weights, so they are left out.", stacklevel=3)
-    runner, tokens = Runner(model), probe_tokens(model)
-    with torch.no_grad(), runner.without_user_hooks():
-        expected = runner(tokens, torch.ones_like(tokens, dtype=torch.bool))
+    tokens = probe_tokens(model)
+    expected = plain_logits(faithful(model), tokens)
     with unannounced(), quietly(), torch.no_grad(), torch.device("cpu"):
         for module in _candidates(model):
-            if same_logits(module.eval().requires_grad_(False)(tokens).logits, expected):
+            if agree(module.eval().requires_grad_(False)(tokens).logits, expected, model):
                 return module
     raise UnsupportedModel(
         f"No Hugging Face model gives the logits of {name_of(model)}. It was built by hand, or changed after its "
@@ -50,9 +53,8 @@ def module_of(model: Model) -> Any:
 def model_of(module: Any, like: Model) -> Model:
     """A new model with the name and tokenizer of `like` and a copy of the weights of `module`, which it uses up."""
     import transformer_lens
-    from transformer_lens.model_bridge import TransformerBridge
 
-    first, name = next(like.parameters()), name_of(like)
+    first, name = next(like.parameters()), like.cfg.model_name
     for parameter in module.parameters():
         parameter.data = parameter.data.to(first.dtype, copy=True, memory_format=torch.contiguous_format)
     module = _built(module.config, module.state_dict(), "eager").requires_grad_(True)
@@ -61,7 +63,7 @@ def model_of(module: Any, like: Model) -> Model:
         if not is_bridge(like) and known_to_hooked_transformer(name):
             load = transformer_lens.HookedTransformer.from_pretrained_no_processing
             return load(name, device=str(first.device), **options).eval()
-        return TransformerBridge.boot_transformers(name, device=str(first.device), **options).eval()
+        return wrapped(module.to(first.device), name, like.tokenizer)
 
 
 def tokenizer_of(model: Model) -> Any:
@@ -89,15 +91,9 @@ def _candidates(model: Model) -> Iterator[Any]:
 
     first, shape = next(model.parameters()), shape_of(model)
     if is_bridge(model) and not is_processed(model):
-        original = model.original_model
-        state = {name.replace("._original_component", ""): value for name, value in original.state_dict().items()}
-        layout = LAYOUTS.get(original.config.model_type)
-        if layout and len(layout.qkv) == 1:  # the bridge computes with copies of the three parts
-            joined = laid_out(weights_of(model), _empty(original.config), shape)
-            state |= {name: value for name, value in joined.items() if layout.qkv[0] in name}
-        yield _built(original.config, state)
+        yield _built(model.original_model.config, plain_state(model))
         return
-    for source in _sources(model) if is_bridge(model) else [name_of(model), *_sources(model)]:
+    for source in _sources(model) if is_bridge(model) else [model.cfg.model_name, *_sources(model)]:
         with suppress(OSError, ValueError, KeyError, RuntimeError):  # not there, or of another shape
             if not is_processed(model):
                 config = AutoConfig.from_pretrained(source, trust_remote_code=False)
@@ -113,6 +109,7 @@ def _empty(config: Any, attention: str | None = None) -> Any:
 
     config = copy.deepcopy(config)
     config.output_attentions = False
+    vars(config).pop("quantization_config", None)
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), init_empty_weights(include_buffers=False):
         return AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
 

@@ -6,6 +6,9 @@ nothing in the model, and works however the user runs it.
 """
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,8 +48,23 @@ class ForwardCall:
     prompt_width: int | None = None
 
 
+_declared: ContextVar[ForwardCall | None] = ContextVar("declared", default=None)
+
+
+@contextmanager
+def declaring(call: ForwardCall) -> Iterator[None]:
+    """Tell hooks what is running, where we call them from outside the model's own forward pass."""
+    token = _declared.set(call)
+    try:
+        yield
+    finally:
+        _declared.reset(token)
+
+
 def current_call(model: Any, width: int) -> ForwardCall:
     """Describe the forward pass of `model` that has called this hook, and whose activations have `width` positions."""
+    if (declared := _declared.get()) is not None:
+        return declared
     model = getattr(model, "encoder", model) if hasattr(model, "labels") else model  # a classifier runs its encoder
     original = getattr(model, "original_model", None)
     forward = _variables(model, "forward", "encoder_output")

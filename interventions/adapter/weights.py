@@ -1,64 +1,49 @@
-"""Read a model's weights as `layers.Weights`, without copying them."""
+"""Read the weights of a `HookedTransformer` or `HookedEncoder` as `layers.Weights`, without copying them."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from interventions.adapter.classifier import Classifier, FirstToken
-from interventions.adapter.encoders import ENCODERS, is_bridge, is_encoder, segment_ids
-from interventions.adapter.model import Model, name_of
+from interventions.adapter.encoders import is_bridge, is_encoder, segment_ids
+from interventions.adapter.model import Model, body_of, name_of
 from interventions.errors import UnsupportedModel
-from interventions.layers import ACTIVATIONS, NO_NORM, Block, Linear, Mlp, Norm, Rotary, Weights, widen
+from interventions.layers import ACTIVATIONS, NO_NORM, Block, Linear, Mlp, Norm, Rotary, Weights
 
-_FAMILIES = "GPTNeoX", "Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2"
-_FUSED_ARCHITECTURES = ("GPT2LMHeadModel", *(f"{family}ForCausalLM" for family in _FAMILIES), *ENCODERS)
-# These change the result only on long prompts, where a short probe would not notice them.
-_LENGTH_DEPENDENT = ("rotary_base_local", "use_dynamic_ntk_rope", "use_logn_attn", "yarn_global_attn_only")
+# A short probe would not notice most of these, since they change the result only on long prompts.
+_NOT_IMPLEMENTED = (
+    "rotary_adjacent_pairs",
+    "rotary_base_local",
+    "use_dynamic_ntk_rope",
+    "use_logn_attn",
+    "yarn_global_attn_only",
+)
 
 
 def check_fusable(model: Model) -> None:
-    """Raise `UnsupportedModel` if the configuration alone rules the fused engine out."""
+    """Raise `UnsupportedModel` if a `HookedTransformer`'s configuration alone rules the fused engine out."""
     cfg = model.cfg
-    if isinstance(model, Classifier):
-        if not isinstance(model.head, FirstToken):
-            raise UnsupportedModel("its head reads more than the first token")
-        check_fusable(model.encoder)
-    elif is_bridge(model):
-        if cfg.architecture not in _FUSED_ARCHITECTURES:
-            raise UnsupportedModel(f"it covers {', '.join(_FUSED_ARCHITECTURES)}, not {cfg.architecture}")
-        rope = getattr(model.original_model.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") in ("dynamic", "longrope"):
-            raise UnsupportedModel("the model's rotary embedding depends on the length of the prompt")
-    elif flags := [flag for flag in _LENGTH_DEPENDENT if getattr(cfg, flag, False)]:
+    if flags := [flag for flag in _NOT_IMPLEMENTED if getattr(cfg, flag, False)]:
         raise UnsupportedModel(f"it does not implement {flags[0]}")
     if cfg.positional_embedding_type not in ("standard", "rotary"):
         raise UnsupportedModel(f"it does not implement {cfg.positional_embedding_type} positions")
     if not cfg.attn_only and cfg.act_fn not in ACTIVATIONS:
         raise UnsupportedModel(f"it does not implement the activation {cfg.act_fn}")
-    if len({parameter.device for parameter in model.parameters()}) > 1:
-        raise UnsupportedModel("the model is spread over several devices")
 
 
 def weights_of(model: Model) -> Weights:
-    """Views of the weights, read as the families that we know are laid out. Callers verify that reading."""
-    if isinstance(model, Classifier):
-        head = model.head
-        pool = _linear(head.pooler) if head.pooler else None
-        final = (lambda x: pool(x).tanh()) if pool else NO_NORM
-        return replace(weights_of(model.encoder), final=final, unembedding=_linear(head.classes))
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise UnsupportedModel("some of its weights are offloaded")
+    """Views of the weights, read as those of a pre-norm transformer or a BERT. Callers verify that reading."""
     try:
-        return _read_bridge(model) if is_bridge(model) else _read_hooked(model)
+        return _read(model)
     except AttributeError as error:
         raise UnsupportedModel(f"{name_of(model)} is not laid out as a pre-norm transformer: {error}") from error
 
 
 def is_processed(model: Model) -> bool:
     """Whether TransformerLens has folded or centred any weights."""
+    model = body_of(model)
     if is_bridge(model):
         return bool(getattr(model, "_weights_processed", False))
     embedding = model.W_E.detach()[:64].float()
@@ -78,7 +63,7 @@ def _has_folded_values(model: Model) -> bool:
 
 
 def check_unfolded(model: Model) -> None:
-    if _has_folded_values(model.encoder if isinstance(model, Classifier) else model):
+    if _has_folded_values(body_of(model)):
         raise UnsupportedModel(
             f"The value biases of {name_of(model)} are folded into its output biases, where a silenced head would "
             "still contribute. Load it with circuits.load, or with fold_value_biases=False."
@@ -88,12 +73,6 @@ def check_unfolded(model: Model) -> None:
 def ties_embeddings(model: Model) -> bool:
     embedding, unembedding = model.W_E, model.unembed.W_U.T
     return embedding.shape == unembedding.shape and torch.equal(embedding[:256], unembedding[:256].to(embedding.device))
-
-
-def _linear(module: Any) -> Linear:
-    """An `nn.Linear`, or GPT-2's `Conv1D`, which is its transpose."""
-    weight = module.weight.detach()
-    return Linear(weight.T if isinstance(module, nn.Linear) else weight, _view(module, "bias"))
 
 
 def _encoder(
@@ -106,10 +85,8 @@ def _encoder(
         mlp = replace(block.mlp, norm=NO_NORM)
         return replace(block, norm=NO_NORM, mlp=mlp, after_attention=block.norm, after_mlp=block.mlp.norm)
 
-    assert weights.positions is not None
     return replace(
         weights,
-        positions=weights.positions[-model.cfg.n_ctx :],  # RoBERTa reserves its first rows
         segments=lambda tokens: segments[segment_ids(model, tokens)],
         after_embedding=norm,
         blocks=tuple(map(moved, weights.blocks)),
@@ -132,11 +109,11 @@ def _extras(layer: Any, norm: Callable[[Any], Norm], cap: float | None, span: in
     return {**norms, "out_norm": norm(getattr(layer, "ln1_post", None)), "cap": _cap(cap), "span": span}
 
 
-def _read_hooked(model: Model) -> Weights:
+def _read(model: Model) -> Weights:
     cfg = model.cfg
 
     def norm(module: Any) -> Norm:
-        if module is None:
+        if not hasattr(module, "eps"):  # a model without norms has None or the identity in their place
             return NO_NORM
         centres = type(module).__name__.startswith("LayerNorm")
         return Norm(centres, module.eps, _view(module, "w"), _view(module, "b"))
@@ -167,7 +144,7 @@ def _read_hooked(model: Model) -> Weights:
             sin, cos = attention.calculate_sin_cos_rotary(cfg.rotary_dim, length, cfg.rotary_base, like.dtype)
         return Rotary(cos.to(like.device), sin.to(like.device))
 
-    embed, final = (model.embed, model.mlm_head.ln) if is_encoder(model) else (model, model.ln_final)
+    embed, final = (model.embed, model.mlm_head.ln) if is_encoder(model) else (model, getattr(model, "ln_final", None))
     weights = Weights(
         embedding=model.W_E.detach(),
         positions=_view(getattr(embed, "pos_embed", None), "W_pos"),
@@ -182,54 +159,3 @@ def _read_hooked(model: Model) -> Weights:
     dense = Linear(model.mlm_head.W.detach(), model.mlm_head.b.detach())
     segments = embed.token_type_embed.W_token_type.detach()
     return _encoder(model, weights, segments, norm(embed.ln), dense, ACTIVATIONS["gelu"])
-
-
-def _read_bridge(model: Model) -> Weights:
-    cfg = model.cfg
-    embedding, config = model.embed.original_component.weight.detach(), model.original_model.config
-    gemma = cfg.architecture == "Gemma2ForCausalLM"
-
-    def norm(bridge: Any) -> Norm:
-        if bridge is None:
-            return NO_NORM
-        module = bridge.original_component
-        eps = getattr(module, "eps", None) or getattr(module, "variance_epsilon", cfg.eps)
-        weight = 1 + widen(module.weight.detach()) if gemma else _view(module, "weight")
-        return Norm(isinstance(module, nn.LayerNorm), eps, weight, _view(module, "bias"))
-
-    def linear(bridge: Any) -> Linear:
-        return _linear(bridge.original_component)
-
-    def block(index: int, layer: Any) -> Block:
-        mlp = None
-        if not cfg.attn_only:
-            gate = linear(layer.mlp.gate) if cfg.gated_mlp else None
-            up, down = linear(getattr(layer.mlp, "in")), linear(layer.mlp.out)
-            mlp = Mlp(norm(layer.ln2), up, gate, down, cfg.act_fn, norm(getattr(layer, "ln2_post", None)))
-        q, k, v, out = (linear(getattr(layer.attn, name)) for name in "qkvo")
-        scale = cfg.d_head**-0.5 / (index + 1 if getattr(cfg, "scale_attn_by_inverse_layer_idx", False) else 1)
-        attention = layer.attn.original_component
-        span = getattr(attention, "sliding_window", config.sliding_window if config.model_type == "mistral" else None)
-        extras = _extras(layer, norm, getattr(config, "attn_logit_softcapping", None), span)
-        return Block(norm(layer.ln1), q, k, v, out, attention.scaling if gemma else scale, mlp, **extras)
-
-    def rotary(length: int) -> Rotary:
-        pos = torch.arange(length, device=embedding.device)
-        cos, sin = model.rotary_emb.original_component(embedding, pos[None])
-        return Rotary(cos[0], sin[0])
-
-    weights = Weights(
-        embedding=embedding,
-        positions=_view(model.pos_embed.original_component, "weight") if hasattr(model, "pos_embed") else None,
-        rotary=rotary if cfg.positional_embedding_type == "rotary" else None,
-        blocks=tuple(block(index, layer) for index, layer in enumerate(model.blocks)),
-        final=norm(model.ln_final),
-        unembedding=linear(model.unembed),
-        embedding_scale=cfg.d_model**0.5 if gemma else 1.0,
-        cap=_cap(getattr(config, "final_logit_softcapping", None)),
-    )
-    if not is_encoder(model):
-        return weights
-    segments = model.token_type_embed.original_component.weight.detach()
-    activation = ACTIVATIONS["gelu" if cfg.architecture.startswith("Roberta") else cfg.act_fn]
-    return _encoder(model, weights, segments, norm(model.embed_ln), linear(model.mlm_head), activation)

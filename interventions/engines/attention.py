@@ -9,10 +9,25 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.layers import Block, capped, widen
+from interventions.adapter.interface import softmax
+from interventions.layers import capped, widen
 from interventions.rows import Window
 
 Past = tuple[Float[Tensor, "row before kv_head d_head"], Float[Tensor, "row before kv_head d_head"]]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How a layer turns its queries and keys into a pattern.
+
+    The scores are multiplied by `scale` and softly limited to `cap`. `sinks` has a learned score for each head that
+    takes attention away from all tokens. `allowed` says which positions a query sees, if it is not all earlier ones.
+    """
+
+    scale: float
+    cap: float | None = None
+    sinks: Float[Tensor, " head"] | None = None
+    allowed: Bool[Tensor, "query key"] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,17 +46,17 @@ class Attention:
         k: Float[Tensor, "variant key kv_head d_head"],
         v: Float[Tensor, "variant key kv_head d_head"],
         past: Past | None,
-        block: Block,
+        scores: Scores,
     ) -> Float[Tensor, "variant query head d_head"]:
         variants = max(len(q), len(k), len(v))
         q, k, v = (
             _spread(x, window.grid).expand(variants, -1, -1, -1, -1)
             for x, window in ((q, self.queries), (k, self.keys), (v, self.keys))
         )
-        if block.cap or (past is not None and self.keys.before > self.keys.grid.shape[1]):
-            z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), block)
+        if scores.cap or scores.sinks is not None or (past is not None and self.keys.before > self.keys.grid.shape[1]):
+            z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), scores)
         else:
-            z = self._copying_the_past(q, k, v, past, block)
+            z = self._copying_the_past(q, k, v, past, scores)
         z = z.flatten(1, 2)
         return z if len(self._kept) == z.shape[1] else z.index_select(1, self._kept)
 
@@ -61,52 +76,48 @@ class Attention:
         own = keys.start[:, None] + torch.arange(keys.grid.shape[1], device=device)
         return torch.cat([past[:, None].expand(-1, asking.shape[1], -1), own[:, None] <= asking[..., None]], -1)
 
-    def _slides(self, block: Block) -> bool:
-        return block.span is not None and block.span < self.keys.before + self.keys.grid.shape[1]
-
-    def _seen(self, block: Block) -> Bool[Tensor, "row query key"]:
-        """Those of the visible keys that are within the block's sliding window."""
-        if not self._slides(block):
+    def _seen(self, scores: Scores) -> Bool[Tensor, "row query key"]:
+        """Those of the visible keys that the layer allows, such as those within its sliding window."""
+        if scores.allowed is None:
             return self._visible
         keys, asking = self.keys, self.queries.pos[self.queries.grid]
         past = torch.arange(keys.before, device=asking.device).expand(len(asking), -1)
-        return self._visible & (
-            asking[..., None] - torch.cat([past, keys.pos[keys.grid]], 1)[:, None] < (block.span or 0)
-        )
+        return self._visible & scores.allowed[asking[..., None], torch.cat([past, keys.pos[keys.grid]], 1)[:, None]]
 
-    def _copying_the_past(self, q: Tensor, k: Tensor, v: Tensor, past: Past | None, block: Block) -> Tensor:
+    def _copying_the_past(self, q: Tensor, k: Tensor, v: Tensor, past: Past | None, scores: Scores) -> Tensor:
         """One fused kernel. Best when the past is short."""
         variants = len(q)
         if past is not None:
             k, v = (
                 torch.cat([old.expand(variants, *old.shape), new], 2) for old, new in zip(past, (k, v), strict=True)
             )
-        plain = past is None and self.queries is self.keys and self.keys.causal and not self._slides(block)
+        plain = past is None and self.queries is self.keys and self.keys.causal and scores.allowed is None
         q, k, v = (x.flatten(0, 1).transpose(1, 2) for x in (q, k, v))
         z = F.scaled_dot_product_attention(
             q,
             k,
             v,
-            attn_mask=None if plain else self._seen(block)[:, None].repeat(variants, 1, 1, 1),
+            attn_mask=None if plain else self._seen(scores)[:, None].repeat(variants, 1, 1, 1),
             is_causal=plain,
-            scale=block.scale,
+            scale=scores.scale,
             enable_gqa=q.shape[1] != k.shape[1],
         )
         return z.transpose(1, 2).unflatten(0, (variants, -1))
 
-    def _sharing_the_past(self, q: Tensor, k: Tensor, v: Tensor, past: Past, block: Block) -> Tensor:
+    def _sharing_the_past(self, q: Tensor, k: Tensor, v: Tensor, past: Past, scores: Scores) -> Tensor:
         """All variants meet a row's past in one product, so it is never copied. Best when the past is long."""
         old_k, old_v = past
+        q, k, old_k = widen(q), widen(k), widen(old_k)  # in float16, Pythia's scores overflow
         q = q.unflatten(-2, (k.shape[-2], -1))  # axes: variant row query kv_head group d_head
         if k.shape[2] == 1:  # a batched product of single vectors is slower than broadcasting
             own_scores = torch.linalg.vecdot(q, k[..., None, :])[..., None]
         else:
             own_scores = torch.einsum("vrqhgd,vrkhd->vrqhgk", q, k)
-        scores = torch.cat([torch.einsum("vrqhgd,rkhd->vrqhgk", q, old_k), own_scores], -1)
-        scores = capped(widen(scores) * block.scale, block.cap).masked_fill_(
-            ~self._seen(block)[:, :, None, None], -torch.inf
-        )
-        old, own = scores.softmax(-1).to(q.dtype).split([old_k.shape[1], k.shape[2]], -1)
+        logits = torch.cat([torch.einsum("vrqhgd,rkhd->vrqhgk", q, old_k), own_scores], -1)
+        logits = capped(logits * scores.scale, scores.cap)
+        logits = logits.masked_fill(~self._seen(scores)[:, :, None, None], -torch.inf)
+        sinks = None if scores.sinks is None else scores.sinks.view(*q.shape[3:5], 1)
+        old, own = softmax(logits, sinks).to(v.dtype).split([old_k.shape[1], k.shape[2]], -1)
         z = own * v[..., None, :] if k.shape[2] == 1 else torch.einsum("vrqhgk,vrkhd->vrqhgd", own, v)
         z = z.add_(torch.einsum("vrqhgk,rkhd->vrqhgd", old, old_v))
         return rearrange(z, "variant row query kv_head group d_head -> variant row query (kv_head group) d_head")

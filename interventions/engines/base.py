@@ -9,15 +9,17 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Model, shape_of
+from interventions.adapter import Model, faithful, shape_of
 from interventions.gates import Gates, Readout, Scene, Trace
 from interventions.graph import Graph, Mask
-from interventions.layers import Scratch, Weights
+from interventions.layers import Scratch
 from interventions.memory import Budget
 from interventions.onednn import without_onednn
+from interventions.probing import structure_of
 from interventions.rows import Rows
 from interventions.sites import Point
-from interventions.structure import edge_weights
+from interventions.stream_hooks import check_stream_hooks
+from interventions.structure import Structure
 
 Probe = Callable[[Float[Tensor, "variant writer"]], Float[Tensor, "variant ..."]]
 
@@ -28,20 +30,28 @@ class Engine(ABC):
     name: str
 
     def __init__(self, model: Model) -> None:
-        self.model, self.shape = model, shape_of(model)
+        self.shape, self.model = shape_of(model), faithful(model)
         weight = next(model.parameters())
         self.device, self.dtype = weight.device, weight.dtype
         self.scratch, self.budget = Scratch(), Budget(self.device)
         self.budget.releases.append(self.scratch.clear)
+        self._edges_checked: set[tuple[int, bool]] = set()
 
     @cached_property
-    def weights(self) -> Weights:
-        """Views of the weights, for the work on edges."""
-        return edge_weights(self.model)
+    def structure(self) -> Structure:
+        """The model's readers and writers, for the work on edges."""
+        return structure_of(self.model)
+
+    def check_edges(self, rows: Rows, differentiated: bool) -> None:
+        """Raise if the user's hooks leave edges undefined. Rows of each width are checked once."""
+        key = len(rows.positions), differentiated
+        if key not in self._edges_checked:
+            check_stream_hooks(self.model, rows, differentiated)
+            self._edges_checked.add(key)
 
     def numbers(self, points: Collection[Point]) -> int:
         """How many numbers a token has at these points."""
-        return sum(units * width for units, width in (self.shape.axes(point.kind) for point in points))
+        return sum(units * width for units, width in (self.shape.axes(point) for point in points))
 
     @abstractmethod
     def token_bytes(self, points: Collection[Point]) -> int:

@@ -1,66 +1,126 @@
 """Choose an engine, after checking the fused one against the model itself."""
 
 import warnings
+from collections.abc import Collection, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
-from interventions.adapter import TOLERANCE, Model, Verdicts, has_user_hooks, logit_gap, name_of, probe_tokens, shape_of
+from interventions.adapter import (
+    Model,
+    Verdicts,
+    agree,
+    faithful,
+    logit_gap,
+    name_of,
+    probe_tokens,
+    shape_of,
+    without_user_hooks,
+)
 from interventions.engines.base import Engine
 from interventions.engines.fused import FusedEngine
 from interventions.engines.hooked import HooksEngine
 from interventions.errors import UnsupportedModel, check_choice
 from interventions.gates import Gates, Readout, Scene
-from interventions.rows import Rows
-from interventions.sites import Kind
+from interventions.memory import ran_out
+from interventions.rows import Rows, Tokens
+from interventions.sites import Kind, Point
 
 ENGINES = ("auto", "fused", "hooks")
 
-_gaps: Verdicts[float] = Verdicts()
+# Some models change their ways only on long prompts. From this length on, the longest prompt is probed too.
+_LONG = 512
+
+_obstacles: Verdicts[dict[int, str | None]] = Verdicts()  # by the length that was probed, with 0 for the short probe
 _explained: WeakKeyDictionary[Model, set[str]] = WeakKeyDictionary()
 
 
-def choose(model: Model, engine: str = "auto") -> Engine:
-    """The engine of that name. `"auto"` takes the fused one if it can, and otherwise says why, once."""
+def choose(model: Model, engine: str = "auto", prompts: Collection[Tokens] = ()) -> Engine:
+    """The engine of that name. `"auto"` takes the fused one if it can, and otherwise says why, once.
+
+    `prompts` are those that will run. The user's hooks are tried on two of them.
+    """
     check_choice("engine", engine, ENGINES)
     shape_of(model)
+    faithful(model)
     if engine == "hooks":
         return HooksEngine(model)
     try:
-        return _checked_fused(model)
+        return checked_fused(model, prompts)
     except UnsupportedModel as error:
-        reason = f"The fused engine cannot run {name_of(model)}: {error}."
-        if engine == "fused":
-            raise UnsupportedModel(f"{reason} Use engine='hooks'.") from error
+        return fall_back(model, engine, str(error))
+
+
+def fall_back(model: Model, engine: str, reason: str) -> HooksEngine:
+    """The hooks engine, unless the fused one was asked for by name."""
+    reason = f"The fused engine cannot run {name_of(model)}: {reason}."
+    if engine == "fused":
+        raise UnsupportedModel(f"{reason} Use engine='hooks'.")
     if reason not in _explained.setdefault(model, set()):
         _explained[model].add(reason)
-        warnings.warn(f"{reason} Using the slower hooks engine.", stacklevel=4)
+        warnings.warn(f"{reason} Using the slower hooks engine.", stacklevel=5)
     return HooksEngine(model)
 
 
-def _checked_fused(model: Model) -> FusedEngine:
-    if has_user_hooks(model):
-        raise UnsupportedModel("the model carries hooks of yours, which it would skip")
+def checked_fused(model: Model, prompts: Collection[Tokens] = ()) -> FusedEngine:
+    """The fused engine, once it has matched the hooks engine. Otherwise this raises with the reason."""
     fused = FusedEngine(model)
-    gap = _gaps.get(model, lambda: _gap(fused, HooksEngine(model)))
-    if not gap <= TOLERANCE.get(fused.dtype, 0):
-        raise UnsupportedModel(f"on a probe its logits differ from the model's by {gap:.2g} of their spread")
+    short = tuple(probe_tokens(model)[0].tolist())
+    longest, shortest = max(prompts, key=len, default=short), min(prompts, key=len, default=short)
+    known = _obstacles.get(fused.model, dict)
+    if 0 not in known:
+        with without_user_hooks(model):
+            known[0] = _obstacle(FusedEngine(model), [short, short[::-1][:-1] or short])
+    if known[0] is None and len(longest) > max(_LONG, *known):
+        with without_user_hooks(model):
+            known[len(longest)] = _obstacle(FusedEngine(model), [longest], patched=False)
+    for length, reason in known.items():
+        if reason and (not length or len(longest) > _LONG):
+            raise UnsupportedModel(reason)
+    if not fused.carried.trusted:
+        if _obstacle(fused, [longest, shortest]):
+            raise UnsupportedModel(
+                "the hooks of yours that it carries need whole runs. They may look at later tokens, keep a state, draw "
+                "random numbers, or expect a batch of their own"
+            )
+        if idle := fused.carried.idle():
+            raise UnsupportedModel(f"the hooks of yours on {idle[0]} seem only to look, so they are shown whole runs")
     return fused
 
 
 @torch.no_grad()
-def _gap(fused: Engine, hooks: Engine) -> float:
-    """How far the engines are apart on two short rows, plain and with every kind of site part patched."""
-    shape, device = fused.shape, fused.device
-    tokens = tuple(probe_tokens(fused.model)[0].tolist())
-    rows = Rows.of([tokens, tokens[::-1][:-1] or tokens], [(), ()], device, () if shape.causal else (0, 0))
-    points = shape.points(Kind.RESIDUAL, Kind.HEAD, Kind.NEURON, Kind.MLP)
-    gates = Gates.at(points, 0.5 / shape.n_layers, device)
+def _obstacle(fused: FusedEngine, prompts: Sequence[Tokens], patched: bool = True) -> str | None:
+    """Why the engines do not agree on these prompts, if they do not."""
+    rows = Rows.of(prompts, [()] * len(prompts), fused.device, () if fused.shape.causal else [0] * len(prompts))
+    try:
+        ours, theirs = (_logits(engine, rows, patched) for engine in (fused, HooksEngine(fused.model)))
+    except UnsupportedModel as error:
+        return str(error).partition(". ")[0]
+    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
+        if ran_out(error):
+            raise
+        return f"its layers do not run on packed tokens ({type(error).__name__}: {error!s:.100})"
+    for found, expected in zip(ours, theirs, strict=True):
+        if not agree(found, expected, fused.model):
+            return f"on a probe its logits differ from the model's by {logit_gap(found, expected):.2g} of their spread"
+    return None
 
-    def logits(engine: Engine) -> torch.Tensor:
-        trace, plain = engine.record(rows, points, None)
-        other = trace.reindexed(trace.index[:1].expand(2, -1).roll(1, 1))
-        scene = Scene(rows, trace, other, torch.zeros_like(rows.last), (rows.positions >= 2).expand(2, -1))
-        return torch.cat([plain, engine.run(scene, gates, Readout(None, lambda x: x))[0]])
 
-    return logit_gap(logits(fused), logits(hooks))
+def _logits(engine: Engine, rows: Rows, patched: bool) -> list[Tensor]:
+    """The plain logits, and those of runs in which every site from some point on is partly patched."""
+    shape = engine.shape
+    points = shape.points(Kind.RESIDUAL, Kind.HEAD, Kind.NEURON, Kind.MLP) if patched else []
+    trace, plain = engine.record(rows, points, None)
+    if not patched:
+        return [plain]
+    other = trace.reindexed(trace.index[:1].expand(len(rows), -1).roll(1, 1))
+    scene = Scene(rows, trace, other, torch.zeros_like(rows.last), (rows.positions >= 2).expand(len(rows), -1))
+    starts = [points[0], next(point for point in points if point > Point(shape.n_layers // 2, Kind.RESIDUAL))]
+    strength = 0.5 / shape.n_layers
+    values = {
+        point: plain.new_tensor([strength * (point >= start) for start in starts])[:, None, None] for point in points
+    }
+    # Asking for the logits in another order shows whether they can be unembedded one by one.
+    ids = torch.arange(min(plain.shape[1], 256), device=plain.device).flip(0).expand(len(plain), -1)
+    return [plain, engine.run(scene, Gates(values, starts), Readout(ids, lambda logits: logits))]

@@ -11,7 +11,7 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, Runner
 from interventions.engines.base import Engine, Observed, Tangent, Wiring
 from interventions.gates import Gates, Readout, Scene, Trace, mix
-from interventions.graph import Graph, Mask
+from interventions.graph import Mask
 from interventions.hooks.edges import Rewiring, feed_mlp
 from interventions.hooks.points import Activation, at_point
 from interventions.layers import widen
@@ -24,7 +24,7 @@ class HooksEngine(Engine):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.runner = Runner(model)
+        self.runner = Runner(self.model)
 
     def token_bytes(self, points: Collection[Point]) -> int:
         return (self.numbers(points) + self.shape.d_vocab) * self.dtype.itemsize
@@ -84,14 +84,15 @@ class HooksEngine(Engine):
         hooks, first = [] if gates is None else self._gate_hooks(scene, gates, 0), []
         for point in points:
             if point.kind is Kind.MLP_IN:
-                hooks.append(at_point(Graph.of(self.shape).stream(point), self.shape, partial(tap_mlp_input, point)))
-                first += feed_mlp(point.layer, self.weights, partial(lambda at: (streams[at], taps[at]), point))
+                hooks.append(at_point(self.structure.stream(point), self.shape, partial(tap_mlp_input, point)))
+                first += feed_mlp(point.layer, self.structure, partial(lambda at: (streams[at], taps[at]), point))
             else:
                 hooks.append(at_point(point, self.shape, partial(tap, point)))
         logits = self.logits(scene.rows, readout.ids, hooks, first)
         return Tangent(readout.score(logits[None]), taps, lambda point, x: self._packed(scene, x))
 
     def wiring(self, scene: Scene, readout: Readout) -> Wiring:
+        self.check_edges(scene.rows, differentiated=False)
         return HooksWiring(self, scene, readout)
 
     def _packed(self, scene: Scene, x: Activation) -> Float[Tensor, "token unit width"]:
@@ -129,6 +130,6 @@ class HooksWiring(Wiring):
 
         opened = self.graph.exists & (keep.requires_grad | (keep != 1).cpu().numpy())
         gates = (1 - keep) * keep.new_tensor(opened)
-        rewiring = Rewiring(engine.model, engine.weights, opened, lambda: gates, shift)
+        rewiring = Rewiring(engine.model, engine.structure, opened, lambda: gates, shift)
         logits = engine.logits(scene.rows, self.readout.ids, rewiring.watching(), rewiring.changing())
         return self.readout.score(logits[None])

@@ -6,7 +6,7 @@ which it differs from the one before.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import groupby
 from typing import NamedTuple
@@ -15,14 +15,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, Runner, has_user_hooks, probe_tokens, same_logits
+from interventions.adapter import Hook, Model, Runner, agree, has_user_hooks, probe_tokens, shape_of
 from interventions.engines.base import Engine
-from interventions.engines.choice import ENGINES, choose
+from interventions.engines.choice import ENGINES, choose, fall_back
 from interventions.engines.fused import FusedEngine
 from interventions.engines.hooked import HooksEngine
 from interventions.errors import UnsupportedModel, check_choice
 from interventions.hooks.silencing import Silence
-from interventions.layers import Linear, capped, widen
+from interventions.layers import Linear, widen
 from interventions.rows import Rows, Tokens, Window, common_prefix
 from interventions.sites import Kind, Point
 
@@ -46,7 +46,7 @@ class Scorer(ABC):
         # The tokens in a batch. On a CPU the matrix products are at their peak by then.
         width = engine.shape.d_model * (engine.shape.n_layers + 24) * engine.dtype.itemsize
         self.room = min(2048 if engine.device.type == "cpu" else 2**16, engine.budget.bytes // width)
-        self.cap: float | None = None
+        self.finish: Callable[[Tensor], Tensor] = lambda logits: logits
 
     @abstractmethod
     def batches(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
@@ -70,11 +70,11 @@ class Scorer(ABC):
             logits = widen(torch.mm(x, piece, out=self.engine.scratch("logits", x, len(x), piece.shape[1])))
             if unembed.bias is not None:
                 logits += unembed.bias[start : start + size]
-            logits = capped(logits, self.cap)
+            logits = self.finish(logits)
             top = logits.amax(1, keepdim=True)
             sums.append(logits.sub_(top).exp_().sum(1).log_() + top[:, 0])
         chosen = torch.linalg.vecdot(widen(x[read]), widen(unembed.weight.T[ids]))
-        chosen = capped(chosen + (0 if unembed.bias is None else unembed.bias[ids]), self.cap)
+        chosen = self.finish(chosen + (0 if unembed.bias is None else unembed.bias[ids]))
         return chosen - torch.stack(sums).logsumexp(0)[read]
 
 
@@ -89,8 +89,21 @@ def scorer(model: Model, variants: Sequence[Sequence[Hook]], engine: str = "auto
         if engine == "fused":
             raise UnsupportedModel("The fused engine runs no hooks but those of hooks.silence. Use engine='auto'.")
         return _Hooked(HooksEngine(model), variants)
+    if engine != "hooks" and (reason := _needs_whole_runs(model, masks)):
+        return _Hooked(fall_back(model, engine, reason), variants)
     chosen = choose(model, engine)
     return _Fused(chosen, masks) if isinstance(chosen, FusedEngine) else _Hooked(chosen, variants)
+
+
+def _needs_whole_runs(model: Model, masks: Sequence[Silence]) -> str | None:
+    """Why texts cannot share their prefixes and be scored from the token embedding on, if they cannot."""
+    if shape_of(model).by_length:
+        return "its rotary embedding depends on the length of a text"
+    if has_user_hooks(model):
+        return "it scores whole texts without the hooks of yours that the model carries"
+    if any(mask.columns for mask in masks) and "embed_ln.hook_out" in model.hook_dict:
+        return "its embedding is normalised before its columns are zeroed"
+    return None
 
 
 class _Fused(Scorer):
@@ -98,7 +111,7 @@ class _Fused(Scorer):
 
     def __init__(self, engine: FusedEngine, masks: Sequence[Silence]) -> None:
         super().__init__(engine)
-        self.masks, self.cap, layers = masks, engine.weights.cap, range(engine.shape.n_layers)
+        self.masks, self.finish, layers = masks, engine.stack.finish, range(engine.shape.n_layers)
         # What each mask does to the embedding, and then to each layer.
         self.keys = [
             ((mask.columns,), *(tuple(sorted(s.unit for s in mask.sites if s.point.layer == at)) for at in layers))
@@ -120,7 +133,7 @@ class _Fused(Scorer):
 
     @torch.no_grad()
     def run(self, batch: Sequence[Passage]) -> Iterator[tuple[int, Float[Tensor, " passage"]]]:
-        engine, weights = self.engine, self.engine.weights
+        engine, stack = self.engine, self.engine.stack
         inputs = {tokens: row for row, tokens in enumerate(dict.fromkeys(p.tokens[:-1] for p in batch))}
         rows = Rows.of(list(inputs), [()] * len(inputs), engine.device)
         trie = rows.trie()
@@ -133,22 +146,19 @@ class _Fused(Scorer):
             if point.kind is Kind.RESIDUAL and len(self.masks) > 1:
                 streams[point.layer] = live
             if point.kind is Kind.HEAD and key[point.layer + 1]:
-                live.unflatten(-1, engine.shape.axes(Kind.HEAD))[:, :, list(key[point.layer + 1])] = 0
+                live.unflatten(-1, engine.shape.axes(point))[:, :, list(key[point.layer + 1])] = 0
             return live
 
         for index in sorted(range(len(self.masks)), key=self.keys.__getitem__):
             shared, key, mask = common_prefix(key, self.keys[index]), self.keys[index], self.masks[index]
             if shared < len(key):
-                kept = engine.shape.d_model - mask.columns
                 if not shared:
-                    x = weights.vectors(rows.tokens[trie.row, trie.pos])
-                    x[:, kept:] = 0
-                    streams[0] = (x if weights.positions is None else x + weights.positions[trie.pos])[None]
-                first = max(shared - 1, 0)
-                x = weights.final(engine.forward(streams[first], first, rows, trie, trie, None, visit)[0, nodes])
+                    streams[0] = stack.embed(rows, trie, mask.columns)[None]
+                first = min(max(shared - 1, 0), stack.latest_start)
+                x = stack.final(engine.forward(streams[first], first, rows, trie, trie, None, visit)[0, nodes])
                 if mask.tied:
-                    x[:, kept:] = 0
-                totals = self._totals(self._log_probs(x, weights.unembedding, read, ids), batch)
+                    x[:, x.shape[1] - mask.columns :] = 0
+                totals = self._totals(self._log_probs(x, stack.unembedding, read, ids), batch)
             yield index, totals
 
 
@@ -176,7 +186,7 @@ class _Hooked(Scorer):
         if any((cap or 0) > 0 for cap in caps):  # a probe's small logits would not show it
             return None
         ours = unembed(self.runner(tokens, real, until=_UNEMBEDDING))
-        return unembed if same_logits(ours.to(tokens.device), self.runner(tokens, real).to(tokens.device)) else None
+        return unembed if agree(ours, self.runner(tokens, real), model) else None
 
     def batches(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
         for length, group in groupby(sorted(set(passages), key=lambda p: (len(p.tokens), p)), lambda p: len(p.tokens)):

@@ -21,9 +21,10 @@ from torch import Tensor
 
 from interventions.engines.attention import Attention
 from interventions.engines.base import Probe, Wiring
+from interventions.engines.stack import Step
 from interventions.gates import Gates, Readout, Scene
 from interventions.graph import Mask
-from interventions.readers import Projection, written
+from interventions.rows import Window
 from interventions.sites import Kind, Point
 
 if TYPE_CHECKING:
@@ -41,7 +42,16 @@ class FusedWiring(Wiring):
 
     def __init__(self, engine: "FusedEngine", scene: Scene, readout: Readout) -> None:
         super().__init__(engine, scene, readout)
-        self.weights = engine.weights
+        self.structure = engine.structure
+        self.visit = engine.with_hooks(_unchanged, scene.rows, scene.base)
+        # All heads of a layer are computed together if one's input reaches another's output, or a hook sees them all.
+        self.hooked = set(engine.carried.points)
+        coupled = [Point(layer, Kind.HEAD) for layer, roles in enumerate(self.structure.roles) if roles.coupled]
+        self.together = {*coupled, *(point for point in self.hooked if point.kind is Kind.HEAD)}
+        self.serves = self.graph.serves.copy() if self.together else self.graph.serves
+        for point in self.together:
+            heads = self.graph.writers_at[point]
+            self.serves[self.graph.serves[:, heads].any(1), heads.start : heads.stop] = True
         self.windows = {_ALL: scene.window, _READS: scene.rows.reads}
         self.reads = scene.window.locate(scene.rows.reads)
         where = scene.where[scene.window.row, scene.window.pos]
@@ -58,7 +68,7 @@ class FusedWiring(Wiring):
             return self._probe_whole_model(reader, writers)
         support[reader, writers] = True
         plan = _Plan(self, keep, support)
-        reached = self.graph.downstream(plan.support, self.graph.serves[reader])
+        reached = self.graph.downstream(plan.support, self.serves[reader], self.serves)
         known: Differences = {}
         plan.compile(plan.changed & ~reached, {}, logits=False)(known)
         trial = _Trial(reader, list(writers))
@@ -74,56 +84,61 @@ class FusedWiring(Wiring):
     def _probe_whole_model(self, reader: int, writers: Sequence[int]) -> Probe:
         """With all other edges in place, the ordinary forward pass from the reader on is the fastest."""
         (point, unit), shape, scene = self.graph.readers[reader], self.engine.shape, self.scene
-        stream = scene.base.at(self.graph.stream(point), scene.window)[:, 0]
+        stream = scene.base.at(Point(point.layer, Kind.RESIDUAL), scene.window)[:, 0]
+        if self.graph.stream(point).kind is Kind.MIDDLE:
+            heads = Point(point.layer, Kind.HEAD)
+            stream = stream + self.structure.total(heads, scene.base.at(heads, scene.window))
         differences = torch.cat([self.unpatched(writer) for writer in writers])
         if self.where is not None:
             differences = differences * self.where[:, None]
 
         def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
             inputs = stream + torch.einsum("vw,wtd->vtd", rows.to(stream) - 1, differences)
-            target, gate = point, stream.new_zeros(len(rows), 1, shape.axes(point.kind)[0])
+            target, gate = point, stream.new_zeros(len(rows), 1, shape.axes(point)[0])
             gate[:, :, unit] = 1
             if point.kind is Kind.MLP_IN:
-                target, values = Point(point.layer, Kind.MLP), self.mlp(point.layer, inputs)
+                target, values = Point(point.layer, Kind.MLP), self.mlp(point.layer, inputs, _ALL)
             elif point == shape.final:
                 values = inputs
             else:
-                values = Projection.at(point, self.weights, shape.d_head)(inputs[None], [unit])[0]
+                values = self.structure.projection(point)(inputs[None], [unit])[0]
             gates = Gates({target: gate}, [target] * len(rows), {target: values[:, :, None]})
             return self.engine.run(scene, gates, self.readout)
 
         return probe
 
-    def mlp(self, layer: int, inputs: Float[Tensor, "variant token d_model"]) -> Float[Tensor, "variant token d_model"]:
-        mlp = self.weights.blocks[layer].mlp
-        assert mlp is not None
-        return mlp.down(mlp.neurons(inputs, None if inputs.requires_grad else self.engine.scratch))
+    def mlp(self, layer: int, inputs: Float[Tensor, "variant token d_model"], need: int) -> Tensor:
+        attention, scene = Attention(self.windows[need], self.windows[need]), self.scene
+        return self.engine.stack.mlp(inputs, Step(layer, scene.rows, attention, scene.base, self.visit, 0, len(inputs)))
 
     def unpatched(self, writer: int) -> Float[Tensor, "1 token d_model"]:
         """A writer's difference from its source in the unpatched run."""
         (point, unit), scene = self.graph.writers[writer], self.scene
         if point not in self._unpatched:
-            difference = scene.base.at(point, scene.window) - scene.source.at(point, scene.window)
-            self._unpatched[point] = written(point, difference, self.weights)
+            source = scene.source.at(point, scene.window)
+            self._unpatched[point] = self.structure.moved(point, source, scene.base.at(point, scene.window) - source)
         return self._unpatched[point][unit, None]
 
     @cached_property
     def streams(self) -> dict[Point, Float[Tensor, "token d_model"]]:
         """The residual stream that the sources add up to."""
         source, window = self.scene.source, self.scene.window
-        x = source.at(Point(0, Kind.RESIDUAL), window)[:, 0]
-        streams = {}
-        for layer, block in enumerate(self.weights.blocks):
-            streams[Point(layer, Kind.RESIDUAL)] = x
-            streams[Point(layer, Kind.MIDDLE)] = x = x + block.out(
-                source.at(Point(layer, Kind.HEAD), window).flatten(1)
-            )
-            if block.mlp:
-                x = x + source.at(Point(layer, Kind.MLP), window)[:, 0]
-        return {**streams, self.engine.shape.final: x}
+        first, *others = self.graph.writers_at
+        x = source.at(first, window)[:, 0]
+        streams = {first: x}
+        for point in others:
+            x = x + self.structure.total(point, source.at(point, window))
+            if point.kind is Kind.HEAD:
+                streams[Point(point.layer, Kind.MIDDLE)] = x
+            streams[Point(point.layer + 1, Kind.RESIDUAL)] = x  # the layer's MLP, if it has one, replaces this
+        return streams
 
     def narrowed(self, x: Float[Tensor, "... token d_model"], need: int) -> Float[Tensor, "... needed d_model"]:
         return x if x.shape[-2] == len(self.windows[need]) else x.index_select(-2, self.reads)
+
+
+def _unchanged(point: Point, live: Tensor, window: Window) -> Tensor:
+    return live
 
 
 class _Trial:
@@ -144,7 +159,7 @@ class _Plan:
         self.support = support if wiring.where is None else self.graph.exists
         self.need = self._needs()
         altered = keep.requires_grad | ((keep != 1).cpu().numpy() & self.graph.exists).any(1)
-        self.changed = self.graph.downstream(self.graph.exists, self.graph.serves[altered].any(0))
+        self.changed = self.graph.downstream(self.graph.exists, wiring.serves[altered].any(0), wiring.serves)
         self._latest: tuple[object, Tensor] | None = None
 
     def _needs(self) -> Int[np.ndarray, " writer"]:
@@ -152,11 +167,19 @@ class _Plan:
         everywhere = _ALL if len(self.wiring.reads) < len(self.wiring.windows[_ALL]) else _READS
         need = self.support[-1] * _READS
         for point, readers in reversed(graph.readers_at.items()):
+            self._widen(need, point.layer, Kind.MLP if point.kind is Kind.MLP_IN else Kind.HEAD, everywhere)
             wanted = (graph.serves[readers] * need).max(1)
             if point.kind in (Kind.K, Kind.V):
                 wanted = (wanted > _UNUSED) * everywhere
             need = np.maximum(need, (self.support[readers] * wanted[:, None]).max(0))
         return need
+
+    def _widen(self, need: Int[np.ndarray, " writer"], layer: int, kind: Kind, everywhere: int) -> None:
+        """Heads that are computed together are needed alike, and what the user's hooks see is needed at every token."""
+        point, wiring = Point(layer, kind), self.wiring
+        hooked = point in wiring.hooked or (kind is Kind.MLP and Point(layer, Kind.NEURON) in wiring.hooked)
+        if (hooked or point in wiring.together) and (most := need[self.graph.writers_at[point]].max()):
+            need[self.graph.writers_at[point]] = everywhere if hooked else most
 
     def compile(
         self, todo: Bool[np.ndarray, " writer"], known: Differences, trial: _Trial | None = None, logits: bool = True
@@ -186,27 +209,27 @@ class _Plan:
     def _mlp(self, point: Point, units: list[int], need: int) -> Feed:
         feed = self._feed(list(self.graph.readers_at[Point(point.layer, Kind.MLP_IN)]), need)
         source = self.wiring.scene.source.at(point, self.wiring.windows[need])[:, 0]
-        return lambda differences: (self.wiring.mlp(point.layer, feed(differences)[0]) - source)[None]
+        return lambda differences: (self.wiring.mlp(point.layer, feed(differences)[0], need) - source)[None]
 
     def _heads(self, point: Point, heads: list[int], need: int) -> Feed:
         engine, scene, layer = self.engine, self.wiring.scene, point.layer
         attention = Attention(self.wiring.windows[need], scene.window)
         shared = [head // self.graph.group for head in heads]
-        past = engine.past(layer, scene.window, scene.rows, scene.base)
-        past = past and (past[0][:, :, shared], past[1][:, :, shared])
+        run = Step(layer, scene.rows, attention, scene.base, self.wiring.visit, 0, 0)
         source = scene.source.at(point, attention.queries)[:, heads]
         q = self._projected(Point(layer, Kind.Q), heads, need)
         k, v = (self._projected(Point(layer, kind), shared, _ALL) for kind in (Kind.K, Kind.V))
 
         def step(differences: Differences) -> Tensor:
-            z = engine.attend(layer, q(differences), k(differences), v(differences), attention, scene.rows, past)
-            return written(point, z - source, engine.weights, heads)
+            z = engine.stack.heads(q(differences), k(differences), v(differences), (heads, shared), run)
+            z = run.at(Kind.HEAD, z.flatten(2)).view_as(z)
+            return self.wiring.structure.moved(point, source, z - source, heads)
 
         return step
 
     def _projected(self, point: Point, heads: list[int], need: int) -> Feed:
         """The queries, keys or values of `heads`, as `[variant, token, head, d_head]`."""
-        project = Projection.at(point, self.engine.weights, self.engine.shape.d_head)
+        project = self.wiring.structure.projection(point)
         readers = self.graph.readers_at[point]
         moving = [head for head in dict.fromkeys(heads) if self._moves(readers[head])]
         still = [head for head in dict.fromkeys(heads) if head not in moving]

@@ -13,12 +13,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, mlp_input_hooks, shape_of
-from interventions.graph import Graph, Mask
+from interventions.adapter import Hook, Model, shape_of
+from interventions.graph import Mask
 from interventions.hooks.points import Activation, at_point
-from interventions.layers import Linear, Norm, Weights
-from interventions.readers import Projection, written
 from interventions.sites import Kind, Point
+from interventions.structure import Structure
 
 
 class Pass:
@@ -49,13 +48,13 @@ class Rewiring:
     def __init__(
         self,
         model: Model,
-        weights: Weights,
+        structure: Structure,
         opened: Mask,
         gates: Callable[[], Float[Tensor, "reader writer"]],
         shift: Callable[[Point, Activation], Activation],
     ) -> None:
         self.shape, self.shared = shape_of(model), Pass.of(model)
-        self.weights, self.graph = weights, Graph.of(self.shape)
+        self.structure, self.graph = structure, structure.graph
         self.opened, self.gates, self.shift = opened, gates, shift
         self._changed = [point for point, readers in self.graph.readers_at.items() if opened[readers].any()]
         self._shifts: dict[Point, Tensor] = {}
@@ -64,7 +63,7 @@ class Rewiring:
     def watching(self) -> list[Hook]:
         """Hooks that only look. They belong after any others on the same points."""
         points = {point for point, columns in self.graph.writers_at.items() if self.opened[:, columns].any()}
-        points |= {self.graph.stream(point) for point in self._changed} - {self.shape.final}
+        points |= {self.structure.stream(point) for point in self._changed} - {self.shape.final}
         return [at_point(point, self.shape, partial(self._watch, point)) for point in sorted(points)]
 
     def changing(self) -> list[Hook]:
@@ -72,7 +71,7 @@ class Rewiring:
         hooks = []
         for point in self._changed:
             if point.kind is Kind.MLP_IN:
-                hooks += feed_mlp(point.layer, self.weights, partial(self._mlp, point))
+                hooks += feed_mlp(point.layer, self.structure, partial(self._mlp, point))
             else:
                 change = self._logits if point == self.shape.final else partial(self._heads, point)
                 hooks.append(at_point(point, self.shape, change))
@@ -82,7 +81,7 @@ class Rewiring:
         self.shared.latest[point] = live
         self._shifts.pop(point, None)
         for reader in self._changed:
-            if self.graph.stream(reader) == point:
+            if self.structure.stream(reader) == point:
                 self.shared.extra.pop(reader, None)
                 self._mlp_inputs.pop(reader, None)
 
@@ -92,20 +91,21 @@ class Rewiring:
         for writer, columns in self.graph.writers_at.items():
             if self.opened[readers][:, columns].any():
                 if writer not in self._shifts:
-                    self._shifts[writer] = written(writer, self.shift(writer, self.shared.latest[writer]), self.weights)
+                    live = self.shared.latest[writer]
+                    self._shifts[writer] = self.structure.moved(writer, live, self.shift(writer, live))
                 terms.append(torch.tensordot(gates[:, columns.start : columns.stop], self._shifts[writer].to(like), 1))
         return sum(terms[1:], terms[0])
 
     def _inputs(self, point: Point) -> tuple[Tensor, Tensor]:
         """The inputs of a point's readers before and after these edges act, each `[reader, batch, pos, d_model]`."""
-        stream = self.shared.latest[self.graph.stream(point)][:, :, 0]
+        stream = self.shared.latest[self.structure.stream(point)][:, :, 0]
         ours, earlier = self._extra(point, stream), self.shared.extra.get(point, 0)
         self.shared.extra[point] = ours + earlier
         return (stream + earlier).expand_as(ours), stream + self.shared.extra[point]
 
     def _heads(self, point: Point, live: Activation) -> Activation:
         heads = self.opened[self.graph.readers_at[point]].any(1).nonzero()[0].tolist()
-        project = Projection.at(point, self.weights, self.shape.d_head)
+        project = self.structure.projection(point)
         before, after = (project(inputs[heads], heads) for inputs in self._inputs(point))
         return live.index_add(2, torch.tensor(heads, device=live.device), (after - before).movedim(0, 2).to(live))
 
@@ -118,13 +118,11 @@ class Rewiring:
         return live + self._extra(self.shape.final, live)[0, :, :, None]
 
 
-def feed_mlp(layer: int, weights: Weights, inputs: Callable[[], tuple[Tensor, Tensor]]) -> list[Hook]:
+def feed_mlp(layer: int, structure: Structure, inputs: Callable[[], tuple[Tensor, Tensor]]) -> list[Hook]:
     """Hooks that make an MLP read the second of `inputs()` in place of the first, which is the stream."""
-    mlp = weights.blocks[layer].mlp
-    assert mlp is not None
 
-    def corrected(norm: Norm, linear: Linear, activation: Tensor, hook: object) -> Tensor:
+    def corrected(read: Callable[[Tensor], Tensor], activation: Tensor, hook: object) -> Tensor:
         before, after = (x.to(activation.device) for x in inputs())
-        return activation + (linear(norm(after)) - linear(norm(before))).view_as(activation)
+        return activation + (read(after) - read(before)).view_as(activation)
 
-    return [(name, partial(corrected, mlp.norm, linear)) for name, linear in mlp_input_hooks(layer, mlp).items()]
+    return [(name, partial(corrected, read)) for name, read in structure.mlp_inputs(layer).items()]

@@ -19,8 +19,8 @@ from interventions.hooks.points import Activation, at_point
 from interventions.hooks.positions import Positions, Prompts, as_indices
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
+from interventions.probing import structure_of
 from interventions.sites import Point, Sites, listed, select
-from interventions.structure import edge_weights
 
 
 def patch(
@@ -125,25 +125,28 @@ def _gated(
             shared.changed(point, result := apply(live))
             return result
 
-        return at_point(point, shape, gated)
+        name, function = at_point(point, shape, gated)
+        # The fused engine runs a hook that treats each token by itself. A batch's own mean does not, and nor do edges.
+        vars(function)["by_token"] = not edges and (source.rule == "zero" or source.cache is not None)
+        return name, function
 
     hooks = list(map(node_hook, sorted(nodes)))
     if not edges:
         return hooks
-    weights = edge_weights(model)
+    structure = structure_of(model)
     whole = {
         p: _Gate(p, dict.fromkeys(range(len(w)), 1.0), source, positions, given) for p, w in graph.writers_at.items()
     }
 
     def edge_gates() -> Float[Tensor, "reader writer"]:
-        matrix = weights.embedding.new_zeros(graph.exists.shape)
+        matrix = structure.like.new_zeros(graph.exists.shape)
         for indices, value in edges:
             reader, writer = torch.from_numpy(graph.ends[:, indices]).to(matrix.device)
             matrix[reader, writer] = torch.as_tensor(value, dtype=matrix.dtype, device=matrix.device).flatten()
         return matrix
 
     opened = graph.mask(np.concatenate([indices for indices, _ in edges]))
-    rewiring = Rewiring(model, weights, opened, edge_gates, lambda point, live: whole[point](live) - live)
+    rewiring = Rewiring(model, structure, opened, edge_gates, lambda point, live: whole[point](live) - live)
     return rewiring.changing() + hooks + rewiring.watching()
 
 

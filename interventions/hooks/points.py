@@ -14,7 +14,7 @@ Activation = Float[Tensor, "batch pos unit width"]
 
 def by_unit(activation: Float[Tensor, "batch pos ..."], point: Point, shape: Shape) -> Activation:
     """An activation as TransformerLens gives it, with its units on an axis of their own."""
-    units, width = shape.axes(point.kind)
+    units, width = shape.axes(point)
     if activation.ndim < 3 or activation.shape[2:].numel() != units * width:
         experts = " An MLP that has experts or flattens the batch has no such site: use over='mlps'."
         raise UnsupportedModel(

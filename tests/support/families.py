@@ -1,27 +1,55 @@
 """A tiny random model of any Hugging Face family, and an oracle that finds its modules by their usual names."""
 
+import contextlib
 import re
 
 import torch
 import transformers
 
 import circuits
+from interventions.adapter import shape_of
+from interventions.sites import select
 from tests.support import toys
 from tests.support.oracle import Oracle
 
 _SIZES = {
     32: "hidden_size word_embed_proj_dim max_position_embeddings",
-    12: "intermediate_size ffn_dim n_inner moe_intermediate_size shared_expert_intermediate_size",
-    8: "head_dim query_pre_attn_scalar",
-    4: "num_attention_heads num_experts num_local_experts n_routed_experts rotary_dim",
-    3: "sliding_window window_size",  # shorter than the prompts
-    2: "num_hidden_layers num_key_value_heads num_experts_per_tok",
+    16: "kv_lora_rank q_lora_rank global_head_dim",
+    12: "intermediate_size decoder_ffn_dim ffn_dim n_inner moe_intermediate_size shared_expert_intermediate_size "
+    "shared_intermediate_size intermediate_size_mlp dense_intermediate_size",
+    8: "head_dim query_pre_attn_scalar qk_nope_head_dim linear_key_head_dim linear_value_head_dim",
+    6: "v_head_dim hidden_size_per_layer_input",
+    4: "num_attention_heads decoder_attention_heads encoder_attention_heads num_experts num_local_experts n_routed_experts rotary_dim qk_rope_head_dim "
+    "linear_num_value_heads moe_num_experts",
+    3: "sliding_window window_size attention_chunk_size",  # shorter than the prompts
+    2: "num_hidden_layers decoder_layers encoder_layers num_key_value_heads num_experts_per_tok linear_num_key_heads moe_k",
+    1: "n_group topk_group first_k_dense_replace n_shared_experts",
     0: "bos_token_id eos_token_id pad_token_id",
-    len(toys.VOCABULARY): "vocab_size",
+    len(toys.VOCABULARY): "vocab_size vocab_size_per_layer_input",
 }
+_LINEAR_THEN_FULL = {"layer_types": ["linear_attention", "full_attention"]}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
 _OWN = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "gemma2": {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0, "query_pre_attn_scalar": 5},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
+    # The last two layers reuse the keys and values of the first two, and full attention has wider heads.
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+    },
+    "granite": {"residual_multiplier": 0.4, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "granitemoe": {"residual_multiplier": 0.4},
+    "bamba": {**_MAMBA, "attn_layer_indices": [1]},
+    "falcon_h1": {**_MAMBA, "mamba_d_ssm": 64},
+    "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"], "num_local_experts": 0},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "use_mamba_kernels": False},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 32},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _LINEAR_THEN_FULL),
     **{kind: {"use_sliding_window": True, "max_window_layers": 1} for kind in ("qwen2", "qwen3")},
 }
 TASK = circuits.Task(
@@ -36,6 +64,8 @@ SITES = {"heads": "a1.h2", "mlps": "m0", "neurons": "m0.n3", "residual": "r1"}
 def save(kind, folder, **changes):
     default = transformers.AutoConfig.for_model(kind)
     sizes = {name: size for size, names in _SIZES.items() for name in names.split() if _settable(default, name)}
+    if "kv_lora_rank" in sizes:  # latent attention has no grouped queries, and rotates only a part of each head
+        sizes |= {"num_key_value_heads": 4, "head_dim": 4} if "head_dim" in sizes else {"num_key_value_heads": 4}
     config = transformers.AutoConfig.for_model(kind, **{**sizes, **_OWN.get(kind, {}), **changes})
     with torch.device("meta"):
         if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > 5e6:
@@ -49,31 +79,92 @@ def edges_from(model, node):
 
 
 def _settable(config, name):
-    return not isinstance(getattr(type(config), name, None), property) and hasattr(config, name)
+    if isinstance(getattr(type(config), name, None), property):
+        return False
+    return name in vars(config) or name in config.attribute_map or hasattr(type(config), name)
 
 
 class FamilyOracle(Oracle):
-    def __init__(self, folder):
-        super().__init__(folder, torch.float32)
-        self.model.set_attn_implementation("eager")  # the others may leave out a cap on the scores
+    """`source` is a folder, or a Hugging Face model in memory."""
+
+    def __init__(self, source):
+        if isinstance(source, torch.nn.Module):
+            self.model, self.tokenizer = source, toys.tokenizer()
+        else:  # the other attention functions may leave out a cap on the scores
+            load = transformers.AutoModelForCausalLM.from_pretrained
+            self.model = load(source, dtype=torch.float32, attn_implementation="eager").eval().requires_grad_(False)
+        self.config = self.model.config
 
     def _locate(self, site):
-        kind, layer, unit = re.fullmatch(r"([amr])(\d+)(?:\.[hn](\d+))?", site).groups()
+        kind, layer, unit = re.fullmatch(r"([amrs])(\d+)(?:\.[hn](\d+))?", site).groups()
         names = [name for name, _ in self.model.named_modules()]
-        block = next(name for name in names if name.endswith(f".{layer}"))
+        block = min((name for name in names if name.endswith(f".{layer}")), key=len)
+
+        def first(*patterns):
+            return next(name for pattern in patterns for name in names if re.fullmatch(rf"{block}\.({pattern})", name))
+
         if kind == "r":
             return block, True, slice(None)
-        attention = r".*(attn|attention)\.(o_proj|out_proj|c_proj|dense)"
-        down = r"((mlp|ffn|feed_forward)\.)?(down_proj|c_proj|dense_4h_to_h|fc2|fc_out|w2)"
-        # BLOOM's MLP adds the stream to its own output.
-        mlp = down if unit or f"{block}.mlp" not in names or self.config.model_type == "bloom" else "mlp"
-        path = next(name for name in names if re.fullmatch(rf"{block}\.({attention if kind == 'a' else mlp})", name))
-        width = self.model.get_submodule(path).weight.numel() // 32 // 4 if kind == "a" else 1
-        return (
-            path,
-            unit is not None,
-            slice(None) if unit is None else slice(int(unit) * width, (int(unit) + 1) * width),
-        )
+        if kind == "s":
+            return first("shared_mlp"), False, slice(None)
+        if kind == "a":
+            path = first(r".*(attn|attention)\.(o_proj|out_proj|c_proj|dense|Wo)", r"mixer\.o_proj")
+            module = self.model.get_submodule(path)
+            width = getattr(module, "nx", 0) or module.in_features
+            return path, True, slice(int(unit) * width // 4, (int(unit) + 1) * width // 4)
+        whole = r"mlp|ffn|feed_forward|block_sparse_moe|shared_mlp|mixer"
+        down = rf"(({whole})\.)?(down_proj|c_proj|dense_4h_to_h|fc2|fc_out|w2|Wo|output_linear)"
+        if unit is not None:
+            return first(down), True, slice(int(unit), int(unit) + 1)
+        # The MLPs of BLOOM and MPT add the stream to their own output.
+        return first(down) if self.config.model_type in ("bloom", "mpt") else first(whole, down), False, slice(None)
+
+    def effects(self, task, names, **options):
+        """Where a block adds up the outputs of experts and a shared MLP itself, its MLP is both."""
+        block = dict(self.model.get_submodule(self._locate("r0")[0]).named_children())
+        if {"block_sparse_moe", "shared_mlp"} <= block.keys():
+            names = [re.sub(r"^m(\d+)$", r"m\1+s\1", name) for name in names]
+        return super().effects(task, names, **options)
 
     def tokens(self, text, bos=True):
         return text if isinstance(text, list) else [text]
+
+
+def error(ours, theirs, largest=0):
+    """The largest difference, as a share of the largest effect."""
+    return float((ours - theirs).abs().max() / max(theirs.abs().max(), largest))
+
+
+def sites_of(model):
+    """One head and one neuron in each layer that has them, every MLP, and the stream."""
+    found = {"heads": [], "mlps": [], "neurons": [], "residual": ["r1"]}
+    for layer in range(model.cfg.n_layers):
+        for over, site in {"heads": f"a{layer}.h2", "mlps": f"m{layer}", "neurons": f"m{layer}.n3"}.items():
+            with contextlib.suppress(ValueError):
+                found[over] += map(str, select(site, shape_of(model)))
+    return found
+
+
+def identities(model, oracle, engine):
+    """The error of each identity that edges must meet, against brute force on the Hugging Face model."""
+    heads = [f"a0.h{head}" for head in range(4)]
+    whole = circuits.Circuit.of(model, "edges")
+    options = {"engine": engine, "progress": False}
+
+    def patched(edges):
+        return circuits.patch(model, TASK, edges, together=True, **options).per_pair
+
+    def plain(prompts):
+        return torch.stack([oracle.logit_diff(oracle.logits(tokens), TASK, i) for i, tokens in enumerate(prompts)])
+
+    clean, corrupt = plain(TASK.clean).double(), plain(TASK.corrupt).double()
+    # Its difference from the corrupt run is an effect too, and so has a size to measure the error by.
+    full = circuits.evaluate(model, TASK, whole, **options).per_pair.flatten() - corrupt
+    return {
+        "full": error(full, clean - corrupt),
+        "empty": error(patched(list(whole)).flatten(), corrupt - clean),
+        "mlp": error(patched(edges_from(model, "m0")), oracle.effects(TASK, ["m0"])),
+        "heads": error(
+            patched([e for h in heads for e in edges_from(model, h)]), oracle.effects(TASK, ["+".join(heads)])
+        ),
+    }

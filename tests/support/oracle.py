@@ -72,7 +72,7 @@ class Oracle:
         with ExitStack() as stack:
             for site, edit in (edits or {}).items():
                 stack.enter_context(attach(site, edit))
-            return self.model(torch.tensor([tokens])).logits[0]
+            return self.model(torch.tensor([tokens]), use_cache=False).logits[0]
 
     def activations(self, tokens, sites):
         found = {}

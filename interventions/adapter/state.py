@@ -1,0 +1,91 @@
+"""The state that users leave a model in, its mode and its hooks, and how we set that aside for a moment."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from interventions.adapter.model import Model, modules_of
+
+_LIBRARIES = ("transformer_lens.", "transformers.", "accelerate.", "interventions.adapter.")
+_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+
+
+@contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Turn dropout off, and afterwards leave each module in the mode that it was in."""
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Undo what calls of `train` and `eval` on a bridge do to the modules that it shares with this model."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _is_users(function: object) -> bool:
+    function = getattr(function, "func", function)  # the libraries use `functools.partial` too
+    return not (getattr(function, "__module__", None) or "").startswith(_LIBRARIES)
+
+
+def _handles(module: nn.Module, direction: str) -> list[Any]:
+    """The user's TransformerLens hooks on a hook point. TransformerLens's own are all permanent."""
+    handles = vars(module).get(f"{direction}_hooks", ())
+    return [handle for handle in handles if not handle.is_permanent or _is_users(getattr(handle, "user_hook", None))]
+
+
+def _keys(module: nn.Module) -> set[int]:
+    """The keys of the user's forward hooks in PyTorch's tables."""
+    plain = {key for table in _TABLES for key, function in vars(module)[table].items() if _is_users(function)}
+    return plain | {handle.hook.id for handle in _handles(module, "fwd")}
+
+
+def hooked_modules(model: Model) -> list[nn.Module]:
+    """The modules that carry TransformerLens or plain PyTorch hooks which the libraries did not put there."""
+    return [module for module in modules_of(model) if _keys(module) or _handles(module, "bwd")]
+
+
+def has_user_hooks(model: Model) -> bool:
+    return bool(hooked_modules(model))
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(_handles(module, "bwd"))
+
+
+def hook_functions(module: nn.Module) -> list[object]:
+    """The functions that the user has added to a hook point."""
+    return [getattr(handle, "user_hook", None) for handle in _handles(module, "fwd")]
+
+
+@contextmanager
+def without_user_hooks(model: Model) -> Iterator[None]:
+    """Set the user's forward hooks aside, to probe the model itself."""
+    held: list[tuple[nn.Module, str, object]] = []
+    try:
+        for module in hooked_modules(model):
+            keys, attributes = _keys(module), vars(module)
+            for table in _TABLES:
+                held.append((module, table, attributes[table]))
+                attributes[table] = OrderedDict(item for item in attributes[table].items() if item[0] not in keys)
+            if "fwd_hooks" in attributes:
+                held.append((module, "fwd_hooks", attributes["fwd_hooks"]))
+                attributes["fwd_hooks"] = [handle for handle in attributes["fwd_hooks"] if handle.hook.id not in keys]
+        yield
+    finally:
+        for module, name, value in held:
+            vars(module)[name] = value

@@ -1,0 +1,116 @@
+"""The Hugging Face model that a bridge stands for, with the weights that the bridge computes with.
+
+TransformerLens splits a joint projection, such as GPT-2's of q, k and v, into parts. Where those are copies, they are
+what weight processing and the user's edits change, so the twin computes with them.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from interventions.adapter import interface
+from interventions.adapter.copies import is_foreign, is_plain, twin
+from interventions.adapter.model import Model, anatomy_of, body_of
+from interventions.errors import UnsupportedModel
+from interventions.layers import Linear
+
+
+class Joined(nn.Module):
+    """Linear layers whose outputs are put side by side, within each of some equal groups."""
+
+    def __init__(self, parts: Sequence[nn.Module], groups: int) -> None:
+        super().__init__()
+        self.parts, self.groups = nn.ModuleList(parts), groups
+
+    def forward(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+        return self.join([part(x) for part in self.parts])
+
+    def join(self, outputs: Sequence[Tensor]) -> Tensor:
+        return torch.cat([output.unflatten(-1, (self.groups, -1)) for output in outputs], -1).flatten(-2)
+
+
+def twin_of(model: Model, attention: str | None = None) -> Any:
+    """A bridge's Hugging Face model, unwrapped. It shares the weights, and can be changed without harm to the bridge.
+
+    `attention` names its function in transformers' attention interface. By default that is the model's own.
+    """
+    interface.register()
+    bridge = body_of(model)
+    if attention is None and bridge.original_model.config._attn_implementation == interface.WHOLE:
+        attention = "eager"
+    module = twin(bridge.original_model, attention)
+    for path, groups, parts in _split(bridge):
+        joint: Any = module.get_submodule(path)
+        storages = {part.weight.untyped_storage().data_ptr() for part in parts}
+        if is_plain(joint) and storages != {joint.weight.untyped_storage().data_ptr()}:
+            parent, _, name = path.rpartition(".")
+            module.get_submodule(parent)._modules[name] = Joined(list(map(twin, parts)), groups)
+    return module
+
+
+def plain_state(bridge: Model) -> dict[str, Tensor]:
+    """A bridge's weights as a plain Hugging Face model has them, with adapters merged and nothing quantised."""
+    module, like = twin_of(bridge), next(bridge.parameters())
+    state, merged = dict(module.state_dict()), ""
+    for path, part in module.named_modules():
+        base = getattr(part, "base_layer", part)
+        if (merged and path.startswith(f"{merged}.")) or not (is_foreign(part) or isinstance(part, Joined)):
+            continue
+        merged = path
+        if isinstance(base, nn.Embedding):
+            state[f"{path}.weight"] = part(torch.arange(base.num_embeddings, device=like.device))
+            continue
+        if isinstance(part, Joined):
+            base = bridge.original_model.get_submodule(path)
+        linear = linear_of(part, base.nx if hasattr(base, "nx") else base.in_features, like)
+        state[f"{path}.weight"] = linear.weight if hasattr(base, "nx") else linear.weight.T.contiguous()
+        state[f"{path}.bias"] = linear.bias
+    return state
+
+
+def splits_an_adapter(bridge: Model) -> bool:
+    """Whether the bridge computes with parts of a projection's weight, although that projection is more than those."""
+    for block in bridge.blocks:
+        for component in block._modules.get("attn"), block._modules.get("mlp"):
+            if component is not None and vars(component).keys() & {"split_qkv_matrix", "split_gate_up_matrix"}:
+                called = {part.name for name, part in component.submodules.items() if name not in ("qkv", "gate_up")}
+                if any(name not in called and is_foreign(part) for name, part in twin(component).named_children()):
+                    return True
+    return False
+
+
+def _split(bridge: Model) -> Iterator[tuple[str, int, list[Any]]]:
+    """The path of each joint projection that the bridge has split, its number of groups, and its parts in order."""
+    with suppress(UnsupportedModel):
+        for block, layer in zip(bridge.blocks, anatomy_of(bridge).layers, strict=False):
+            attention, mlp = block._modules.get("attn"), block._modules.get("mlp")
+            if layer.heads and len(layer.heads.projections) == 1 and "split_qkv_matrix" in vars(attention or block):
+                order = sorted(layer.heads.qkv.items(), key=lambda item: item[1].start)
+                parts = [attention._modules[kind.name.lower()].original_component for kind, _ in order]
+                yield order[0][1].path, order[0][1].groups, parts
+            if layer.mlp and "split_gate_up_matrix" in vars(mlp or block):
+                parts = [mlp._modules[name].original_component for name in ("gate", "in")]
+                yield f"{layer.mlp.entry}.{vars(mlp).get('fused_attr', 'gate_up_proj')}", 1, parts
+
+
+def linear_of(module: Any, d_in: int, like: Tensor) -> Linear:
+    """What a projection computes, as a matrix and a bias. A plain layer's are views of its own.
+
+    Any other layer is given the identity matrix, which shows its matrix with adapters and quantisation.
+    """
+    if is_plain(module):
+        weight, bias = module.weight.detach(), None if module.bias is None else module.bias.detach()
+        return Linear(weight.T if isinstance(module, nn.Linear) else weight, bias)
+    if isinstance(module, Joined):
+        parts: list[Any] = [linear_of(part, d_in, like) for part in module.parts]
+        bias = None if parts[0].bias is None else module.join([part.bias for part in parts])
+        return Linear(module.join([part.weight for part in parts]), bias)
+    # A large multiple of the identity keeps the bias from swamping the matrix in half precision.
+    with torch.inference_mode(False), torch.no_grad():
+        inputs = torch.eye(d_in + 1, d_in, device=like.device, dtype=like.dtype) * 256
+        outputs = module(inputs[None])[0]
+        return Linear((outputs[:-1] - outputs[-1]) / 256, outputs[-1].clone())

@@ -1,0 +1,81 @@
+"""The layers of a `HookedTransformer` or `HookedEncoder`, computed from views of their weights.
+
+These have no Hugging Face model behind them whose layers we could run, and their own compute each head separately.
+"""
+
+from functools import cache
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from interventions.adapter import Model, body_of, check_fusable, shape_of, weights_of
+from interventions.engines.attention import Scores
+from interventions.engines.stack import Stack, Step
+from interventions.layers import Scratch, capped
+from interventions.rows import Rows, Window
+from interventions.sites import Kind
+
+
+class HookedLayers(Stack):
+    def __init__(self, model: Model, scratch: Scratch) -> None:
+        check_fusable(body_of(model))
+        self.weights, self.shape, self.scratch = weights_of(body_of(model)), shape_of(model), scratch
+        self.unembedding, self.latest_start = self.weights.unembedding, self.shape.n_layers
+        self.needs_scores = bool(self.weights.blocks[0].cap)
+        self._rotary = self.weights.rotary and cache(self.weights.rotary)
+        self._within = cache(_within)
+
+    def embed(self, rows: Rows, window: Window, columns: int = 0) -> Float[Tensor, "token d_model"]:
+        weights = self.weights
+        x = weights.embedding[rows.tokens[window.row, window.pos]]
+        x[:, x.shape[1] - columns :] = 0
+        if weights.segments is not None:
+            x = x + weights.segments(rows.tokens)[window.row, window.pos]
+        return weights.after_embedding(x if weights.positions is None else x + weights.positions[window.pos])
+
+    def layer(self, x: Float[Tensor, "variant key d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
+        block, attention = self.weights.blocks[step.layer], step.attention
+        normed = block.norm(x[: step.attending])
+        k, v = step.at(Kind.K, block.k(normed)), step.at(Kind.V, block.v(normed))
+        if attention.queries is not attention.keys:
+            kept = attention.keys.locate(attention.queries)
+            x, normed = x[:, kept], normed[:, kept]
+        z = q = step.at(Kind.Q, block.q(normed))
+        if step.attending:
+            q, k, v = (part.unflatten(-1, (-1, self.shape.d_head)) for part in (q, k, v))
+            z = self.heads(q, k, v, None, step).flatten(2)
+        middle = block.after_attention(x + block.out_norm(block.out(step.at(Kind.HEAD, z))))
+        if block.mlp is None:
+            return middle
+        return block.after_mlp(middle + self.mlp((x if self.shape.parallel else middle)[: step.feeding], step))
+
+    def heads(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: tuple[list[int], list[int]] | None, step: Step
+    ) -> Float[Tensor, "variant query head d_head"]:
+        block, width = self.weights.blocks[step.layer], len(step.rows.positions)
+        q, k = block.q_norm(q), block.k_norm(k)
+        if self._rotary is not None:
+            rotate = self._rotary(width)
+            q, k = rotate(q, step.attention.queries.pos), rotate(k, step.attention.keys.pos)
+        allowed = self._within(block.span, width, q.device) if block.span and block.span < width else None
+        return step.attend(q, k, v, Scores(block.scale, block.cap, None, allowed), heads)
+
+    def mlp(self, x: Float[Tensor, "variant query d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
+        mlp = self.weights.blocks[step.layer].mlp
+        assert mlp is not None
+        x = step.at(Kind.MLP_IN, x)
+        neurons = step.at(Kind.NEURON, mlp.neurons(x, None if torch.is_grad_enabled() else self.scratch))
+        return step.at(Kind.MLP, mlp.out_norm(mlp.down(neurons)))
+
+    def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
+        return self.weights.final(x)
+
+    def finish(self, logits: Tensor) -> Tensor:
+        return capped(logits, self.weights.cap)
+
+
+def _within(span: int, width: int, device: torch.device) -> Bool[Tensor, "query key"]:
+    """A sliding window: each query sees the last `span` tokens."""
+    pos = torch.arange(width, device=device)
+    return pos[:, None] - pos < span

@@ -1,0 +1,358 @@
+"""The fused engine's layers for a bridge: the Hugging Face model's own, whatever their family.
+
+Each block is called as the model calls it, but on packed tokens: every token of every variant is a row of length one.
+Only attention is ours. It gets the model's rotated queries and keys through transformers' attention interface, and
+puts the tokens back in their rows. Wrappers around the block's modules show each point to the step's visitor.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from interventions.adapter import Model, shape_of
+from interventions.adapter.anatomy import Columns, Layer, edited
+from interventions.adapter.faster import speed_up
+from interventions.adapter.shell import Arguments, Shell
+from interventions.adapter.tracing import main_input, main_output, with_input, with_output
+from interventions.engines.attention import Scores
+from interventions.engines.stack import Packed, Stack, Step, whole_rows
+from interventions.errors import UnsupportedModel
+from interventions.layers import Linear, Scratch
+from interventions.rows import Rows, Window
+from interventions.sites import Kind, Point
+
+
+class OwnLayers(Stack):
+    def __init__(self, model: Model, scratch: Scratch) -> None:
+        self.shell, self.shape = Shell(model), shape_of(model)
+        layers = self.shell.anatomy.layers
+        speed_up(self.shell.module, self.shell.anatomy, scratch)
+        self.blocks = [_Block(self.shell, index) for index in range(len(layers))]
+        heads = [layer.heads for layer in layers if layer.heads]
+        self.needs_scores = any(each.needs_scores for each in heads)
+        reused = {each.keys_from for each in heads}
+        sources = [index for index, layer in enumerate(layers) if layer.heads and layer.heads.path in reused]
+        self.latest_start = min(sources, default=len(layers))
+        self._inputs: WeakKeyDictionary[Rows, _Inputs] = WeakKeyDictionary()
+
+    @cached_property
+    def unembedding(self) -> Linear:  # type: ignore[override]
+        return self.shell.unembedding(self.shape.d_model)
+
+    def embed(self, rows: Rows, window: Window, columns: int = 0) -> Float[Tensor, "token d_model"]:
+        arguments = self.shell.before(rows.tokens, rows.real, columns)
+        self._inputs[rows] = _Inputs(arguments, rows.tokens.shape)
+        return main_input(*arguments[0])[window.row, window.pos]
+
+    def inputs(self, rows: Rows) -> "_Inputs":
+        if rows not in self._inputs:
+            with torch.no_grad():
+                self._inputs[rows] = _Inputs(self.shell.before(rows.tokens, rows.real), rows.tokens.shape)
+        return self._inputs[rows]
+
+    def layer(self, x: Float[Tensor, "variant key d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
+        return self.blocks[step.layer].run(x, step, self.inputs(step.rows))
+
+    def can_drop_tokens(self, layer: int) -> bool:
+        found = self.shell.anatomy.layers[layer]
+        return found.heads is not None and not found.mixers
+
+    def heads(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: tuple[list[int], list[int]], step: Step
+    ) -> Float[Tensor, "variant query head d_head"]:
+        block, inputs = self.blocks[step.layer], self.inputs(step.rows)
+        anatomy = block.anatomy.heads
+        assert anatomy is not None
+        if anatomy.plain:
+            return step.attend(q, k, v, Scores(anatomy.scaling, allowed=inputs.allowed[step.layer]), heads)
+
+        # The block must rotate and normalise them, so it is run up to the heads with these in place of its projections.
+        variants = max(len(q), len(k), len(v))
+        given = {Kind.Q: (q, heads[0]), Kind.K: (k, heads[1]), Kind.V: (v, heads[1])}
+
+        def visit(point: Point, live: Packed, window: Window) -> Packed:
+            if point.kind is Kind.HEAD:
+                raise _Reached(live.unflatten(-1, anatomy.axes[Kind.HEAD])[:, :, heads[0]])
+            values, units = given[point.kind]
+            full = values.new_zeros(variants, len(window), *anatomy.axes[point.kind])
+            firsts = list(map(units.index, dict.fromkeys(units)))  # several heads may have one key-value head
+            full[:, :, list(dict.fromkeys(units))] = values[:, :, firsts]
+            return full.flatten(2)
+
+        x = q.new_zeros(()).expand(variants, len(step.attention.keys), self.shape.d_model)
+        try:
+            block.run(x, replace(step, visit=visit, attending=variants), inputs, heads)
+        except _Reached as reached:
+            return reached.args[0]
+        raise AssertionError("The block did not reach its heads.")
+
+    def mlp(self, x: Float[Tensor, "variant query d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
+        return self.blocks[step.layer].mlp(x, step)
+
+    def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
+        return self.shell.final(x)
+
+    def finish(self, logits: Tensor) -> Tensor:
+        return self.shell.finish(logits, self.shape.d_model) if self._changes_logits else logits
+
+    @cached_property
+    def _changes_logits(self) -> bool:
+        logits = torch.linspace(-99, 99, 8, device=self.unembedding.weight.device)[None]
+        return not torch.equal(self.shell.finish(logits, self.shape.d_model), logits)
+
+
+class _Reached(Exception):
+    """Carries activations out of a block."""
+
+
+class _Inputs:
+    """What each block is given for some rows, apart from the stream.
+
+    `allowed` is each layer's mask where that hides more than the future, as a sliding window does.
+    """
+
+    def __init__(self, arguments: list[Arguments], size: torch.Size) -> None:
+        self.size = size
+        self.arguments: list[Arguments] = []
+        self.allowed: list[Bool[Tensor, "query key"] | None] = []
+        self._cut: WeakKeyDictionary[Window, dict[int, Tensor]] = WeakKeyDictionary()
+        masks: dict[int, Tensor | None] = {}
+        for args, kwargs in arguments:
+            args, kwargs = with_input(None, args, kwargs)  # type: ignore[arg-type]
+            mask = next((value for value in (*args, *kwargs.values()) if _is_mask(value)), None)
+            if mask is not None and id(mask) not in masks:
+                plain = mask[0, 0].all() or torch.equal(mask[0, 0], torch.ones_like(mask[0, 0]).tril())
+                masks[id(mask)] = None if plain else mask[0, 0]
+            self.allowed.append(masks.get(id(mask)))
+            args = tuple(None if value is mask else value for value in args)
+            self.arguments.append((args, {name: None if value is mask else value for name, value in kwargs.items()}))
+
+    def of(self, layer: int, window: Window, variants: int) -> Arguments:
+        """A block's arguments, with every tensor that has a value for each token packed as the stream is."""
+        known = self._cut.setdefault(window, {})
+
+        def packed(x: Tensor) -> Tensor:
+            # Positions are on the second axis, or on the third after one for heads.
+            axis = next((axis for axis in (1, 2) if x.shape[axis : axis + 1] == self.size[1:]), None)
+            if axis is None or len(x) not in (1, self.size[0]):
+                return x
+            if id(x) not in known:
+                by_token = x.movedim(axis, 1)
+                by_token = by_token.expand(*self.size, *by_token.shape[2:])[window.row, window.pos, None]
+                known[id(x)] = by_token.movedim(1, axis)
+            return known[id(x)].expand(variants, *known[id(x)].shape).flatten(0, 1)
+
+        return _mapped(packed, *self.arguments[layer])
+
+
+def _is_mask(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 4 and value.dtype == torch.bool
+
+
+def _mapped(function: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """Apply a function to the tensors among some arguments, and to those in tuples such as `(cos, sin)`."""
+
+    def each(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(each, value))
+        return function(value) if isinstance(value, Tensor) else value
+
+    return each(args), {name: each(value) for name, value in kwargs.items()}
+
+
+class _Block:
+    """One block of the twin, with wrappers around its modules.
+
+    A branch that no variant needs computed is `idle`: it runs on a single token, until the visitor supplies values.
+    """
+
+    step: Step
+    inputs: _Inputs
+
+    def __init__(self, shell: Shell, index: int) -> None:
+        self.anatomy: Layer = shell.anatomy.layers[index]
+        self.forward, self.module = shell.blocks[index], shell.module
+        self.held: dict[str, Any] = {}  # what one wrapper leaves for another during a run
+        self.idle = False
+        if heads := self.anatomy.heads:
+            self._wrap(heads.path, self._attention)
+            vars(self.module.get_submodule(heads.path))["attend"] = self._attend
+            for path, parts in heads.projections.items():
+                self._wrap(path, partial(self._projection, parts))
+            self._wrap(heads.out, partial(self._on_input, Kind.HEAD))
+        for path in self.anatomy.mixers:
+            self._wrap(path, partial(self._mixer, path))
+        if mlp := self.anatomy.mlp:
+            self.steps = [self.module.get_submodule(path) for path in mlp.steps]
+            if mlp.down:
+                self._wrap(mlp.down, partial(self._on_input, Kind.NEURON))
+            if mlp.beside:
+                self._wrap(mlp.beside, self._beside)
+            self._wrap(mlp.exit, self._mlp_output)
+            if mlp.entry:
+                self._wrap(mlp.entry, self._mlp_entry)
+            if mlp.steps:
+                self._wrap(mlp.steps[mlp.shares_norm], self._mlp_input)
+
+    def _wrap(self, path: str, wrapper: Callable[..., Any]) -> None:
+        module = self.module.get_submodule(path)
+        vars(module)["forward"] = partial(wrapper, module.forward)
+
+    def run(self, x: Packed, step: Step, inputs: _Inputs, heads: tuple[list[int], list[int]] | None = None) -> Packed:
+        """With `heads`, only those attend, and the projections are left to the visitor."""
+        keys, queries = step.attention.keys, step.attention.queries
+        self.step, self.inputs, self.held = step, inputs, {"heads": heads}
+        try:
+            if queries is not keys:  # one pass for all tokens' keys and values, and another for the queries alone
+                self.held["keys"] = self._keys_and_values(x[: step.attending]) if step.attending else ()
+                x = x[:, keys.locate(queries)]
+            return self._call(x, queries).reshape(x.shape)
+        finally:
+            self._clear()
+
+    def mlp(self, x: Packed, step: Step) -> Packed:
+        mlp = self.anatomy.mlp
+        assert mlp is not None
+        self.step, self.held = step, {"stream": x}
+        try:
+            y = x.reshape(-1, 1, x.shape[-1])
+            for module in self.steps[mlp.shares_norm :]:
+                if mlp.beside and module is self.steps[-1]:
+                    beside = main_output(self.module.get_submodule(mlp.beside)(y))
+                    y = main_output(module(y)) + beside
+                else:
+                    y = main_output(module(y))
+            return y.reshape(x.shape) if mlp.scale == 1 else y.reshape(x.shape) * mlp.scale
+        finally:
+            self._clear()
+
+    def _clear(self) -> None:
+        self.held, self.idle = {}, False
+        vars(self).pop("step", None)
+        vars(self).pop("inputs", None)
+
+    def _call(self, x: Packed, window: Window) -> Tensor:
+        self.held["stream"] = x
+        args, kwargs = with_input(x.reshape(-1, 1, x.shape[-1]), *self.inputs.of(self.step.layer, window, len(x)))
+        return main_output(self.forward(*args, **kwargs))
+
+    def _keys_and_values(self, x: Packed) -> tuple[Tensor, ...]:
+        self.held["keys_only"] = True
+        try:
+            self._call(x, self.step.attention.keys)
+        except _Reached as reached:
+            return reached.args
+        finally:
+            del self.held["keys_only"]
+        raise AssertionError("The block did not attend.")
+
+    @property
+    def _tokens(self) -> int:
+        return self.held["stream"].shape[1]
+
+    def _shown(self, kind: Kind, x: Tensor) -> Tensor:
+        """Pass a module's input or output through the visitor, which may give it more variants."""
+        tokens = self._tokens
+        live = x.new_empty(0, tokens, x.shape[-1]) if self.idle else x.reshape(-1, tokens, x.shape[-1])
+        changed = self.step.at(kind, live)
+        if changed is live:
+            return x
+        self.idle = self.idle and not len(changed)
+        return x if self.idle else changed.reshape(-1, *x.shape[1:])
+
+    def _on_input(self, kind: Kind, forward: Callable[..., Any], /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return forward(self._shown(kind, x), *args, **kwargs)
+
+    def _attention(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        rows, variants = len(main_input(args, kwargs)), self.step.attending
+        if variants * self._tokens < rows:
+            args, kwargs = _mapped(lambda x: self._needed(x, variants) if x.shape[:1] == (rows,) else x, args, kwargs)
+        return forward(*args, **kwargs)
+
+    def _projection(self, parts: dict[Kind, Columns], forward: Callable[..., Any], /, x: Tensor) -> Tensor:
+        def shown(kind: Kind, values: Tensor) -> Tensor:
+            two_passes = "keys" in self.held or "keys_only" in self.held
+            in_other_pass = two_passes and (kind is Kind.Q) == ("keys_only" in self.held)
+            return values if self.idle or in_other_pass else self._shown(kind, values)
+
+        unused = self.held["heads"] is not None or self.idle
+        unused |= ("keys_only" in self.held and set(parts) == {Kind.Q}) or ("keys" in self.held and Kind.Q not in parts)
+        output = x.new_zeros(*x.shape[:-1], next(iter(parts.values())).d_out) if unused else forward(x)
+        return edited(output, parts, shown)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
+        """The attention function. Each of q, k and v is `[variant * token, head, 1, d_head]`."""
+        if attention_mask is not None:
+            raise UnsupportedModel("its attention makes a mask of its own")
+        if not q.shape[2] == k.shape[2] == 1:
+            raise UnsupportedModel("its attention does not take tokens one by one")
+        if self.idle:
+            return q.new_zeros(len(q), 1, q.shape[1], v.shape[-1]), None
+        q, k, v = (x[:, :, 0].unflatten(0, (self.step.attending, -1)) for x in (q, k, v))
+        if "keys_only" in self.held:
+            raise _Reached(k.clone(), v.clone())  # the next pass reuses their memory
+        k, v = self.held.get("keys", (k, v))
+        scale = options.get("scaling") or q.shape[-1] ** -0.5
+        scores = Scores(scale, options.get("softcap"), options.get("s_aux"), self.inputs.allowed[self.step.layer])
+        if (heads := self.held["heads"]) is None:
+            z = self.step.attend(q, k, v, scores)
+        else:
+            z = v.new_zeros(*q.shape[:3], v.shape[-1])
+            z[:, :, heads[0]] = self.step.attend(q[:, :, heads[0]], k[:, :, heads[1]], v[:, :, heads[1]], scores, heads)
+        return z.flatten(0, 1)[:, None], None
+
+    def _mixer(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A layer that mixes tokens in its own way is given whole rows, one variant at a time."""
+        step, x = self.step, main_input(args, kwargs)
+        window, variants = step.attention.keys, x.reshape(-1, self._tokens, x.shape[-1])
+        if step.base is not None and step.recording:
+            step.base.restart[path] = variants[0].clone()
+        results = []
+        for variant in variants:
+            positional, named = with_input(whole_rows(variant, window, step.base, path), args, kwargs)
+            output = forward(*positional, **named)
+            results.append(main_output(output)[window.row, window.pos])
+        return with_output(torch.cat(results)[:, None], output)
+
+    def _mlp_input(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        mlp, x = self.anatomy.mlp, main_input(args, kwargs)
+        assert mlp is not None
+        if mlp.shares_norm:  # the MLP needs a copy of the stream of its own, so that its input can be changed alone
+            x = self.steps[0](self._shown(Kind.MLP_IN, self.held["stream"].reshape(x.shape)))
+        else:
+            x = self._shown(Kind.MLP_IN, x)
+        args, kwargs = with_input(x, args, kwargs)
+        return forward(*args, **kwargs)
+
+    def _mlp_entry(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_input(self._needed(main_input(args, kwargs), self.step.feeding), args, kwargs)
+        return forward(*args, **kwargs)
+
+    def _needed(self, x: Tensor, variants: int) -> Tensor:
+        """The rows of the first so many variants, or a single one if the branch is idle."""
+        self.idle = not variants
+        return x if variants * self._tokens == len(x) else x[: variants * self._tokens or 1]
+
+    def _beside(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        self.held["beside"] = main_output(output)
+        return output
+
+    def _mlp_output(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        mlp, output = self.anatomy.mlp, forward(*args, **kwargs)
+        assert mlp is not None
+        written = main_output(output) + self.held["beside"] if mlp.beside else main_output(output)
+        written = written if mlp.scale == 1 else written * mlp.scale
+        if mlp.entry is None:  # there was no one input to cut short
+            written = self._needed(written, self.step.feeding)
+        changed = self._shown(Kind.MLP, written)
+        if changed is written:
+            return output
+        changed = changed if mlp.scale == 1 else changed / mlp.scale
+        return with_output(changed - self.held["beside"] if mlp.beside else changed, output)

@@ -1,0 +1,139 @@
+"""What the fused engine needs of a model: its embedding, its layers one at a time, and its unembedding."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interventions.engines.attention import Attention, Scores
+from interventions.gates import Trace
+from interventions.layers import Linear, widen
+from interventions.rows import Rows, Window
+from interventions.sites import Kind, Point
+
+Packed = Float[Tensor, "variant token width"]
+# Sees the activations of a window's tokens at a point. It may replace them, and add variants after them.
+Visitor = Callable[[Point, Packed, Window], Packed]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The run of one layer on some tokens of `rows`.
+
+    Attributes:
+        attention: Its `keys` are the tokens that enter the layer, and its `queries` those that must leave it.
+        base: The unpatched run, which has the tokens before these.
+        attending: How many of the variants need their attention computed. `visit` adds the others' heads.
+        feeding: How many of them need their MLP computed.
+        recording: Whether this is the unpatched run itself, so that `base` is to be filled.
+    """
+
+    layer: int
+    rows: Rows
+    attention: Attention
+    base: Trace | None
+    visit: Visitor
+    attending: int
+    feeding: int
+    recording: bool = False
+
+    def at(self, kind: Kind, live: Packed) -> Packed:
+        window = self.attention.keys if kind in (Kind.K, Kind.V) else self.attention.queries
+        return self.visit(Point(self.layer, kind), live, window)
+
+    def attend(
+        self,
+        q: Float[Tensor, "variant query head d_head"],
+        k: Float[Tensor, "variant key kv_head d_head"],
+        v: Float[Tensor, "variant key kv_head d_value"],
+        scores: Scores,
+        heads: tuple[list[int], list[int]] | None = None,
+    ) -> Float[Tensor, "variant query head d_value"]:
+        """Attention with queries and keys that are already rotated.
+
+        If only some heads are given, `heads` says which they are, and which key-value head serves each.
+        """
+        past, before = None, self.attention.keys.before
+        if self.base is not None and self.recording:
+            self.base.restart[self.layer, "keys"] = k[0].clone(memory_format=torch.contiguous_format)
+            self.base.restart[self.layer, "values"] = v[0].clone(memory_format=torch.contiguous_format)
+        elif self.base is not None and before:
+            kept = [self.base.restart[self.layer, name] for name in ("keys", "values")]
+            index = self.base.index[:, :before]
+            old_k, old_v = (x[index] if heads is None else x[:, heads[1]][index] for x in kept)
+            past = old_k, old_v
+        if heads is not None and scores.sinks is not None:
+            scores = replace(scores, sinks=scores.sinks[heads[0]])
+        return self.attention(q, k, v, past, scores)
+
+
+def whole_rows(
+    x: Float[Tensor, "token width"], window: Window, base: Trace | None, key: Hashable
+) -> Float[Tensor, "row pos width"]:
+    """A window's tokens in their rows, after the tokens that `base` keeps under `key`."""
+    if not window.before:
+        return x[window.grid]
+    assert base is not None
+    return base.restart[key][base.index].index_put_((window.row, window.pos), x)
+
+
+class Stack(ABC):
+    """A model's layers, run on packed tokens and in many variants at once.
+
+    Attributes:
+        unembedding: The last linear layer. `final` comes before it, and `finish` after it.
+        latest_start: The last layer from which a run can restart, since some layers reuse earlier ones' keys.
+        needs_scores: Whether attention's scores must be held in memory.
+    """
+
+    unembedding: Linear
+    latest_start: int
+    needs_scores: bool
+
+    @abstractmethod
+    def embed(self, rows: Rows, window: Window, columns: int = 0) -> Float[Tensor, "token d_model"]:
+        """The stream that enters the first layer, with the last `columns` of the token embedding set to zero."""
+
+    @abstractmethod
+    def layer(self, x: Float[Tensor, "variant key d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
+        """One block."""
+
+    def can_drop_tokens(self, layer: int) -> bool:
+        """Whether a step of this layer may have fewer queries than keys."""
+        return True
+
+    @abstractmethod
+    def heads(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: tuple[list[int], list[int]], step: Step
+    ) -> Float[Tensor, "variant query head d_head"]:
+        """The outputs of some heads, from the projections `[variant, token, head, d_head]` that each of them gets."""
+
+    @abstractmethod
+    def mlp(self, x: Float[Tensor, "variant query d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
+        """What a layer's MLP adds to the stream when it reads `x`."""
+
+    @abstractmethod
+    def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
+        """What the model does between its last block and its unembedding."""
+
+    @abstractmethod
+    def finish(self, logits: Tensor) -> Tensor:
+        """What the model does to each logit after the unembedding, such as capping or scaling it."""
+
+    def logits(
+        self, residual: Float[Tensor, "variant read d_model"], ids: Int[Tensor, "read n"] | None
+    ) -> Float[Tensor, "variant read n"]:
+        """The logits of `ids` alone, or of the whole vocabulary."""
+        x, weight, bias = self.final(residual), self.unembedding.weight, self.unembedding.bias
+        if ids is not None:
+            logits = torch.einsum("vrd,rnd->vrn", widen(x), widen(weight.T[ids]))
+            return self.finish(logits if bias is None else logits + bias[ids])
+        if x.device.type != "cpu":
+            return self.finish(widen(self.unembedding(x)))
+        # With few rows, a CPU's matrix product is twice as fast with the vocabulary on the left, in pieces.
+        columns = x.flatten(0, 1).T
+        logits = widen(torch.cat([(piece @ columns).T for piece in weight.T.split(2048)], 1)).unflatten(0, x.shape[:2])
+        return self.finish(logits if bias is None else logits.add_(bias))

@@ -1,0 +1,85 @@
+"""Keep edges right under the user's own hooks.
+
+A hook on a head, an MLP or the embedding changes what a writer writes, and edges take that in. A hook elsewhere in a
+block may only look, or add a vector that does not depend on the activation, as steering does. Anything else, such as
+an autoencoder in the stream, makes the stream something other than the sum of its writers.
+"""
+
+import re
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from interventions.adapter import Model, Runner, hook_name, hooked_modules, is_bridge, shape_of
+from interventions.errors import UnsupportedModel
+from interventions.layers import rounding, widen
+from interventions.rows import Rows
+from interventions.sites import Kind, Point
+
+_WITHIN_A_NODE = re.compile(
+    r"(?!blocks\.).*|blocks\.0\.(hook_in|hook_resid_pre)|blocks\.\d+\.(mlp\..*|hook_mlp_out|ln2_post\..*"
+    r"|attn\.(hook_z|o\.hook_in|hook_pattern|hook_attn_scores|hook_rot_[qk]))"
+)
+
+
+def in_the_stream(model: Model) -> dict[str, nn.Module]:
+    """The modules with hooks of the user's that are not within a writer, by name."""
+    hooked = hooked_modules(model)
+    if not hooked:
+        return {}
+    names = {module: name for name, module in model.named_modules()}
+    found = {names.get(module, f"blocks.{type(module).__name__}"): module for module in hooked}
+    whole_mlp = "" if is_bridge(model) else r"blocks\.\d+\.mlp"  # a bridge's comes after the hook on its output
+    return {
+        name: module
+        for name, module in found.items()
+        if not re.fullmatch(f"{_WITHIN_A_NODE.pattern}|{whole_mlp}", name)
+    }
+
+
+@torch.no_grad()
+def check_stream_hooks(model: Model, rows: Rows, differentiated: bool) -> None:
+    """Raise if, on these rows, a hook of the user's changes the stream in a way that edges cannot follow."""
+    shape, suspects = shape_of(model), in_the_stream(model)
+    if not differentiated:  # patched edges act on these before the user's hooks do, but gradients are taken after them
+        points = model.hook_dict
+        readers = {points.get(hook_name(p, shape)) for p in [*shape.points(Kind.Q, Kind.K, Kind.V), shape.final]}
+        suspects = {name: module for name, module in suspects.items() if module not in readers}
+    if not suspects:
+        return
+    first = hook_name(Point(0, Kind.RESIDUAL), shape)
+    plain = _changes(model, rows, suspects, [])
+    other = _changes(model, rows, suspects, [(first, lambda x, hook: x.roll(1, -1))])
+    for key, (added, size) in plain.items():
+        if not float((added - other[key][0]).norm()) <= rounding(next(model.parameters()).dtype) * size:
+            raise UnsupportedModel(
+                f"Your hook on {key[0]} rewrites the activation there, so the residual stream is no longer the sum of "
+                "the heads and MLPs, and edges are not defined. Hooks on heads, MLPs and neurons work with edges, "
+                "and so does adding a fixed vector. Remove that hook, or use over='nodes' or path_patch."
+            )
+
+
+def _changes(
+    model: Model, rows: Rows, modules: dict[str, nn.Module], hooks: list[Any]
+) -> dict[tuple[str, str], tuple[Tensor, float]]:
+    """What the hooks add to the input and to the output of each module, and the size of what they leave there."""
+    before: dict[tuple[str, str], Tensor] = {}
+    found = {}
+
+    def note(key: tuple[str, str], last: bool, module: nn.Module, *values: Any) -> None:
+        x = values[-1][0] if isinstance(values[-1], tuple) and values[-1] else values[-1]
+        if isinstance(x, Tensor) and last:
+            found[key] = widen(x).flatten() - before[key], float(widen(x).norm())
+        elif isinstance(x, Tensor):
+            before[key] = widen(x).flatten().clone()
+
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            for side, add in ("input", module.register_forward_pre_hook), ("output", module.register_forward_hook):
+                stack.enter_context(add(partial(note, (name, side), False), prepend=True))
+                stack.enter_context(add(partial(note, (name, side), True)))
+        Runner(model)(rows.tokens, rows.real, hooks)
+    return found
