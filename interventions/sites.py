@@ -72,6 +72,7 @@ class Shape:
     output_hook: str = "hook_resid_post"  # on what a block hands to the next
     unusual: Mapping[Point, tuple[int, int]] = field(default_factory=dict, hash=False)
     by_length: bool = False  # whether the rotary embedding, and so every token, depends on the prompt's length
+    hybrid: bool = False  # whether some layers mix tokens without attention, as state-space layers do
 
     @property
     def final(self) -> Point:
@@ -96,11 +97,16 @@ class Shape:
         points = [point for point in points if self.axes(point)[0]]
         return [*points, self.final] if Kind.RESIDUAL in kinds else points
 
+    @property
+    def attending(self) -> list[int]:
+        """The layers that have attention."""
+        return [point.layer for point in self.points(Kind.HEAD)]
+
     def why_not(self, point: Point) -> str:
         """Why the model does not have a point of one of its layers, and what to use in its place."""
         layer, kind = point
         if kind <= Kind.HEAD and not self.axes(Point(layer, Kind.HEAD))[0]:
-            layers = ", ".join(str(found.layer) for found in self.points(Kind.HEAD))
+            layers = ", ".join(map(str, self.attending))
             return f"Layer {layer} has no attention. The layers that have heads are {layers}."
         if kind < Kind.HEAD:
             return (
@@ -200,7 +206,7 @@ def select(sites: object, shape: Shape) -> list[Site]:
         if isinstance(name, str) and name in FAMILIES:
             points = shape.points(*FAMILIES[name])
             if not points:
-                layer = next((point.layer for point in shape.points(Kind.HEAD)), 0)
+                layer = min(shape.attending, default=0)
                 raise UnsupportedModel(f"This model has no {name}. {shape.why_not(Point(layer, FAMILIES[name][0]))}")
             found += [Site(point, unit) for point in points for unit in range(shape.axes(point)[0])]
         elif isinstance(name, str) and "+" in name:

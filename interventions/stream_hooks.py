@@ -6,6 +6,7 @@ an autoencoder in the stream, makes the stream something other than the sum of i
 """
 
 import re
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from interventions.adapter import Model, Runner, hook_name, hooked_modules, is_bridge, shape_of
+from interventions.adapter.state import has_foreign_hooks
 from interventions.errors import UnsupportedModel
 from interventions.layers import rounding, widen
 from interventions.rows import Rows
@@ -40,14 +42,30 @@ def in_the_stream(model: Model) -> dict[str, nn.Module]:
     }
 
 
+def _between_nodes(model: Model) -> dict[str, nn.Module]:
+    """Those of `in_the_stream` that are not on a head's inputs or on the input of the logits."""
+    shape, points = shape_of(model), model.hook_dict
+    readers = {points.get(hook_name(point, shape)) for point in [*shape.points(Kind.Q, Kind.K, Kind.V), shape.final]}
+    return {name: module for name, module in in_the_stream(model).items() if module not in readers}
+
+
+def warn_of_stream_hooks(model: Model) -> None:
+    """Hook functions act within the user's own run, where another hook cannot be tried out to see what it does."""
+    for name, module in _between_nodes(model).items():
+        if has_foreign_hooks(module):
+            warnings.warn(
+                f"Edges are gated together with your hook on {name}. That is right if the hook only looks or adds a "
+                "fixed vector. If it rewrites the activation, edges are not defined: gate heads and MLPs instead.",
+                stacklevel=2,
+            )
+            return
+
+
 @torch.no_grad()
 def check_stream_hooks(model: Model, rows: Rows, differentiated: bool) -> None:
     """Raise if, on these rows, a hook of the user's changes the stream in a way that edges cannot follow."""
-    shape, suspects = shape_of(model), in_the_stream(model)
-    if not differentiated:  # patched edges act on these before the user's hooks do, but gradients are taken after them
-        points = model.hook_dict
-        readers = {points.get(hook_name(p, shape)) for p in [*shape.points(Kind.Q, Kind.K, Kind.V), shape.final]}
-        suspects = {name: module for name, module in suspects.items() if module not in readers}
+    # Patched edges act on a reader before the user's hooks do, but gradients are taken after them.
+    shape, suspects = shape_of(model), in_the_stream(model) if differentiated else _between_nodes(model)
     if not suspects:
         return
     first = hook_name(Point(0, Kind.RESIDUAL), shape)

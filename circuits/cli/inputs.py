@@ -59,5 +59,5 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
 def load_model(given: dict[str, Any]) -> Model:
     """The model that `--model` and the options beside it name."""
     place = {"device_map": "auto"} if given["device"] == "auto" else {"device": given["device"]}
-    source = {"revision": given.get("revision"), "trust_remote_code": "trust_remote_code" in given}
+    source: dict[str, Any] = {"revision": given.get("revision"), "trust_remote_code": "trust_remote_code" in given}
     return circuits.load(given["model"], dtype=given["dtype"], **source, **place)

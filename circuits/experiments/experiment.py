@@ -341,7 +341,8 @@ class Experiment:
         scene = Scene(rows, base, origin, differs, rows.real)
         if taping:
             scene = taping.taped(scene, points, taps, ids)
-            unpatched = scene.tape and scene.tape.logits[0].detach()
+            assert scene.tape is not None
+            unpatched = scene.tape.logits[0].detach()
         assert unpatched is not None
         clean, corrupt = (other, unpatched) if self.direction == "denoise" else (unpatched, other)
         assert clean is not None

@@ -21,7 +21,7 @@ from interventions.hooks import SinkMeter, TargetMeter
 from interventions.layers import widen
 from interventions.memory import Budget
 from interventions.rows import Rows, Tokens
-from interventions.sites import SiteLike, site
+from interventions.sites import SiteLike, select, site
 
 T = TypeVar("T", Tokens, Passage)
 
@@ -85,10 +85,13 @@ def watch(
     done = Counter(dict(zip(distinct, saved.state.get("done", ()), strict=False)))
     own = processes.share(sorted((Counter(sequences) - done).elements(), key=lambda row: (len(row), row)))
 
+    sites = select("heads", shape_of(model))
+    heads = [each.point.layer for each in sites], [each.unit for each in sites]
+
     def watched(batch: Sequence[Tokens]) -> Iterator[tuple[Sequence[Tokens], Any]]:
         rows, meter.result = Rows.of(batch, [()] * len(batch), device), deepcopy(blank)
         run_blocks(runner, rows, fwd_hooks + meter.expect(rows.tokens, rows.real))
-        if isinstance(meter, SinkMeter) and meter.result["degree"].isnan().any():
+        if isinstance(meter, SinkMeter) and meter.result["degree"][heads].isnan().any():
             raise UnsupportedModel(
                 f"{name_of(model)} gave no attention patterns, or ones that are not finite. Load it with eager "
                 "attention and in float32, as circuits.load does."

@@ -1,7 +1,8 @@
 """Path patching (Wang et al. 2022, arXiv 2211.00593): a sender's effect through chosen receivers alone.
 
 1. Run with the sender set to its source and every other head frozen at its unpatched value. MLPs are
-   recomputed, so they count as part of the path. Note what the receivers then read.
+   recomputed, so they count as part of the path, and so do a hybrid's layers without attention. Note what the
+   receivers then read.
 2. Run again with only the receivers set to that, and everything after them recomputed.
 
 The score is the change in the metric, with the sign of `circuits.patch`. Each sender costs two partial passes.
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from circuits.experiments.experiment import Experiment
@@ -22,6 +24,7 @@ from circuits.results import Scores
 from circuits.tasks import Task
 from interventions.adapter import Model, shape_of
 from interventions.engines.base import Engine
+from interventions.errors import UnsupportedModel
 from interventions.gates import Gates, Readout, Scene, mix
 from interventions.graph import Graph
 from interventions.sites import Kind, Point, Shape, Site, Sites, listed, select
@@ -58,7 +61,12 @@ def path_patch(
     graph, targets, sites = Graph.of(shape), _receivers(receivers, shape), select(senders, shape)
     if others := [site for site in sites if site.point not in graph.writers_at]:
         raise ValueError(f"{others[0]} cannot be a sender. Use heads, MLPs or 'input'.")
-    latest = max(graph.stream(Point(p.layer, Kind.MLP_IN) if p.kind is Kind.NEURON else p) for p, _ in targets)
+    if shape.hybrid and not through_mlps:
+        raise UnsupportedModel(
+            "This model has layers that mix tokens without attention. They cannot be frozen, so a path cannot be kept "
+            "to a single edge. Leave through_mlps=True, under which they count as part of the path."
+        )
+    latest = max(graph.stream(Point(p.layer, Kind.MLP_IN) if p.kind >= Kind.NEURON else p) for p, _ in targets)
     sites = [site for site in sites if site.point <= latest and site.point < max(targets).point]
     if not sites:
         raise ValueError("No sender comes before a receiver. Choose senders in earlier layers.")
@@ -114,13 +122,25 @@ class _Paths(Nodes):
                     **held,
                     point: mix(scene.base.at(point, window), scene.source.at(point, window), opened * where),
                 }
-                ones = dict.fromkeys(sources, opened.new_ones(len(chunk), 1, 1))
-                read = engine.observe(
-                    scene, Gates(ones, [point] * len(chunk), sources), {site.point for site in receivers}
-                )
+                read = _read(engine, scene, sources, point, {site.point for site in receivers})
                 gates = Gates.opening([receivers], self.shape, device)
                 values = {at: gate.expand(len(chunk), -1, -1) for at, gate in gates.values.items()}
                 yield chunk, engine.run(scene, Gates(values, [min(read)] * len(chunk), read), readout)
+
+
+def _read(
+    engine: Engine, scene: Scene, sources: dict[Point, Tensor], sender: Point, receivers: set[Point]
+) -> dict[Point, Tensor]:
+    """The receivers' activations when the points in `sources` are set to those values."""
+    variants = len(sources[sender])
+    # A mixture of experts is read at its output. If that is frozen, it needs a run of its own in which it is not.
+    runs = [receivers - sources.keys(), *({point} for point in receivers & sources.keys())]
+    read = {}
+    for points in filter(None, runs):
+        held = {point: values for point, values in sources.items() if point not in points}
+        ones = dict.fromkeys(held, torch.ones(variants, 1, 1, device=engine.device))
+        read |= engine.observe(scene, Gates(ones, [sender] * variants, held), points)
+    return read
 
 
 def _receivers(receivers: Sites, shape: Shape) -> list[Site]:
@@ -130,10 +150,12 @@ def _receivers(receivers: Sites, shape: Shape) -> list[Site]:
         for site in [Site(shape.final)] if name == "logits" else select([name], shape):
             (layer, kind), unit = site
             if kind is Kind.HEAD:
-                shared = unit // Graph.of(shape).group
-                found += [Site(Point(layer, Kind.Q), unit), *(Site(Point(layer, k), shared) for k in (Kind.K, Kind.V))]
+                query, key, value = (Point(layer, part) for part in (Kind.Q, Kind.K, Kind.V))
+                shared = unit * shape.axes(key)[0] // shape.axes(site.point)[0]
+                found += select([Site(query, unit), Site(key, shared), Site(value, shared)], shape)
             elif kind is Kind.MLP:
-                found += [Site(Point(layer, Kind.NEURON), neuron) for neuron in range(shape.d_mlp)]
+                neurons = Point(layer, Kind.NEURON)
+                found += [Site(neurons, neuron) for neuron in range(shape.axes(neurons)[0])] or [site]
             else:
                 found.append(site)
     if not found:

@@ -28,9 +28,11 @@ class AttentionTargets(Result):
 
     def to_frame(self) -> pd.DataFrame:
         """Each head's mean attention to each target, with its interval."""
-        heads = self.sums[..., :-1].flatten(2)
-        count, total, squares = np.concatenate([heads.numpy(), self.sums[:, :, 0, -1:].numpy()], 2)
-        names = [f"a{layer}.h{head}" for layer, head in np.ndindex(self.sums.shape[2], self.sums.shape[3] - 1)]
+        measured = self.sums[0, :, :, :-1].any(0)  # a hybrid has layers without heads
+        layers, heads = (measured | ~measured.any()).numpy().nonzero()
+        found = self.sums.numpy()
+        count, total, squares = np.concatenate([found[:, :, layers, heads], found[:, :, layers[0], -1:]], 2)
+        names = [f"a{layer}.h{head}" for layer, head in zip(layers, heads, strict=True)]
         frame = pd.DataFrame({"name": [*names, "uniform"]})
         for index, target in enumerate(TARGETS):
             sums = [self.sums.new_tensor(part[index]) for part in (count, total, squares)]

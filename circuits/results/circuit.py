@@ -61,7 +61,7 @@ class Circuit(Result):
 
     @classmethod
     def from_mib(cls, path: files.PathLike, *, model: Model = None, helpful: str | None = None) -> "Circuit":
-        """The edges marked `in_graph` in an EAP-IG or MIB graph file, with scores in our sign.
+        """The edges or nodes marked `in_graph` in an EAP-IG or MIB graph (`.json` or `.pt`), with scores in our sign.
 
         Args:
             model: The model that the file is for. Needed where query heads share keys and values.

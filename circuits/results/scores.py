@@ -49,7 +49,7 @@ class Scores(Means):
 
     @classmethod
     def from_mib(cls, path: PathLike, *, model: Model = None, helpful: str | None = None) -> "Scores":
-        """The edge scores of an EAP-IG or MIB graph file, in our sign. `Circuit.from_mib` explains the arguments."""
+        """The edge or node scores of an EAP-IG or MIB graph file, in our sign. `Circuit.from_mib` has the arguments."""
         saved = mib.read_scores(path, model, helpful)
         ones = torch.ones_like(saved.scores)
         sums: dict[str, Any] = {"count": ones, "total": saved.scores, "squares": saved.scores.square()}

@@ -57,7 +57,8 @@ class Sinks(Result):
             if count.any():
                 frame[measure] = (total / count).numpy()
                 frame[f"{measure}_low"], frame[f"{measure}_high"] = statistics.student(count, total, squares).numpy()
-        return frame
+        measured = sums[0].any(0).numpy()  # a hybrid has layers without heads
+        return frame[measured].reset_index(drop=True)
 
     def tokens(self, layer: int | None = None, head: int | None = None) -> pd.DataFrame:
         """Which tokens the sinks are, commonest first: in the model, in a layer, or in one of its heads."""

@@ -84,7 +84,7 @@ def load(
                 f"Could not load the model {name!r}{at}. Valid: a folder written by save_pretrained, or the hub "
                 f"name of a causal language model, a BERT or a RoBERTa, such as {_EXAMPLES}. The loader said: {error}"
             ) from error
-    vars(model)[REVISION] = revision
+    model.__dict__[REVISION] = revision
     return model
 
 
@@ -242,7 +242,7 @@ class _Source:
                 if (framing := getattr(saved, "backend_tokenizer", None)) is not None:
                     encoder.tokenizer.backend_tokenizer.post_processor = framing.post_processor
         if original is None:
-            vars(encoder)[HEADLESS] = bool(found["missing_keys"])
+            encoder.__dict__[HEADLESS] = bool(found["missing_keys"])
             return encoder.eval()
         labels = map(config.id2label.get, range(config.num_labels))
         return Classifier(encoder, head_of(original).to(self.device), labels).eval()

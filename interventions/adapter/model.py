@@ -184,6 +184,7 @@ def _refined(shape: Shape, bridge: Model) -> Shape:
         d_mlp=max((mlp.neurons or shape.d_mlp or shape.d_model for mlp in mlps), default=0),
         parallel=any(mlp.parallel for mlp in mlps),
         by_length=by_length,
+        hybrid=any(layer.mixers for layer in anatomy.layers),
     )
     unusual = {point: sizes for point, sizes in axes.items() if sizes != shape.axes(point)}
     return replace(shape, unusual=unusual)

@@ -37,9 +37,13 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _is_users(function: object) -> bool:
+def _package(function: object) -> str:
     function = getattr(function, "func", function)  # the libraries use `functools.partial` too
-    return not (getattr(function, "__module__", None) or "").startswith(_LIBRARIES)
+    return getattr(function, "__module__", None) or ""
+
+
+def _is_users(function: object) -> bool:
+    return not _package(function).startswith(_LIBRARIES)
 
 
 def _handles(module: nn.Module, direction: str) -> list[Any]:
@@ -65,6 +69,13 @@ def has_user_hooks(model: Model) -> bool:
 
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(_handles(module, "bwd"))
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether it has a hook that is neither one of our hook functions nor TransformerLens's own caching."""
+    plain = [function for table in _TABLES for function in vars(module)[table].values()]
+    packages = [_package(function) for function in [*plain, *hook_functions(module)]]
+    return any(not package.startswith((*_LIBRARIES, "interventions.")) for package in packages)
 
 
 def hook_functions(module: nn.Module) -> list[object]:

@@ -19,6 +19,7 @@ from interventions.adapter.model import (
     Model,
     Verdicts,
     anatomy_of,
+    body_of,
     hook_name,
     modules_of,
     name_of,
@@ -64,7 +65,7 @@ def _rounding(model: Model) -> float:
         blocks = next((part for part in lists if len(part) == model.cfg.n_layers), nn.ModuleList())
         with torch.device(tokens.device):
             return _moved(blocks, lambda: module(tokens, use_cache=False).logits)
-    return _moved(getattr(model, "encoder", model).blocks, lambda: plain_logits(model, tokens))
+    return _moved(body_of(model).blocks, lambda: plain_logits(model, tokens))
 
 
 def _reference(bridge: Model) -> Any:

@@ -144,7 +144,7 @@ def _encoder(module: Any, name: str, tokenizer: Any) -> Model:
     setattr(masked, masked.base_model_prefix, own.base_model)
     encoder = _own_bridge(masked, name, tokenizer)
     if not type(module).__name__.endswith("ForSequenceClassification"):
-        vars(encoder)[HEADLESS] = True
+        encoder.__dict__[HEADLESS] = True
         return encoder
     return Classifier(encoder, head_of(own), map(own.config.id2label.get, range(own.config.num_labels)))
 

@@ -25,7 +25,8 @@ class SinkSums:
     """Running sums over texts. `result["degree"]` is a mean of shape `[layer, head]`; `"similarity"`, `[layer]`.
 
     `sums` holds the count, sum and sum of squares. Its last column is of each text's mean over a layer's heads.
-    `tokens` counts the sinks by `(layer, head, token id)`.
+    `tokens` counts the sinks by `(layer, head, token id)`. A head that the model lacks, as in a hybrid's layers
+    without attention, has a count of 0 and a mean of NaN.
     """
 
     def __init__(self, shape: Shape) -> None:
@@ -35,9 +36,11 @@ class SinkSums:
 
     def add(self, measure: str, layer: int, values: Float[Tensor, "batch ..."]) -> None:
         values = values.cpu().double().reshape(len(values), -1)
-        values = torch.cat([values, values.mean(1, keepdim=True)], 1) if measure != "similarity" else values
+        heads = [] if measure == "similarity" else list(range(values.shape[1]))
+        if heads:
+            values = torch.cat([values, values.mean(1, keepdim=True)], 1)
         sums = torch.stack([(~values.isnan()).sum(0), values.nansum(0), values.square().nansum(0)])
-        self.sums[:, MEASURES.index(measure), layer, -values.shape[1] :] += sums
+        self.sums[:, MEASURES.index(measure), layer][:, [*heads, -1]] += sums
 
     def __getitem__(self, measure: str) -> Float[Tensor, "layer ..."]:
         if measure not in MEASURES:
@@ -57,7 +60,7 @@ class SinkMeter(list[Hook]):
         self.result = SinkSums(self._shape)
         self._batch = Batch(model)
         self._real: Bool[Tensor, "batch pos"] | None = None
-        for layer in range(self._shape.n_layers):
+        for layer in self._shape.attending:
             self.append(watching_hook(layer, partial(self._attention, layer)))
             self.append((hook_name(Point(layer + 1, Kind.RESIDUAL), self._shape), partial(self._output, layer)))
 
@@ -177,7 +180,7 @@ def drain(
                 latest[layer] = torch.zeros_like(columns.degrees).scatter(-1, columns.sinks(count), 1)
             else:
                 latest[layer] = prompts.where(positions)[:, None]
-        share = latest[layer].to(pattern.device) * chosen[layer, :, None].to(pattern.device)
+        share = latest[layer].to(pattern.device) * chosen[layer, : pattern.shape[1], None].to(pattern.device)
         keys = pattern.shape[-1]
         share = torch.nn.functional.pad(share, (0, max(step.past + pattern.shape[-2], keys) - share.shape[-1]))
         return drained(pattern, share[..., -keys:])  # a sliding window's cache keeps only the latest keys

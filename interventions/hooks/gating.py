@@ -21,6 +21,7 @@ from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
 from interventions.probing import structure_of
 from interventions.sites import Point, Sites, listed, select
+from interventions.stream_hooks import warn_of_stream_hooks
 
 
 def patch(
@@ -127,7 +128,7 @@ def _gated(
 
         name, function = at_point(point, shape, gated)
         # The fused engine runs a hook that treats each token by itself. A batch's own mean does not, and nor do edges.
-        vars(function)["by_token"] = not edges and (source.rule == "zero" or source.cache is not None)
+        vars(function)["by_token"] = source.rule == "zero" or source.cache is not None
         return name, function
 
     hooks = list(map(node_hook, sorted(nodes)))
@@ -146,8 +147,18 @@ def _gated(
         return matrix
 
     opened = graph.mask(np.concatenate([indices for indices, _ in edges]))
-    rewiring = Rewiring(model, structure, opened, edge_gates, lambda point, live: whole[point](live) - live)
-    return rewiring.changing() + hooks + rewiring.watching()
+    first = next(point for point, columns in graph.writers_at.items() if opened[:, columns].any())
+
+    def shift(point: Point, live: Activation) -> Activation:
+        if point == first:  # once in each pass, since other hooks may be added at any time
+            warn_of_stream_hooks(model)
+        return whole[point](live) - live
+
+    rewiring = Rewiring(model, structure, opened, edge_gates, shift)
+    hooks = rewiring.changing() + hooks + rewiring.watching()
+    for _, function in hooks:
+        vars(function)["by_token"] = False
+    return hooks
 
 
 class _Gate:

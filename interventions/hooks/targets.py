@@ -31,7 +31,7 @@ class TargetSums:
         return self._means(target)[:, :-1]
 
     def uniform(self, target: str) -> float:
-        return float(self._means(target)[0, -1])
+        return float(self._means(target)[:, -1].nanmean())  # it is the same in every layer that has attention
 
     def _means(self, target: str) -> Float[Tensor, "layer column"]:
         check_choice("target", target, TARGETS)
@@ -48,7 +48,7 @@ class TargetMeter(list[Hook]):
         self._batch: Batch | None = None
         self._segments: Tensor | None = None
         self._real: Tensor | None = None  # the padding for which the targets were found
-        self.extend(watching_hook(layer, partial(self._add, layer)) for layer in range(self._shape.n_layers))
+        self.extend(watching_hook(layer, partial(self._add, layer)) for layer in self._shape.attending)
 
     def expect(
         self, tokens: Int[Tensor, "batch pos"], attention_mask: Tensor | None = None, segments: Tensor | None = None
@@ -100,9 +100,8 @@ class TargetMeter(list[Hook]):
         pattern = widen(pattern[..., :length, :length]).nan_to_num()  # a padded query's row may be undefined
         patterns = torch.cat([pattern, self._even.to(pattern)[:, None]], 1)
         values = torch.einsum("bhqk,tbqk->tbh", patterns, self._weights.to(pattern)).cpu().double()
-        self.result.sums[:, :, layer] += torch.stack(
-            [(~values.isnan()).sum(1), values.nansum(1), values.square().nansum(1)]
-        )
+        sums = torch.stack([(~values.isnan()).sum(1), values.nansum(1), values.square().nansum(1)])
+        self.result.sums[:, :, layer][..., [*range(pattern.shape[1]), -1]] += sums
 
 
 def attention_targets(

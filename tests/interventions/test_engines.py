@@ -4,7 +4,8 @@ import transformer_lens
 import transformers
 
 import circuits
-from interventions.adapter import weights_of
+from interventions.adapter import is_bridge, weights_of
+from interventions.engines.fused import FusedEngine
 from interventions.errors import UnsupportedModel
 from tests.support import toys
 from tests.support.oracle import Oracle, close
@@ -12,14 +13,29 @@ from tests.support.oracle import Oracle, close
 
 def test_the_fused_engine_shares_the_models_weights(any_model):
     owned = {parameter.untyped_storage().data_ptr() for parameter in any_model.parameters()}
-    weights = weights_of(any_model)
-    linears = [linear for b in weights.blocks for linear in (b.q, b.k, b.v, b.out, b.mlp.up, b.mlp.down)]
-    assert {linear.weight.untyped_storage().data_ptr() for linear in [*linears, weights.unembedding]} <= owned
+    stack = FusedEngine(any_model).stack
+    if is_bridge(any_model):
+        used = [weight for weight in stack.shell.module.parameters() if weight.ndim > 1]
+    else:
+        blocks = weights_of(any_model).blocks
+        used = [linear.weight for b in blocks for linear in (b.q, b.k, b.v, b.out, b.mlp.up, b.mlp.down)]
+    assert {weight.untyped_storage().data_ptr() for weight in [*used, stack.unembedding.weight]} <= owned
 
 
-def test_the_probe_catches_a_model_that_is_not_what_its_configuration_says(folder, task):
+def test_a_module_that_the_user_has_replaced_runs_fused(folder, task):
+    model, oracle = circuits.load(folder("gpt2"), device="cpu"), Oracle(folder("gpt2"))
+    model.blocks[1].mlp.original_component.act = oracle.model.transformer.h[1].mlp.act = torch.nn.Tanh()
+    scores = circuits.patch(model, task, "mlps", engine="fused")
+    close(scores.per_pair, oracle.effects(task, scores.names))
+
+
+def test_the_probe_catches_a_layer_that_cannot_run_on_packed_tokens(folder, task):
+    class RunningSum(torch.nn.Module):
+        def forward(self, x):
+            return x.cumsum(1)
+
     model = circuits.load(folder("gpt2"), device="cpu")
-    model.blocks[1].mlp.original_component.act = torch.nn.Tanh()
+    model.blocks[1].attn.original_component.resid_dropout = RunningSum()
     with pytest.warns(UserWarning, match="on a probe"):
         assert circuits.patch(model, task).engine == "hooks"
 

@@ -10,14 +10,17 @@ from transformers import PreTrainedTokenizerFast
 
 import circuits
 from circuits.studies import reserve
+from interventions import hooks
 from interventions.errors import UnsupportedModel
 from tests.support import families, toys
 from tests.support.calls import CALLS, numbers, same
-from tests.support.families import SITES, TASK, FamilyOracle
+from tests.support.families import TASK, FamilyOracle, error
 from tests.support.oracle import close
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training ended")
-FUSED = "qwen2", "qwen3", "mistral", "gemma2"
+# Between them: norms of q and k, norms after a branch, scaled and parallel blocks, experts, and learned sinks.
+WITH_EDGES = "qwen3", "mistral", "gemma2", "gemma3_text", "olmo2", "granite", "cohere", "opt", "qwen3_moe", "gpt_oss"
+WITHOUT_EDGES = "qwen3_5_text", "lfm2_moe", "gemma4_text", "deepseek_v3"
 needs_hooked = pytest.mark.skipif(not toys.HAS_HOOKED, reason="needs TransformerLens 3")
 
 
@@ -34,20 +37,52 @@ def tiny(tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("kind", FUSED)
-@pytest.mark.parametrize("positions", ["all", "last"])
-def test_patching_is_brute_force(tiny, engine, kind, positions):
+@pytest.mark.parametrize("kind", WITH_EDGES + WITHOUT_EDGES)
+def test_patching_is_brute_force(tiny, kind):
     model, oracle = tiny(kind)
-    scores = circuits.patch(model, TASK, [*SITES.values(), "a0.h3", "m1"], positions=positions, engine=engine)
-    close(scores.per_pair, oracle.effects(TASK, scores.names, last=positions == "last"), 1e-4)
+    sites = [site for found in families.sites_of(model).values() for site in found]
+    for positions in "all", "last":
+        expected = oracle.effects(TASK, sites, last=positions == "last")
+        for engine in "fused", "hooks":
+            scores = circuits.patch(model, TASK, sites, positions=positions, engine=engine)
+            assert error(scores.per_pair, expected) < 1e-4
 
 
-@pytest.mark.parametrize("kind", FUSED)
+@pytest.mark.parametrize("kind", WITH_EDGES)
+def test_edges_meet_the_four_identities(tiny, engine, kind):
+    assert max(families.identities(*tiny(kind), engine).values()) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "olmo2", "granite", "qwen3_moe"])
+def test_edge_hook_functions_do_what_their_nodes_do(tiny, kind):
+    model = tiny(kind)[0]
+    clean, corrupt = (torch.tensor(prompts[:1]) for prompts in (TASK.clean, TASK.corrupt))
+    recorder = hooks.record(model, ["nodes", "input"])
+    model.run_with_hooks(corrupt, fwd_hooks=recorder)
+    for nodes in ["m0"], [f"a0.h{head}" for head in range(4)]:
+        edges = [edge for node in nodes for edge in families.edges_from(model, node)]
+        ours, theirs = (
+            model.run_with_hooks(clean, fwd_hooks=hooks.patch(model, sites, recorder.result))
+            for sites in (edges, nodes)
+        )
+        assert error(ours - model(clean), theirs - model(clean)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["olmo2", "qwen3_moe"])
+def test_the_scores_of_an_mlps_edges_add_up_to_its_own(tiny, kind):
+    model = tiny(kind)[0]
+    edges, nodes = (circuits.attribute(model, TASK, over) for over in ("edges", "mlps"))
+    for node in nodes.names:
+        close(sum(edges[edge] for edge in families.edges_from(model, node)), nodes[node], 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "olmo2", "qwen3_moe", "gpt_oss", *WITHOUT_EDGES])
 def test_the_engines_agree(tiny, kind):
-    model, names = tiny(kind)[0], ["atp*", "diffmask", "perplexities"]
-    for name in names + ["attribute", "acdc"] * (kind != "gemma2"):
+    model, names = tiny(kind)[0], ["diffmask", "perplexities", "screening"]
+    for name in names + ["atp*", "attribute", "acdc", "evaluate"] * (kind in WITH_EDGES):
         same(CALLS[name](model, engine="fused"), CALLS[name](model, engine="hooks"), 1e-3)
-    same(*(circuits.path_patch(model, TASK, "nodes", "a1.h1", engine=e) for e in ("fused", "hooks")), 1e-3)
+    receiver = "a1.h1" if kind != "deepseek_v3" else "m1"
+    same(*(circuits.path_patch(model, TASK, "nodes", receiver, engine=e) for e in ("fused", "hooks")), 1e-3)
     masks = [reserve.mask(model, None, 0.3, "embedding")]
     same(
         *(reserve.perplexities(model, ["The nurse said that he ran"], masks, engine=e) for e in ("fused", "hooks")),
@@ -55,28 +90,41 @@ def test_the_engines_agree(tiny, kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["opt", "gpt_neo", "bloom", "phi3", "olmo2", "mixtral"])
+def test_a_direct_path_into_experts_is_an_edge(tiny, engine):
+    model = tiny("qwen3_moe")[0]
+    paths = circuits.path_patch(model, TASK, ["a0.h1"], ["m1"], through_mlps=False, engine=engine)
+    assert error(paths.per_pair, circuits.patch(model, TASK, "a0.h1->m1").per_pair) < 1e-4
+
+
+def test_attention_is_measured_in_the_layers_that_have_it(tiny):
+    model, oracle = tiny("qwen3_5_text")
+    (pattern,) = oracle.model(torch.tensor(TASK.clean[:1]), output_attentions=True, use_cache=False).attentions
+    heads = [f"a1.h{head}" for head in range(4)]
+    targets = circuits.attention_targets(model, TASK[0]).to_frame()
+    assert list(targets.name) == [*heads, "uniform"] and targets["self"].notna().all()
+    close(targets["self"][:4].to_numpy(), pattern[0].diagonal(0, 1, 2)[:, 1:].mean(1))
+    sinks = circuits.sinks(model, TASK)
+    assert list(sinks.to_frame().name) == heads and list(sinks.summary().layer) == [1]
+    assert len(sinks.figures()) == 2
+
+
+@pytest.mark.parametrize("kind", ["gpt_neo", "bloom"])
 def test_others_run_on_hooks_and_say_why(tiny, kind):
     model, oracle = tiny(kind)
-    with pytest.warns(UserWarning, match=r"The fused engine cannot run.*it covers"):
+    with pytest.warns(UserWarning, match=r"The fused engine cannot run.*attention interface"):
         scores = circuits.patch(model, TASK, ["a1.h2", "m0", "r1"])
     assert scores.engine == "hooks"
     close(scores.per_pair, oracle.effects(TASK, scores.names), 1e-4)
-
-
-@pytest.mark.parametrize("kind", ["qwen3", "mistral", "opt", "gpt_neo", "bloom", "phi3", "granite"])
-def test_all_the_edges_of_a_node_do_what_it_does(tiny, kind):
-    model, oracle = tiny(kind)
-    for node in "a0.h1", "m0":
-        scores = circuits.patch(model, TASK, families.edges_from(model, node), together=True, engine="hooks")
-        close(scores.per_pair, oracle.effects(TASK, [node]), 1e-4)
+    assert max(families.identities(model, oracle, "hooks").values()) < 1e-4
 
 
 @pytest.mark.parametrize(
     ("kind", "over", "reason"),
     [
-        ("mixtral", "m0.n3", "has experts"),
-        ("olmo2", "edges", "Edges are not defined"),
+        ("qwen3_moe", "m0.n3", "has experts"),
+        ("qwen3_5_text", "edges", "Edges are not defined.*layer 0 has no attention"),
+        ("qwen3_5_text", "a0.h1", "The layers that have heads are 1"),
+        ("deepseek_v3", "qkv", "latent attention"),
         ("mamba", "heads", "no hook"),
     ],
 )

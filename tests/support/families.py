@@ -19,10 +19,11 @@ _SIZES = {
     "shared_intermediate_size intermediate_size_mlp dense_intermediate_size",
     8: "head_dim query_pre_attn_scalar qk_nope_head_dim linear_key_head_dim linear_value_head_dim",
     6: "v_head_dim hidden_size_per_layer_input",
-    4: "num_attention_heads decoder_attention_heads encoder_attention_heads num_experts num_local_experts n_routed_experts rotary_dim qk_rope_head_dim "
-    "linear_num_value_heads moe_num_experts",
+    4: "num_attention_heads decoder_attention_heads encoder_attention_heads num_experts num_local_experts "
+    "n_routed_experts rotary_dim qk_rope_head_dim linear_num_value_heads moe_num_experts",
     3: "sliding_window window_size attention_chunk_size",  # shorter than the prompts
-    2: "num_hidden_layers decoder_layers encoder_layers num_key_value_heads num_experts_per_tok linear_num_key_heads moe_k",
+    2: "num_hidden_layers decoder_layers encoder_layers num_key_value_heads num_experts_per_tok "
+    "linear_num_key_heads moe_k",
     1: "n_group topk_group first_k_dense_replace n_shared_experts",
     0: "bos_token_id eos_token_id pad_token_id",
     len(toys.VOCABULARY): "vocab_size vocab_size_per_layer_input",
