@@ -35,7 +35,17 @@ def distance(ours: Tensor, theirs: Tensor) -> float:
 
 def rounding(dtype: torch.dtype) -> float:
     """The largest `distance` that the rounding of a few steps explains."""
-    return max(1e-4, 4 * torch.finfo(dtype).eps)
+    return max(1e-4, 4 * epsilon(dtype))
+
+
+def epsilon(dtype: torch.dtype) -> float:
+    """The relative size of one rounding. An 8-bit layer's steps are 1/127 of a token's largest value, so are coarse."""
+    return 0.03 if dtype == torch.int8 else torch.finfo(dtype).eps
+
+
+def precision_of(module: torch.nn.Module, dtype: torch.dtype) -> torch.dtype:
+    """The type whose rounding a module has on inputs of `dtype`. 8-bit layers round their inputs to 8 bits too."""
+    return torch.int8 if any(weight.dtype == torch.int8 for weight in module.parameters()) else dtype
 
 
 def matches(ours: Tensor, theirs: Tensor) -> bool:

@@ -26,7 +26,7 @@ from interventions.adapter import (
 )
 from interventions.errors import UnsupportedModel
 from interventions.graph import Graph
-from interventions.layers import NO_NORM, Norm, distance, matches, multiples, rounding
+from interventions.layers import NO_NORM, Norm, distance, matches, multiples, precision_of, rounding
 from interventions.sites import Kind, Point, Shape
 from interventions.structure import Roles, Structure
 
@@ -119,7 +119,7 @@ class _Probe:
 
         def best(missed: Callable[[Norm], float], failure: str) -> str | None:
             name = min(norms, key=lambda name: missed(norms[name]))
-            if not missed(norms[name]) <= rounding(stream.dtype):
+            if not missed(norms[name]) <= rounding(precision_of(self.runner.model, stream.dtype)):
                 raise UnsupportedModel(failure)
             return name
 

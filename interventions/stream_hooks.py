@@ -21,7 +21,7 @@ from interventions.layers import rounding, widen
 from interventions.rows import Rows
 from interventions.sites import Kind, Point
 
-_WITHIN_A_NODE = re.compile(
+_WITHIN_A_NODE = (
     r"(?!blocks\.).*|blocks\.0\.(hook_in|hook_resid_pre)|blocks\.\d+\.(mlp\..*|hook_mlp_out|ln2_post\..*"
     r"|attn\.(hook_z|o\.hook_in|hook_pattern|hook_attn_scores|hook_rot_[qk]))"
 )
@@ -32,13 +32,16 @@ def in_the_stream(model: Model) -> dict[str, nn.Module]:
     hooked = hooked_modules(model)
     if not hooked:
         return {}
-    names = {module: name for name, module in model.named_modules()}
-    found = {names.get(module, f"blocks.{type(module).__name__}"): module for module in hooked}
+    names: dict[nn.Module, list[str]] = {module: [] for module in hooked}  # a bridge has several for one hook point
+    for name, module in *model.hook_dict.items(), *model.named_modules():
+        if module in names:
+            names[module].append(name.replace("._original_component", ""))
     whole_mlp = "" if is_bridge(model) else r"blocks\.\d+\.mlp"  # a bridge's comes after the hook on its output
+    within = re.compile(f"{_WITHIN_A_NODE}|{whole_mlp}")
     return {
-        name: module
-        for name, module in found.items()
-        if not re.fullmatch(f"{_WITHIN_A_NODE.pattern}|{whole_mlp}", name)
+        min(known, key=len, default=f"a {type(module).__name__}"): module
+        for module, known in names.items()
+        if not any(map(within.fullmatch, known))
     }
 
 

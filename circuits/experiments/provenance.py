@@ -1,6 +1,7 @@
 """The fields that say how a result was made."""
 
 import time
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -18,10 +19,12 @@ def provenance(method: str, model: Model, began: float, **settings: object) -> d
 
 
 def versions() -> dict[str, str]:
-    found = {}
-    for package in ("lens-circuits", "transformer-lens", "transformers", "torch"):
-        try:
-            found[package] = version(package)
-        except PackageNotFoundError:
-            found[package] = "not installed"
-    return found
+    return {package: _version(package) for package in ("lens-circuits", "transformer-lens", "transformers", "torch")}
+
+
+@cache
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from interventions.adapter.tracing import Call, is_projection, same, traced
 from interventions.errors import UnsupportedModel
-from interventions.layers import matches, multiples
+from interventions.layers import distance, multiples, precision_of, rounding
 from interventions.sites import Kind
 
 # What an attention function may be told. `sliding_window` is also in the mask, and the rest does not change the result.
@@ -223,7 +223,8 @@ def _mixes_tokens(call: Call) -> bool:
     except RuntimeError:
         return False
     # A mixture of experts rounds differently when a token goes to another expert, so this is no test of equality.
-    return result.shape[:2] == x.shape[:2] and not matches(result[:, 1:2], call.result[:, 1:2])
+    allowed = rounding(precision_of(call.module, result.dtype))
+    return result.shape[:2] == x.shape[:2] and not distance(result[:, 1:2], call.result[:, 1:2]) <= allowed
 
 
 def _has_matrices(call: Call) -> bool:

@@ -80,7 +80,15 @@ def has_foreign_hooks(module: nn.Module) -> bool:
 
 def hook_functions(module: nn.Module) -> list[object]:
     """The functions that the user has added to a hook point."""
-    return [getattr(handle, "user_hook", None) for handle in _handles(module, "fwd")]
+    return [_unwrapped(getattr(handle, "user_hook", None)) for handle in _handles(module, "fwd")]
+
+
+def _unwrapped(function: object) -> object:
+    """TransformerLens 4 wraps a hook, to see whether it fires, in a function that has it as a default argument."""
+    defaults = getattr(function, "__defaults__", None)
+    if defaults and callable(defaults[0]) and _package(function).startswith("transformer_lens."):
+        return _unwrapped(defaults[0])
+    return function
 
 
 @contextmanager

@@ -4,10 +4,13 @@ Comparing our two engines cannot catch what both would inherit from TransformerL
 or an option of the configuration that it ignores.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float, Int
@@ -31,7 +34,7 @@ from interventions.adapter.state import evaluating, has_user_hooks, keeping_mode
 from interventions.adapter.tracing import main_output, with_output
 from interventions.adapter.twins import splits_an_adapter, twin_of
 from interventions.errors import UnsupportedModel
-from interventions.layers import widen
+from interventions.layers import epsilon, precision_of, widen
 from interventions.sites import Kind
 
 # The largest `logit_gap` that rounding explains in most models. For the others, `agree` measures it.
@@ -39,6 +42,7 @@ TOLERANCE = {torch.float64: 1e-4, torch.float32: 5e-5, torch.float16: 3e-3, torc
 
 _faults: Verdicts[str | None] = Verdicts()
 _stand_ins: Verdicts[Model | None] = Verdicts()
+_lacking: WeakKeyDictionary[Model, bool] = WeakKeyDictionary()
 
 
 def logit_gap(ours: Float[Tensor, "... vocab"], theirs: Float[Tensor, "... vocab"]) -> float:
@@ -52,11 +56,12 @@ def agree(ours: Tensor, theirs: Tensor, model: Model) -> bool:
     if ours.shape != theirs.shape:
         return False
     gap = logit_gap(ours, theirs)
-    return gap <= TOLERANCE.get(next(model.parameters()).dtype, 0) or gap <= 2 * _rounding(model)
+    dtype = next(model.parameters()).dtype
+    return gap <= TOLERANCE.get(dtype, 0) or gap <= 2 * _rounding(model, epsilon(precision_of(model, dtype)))
 
 
 @torch.no_grad()
-def _rounding(model: Model) -> float:
+def _rounding(model: Model, size: float) -> float:
     """How far a model's logits move when each block's output is off by one rounding. Pythia's move a lot."""
     tokens = probe_tokens(model)
     if is_bridge(model) and not is_encoder(model):
@@ -64,8 +69,8 @@ def _rounding(model: Model) -> float:
         lists = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
         blocks = next((part for part in lists if len(part) == model.cfg.n_layers), nn.ModuleList())
         with torch.device(tokens.device):
-            return _moved(blocks, lambda: module(tokens, use_cache=False).logits)
-    return _moved(body_of(model).blocks, lambda: plain_logits(model, tokens))
+            return _moved(blocks, size, lambda: module(tokens, use_cache=False).logits)
+    return _moved(body_of(model).blocks, size, lambda: plain_logits(model, tokens))
 
 
 def _reference(bridge: Model) -> Any:
@@ -77,13 +82,13 @@ def _reference(bridge: Model) -> Any:
         return module if module(tokens, use_cache=False).logits.isfinite().all() else twin_of(bridge, "sdpa")
 
 
-def _moved(blocks: Iterable[nn.Module], run: Callable[[], Tensor]) -> float:
+def _moved(blocks: Iterable[nn.Module], size: float, run: Callable[[], Tensor]) -> float:
     generator = torch.Generator("cpu").manual_seed(0)
 
     def jolt(module: nn.Module, args: Any, output: Any) -> Any:
         x = main_output(output)
         noise = torch.randn(x.shape, generator=generator, device="cpu").to(x.device)
-        return with_output((widen(x) * (1 + noise * torch.finfo(x.dtype).eps)).to(x.dtype), output)
+        return with_output((widen(x) * (1 + noise * size)).to(x.dtype), output)
 
     before = run()
     with ExitStack() as stack:
@@ -152,7 +157,7 @@ def _has_anatomy(bridge: Model) -> bool:
 def faithful(model: Model) -> Model:
     """The model itself if TransformerLens's version of it is right, and otherwise a plain bridge on the same weights.
 
-    A plain bridge also stands in for one that has no hooks on its heads or MLPs.
+    A plain bridge also stands in for one that lacks the hooks of some sites.
     """
     if not is_bridge(model):
         return model
@@ -179,11 +184,25 @@ def faithful(model: Model) -> Model:
 
 
 def _lacks_hooks(bridge: Model) -> bool:
+    """Whether a site has no hook, or one that holds something else, such as Qwen 3.5's queries with their gates."""
     shape = shape_of(bridge)
     if not (shape.causal and shape.unusual):
         return False
-    names = bridge.hook_dict
-    return any(hook_name(point, shape) not in names for point in shape.points(Kind.HEAD, Kind.MLP))
+    if bridge not in _lacking:
+        points = shape.points(Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.MLP)
+        expected = {hook_name(point, shape): math.prod(shape.axes(point)) for point in points}
+        tokens, widths = probe_tokens(bridge), {}
+
+        def note(name: str, module: nn.Module, args: Any, output: Tensor) -> None:
+            widths[name] = output.numel() // tokens.numel()
+
+        with ExitStack() as stack:
+            for name, point in bridge.hook_dict.items():
+                if name in expected:
+                    stack.enter_context(point.register_forward_hook(partial(note, name)))
+            plain_logits(bridge, tokens)
+        _lacking[bridge] = widths != expected
+    return _lacking[bridge]
 
 
 def stand_in(bridge: Model) -> Model | None:

@@ -141,22 +141,31 @@ def test_an_adapters_folder_loads_and_exports_merged(folder, family, tmp_path):
     close(exported.logits(TASK.clean[0]), oracle.logits(TASK.clean[0]), 1e-4)
 
 
-def quantised(family, folder, bits):
-    settings = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+def quantised(family, folder, **options):
+    settings = transformers.BitsAndBytesConfig(**options)
     toys.save(toys.random_model(family, hidden_size=64), folder)
     load = transformers.AutoModelForCausalLM.from_pretrained
     return load(folder, quantization_config=settings, device_map="cpu", dtype=torch.float32).eval()
 
 
-@pytest.mark.filterwarnings("ignore:MatMul8bitLt")
-@pytest.mark.parametrize(("bits", "tolerance"), [(4, 1e-4), (8, 1e-4)])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_quantised_layers_are_run_as_they_are(family, bits, tolerance, tmp_path):
-    module = quantised(family, tmp_path, bits)
-    model, expected = circuits.load(module), FamilyOracle(module).effects(TASK, SITES)
-    assert error(FamilyOracle(tmp_path).effects(TASK, SITES), expected) > 10 * tolerance
+def test_four_bit_layers_are_exact(family, tmp_path):
+    module = quantised(family, tmp_path, load_in_4bit=True).requires_grad_(False)
+    model, oracle = circuits.load(module), FamilyOracle(module)
+    assert error(FamilyOracle(tmp_path).effects(TASK, SITES), oracle.effects(TASK, SITES)) > 0.05
     for engine in "fused", "hooks":
-        assert error(circuits.patch(model, TASK, SITES, engine=engine).per_pair, expected) < tolerance
+        check_exact(model, oracle, engine)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_eight_bit_layers_run_as_they_are_with_a_warning(family, tmp_path):
+    """Without the threshold for outliers, a token is rounded by itself, and so there is one right answer."""
+    module = quantised(family, tmp_path, load_in_8bit=True, llm_int8_threshold=0.0).requires_grad_(False)
+    model, expected = circuits.load(module), FamilyOracle(module).effects(TASK, SITES)
+    assert error(FamilyOracle(tmp_path).effects(TASK, SITES), expected) > 0.02
+    with pytest.warns(UserWarning, match="8-bit layers round their inputs"):
+        for engine in "fused", "hooks":
+            assert error(circuits.patch(model, TASK, SITES, engine=engine).per_pair, expected) < 1e-3
 
 
 def test_a_revision_is_what_is_read_and_named(folder, tmp_path, monkeypatch):

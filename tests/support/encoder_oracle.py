@@ -33,7 +33,7 @@ class EncoderOracle(Oracle):
         encoded = self.tokenizer(*parts, return_token_type_ids=True)
         return list(zip(encoded["input_ids"], encoded["token_type_ids"], strict=True))
 
-    def __call__(self, tokens):
+    def __call__(self, tokens, use_cache=False):
         return self.whole(tokens[..., 0], token_type_ids=tokens[..., 1])
 
     def read(self, tokens):

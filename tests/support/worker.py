@@ -38,11 +38,11 @@ def studies(root, out):
 def work(root):
     model, rank, seen, trial = circuits.load(root / "gpt2"), os.environ["RANK"], [], Experiment.trial
 
-    def watched(self, pairs, points):
+    def watched(self, pairs, **options):
         seen.extend(pair.index for pair in pairs)
         if rank == "1" and self.metric.name == "log_prob" and len(seen) == 2:
             os.kill(os.getpid(), signal.SIGKILL)
-        return trial(self, pairs, points)
+        return trial(self, pairs, **options)
 
     Experiment.trial = watched
     circuits.patch(model, TASK)

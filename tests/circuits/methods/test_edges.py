@@ -8,7 +8,7 @@ from circuits import Circuit
 from circuits.experiments.experiment import SOURCES
 from interventions import hooks
 from interventions.errors import UnsupportedModel
-from tests.support import toys
+from tests.support import families, toys
 from tests.support.edge_oracle import logit_diffs, some_edges
 from tests.support.oracle import aligned, close
 
@@ -113,8 +113,9 @@ def test_a_users_steering_hook_takes_effect_on_edges(folder, task):
     assert abs(circuits.patch(model, task, "m0->m2")["m0->m2"] - steered["m0->m2"]) > 1e-3
 
 
-def test_a_stream_that_is_no_sum_is_refused_for_edges_only(folder, task):
-    model = circuits.load(folder("gemma2"), device="cpu")
+def test_a_stream_that_is_no_sum_is_refused_for_edges_only(tmp_path):
+    model = circuits.load(families.save("opt", tmp_path, do_layer_norm_before=False), device="cpu")
+    task = families.TASK
     for call in (
         lambda: circuits.attribute(model, task, "edges"),
         lambda: circuits.acdc(model, task),
