@@ -36,11 +36,16 @@ _verdicts: Verdicts[list[Roles] | str] = Verdicts()
 
 def structure_of(model: Model) -> Structure:
     """The model's readers and writers. If it has no edges, this raises with the reason."""
+    roles = roles_of(model)
+    return Structure(shape_of(model), parts_of(faithful(model)), roles, next(model.parameters()).detach()[:0])
+
+
+def roles_of(model: Model) -> list[Roles]:
+    """What the probe found out about each block. If the model has no edges, this raises with the reason."""
     shape, running = shape_of(model), faithful(model)
     try:
         _check_shape(shape)
-        blocks = parts_of(running)
-        roles = _verdicts.get(running, partial(_roles_or_reason, running, blocks))
+        roles = _verdicts.get(running, partial(_roles_or_reason, running))
         if isinstance(roles, str):
             raise UnsupportedModel(roles)
     except UnsupportedModel as error:
@@ -48,7 +53,7 @@ def structure_of(model: Model) -> Structure:
             f"Edges are not defined for {name_of(model)}: {error}. Heads, MLPs and the residual stream still work: "
             "use over='nodes', or path_patch."
         ) from None
-    return Structure(shape, blocks, roles, next(model.parameters()).detach()[:0])
+    return roles
 
 
 def _check_shape(shape: Shape) -> None:
@@ -64,10 +69,10 @@ def _check_shape(shape: Shape) -> None:
             raise UnsupportedModel(f"layer {point.layer} does not have the same heads and MLP as the others")
 
 
-def _roles_or_reason(model: Model, blocks: list[BlockParts]) -> list[Roles] | str:
+def _roles_or_reason(model: Model) -> list[Roles] | str:
     try:
         with torch.no_grad(), without_user_hooks(model):
-            return _Probe(model, blocks).roles()
+            return _Probe(model, parts_of(model)).roles()
     except UnsupportedModel as error:
         return str(error).partition(". Choose")[0]
 

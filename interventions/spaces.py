@@ -16,7 +16,7 @@ from interventions.adapter import Model, shape_of
 from interventions.engines.base import Engine
 from interventions.gates import Gates, Readout, Scene
 from interventions.graph import Graph, is_edge
-from interventions.probing import structure_of
+from interventions.probing import roles_of
 from interventions.sites import FAMILIES, Kind, Point, Shape, Site, listed, select
 
 Group = Sequence[int]  # indices into a space
@@ -203,7 +203,7 @@ def space_of(model: Model, over: object) -> Space:
     if any(map(is_edge, names)):
         if not all(map(is_edge, names)):
             raise ValueError("over mixes edges with other sites. Score them in two calls.")
-        structure_of(model)
+        roles_of(model)  # raises if the model has no edges
         space = Edges(shape, Graph.of(shape).find(names), ())
     else:
         space = Nodes(shape, select(names, shape), ())

@@ -146,3 +146,10 @@ def test_masked_perplexity_is_hugging_faces(real):
 @on("gpt2")
 def test_the_published_crows_pairs_baseline(real, data):
     assert circuits.evals.crows_pairs(real, scoring="published", data=data).mean == 185 / 320
+
+
+@on("EleutherAI/pythia-70m")
+def test_pythia_runs_in_float16_though_its_plain_attention_overflows(real, engine):
+    half = circuits.load("EleutherAI/pythia-70m", device="cpu", dtype="float16")
+    ours, exact = (circuits.patch(model, UNEQUAL, "mlps", engine=engine).values for model in (half, real))
+    assert (ours - exact).abs().max() < 0.25 * exact.abs().max()

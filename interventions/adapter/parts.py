@@ -99,9 +99,16 @@ class _BridgeReader:
             projections=partial(self._projections, layer, modules),
             norms={name: partial(norm_of, part, self.shape.d_model, self.like) for name, part in norms.items()},
             constants=list(vars(block).values()),
-            mlp_inputs={f"blocks.{layer}.mlp.hook_in": NO_NORM} if self.shape.d_mlp else {},
+            mlp_inputs={self._mlp_input(layer): NO_NORM} if self.shape.d_mlp else {},
             is_viewed=all(is_plain(part) or isinstance(part, Joined) for part in modules.values()),
         )
+
+    def _mlp_input(self, layer: int) -> str:
+        """OPT has no module for its MLP, so on TransformerLens 3 only the hook on the first projection runs."""
+        mlp, first = self.layers[layer].mlp if self.layers else None, f"blocks.{layer}.mlp.in.hook_in"
+        if mlp and mlp.exit == mlp.down and first in self.bridge.hook_dict:
+            return first
+        return f"blocks.{layer}.mlp.hook_in"
 
     def _projections(self, layer: int, modules: dict[Kind, Any]) -> dict[Kind, Linear]:
         heads, width = self.shape.axes(Point(layer, Kind.HEAD))

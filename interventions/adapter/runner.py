@@ -10,7 +10,7 @@ from torch import Tensor
 from interventions.adapter.encoders import is_encoder, masked_logits
 from interventions.adapter.model import Hook, Model, body_of, modules_of, name_of, shape_of, without_cache
 from interventions.adapter.rotary import each_row_alone, scaled_by_length
-from interventions.adapter.state import evaluating
+from interventions.adapter.state import evaluating, making_tensors_on
 from interventions.adapter.tokens import ForwardCall, declaring
 from interventions.adapter.verifying import faithful
 from interventions.errors import UnsupportedModel
@@ -62,7 +62,7 @@ class Runner:
             for group, prepend in ((first, True), (hooks, False)):
                 for name, function in group:
                     stack.enter_context(self._attached(name, function, prepend, fired))
-            with torch.device(tokens.device), without_onednn(next(self.model.parameters())):
+            with making_tensors_on(tokens.device), without_onednn(next(self.model.parameters())):
                 try:
                     if is_encoder(self.model):
                         logits = masked_logits(self.model, tokens, real.long())

@@ -19,6 +19,7 @@ from interventions.adapter.copies import twin
 from interventions.adapter.encoders import is_encoder, segment_ids
 from interventions.adapter.model import Model, anatomy_of, body_of
 from interventions.adapter.rotary import each_row_alone, scaled_by_length
+from interventions.adapter.state import making_tensors_on
 from interventions.adapter.tracing import main_input
 from interventions.adapter.twins import linear_of, twin_of
 from interventions.layers import Linear
@@ -78,7 +79,7 @@ class Shell:
     def _running(self, now: _Pass) -> Iterator[None]:
         self._pass = now
         try:
-            with suppress(_Done), torch.device(self._like.device):
+            with suppress(_Done), making_tensors_on(self._like.device):
                 yield
         finally:
             self._pass = _Pass([])

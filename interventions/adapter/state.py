@@ -2,9 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 from interventions.adapter.model import Model, modules_of
@@ -24,6 +25,11 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def making_tensors_on(device: torch.device) -> AbstractContextManager[object]:
+    """Make this torch's default device. That slows every operation a little, so it is done only if it is not already."""
+    return nullcontext() if torch.get_default_device() == device else device
 
 
 @contextmanager

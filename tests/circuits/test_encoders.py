@@ -96,7 +96,7 @@ def test_a_classifier_takes_texts_and_hooks(toy, folder, family):
         ablated = model.run_with_hooks(pairs, fwd_hooks=hooks.ablate(model, ["a1.h2", "m0"]))
         close(ablated, torch.stack([hf.patched(row, {"a1.h2": 0, "m0": 0}) for row in tokens]))
         close(model(pairs), torch.stack([hf.logits(row) for row in tokens]))
-    with model.hooks(hooks.ablate(model, "a1.h2")), pytest.warns(UserWarning, match="hooks of yours"):
+    with model.hooks(hooks.ablate(model, "a1.h2")):
         assert circuits.patch(model, task_for("classifier"), "a1.h2").values.abs().max() < 1e-6
 
 
