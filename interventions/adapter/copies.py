@@ -59,7 +59,7 @@ def for_wrapping(module: nn.Module) -> Any:
         if part is not module and is_foreign(part):
             return part
         new = _shallow(part, copied)
-        _own_config(new, configs, copy.deepcopy)
+        _own_config(new, configs, partial(copy.deepcopy, memo=configs))
         return new
 
     return copied(module)
@@ -74,6 +74,9 @@ def twin(module: nn.Module, attention: str | None = None) -> Any:
 
     def settled(config: Any) -> Any:
         config = copy.copy(config)
+        for name, inner in vars(config).items():  # a model that also reads images has one for its text
+            if hasattr(inner, "_attn_implementation"):
+                vars(config)[name] = configs.setdefault(id(inner), settled(inner))
         vars(config)["_output_attentions"] = False
         if attention is not None:
             vars(config)["_attn_implementation_internal"] = attention

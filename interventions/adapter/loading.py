@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -146,7 +147,7 @@ class _Source:
             raise UnsupportedModel(f"{self.name} adapts an encoder. Open it with PEFT, and give load that object.")
         if config:
             return self._encoder(config, tokenizer)
-        if base is None and tokenizer is None:
+        if base is None and tokenizer is None and not self._would_install_torchvision():
             try:
                 return self._by_transformer_lens()
             except FAILURES:
@@ -170,6 +171,20 @@ class _Source:
                 return str(json.loads(Path(path).read_bytes())["base_model_name_or_path"])
         return None
 
+    def _would_install_torchvision(self) -> bool:
+        """TransformerLens runs pip to get that for a model that also reads images, which can replace the user's torch."""
+        if find_spec("torchvision") or (self.revision is None and known_to_hooked_transformer(self.name)):
+            return False
+        return self._reads_images()
+
+    def _reads_images(self) -> bool:
+        from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+
+        try:
+            return type(AutoConfig.from_pretrained(self.name, **self.where)) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        except (OSError, ValueError):  # TransformerLens has names and formats of its own
+            return False
+
     def _is_causal(self) -> bool:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
@@ -178,12 +193,13 @@ class _Source:
         return not config.is_encoder_decoder and (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or remote)
 
     def _module(self) -> Any:
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+        kind = AutoModelForImageTextToText if self._reads_images() else AutoModelForCausalLM
         options = {"dtype": self.dtype, "attn_implementation": "eager", **self.where}
         if self.device_map is not None:
-            return AutoModelForCausalLM.from_pretrained(self.name, device_map=self.device_map, **options)
-        return AutoModelForCausalLM.from_pretrained(self.name, **options).to(self.device)
+            return kind.from_pretrained(self.name, device_map=self.device_map, **options)
+        return kind.from_pretrained(self.name, **options).to(self.device)
 
     def _by_transformer_lens(self) -> Model:
         """TransformerLens's own version of the model, unless that turns out to be wrong."""

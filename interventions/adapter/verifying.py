@@ -98,10 +98,10 @@ def _moved(blocks: Iterable[nn.Module], size: float, run: Callable[[], Tensor]) 
 
 
 @torch.no_grad()
-def plain_logits(model: Model, tokens: Int[Tensor, "batch pos"]) -> Tensor:
+def plain_logits(model: Model, tokens: Int[Tensor, "batch pos"], **options: Any) -> Tensor:
     """A TransformerLens model's logits, without dropout or the user's hooks."""
     with evaluating(modules_of(model)), without_user_hooks(model), torch.device(tokens.device):
-        return model(tokens, **without_cache(model))
+        return model(tokens, **without_cache(model), **options)
 
 
 def fault_of(model: Model) -> str | None:
@@ -121,7 +121,7 @@ def _fault(bridge: Model) -> str | None:
     with torch.device(tokens.device):
         theirs = _reference(bridge)(tokens, use_cache=False).logits
     try:
-        ours = plain_logits(bridge, tokens)
+        ours = plain_logits(bridge, tokens, attention_mask=torch.ones_like(tokens))  # as in every run of ours
     except (RuntimeError, AssertionError, AttributeError, TypeError) as error:
         return f"it fails to run ({type(error).__name__}: {error})"
     if not theirs.isfinite().all() or agree(ours, theirs, bridge) or _has_edited_parts(bridge):

@@ -82,7 +82,7 @@ def test_a_dead_worker_ends_the_job_and_leaves_a_checkpoint_that_one_process_can
     assert job[1].returncode and "SIGKILL" in job[1].stderr
     expected, trial, seen = circuits.patch(model, TASK, metric="log_prob"), Experiment.trial, []
     monkeypatch.setattr(
-        Experiment, "trial", lambda self, pairs, points: seen.extend(pairs) or trial(self, pairs, points)
+        Experiment, "trial", lambda self, pairs, **more: seen.extend(pairs) or trial(self, pairs, **more)
     )
     same(
         circuits.patch(model, TASK, metric="log_prob", batch_size=1, checkpoint=job[0] / "dying.safetensors"),

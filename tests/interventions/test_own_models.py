@@ -221,6 +221,26 @@ def test_gpt_j_in_half_precision_is_near_float32(tmp_path, dtype):
     assert error(scores.per_pair, expected) < 0.1
 
 
+@pytest.mark.skipif(not toys.HAS_HOOKED, reason="needs TransformerLens 3")
+def test_a_bridge_that_goes_wrong_only_under_an_attention_mask_is_refused(tmp_path):
+    with pytest.raises(UnsupportedModel, match="is not the Hugging Face model"):
+        circuits.patch(circuits.load(families.save("openai-gpt", tmp_path), device="cpu"), TASK)
+
+
+def test_a_model_that_also_reads_images_runs_fused_and_installs_nothing(tmp_path, monkeypatch):
+    text = transformers.AutoConfig.from_pretrained(families.save("gemma3_text", tmp_path / "text"))
+    vision = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=text.to_dict(), vision_config=vision)
+    module = toys.randomised(transformers.AutoModelForImageTextToText.from_config(config))
+    oracle = FamilyOracle(tmp_path / "text")
+    oracle.model.model.load_state_dict(module.model.language_model.state_dict())
+    commands = []
+    monkeypatch.setattr("subprocess.check_call", commands.append)
+    for source in module, toys.save(module, tmp_path / "whole"):
+        check_exact(circuits.load(source), oracle, "fused")
+    assert not commands
+
+
 def test_a_result_says_whether_the_weights_were_folded(folder):
     for processed in False, True:
         scores = circuits.patch(toys.bridge(folder("gpt2"), processed), TASK, "a0.h1", source="zero")

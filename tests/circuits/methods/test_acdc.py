@@ -46,15 +46,15 @@ def naive(model, task, edges, threshold, metric="kl", absolute=False, **options)
 
 
 @pytest.mark.parametrize(
-    ("kind", "threshold", "options"),
+    ("kind", "layers", "threshold", "options"),
     [
-        ("gpt2", 0.002, {}),
-        ("neox", 0.002, {}),
-        ("llama", 0.04, {"metric": "logit_diff", "absolute": True, "source": "mean"}),
+        ("gpt2", 2, 0.002, {}),
+        ("neox", 2, 0.002, {}),
+        ("llama", 3, 0.04, {"metric": "logit_diff", "absolute": True, "source": "mean"}),
     ],
 )
-def test_fused_acdc_keeps_what_a_naive_one_keeps(toy, task, kind, threshold, options):
-    model = toy(kind, torch.float64)
+def test_fused_acdc_keeps_what_a_naive_one_keeps(task, kind, layers, threshold, options):
+    model = circuits.load(toys.random_model(kind, num_hidden_layers=layers).double(), tokenizer=toys.tokenizer())
     edges = circuits.Circuit.of(model, "edges").names
     circuit = circuits.acdc(model, task, threshold, engine="fused", batch_size=4, **options)
     assert 10 < len(circuit) < 0.75 * len(edges)
