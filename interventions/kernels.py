@@ -23,6 +23,9 @@ Gradients = Mapping[Point, Float[Tensor, "token unit width"]]
 # On a CPU, edges are scored for so many tokens at a time. All writers' outputs for them then take little memory, which
 # matters because fresh memory is slow to map.
 _CPU_TOKENS = 128
+# Neighbouring layers are contracted together until they have this many readers. With fewer, reading the writers'
+# outputs from memory takes longer than the arithmetic.
+_READERS = 60
 
 
 class Scorer(ABC):
@@ -62,7 +65,7 @@ class NodeScorer(Scorer):
 
 
 class EdgeScorer(Scorer):
-    """One contraction for each layer, `token reader d, token writer d -> token reader writer`."""
+    """One contraction for every few layers, `token writer d, token reader d -> token writer reader`."""
 
     def __init__(self, scene: Scene, structure: Structure, scratch: Scratch, edges: Int[np.ndarray, " member"]) -> None:
         super().__init__(scene)
@@ -81,26 +84,28 @@ class EdgeScorer(Scorer):
         graph = self.graph
         written = [point for point in graph.writers_at if min(points) <= point <= max(points)]
         low, high = graph.writers_at[written[0]].start, graph.writers_at[written[-1]].stop
-        layers = [list(found) for _, found in groupby(self._readers(points), key=lambda point: point.layer)]
-        rows = [range(graph.readers_at[found[0]].start, graph.readers_at[found[-1]].stop) for found in layers]
-        streams = [tangent.value(Point(found[0].layer, Kind.RESIDUAL))[:, 0] for found in layers]
-        blocks = [weights.new_zeros(len(weights), len(each), min(high, graph.depth[each[-1]]) - low) for each in rows]
+        readers = self._readers(points)
+        together = -(-_READERS * graph.n_layers // len(graph.readers))
+        groups = [list(found) for _, found in groupby(readers, key=lambda point: point.layer // together)]
+        rows = [range(graph.readers_at[found[0]].start, graph.readers_at[found[-1]].stop) for found in groups]
+        streams = {layer: tangent.value(Point(layer, Kind.RESIDUAL))[:, 0] for layer in {p.layer for p in readers}}
+        blocks = [weights.new_zeros(len(weights), min(high, graph.depth[each[-1]]) - low, len(each)) for each in rows]
         count = len(self.scene.window)
         pieces = -(-count // _CPU_TOKENS) if weights.device.type == "cpu" else 1
         for piece in range(pieces):
             tokens = slice(piece * count // pieces, (piece + 1) * count // pieces)
             shifts = self._shifts(written, tokens)
-            for readers, stream, block in zip(layers, streams, blocks, strict=True):
-                pulled = self._pulled(readers, gradients, stream[tokens], tokens)
-                effects = torch.einsum("rtd,wtd->trw", pulled, shifts[: block.shape[2]])
+            for group, block in zip(groups, blocks, strict=True):
+                pulled = self._pulled(group, gradients, streams, tokens)
+                effects = torch.einsum("wtd,rtd->twr", shifts[: block.shape[1]], pulled)
                 block.flatten(1).addmm_(weights[:, tokens], effects.flatten(1).to(weights))
 
         scores = weights.new_zeros(len(weights), len(graph.names))
         starts = np.concatenate([[0], graph.depth.cumsum()])  # where each reader's edges start
-        for readers_of_layer, block in zip(rows, blocks, strict=True):
-            exists = graph.exists[readers_of_layer, low : low + block.shape[2]]
-            reader, writer = exists.nonzero()
-            edges = torch.from_numpy(starts[readers_of_layer.start + reader] + low + writer).to(scores.device)
+        for readers_of_group, block in zip(rows, blocks, strict=True):
+            exists = graph.exists[readers_of_group, low : low + block.shape[1]].T
+            writer, reader = exists.nonzero()
+            edges = torch.from_numpy(starts[readers_of_group.start + reader] + low + writer).to(scores.device)
             scores[:, edges] = block[:, torch.from_numpy(exists).to(scores.device)]
         return scores[:, torch.from_numpy(self.edges).to(scores.device)]
 
@@ -117,16 +122,22 @@ class EdgeScorer(Scorer):
         return shifts
 
     def _pulled(
-        self, points: list[Point], gradients: Gradients, stream: Float[Tensor, "token d_model"], tokens: slice
+        self,
+        points: list[Point],
+        gradients: Gradients,
+        streams: dict[int, Float[Tensor, "token d_model"]],
+        tokens: slice,
     ) -> Float[Tensor, "reader token d_model"]:
-        """For the readers at these points of one layer, the gradient at each one's own copy of the stream."""
+        """For the readers at these points, the gradient at each one's own copy of its layer's stream."""
         readers = self.graph.readers_at
         low, high = readers[points[0]].start, readers[points[-1]].stop
-        pulled = self.scratch("readers", widen(self.structure.like), high - low, *stream.shape)
+        pulled = self.scratch(
+            "readers", widen(self.structure.like), high - low, tokens.stop - tokens.start, self.graph.d_model
+        )
         for point in points:
             out = pulled[readers[point].start - low : readers[point].stop - low]
             if point.kind in (Kind.Q, Kind.K, Kind.V):
-                self.structure.projection(point).pull_back(gradients[point][tokens], stream, out)
+                self.structure.projection(point).pull_back(gradients[point][tokens], streams[point.layer][tokens], out)
             else:
                 out.copy_(gradients[point][tokens].transpose(0, 1))
         return pulled
