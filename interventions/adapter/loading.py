@@ -172,7 +172,7 @@ class _Source:
         return None
 
     def _would_install_torchvision(self) -> bool:
-        """TransformerLens runs pip to get that for a model that also reads images, which can replace the user's torch."""
+        """TransformerLens runs pip to get that for a model that reads images, which can replace the user's torch."""
         if find_spec("torchvision") or (self.revision is None and known_to_hooked_transformer(self.name)):
             return False
         return self._reads_images()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 

@@ -28,7 +28,7 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def making_tensors_on(device: torch.device) -> AbstractContextManager[object]:
-    """Make this torch's default device. That slows every operation a little, so it is done only if it is not already."""
+    """Make this torch's default device. That slows every operation, so it is left alone if it is already."""
     return nullcontext() if torch.get_default_device() == device else device
 
 
