@@ -135,7 +135,7 @@ def _read(
     variants = len(sources[sender])
     # A mixture of experts is read at its output. If that is frozen, it needs a run of its own in which it is not.
     runs = [receivers - sources.keys(), *({point} for point in receivers & sources.keys())]
-    read = {}
+    read: dict[Point, Tensor] = {}
     for points in filter(None, runs):
         held = {point: values for point, values in sources.items() if point not in points}
         ones = dict.fromkeys(held, torch.ones(variants, 1, 1, device=engine.device))
