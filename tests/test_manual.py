@@ -83,7 +83,11 @@ def given(narrow, toy_data, tmp_path, monkeypatch):
     load, check, ioi, discover = circuits.load, Schedule.__post_init__, circuits.tasks.ioi, circuits.discover
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CIRCUITS_DATA", str(toy_data))
-    monkeypatch.setattr(circuits, "load", lambda name, **o: load(name if Path(name).is_dir() else narrow(name), **o))
+
+    def load_narrow(name, **options):
+        return load(narrow(name) if isinstance(name, str) and not Path(name).is_dir() else name, **options)
+
+    monkeypatch.setattr(circuits, "load", load_narrow)
     monkeypatch.setattr(Schedule, "__post_init__", lambda self: (check(self), vars(self).update(steps=2)))
     monkeypatch.setattr(circuits, "discover", lambda *given, **o: discover(*given, **{**o, "size": 10, "swaps": 1}))
     monkeypatch.setattr(circuits.references, "check_same_model", lambda *_: None)  # the stand-in is not as wide

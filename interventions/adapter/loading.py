@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from interventions.adapter.classifier import Classifier
+from interventions.adapter.copies import twin
 from interventions.adapter.encoders import HEADLESS
 from interventions.adapter.model import REVISION, Model, probe_tokens
 from interventions.adapter.verifying import agree, fault_of, plain_logits, stand_in
@@ -233,6 +234,8 @@ class _Source:
         tokens = probe_tokens(model)
         with torch.no_grad(), torch.device("cpu"):
             expected = original(tokens.cpu(), use_cache=False).logits
+            if not expected.isfinite().all():  # in float16 plain attention can overflow, where torch's does not
+                expected = twin(original, "sdpa")(tokens.cpu(), use_cache=False).logits
         return model if agree(plain_logits(model, tokens), expected, model) else None
 
     def _encoder(self, config: Any, tokenizer: Any) -> Model:

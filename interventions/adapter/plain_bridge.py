@@ -45,8 +45,9 @@ def plain_bridge(module: Any, name: str, set_up: Callable[[Any], Any]) -> Any:
 
 
 def _looks_ahead(module: nn.Module, tokens: Tensor) -> bool:
-    with torch.no_grad():
-        logits = twin(module)(torch.cat([tokens, torch.cat([tokens[:, :2], tokens[:, :4]], 1)]), use_cache=False).logits
+    rows = torch.cat([tokens, torch.cat([tokens[:, :2], tokens[:, :4]], 1)])
+    with torch.no_grad():  # in float16 the model's plain attention may overflow
+        logits = twin(module, "sdpa" if module.dtype == torch.float16 else None)(rows, use_cache=False).logits
     return not matches(logits[0, :2], logits[1, :2])
 
 

@@ -41,6 +41,7 @@ _OWN = {
         "num_kv_shared_layers": 2,
         "global_head_dim": 16,
     },
+    "llama4_text": {"no_rope_layers": [1, 0]},  # without a global layer, no effect leaves a chunk
     "granite": {"residual_multiplier": 0.4, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
     "granitemoe": {"residual_multiplier": 0.4},
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},
