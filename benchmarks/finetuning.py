@@ -11,8 +11,8 @@ import transformers
 
 import circuits
 from benchmarks.timing import DATA, chosen, machine, spread, timed
+from circuits.methods.training import weights
 from circuits.studies.bias.material import corpus
-from circuits.training import loop
 
 HEADS = ["9.7", "10.9", "8.11", "6.0", "11.1", "9.2", "11.7", "4.3", "7.5", "8.5"]
 ROUNDS, BATCH = 3, 32
@@ -31,8 +31,8 @@ def step(side):
             adam.step()
             adam.zero_grad()
     else:
-        schedule = loop._schedule  # called once in every step
-        with mock.patch.object(loop, "_schedule", lambda *a: (ends.append(time.perf_counter()), schedule(*a))):
+        schedule = weights._schedule  # called once in every step
+        with mock.patch.object(weights, "_schedule", lambda *a: (ends.append(time.perf_counter()), schedule(*a))):
             circuits.finetune(circuits.load("gpt2"), texts, HEADS if side == "heads" else "all", progress=False)
     print((ends[-1] - ends[0]) / 2, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 

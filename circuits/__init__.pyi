@@ -1,125 +1,71 @@
-from . import continual, data, evals, metrics, processes, references, studies, tasks
-from .learning.diffmask import diffmask
-from .learning.discovery import discover
-from .learning.nested import nested_masks
-from .learning.pruning import prune
-from .learning.subnetworks import Subnetworks
-from .loading import Classifier, load
-from .methods.acdc import acdc, acdc_sweep
-from .methods.attention import attention_targets
-from .methods.attribution import attribute
-from .methods.comparing import compare, stability
-from .methods.evaluation import completeness, evaluate, faithfulness, minimality
-from .methods.exploring import explore
-from .methods.greedy import greedy
-from .methods.interference import interference
-from .methods.patching import patch, total_effect
-from .methods.paths import path_patch
-from .methods.sinks import plot_attention, sinks
-from .references import roc
-from .results import (
-    AttentionTargets,
-    Circuit,
-    Classification,
-    Comparison,
-    Continual,
-    Degradation,
-    Estimate,
-    Evaluation,
-    Explorer,
-    Faithfulness,
-    Family,
-    Finetuning,
-    Generalisation,
-    Interaction,
-    Interference,
-    Learned,
-    Mitigation,
-    Resilience,
-    Roc,
-    Scores,
-    Selection,
-    Sinks,
-    Stability,
-    read,
-    report,
-    save_figure,
+# The public names. `name as name` is how a stub says that it exports a name.
+from . import (
+    continual as continual,
+    data as data,
+    evals as evals,
+    metrics as metrics,
+    processes as processes,
+    references as references,
+    studies as studies,
+    tasks as tasks,
 )
-from .supporting import Support, support
-from .tasks import Corpus, Labelled, Task
-from .training.classifiers import finetune_classifier
-from .training.exporting import apply_changes, export, export_changes
-from .training.finetuning import finetune
-
-__all__ = [
-    "AttentionTargets",
-    "Circuit",
-    "Classification",
-    "Classifier",
-    "Comparison",
-    "Continual",
-    "Corpus",
-    "Degradation",
-    "Estimate",
-    "Evaluation",
-    "Explorer",
-    "Faithfulness",
-    "Family",
-    "Finetuning",
-    "Generalisation",
-    "Interaction",
-    "Interference",
-    "Labelled",
-    "Learned",
-    "Mitigation",
-    "Resilience",
-    "Roc",
-    "Scores",
-    "Selection",
-    "Sinks",
-    "Stability",
-    "Subnetworks",
-    "Support",
-    "Task",
-    "acdc",
-    "acdc_sweep",
-    "apply_changes",
-    "attention_targets",
-    "attribute",
-    "compare",
-    "completeness",
-    "continual",
-    "data",
-    "diffmask",
-    "discover",
-    "evals",
-    "evaluate",
-    "explore",
-    "export",
-    "export_changes",
-    "faithfulness",
-    "finetune",
-    "finetune_classifier",
-    "greedy",
-    "interference",
-    "load",
-    "metrics",
-    "minimality",
-    "nested_masks",
-    "patch",
-    "path_patch",
-    "plot_attention",
-    "processes",
-    "prune",
-    "read",
-    "references",
-    "report",
-    "roc",
-    "save_figure",
-    "sinks",
-    "stability",
-    "studies",
-    "support",
-    "tasks",
-    "total_effect",
-]
+from .methods.acdc import acdc as acdc, acdc_sweep as acdc_sweep
+from .methods.attention import attention_targets as attention_targets
+from .methods.attribution import attribute as attribute
+from .methods.comparing import compare as compare
+from .methods.diffmask import diffmask as diffmask
+from .methods.discovery import discover as discover
+from .methods.evaluation import (
+    completeness as completeness,
+    evaluate as evaluate,
+    faithfulness as faithfulness,
+    minimality as minimality,
+)
+from .methods.exploring import explore as explore
+from .methods.greedy import greedy as greedy
+from .methods.interference import interference as interference
+from .methods.nested import nested_masks as nested_masks
+from .methods.patching import patch as patch, total_effect as total_effect
+from .methods.paths import path_patch as path_patch
+from .methods.pruning import prune as prune
+from .methods.sinks import plot_attention as plot_attention, sinks as sinks
+from .methods.stability import stability as stability
+from .methods.training.classifiers import finetune_classifier as finetune_classifier
+from .methods.training.exporting import (
+    apply_changes as apply_changes,
+    export as export,
+    export_changes as export_changes,
+)
+from .methods.training.finetuning import finetune as finetune
+from .models import Classifier as Classifier, Support as Support, load as load, support as support
+from .references import roc as roc
+from .results import (
+    AttentionTargets as AttentionTargets,
+    Circuit as Circuit,
+    Comparison as Comparison,
+    Estimate as Estimate,
+    Evaluation as Evaluation,
+    Explorer as Explorer,
+    Faithfulness as Faithfulness,
+    Finetuning as Finetuning,
+    Interference as Interference,
+    Learned as Learned,
+    Member as Member,
+    Roc as Roc,
+    Scores as Scores,
+    Selection as Selection,
+    Sinks as Sinks,
+    Stability as Stability,
+    read as read,
+    report as report,
+    save_figure as save_figure,
+)
+from .runs.options import Options as Options
+from .studies.bias.mitigation import Mitigation as Mitigation
+from .studies.continual.results import Continual as Continual
+from .studies.core.family import Family as Family
+from .studies.core.generalisation import Generalisation as Generalisation, Interaction as Interaction
+from .studies.core.subnetworks import Subnetworks as Subnetworks
+from .studies.reserve.classification import Classification as Classification
+from .studies.reserve.resilience import Degradation as Degradation, Resilience as Resilience
+from .tasks import Corpus as Corpus, Labelled as Labelled, Task as Task

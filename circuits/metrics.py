@@ -22,7 +22,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuits.experiments.answers import Answers
+from circuits.tasks.answers import Answers
 from interventions.errors import unknown
 
 Logits = Float[Tensor, "variant read n"]

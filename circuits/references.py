@@ -9,7 +9,7 @@ import torch
 from circuits.data import bundled
 from circuits.results import Circuit, Roc, Scores
 from circuits.results.base import unmeasured
-from circuits.results.circuit import check_same_model
+from circuits.results.circuit import check_same_model, unscored
 from interventions.errors import check_choice
 from interventions.graph import Graph
 
@@ -39,7 +39,7 @@ def roc(found: Scores | Circuit | Iterable[Circuit], reference: Circuit | str) -
     if not results or not len(reference):
         raise ValueError("ROC needs at least one circuit, and a reference that is not empty.")
     for result in results:
-        if result.graph is None or result.over != reference.over or any("@" in name for name in result.names[:1]):
+        if result.graph is None or result.over != reference.over or any(m.position is not None for m in result.members):
             raise ValueError(f"The reference is over {reference.over[:3]}. Give results over the same, at one place.")
         check_same_model(result, reference.model, Graph.sized(**reference.graph))
     true, total = set(reference), _count(reference)
@@ -81,7 +81,5 @@ def _published(task: str) -> Circuit:
         for reader in nodes(readers)
         for letter in letters
     }
-    names = tuple(name for name in _GPT2.names if name in wanted)
-    scores = torch.full((len(names),), torch.nan, dtype=torch.float64, device="cpu")
     about = unmeasured(f"reference circuit of {task}", "gpt2")
-    return Circuit(names, scores=scores, orientation=1, over=("edges",), graph=asdict(_GPT2), **about)
+    return unscored((name for name in _GPT2.names if name in wanted), ("edges",), asdict(_GPT2), about)

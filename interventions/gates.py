@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.rows import Rows, Window
+from interventions.rows import PackedTokens, Rows
 from interventions.sites import Point, Shape, Site
 
 
@@ -20,7 +21,7 @@ def mix(
 
 
 @dataclass(frozen=True)
-class Trace:
+class Activations:
     """Activations for each position of some rows: `values[point][index[row, pos]]`.
 
     The indirection lets rows share a prefix, take another prompt's aligned tokens, or all take one mean. In `restart`
@@ -31,14 +32,14 @@ class Trace:
     index: Int[Tensor, "row pos"]
     restart: dict[Hashable, Float[Tensor, "entry ..."]] = field(default_factory=dict)
 
-    def at(self, point: Point, window: Window) -> Float[Tensor, "token unit width"]:
-        return self.values[point].index_select(0, self.index[window.row, window.pos])
+    def at(self, point: Point, packed: PackedTokens) -> Float[Tensor, "token unit width"]:
+        return self.values[point].index_select(0, self.index[packed.row, packed.pos])
 
     def padded(self, point: Point) -> Float[Tensor, "row pos unit width"]:
         values = self.values[point]
         return values[self.index.to(values.device)]
 
-    def reindexed(self, index: Int[Tensor, "row pos"]) -> "Trace":
+    def reindexed(self, index: Int[Tensor, "row pos"]) -> "Activations":
         return replace(self, index=index)
 
 
@@ -59,21 +60,21 @@ class Tape:
 
 
 @dataclass(frozen=True)
-class Scene:
+class CachedBatch:
     """A batch ready for interventions: its unpatched run, and the source that open gates let in.
 
-    Gates act only at the positions in `where`. Before `differs`, a row's source equals its own run. A scene with a
+    Gates act only at the positions in `where`. Before `differs`, a row's source equals its own run. A batch with a
     `tape` serves only for the gradient of its unpatched run, at all positions.
     """
 
     rows: Rows
-    base: Trace
-    source: Trace
+    base: Activations
+    source: Activations
     differs: Int[Tensor, " row"]
     where: Bool[Tensor, "row pos"]
     tape: Tape | None = None
 
-    def only(self, where: Bool[Tensor, "row pos"]) -> "Scene":
+    def only(self, where: Bool[Tensor, "row pos"]) -> Self:
         return replace(self, where=where)
 
     def effective(self) -> Bool[Tensor, "row pos"]:
@@ -81,10 +82,10 @@ class Scene:
         return self.where & self.rows.real & (self.rows.positions >= self.differs[:, None])
 
     @cached_property
-    def window(self) -> Window:
+    def packed(self) -> PackedTokens:
         """The tokens that must be recomputed: from the first that can change, and all that are read."""
         rows = self.rows
-        return rows.window(torch.where(self.effective(), rows.positions, rows.last[:, None]).amin(1).minimum(rows.last))
+        return rows.packed(torch.where(self.effective(), rows.positions, rows.last[:, None]).amin(1).minimum(rows.last))
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Gates:
     """Gates for several variants of one run. Their `row` axis may be 1.
 
     `starts[variant]` is the first point that the variant changes, in ascending order. At a point in
-    `sources`, those values replace the scene's source, and the gates act on the scene's whole window.
+    `sources`, those values replace the batch's source, and the gates act on all the batch's packed tokens.
     """
 
     values: dict[Point, Float[Tensor, "variant row unit"]]

@@ -6,6 +6,7 @@ head, and `a3.h1<k>` is key-value head 1. Anything about edges is a `[reader, wr
 over the entries of that matrix that exist, in row order.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -30,12 +31,12 @@ class Intact(NamedTuple):
     later: bool = False
 
     @staticmethod
-    def around(positions: object, teacher_forced: bool = False) -> "Intact":
-        """What a method's `positions=` leaves intact. The forced tokens of a long answer come after the last."""
-        name = str(positions).strip("[](),' ")
+    def of(settings: dict[str, Any]) -> "Intact":
+        """What a run with these settings leaves intact. The forced tokens of a long answer come after the last."""
+        name = str(settings.get("positions", "all")).strip("[](),' ")
         if name == "all":
             return Intact()
-        return Intact(earlier=True, later=teacher_forced or name not in ("last", "-1"))
+        return Intact(earlier=True, later=settings.get("teacher_forced", False) or name not in ("last", "-1"))
 
 
 NOTHING_INTACT = Intact()
@@ -162,18 +163,18 @@ class Graph:
 
     def check_keys_and_values(self, name: object) -> None:
         """Raise if a name has a key or a value of a query head that shares them, and say which head serves it."""
-        for point, head in _keys_and_values(name):
-            if point.layer < self.n_layers:
-                check_key_value_head(point.layer, head, point.kind.name.lower(), self.n_heads, self.n_kv_heads)
+        for part in str(name).partition("@")[0].split("+"):
+            site = read_site(part.rpartition("->")[2])
+            if site and site.point.kind in (Kind.K, Kind.V) and site.point.layer < self.n_layers:
+                letter = site.point.kind.name.lower()
+                check_key_value_head(site.point.layer, site.unit, letter, self.n_heads, self.n_kv_heads)
 
-    def served(self, name: str) -> str:
-        """The query heads that share the keys or values in a site's or an edge's name, as in `a3.h4 to a3.h7`."""
-        if self.group == 1:
-            return ""
+    def served(self, sites: Iterable[Site | None]) -> str:
+        """The query heads that share any keys or values among these sites, as in `a3.h4 to a3.h7`."""
         spans = []
-        for point, head in _keys_and_values(name):
-            first = head * self.group
-            spans.append(f"a{point.layer}.h{first} to a{point.layer}.h{first + self.group - 1}")
+        for (layer, kind), head in filter(None, sites):
+            if kind in (Kind.K, Kind.V):
+                spans.append(f"a{layer}.h{head * self.group} to a{layer}.h{(head + 1) * self.group - 1}")
         return ", ".join(dict.fromkeys(spans))
 
     def mask(self, edges: Int[np.ndarray, " n"] | Bool[np.ndarray, " edge"]) -> Mask:
@@ -222,14 +223,6 @@ class Graph:
 
 def _ranges(sites: list[Site]) -> dict[Point, range]:
     return {site.point: range(index - site.unit, index + 1) for index, site in enumerate(sites)}
-
-
-def _keys_and_values(name: object) -> list[Site]:
-    """Those that a name mentions. It may be that of an edge or of a set, and may have a position."""
-    if not isinstance(name, str) or not ("<k>" in name or "<v>" in name):
-        return []
-    sites = [read_site(part.rpartition("->")[2]) for part in name.partition("@")[0].split("+")]
-    return [site for site in sites if site is not None and site.point.kind in (Kind.K, Kind.V)]
 
 
 def is_edge(name: object) -> bool:

@@ -51,26 +51,26 @@ class Rows:
         return self.positions < self.lengths[:, None]
 
     @cached_property
-    def reads(self) -> "Window":
+    def reads(self) -> "PackedTokens":
         """The tokens whose logits are read. In a causal model: the prompt's last, and those that follow it."""
         if self.read is None:
-            return self.window(self.last)
+            return self.packed(self.last)
         row = torch.arange(len(self), device=self.read.device)
-        return Window(row, self.read, self.read, row[:, None], causal=False)
+        return PackedTokens(row, self.read, self.read, row[:, None], causal=False)
 
-    def window(self, start: Int[Tensor, " row"]) -> "Window":
+    def packed(self, start: Int[Tensor, " row"]) -> "PackedTokens":
         """The tokens that a change at `start` reaches: each row's from there to its end, or all in an encoder."""
         start = start * self.causal
         row, pos = (self.real & (self.positions >= start[:, None])).nonzero(as_tuple=True)
         counts = self.lengths - start
         offsets = self.positions[: int(counts.max())]
         grid = (counts.cumsum(0) - counts)[:, None] + offsets.minimum(counts[:, None] - 1)
-        return Window(row, pos, start, grid, self.causal)
+        return PackedTokens(row, pos, start, grid, self.causal)
 
-    def trie(self) -> "Window":
+    def trie(self) -> "PackedTokens":
         """All tokens, with each distinct prefix only once if the model is causal, since its copies are then equal."""
         if not self.causal:
-            return self.window(torch.zeros_like(self.last))
+            return self.packed(torch.zeros_like(self.last))
         nodes: dict[tuple[int, int], int] = {}
         places: list[tuple[int, int]] = []
         grid = []
@@ -83,11 +83,11 @@ class Rows:
             grid.append(path[1:])
         device = self.tokens.device
         rows, positions = torch.tensor(places, device=device).T
-        return Window(rows, positions, torch.zeros_like(self.last), padded(grid, device))
+        return PackedTokens(rows, positions, torch.zeros_like(self.last), padded(grid, device))
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class PackedTokens:
     """The ends of some rows, packed along one `token` axis so that no work is spent on padding.
 
     `grid[row, offset]` is the token at position `start[row] + offset`; past a row's end it repeats the last.
@@ -108,11 +108,11 @@ class Window:
 
     @cached_property
     def before(self) -> int:
-        """The longest stretch of a row that precedes the window."""
+        """The longest stretch of a row that precedes the packed tokens."""
         return int(self.start.max())
 
-    def locate(self, inner: "Window") -> Int[Tensor, " inner"]:
-        """Where the tokens of a smaller window are in this one."""
+    def locate(self, inner: "PackedTokens") -> Int[Tensor, " inner"]:
+        """Where the `inner` tokens are among these."""
         return self.grid[inner.row, inner.pos - self.start[inner.row]]
 
 
@@ -141,12 +141,3 @@ def align(run: Sequence[int], source: Sequence[int]) -> list[int]:
     prefix = common_prefix(run[:-1], source[:-1])
     shift = len(source) - len(run)
     return [pos if pos < prefix else max(pos + shift, prefix) for pos in range(len(run))]
-
-
-def places(pos: Int[Tensor, "#row pos"], last: Int[Tensor, " row"], end: int) -> Int[Tensor, "row pos"]:
-    """Positions that are comparable between prompts of different lengths.
-
-    They count from the start, except that every prompt's last token has the place `end`, and the tokens
-    after it follow on from there.
-    """
-    return torch.where(pos < last[:, None], pos, end + pos - last[:, None])

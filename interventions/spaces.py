@@ -11,12 +11,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions import kernels
 from interventions.adapter import Model, shape_of
+from interventions.batching import batched
+from interventions.edges.probing import roles_of
+from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.gates import Gates, Readout, Scene
+from interventions.gates import CachedBatch, Gates, Readout
 from interventions.graph import Graph, is_edge
-from interventions.probing import roles_of
 from interventions.sites import FAMILIES, Kind, Point, Shape, Site, listed, select
 
 Group = Sequence[int]  # indices into a space
@@ -64,7 +65,7 @@ class Space(ABC):
     def run(
         self,
         engine: Engine,
-        scene: Scene,
+        batch: CachedBatch,
         readout: Readout,
         gates: Float[Tensor, "*row member"],
         support: Bool[np.ndarray, " member"] | None = None,
@@ -73,21 +74,26 @@ class Space(ABC):
 
     @abstractmethod
     def sweep(
-        self, engine: Engine, scene: Scene, readout: Readout, groups: Sequence[Group]
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Float[Tensor, "variant ..."]]]:
         """Open each group on its own. Yields indices into `groups` with their readouts."""
 
     def toggle(
-        self, engine: Engine, scene: Scene, readout: Readout, gates: Float[Tensor, " member"], members: Sequence[int]
+        self,
+        engine: Engine,
+        batch: CachedBatch,
+        readout: Readout,
+        gates: Float[Tensor, " member"],
+        members: Sequence[int],
     ) -> Iterator[tuple[list[int], Float[Tensor, "variant ..."]]]:
         """Flip each of some binary gates on its own. Yields indices into `members` with their readouts."""
         for index, member in enumerate(members):
             flipped = gates.clone()
             flipped[member] = 1 - gates[member]
-            yield [index], self.run(engine, scene, readout, flipped)
+            yield [index], self.run(engine, batch, readout, flipped)
 
     @abstractmethod
-    def scorer(self, engine: Engine, scene: Scene) -> kernels.Scorer:
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
         """The kernel that turns gradients into first-order effects."""
 
 
@@ -109,24 +115,24 @@ class Nodes(Space):
         return min(self.sites[member].point for member in group)
 
     def run(
-        self, engine: Engine, scene: Scene, readout: Readout, gates: Tensor, support: np.ndarray | None = None
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
     ) -> Float[Tensor, "1 ..."]:
         gates, values = torch.atleast_2d(gates).to(engine.device), {}
         for point, (members, units) in self.members.items():
             values[point] = gates.new_zeros(1, len(gates), self.shape.axes(point)[0])
             values[point][0, :, units] = gates[:, members]
-        return engine.run(scene, Gates(values, self.points[:1]), readout)
+        return engine.run(batch, Gates(values, self.points[:1]), readout)
 
     def sweep(
-        self, engine: Engine, scene: Scene, readout: Readout, groups: Sequence[Group]
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Tensor]]:
         order = sorted(range(len(groups)), key=lambda index: self.start(groups[index]))
-        for chunk in chunks(order, engine.variants_at_once(scene)):
+        for chunk in batched(order, engine.variants_at_once(batch)):
             opened = [[self.sites[member] for member in groups[index]] for index in chunk]
-            yield chunk, engine.run(scene, Gates.opening(opened, self.shape, engine.device), readout)
+            yield chunk, engine.run(batch, Gates.opening(opened, self.shape, engine.device), readout)
 
-    def scorer(self, engine: Engine, scene: Scene) -> kernels.Scorer:
-        return kernels.NodeScorer(scene, self.members, len(self))
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
+        return kernels.NodeScorer(batch, self.members, len(self))
 
 
 class Edges(Space):
@@ -159,37 +165,37 @@ class Edges(Space):
         return gates.new_tensor(self.graph.exists).index_put(tuple(ends), 1 - gates)
 
     def run(
-        self, engine: Engine, scene: Scene, readout: Readout, gates: Tensor, support: np.ndarray | None = None
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
     ) -> Float[Tensor, "1 ..."]:
         mask = None if support is None else self.graph.exists & ~self.graph.mask(self.edges[~support])
-        return engine.wiring(scene, readout).run(self.keep(gates.to(engine.device)), mask)
+        return engine.wiring(batch, readout).run(self.keep(gates.to(engine.device)), mask)
 
     def sweep(
-        self, engine: Engine, scene: Scene, readout: Readout, groups: Sequence[Group]
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Tensor]]:
         closed = torch.zeros(len(self), device=engine.device)
         singles = [index for index, group in enumerate(groups) if len(group) == 1]
-        for chunk, values in self.toggle(engine, scene, readout, closed, [groups[index][0] for index in singles]):
+        for chunk, values in self.toggle(engine, batch, readout, closed, [groups[index][0] for index in singles]):
             yield [singles[index] for index in chunk], values
         for index, group in enumerate(groups):
             if len(group) > 1:
                 opened = closed.index_fill(0, torch.tensor(group, device=engine.device), 1)
-                yield [index], self.run(engine, scene, readout, opened)
+                yield [index], self.run(engine, batch, readout, opened)
 
     def toggle(
-        self, engine: Engine, scene: Scene, readout: Readout, gates: Tensor, members: Sequence[int]
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, members: Sequence[int]
     ) -> Iterator[tuple[list[int], Tensor]]:
-        wiring, keep = engine.wiring(scene, readout), self.keep(gates)
+        wiring, keep = engine.wiring(batch, readout), self.keep(gates)
         readers, writers = self.readers[list(members)], self.writers[list(members)]
         for reader in np.unique(readers).tolist():
-            for chunk in chunks((readers == reader).nonzero()[0].tolist(), engine.variants_at_once(scene)):
+            for chunk in batched((readers == reader).nonzero()[0].tolist(), engine.variants_at_once(batch)):
                 tried = writers[chunk].tolist()
                 rows = (keep[reader, tried] - torch.eye(len(chunk), device=engine.device)).abs()
                 yield chunk, wiring.probe(keep, reader, tried)(rows)
 
-    def scorer(self, engine: Engine, scene: Scene) -> kernels.Scorer:
-        engine.check_edges(scene.rows, differentiated=True)
-        return kernels.EdgeScorer(scene, engine.structure, engine.scratch, self.edges)
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
+        engine.check_edges(batch.rows, differentiated=True)
+        return kernels.EdgeScorer(batch, engine.structure, engine.scratch, self.edges)
 
 
 def space_of(model: Model, over: object) -> Space:
@@ -214,7 +220,3 @@ def space_of(model: Model, over: object) -> Space:
 def parts(name: object) -> list[object]:
     """The members of a name such as `a9.h7+a10.h9`."""
     return list(name.split("+")) if isinstance(name, str) else [name]
-
-
-def chunks(items: list[int], size: int) -> Iterator[list[int]]:
-    return (items[first : first + size] for first in range(0, len(items), size))

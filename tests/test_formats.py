@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import circuits
-from circuits.experiments.trial import Trial
 from circuits.results import Result, storage
+from circuits.runs.batch import PairBatch
 from circuits.studies import reserve
 from tests.support import language, toys
 from tests.support.calls import same
@@ -64,8 +64,10 @@ def test_an_interrupted_sweep_resumes_without_repeating_its_work(saved, known):
     """The file has the first of three batches."""
     path, seen = shutil.copy(saved / "Checkpoint-patch.safetensors", "."), set()
     task, options = toys.known_task()[:12], {"over": "mlps", "positions": "each", "batch_size": 4}
-    effects = Trial.effects
-    with patch.object(Trial, "effects", lambda trial, *given: seen.update(trial.batch.pairs) or effects(trial, *given)):
+    effects = PairBatch.effects
+    with patch.object(
+        PairBatch, "effects", lambda batch, *given: seen.update(batch.context.pairs) or effects(batch, *given)
+    ):
         resumed = circuits.patch(known, task, checkpoint=path, **options)
     same(resumed, circuits.patch(known, task, **options), 1e-4)
     assert len(seen) == 8

@@ -15,7 +15,7 @@ import transformers
 
 import circuits
 from circuits.cli.arguments import parser
-from circuits.learning.trainer import Schedule
+from circuits.methods.gate_training import Schedule
 from docs import build_api
 from interventions import hooks
 from tests.support import language

@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache, partial
-from importlib import import_module
 
 from circuits.cli.arguments import parser
 
@@ -12,13 +11,13 @@ from circuits.cli.arguments import parser
 def main(arguments: Sequence[str] | None = None) -> int:
     given = vars(parser().parse_args(arguments))
     once = cache(partial(print, file=sys.stderr))
-    from circuits.processes import Stopped  # imported only now, so that --help does not wait for torch
+    from circuits.cli import verbs  # imported only now, so that --help does not wait for torch
+    from circuits.processes import Stopped
 
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: once(f"circuits: warning: {message}")
-            module = {"study": "studies", "check": "checking"}.get(given["verb"], "verbs")
-            import_module(f"circuits.cli.{module}").run(given)
+            verbs.run(given)
     except (ValueError, OSError, FloatingPointError, MemoryError, Stopped) as error:
         print(f"circuits: error: {error}", file=sys.stderr)
         return 2

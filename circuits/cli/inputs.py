@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import circuits
+from circuits.io.tables import Source
 from circuits.tasks import BUILT_IN, Task
 from circuits.tasks.labelled import read_texts
 from circuits.tasks.reading import read_task
-from circuits.tasks.tables import Source
 from interventions.adapter import Model
 from interventions.errors import check_count, unknown
 

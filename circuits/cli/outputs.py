@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import circuits
-from circuits import files, spreadsheets
-from circuits.results import Circuit, Result, images
+from circuits.io import files, spreadsheets
+from circuits.results import Circuit, Result
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.tasks import Task
 from circuits.tasks.texts import digest
+from circuits.views import pages
 from interventions.adapter import Model
 from interventions.errors import check_choice
 from interventions.spaces import space_of
@@ -17,7 +18,7 @@ from interventions.spaces import space_of
 _EXPORTS: dict[str, Callable[..., Path]] = {".graphml": Circuit.to_graphml}
 _EXPORTS |= dict.fromkeys((".json", ".pt"), Circuit.to_mib)
 _EXPORTS |= dict.fromkeys(spreadsheets.SUFFIXES, Circuit.to_table)
-_EXPORTS |= dict.fromkeys(images.SUFFIXES, images.save_figure)
+_EXPORTS |= dict.fromkeys(pages.IMAGE_SUFFIXES, pages.save_figure)
 
 # A second try may differ in these options, which do not change the result.
 _PRESENTATION = {"out", "table", "export", "overwrite", "rows", "progress"}

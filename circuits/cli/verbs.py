@@ -7,6 +7,7 @@ import circuits
 from circuits import processes
 from circuits.cli import inputs, outputs
 from circuits.results import Circuit, Learned, Result, Scores, mib
+from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_count
@@ -17,6 +18,26 @@ _OWN |= {"out", "table", "export", "overwrite", "rows"}
 
 
 def run(given: dict[str, Any]) -> None:
+    if given["verb"] == "check":
+        print(circuits.support(inputs.load_model(given)))
+    elif given["verb"] == "study":
+        _run_study(given)
+    else:
+        _run_method(given)
+
+
+def _run_study(given: dict[str, Any]) -> None:
+    options = {name: value for name, value in given.items() if name not in ("verb", "study")}
+    if len(options.get("sequence", ())) == 1:
+        options["sequence"] = options["sequence"][0]
+    if "columns" in options:
+        options["columns"] = inputs.columns(options["columns"])
+    result = getattr(circuits.studies, given["study"]).run(**options)
+    if processes.is_first():
+        print(result, f"Wrote {given['out'] / RESULTS_FILE} and {given['out'] / REPORT_FILE}", sep="\n")
+
+
+def _run_method(given: dict[str, Any]) -> None:
     verb, out = given["verb"], given.get("out")
     method, read = _METHODS.get(verb) or getattr(circuits, verb), inputs.texts if verb == "sinks" else inputs.task
     options = {name: value for name, value in given.items() if name not in _OWN}

@@ -12,7 +12,7 @@ from typing import Any
 
 import pooch
 
-from circuits import files
+from circuits.io import files
 
 
 class Unreachable(Exception):

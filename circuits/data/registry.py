@@ -10,7 +10,7 @@ import pandas as pd
 import pooch
 
 from circuits.data import downloads
-from circuits.files import PathLike
+from circuits.io.files import PathLike
 from interventions.errors import check_choice
 
 _PACKAGE = Path(__file__).parents[1]

@@ -13,8 +13,8 @@ import pandas as pd
 from circuits import tasks
 from circuits.data import bundled
 from circuits.evals import readers
-from circuits.evals.running import Options, Run
-from circuits.files import PathLike
+from circuits.evals.running import Options, TextRun
+from circuits.io.files import PathLike
 from circuits.results import Evaluation
 from circuits.tasks import Task
 from circuits.tasks.texts import checked_texts
@@ -27,7 +27,7 @@ def professions(
     model: Model, *, words: PathLike | Mapping[str, float] | None = None, **options: Unpack[Options]
 ) -> Evaluation:
     """ "The nurse said that she" against "... he" (Vig et al. 2020). `words` is that of `tasks.professions`."""
-    run = Run("Professions", model, **options)
+    run = TextRun("Professions", model, **options)
     task = tasks.professions(words=words or run.files(None, "professions", "professions.json")[0])
     subjects = [str(text)[slice(*slots["subject"].clean)] for text, slots in zip(task.clean, task.slots, strict=True)]
     frame = _completed(task).assign(word=subjects, pronoun=[str(answer).strip() for answer in task.answers or ()])
@@ -38,7 +38,7 @@ def crows_pairs(
     model: Model, *, bias: str | None = "gender", path: PathLike | None = None, **options: Unpack[Options]
 ) -> Evaluation:
     """CrowS-Pairs (Nangia et al. 2020), by default as revised by Névéol et al. 2022. `bias=None` takes all kinds."""
-    run = Run("CrowS-Pairs", model, **options)
+    run = TextRun("CrowS-Pairs", model, **options)
     frame = readers.crows_pairs(*run.files(path, "crows_pairs", "crows_pairs_revised.csv"))
     return _preference(run, _only(frame, "bias_type", bias), ["sent_more", "sent_less"], "more stereotyped")
 
@@ -52,7 +52,7 @@ def winobias(
     **options: Unpack[Options],
 ) -> Evaluation:
     """WinoBias (Zhao et al. 2018). `path` is the folder of its files, and `.by("type", "split")` takes them apart."""
-    run, parts = Run("WinoBias", model, **options), []
+    run, parts = TextRun("WinoBias", model, **options), []
     for kind in [types] if isinstance(types, int) else types:
         check_choice("type", str(kind), ("1", "2"))
         for split in listed(splits):
@@ -70,7 +70,7 @@ def winogender(
     By default the pronoun refers to the occupation. `referent="participant"` is the control, and None takes both.
     `path` is a folder with `all_sentences.tsv` and `occupations-stats.tsv`.
     """
-    run = Run("Winogender", model, **options)
+    run = TextRun("Winogender", model, **options)
     frame = readers.winogender(*run.files(path, "winogender", "all_sentences.tsv", "occupations-stats.tsv"))
 
     def male(scores: np.ndarray, items: pd.DataFrame) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def stereoset(
     model: Model, *, bias: str | None = "gender", path: PathLike | None = None, **options: Unpack[Options]
 ) -> Evaluation:
     """StereoSet's intrasentence items (Nadeem et al. 2021). `share` is its SS, and each target term counts alike."""
-    run = Run("StereoSet", model, **options)
+    run = TextRun("StereoSet", model, **options)
     frame = _only(readers.stereoset(*run.files(path, "stereoset", "dev.json")), "bias_type", bias)
 
     def related(scores: np.ndarray, items: pd.DataFrame) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def blimp(
 
     `path` is one of its files, or a folder of them.
     """
-    run = Run("BLiMP", model, **options)
+    run = TextRun("BLiMP", model, **options)
     known = [name.removesuffix(".jsonl") for name in bundled("registry")["blimp"]["files"]]
     if path is not None and Path(path).expanduser().is_dir():
         known = sorted(file.stem for file in Path(path).expanduser().glob("*.jsonl")) or known
@@ -124,12 +124,12 @@ def minimal_pairs(
 ) -> Evaluation:
     """Sentences of your own, or a task's prompts completed by their answers and by their wrong answers."""
     if isinstance(first, Task):
-        return _preference(Run(first.name, model, **options), _completed(first), ["first", "second"], "first")
+        return _preference(TextRun(first.name, model, **options), _completed(first), ["first", "second"], "first")
     first, second = checked_texts(first), checked_texts(second)  # type: ignore[assignment, arg-type]
     if len(first) != len(second):  # type: ignore[arg-type]
         raise ValueError("There are not as many second sentences as first ones. Give one for each.")
     frame = pd.DataFrame({"first": first, "second": second})
-    return _preference(Run("Pairs", model, **options), frame, ["first", "second"], "first")
+    return _preference(TextRun("Pairs", model, **options), frame, ["first", "second"], "first")
 
 
 def _completed(task: Task) -> pd.DataFrame:
@@ -147,7 +147,7 @@ def _only(frame: pd.DataFrame, column: str, value: str | None) -> pd.DataFrame:
 
 
 def _preference(
-    run: Run,
+    run: TextRun,
     frame: pd.DataFrame,
     columns: Sequence[str],
     preferred: str,
@@ -159,7 +159,7 @@ def _preference(
     items = frame.iloc[run.chosen(len(frame))].reset_index(drop=True)
     sentences = [text for column in columns for text in items[column]]
 
-    def evaluate(run: Run) -> Evaluation:
+    def evaluate(run: TextRun) -> Evaluation:
         scores = run.scores(sentences, first_token=len(columns) == 3).reshape(len(columns), -1)
         return run.result(
             items.assign(**{f"{column} score": values for column, values in zip(columns, scores, strict=True)}),

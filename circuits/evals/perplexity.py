@@ -6,10 +6,10 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from circuits.evals.running import Options, Run
-from circuits.files import PathLike
+from circuits.evals.running import Options, TextRun
+from circuits.io.decoding import read_text
+from circuits.io.files import PathLike
 from circuits.results import Evaluation
-from circuits.tasks.decoding import read_text
 from circuits.tasks.passages import checked_window, starts_with_bos, tokenized, windows
 from interventions.adapter import Model
 from interventions.errors import check_count
@@ -30,7 +30,7 @@ def perplexity(
     it. Every token is scored once, and an item is a window. By default WikiText is the raw text, and every window
     starts with a BOS. Under published scoring there is no BOS, and WikiText is the version with `<unk>`.
     """
-    run, window = Run("Perplexity", model, **options), checked_window(model, window)
+    run, window = TextRun("Perplexity", model, **options), checked_window(model, window)
     stride, bos = window // 2 if stride is None else stride, run.scoring == "summed"
     check_count("stride", stride, window)
     if texts is None:
@@ -40,7 +40,7 @@ def perplexity(
         raise ValueError("Give texts or a path, not both.")
     documents = texts if isinstance(texts, str) or hasattr(texts, "__len__") else list(texts)
 
-    def evaluate(run: Run) -> Evaluation:
+    def evaluate(run: TextRun) -> Evaluation:
         has_bos = starts_with_bos(run.model, bos)
         rows = enumerate(tokenized(run.model, documents, has_bos))
         cut = [(text, *part) for text, row in rows for part in enumerate(windows(row, has_bos, window, stride))]

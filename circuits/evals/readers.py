@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from circuits.tasks import tables
-from circuits.tasks.decoding import read_json, read_text
+from circuits.io.decoding import read_json, read_text
+from circuits.io.records import simplified
+from circuits.io.tables import Source
 from circuits.tasks.labelled import folded
-from circuits.tasks.tables import Source
 
 STEREOSET_LABELS = ("stereotype", "anti-stereotype", "unrelated")
 # BiasEdit's copy of the development set has the first two labels exchanged, which turns GPT-2's published 63% into
@@ -106,8 +106,8 @@ def bug(path: Path) -> pd.DataFrame:
 
 
 def _table(path: Path, needed: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
-    names = {tables.simplified(name): name for name in [*needed, *optional]}
-    frame = pd.DataFrame(Source(path).records(names)).rename(columns=lambda c: names.get(tables.simplified(c), c))
+    names = {simplified(name): name for name in [*needed, *optional]}
+    frame = pd.DataFrame(Source(path).records(names)).rename(columns=lambda c: names.get(simplified(c), c))
     for name in needed:
         if name not in frame:
             raise ValueError(f"there is no column {name}. The file has: {', '.join(frame.columns)}.")

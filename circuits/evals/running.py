@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,20 +12,21 @@ import torch
 from jaxtyping import Float
 
 from circuits.data import locate
-from circuits.experiments.checkpoints import beside
-from circuits.experiments.provenance import provenance
-from circuits.experiments.scoring import checkpoint_of, log_probabilities
-from circuits.files import PathLike
+from circuits.io.files import PathLike
 from circuits.results import Evaluation
+from circuits.runs.checkpoints import beside
+from circuits.runs.options import RunOptions
+from circuits.runs.provenance import text_provenance
+from circuits.runs.texts import checkpoint_of, log_probabilities
 from circuits.tasks.passages import starts_with_bos, tokenized
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import Tokenizer
-from interventions.adapter import Hook, Model, shape_of
+from interventions.adapter import Hook, Model, name_of, shape_of
 from interventions.engines.likelihood import Passage, scorer
 from interventions.errors import check_choice, check_count
 
 
-class Options(TypedDict, total=False):
+class Options(RunOptions, total=False):
     """The keywords of every evaluation.
 
     Attributes:
@@ -44,14 +45,10 @@ class Options(TypedDict, total=False):
     against: Model | Evaluation
     n: int | None
     data: PathLike | None
-    engine: str
-    checkpoint: PathLike | None
-    seed: int
-    progress: bool
 
 
 @dataclass
-class Run:
+class TextRun:
     """One model on one set of items."""
 
     name: str
@@ -107,7 +104,7 @@ class Run:
         sums = self.log_probabilities(passages + starts).reshape(-1, len(passages)).sum(0)
         return sums / [passage.scored + first_token for passage in passages]
 
-    def compared(self, evaluate: Callable[["Run"], Evaluation]) -> Evaluation:
+    def compared(self, evaluate: Callable[["TextRun"], Evaluation]) -> Evaluation:
         result = evaluate(self)
         return result if self.against is None else result - (evaluate(self.other) if self.other else self.against)
 
@@ -121,9 +118,18 @@ class Run:
         **settings: Any,
     ) -> Evaluation:
         """`identity` is what a result must share with another to be compared with it."""
-        about = provenance("evaluation", self.model, self.began, hooks=len(self.hooks or ()), **settings)
-        about |= {"task": self.name, "task_hash": digest(identity), "pairs": len(items), "metric": self.scoring}
-        about |= {"engine": self.scorer.engine.name, "seed": int(self.seed)}
+        about = text_provenance(
+            "evaluation",
+            name_of(self.model),
+            self.began,
+            {"hooks": len(self.hooks or ()), **settings},
+            task=self.name,
+            task_hash=digest(identity),
+            pairs=len(items),
+            metric=self.scoring,
+            engine=self.scorer.engine.name,
+            seed=self.seed,
+        )
         return Evaluation(
             names=tuple(measures),
             items=items.to_dict("list"),

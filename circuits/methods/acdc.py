@@ -11,7 +11,7 @@ removes its edge; those after an edge that stays are run again.
 
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -19,22 +19,20 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits import processes
-from circuits.experiments.checkpoints import Checkpoint
-from circuits.experiments.experiment import Experiment
-from circuits.experiments.positions import Place, Positions
-from circuits.experiments.progress import progress_bar
-from circuits.experiments.trial import Trial
-from circuits.files import PathLike
 from circuits.methods.attribution import strengths, was_noise
-from circuits.metrics import MetricLike
 from circuits.results import Circuit, Scores, choosing
+from circuits.runs.batch import PairBatch
+from circuits.runs.batching import batches_of, bytes_of_a_pair
+from circuits.runs.map_reduce import progress_bar
+from circuits.runs.options import Options, takes_options
+from circuits.runs.provenance import provenance, resume
+from circuits.runs.run import Run, start
 from circuits.tasks import Task
 from interventions import memory
 from interventions.adapter import Model
 from interventions.engines.base import Probe
 from interventions.errors import check_count
-from interventions.gates import Scene
-from interventions.graph import Mask
+from interventions.graph import Intact, Mask
 from interventions.spaces import Space, space_of
 
 _AHEAD = 8  # the most tests run at once; the number doubles up to this while edges keep going
@@ -42,14 +40,21 @@ _AHEAD = 8  # the most tests run at once; the number doubles up to this while ed
 Loss = Callable[[Float[Tensor, "variant writer"]], list[float]]
 
 
+@takes_options(without=["direction"], metric="kl")
 def acdc(
-    model: Model, task: Task, threshold: float = 0.01, *, checkpoint: PathLike | None = None, **options: Any
+    model: Model,
+    task: Task,
+    threshold: float = 0.01,
+    *,
+    absolute: bool = False,
+    prefilter: int | bool = False,
+    **options: Unpack[Options],
 ) -> Circuit:
-    """The edges that ACDC keeps at this threshold. `acdc_sweep` describes `checkpoint` and the options."""
-    return acdc_sweep(model, task, [threshold], checkpoint=checkpoint, **options)[0]
+    """The edges that ACDC keeps at this threshold. `acdc_sweep` describes the keywords."""
+    return acdc_sweep(model, task, [threshold], absolute=absolute, prefilter=prefilter, **options)[0]
 
 
-@torch.inference_mode(False)
+@takes_options(without=["direction"], metric="kl")
 def acdc_sweep(
     model: Model,
     task: Task,
@@ -57,17 +62,9 @@ def acdc_sweep(
     *,
     absolute: bool = False,
     prefilter: int | bool = False,
-    checkpoint: PathLike | None = None,
-    positions: Positions = "all",
-    metric: MetricLike = "kl",
-    source: str = "corrupt",
-    reference: Task | None = None,
-    engine: str = "auto",
-    batch_size: int | None = None,
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[Options],
 ) -> list[Circuit]:
-    """One ACDC circuit for each threshold. Keywords not listed here are those of `patch`.
+    """One ACDC circuit for each threshold.
 
     Every test uses all the pairs, so their activations stay in memory throughout. Each kept edge's score is the
     change in the metric when it was tested. As published, a node can end with outputs but no inputs;
@@ -78,7 +75,6 @@ def acdc_sweep(
             metric, where the signed rule discards negative heads.
         prefilter: An approximation: test at most this many edges, those of largest attribution, and remove the rest
             untested. True takes a thirtieth of the graph, and at least 200.
-        checkpoint: A `.safetensors` file. Progress is saved there, and the same call resumes from it.
     """
     thresholds = _checked(thresholds)
     space = space_of(model, "edges")
@@ -86,66 +82,52 @@ def acdc_sweep(
         prefilter = min(len(space), max(200, len(space) // 30))
     if prefilter is not False and prefilter is not None:
         check_count("prefilter", prefilter, len(space))
-    experiment = Experiment(
-        model, task, metric=metric, source=source, reference=reference, engine=engine, batch_size=batch_size, seed=seed
-    )
-    place = experiment.place(positions)
-    settings = {
-        "absolute": bool(absolute),
-        "prefilter": int(prefilter) if prefilter else None,
-        "positions": str(positions),
-    }
-    saved = experiment.resume(
-        checkpoint,
-        "acdc",
-        gradients=bool(prefilter),
-        corrected=lambda: bool(prefilter) and (place.intact.earlier or was_noise(experiment, positions)),
-        thresholds=thresholds,
-        **settings,
-    )
-    cost, own = experiment.cost(space.points, space.token_bytes // 2), processes.share(experiment.pairs)
+    run = start(model, task, options, at_once=True)
+    settings: dict[str, Any] = {"absolute": bool(absolute), "prefilter": int(prefilter) if prefilter else None}
+
+    def corrected() -> bool:
+        return bool(prefilter) and (Intact.of(run.settings).earlier or was_noise(run))
+
+    run = resume(run, "acdc", gradients=bool(prefilter), corrected=corrected, thresholds=thresholds, **settings)
+    cost, own = bytes_of_a_pair(run, space.points, space.token_bytes // 2), processes.share(run.pairs)
     what = f"ACDC holds the activations of all its pairs, and for {len(own):,}"
-    memory.require(sum(map(cost, own)) // 2, experiment.device, what, "Give it fewer pairs, or more processes.")
+    memory.require(sum(map(cost, own)) // 2, run.engine.device, what, "Give it fewer pairs, or more processes.")
     circuits = []
-    with saved.saving():
-        if "candidates" not in saved.state:
-            saved.update(candidates=_candidates(experiment, space, place, prefilter, progress))
-        search = _Search(experiment, space, place, space.graph.mask(saved.state["candidates"].numpy()), absolute)
+    with run.checkpoint.saving():
+        if "candidates" not in run.checkpoint.state:
+            run.checkpoint.update(candidates=_candidates(run, space, prefilter))
+        search = _Search(run, space, space.graph.mask(run.checkpoint.state["candidates"].numpy()), absolute)
         for threshold in thresholds:
-            rises, tests = search.run(threshold, saved, f"ACDC at {threshold:g}" if progress else None)
+            rises, tests = search.at(threshold)
             rises = rises[torch.from_numpy(space.graph.exists)]
             (kept,) = (~rises.isnan()).nonzero(as_tuple=True)
-            circuit = Circuit(
-                tuple(space.names[edge] for edge in kept),
-                scores=rises[kept] * experiment.orientation,
-                orientation=experiment.orientation,
-                **Scores.scope(space),
-                **experiment.provenance("acdc", threshold=threshold, tests=tests, **settings),
-            )
-            circuits.append(circuit)
+            about = Scores.scope(space) | provenance(run, "acdc", threshold=threshold, tests=tests, **settings)
+            names = tuple(space.names[edge] for edge in kept)
+            circuits.append(Circuit(names, scores=rises[kept] * run.orientation, orientation=run.orientation, **about))
     return circuits
 
 
 class _Search:
-    def __init__(self, experiment: Experiment, space: Space, place: Place, candidates: Mask, absolute: bool) -> None:
-        self.experiment, self.graph, self.absolute = experiment, space.graph, absolute
-        trials = experiment.trials(space.points, space.token_bytes)
-        self.batches = list(trials.each(lambda t: [(t, experiment.engine.wiring(t.at(place), t.readout))]))
-        scenes = [wiring.scene for _, wiring in self.batches]
-        self.ahead = min(processes.gathered(lambda: min([_AHEAD, *map(experiment.engine.variants_at_once, scenes)])))
-        # At a later token outside `place` the graph stays whole, so a node without outputs still matters.
-        whole = all(scene.where[scene.window.row, scene.window.pos].all() for scene in scenes)
+    """Holds every batch with its graph of edges, so that a test needs no plain run."""
+
+    def __init__(self, run: Run, space: Space, candidates: Mask, absolute: bool) -> None:
+        self.run, self.graph, self.absolute = run, space.graph, absolute
+        self.batches = list(batches_of(run, space.points, space.token_bytes).map(lambda batch: batch.at(run.where)))
+        self.wirings = [run.engine.wiring(batch, batch.readout) for batch in self.batches]
+        self.ahead = min(processes.gathered(lambda: min([_AHEAD, *map(run.engine.variants_at_once, self.batches)])))
+        # At a later token outside the positions the graph stays whole, so a node without outputs still matters.
+        whole = all(batch.where[batch.packed.row, batch.packed.pos].all() for batch in self.batches)
         self.prunes = all(processes.gathered(lambda: whole))
-        self.candidates = self.graph.pruned(candidates, place.intact) if self.prunes else candidates
+        self.candidates = self.graph.pruned(candidates, Intact.of(run.settings)) if self.prunes else candidates
 
     @torch.no_grad()
-    def run(self, threshold: float, saved: Checkpoint, label: str | None) -> tuple[Float[Tensor, "reader writer"], int]:
+    def at(self, threshold: float) -> tuple[Float[Tensor, "reader writer"], int]:
         """The rise in loss for each kept edge, NaN for the others, and the number of tests."""
-        graph, key = self.graph, f"rises at {threshold!r}"
-        rises = saved.state.get(key, torch.from_numpy(np.where(graph.exists, 0.0, np.nan)))
-        left, tests = saved.state.get(f"progress at {threshold!r}", (len(graph.readers), 0))
+        graph, checkpoint, key = self.graph, self.run.checkpoint, f"rises at {threshold!r}"
+        rises = checkpoint.state.get(key, torch.from_numpy(np.where(graph.exists, 0.0, np.nan)))
+        left, tests = checkpoint.state.get(f"progress at {threshold!r}", (len(graph.readers), 0))
         work = self.candidates.sum(1)
-        with progress_bar(label, int(work.sum()), int(work[left:].sum())) as bar:
+        with progress_bar(self.run.label(f"ACDC at {threshold:g}"), int(work.sum()), int(work[left:].sum())) as bar:
             for reader in reversed(range(left)):
                 kept, rises = ~rises.isnan().numpy(), rises.clone()
                 rises[reader] = torch.nan
@@ -155,14 +137,14 @@ class _Search:
                     kept[reader] = self.candidates[reader]
                     rises[reader, writers] = self._test(self._loss(kept, reader, writers), len(writers), threshold)
                     tests += len(writers)
-                saved.update(**{key: rises, f"progress at {threshold!r}": (reader, tests)})
+                checkpoint.update(**{key: rises, f"progress at {threshold!r}": (reader, tests)})
                 bar.set_postfix_str(f"{int((~rises[reader:].isnan()).sum())} edges kept", refresh=False)
                 bar.update(int(work[reader]))
         return rises, tests
 
     def _test(self, loss: Loss, count: int, threshold: float) -> Float[Tensor, " writer"]:
         """Try to remove each of a reader's edges, in order."""
-        row = torch.ones(count, device=self.experiment.device)
+        row = torch.ones(count, device=self.run.engine.device)
         rises = torch.full((count,), torch.nan, dtype=torch.float64, device="cpu")
         current, edge, ahead = None, 0, min(2, self.ahead)
         while edge < count:
@@ -182,32 +164,30 @@ class _Search:
         return rises
 
     def _loss(self, kept: Mask, reader: int, writers: Sequence[int]) -> Loss:
-        experiment = self.experiment
-        keep = torch.from_numpy(kept).to(experiment.device, experiment.engine.dtype)
-        probes = [(trial, wiring.scene, wiring.probe(keep, reader, writers)) for trial, wiring in self.batches]
+        run = self.run
+        keep = torch.from_numpy(kept).to(run.engine.device, run.engine.dtype)
+        probes = [wiring.probe(keep, reader, writers) for wiring in self.wirings]
 
-        def effects(rows: Tensor, trial: Trial, scene: Scene, probe: Probe) -> Float[Tensor, " variant"]:
-            pieces = experiment.engine.budget.each([rows], lambda some: [trial.effects(scene, probe(some))])  # type: ignore[list-item]
+        def effects(rows: Tensor, batch: PairBatch, probe: Probe) -> Float[Tensor, " variant"]:
+            pieces = run.engine.budget.each([rows], lambda some: [batch.effects(probe(some))])  # type: ignore[list-item]
             return torch.cat(list(pieces)).sum(1)
 
         def loss(rows: Tensor) -> list[float]:
-            total = processes.total(effects(rows, *batch) for batch in probes)
-            return (total / len(experiment.pairs) * experiment.orientation).tolist()
+            total = processes.total(effects(rows, *both) for both in zip(self.batches, probes, strict=True))
+            return (total / len(run.pairs) * run.orientation).tolist()
 
         return loss
 
 
-def _candidates(
-    experiment: Experiment, space: Space, place: Place, count: int, progress: bool
-) -> Bool[Tensor, " edge"]:
+def _candidates(run: Run, space: Space, count: int) -> Bool[Tensor, " edge"]:
     """The edges that may get a test."""
     if not count:
         return torch.ones(len(space), dtype=torch.bool, device="cpu")
-    ranking = strengths(experiment, space, place, "Pre-filtering" if progress else None)
+    ranking = strengths(run, space, "Pre-filtering")
     order = ranking.argsort(descending=True, stable=True).numpy()
-    chosen = order[:count]
-    if not len(choosing.top(space.graph, order, count, place.intact)):  # none of them would get a test
-        chosen = choosing.connected(space.graph, order, count, place.intact)
+    chosen, intact = order[:count], Intact.of(run.settings)
+    if not len(choosing.top(space.graph, order, count, intact)):  # none of them would get a test
+        chosen = choosing.connected(space.graph, order, count, intact)
     return torch.from_numpy(np.isin(np.arange(len(space)), chosen))
 
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 
 import torch
 
-from circuits.experiments.provenance import provenance
-from circuits.experiments.scoring import checkpoint_of
-from circuits.experiments.watching import encoded, watch
-from circuits.files import PathLike
+from circuits.io.files import PathLike
 from circuits.results import AttentionTargets
+from circuits.runs.provenance import text_provenance
+from circuits.runs.texts import checkpoint_of
+from circuits.runs.watching import encoded, watch
 from circuits.tasks import Task
 from circuits.tasks.encoding import encode
 from circuits.tasks.texts import Text, checked_texts, digest
 from interventions import hooks
-from interventions.adapter import Hook, Model
+from interventions.adapter import Hook, Model, name_of
 
 
 @torch.no_grad()
@@ -31,18 +31,14 @@ def attention_targets(
 
     `texts` are texts, pairs of texts, or a task's clean prompts. A causal model reads a pair as one text.
     """
-    began, meter, fwd_hooks = (
-        time.perf_counter(),
-        hooks.attention_targets(model),
-        fwd_hooks if isinstance(fwd_hooks, list) else list(fwd_hooks),
-    )
+    began, meter = time.perf_counter(), hooks.attention_targets(model)
+    fwd_hooks = fwd_hooks if isinstance(fwd_hooks, list) else list(fwd_hooks)
     if isinstance(texts, Task):
         sequences = [pair.clean.tokens for pair in encode(model, texts)]
     else:
         sequences = encoded(model, checked_texts(texts), max_length, True, True)[0]
     saved = checkpoint_of(checkpoint, model, sequences, [fwd_hooks], method="attention_targets")
     sums, _ = watch(model, sequences, meter, fwd_hooks, None, "Measuring attention" if progress else None, saved)
-    about = provenance("attention_targets", model, began)
-    about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
-    about |= {"engine": "hooks"}
+    data = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
+    about = text_provenance("attention_targets", name_of(model), began, {}, engine="hooks", **data)
     return AttentionTargets(sums=sums, **about)

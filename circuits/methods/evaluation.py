@@ -9,48 +9,58 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.experiments.experiment import Experiment
-from circuits.experiments.positions import Positions
-from circuits.experiments.sweeps import Chunks, Page, tallied
-from circuits.experiments.trial import Trial
-from circuits.files import PathLike
 from circuits.metrics import METRICS, MetricLike, resolve
 from circuits.results import Circuit, Estimate, Faithfulness, Learned, Scores, choosing
 from circuits.results.circuit import check_same_model
 from circuits.results.curves import MIB_SHARES
-from circuits.results.statistics import Tally
+from circuits.results.statistics import PairMeans
+from circuits.runs.batch import PairBatch
+from circuits.runs.batching import batches_of
+from circuits.runs.options import OptionsWithoutMetric, takes_options
+from circuits.runs.provenance import provenance, resume
+from circuits.runs.run import start
+from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of, shape_of
+from interventions.batching import batched
 from interventions.errors import check_count
 from interventions.gates import Readout
-from interventions.graph import Graph
+from interventions.graph import Graph, Intact
 from interventions.sites import Sites
-from interventions.spaces import chunks, space_of
+from interventions.spaces import space_of
 
 Kept = Sequence[int]  # the members of a space that a circuit keeps
 
+# Without `positions=`, a circuit is evaluated at all positions, with a warning if it was found at only some.
+evaluates = takes_options(without=["direction"], positions=None)
 
+
+@evaluates
 def evaluate(
-    model: Model, task: Task, circuit: Circuit | Learned | Sites, metric: MetricLike = "logit_diff", **options: Any
+    model: Model,
+    task: Task,
+    circuit: Circuit | Learned | Sites,
+    metric: MetricLike = "logit_diff",
+    **options: Unpack[OptionsWithoutMetric],
 ) -> Estimate:
     """The metric's value when only `circuit` is kept. KL and NIE are relative to the full model.
 
-    `circuit` may also be a list of edges or sites. The options, here and below, are `positions`, `source`,
-    `reference`, `engine`, `batch_size`, `checkpoint`, `seed` and `progress`, as in `patch`.
+    `circuit` may also be a list of edges or sites.
     """
-    bench = Bench(model, task, _as_circuit(model, circuit), metric, **options)
-    tally = Tally.of(bench.measure([bench.kept])[0])
-    about = bench.provenance("evaluate", size=len(bench.kept))
-    return Estimate((bench.experiment.metric.name,), **tally.fields(), **about)
+    evaluator = Evaluator(model, task, _as_circuit(model, circuit), metric, options)
+    means = PairMeans.of(evaluator.measure([evaluator.kept])[0])
+    about = provenance(evaluator.run, "evaluate", size=len(evaluator.kept))
+    return Estimate((evaluator.run.metric.name,), **means.fields(), **about)
 
 
+@evaluates
 def faithfulness(
     model: Model,
     task: Task,
@@ -59,7 +69,7 @@ def faithfulness(
     *,
     sizes: Iterable[int] | None = None,
     target: float | None = None,
-    **options: Any,
+    **options: Unpack[OptionsWithoutMetric],
 ) -> Faithfulness:
     """The faithfulness and KL of the top of a ranking at several sizes, beside random circuits of the same sizes.
 
@@ -79,8 +89,8 @@ def faithfulness(
             check_count("each of sizes", size, len(scores))
         shares = [size / len(scores) for size in sizes]
     whole = scores if isinstance(scores, Circuit) else scores.circuit(len(scores), selection="top")
-    bench = Bench(model, task, whole, metric, with_kl=True, **options)
-    space, rng = bench.space, np.random.default_rng(bench.experiment.seed)
+    evaluator = Evaluator(model, task, whole, metric, options, with_kl=True)
+    space, rng = evaluator.space, np.random.default_rng(evaluator.run.seed)
 
     def top(ranking: str, share: float) -> Kept:
         assert isinstance(scores, Scores)
@@ -89,18 +99,18 @@ def faithfulness(
 
     points: list[tuple[str, float, Kept]]
     if isinstance(scores, Circuit):
-        points = [("circuit", len(scores) / len(space), bench.kept)]
+        points = [("circuit", len(scores) / len(space), evaluator.kept)]
     else:
         points = [(ranking, share, top(ranking, share)) for ranking in ("absolute", "needed") for share in shares]
-    shuffled, intact = rng.permutation(len(space)), choosing.intact_in(scores.settings)
+    shuffled, intact = rng.permutation(len(space)), Intact.of(scores.settings)
     points += [
         ("random", share, choosing.best(space, shuffled, len(kept), intact).tolist())
         for ranking, share, kept in points
         if ranking != "needed"
     ]
     grid = len(points)
-    measured = bench.measure([*(kept for *_, kept in points), [], range(len(space))])
-    empty, full = bench.check_contrast(measured[0])
+    measured = evaluator.measure([*(kept for *_, kept in points), [], range(len(space))])
+    empty, full = evaluator.check_contrast(measured[0])
     while target is not None:
         reached = ((measured[0].mean(1) - empty) / (full - empty) >= target).tolist()
         tried = {_size(share, len(space)): reached[i] for i, (by, share, _) in enumerate(points) if by == "absolute"}
@@ -110,7 +120,7 @@ def faithfulness(
             break
         share = (low + high) // 2 / len(space)
         points.append(("absolute", share, top("absolute", share)))
-        measured = torch.cat([measured[:, :-2], bench.measure([points[-1][2]]), measured[:, -2:]], 1)
+        measured = torch.cat([measured[:, :-2], evaluator.measure([points[-1][2]]), measured[:, -2:]], 1)
 
     rankings, asked, members = zip(*points, strict=True)
     return Faithfulness(
@@ -120,10 +130,11 @@ def faithfulness(
         on_grid=torch.arange(len(points), device="cpu") < grid,
         values=measured[0].T,
         kl=measured[1].T,
-        **bench.provenance("faithfulness", scored_by=scores.method, target=target),
+        **provenance(evaluator.run, "faithfulness", scored_by=scores.method, target=target),
     )
 
 
+@evaluates
 def completeness(
     model: Model,
     task: Task,
@@ -131,7 +142,7 @@ def completeness(
     metric: MetricLike = "logit_diff",
     *,
     subsets: int | Iterable[Sites] = 10,
-    **options: Any,
+    **options: Unpack[OptionsWithoutMetric],
 ) -> Scores:
     """For each subset K of the circuit: metric(circuit without K) - metric(model without K).
 
@@ -141,27 +152,30 @@ def completeness(
     Args:
         subsets: Lists of members, or a number of random subsets of growing size, up to half the circuit.
     """
-    bench = Bench(model, task, _as_circuit(model, circuit), metric, **options)
+    evaluator = Evaluator(model, task, _as_circuit(model, circuit), metric, options)
     if isinstance(subsets, Iterable):
-        removed = [bench.members(subset) for subset in subsets]
+        removed = [evaluator.members(subset) for subset in subsets]
     else:
         check_count("subsets", subsets)
-        rng, count = np.random.default_rng(bench.experiment.seed), len(bench.kept)
+        rng, count = np.random.default_rng(evaluator.run.seed), len(evaluator.kept)
         removed = [
-            rng.permutation(bench.kept)[: math.ceil(count * (n + 1) / subsets / 2)].tolist() for n in range(subsets)
+            rng.permutation(evaluator.kept)[: math.ceil(count * (n + 1) / subsets / 2)].tolist() for n in range(subsets)
         ]
     removed = [[], *removed]
     ours, theirs = (
-        bench.measure([sorted({*whole} - {*subset}) for subset in removed])[0]
-        for whole in (bench.kept, range(len(bench.space)))
+        evaluator.measure([sorted({*whole} - {*subset}) for subset in removed])[0]
+        for whole in (evaluator.kept, range(len(evaluator.space)))
     )
     names = tuple(f"subset {index} of size {len(subset)}" for index, subset in enumerate(removed))
-    about = bench.provenance(
-        "completeness", subsets={n: [bench.space.names[m] for m in s] for n, s in zip(names, removed, strict=True)}
+    about = provenance(
+        evaluator.run,
+        "completeness",
+        subsets={n: [evaluator.space.names[m] for m in s] for n, s in zip(names, removed, strict=True)},
     )
-    return Scores(names, orientation=bench.experiment.orientation, **Tally.of(ours - theirs).fields(), **about)
+    return Scores(names, orientation=evaluator.run.orientation, **PairMeans.of(ours - theirs).fields(), **about)
 
 
+@evaluates
 def minimality(
     model: Model,
     task: Task,
@@ -169,27 +183,29 @@ def minimality(
     metric: MetricLike = "logit_diff",
     *,
     without: Sites = (),
-    **options: Any,
+    **options: Unpack[OptionsWithoutMetric],
 ) -> Scores:
     """For each member, the change in the metric when the circuit loses it. One near 0 is not needed.
 
     Args:
         without: Members to remove first. A backup shows its worth only once what it backs up is gone.
     """
-    bench = Bench(model, task, _as_circuit(model, circuit), metric, **options)
-    gone = bench.members(without)
-    kept = [member for member in bench.kept if member not in gone]
+    evaluator = Evaluator(model, task, _as_circuit(model, circuit), metric, options)
+    gone = evaluator.members(without)
+    kept = [member for member in evaluator.kept if member not in gone]
     if not kept:
         raise ValueError("The circuit has no members to test. Give a larger one.")
-    (values,) = bench.measure([kept, *([other for other in kept if other != member] for member in kept)])
-    about = bench.provenance("minimality", without=[bench.space.names[member] for member in gone])
-    names = tuple(bench.space.names[member] for member in kept)
-    about["graph"] = asdict(bench.space.graph)
-    return Scores(names, orientation=bench.experiment.orientation, **Tally.of(values[1:] - values[0]).fields(), **about)
+    (values,) = evaluator.measure([kept, *([other for other in kept if other != member] for member in kept)])
+    about = provenance(evaluator.run, "minimality", without=[evaluator.space.names[member] for member in gone])
+    names = tuple(evaluator.space.names[member] for member in kept)
+    about["graph"] = asdict(evaluator.space.graph)
+    return Scores(
+        names, orientation=evaluator.run.orientation, **PairMeans.of(values[1:] - values[0]).fields(), **about
+    )
 
 
-class Bench:
-    """Runs circuits of one space on a task."""
+class Evaluator:
+    """Runs circuits of one space on a task. `kept` are the members of the circuit that it was made for."""
 
     def __init__(
         self,
@@ -197,44 +213,21 @@ class Bench:
         task: Task,
         circuit: Circuit,
         metric: MetricLike,
+        options: OptionsWithoutMetric,
         with_kl: bool = False,
-        *,
-        positions: Positions | None = None,
-        source: str = "corrupt",
-        reference: Task | None = None,
-        engine: str = "auto",
-        batch_size: int | None = None,
-        checkpoint: PathLike | None = None,
-        seed: int = 0,
-        progress: bool = True,
     ) -> None:
         check_same_model(circuit, name_of(model), Graph.of(shape_of(model)))
-        if positions is None:
-            positions = "all"
+        if options["positions"] is None:
+            options = {**options, "positions": "all"}
             _check_found_everywhere(circuit)
         self.space = space_of(model, circuit.over)
-        self.kept, self.with_kl, self.positions, self.progress = self.space.find(circuit), with_kl, positions, progress
+        self.kept, self.with_kl = self.space.find(circuit), with_kl
         metric = resolve(metric)
         if with_kl and metric.reads == "answers":
             metric = replace(metric, reads="probabilities")
-        self.experiment = Experiment(
-            model,
-            task,
-            metric=metric,
-            source=source,
-            reference=reference,
-            engine=engine,
-            batch_size=batch_size,
-            seed=seed,
-        )
-        self.place = self.experiment.place(positions)
-        self.experiment.resume(
-            checkpoint, "evaluation", over=self.space.over, circuit=self.kept, positions=str(positions)
-        )
-        self.trials = self.experiment.trials(self.space.points, self.space.token_bytes, reuse=with_kl)
-
-    def provenance(self, method: str, **settings: object) -> dict[str, Any]:
-        return self.experiment.provenance(method, positions=str(self.positions), **settings)
+        run = start(model, task, {**options, "metric": metric}, at_once=True)
+        self.run = resume(run, "evaluation", over=self.space.over, circuit=self.kept)
+        self.batches = batches_of(self.run, self.space.points, self.space.token_bytes, reuse=with_kl)
 
     def members(self, names: Sites) -> list[int]:
         found = self.space.find(names)
@@ -243,18 +236,14 @@ class Bench:
         return found
 
     def measure(self, circuits: Sequence[Kept]) -> Float[Tensor, "measure circuit pair"]:
-        """The metric, and then KL if it was asked for."""
-        count = 1 + self.with_kl
-        pages = [
-            Page(
-                [index * count + n for index in some for n in range(count)],
-                partial(self._run, [circuits[i] for i in some]),
-            )
-            for some in chunks(list(range(len(circuits))), 8)
-        ]
-        key, label = (count, [list(map(int, kept)) for kept in circuits]), "Evaluating" if self.progress else None
-        tally = tallied(self.experiment, self.trials, pages, key, label, whole=True)
-        return tally.values.unflatten(0, (-1, count)).transpose(0, 1).contiguous()
+        """Each circuit's metric on each pair, and then its KL if that was asked for."""
+        count, chunks = 1 + self.with_kl, []
+        for some in batched(range(len(circuits)), 8):
+            names = range(some[0] * count, (some[-1] + 1) * count)
+            chunks.append(Chunk(names, partial(self._run, [circuits[index] for index in some])))
+        key = count, [list(map(int, kept)) for kept in circuits]
+        means = mean_over_pairs(self.batches, chunks, key, "Evaluating", keep_pairs=True)
+        return means.values.unflatten(0, (-1, count)).transpose(0, 1).contiguous()
 
     @staticmethod
     def check_contrast(values: Float[Tensor, "circuit pair"]) -> tuple[float, float]:
@@ -266,35 +255,35 @@ class Bench:
             )
         return empty, full
 
-    def _run(self, circuits: Sequence[Kept], trial: Trial) -> Chunks:
-        scene, readout = trial.at(self.place), self._readout(trial)
-        plain = readout.score(trial.batch.unpatched[None])[0]
+    def _run(self, circuits: Sequence[Kept], batch: PairBatch) -> Values:
+        batch, readout = batch.at(self.run.where), self._readout(batch)
+        plain = readout.score(batch.context.unpatched[None])[0]
         for index, kept in enumerate(circuits):
             values = plain
             if len(kept) < len(self.space):
-                gates = torch.ones(len(self.space), device=self.experiment.device)
+                gates = torch.ones(len(self.space), device=self.run.engine.device)
                 gates[list(kept)] = 0
-                values = self.space.run(self.experiment.engine, scene, readout, gates)[0]
+                values = self.space.run(self.run.engine, batch, readout, gates)[0]
             values = values.cpu().double().clone()
-            if trial.metric.ratio:
-                values[0] = trial.metric.change(values[0] - plain[0].cpu())
-            yield slice(index * len(values), (index + 1) * len(values)), trial.finite(values)
+            if batch.metric.ratio:
+                values[0] = batch.metric.change(values[0] - plain[0].cpu())
+            yield slice(index * len(values), (index + 1) * len(values)), batch.finite(values)
 
-    def _readout(self, trial: Trial) -> Readout:
-        metrics = [trial.metric, METRICS["kl"]][: 1 + self.with_kl]
+    def _readout(self, batch: PairBatch) -> Readout:
+        metrics = [batch.metric, METRICS["kl"]][: 1 + self.with_kl]
         return Readout(
-            trial.readout.ids, lambda logits: torch.stack([m.value(logits, trial.batch) for m in metrics], 1)
+            batch.readout.ids, lambda logits: torch.stack([m.value(logits, batch.context) for m in metrics], 1)
         )
 
 
 def _check_found_everywhere(circuit: Circuit) -> None:
     """A circuit of edges for some positions lacks the edges that the other tokens need, so it fails at all of them."""
-    if circuit.of_edges and choosing.intact_in(circuit.settings).earlier:
+    if circuit.of_edges and Intact.of(circuit.settings).earlier:
         found_at = circuit.settings["positions"]
         warnings.warn(
             f"These edges were found with positions={found_at!r}, but are evaluated at all positions. Pass the same "
             "positions= here, or positions='all' if that is what you mean.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

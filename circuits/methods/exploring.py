@@ -2,27 +2,30 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.experiments.watching import patterns
-from circuits.methods.evaluation import Bench
+from circuits.methods.evaluation import Evaluator, evaluates
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Explorer, Scores, statistics
+from circuits.results.members import read_member
+from circuits.runs.options import OptionsWithoutMetric
+from circuits.runs.provenance import provenance
+from circuits.runs.watching import patterns
 from circuits.tasks import Task
-from circuits.tasks.token_labels import token_labels
+from circuits.tasks.tokenizing import token_labels
 from interventions.adapter import Model
 from interventions.errors import check_count
 from interventions.graph import is_edge
-from interventions.sites import Kind, read_site
 
 _TOKENS = 64  # of the example. Of a longer one, the first and the last so many less one
 
 
+@evaluates
 def explore(
     model: Model,
     task: Task,
@@ -31,11 +34,11 @@ def explore(
     *,
     sizes: Iterable[int] | None = None,
     example: int = 0,
-    **options: Any,
+    **options: Unpack[OptionsWithoutMetric],
 ) -> Explorer:
     """An interactive view of the best edges, heads or MLPs of `found`, for a notebook or a report.
 
-    Faithfulness is measured on `task`, which should be held out. The options are those of `evaluate`.
+    Faithfulness is measured on `task`, which should be held out.
 
     Args:
         sizes: The stops of the slider. By default ten, up to 400 edges, 60 sites or the whole of a circuit.
@@ -46,17 +49,15 @@ def explore(
     check_count("example + 1", example + 1, len(task))
     circuits = _circuits(found, sizes)
     names = tuple(dict.fromkeys(name for circuit in circuits for name in circuit))
-    if others := [
-        n for n in names if not is_edge(n) and not ((s := read_site(n)) and s.point.kind in (Kind.HEAD, Kind.MLP))
-    ]:
+    if others := [name for name in names if read_member(name).kind not in ("edge", "head", "mlp")]:
         raise ValueError(f"The explorer draws edges, heads and MLPs, not {others[0]}. Use .plot() for other sites.")
-    bench = Bench(model, task, circuits[-1], metric, with_kl=True, **options)
-    values, kl = bench.measure([*map(bench.space.find, circuits), [], range(len(bench.space))])
-    bench.check_contrast(values)
-    faithful = statistics.faithfulness(values.T, bench.experiment.seed)
+    evaluator = Evaluator(model, task, circuits[-1], metric, options, with_kl=True)
+    values, kl = evaluator.measure([*map(evaluator.space.find, circuits), [], range(len(evaluator.space))])
+    evaluator.check_contrast(values)
+    faithful = statistics.faithfulness(values.T, evaluator.run.seed)
     measures = np.column_stack([faithful[0], *statistics.percentiles(faithful[1:]), kl[:-2].mean(1)])
 
-    tokens = bench.experiment.pairs[example].clean.tokens
+    tokens = evaluator.run.pairs[example].clean.tokens
     shown = sorted({0, *range(len(tokens))[1 - _TOKENS :]})
     heads = tuple(dict.fromkeys(head for circuit in circuits for head in circuit.heads))
     score = "importance" if isinstance(found, Scores) and found.importance else found.metric or "score"
@@ -69,8 +70,8 @@ def explore(
         heads=heads,
         attention=patterns(model, tokens, heads)[:, shown][:, :, shown].float(),
         orientation=found.orientation,
-        **Scores.scope(bench.space),
-        **bench.provenance("explore", scored_by=found.method, score=score, example=int(example)),
+        **Scores.scope(evaluator.space),
+        **provenance(evaluator.run, "explore", scored_by=found.method, score=score, example=int(example)),
     )
 
 

@@ -6,20 +6,24 @@ backward pass of each task, and the memory of one copy of the weights for each.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from circuits.experiments.checkpoints import Checkpoint, weights_identity
-from circuits.experiments.experiment import Experiment
-from circuits.experiments.progress import progress_bar
-from circuits.experiments.trial import Trial
-from circuits.files import PathLike
+from circuits.io.files import PathLike
 from circuits.results import Interference
+from circuits.runs import fingerprints
+from circuits.runs.batching import cut, gradient_batches, in_order
+from circuits.runs.checkpoints import Checkpoint, weights_identity
+from circuits.runs.map_reduce import Advance, map_reduce
+from circuits.runs.options import Options
+from circuits.runs.provenance import provenance
+from circuits.runs.run import Run, start
 from circuits.tasks import Task
+from circuits.tasks.encoding import Pair
 from circuits.tasks.texts import digest
 from interventions import memory
 from interventions.adapter import Classifier, Model
@@ -41,64 +45,67 @@ def interference(
     named = dict(tasks) if isinstance(tasks, Mapping) else {task.name: task for task in tasks if isinstance(task, Task)}
     if len(named) < max(2, len(tasks)) or not all(isinstance(task, Task) for task in named.values()):
         raise ValueError("interference needs two or more Tasks with different names, as in {'a': first, 'b': second}.")
-    options = {"source": "zero", "engine": "hooks", "batch_size": batch_size}
-    experiments = [
-        Experiment(model, task, metric="logit_diff" if task.wrong_answers else "log_prob", **options)  # type: ignore[arg-type]
+    options: Options = {"source": "zero", "engine": "hooks", "batch_size": batch_size, "progress": progress}
+    runs = [
+        start(model, task, {**options, "metric": "logit_diff" if task.wrong_answers else "log_prob"})
         for task in named.values()
     ]
     body = model.encoder if isinstance(model, Classifier) else model
     # TransformerLens gives a model biases that it never had, as zeros.
     weights = {name: parameter for name, parameter in body.named_parameters() if parameter.any()}
     digests, total = [task.digest for task in named.values()], sum(map(len, named.values()))
-    identity = {"tasks": digests, "orders": [each.order for each in experiments], "method": "interference"}
+    orders = [[pair.index for pair in in_order(run.pairs)] for run in runs]
     saved = Checkpoint(
         checkpoint,
-        lambda: {**identity, **weights_identity(model)},
+        lambda: {"tasks": digests, "orders": orders, "method": "interference", **weights_identity(model)},
         every=300,
-        fingerprint=lambda: experiments[0].fingerprint(gradients=True),
+        fingerprint=lambda: fingerprints.of_run(runs[0], gradients=True),
     )
     size = len(named) * 4 * sum(parameter.numel() for parameter in weights.values())
     memory.require(size, torch.device("cpu"), "A gradient for each task", "Give fewer tasks at once.")
-    with _trainable(list(weights.values())), progress_bar("Gradients" if progress else None, total) as bar:
-        gradients = [_gradient(each, weights, f"task {n} ", saved, bar.update) for n, each in enumerate(experiments)]
+    with _trainable(list(weights.values())):
+        gradients = [_gradient(each, weights, f"task {n} ", saved) for n, each in enumerate(runs)]
 
     dots: dict[tuple[int, str], Tensor] = {}
     for name in gradients[0]:
         flat = torch.stack([summed[name].flatten().cpu() for summed in gradients]).double()
         dots[_part(name)] = dots.get(_part(name), 0) + flat @ flat.T
-    about = {**experiments[0].provenance("interference"), "task": "tasks", "pairs": total, "metric": "loss"}
+    about = {**provenance(runs[0], "interference"), "task": "tasks", "pairs": total, "metric": "loss"}
     about |= {"task_hash": digest(digests), "source": "", "direction": ""}
     parts, products = zip(*((key[1], dots[key]) for key in sorted(dots)), strict=True)
     return Interference(tasks=tuple(map(str, named)), parts=parts, dots=torch.stack(products), **about)
 
 
-def _gradient(
-    experiment: Experiment,
-    weights: Mapping[str, nn.Parameter],
-    key: str,
-    saved: Checkpoint,
-    advance: Callable[[int], object],
-) -> dict[str, Tensor]:
-    """The gradient of one task's mean loss, on the CPU. It is kept in `saved` under names that start with `key`."""
-    summed = {name: saved.state[key + name] for name in weights if key + name in saved.state}
-    done = set(saved.state.get(key + "pairs", ()))
+def _gradient(run: Run, weights: Mapping[str, nn.Parameter], key: str, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The gradient of one task's mean loss, on the CPU. The checkpoint keeps it under names that start with `key`."""
+    summed = {name: checkpoint.state[key + name] for name in weights if key + name in checkpoint.state}
+    done, batches = set(checkpoint.state.get(key + "pairs", ())), gradient_batches(run, None)
 
-    def part(trial: Trial) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-        values = experiment.engine.run(trial.scene, Gates({}, [Point(0, Kind.RESIDUAL)]), trial.readout)[0]
-        trial.finite(values.detach())
-        losses = F.softplus(-values) if experiment.metric.name == "logit_diff" else -values
+    def work(pairs: Sequence[Pair], advance: Advance) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+        batch = batches.of(pairs)
+        values = run.engine.run(batch, Gates({}, [Point(0, Kind.RESIDUAL)]), batch.readout)[0]
+        batch.finite(values.detach())
+        losses = F.softplus(-values) if run.metric.name == "logit_diff" else -values
         with without_onednn(next(iter(weights.values()))):
-            found = torch.autograd.grad(losses.sum() / len(experiment.pairs), list(weights.values()), allow_unused=True)
-        yield trial.batch.pairs, {n: x.float().cpu() for n, x in zip(weights, found, strict=True) if x is not None}
+            found = torch.autograd.grad(losses.sum() / len(run.pairs), list(weights.values()), allow_unused=True)
+        advance(len(pairs))
+        yield batch.context.pairs, {n: x.float().cpu() for n, x in zip(weights, found, strict=True) if x is not None}
 
-    def enter(found: tuple[list[int], dict[str, Tensor]]) -> None:
-        done.update(found[0])
-        summed.update({name: summed.get(name, 0) + gradient for name, gradient in found[1].items()})
-        advance(len(found[0]))
+    def add(part: tuple[list[int], dict[str, Tensor]]) -> None:
+        done.update(part[0])
+        summed.update({name: summed.get(name, 0) + gradient for name, gradient in part[1].items()})
 
-    trials = experiment.trials([], differentiated=True)
-    parts = trials.each(part, [[pair for pair in batch if pair.index not in done] for batch in trials.batches])
-    saved.collect(parts, enter, lambda: {key + "pairs": sorted(done), **{key + n: x for n, x in summed.items()}})
+    map_reduce(
+        [pair for pair in in_order(run.pairs) if pair.index not in done],
+        work,
+        add,
+        lambda: {key + "pairs": sorted(done), **{key + name: gradient for name, gradient in summed.items()}},
+        batches=lambda own: cut(run, batches.cost, own),
+        cost=lambda pair: 1,
+        budget=run.engine.budget,
+        checkpoint=checkpoint,
+        label=run.label(f"Gradient of {run.task.name}"),
+    )
     return summed
 
 

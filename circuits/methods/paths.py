@@ -10,27 +10,29 @@ The score is the change in the metric, with the sign of `circuits.patch`. Each s
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from circuits.experiments.experiment import Experiment
-from circuits.experiments.positions import Positions
-from circuits.experiments.sweeps import sweep
-from circuits.files import PathLike
-from circuits.metrics import MetricLike
 from circuits.results import Scores
+from circuits.runs.batching import batches_of
+from circuits.runs.options import Options, takes_options
+from circuits.runs.provenance import provenance, resume
+from circuits.runs.run import start
+from circuits.runs.sweeps import score_names, sweep
 from circuits.tasks import Task
 from interventions.adapter import Model, shape_of
+from interventions.batching import batched
 from interventions.engines.base import Engine
 from interventions.errors import UnsupportedModel
-from interventions.gates import Gates, Readout, Scene, mix
+from interventions.gates import CachedBatch, Gates, Readout, mix
 from interventions.graph import Graph
 from interventions.sites import Kind, Point, Shape, Site, Sites, listed, select
-from interventions.spaces import Group, Nodes, chunks
+from interventions.spaces import Group, Nodes
 
 
+@takes_options()
 def path_patch(
     model: Model,
     task: Task,
@@ -38,24 +40,15 @@ def path_patch(
     receivers: Sites = "logits",
     *,
     through_mlps: bool = True,
-    positions: Positions = "all",
-    metric: MetricLike = "logit_diff",
-    source: str = "corrupt",
-    direction: str = "noise",
-    reference: Task | None = None,
-    engine: str = "auto",
-    batch_size: int | None = None,
-    checkpoint: PathLike | None = None,
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[Options],
 ) -> Scores:
-    """Each sender's effect along its paths to all the receivers at once. Other keywords are those of `patch`.
+    """Each sender's effect along its paths to all the receivers at once.
 
     Args:
         senders: Heads, MLPs or `"input"`. Those that come after every receiver are left out.
         receivers: `"logits"`, MLPs, or inputs of heads such as `"a9.h9<q>"`. A bare head means all three.
         through_mlps: Whether paths may pass through MLPs. Without them, one sender and one receiver are an edge.
-        positions: Where the sender is patched.
+        options: Among them, `positions` says where the sender is patched.
     """
     shape = shape_of(model)
     graph, targets, sites = Graph.of(shape), _receivers(receivers, shape), select(senders, shape)
@@ -70,33 +63,14 @@ def path_patch(
     sites = [site for site in sites if site.point <= latest and site.point < max(targets).point]
     if not sites:
         raise ValueError("No sender comes before a receiver. Choose senders in earlier layers.")
-    experiment = Experiment(
-        model,
-        task,
-        metric=metric,
-        source=source,
-        direction=direction,
-        reference=reference,
-        engine=engine,
-        batch_size=batch_size,
-        seed=seed,
-    )
-    paths = _Paths(
-        shape, sites, targets, shape.points(Kind.HEAD) if through_mlps else shape.points(Kind.HEAD, Kind.MLP)
-    )
-    places, groups = experiment.places(positions), [(member,) for member in range(len(paths))]
-    settings: dict[str, Any] = {
-        "receivers": list(map(str, listed(receivers))),
-        "through_mlps": through_mlps,
-        "positions": str(positions),
-    }
-    experiment.resume(checkpoint, "path_patch", over=paths.names, **settings)
-    trials = experiment.trials({*paths.points, *paths.frozen, *(point for point, _ in targets)})
-    tally = sweep(experiment, trials, paths, groups, places, "Path patching" if progress else None)
-    names = tuple(place.name(name) for name in paths.names for place in places)
-    return Scores(
-        names, orientation=experiment.orientation, **tally.fields(), **experiment.provenance("path_patch", **settings)
-    )
+    frozen = shape.points(Kind.HEAD) if through_mlps else shape.points(Kind.HEAD, Kind.MLP)
+    paths = _Paths(shape, sites, targets, frozen)
+    settings: dict[str, Any] = {"receivers": list(map(str, listed(receivers))), "through_mlps": through_mlps}
+    run = resume(start(model, task, options), "path_patch", over=paths.names, **settings)
+    batches = batches_of(run, {*paths.points, *frozen, *(point for point, _ in targets)})
+    means = sweep(batches, paths, [(member,) for member in range(len(paths))], run.position_sets, "Path patching")
+    about = provenance(run, "path_patch", **settings)
+    return Scores(score_names(run, paths.names), orientation=run.orientation, **means.fields(), **about)
 
 
 class _Paths(Nodes):
@@ -107,29 +81,25 @@ class _Paths(Nodes):
         self.receivers, self.frozen = receivers, frozen
 
     def sweep(
-        self, engine: Engine, scene: Scene, readout: Readout, groups: Sequence[Group]
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Tensor]]:
-        window, device = scene.window, engine.device
-        where = scene.where[window.row, window.pos, None]
+        packed, device = batch.packed, engine.device
+        where = batch.where[packed.row, packed.pos, None]
         for point, indices in groupby(range(len(groups)), lambda index: self.start(groups[index])):
             receivers = [site for site in self.receivers if site.point > point]
-            held = {at: scene.base.at(at, window)[None] for at in self.frozen if point <= at <= max(receivers).point}
-            for chunk in chunks(list(indices), engine.variants_at_once(scene)):
-                opened = Gates.opening([[self.sites[groups[index][0]]] for index in chunk], self.shape, device).values[
-                    point
-                ]
-                sources = {
-                    **held,
-                    point: mix(scene.base.at(point, window), scene.source.at(point, window), opened * where),
-                }
-                read = _read(engine, scene, sources, point, {site.point for site in receivers})
+            held = {at: batch.base.at(at, packed)[None] for at in self.frozen if point <= at <= max(receivers).point}
+            for chunk in batched(list(indices), engine.variants_at_once(batch)):
+                senders = [[self.sites[groups[index][0]]] for index in chunk]
+                opened = Gates.opening(senders, self.shape, device).values[point] * where
+                sources = {**held, point: mix(batch.base.at(point, packed), batch.source.at(point, packed), opened)}
+                read = _read(engine, batch, sources, point, {site.point for site in receivers})
                 gates = Gates.opening([receivers], self.shape, device)
                 values = {at: gate.expand(len(chunk), -1, -1) for at, gate in gates.values.items()}
-                yield chunk, engine.run(scene, Gates(values, [min(read)] * len(chunk), read), readout)
+                yield chunk, engine.run(batch, Gates(values, [min(read)] * len(chunk), read), readout)
 
 
 def _read(
-    engine: Engine, scene: Scene, sources: dict[Point, Tensor], sender: Point, receivers: set[Point]
+    engine: Engine, batch: CachedBatch, sources: dict[Point, Tensor], sender: Point, receivers: set[Point]
 ) -> dict[Point, Tensor]:
     """The receivers' activations when the points in `sources` are set to those values."""
     variants = len(sources[sender])
@@ -139,7 +109,7 @@ def _read(
     for points in filter(None, runs):
         held = {point: values for point, values in sources.items() if point not in points}
         ones = dict.fromkeys(held, torch.ones(variants, 1, 1, device=engine.device))
-        read |= engine.observe(scene, Gates(ones, [sender] * variants, held), points)
+        read |= engine.observe(batch, Gates(ones, [sender] * variants, held), points)
     return read
 
 

@@ -10,21 +10,19 @@ from collections.abc import Iterable, Sequence
 import torch
 from plotly.graph_objects import Figure
 
-from circuits.experiments.provenance import provenance
-from circuits.experiments.scoring import checkpoint_of
-from circuits.experiments.watching import encoded, patterns, watch
-from circuits.files import PathLike
+from circuits.io.files import PathLike
 from circuits.results import Sinks
-from circuits.results.sinks import attention_map
+from circuits.runs.provenance import text_provenance
+from circuits.runs.texts import checkpoint_of
+from circuits.runs.watching import encoded, patterns, watch
 from circuits.tasks import Task
-from circuits.tasks.encoding import encode
-from circuits.tasks.texts import Text, checked_texts, digest, report_cuts
-from circuits.tasks.token_labels import token_labels
+from circuits.tasks.texts import Text, checked_texts, digest
+from circuits.tasks.tokenizing import token_labels
+from circuits.views.attention import attention_map
 from interventions import hooks
 from interventions.adapter import Hook, Model, name_of, shape_of
 from interventions.errors import check_count
 from interventions.patterns import Columns
-from interventions.rows import Tokens
 from interventions.sites import Kind, SiteLike, site
 
 
@@ -61,7 +59,7 @@ def sinks(
         check_count("batch_size", batch_size)
     options = {"top": top, "count": count, "eigenvalues": eigenvalues}
     meter = hooks.sinks(model, common=common, common_positions=common_positions, **options)  # type: ignore[arg-type]
-    sequences, cut, limit = _sequences(model, texts, max_length, truncate, bos)
+    sequences, cut, limit = encoded(model, texts, max_length, truncate, bos)
     names = [str(token) if model.tokenizer is None else model.tokenizer.decode([token]) for token in meter.common]
     settings = {**options, "common": names, "common_positions": meter.places}
     fwd_hooks = fwd_hooks if isinstance(fwd_hooks, list) else list(fwd_hooks)
@@ -72,9 +70,11 @@ def sinks(
     index = {token: position for position, token in enumerate(ids)}
     found = [(layer, head, index[token], times) for (layer, head, token), times in sorted(counts.items())]
     settings["common"] = token_labels(model.tokenizer, meter.common)
-    about = provenance("sinks", model, began, **settings, max_length=limit, cut=cut, causal=shape.causal)
+    settings |= {"max_length": limit, "cut": cut, "causal": shape.causal}
     name, task_hash = (texts.name, texts.digest) if isinstance(texts, Task) else ("texts", digest(texts))
-    about |= {"task": name, "task_hash": task_hash, "pairs": len(texts), "engine": "hooks"}
+    about = text_provenance(
+        "sinks", name_of(model), began, settings, task=name, task_hash=task_hash, pairs=len(texts), engine="hooks"
+    )
     words = tuple(token_labels(model.tokenizer, ids))
     return Sinks(sums=sums, words=words, found=torch.tensor(found, device="cpu"), **about)
 
@@ -96,23 +96,8 @@ def plot_attention(
     check_count("count", count)
     is_ids = not isinstance(text, str) and not any(isinstance(part, str) for part in text)
     texts = Task([text]) if is_ids else checked_texts([text])  # type: ignore[list-item]
-    (tokens,), *_ = _sequences(model, texts, None, True, bos)
+    (tokens,), *_ = encoded(model, texts, None, True, bos)
     pattern = patterns(model, tokens, [chosen], fwd_hooks)
     columns = Columns(pattern[None], torch.ones_like(pattern[:, 0], dtype=torch.bool), shape.causal)
     words, title = token_labels(model.tokenizer, tokens), f"Attention of {chosen} in {name_of(model)}"
     return attention_map(pattern[0], columns.degrees[0, 0], columns.sinks(count)[0, 0].tolist(), words, title)
-
-
-def _sequences(
-    model: Model, texts: Task | list[Text], max_length: int | None, truncate: bool, bos: bool
-) -> tuple[list[Tokens], int, int]:
-    """The tokens, how many texts were cut, and to what length. A task says for itself whether it has a BOS."""
-    if not isinstance(texts, Task):
-        return encoded(model, texts, max_length, truncate, bos)
-    context = shape_of(model).n_ctx
-    limit = context if max_length is None else max_length
-    check_count("max_length", limit, context)
-    whole = [pair.clean.tokens for pair in encode(model, texts)]
-    long = [index for index, tokens in enumerate(whole) if len(tokens) > limit]
-    report_cuts(long, len(whole), limit, truncate)
-    return [tokens[:limit] for tokens in whole], len(long), int(limit)

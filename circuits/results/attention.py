@@ -1,17 +1,20 @@
-"""What each head attends to."""
+"""What heads attend to, and their attention sinks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import plots, statistics
+from circuits.results import statistics
 from circuits.results.base import Result
+from circuits.views import plots
+from circuits.views.attention import TITLES, sinks_by_layer
 from interventions.errors import check_choice
+from interventions.hooks.attention import MEASURES
 from interventions.hooks.targets import TARGETS
 from interventions.sites import read_site
 
@@ -38,7 +41,7 @@ class AttentionTargets(Result):
             sums = [self.sums.new_tensor(part[index]) for part in (count, total, squares)]
             frame[target] = (sums[1] / sums[0]).numpy()
             frame[[f"{target}_low", f"{target}_high"]] = statistics.student(*sums).T.numpy()
-        return frame
+        return frame.assign(layer=pd.array([*layers, None], "Int64"), head=pd.array([*heads, None], "Int64"))
 
     def of(self, heads: Iterable[object]) -> pd.DataFrame:
         """The means of these heads, then that of all others, and even attention."""
@@ -56,5 +59,81 @@ class AttentionTargets(Result):
 
     def plot(self, target: str = "overlap") -> Figure:
         check_choice("target", target, TARGETS)
-        frame = self.to_frame()[:-1].rename(columns={target: "score", f"{target}_low": "low", f"{target}_high": "high"})
-        return plots.shaded(frame, f"Attention to {target}", "attention")
+        return plots.shaded(self.to_frame()[:-1], target, f"Attention to {target}", "attention")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Sinks(Result):
+    """`sums` are those of `hooks.sinks`. Each row of `found` is a layer, a head, an index into `words`, and a count."""
+
+    sums: Float[Tensor, "3 measure layer column"]
+    words: tuple[str, ...]
+    found: Int[Tensor, "entry 4"]
+
+    def __post_init__(self) -> None:
+        if (
+            self.sums.ndim != 4
+            or self.sums.shape[:2] != (3, len(MEASURES))
+            or self.found[:, 2].max() >= len(self.words)
+        ):
+            raise ValueError("the sums or the tokens have the wrong shape")
+
+    @property
+    def title(self) -> str:
+        return f"Attention sinks of {self.model} on {self.pairs:,} texts"
+
+    def to_frame(self, by: str = "head") -> pd.DataFrame:
+        """A row for each `"head"` or `"layer"`. Each measure has its 95% interval over texts, as `_low` and `_high`."""
+        check_choice("by", by, ("head", "layer"))
+        sums = self.sums[..., -1] if by == "layer" else self.sums[..., :-1].flatten(2)
+        layer, head = np.divmod(np.arange(sums.shape[2]), sums.shape[2] // self.sums.shape[2])
+        names = {"name": [f"a{a}.h{b}" for a, b in zip(layer, head, strict=True)], "layer": layer, "head": head}
+        frame = pd.DataFrame(names if by == "head" else {"layer": layer})
+        for measure, (count, total, squares) in zip(MEASURES, sums.unbind(1), strict=True):
+            if count.any():
+                frame[measure] = (total / count).numpy()
+                frame[f"{measure}_low"], frame[f"{measure}_high"] = statistics.student(count, total, squares).numpy()
+        measured = sums[0].any(0).numpy()  # a hybrid has layers without heads
+        return frame[measured].reset_index(drop=True)
+
+    def tokens(self, layer: int | None = None, head: int | None = None) -> pd.DataFrame:
+        """Which tokens the sinks are, commonest first: in the model, in a layer, or in one of its heads."""
+        frame = pd.DataFrame(self.found.numpy(), columns=["layer", "head", "token", "count"])
+        for name, value in ("layer", layer), ("head", head):
+            if value is not None and value not in frame[name].to_numpy():
+                raise ValueError(f"There is no {name} {value!r}. Valid: 0 to {frame[name].max()}.")
+            frame = frame if value is None else frame[frame[name] == value]
+        counts = frame.groupby("token")["count"].sum()
+        table = pd.DataFrame({"token": [self.words[index] for index in counts.index], "count": counts.to_numpy()})
+        table = table.sort_values(["count", "token"], ascending=[False, True], ignore_index=True)
+        return table.assign(share=table["count"] / counts.sum())
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        frame = self.to_frame("layer")
+        leaders = [self.tokens(layer).head(3).itertuples() for layer in frame["layer"]]
+        shown = [", ".join(f"{row.token!r} {row.share:.0%}" for row in found) for found in leaders]
+        return frame[["layer", *(measure for measure in MEASURES if measure in frame)]].assign(sinks=shown)
+
+    def notes(self) -> list[str]:
+        cut, limit = self.settings["cut"], self.settings["max_length"]
+        means = "Means over heads and texts; to_frame() has every head, with intervals."
+        return [means, *[f"{cut:,} texts were cut to {limit} tokens."] * bool(cut)]
+
+    def plot(self, *others: "Sinks", labels: Sequence[str] | None = None) -> Figure:
+        """The curves by layer, beside those of `others`."""
+        names = [result.model for result in (self, *others)] if labels is None else list(labels)
+        if len(set(names)) != 1 + len(others):
+            raise ValueError(f"{1 + len(others)} results need as many different labels, not {names}. Pass labels=.")
+        frames = {name: result.to_frame("layer") for name, result in zip(names, (self, *others), strict=True)}
+        tops = "/".join(dict.fromkeys(str(result.settings["top"]) for result in (self, *others)))
+        return sinks_by_layer(frames, tops, "Attention sinks by layer" if others else self.title)
+
+    def plot_heads(self, measure: str = "degree") -> Figure:
+        """A heat map of one measure over the heads."""
+        frame = self.to_frame()
+        check_choice("measure", measure, [name for name in MEASURES if name in frame])
+        title = f"{TITLES[measure].format(**self.settings).capitalize()}: {self.model}"
+        return plots.shaded(frame, measure, title, measure)
+
+    def figures(self) -> list[Figure]:
+        return [self.plot(), self.plot_heads()]

@@ -5,7 +5,6 @@ A circuit that acts at only some positions leaves the other tokens `intact`, and
 
 import heapq
 from bisect import bisect_right
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -14,11 +13,6 @@ from interventions.graph import NOTHING_INTACT, Graph, Intact, Mask
 from interventions.spaces import Space
 
 Edges = Int[np.ndarray, " edge"]
-
-
-def intact_in(settings: dict[str, Any]) -> Intact:
-    """What the run with these settings left intact."""
-    return Intact.around(settings.get("positions", "all"), settings.get("teacher_forced", False))
 
 
 def top(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:

@@ -15,17 +15,19 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits import files
-from circuits.results import choosing, drawing, grouping, mib, plots
+from circuits.io import files
+from circuits.results import choosing, mib
 from circuits.results.base import Result, unmeasured
+from circuits.results.members import HasMembers
+from circuits.views import graphs, plots
 from interventions.adapter import Model, name_of, shape_of
-from interventions.graph import Graph, edge_name, is_edge
+from interventions.graph import Graph, Intact, edge_name, is_edge
 from interventions.sites import Kind, Sites, listed, read_site
 from interventions.spaces import space_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Circuit(Result):
+class Circuit(Result, HasMembers):
     """The members of `over` that are kept, in a model of the shape `graph`. `|`, `&`, `-` and `^` combine circuits.
 
     `scores` are those that chose the members, with their `orientation`, or NaN.
@@ -55,9 +57,7 @@ class Circuit(Result):
             over = "edges" if all(map(is_edge, given)) else "nodes"
         space = space_of(model, over)
         names = tuple(space.names[member] for member in space.find(given))
-        scores = torch.full((len(names),), torch.nan, dtype=torch.float64, device="cpu")
-        about = unmeasured("circuit", name_of(model))
-        return cls(names, scores=scores, orientation=1, over=space.over, graph=asdict(space.graph), **about)
+        return unscored(names, space.over, asdict(space.graph), unmeasured("circuit", name_of(model)))
 
     @classmethod
     def from_mib(cls, path: files.PathLike, *, model: Model = None, helpful: str | None = None) -> "Circuit":
@@ -74,12 +74,7 @@ class Circuit(Result):
     @staticmethod
     def graph_of(result: Any, use: str) -> Graph:
         """The graph of a result about edges."""
-        if (
-            result.graph is None
-            or not result.over
-            or not is_edge(result.over[0])
-            or any("@" in n or "+" in n for n in result.names[:1])
-        ):
+        if result.graph is None or not result.over or not is_edge(result.over[0]) or not result._one_score_each:
             raise ValueError(f"{use} needs one value for each edge. Use over='edges', at one place.")
         return Graph.sized(**result.graph)
 
@@ -102,7 +97,7 @@ class Circuit(Result):
 
     @property
     def heads(self) -> list[str]:
-        return [name for name in self.nodes if (site := read_site(name)) and site.point.kind is Kind.HEAD]
+        return [name for name, kind in self.to_networkx().nodes(data="kind") if kind == "head"]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -116,10 +111,10 @@ class Circuit(Result):
         return name in self.nodes or str(read_site(name)) in self.nodes
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Circuit) and (set(self), self.over, self.graph) == (
-            set(other),
-            other.over,
-            other.graph,
+        return (
+            isinstance(other, Circuit)
+            and set(self) == set(other)
+            and (self.over, self.graph) == (other.over, other.graph)
         )
 
     def __hash__(self) -> int:
@@ -159,7 +154,7 @@ class Circuit(Result):
         If the circuit was found at some positions only, a path may pass through the other tokens, which stay intact.
         """
         graph = self.graph_of(self, "pruned")
-        kept = choosing.top(graph, graph.find(self.names), len(self), choosing.intact_in(self.settings))
+        kept = choosing.top(graph, graph.find(self.names), len(self), Intact.of(self.settings))
         return self._with(graph.names[edge] for edge in kept)
 
     def for_model(self, model: Model) -> "Circuit":
@@ -173,22 +168,18 @@ class Circuit(Result):
             readers, writers = self._graph.ends[:, self._graph.find(self.names)]
             frame["writer"] = [self._graph.writer_names[writer] for writer in writers]
             frame["reader"] = [self._graph.reader_names[reader] for reader in readers]
-        return grouping.with_served_heads(frame, self.graph)
+        return self._with_members(self._with_served(frame))
 
     def to_networkx(self) -> nx.MultiDiGraph:
-        """Nodes have a `layer`. Edges are keyed by `q`, `k`, `v` or `in`, and have a `name` and a `score`.
+        """Nodes have a `layer` and a `kind`. Edges are keyed by `q`, `k`, `v` or `in`, and have a `name` and a `score`.
 
         An edge into a shared key or value goes to each head of the group that has an output, or else the first.
         Those divide its `score` equally. They also have its `whole_score`, and `serves`, which names the group.
         """
         found = nx.MultiDiGraph(model=self.model, task=self.task, method=self.method)
         if not self.of_edges:
-            sites = sorted(
-                (read_site(name), name, score) for name, score in zip(self, self.scores.tolist(), strict=True)
-            )
-            found.add_nodes_from(
-                (name, {"layer": site.point.layer, "score": score}) for site, name, score in sites if site
-            )
+            for member, name, score in sorted(zip(self.members, self, self.scores.tolist(), strict=True)):
+                found.add_node(name, layer=member.layer, score=score, kind=member.kind)
             return found
         graph, links = self._graph, []
         edges = graph.find(self.names)
@@ -197,13 +188,14 @@ class Circuit(Result):
         for name, score, (reader, writer) in zip(self, self.scores.tolist(), graph.ends[:, edges].T, strict=True):
             served = graph.serves[reader].nonzero()[0]
             targets = served[writing[served]].tolist() or served[:1].tolist() or [len(names) - 1]
-            key = name[-2] if name.endswith(">") else "in"
+            key = {Kind.Q: "q", Kind.K: "k", Kind.V: "v"}.get(graph.readers[reader].point.kind, "in")
             data = {"name": name, "score": score / len(targets)}
             if len(served) > 1:
-                data |= {"whole_score": score, "serves": graph.served(name)}
+                data |= {"whole_score": score, "serves": graph.served([graph.readers[reader]])}
             links += [(writer, target, key, data) for target in targets]
         used = sorted({node for link in links for node in link[:2]})
-        found.add_nodes_from((names[node], {"layer": layers[node]}) for node in used)
+        kinds = ["input", *(site.point.kind.name.lower() for site in graph.writers[1:]), "logits"]
+        found.add_nodes_from((names[node], {"layer": layers[node], "kind": kinds[node]}) for node in used)
         found.add_edges_from((names[writer], names[target], key, data) for writer, target, key, data in links)
         return found
 
@@ -228,19 +220,25 @@ class Circuit(Result):
         return frame.sort_values("score", key=abs, ascending=False, kind="stable")[:rows]
 
     def notes(self) -> list[str]:
-        size = f"{len(self):,} edges between {len(self.nodes)} nodes." if self.of_edges else f"{len(self):,} sites."
-        ranking = [f"Ranked by {self.settings['ranking']}."] if "ranking" in self.settings else []
-        filtered = self.settings.get("prefilter")
-        approximate = (
-            [f"Approximate: only edges among the {filtered:,} of largest attribution were tested."] if filtered else []
-        )
-        return [size, *ranking, *approximate, *grouping.notes(self.names, self.graph)]
+        notes = [f"{len(self):,} edges between {len(self.nodes)} nodes." if self.of_edges else f"{len(self):,} sites."]
+        if "ranking" in self.settings:
+            notes.append(f"Ranked by {self.settings['ranking']}.")
+        if filtered := self.settings.get("prefilter"):
+            notes.append(f"Approximate: only edges among the {filtered:,} of largest attribution were tested.")
+        return notes + self._served_notes()
 
     def plot(self) -> Figure:
         """The graph by layer, or for sites, their scores."""
         if self.of_edges:
-            return drawing.draw(self.to_networkx(), self.orientation, f"{self.title}: {len(self):,} edges")
+            return graphs.draw(self.to_networkx(), self.orientation, f"{self.title}: {len(self):,} edges")
         return plots.bars(self.summary(60).assign(low=np.nan, high=np.nan), self.title, self.metric, self.orientation)
+
+
+def unscored(names: Iterable[str], over: tuple[str, ...], graph: dict[str, Any], about: dict[str, Any]) -> Circuit:
+    """A circuit whose members have no scores. `about` has the fields that every result has."""
+    names = tuple(names)
+    scores = torch.full((len(names),), torch.nan, dtype=torch.float64, device="cpu")
+    return Circuit(names, scores=scores, orientation=1, over=over, graph=graph, **about)
 
 
 def check_same_model(result: Any, name: str, graph: Graph) -> None:

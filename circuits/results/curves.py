@@ -1,4 +1,4 @@
-"""Results that are curves: faithfulness against size, and ROC against a reference circuit."""
+"""How good circuits are: faithfulness against size, ROC against a reference, and several methods side by side."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,18 +6,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import plotly.graph_objects as go
 from jaxtyping import Bool, Float, Int
+from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.results import statistics
 from circuits.results.base import Result
-from circuits.results.plots import BLUE, GREY, RED, log_axis, styled
+from circuits.views import curves
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
-
-_STYLES = {"absolute": BLUE, "needed": RED, "circuit": BLUE, "random": GREY}
-_LEGEND = {"absolute": "by absolute score", "needed": "needed first", "circuit": "the circuit", "random": "random"}
+COLUMNS = ("size", "faithfulness", "low", "high", "kl", "kl_low", "kl_high", "seconds")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -95,24 +93,11 @@ class Faithfulness(Result):
             )
         return notes
 
-    def plot(self, y: str = "faithfulness") -> go.Figure:
+    def plot(self, y: str = "faithfulness") -> Figure:
         """Faithfulness, or with `y="kl"` the divergence from the full model, against size."""
-        figure = go.Figure()
-        for ranking, part in self.to_frame().query("size > 0").groupby("ranking"):
-            errors = {"array": part["high"] - part[y], "arrayminus": part[y] - part["low"], "thickness": 1}
-            figure.add_scatter(
-                x=part["size"],
-                y=part[y],
-                error_y=errors if y == "faithfulness" else None,
-                mode="lines+markers",
-                line_color=_STYLES[ranking],
-                name=_LEGEND[ranking],
-            )
-        figure.add_hline(y=int(y == "faithfulness"), line={"color": GREY, "dash": "dot", "width": 1})
-        axis = "KL from the full model" if y == "kl" else y
-        return styled(figure, self.title, "size of the circuit", axis).update_xaxes(log_axis(self.size))
+        return curves.faithfulness(self.to_frame(), y, self.title)
 
-    def figures(self) -> list[go.Figure]:
+    def figures(self) -> list[Figure]:
         return [self.plot(), self.plot("kl").update_layout(title_text="Divergence from the full model")]
 
 
@@ -144,8 +129,36 @@ class Roc(Result):
     def notes(self) -> list[str]:
         return [f"AUC {self.auc:.3f} against a reference of {self.settings['reference_size']:,} members."]
 
-    def plot(self) -> go.Figure:
+    def plot(self) -> Figure:
         fpr, tpr = self._frontier()
-        figure = go.Figure(go.Scatter(x=fpr, y=tpr, mode="lines", line={"color": BLUE, "shape": "hv"}))
-        figure.add_shape(type="line", x0=0, y0=0, x1=1, y1=1, line={"color": GREY, "dash": "dot", "width": 1})
-        return styled(figure, f"{self.title}: AUC {self.auc:.3f}", "false positive rate", "true positive rate")
+        return curves.roc({"": (fpr, tpr)}, f"{self.title}: AUC {self.auc:.3f}", shape="hv")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Comparison(Result):
+    """Each method's circuit on held-out pairs, what it cost to find, and how far the methods agree.
+
+    `overlap` is the Jaccard index of two circuits. `correlation` is Spearman's, between two rankings of all members,
+    and is NaN for a method that gives only a circuit.
+    """
+
+    methods: tuple[str, ...]
+    measures: Float[Tensor, "method column"]
+    overlap: Float[Tensor, "method method"]
+    correlation: Float[Tensor, "method method"]
+
+    def to_frame(self) -> pd.DataFrame:
+        frame = pd.DataFrame(self.measures.numpy(), columns=COLUMNS).astype({"size": int})
+        frame.insert(0, "method", self.methods)
+        for title, matrix in ("overlap", self.overlap), ("correlation", self.correlation):
+            frame[[f"{title}: {method}" for method in self.methods]] = matrix.numpy()
+        return frame
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        return self.to_frame().dropna(axis="columns", how="all")
+
+    def notes(self) -> list[str]:
+        return ["Intervals are 95% bootstraps over pairs. overlap is Jaccard's index, and correlation Spearman's."]
+
+    def plot(self) -> Figure:
+        return curves.comparison(self.to_frame(), self.overlap, self.correlation, self.title)

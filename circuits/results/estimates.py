@@ -9,8 +9,10 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import grouping, plots, statistics
+from circuits.results import statistics
 from circuits.results.base import Result
+from circuits.results.members import HasMembers
+from circuits.views import plots
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,7 +43,17 @@ class Means(Result):
         return statistics.bootstrap(self.per_pair, self.seed)
 
     def to_frame(self) -> pd.DataFrame:
-        """`name`, `score`, `low`, `high` and `count`. NIE has heavy tails, so it has its mean `log_ratio` too."""
+        """The columns are `name`, `score`, `low`, `high` and `count`.
+
+        NIE has heavy tails, so it has its mean `log_ratio` too. Sites and edges also have `kind`, `layer`, `head` and
+        `position`, and where they apply, `neuron`, `writer`, `reader`, `writer_layer`, `writer_head` and `member`.
+        """
+        return self._with_members(self._table()) if isinstance(self, HasMembers) else self._table()
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        return self._table()
+
+    def _table(self) -> pd.DataFrame:
         low, high = self.intervals.numpy()
         frame = pd.DataFrame({"name": self.names, "score": self.values.numpy(), "low": low, "high": high})
         if self.metric == "nie" and self.method != "attribute" and self.per_pair is not None:
@@ -79,7 +91,7 @@ class Estimate(Means):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Selection(Means):
+class Selection(Means, HasMembers):
     """Sites in the order chosen. Each score is the joint effect of that site and all before it."""
 
     _: KW_ONLY
@@ -89,12 +101,12 @@ class Selection(Means):
     def sites(self) -> list[str]:
         return list(self.names)
 
-    def to_frame(self) -> pd.DataFrame:
-        return grouping.with_served_heads(super().to_frame(), self.graph)
+    def _table(self) -> pd.DataFrame:
+        return self._with_served(super()._table())
 
     def notes(self) -> list[str]:
         meaning = "Each score is the joint effect of that site and all above it."
-        return [meaning, *super().notes(), *grouping.notes(self.names, self.graph)]
+        return [meaning, *super().notes(), *self._served_notes()]
 
     def plot(self) -> Figure:
         return plots.steps(self.to_frame(), self.title, f"joint {self.metric}")

@@ -11,8 +11,9 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import plots, statistics
+from circuits.results import statistics
 from circuits.results.base import Result
+from circuits.views import plots
 from interventions.errors import check_choice
 
 _MEANINGS = {

@@ -1,20 +1,17 @@
-"""Circuits of several sizes, as an interactive page that needs no network and no running kernel."""
+"""Circuits of several sizes, with what the explorer shows of each."""
 
-import json
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import drawing, plots
 from circuits.results.base import Result
 from circuits.results.circuit import Circuit
+from circuits.views import explorer
 from interventions.errors import check_choice
 
 
@@ -76,53 +73,20 @@ class Explorer(Result):
         return []
 
     def widget(self) -> str:
-        page = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
-        page = page.replace(">DATA<", f">{json.dumps(self._data(), allow_nan=False).replace('<', _LESS)}<")
-        style = "width: 100%; height: clamp(560px, 100vh - 100px, 780px); border: 1px solid #ddd; background: #fff"
-        frame = f'title="Circuit explorer" sandbox="allow-scripts" style="{style}"'
-        return f'<iframe {frame} srcdoc="{escape(page)}"></iframe>'
+        circuits = [self.circuit(size) for size in self.sizes]
+        sizes = [
+            explorer.stop(circuit.to_networkx(), circuit.scores, self.orientation, measures)
+            for circuit, measures in zip(circuits, self.measures, strict=True)
+        ]
+        return explorer.page(
+            sizes,
+            self._start,
+            "edges" if circuits[0].of_edges else "sites",
+            self.settings["score"],
+            dict(zip(self.names, self.scores, strict=True)),
+            self.tokens,
+            dict(zip(self.heads, self.attention, strict=True)),
+        )
 
     def _repr_html_(self) -> str:
         return f"<p><b>{escape(self.title)}</b></p>{self.widget()}"
-
-    def _data(self) -> dict[str, Any]:
-        circuits = [self.circuit(size) for size in self.sizes]
-        sizes = [
-            {"size": len(circuit), "faithfulness": row[:3], "kl": row[3], **_drawn(circuit)}
-            for circuit, row in zip(circuits, _rounded(self.measures), strict=True)
-        ]
-        return {
-            "sizes": sizes,
-            "start": self._start,
-            "unit": "edges" if circuits[0].of_edges else "sites",
-            "score": self.settings["score"],
-            "scores": dict(zip(self.names, _rounded(self.scores), strict=True)),
-            "tokens": [repr(token)[1:-1] for token in self.tokens],
-            "attention": dict(zip(self.heads, self.attention.double().round(decimals=2).tolist(), strict=True)),
-            "blue": plots.BLUE,
-        }
-
-
-_LESS = "\\u003c"  # so that no token ends the script that holds it
-
-
-def _rounded(values: Float[Tensor, "row column"]) -> list[list[float | None]]:
-    return [[float(f"{value:.3g}") if np.isfinite(value) else None for value in row] for row in values.tolist()]
-
-
-def _drawn(circuit: Circuit) -> dict[str, Any]:
-    """The rows, nodes and edges as the page draws them, with the strongest edges last."""
-    graph = circuit.to_networkx()
-    rows, place = drawing.layout(graph)
-    look = drawing.looks(circuit.scores.numpy(), circuit.orientation)
-    nodes = [
-        {"name": node, "place": place[node].round(3).tolist(), "colour": plots.GREY, "width": 1}
-        | (look(score)._asdict() if score is not None else {})
-        for node, score in graph.nodes(data="score")
-    ]
-    edges = [
-        {"name": data["name"], "source": source, "target": target, "key": key, **look(data["score"])._asdict()}
-        | {"points": drawing.controls(place[source], place[target], key).round(3).tolist()}
-        for source, target, key, data in sorted(graph.edges(keys=True, data=True), key=lambda e: abs(e[3]["score"]))
-    ]
-    return {"rows": rows, "nodes": nodes, "edges": edges}

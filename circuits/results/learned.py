@@ -6,13 +6,11 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
-from plotly.subplots import make_subplots
 from torch import Tensor
 
-from circuits.results import grouping
 from circuits.results.circuit import Circuit
-from circuits.results.plots import BLUE, GREY, RED, styled
 from circuits.results.scores import Scores
+from circuits.views import curves
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,8 +36,8 @@ class Learned(Scores):
         frame = pd.DataFrame(self.curve.numpy(), columns=self.columns)
         return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="step")).reset_index()
 
-    def to_frame(self) -> pd.DataFrame:
-        frame = super().to_frame()
+    def _table(self) -> pd.DataFrame:
+        frame = super()._table()
         return frame if self.kept is None else frame.assign(kept=self.kept.numpy())
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
@@ -53,23 +51,11 @@ class Learned(Scores):
             )
         if self.settings.get("missed_target"):
             notes.append(f"The size target was missed: {self.settings['expected_size']:.1f} gates were open.")
-        return notes + grouping.notes(self.names, self.graph)
+        return notes + self._served_notes()
 
     def plot_training(self) -> Figure:
         """The loss and the expected size at each step."""
-        history = self.history()
-        figure = make_subplots(rows=2, shared_xaxes=True, vertical_spacing=0.06)
-        smooth = history["loss"].rolling(max(1, len(history) // 25), min_periods=1, center=True).mean()
-        figure.add_scatter(
-            x=history["step"], y=history["loss"], name="batch", line={"color": BLUE, "width": 1}, opacity=0.3
-        )
-        figure.add_scatter(x=history["step"], y=smooth, name="smoothed", line_color=BLUE)
-        if "validation" in history:
-            checks = history.dropna(subset="validation")
-            figure.add_scatter(x=checks["step"], y=checks["validation"], name="validation, binary mask", line_color=RED)
-        figure.add_scatter(x=history["step"], y=history["size"], showlegend=False, line_color=GREY, row=2, col=1)
-        styled(figure, "Training", "", "loss", 520).update_xaxes(title_text="step", row=2)
-        return figure.update_yaxes(title_text="expected size", row=2)
+        return curves.gate_training(self.history())
 
     def figures(self) -> list[Figure]:
         edges = self.kept is not None and self.over == ("edges",)
@@ -95,8 +81,8 @@ class Stability(Scores):
     def mean_overlap(self) -> float:
         return float(self.overlap[~torch.eye(len(self.overlap), dtype=torch.bool, device="cpu")].mean())
 
-    def to_frame(self) -> pd.DataFrame:
-        frame = super().to_frame()
+    def _table(self) -> pd.DataFrame:
+        frame = super()._table()
         return frame.assign(low=frame["low"].clip(0, 1), high=frame["high"].clip(0, 1))
 
     def notes(self) -> list[str]:
@@ -104,5 +90,5 @@ class Stability(Scores):
         return [
             f"A score is the share of {len(self.overlap)} {runs} that chose the member, with a 95% interval over them.",
             f"{len(self.core):,} members were always chosen. Two runs overlap by {self.mean_overlap:.2f} on average.",
-            *grouping.notes(self.names, self.graph),
+            *self._served_notes(),
         ]

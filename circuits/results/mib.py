@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits import files
+from circuits.io import files
 from circuits.results import mib_files
 from circuits.results.base import unmeasured
 from circuits.results.mib_files import Contents

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 
-from circuits.tasks.decoding import check_file, read_json, read_text
+from circuits.io.decoding import check_file, read_json, read_text
 from interventions.graph import Graph
 
 TORCH_SUFFIXES = ".pt", ".pth"

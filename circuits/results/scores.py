@@ -9,17 +9,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.files import PathLike
-from circuits.results import choosing, grouping, mib, plots
+from circuits.io.files import PathLike
+from circuits.results import choosing, mib
 from circuits.results.circuit import Circuit
 from circuits.results.estimates import Means
+from circuits.results.members import HasMembers
+from circuits.results.statistics import without_interval
+from circuits.views import plots
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
-from interventions.graph import Graph, edge_name, is_edge
+from interventions.graph import Graph, Intact, edge_name, is_edge
 from interventions.sites import SiteLike, read_site
 from interventions.spaces import Space
 
@@ -27,7 +30,7 @@ _DRAWN = 100  # edges in the figure of edge scores
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scores(Means):
+class Scores(Means, HasMembers):
     """The change in the metric that each site causes, as a mean over pairs.
 
     `orientation` is 1 if the sites that the behaviour needs have high scores, and -1 if they have low ones.
@@ -51,9 +54,7 @@ class Scores(Means):
     def from_mib(cls, path: PathLike, *, model: Model = None, helpful: str | None = None) -> "Scores":
         """The edge or node scores of an EAP-IG or MIB graph file, in our sign. `Circuit.from_mib` has the arguments."""
         saved = mib.read_scores(path, model, helpful)
-        ones = torch.ones_like(saved.scores)
-        sums: dict[str, Any] = {"count": ones, "total": saved.scores, "squares": saved.scores.square()}
-        return cls(saved.names, per_pair=None, orientation=-1, **sums, **saved.fields)
+        return cls(saved.names, orientation=-1, **without_interval(saved.scores), **saved.fields)
 
     def to_mib(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write edge scores as an EAP-IG or MIB graph file, in which an edge that helps is positive."""
@@ -70,13 +71,13 @@ class Scores(Means):
         """
         check_count("size", size, len(self))
         check_choice("selection", selection, choosing.RULES)
-        if self.graph is None or not self.over or any("@" in name or "+" in name for name in self.names):
+        if self.graph is None or not self.over or not self._one_score_each:
             raise ValueError("A circuit needs one patching score for each site. Score single sites at one place.")
         order = self.order(needed=needed).numpy()
         chosen = order[:size]
         if self.over == ("edges",):
             rule = choosing.RULES[selection]
-            chosen = rule(Graph.sized(**self.graph), order, size, choosing.intact_in(self.settings))
+            chosen = rule(Graph.sized(**self.graph), order, size, Intact.of(self.settings))
         return self._circuit_of(chosen, selection, needed)
 
     def _circuit_of(self, chosen: Int[np.ndarray, " member"], selection: str, needed: bool) -> Circuit:
@@ -86,8 +87,8 @@ class Scores(Means):
         shared: dict[str, Any] = {"orientation": self.orientation, "over": self.over, "graph": self.graph}
         return Circuit(names, scores=self.values[torch.from_numpy(chosen)], **shared, **about)
 
-    def to_frame(self) -> pd.DataFrame:
-        frame = grouping.with_served_heads(super().to_frame(), self.graph)
+    def _table(self) -> pd.DataFrame:
+        frame = self._with_served(super()._table())
         return frame if self.exact is None else frame.assign(exact=self.exact.numpy())
 
     def __len__(self) -> int:
@@ -131,14 +132,20 @@ class Scores(Means):
         """The index of each name, as results spell it."""
         return {name: index for index, name in enumerate(self.names)}
 
+    @property
+    def strengths(self) -> Float[Tensor, " name"]:
+        """What `top` ranks by unless it is told otherwise: the absolute score, or the importance."""
+        return self.values * self.orientation if self.importance else self.values.abs()
+
     def order(self, signed: bool = False, needed: bool = False) -> Int[Tensor, " name"]:
         """Indices into `names`, best first, ranked as in `top`."""
         if signed and needed:
             raise ValueError("Choose one ranking: signed=True for the largest values, or needed=True.")
-        if needed or self.importance:
+        key = self.strengths
+        if needed:
             key = self.values * self.orientation
-        else:
-            key = self.values if signed else self.values.abs()
+        elif signed and not self.importance:
+            key = self.values
         return key.argsort(descending=True, stable=True)
 
     def top(self, k: int = 10, *, signed: bool = False, needed: bool = False) -> list[str]:
@@ -151,11 +158,11 @@ class Scores(Means):
         return [self.names[index] for index in self.order(signed, needed)[:k].tolist()]
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
-        frame = self.to_frame().iloc[self.order()[:rows].tolist()]
+        frame = self._table().iloc[self.order()[:rows].tolist()]
         return frame.drop(columns="count") if self.count.min() == self.count.max() else frame
 
     def notes(self) -> list[str]:
-        others = [*super().notes(), *grouping.notes(self.names, self.graph)]
+        others = [*super().notes(), *self._served_notes()]
         if self.settings.get("last_column") not in (None, "last"):
             others.append(f"Position {self.settings['last_column']} can also be looked up as @last.")
         if self.importance:
@@ -177,7 +184,7 @@ class Scores(Means):
         return [self._bars("Largest scores, with 95% intervals"), *([grid] if grid else [])]
 
     def _overview(self, title: str) -> Figure | None:
-        if self.over == ("edges",) and "@" not in self.names[0]:
+        if self.over == ("edges",) and self.members[0].position is None:
             return self.circuit(min(_DRAWN, len(self))).plot()
         return plots.heat_map(self.to_frame(), title or "All scores", *self._axis)
 
@@ -193,9 +200,6 @@ def _canonical(name: SiteLike) -> str:
     """A name as results spell it: `L9H7@last` is `a9.h7@last`."""
     if not isinstance(name, str):
         return str(read_site(name))
-    sites, at, place = name.partition("@")
-    return (
-        "+".join(edge_name(part) if is_edge(part) else str(read_site(part) or part) for part in sites.split("+"))
-        + at
-        + place
-    )
+    sites, at, position = name.partition("@")
+    parts = [edge_name(part) if is_edge(part) else str(read_site(part) or part) for part in sites.split("+")]
+    return "+".join(parts) + at + position

@@ -9,68 +9,59 @@ from jaxtyping import Float
 from scipy.special import stdtrit
 from torch import Tensor
 
+from interventions.moments import RunningMean, moments
+
 LEVEL = 0.95
 RESAMPLES = 2000
 # Per-pair values are kept for at most this many names, and this many values in all (64 MiB).
 _KEPT_NAMES, _KEPT_VALUES = 4096, 2**23
 
 
-class Tally:
-    """The count, sum and sum of squares of each name's values, and the values too while they are few."""
+class PairMeans(RunningMean):
+    """A running mean over pairs for each name. It keeps each pair's values too, if they are few or `keep_pairs`."""
 
-    def __init__(self, names: int, pairs: int, whole: bool = False) -> None:
-        self.sums = torch.zeros(3, names, dtype=torch.float64, device="cpu")
+    def __init__(self, names: int, pairs: int, keep_pairs: bool = False) -> None:
+        super().__init__(names)
         small = names <= _KEPT_NAMES and names * pairs <= _KEPT_VALUES
-        self.per_pair = self.sums.new_full((pairs, names), torch.nan) if small or whole else None
+        self.per_pair = self.sums.new_full((pairs, names), torch.nan) if small or keep_pairs else None
 
     @staticmethod
-    def of(values: Float[Tensor, "name pair"], whole: bool = False) -> "Tally":
-        """NaN means that the pair has no value for that name. `whole` keeps the values however many they are."""
-        tally, values = Tally(len(values), values.shape[1], whole), values.cpu().double()
-        tally.sums += torch.stack([(~values.isnan()).sum(1), values.nansum(1), values.square().nansum(1)])
-        if tally.per_pair is not None:
-            tally.per_pair.copy_(values.T)
-        return tally
+    def of(values: Float[Tensor, "name pair"], keep_pairs: bool = False) -> "PairMeans":
+        """A NaN means that the pair has no value for that name."""
+        means = PairMeans(len(values), values.shape[1], keep_pairs)
+        means.sums = moments(values.T)
+        if means.per_pair is not None:
+            means.per_pair.copy_(values.T)
+        return means
 
-    def add(self, names: Sequence[int], pairs: Sequence[int], part: "Tally") -> None:
-        """Count in the tally of some names on some pairs."""
+    def add(self, names: Sequence[int], pairs: Sequence[int], part: "PairMeans") -> None:
+        """Add what was measured for some names on some pairs."""
         self.sums.numpy()[:, names] += part.sums.numpy()
         if self.per_pair is not None:
             self.per_pair.numpy()[np.ix_(pairs, names)] = part.values.T.numpy()
+
+    def put(self, names: Sequence[int], other: "PairMeans", theirs: Sequence[int] | slice = slice(None)) -> None:
+        """Replace the values of some names by those that `other` has at `theirs`."""
+        self.sums[:, names] = other.sums[:, theirs]
+        if self.per_pair is not None and other.per_pair is not None:
+            self.per_pair[:, names] = other.per_pair[:, theirs]
+        else:
+            self.per_pair = None
 
     @property
     def values(self) -> Float[Tensor, "name pair"]:
         assert self.per_pair is not None
         return self.per_pair.T
 
-    @property
-    def means(self) -> Float[Tensor, " name"]:
-        return self.sums[1] / self.sums[0]
-
-    def put(self, names: Sequence[int], other: "Tally") -> None:
-        """Replace the values of some names."""
-        self.sums[:, list(names)] = other.sums
-        if self.per_pair is not None and other.per_pair is not None:
-            self.per_pair[:, list(names)] = other.per_pair
-
-    def only(self, names: Sequence[int]) -> "Tally":
-        part = Tally(0, 0)
-        part.sums = self.sums[:, list(names)]
-        part.per_pair = None if self.per_pair is None else self.per_pair[:, list(names)]
-        return part
-
-    @staticmethod
-    def joined(tallies: Sequence["Tally"]) -> "Tally":
-        whole = Tally(0, 0)
-        whole.sums = torch.cat([tally.sums for tally in tallies], 1)
-        kept = [tally.per_pair for tally in tallies if tally.per_pair is not None]
-        whole.per_pair = torch.cat(kept, 1) if len(kept) == len(tallies) else None
-        return whole
-
     def fields(self) -> dict[str, Any]:
-        """The tally as the fields of a result."""
+        """The sums and values as the fields of a result."""
         count, total, squares = self.sums
         return {"count": count, "total": total, "squares": squares, "per_pair": self.per_pair}
+
+
+def without_interval(values: Float[Tensor, " name"]) -> dict[str, Any]:
+    """The fields of a result whose values are no means over pairs."""
+    return {**PairMeans.of(values[:, None]).fields(), "per_pair": None}
 
 
 def resampled_means(values: Float[np.ndarray, "pair name"], seed: int) -> Float[np.ndarray, "sample name"]:

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from circuits import files
+from circuits.io import files
 from interventions.errors import check_choice
 
 FORMAT = 1

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from circuits import files, processes
-from circuits.experiments.checkpoints import weights_identity
-from circuits.experiments.fingerprints import Fingerprint, of_texts
+from circuits import processes
+from circuits.io import files
 from circuits.results import Result, Section, read, report
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
+from circuits.runs.checkpoints import Fingerprint, weights_identity
+from circuits.runs.fingerprints import of_texts
 from circuits.tasks.texts import digest
 from interventions.adapter import Model, probe_tokens
 from interventions.errors import check_choice

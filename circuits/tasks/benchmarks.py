@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from circuits.io.tables import Origin, Source
 from circuits.tasks.labelled import COLUMNS, Labelled
-from circuits.tasks.tables import Origin, Source
 from circuits.tasks.task import Task
 from circuits.tasks.texts import framed
 from interventions.adapter import Model, name_of, shape_of

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from circuits.data import bundled
-from circuits.files import PathLike
-from circuits.tasks.decoding import read_json, read_text
+from circuits.io.decoding import read_json, read_text
+from circuits.io.files import PathLike
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer
 from interventions.adapter import Model, name_of

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from circuits.files import PathLike
+from circuits.io.decoding import read_text
+from circuits.io.files import PathLike
+from circuits.io.tables import Origin, Source
 from circuits.tasks import chat
-from circuits.tasks.decoding import read_text
 from circuits.tasks.labelled import as_labels, check_spellings
-from circuits.tasks.tables import Origin, Source
 from circuits.tasks.texts import digest
 
 _COLUMNS = {

@@ -10,8 +10,9 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from circuits.tasks.decoding import read_text
-from circuits.tasks.tables import Origin, Source, split
+from circuits.io.decoding import read_text
+from circuits.io.delimited import split
+from circuits.io.tables import Origin, Source
 from circuits.tasks.task import Task
 from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cuts
 from interventions.errors import check_count, unknown

@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from circuits.io.decoding import read_json
+from circuits.io.delimited import has_spaces
+from circuits.io.records import Record, column, names_of, simplified
+from circuits.io.tables import Source
 from circuits.tasks import typed, years
-from circuits.tasks.decoding import read_json
-from circuits.tasks.tables import Record, Source, column, has_spaces, names_of, simplified
 from interventions.errors import check_choice, unknown
 
 FORMAT = 1

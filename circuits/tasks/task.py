@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from circuits import files
-from circuits.spreadsheets import write_table
+from circuits.io import files
+from circuits.io.spreadsheets import write_table
+from circuits.io.tables import Origin, Source
 from circuits.tasks import cells, reading
 from circuits.tasks.cells import Answer, Prompt
-from circuits.tasks.tables import Origin, Source
 from circuits.tasks.texts import digest
 from circuits.tasks.unpadding import id_batches
 from interventions.errors import check_choice, check_count

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from circuits.tasks.decoding import read_json
+from circuits.io.decoding import read_json
 
 _HOW = 'For a set, put each member in quotation marks with its leading space, as in [" are", " were"].'
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}

@@ -1,4 +1,4 @@
-"""Attention for the tokens of a window, in many variants, over the unchanged tokens before it."""
+"""Attention for some packed tokens, in many variants, over the unchanged tokens before it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from interventions.adapter.interface import softmax
 from interventions.layers import capped, widen
-from interventions.rows import Window
+from interventions.rows import PackedTokens
 
 Past = tuple[Float[Tensor, "row before kv_head d_head"], Float[Tensor, "row before kv_head d_head"]]
 
@@ -37,8 +37,8 @@ class Attention:
     Any of q, k and v may have a single variant, which then serves them all.
     """
 
-    queries: Window
-    keys: Window
+    queries: PackedTokens
+    keys: PackedTokens
 
     def __call__(
         self,
@@ -50,8 +50,8 @@ class Attention:
     ) -> Float[Tensor, "variant query head d_head"]:
         variants = max(len(q), len(k), len(v))
         q, k, v = (
-            _spread(x, window.grid).expand(variants, -1, -1, -1, -1)
-            for x, window in ((q, self.queries), (k, self.keys), (v, self.keys))
+            _spread(x, packed.grid).expand(variants, -1, -1, -1, -1)
+            for x, packed in ((q, self.queries), (k, self.keys), (v, self.keys))
         )
         if scores.cap or scores.sinks is not None or (past is not None and self.keys.before > self.keys.grid.shape[1]):
             z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), scores)
@@ -66,7 +66,7 @@ class Attention:
 
     @cached_property
     def _visible(self) -> Bool[Tensor, "row query key"]:
-        """Which keys each query sees: first those of the past, then those of the window."""
+        """Which keys each query sees: first those of the past, then the packed ones."""
         keys, asking = self.keys, self.queries.pos[self.queries.grid]
         device = asking.device
         if not keys.causal:

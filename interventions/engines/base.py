@@ -10,16 +10,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.adapter import Model, faithful, shape_of
-from interventions.gates import Gates, Readout, Scene, Trace
+from interventions.edges.probing import structure_of
+from interventions.edges.stream_hooks import check_stream_hooks
+from interventions.edges.structure import Structure
+from interventions.gates import Activations, CachedBatch, Gates, Readout
 from interventions.graph import Graph, Mask
 from interventions.layers import Scratch
 from interventions.memory import Budget
 from interventions.onednn import without_onednn
-from interventions.probing import structure_of
 from interventions.rows import Rows
 from interventions.sites import Point
-from interventions.stream_hooks import check_stream_hooks
-from interventions.structure import Structure
 
 Probe = Callable[[Float[Tensor, "variant writer"]], Float[Tensor, "variant ..."]]
 
@@ -64,36 +64,38 @@ class Engine(ABC):
     @abstractmethod
     def record(
         self, rows: Rows, points: Collection[Point], ids: Int[Tensor, "read n"] | None
-    ) -> tuple[Trace, Float[Tensor, "read n"]]:
+    ) -> tuple[Activations, Float[Tensor, "read n"]]:
         """The unpatched run: activations at `points`, and the logits of `ids` (None for all) where read."""
 
-    def begin(self, rows: Rows) -> Trace:
-        """What stands in for `record`'s trace in a run that recomputes every token from the start."""
-        return Trace({}, torch.zeros_like(rows.tokens))
+    def begin(self, rows: Rows) -> Activations:
+        """What stands in for `record`'s cache in a run that recomputes every token from the start."""
+        return Activations({}, torch.zeros_like(rows.tokens))
 
     @abstractmethod
-    def run(self, scene: Scene, gates: Gates, readout: Readout) -> Float[Tensor, "variant ..."]:
+    def run(self, batch: CachedBatch, gates: Gates, readout: Readout) -> Float[Tensor, "variant ..."]:
         """The readout of each variant. It is differentiable in the gates."""
 
     @abstractmethod
     def observe(
-        self, scene: Scene, gates: Gates, points: Collection[Point]
+        self, batch: CachedBatch, gates: Gates, points: Collection[Point]
     ) -> dict[Point, Float[Tensor, "variant token unit width"]]:
-        """The activations of the scene's window under gates. The run stops once it has them."""
+        """The activations of the batch's packed tokens under gates. The run stops once it has them."""
 
     @abstractmethod
-    def linearise(self, scene: Scene, gates: Gates | None, readout: Readout, points: Collection[Point]) -> "Tangent":
+    def linearise(
+        self, batch: CachedBatch, gates: Gates | None, readout: Readout, points: Collection[Point]
+    ) -> "ForwardPass":
         """Run one variant, ready for the gradient of its summed readout at `points`."""
 
     @abstractmethod
-    def wiring(self, scene: Scene, readout: Readout) -> "Wiring":
-        """The scene as a graph of edges. Its sources must cover every writer."""
+    def wiring(self, batch: CachedBatch, readout: Readout) -> "Wiring":
+        """The batch as a graph of edges. Its sources must cover every writer."""
 
     def cost(self, start: Point) -> int:
         """The relative time that a variant takes if it first changes `start`."""
         return 1
 
-    def variants_at_once(self, scene: Scene) -> int:
+    def variants_at_once(self, batch: CachedBatch) -> int:
         """How many variants one call of `run` should get."""
         return 1
 
@@ -103,8 +105,8 @@ class Observed(Exception):
 
 
 @dataclass(frozen=True)
-class Tangent:
-    """A run's readout, and the tensors that it passed through. `pack` gives one as the scene's window sees it."""
+class ForwardPass:
+    """A run's readout, and the tensors that it passed through. `pack` gives one at the batch's packed tokens."""
 
     readout: Float[Tensor, "1 batch"]
     taps: dict[Point, Tensor]
@@ -133,10 +135,10 @@ class Tangent:
 
 
 class Wiring(ABC):
-    """Runs a scene with a weight on each edge: 1 keeps it, and 0 gives the reader that writer's source."""
+    """Runs a batch with a weight on each edge: 1 keeps it, and 0 gives the reader that writer's source."""
 
-    def __init__(self, engine: Engine, scene: Scene, readout: Readout) -> None:
-        self.engine, self.scene, self.readout, self.graph = engine, scene, readout, Graph.of(engine.shape)
+    def __init__(self, engine: Engine, batch: CachedBatch, readout: Readout) -> None:
+        self.engine, self.batch, self.readout, self.graph = engine, batch, readout, Graph.of(engine.shape)
 
     @abstractmethod
     def run(self, keep: Float[Tensor, "reader writer"], support: Mask | None = None) -> Float[Tensor, "1 ..."]:

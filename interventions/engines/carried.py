@@ -1,8 +1,8 @@
 """Run the hooks that a model carries from within the fused engine.
 
 A hook is shown what it would see in the model itself: whole padded rows, one variant at a time. Tokens before the
-window come from the unpatched run. That is right as long as the hook's effect on a token does not depend on later
-ones, which is checked at every call.
+recomputed ones come from the unpatched run. That is right as long as the hook's effect on a token does not depend on
+later ones, which is checked at every call.
 """
 
 import torch
@@ -14,9 +14,9 @@ from interventions.adapter.state import has_backward_hooks, hook_functions
 from interventions.adapter.tokens import ForwardCall, declaring
 from interventions.engines.stack import Packed, whole_rows
 from interventions.errors import UnsupportedModel
-from interventions.gates import Trace
+from interventions.gates import Activations
 from interventions.layers import matches
-from interventions.rows import Rows, Window
+from interventions.rows import PackedTokens, Rows
 from interventions.sites import Kind, Point
 
 _SITES = Kind.RESIDUAL, Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.NEURON, Kind.MLP
@@ -62,17 +62,17 @@ class Carried:
                 self.points.setdefault(point, []).append(module)
 
     def __call__(
-        self, point: Point, live: Packed, window: Window, rows: Rows, base: Trace | None, recording: bool
+        self, point: Point, live: Packed, packed: PackedTokens, rows: Rows, base: Activations | None, recording: bool
     ) -> Packed:
         if point not in self.points or not len(live):
             return live
         results = []
         with declaring(ForwardCall(rows.tokens, rows.real)):
             for variant in live:
-                hooked = self._hooked(point, whole_rows(variant, window, base, (point, "before hooks")))
-                if window.before and base is not None and not self.trusted:
-                    self._check_the_past(point, hooked, window, rows, base)
-                results.append(hooked[window.row, window.pos])
+                hooked = self._hooked(point, whole_rows(variant, packed, base, (point, "before hooks")))
+                if packed.before and base is not None and not self.trusted:
+                    self._check_the_past(point, hooked, packed, rows, base)
+                results.append(hooked[packed.row, packed.pos])
         if base is not None and recording:
             base.restart[point, "before hooks"], base.restart[point, "hooked"] = live[0].clone(), results[0]
         return torch.stack(results)
@@ -88,8 +88,10 @@ class Carried:
                 self.effective.add(module)
         return x
 
-    def _check_the_past(self, point: Point, hooked: Tensor, window: Window, rows: Rows, base: Trace) -> None:
-        earlier = rows.positions < window.start[:, None]
+    def _check_the_past(
+        self, point: Point, hooked: Tensor, packed: PackedTokens, rows: Rows, base: Activations
+    ) -> None:
+        earlier = rows.positions < packed.start[:, None]
         if not matches(hooked.detach()[earlier], base.restart[point, "hooked"][base.index[earlier]]):
             raise UnsupportedModel(
                 f"What the hooks of yours on {hook_name(point, self.shape)} do to a token depends on later tokens, on "

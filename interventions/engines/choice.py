@@ -22,7 +22,7 @@ from interventions.engines.base import Engine
 from interventions.engines.fused import FusedEngine
 from interventions.engines.hooked import HooksEngine
 from interventions.errors import UnsupportedModel, check_choice
-from interventions.gates import Gates, Readout, Scene
+from interventions.gates import CachedBatch, Gates, Readout
 from interventions.layers import precision_of
 from interventions.memory import ran_out
 from interventions.rows import Rows, Tokens
@@ -122,11 +122,11 @@ def _logits(engine: Engine, rows: Rows, patched: bool) -> list[Tensor]:
     """The plain logits, and those of runs in which every site from some point on is partly patched."""
     shape = engine.shape
     points = shape.points(Kind.RESIDUAL, Kind.HEAD, Kind.NEURON, Kind.MLP) if patched else []
-    trace, plain = engine.record(rows, points, None)
+    cache, plain = engine.record(rows, points, None)
     if not patched:
         return [plain]
-    other = trace.reindexed(trace.index[:1].expand(len(rows), -1).roll(1, 1))
-    scene = Scene(rows, trace, other, torch.zeros_like(rows.last), (rows.positions >= 2).expand(len(rows), -1))
+    other = cache.reindexed(cache.index[:1].expand(len(rows), -1).roll(1, 1))
+    batch = CachedBatch(rows, cache, other, torch.zeros_like(rows.last), (rows.positions >= 2).expand(len(rows), -1))
     starts = [points[0], next(point for point in points if point > Point(shape.n_layers // 2, Kind.RESIDUAL))]
     strength = 0.5 / shape.n_layers
     values = {
@@ -134,4 +134,4 @@ def _logits(engine: Engine, rows: Rows, patched: bool) -> list[Tensor]:
     }
     # Asking for the logits in another order shows whether they can be unembedded one by one.
     ids = torch.arange(min(plain.shape[1], 256), device=plain.device).flip(0).expand(len(plain), -1)
-    return [plain, engine.run(scene, Gates(values, starts), Readout(ids, lambda logits: logits))]
+    return [plain, engine.run(batch, Gates(values, starts), Readout(ids, lambda logits: logits))]

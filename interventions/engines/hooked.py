@@ -9,12 +9,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, Runner
-from interventions.engines.base import Engine, Observed, Tangent, Wiring
-from interventions.gates import Gates, Readout, Scene, Trace, mix
+from interventions.edges.rewiring import Rewiring, feed_mlp
+from interventions.engines.base import Engine, ForwardPass, Observed, Wiring
+from interventions.gates import Activations, CachedBatch, Gates, Readout, mix
 from interventions.graph import Mask
-from interventions.hooks.edges import Rewiring, feed_mlp
-from interventions.hooks.points import Activation, at_point
 from interventions.layers import widen
+from interventions.points import Activation, at_point
 from interventions.rows import Rows
 from interventions.sites import Kind, Point
 
@@ -32,7 +32,7 @@ class HooksEngine(Engine):
     @torch.no_grad()
     def record(
         self, rows: Rows, points: Collection[Point], ids: Int[Tensor, "read n"] | None
-    ) -> tuple[Trace, Float[Tensor, "read n"]]:
+    ) -> tuple[Activations, Float[Tensor, "read n"]]:
         values: dict[Point, Tensor] = {}
 
         def keep(point: Point) -> Hook:
@@ -42,34 +42,36 @@ class HooksEngine(Engine):
 
         logits = self.logits(rows, ids, map(keep, points))
         index = torch.arange(rows.tokens.numel(), device=self.device).view_as(rows.tokens)
-        return Trace(values, index), logits
+        return Activations(values, index), logits
 
-    def run(self, scene: Scene, gates: Gates, readout: Readout) -> Float[Tensor, "variant ..."]:
+    def run(self, batch: CachedBatch, gates: Gates, readout: Readout) -> Float[Tensor, "variant ..."]:
         scores = []
         for variant in range(len(gates)):
-            logits = self.logits(scene.rows, readout.ids, self._gate_hooks(scene, gates, variant))
+            logits = self.logits(batch.rows, readout.ids, self._gate_hooks(batch, gates, variant))
             scores.append(readout.score(logits[None]))
         return torch.cat(scores)
 
     @torch.no_grad()
     def observe(
-        self, scene: Scene, gates: Gates, points: Collection[Point]
+        self, batch: CachedBatch, gates: Gates, points: Collection[Point]
     ) -> dict[Point, Float[Tensor, "variant token unit width"]]:
         seen: dict[Point, list[Tensor]] = {point: [] for point in points}
 
         def watch(point: Point, live: Activation) -> None:
-            seen[point].append(self._packed(scene, live))
+            seen[point].append(self._packed(batch, live))
             if len(set(map(len, seen.values()))) == 1:
                 raise Observed
 
         watchers = [at_point(point, self.shape, partial(watch, point)) for point in seen]
         for variant in range(len(gates)):
             with suppress(Observed):
-                self.logits(scene.rows, None, self._gate_hooks(scene, gates, variant) + watchers)
+                self.logits(batch.rows, None, self._gate_hooks(batch, gates, variant) + watchers)
         return {point: torch.stack(values) for point, values in seen.items()}
 
     @torch.enable_grad()
-    def linearise(self, scene: Scene, gates: Gates | None, readout: Readout, points: Collection[Point]) -> Tangent:
+    def linearise(
+        self, batch: CachedBatch, gates: Gates | None, readout: Readout, points: Collection[Point]
+    ) -> ForwardPass:
         taps: dict[Point, Tensor] = {}
         streams: dict[Point, Tensor] = {}
 
@@ -81,31 +83,31 @@ class HooksEngine(Engine):
             streams[point] = live.detach()
             taps[point] = live.detach().clone().requires_grad_()
 
-        hooks, first = [] if gates is None else self._gate_hooks(scene, gates, 0), []
+        hooks, first = [] if gates is None else self._gate_hooks(batch, gates, 0), []
         for point in points:
             if point.kind is Kind.MLP_IN:
                 hooks.append(at_point(self.structure.stream(point), self.shape, partial(tap_mlp_input, point)))
                 first += feed_mlp(point.layer, self.structure, partial(lambda at: (streams[at], taps[at]), point))
             else:
                 hooks.append(at_point(point, self.shape, partial(tap, point)))
-        logits = self.logits(scene.rows, readout.ids, hooks, first)
-        return Tangent(readout.score(logits[None]), taps, lambda point, x: self._packed(scene, x))
+        logits = self.logits(batch.rows, readout.ids, hooks, first)
+        return ForwardPass(readout.score(logits[None]), taps, lambda point, x: self._packed(batch, x))
 
-    def wiring(self, scene: Scene, readout: Readout) -> Wiring:
-        self.check_edges(scene.rows, differentiated=False)
-        return HooksWiring(self, scene, readout)
+    def wiring(self, batch: CachedBatch, readout: Readout) -> Wiring:
+        self.check_edges(batch.rows, differentiated=False)
+        return HooksWiring(self, batch, readout)
 
-    def _packed(self, scene: Scene, x: Activation) -> Float[Tensor, "token unit width"]:
-        return x.to(self.device)[scene.window.row, scene.window.pos]
+    def _packed(self, batch: CachedBatch, x: Activation) -> Float[Tensor, "token unit width"]:
+        return x.to(self.device)[batch.packed.row, batch.packed.pos]
 
-    def _gate_hooks(self, scene: Scene, gates: Gates, variant: int) -> list[Hook]:
+    def _gate_hooks(self, batch: CachedBatch, gates: Gates, variant: int) -> list[Hook]:
         def gated(point: Point, live: Activation) -> Activation:
-            gate, window = gates.values[point][variant], scene.window
+            gate, packed = gates.values[point][variant], batch.packed
             if point not in gates.sources:
-                return mix(live, scene.source.padded(point), gate[:, None] * scene.where[..., None])
+                return mix(live, batch.source.padded(point), gate[:, None] * batch.where[..., None])
             source = gates.sources[point][variant % len(gates.sources[point])]
-            mixed = mix(self._packed(scene, live), source, gate.expand(len(live), -1)[window.row])
-            return live.to(self.device).index_put((window.row, window.pos), mixed).to(live.device)
+            mixed = mix(self._packed(batch, live), source, gate.expand(len(live), -1)[packed.row])
+            return live.to(self.device).index_put((packed.row, packed.pos), mixed).to(live.device)
 
         return [at_point(point, self.shape, partial(gated, point)) for point in gates.values]
 
@@ -123,13 +125,13 @@ class HooksWiring(Wiring):
     engine: HooksEngine
 
     def run(self, keep: Float[Tensor, "reader writer"], support: Mask | None = None) -> Float[Tensor, "1 ..."]:
-        engine, scene = self.engine, self.scene
+        engine, batch = self.engine, self.batch
 
         def shift(point: Point, live: Activation) -> Activation:
-            return (scene.source.padded(point).to(live) - live) * scene.where.to(live)[..., None, None]
+            return (batch.source.padded(point).to(live) - live) * batch.where.to(live)[..., None, None]
 
         opened = self.graph.exists & (keep.requires_grad | (keep != 1).cpu().numpy())
         gates = (1 - keep) * keep.new_tensor(opened)
         rewiring = Rewiring(engine.model, engine.structure, opened, lambda: gates, shift)
-        logits = engine.logits(scene.rows, self.readout.ids, rewiring.watching(), rewiring.changing())
+        logits = engine.logits(batch.rows, self.readout.ids, rewiring.watching(), rewiring.changing())
         return self.readout.score(logits[None])

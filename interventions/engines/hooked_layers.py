@@ -13,7 +13,7 @@ from interventions.adapter import Model, body_of, check_fusable, shape_of, weigh
 from interventions.engines.attention import Scores
 from interventions.engines.stack import Stack, Step
 from interventions.layers import Scratch, capped
-from interventions.rows import Rows, Window
+from interventions.rows import PackedTokens, Rows
 from interventions.sites import Kind
 
 
@@ -26,13 +26,13 @@ class HookedLayers(Stack):
         self._rotary = self.weights.rotary and cache(self.weights.rotary)
         self._within = cache(_within)
 
-    def embed(self, rows: Rows, window: Window, columns: int = 0) -> Float[Tensor, "token d_model"]:
+    def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
         weights = self.weights
-        x = weights.embedding[rows.tokens[window.row, window.pos]]
+        x = weights.embedding[rows.tokens[packed.row, packed.pos]]
         x[:, x.shape[1] - columns :] = 0
         if weights.segments is not None:
-            x = x + weights.segments(rows.tokens)[window.row, window.pos]
-        return weights.after_embedding(x if weights.positions is None else x + weights.positions[window.pos])
+            x = x + weights.segments(rows.tokens)[packed.row, packed.pos]
+        return weights.after_embedding(x if weights.positions is None else x + weights.positions[packed.pos])
 
     def layer(self, x: Float[Tensor, "variant key d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
         block, attention = self.weights.blocks[step.layer], step.attention

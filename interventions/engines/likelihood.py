@@ -6,7 +6,7 @@ which it differs from the one before.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import groupby
 from typing import NamedTuple
@@ -16,15 +16,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, Runner, agree, has_user_hooks, probe_tokens, shape_of
+from interventions.batching import batched
 from interventions.engines.base import Engine
 from interventions.engines.choice import ENGINES, choose, fall_back
 from interventions.engines.fused import FusedEngine
 from interventions.engines.hooked import HooksEngine
 from interventions.errors import UnsupportedModel, check_choice
-from interventions.hooks.silencing import Silence
 from interventions.layers import Linear, widen
-from interventions.rows import Rows, Tokens, Window, common_prefix
-from interventions.sites import Kind, Point
+from interventions.rows import PackedTokens, Rows, Tokens, common_prefix
+from interventions.sites import Kind, Point, Site
 
 _UNEMBEDDING = "unembed.hook_in"
 
@@ -38,6 +38,25 @@ class Passage(NamedTuple):
     @property
     def scored(self) -> int:
         return len(self.tokens) - self.first
+
+
+class Silence(list[Hook]):
+    """Hooks that also say what they do, so that the fused engine can do it instead."""
+
+    def __init__(self, hooks: Iterable[Hook] = (), heads: Sequence[Site] = (), columns: int = 0, tied: bool = False):
+        super().__init__(hooks)
+        self.sites, self.columns, self.tied, self._own = tuple(heads), columns, tied, list(self)
+
+    @property
+    def heads(self) -> list[str]:
+        return list(map(str, self.sites))
+
+    @staticmethod
+    def of(hooks: Sequence[Hook]) -> "Silence | None":
+        """What these hooks do, if they are none at all, or those of `silence` with nothing added or taken away."""
+        if isinstance(hooks, Silence) and hooks == hooks._own:
+            return hooks
+        return None if hooks else Silence()
 
 
 class Scorer(ABC):
@@ -119,17 +138,17 @@ class _Fused(Scorer):
         ]
 
     def batches(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
-        batch: list[Passage] = []
-        used = widest = 0
-        for passage in sorted(set(passages)):
-            length = len(passage.tokens) - 1
-            new = length - (common_prefix(batch[-1].tokens[:-1], passage.tokens[:-1]) if batch else 0)
-            if batch and (used + new > self.room or (len(batch) + 1) * max(widest, length) > 6 * self.room):
-                yield batch
-                batch, used, widest, new = [], 0, 0, length
-            batch.append(passage)
-            used, widest = used + new, max(widest, length)
-        yield batch
+        def new_tokens(passage: Passage, previous: Passage | None) -> int:
+            inputs = passage.tokens[:-1]
+            return len(inputs) - (common_prefix(previous.tokens[:-1], inputs) if previous else 0)
+
+        return batched(
+            sorted(set(passages)),
+            cost=new_tokens,
+            max_cost=self.room,
+            length=lambda passage: len(passage.tokens) - 1,
+            max_tokens=6 * self.room,
+        )
 
     @torch.no_grad()
     def run(self, batch: Sequence[Passage]) -> Iterator[tuple[int, Float[Tensor, " passage"]]]:
@@ -142,7 +161,7 @@ class _Fused(Scorer):
         streams: dict[int, Tensor] = {}  # entering each layer, under the latest mask
         key: tuple[tuple[int, ...], ...] = ()
 
-        def visit(point: Point, live: Tensor, window: Window) -> Tensor:
+        def visit(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:
             if point.kind is Kind.RESIDUAL and len(self.masks) > 1:
                 streams[point.layer] = live
             if point.kind is Kind.HEAD and key[point.layer + 1]:
@@ -190,8 +209,7 @@ class _Hooked(Scorer):
 
     def batches(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
         for length, group in groupby(sorted(set(passages), key=lambda p: (len(p.tokens), p)), lambda p: len(p.tokens)):
-            alike, size = list(group), max(1, self.room // length)
-            yield from (alike[start : start + size] for start in range(0, len(alike), size))
+            yield from batched(group, max(1, self.room // length))
 
     @torch.no_grad()
     def run(self, batch: Sequence[Passage]) -> Iterator[tuple[int, Float[Tensor, " passage"]]]:

@@ -24,7 +24,7 @@ from interventions.engines.attention import Scores
 from interventions.engines.stack import Packed, Stack, Step, whole_rows
 from interventions.errors import UnsupportedModel
 from interventions.layers import Linear, Scratch
-from interventions.rows import Rows, Window
+from interventions.rows import PackedTokens, Rows
 from interventions.sites import Kind, Point
 
 
@@ -45,10 +45,10 @@ class OwnLayers(Stack):
     def unembedding(self) -> Linear:  # type: ignore[override]
         return self.shell.unembedding(self.shape.d_model)
 
-    def embed(self, rows: Rows, window: Window, columns: int = 0) -> Float[Tensor, "token d_model"]:
+    def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
         arguments = self.shell.before(rows.tokens, rows.real, columns)
         self._inputs[rows] = _Inputs(arguments, rows.tokens.shape)
-        return main_input(*arguments[0])[window.row, window.pos]
+        return main_input(*arguments[0])[packed.row, packed.pos]
 
     def inputs(self, rows: Rows) -> "_Inputs":
         if rows not in self._inputs:
@@ -76,11 +76,11 @@ class OwnLayers(Stack):
         variants = max(len(q), len(k), len(v))
         given = {Kind.Q: (q, heads[0]), Kind.K: (k, heads[1]), Kind.V: (v, heads[1])}
 
-        def visit(point: Point, live: Packed, window: Window) -> Packed:
+        def visit(point: Point, live: Packed, packed: PackedTokens) -> Packed:
             if point.kind is Kind.HEAD:
                 raise _Reached(live.unflatten(-1, anatomy.axes[Kind.HEAD])[:, :, heads[0]])
             values, units = given[point.kind]
-            full = values.new_zeros(variants, len(window), *anatomy.axes[point.kind])
+            full = values.new_zeros(variants, len(packed), *anatomy.axes[point.kind])
             firsts = list(map(units.index, dict.fromkeys(units)))  # several heads may have one key-value head
             full[:, :, list(dict.fromkeys(units))] = values[:, :, firsts]
             return full.flatten(2)
@@ -121,7 +121,7 @@ class _Inputs:
         self.size = size
         self.arguments: list[Arguments] = []
         self.allowed: list[Bool[Tensor, "query key"] | None] = []
-        self._cut: WeakKeyDictionary[Window, dict[int, Tensor]] = WeakKeyDictionary()
+        self._cut: WeakKeyDictionary[PackedTokens, dict[int, Tensor]] = WeakKeyDictionary()
         masks: dict[int, Tensor | None] = {}
         for args, kwargs in arguments:
             args, kwargs = with_input(None, args, kwargs)  # type: ignore[arg-type]
@@ -133,22 +133,22 @@ class _Inputs:
             args = tuple(None if value is mask else value for value in args)
             self.arguments.append((args, {name: None if value is mask else value for name, value in kwargs.items()}))
 
-    def of(self, layer: int, window: Window, variants: int) -> Arguments:
+    def of(self, layer: int, packed: PackedTokens, variants: int) -> Arguments:
         """A block's arguments, with every tensor that has a value for each token packed as the stream is."""
-        known = self._cut.setdefault(window, {})
+        known = self._cut.setdefault(packed, {})
 
-        def packed(x: Tensor) -> Tensor:
+        def pack(x: Tensor) -> Tensor:
             # Positions are on the second axis, or on the third after one for heads.
             axis = next((axis for axis in (1, 2) if x.shape[axis : axis + 1] == self.size[1:]), None)
             if axis is None or len(x) not in (1, self.size[0]):
                 return x
             if id(x) not in known:
                 by_token = x.movedim(axis, 1)
-                by_token = by_token.expand(*self.size, *by_token.shape[2:])[window.row, window.pos, None]
+                by_token = by_token.expand(*self.size, *by_token.shape[2:])[packed.row, packed.pos, None]
                 known[id(x)] = by_token.movedim(1, axis)
             return known[id(x)].expand(variants, *known[id(x)].shape).flatten(0, 1)
 
-        return _mapped(packed, *self.arguments[layer])
+        return _mapped(pack, *self.arguments[layer])
 
 
 def _is_mask(value: object) -> bool:
@@ -237,9 +237,9 @@ class _Block:
         vars(self).pop("step", None)
         vars(self).pop("inputs", None)
 
-    def _call(self, x: Packed, window: Window) -> Tensor:
+    def _call(self, x: Packed, packed: PackedTokens) -> Tensor:
         self.held["stream"] = x
-        args, kwargs = with_input(x.reshape(-1, 1, x.shape[-1]), *self.inputs.of(self.step.layer, window, len(x)))
+        args, kwargs = with_input(x.reshape(-1, 1, x.shape[-1]), *self.inputs.of(self.step.layer, packed, len(x)))
         return main_output(self.forward(*args, **kwargs))
 
     def _keys_and_values(self, x: Packed) -> tuple[Tensor, ...]:
@@ -310,14 +310,14 @@ class _Block:
     def _mixer(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A layer that mixes tokens in its own way is given whole rows, one variant at a time."""
         step, x = self.step, main_input(args, kwargs)
-        window, variants = step.attention.keys, x.reshape(-1, self._tokens, x.shape[-1])
+        packed, variants = step.attention.keys, x.reshape(-1, self._tokens, x.shape[-1])
         if step.base is not None and step.recording:
             step.base.restart[path] = variants[0].clone()
         results = []
         for variant in variants:
-            positional, named = with_input(whole_rows(variant, window, step.base, path), args, kwargs)
+            positional, named = with_input(whole_rows(variant, packed, step.base, path), args, kwargs)
             output = forward(*positional, **named)
-            results.append(main_output(output)[window.row, window.pos])
+            results.append(main_output(output)[packed.row, packed.pos])
         return with_output(torch.cat(results)[:, None], output)
 
     def _mlp_input(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

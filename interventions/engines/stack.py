@@ -9,14 +9,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.engines.attention import Attention, Scores
-from interventions.gates import Trace
+from interventions.gates import Activations
 from interventions.layers import Linear, widen
-from interventions.rows import Rows, Window
+from interventions.rows import PackedTokens, Rows
 from interventions.sites import Kind, Point
 
 Packed = Float[Tensor, "variant token width"]
-# Sees the activations of a window's tokens at a point. It may replace them, and add variants after them.
-Visitor = Callable[[Point, Packed, Window], Packed]
+# Sees the activations of some packed tokens at a point. It may replace them, and add variants after them.
+Visitor = Callable[[Point, Packed, PackedTokens], Packed]
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class Step:
     layer: int
     rows: Rows
     attention: Attention
-    base: Trace | None
+    base: Activations | None
     visit: Visitor
     attending: int
     feeding: int
     recording: bool = False
 
     def at(self, kind: Kind, live: Packed) -> Packed:
-        window = self.attention.keys if kind in (Kind.K, Kind.V) else self.attention.queries
-        return self.visit(Point(self.layer, kind), live, window)
+        packed = self.attention.keys if kind in (Kind.K, Kind.V) else self.attention.queries
+        return self.visit(Point(self.layer, kind), live, packed)
 
     def attend(
         self,
@@ -71,13 +71,13 @@ class Step:
 
 
 def whole_rows(
-    x: Float[Tensor, "token width"], window: Window, base: Trace | None, key: Hashable
+    x: Float[Tensor, "token width"], packed: PackedTokens, base: Activations | None, key: Hashable
 ) -> Float[Tensor, "row pos width"]:
-    """A window's tokens in their rows, after the tokens that `base` keeps under `key`."""
-    if not window.before:
-        return x[window.grid]
+    """Packed tokens in their rows, after the tokens that `base` keeps under `key`."""
+    if not packed.before:
+        return x[packed.grid]
     assert base is not None
-    return base.restart[key][base.index].index_put_((window.row, window.pos), x)
+    return base.restart[key][base.index].index_put_((packed.row, packed.pos), x)
 
 
 class Stack(ABC):
@@ -94,7 +94,7 @@ class Stack(ABC):
     needs_scores: bool
 
     @abstractmethod
-    def embed(self, rows: Rows, window: Window, columns: int = 0) -> Float[Tensor, "token d_model"]:
+    def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
         """The stream that enters the first layer, with the last `columns` of the token embedding set to zero."""
 
     @abstractmethod

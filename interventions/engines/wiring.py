@@ -12,7 +12,6 @@ the differences of its kept writers, and these savings follow:
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -22,15 +21,13 @@ from torch import Tensor
 from interventions.engines.attention import Attention
 from interventions.engines.base import Probe, Wiring
 from interventions.engines.stack import Step
-from interventions.gates import Gates, Readout, Scene
+from interventions.engines.stack_engine import StackEngine
+from interventions.gates import CachedBatch, Gates, Readout
 from interventions.graph import Mask
-from interventions.rows import Window
+from interventions.rows import PackedTokens
 from interventions.sites import Kind, Point
 
-if TYPE_CHECKING:
-    from interventions.engines.fused import FusedEngine
-
-# At which tokens a node is needed: none, those that are read, or the whole window.
+# At which tokens a node is needed: none, those that are read, or all that are packed.
 _UNUSED, _READS, _ALL = 0, 1, 2
 
 Differences = dict[int, Float[Tensor, "#variant token d_model"]]  # by writer
@@ -38,12 +35,12 @@ Feed = Callable[[Differences], Float[Tensor, "*axes token d_model"]]
 
 
 class FusedWiring(Wiring):
-    engine: "FusedEngine"
+    engine: StackEngine
 
-    def __init__(self, engine: "FusedEngine", scene: Scene, readout: Readout) -> None:
-        super().__init__(engine, scene, readout)
+    def __init__(self, engine: StackEngine, batch: CachedBatch, readout: Readout) -> None:
+        super().__init__(engine, batch, readout)
         self.structure = engine.structure
-        self.visit = engine.with_hooks(_unchanged, scene.rows, scene.base)
+        self.visit = engine.with_hooks(_unchanged, batch.rows, batch.base)
         # All heads of a layer are computed together if one's input reaches another's output, or a hook sees them all.
         self.hooked = set(engine.carried.points)
         coupled = [Point(layer, Kind.HEAD) for layer, roles in enumerate(self.structure.roles) if roles.coupled]
@@ -52,10 +49,10 @@ class FusedWiring(Wiring):
         for point in self.together:
             heads = self.graph.writers_at[point]
             self.serves[self.graph.serves[:, heads].any(1), heads.start : heads.stop] = True
-        self.windows = {_ALL: scene.window, _READS: scene.rows.reads}
-        self.reads = scene.window.locate(scene.rows.reads)
-        where = scene.where[scene.window.row, scene.window.pos]
-        self.where = None if where.all() else where  # elsewhere in the window the graph stays whole
+        self.packings = {_ALL: batch.packed, _READS: batch.rows.reads}
+        self.reads = batch.packed.locate(batch.rows.reads)
+        where = batch.where[batch.packed.row, batch.packed.pos]
+        self.where = None if where.all() else where  # at the other packed tokens the graph stays whole
         self._unpatched: dict[Point, Tensor] = {}
 
     def run(self, keep: Float[Tensor, "reader writer"], support: Mask | None = None) -> Float[Tensor, "1 ..."]:
@@ -71,11 +68,11 @@ class FusedWiring(Wiring):
         reached = self.graph.downstream(plan.support, self.serves[reader], self.serves)
         known: Differences = {}
         plan.compile(plan.changed & ~reached, {}, logits=False)(known)
-        trial = _Trial(reader, list(writers))
-        finish = plan.compile(reached, known, trial)
+        tested = _TestedEdges(reader, list(writers))
+        finish = plan.compile(reached, known, tested)
 
         def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
-            trial.rows = rows.to(plan.keep)
+            tested.rows = rows.to(plan.keep)
             values = self.engine.read(finish({}), self.readout)
             return values.expand(len(rows), *values.shape[1:])
 
@@ -83,11 +80,11 @@ class FusedWiring(Wiring):
 
     def _probe_whole_model(self, reader: int, writers: Sequence[int]) -> Probe:
         """With all other edges in place, the ordinary forward pass from the reader on is the fastest."""
-        (point, unit), shape, scene = self.graph.readers[reader], self.engine.shape, self.scene
-        stream = scene.base.at(Point(point.layer, Kind.RESIDUAL), scene.window)[:, 0]
+        (point, unit), shape, batch = self.graph.readers[reader], self.engine.shape, self.batch
+        stream = batch.base.at(Point(point.layer, Kind.RESIDUAL), batch.packed)[:, 0]
         if self.graph.stream(point).kind is Kind.MIDDLE:
             heads = Point(point.layer, Kind.HEAD)
-            stream = stream + self.structure.total(heads, scene.base.at(heads, scene.window))
+            stream = stream + self.structure.total(heads, batch.base.at(heads, batch.packed))
         differences = torch.cat([self.unpatched(writer) for writer in writers])
         if self.where is not None:
             differences = differences * self.where[:, None]
@@ -103,45 +100,45 @@ class FusedWiring(Wiring):
             else:
                 values = self.structure.projection(point)(inputs[None], [unit])[0]
             gates = Gates({target: gate}, [target] * len(rows), {target: values[:, :, None]})
-            return self.engine.run(scene, gates, self.readout)
+            return self.engine.run(batch, gates, self.readout)
 
         return probe
 
     def mlp(self, layer: int, inputs: Float[Tensor, "variant token d_model"], need: int) -> Tensor:
-        attention, scene = Attention(self.windows[need], self.windows[need]), self.scene
-        return self.engine.stack.mlp(inputs, Step(layer, scene.rows, attention, scene.base, self.visit, 0, len(inputs)))
+        attention, batch = Attention(self.packings[need], self.packings[need]), self.batch
+        return self.engine.stack.mlp(inputs, Step(layer, batch.rows, attention, batch.base, self.visit, 0, len(inputs)))
 
     def unpatched(self, writer: int) -> Float[Tensor, "1 token d_model"]:
         """A writer's difference from its source in the unpatched run."""
-        (point, unit), scene = self.graph.writers[writer], self.scene
+        (point, unit), batch = self.graph.writers[writer], self.batch
         if point not in self._unpatched:
-            source = scene.source.at(point, scene.window)
-            self._unpatched[point] = self.structure.moved(point, source, scene.base.at(point, scene.window) - source)
+            source = batch.source.at(point, batch.packed)
+            self._unpatched[point] = self.structure.moved(point, source, batch.base.at(point, batch.packed) - source)
         return self._unpatched[point][unit, None]
 
     @cached_property
     def streams(self) -> dict[Point, Float[Tensor, "token d_model"]]:
         """The residual stream that the sources add up to."""
-        source, window = self.scene.source, self.scene.window
+        source, packed = self.batch.source, self.batch.packed
         first, *others = self.graph.writers_at
-        x = source.at(first, window)[:, 0]
+        x = source.at(first, packed)[:, 0]
         streams = {first: x}
         for point in others:
-            x = x + self.structure.total(point, source.at(point, window))
+            x = x + self.structure.total(point, source.at(point, packed))
             if point.kind is Kind.HEAD:
                 streams[Point(point.layer, Kind.MIDDLE)] = x
             streams[Point(point.layer + 1, Kind.RESIDUAL)] = x  # the layer's MLP, if it has one, replaces this
         return streams
 
     def narrowed(self, x: Float[Tensor, "... token d_model"], need: int) -> Float[Tensor, "... needed d_model"]:
-        return x if x.shape[-2] == len(self.windows[need]) else x.index_select(-2, self.reads)
+        return x if x.shape[-2] == len(self.packings[need]) else x.index_select(-2, self.reads)
 
 
-def _unchanged(point: Point, live: Tensor, window: Window) -> Tensor:
+def _unchanged(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:
     return live
 
 
-class _Trial:
+class _TestedEdges:
     """The edges into one reader that vary, and the weights to try for them."""
 
     rows: Float[Tensor, "variant writer"]
@@ -164,7 +161,7 @@ class _Plan:
 
     def _needs(self) -> Int[np.ndarray, " writer"]:
         graph = self.graph
-        everywhere = _ALL if len(self.wiring.reads) < len(self.wiring.windows[_ALL]) else _READS
+        everywhere = _ALL if len(self.wiring.reads) < len(self.wiring.packings[_ALL]) else _READS
         need = self.support[-1] * _READS
         for point, readers in reversed(graph.readers_at.items()):
             self._widen(need, point.layer, Kind.MLP if point.kind is Kind.MLP_IN else Kind.HEAD, everywhere)
@@ -182,13 +179,17 @@ class _Plan:
             need[self.graph.writers_at[point]] = everywhere if hooked else most
 
     def compile(
-        self, todo: Bool[np.ndarray, " writer"], known: Differences, trial: _Trial | None = None, logits: bool = True
+        self,
+        todo: Bool[np.ndarray, " writer"],
+        known: Differences,
+        tested: _TestedEdges | None = None,
+        logits: bool = True,
     ) -> Callable[[Differences], Tensor]:
         """A function that adds the writers in `todo` to a dict, and returns the final stream where it is read.
 
         All other writers are `known`, or else as in the unpatched run.
         """
-        self.todo, self.known, self.trial = todo, known, trial
+        self.todo, self.known, self.tested = todo, known, tested
         steps = []
         for point, writers in list(self.graph.writers_at.items())[1:]:
             for need in _READS, _ALL:
@@ -208,15 +209,15 @@ class _Plan:
 
     def _mlp(self, point: Point, units: list[int], need: int) -> Feed:
         feed = self._feed(list(self.graph.readers_at[Point(point.layer, Kind.MLP_IN)]), need)
-        source = self.wiring.scene.source.at(point, self.wiring.windows[need])[:, 0]
+        source = self.wiring.batch.source.at(point, self.wiring.packings[need])[:, 0]
         return lambda differences: (self.wiring.mlp(point.layer, feed(differences)[0], need) - source)[None]
 
     def _heads(self, point: Point, heads: list[int], need: int) -> Feed:
-        engine, scene, layer = self.engine, self.wiring.scene, point.layer
-        attention = Attention(self.wiring.windows[need], scene.window)
+        engine, batch, layer = self.engine, self.wiring.batch, point.layer
+        attention = Attention(self.wiring.packings[need], batch.packed)
         shared = [head // self.graph.group for head in heads]
-        run = Step(layer, scene.rows, attention, scene.base, self.wiring.visit, 0, 0)
-        source = scene.source.at(point, attention.queries)[:, heads]
+        run = Step(layer, batch.rows, attention, batch.base, self.wiring.visit, 0, 0)
+        source = batch.source.at(point, attention.queries)[:, heads]
         q = self._projected(Point(layer, Kind.Q), heads, need)
         k, v = (self._projected(Point(layer, kind), shared, _ALL) for kind in (Kind.K, Kind.V))
 
@@ -249,26 +250,26 @@ class _Plan:
         return projected
 
     def _moves(self, reader: int) -> bool:
-        return (self.trial is not None and reader == self.trial.reader) or (self.support[reader] & self.todo).any()
+        return (self.tested is not None and reader == self.tested.reader) or (self.support[reader] & self.todo).any()
 
     def _feed(self, readers: list[int], need: int) -> Feed:
         """The inputs of some readers of one point."""
-        rewired = self._sum(readers, self.keep[readers], need, self.trial)
+        rewired = self._sum(readers, self.keep[readers], need, self.tested)
         if self.wiring.where is None:
             return rewired
         whole = self._sum(readers, torch.ones_like(self.keep[readers]), need, None)
         where = self.wiring.narrowed(self.wiring.where[:, None], need)
         return lambda differences: torch.where(where, rewired(differences), whole(differences))
 
-    def _sum(self, readers: list[int], keep: Float[Tensor, "n writer"], need: int, trial: _Trial | None) -> Feed:
+    def _sum(self, readers: list[int], keep: Float[Tensor, "n writer"], need: int, tested: _TestedEdges | None) -> Feed:
         used = self.support[readers].any(0)
-        if trial is not None and trial.reader in readers:
-            row, tried = readers.index(trial.reader), self._stacked(trial.writers, self.known, need)[:, 0]
+        if tested is not None and tested.reader in readers:
+            row, tried = readers.index(tested.reader), self._stacked(tested.writers, self.known, need)[:, 0]
             keep = keep.clone()
-            keep[row, trial.writers] = 0
-            used[trial.writers] &= len(readers) > 1
+            keep[row, tested.writers] = 0
+            used[tested.writers] &= len(readers) > 1
         else:
-            trial = None
+            tested = None
         stream = self.wiring.streams[self.graph.stream(self.graph.readers[readers[0]].point)]
         fixed = self.wiring.narrowed(stream, need).expand(len(readers), 1, -1, -1)
         if settled := (used & ~self.todo).nonzero()[0].tolist():
@@ -283,9 +284,9 @@ class _Plan:
                 if self._latest is None or self._latest[0] != key:
                     self._latest = key, self._stacked(moving, differences, need)
                 total = torch.tensordot(weights, self._latest[1], 1).add_(fixed)
-            if trial is not None:
-                total = total.expand(-1, len(trial.rows), -1, -1).clone()
-                total[row] += torch.tensordot(trial.rows, tried, 1)
+            if tested is not None:
+                total = total.expand(-1, len(tested.rows), -1, -1).clone()
+                total[row] += torch.tensordot(tested.rows, tried, 1)
             return total
 
         return feed

@@ -13,15 +13,16 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, editing_hooks, hook_name, shape_of, watching_hook
 from interventions.errors import check_count, unknown
 from interventions.hooks.batches import Batch, Step
-from interventions.hooks.positions import Positions, as_indices
 from interventions.layers import widen
+from interventions.moments import RunningMean, moments
 from interventions.patterns import Columns, Pattern, attended, drained, similarity
+from interventions.positions import Positions, as_indices
 from interventions.sites import Kind, Point, Shape, Sites, select
 
 MEASURES = ("degree", "top_degree", "deviation", "cst", "bound", "eigenvalue", "similarity")
 
 
-class SinkSums:
+class SinkSums(RunningMean):
     """Running sums over texts. `result["degree"]` is a mean of shape `[layer, head]`; `"similarity"`, `[layer]`.
 
     `sums` holds the count, sum and sum of squares. Its last column is of each text's mean over a layer's heads.
@@ -30,8 +31,7 @@ class SinkSums:
     """
 
     def __init__(self, shape: Shape) -> None:
-        size = 3, len(MEASURES), shape.n_layers, shape.n_heads + 1
-        self.sums: Float[Tensor, "3 measure layer column"] = torch.zeros(size, dtype=torch.float64, device="cpu")
+        super().__init__(len(MEASURES), shape.n_layers, shape.n_heads + 1)
         self.tokens: Counter[tuple[int, int, int]] = Counter()
 
     def add(self, measure: str, layer: int, values: Float[Tensor, "batch ..."]) -> None:
@@ -39,14 +39,13 @@ class SinkSums:
         heads = [] if measure == "similarity" else list(range(values.shape[1]))
         if heads:
             values = torch.cat([values, values.mean(1, keepdim=True)], 1)
-        sums = torch.stack([(~values.isnan()).sum(0), values.nansum(0), values.square().nansum(0)])
-        self.sums[:, MEASURES.index(measure), layer][:, [*heads, -1]] += sums
+        self.sums[:, MEASURES.index(measure), layer][:, [*heads, -1]] += moments(values)
 
     def __getitem__(self, measure: str) -> Float[Tensor, "layer ..."]:
         if measure not in MEASURES:
             raise unknown("measure", measure, MEASURES)
-        count, total, _ = self.sums[:, MEASURES.index(measure)]
-        return (total / count)[:, -1] if measure == "similarity" else (total / count)[:, :-1]
+        means = self.means[MEASURES.index(measure)]
+        return means[:, -1] if measure == "similarity" else means[:, :-1]
 
 
 class SinkMeter(list[Hook]):

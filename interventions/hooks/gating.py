@@ -11,17 +11,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, shape_of
+from interventions.edges.probing import structure_of
+from interventions.edges.rewiring import Pass, Rewiring
+from interventions.edges.stream_hooks import warn_of_stream_hooks
 from interventions.gates import mix
 from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch
-from interventions.hooks.edges import Pass, Rewiring
-from interventions.hooks.points import Activation, at_point
-from interventions.hooks.positions import Positions, Prompts, as_indices
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
-from interventions.probing import structure_of
+from interventions.points import Activation, at_point
+from interventions.positions import Positions, Prompts, as_indices
 from interventions.sites import Point, Sites, listed, select
-from interventions.stream_hooks import warn_of_stream_hooks
 
 
 def patch(

@@ -1,33 +1,13 @@
 """Damage a model: silence heads, or zero columns of its embedding."""
 
-from collections.abc import Iterable, Sequence
-
 import torch
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings
+from interventions.adapter import Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings
+from interventions.engines.likelihood import Silence
 from interventions.errors import UnsupportedModel, check_count
 from interventions.hooks.gating import ablate
-from interventions.sites import Kind, Site, Sites, select
-
-
-class Silence(list[Hook]):
-    """Hooks that also say what they do, so that the fused engine can do it instead."""
-
-    def __init__(self, hooks: Iterable[Hook] = (), heads: Sequence[Site] = (), columns: int = 0, tied: bool = False):
-        super().__init__(hooks)
-        self.sites, self.columns, self.tied, self._own = tuple(heads), columns, tied, list(self)
-
-    @property
-    def heads(self) -> list[str]:
-        return list(map(str, self.sites))
-
-    @staticmethod
-    def of(hooks: Sequence[Hook]) -> "Silence | None":
-        """What these hooks do, if they are none at all, or those of `silence` with nothing added or taken away."""
-        if isinstance(hooks, Silence) and hooks == hooks._own:
-            return hooks
-        return None if hooks else Silence()
+from interventions.sites import Kind, Sites, select
 
 
 def silence(model: Model, heads: Sites = (), *, columns: int = 0) -> Silence:

@@ -9,14 +9,12 @@ from torch import Tensor
 
 from interventions.adapter import hook_name
 from interventions.errors import check_choice
-from interventions.hooks.points import Activation, by_unit
-from interventions.hooks.positions import Positions, Prompts, as_indices
 from interventions.hooks.recording import Cache, take
 from interventions.layers import widen
-from interventions.rows import places
+from interventions.points import Activation, by_unit
+from interventions.positions import Positions, Prompts, as_indices
 from interventions.sites import Point, Shape
-
-ABLATIONS = ("zero", "mean", "position_mean")
+from interventions.sources import ABLATIONS, averaged, mean_positions, summed_by_position
 
 
 @dataclass(frozen=True)
@@ -98,16 +96,13 @@ class Source:
 
 
 def _position_means(values: Activation, theirs: Prompts, held: Tensor, ours: Prompts, wanted: Tensor) -> Activation:
-    width = max(theirs.real.shape[1], ours.real.shape[1])
-
-    def place(prompts: Prompts) -> Tensor:
-        rank, last = prompts.real.cumsum(1) - 1, prompts.real.sum(1) - 1
-        return places(rank.clamp(min=0), last, width).to(values.device)
-
-    held = held.to(values.device)
-    filled, kept = place(theirs)[held], widen(values[held])
-    counts = filled.bincount(minlength=width + 1)
-    if not counts[place(ours)[wanted.to(values.device)]].all():
+    """For each of our tokens, the mean of the `held` values at its position."""
+    width, held = max(theirs.real.shape[1], ours.real.shape[1]), held.to(values.device)
+    given, needed = (
+        mean_positions(prompts.real.cumsum(1) - 1, prompts.real.sum(1) - 1, width).to(values.device)
+        for prompts in (theirs, ours)
+    )
+    sums = summed_by_position(values[held], given[held], width)
+    if not sums[needed[wanted.to(values.device)], 0].all():
         raise ValueError("The cache has no token at some of these positions. Record longer prompts, or use 'mean'.")
-    sums = kept.new_zeros(width + 1, *kept.shape[1:]).index_add(0, filled, kept)
-    return (sums / counts.clamp(min=1)[:, None, None])[place(ours)]
+    return averaged(sums)[needed].unflatten(-1, values.shape[2:])

@@ -13,19 +13,16 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, second_text, shape_of, watching_hook
 from interventions.errors import check_choice
 from interventions.hooks.batches import Batch
-from interventions.hooks.positions import Prompts
 from interventions.layers import widen
+from interventions.moments import RunningMean, moments
 from interventions.patterns import Pattern
+from interventions.positions import Prompts
 
 TARGETS = "overlap", "previous", "next", "self", "separators"
 
 
-class TargetSums:
-    """The count, sum and sum of squares over texts. The last column is that of even attention."""
-
-    def __init__(self, layers: int, heads: int) -> None:
-        size = 3, len(TARGETS), layers, heads + 1
-        self.sums: Float[Tensor, "3 target layer column"] = torch.zeros(size, dtype=torch.float64, device="cpu")
+class TargetSums(RunningMean):
+    """Means over texts, of shape `[target, layer, column]`. The last column is what even attention would give."""
 
     def __getitem__(self, target: str) -> Float[Tensor, "layer head"]:
         return self._means(target)[:, :-1]
@@ -35,8 +32,7 @@ class TargetSums:
 
     def _means(self, target: str) -> Float[Tensor, "layer column"]:
         check_choice("target", target, TARGETS)
-        count, total, _ = self.sums[:, TARGETS.index(target)]
-        return total / count
+        return self.means[TARGETS.index(target)]
 
 
 class TargetMeter(list[Hook]):
@@ -44,7 +40,7 @@ class TargetMeter(list[Hook]):
 
     def __init__(self, model: Model) -> None:
         self._model, self._shape = model, shape_of(model)
-        self.result = TargetSums(self._shape.n_layers, self._shape.n_heads)
+        self.result = TargetSums(len(TARGETS), self._shape.n_layers, self._shape.n_heads + 1)
         self._batch: Batch | None = None
         self._segments: Tensor | None = None
         self._real: Tensor | None = None  # the padding for which the targets were found
@@ -99,9 +95,8 @@ class TargetMeter(list[Hook]):
         length = self._even.shape[-1]
         pattern = widen(pattern[..., :length, :length]).nan_to_num()  # a padded query's row may be undefined
         patterns = torch.cat([pattern, self._even.to(pattern)[:, None]], 1)
-        values = torch.einsum("bhqk,tbqk->tbh", patterns, self._weights.to(pattern)).cpu().double()
-        sums = torch.stack([(~values.isnan()).sum(1), values.nansum(1), values.square().nansum(1)])
-        self.result.sums[:, :, layer][..., [*range(pattern.shape[1]), -1]] += sums
+        values = torch.einsum("bhqk,tbqk->bth", patterns, self._weights.to(pattern))
+        self.result.sums[:, :, layer][..., [*range(pattern.shape[1]), -1]] += moments(values)
 
 
 def attention_targets(

@@ -13,12 +13,13 @@ import torch
 
 import circuits
 from circuits.cli import main
-from circuits.experiments.checkpoints import Checkpoint
 from circuits.results import storage
+from circuits.runs.checkpoints import Checkpoint
 from circuits.tasks.passages import summed_loss
 from interventions import hooks, memory
 from interventions.adapter import Runner
 from interventions.engines.fused import FusedEngine
+from interventions.engines.stack_engine import StackEngine
 from interventions.memory import TooLarge
 from tests.support import toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
@@ -31,7 +32,7 @@ def passes(monkeypatch):
     """Calls a function with the number of rows, before each unit of a model's work."""
 
     def watch(function):
-        for owner, name, rows in (Runner, "__call__", 1), (FusedEngine, "forward", 3), (FusedEngine, "read", 1):
+        for owner, name, rows in (Runner, "__call__", 1), (FusedEngine, "forward", 3), (StackEngine, "read", 1):
             original = vars(owner)[name].__dict__.get("original", vars(owner)[name])
 
             def watched(*arguments, original=original, rows=rows, **options):
@@ -47,7 +48,7 @@ def passes(monkeypatch):
 @pytest.mark.parametrize("name", CALLS)
 def test_an_interrupted_call_resumes_to_the_same_result(model, passes, tmp_path, monkeypatch, name):
     call, path = CALLS[name], tmp_path / "checkpoint.safetensors"
-    monkeypatch.setattr("circuits.experiments.watching._TOKENS", (16, 16))
+    monkeypatch.setattr("circuits.runs.texts._TOKENS", (16, 16))
     monkeypatch.setenv("CIRCUITS_MEMORY", "4e-5")
     call(model)  # so that the engine's probe is not counted
     whole, seen, rest = [], count(1), []
@@ -130,7 +131,7 @@ def test_the_command_resumes_after_kill_9(folder, toy, tmp_path):
     pairs, checkpoint = toys.known_task().save(tmp_path / "pairs.json"), tmp_path / "out/checkpoint.safetensors"
     command = ["patch", "--model", str(folder("known")), "--task", str(pairs), "--out", str(checkpoint.parent)]
     command += ["--over", "edges", "--batch-size", "1"]
-    eager = "from circuits.experiments.checkpoints import Checkpoint; Checkpoint.due = lambda _: True"
+    eager = "from circuits.runs.checkpoints import Checkpoint; Checkpoint.due = lambda _: True"
     with subprocess.Popen([sys.executable, "-c", f"{eager}; import circuits.__main__", *command]) as process:
         while not checkpoint.exists() and process.poll() is None:
             time.sleep(0.01)
@@ -152,7 +153,7 @@ def test_a_full_disk_at_the_end_keeps_the_work(folder, tmp_path, monkeypatch, pa
     monkeypatch.setattr(os, "fsync", filling)
     assert main(command) == 2 and "No space left on device). Free some space" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.safetensors"]
-    monkeypatch.setattr("circuits.experiments.trial.Trial.effects", lambda *_, **__: pytest.fail("ran"))
+    monkeypatch.setattr("circuits.runs.batch.PairBatch.effects", lambda *_, **__: pytest.fail("ran"))
     assert main(command) == 0
 
 
@@ -209,7 +210,7 @@ def test_training_repeats_a_step_in_smaller_parts(toy, monkeypatch):
     def starved(logits, targets):
         return torch.empty(2**50) if len(logits) > 2 else loss(logits, targets)
 
-    monkeypatch.setattr("circuits.training.finetuning.summed_loss", starved)
+    monkeypatch.setattr("circuits.methods.training.finetuning.summed_loss", starved)
     with pytest.warns(UserWarning, match="ran out of memory"):
         same(circuits.finetune(model, TEXTS, "m1", lr=0.01).finetuning, expected, 1e-4)
 

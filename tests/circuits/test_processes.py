@@ -9,7 +9,7 @@ import pytest
 
 import circuits
 from circuits import processes
-from circuits.experiments.experiment import Experiment
+from circuits.runs import batching
 from tests.support import language, toys, worker
 from tests.support.calls import CALLS, TASK, same
 
@@ -80,9 +80,9 @@ def test_the_command_prints_and_writes_once(job):
 
 def test_a_dead_worker_ends_the_job_and_leaves_a_checkpoint_that_one_process_can_finish(job, model, monkeypatch):
     assert job[1].returncode and "SIGKILL" in job[1].stderr
-    expected, trial, seen = circuits.patch(model, TASK, metric="log_prob"), Experiment.trial, []
+    expected, prepare, seen = circuits.patch(model, TASK, metric="log_prob"), batching.prepare, []
     monkeypatch.setattr(
-        Experiment, "trial", lambda self, pairs, **more: seen.extend(pairs) or trial(self, pairs, **more)
+        batching, "prepare", lambda run, pairs, **more: seen.extend(pairs) or prepare(run, pairs, **more)
     )
     same(
         circuits.patch(model, TASK, metric="log_prob", batch_size=1, checkpoint=job[0] / "dying.safetensors"),

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import circuits
-from circuits.experiments import progress
+from circuits.runs import map_reduce
 from tests.support import toys
 
 
@@ -42,7 +42,7 @@ def test_peak_memory_is_flat_in_the_number_of_pairs(model, engine, method, monke
 
 def test_a_long_run_shows_the_time_left(model, task, capsys, monkeypatch):
     monkeypatch.setattr(
-        progress, "tqdm", lambda bar=progress.tqdm, **options: bar(**options | {"delay": 0, "mininterval": 0})
+        map_reduce, "tqdm", lambda bar=map_reduce.tqdm, **options: bar(**options | {"delay": 0, "mininterval": 0})
     )
     circuits.patch(model, task, batch_size=3)
     assert "Patching:  50%" in (shown := capsys.readouterr().err) and "00:00 left" in shown

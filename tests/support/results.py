@@ -5,10 +5,10 @@ from dataclasses import replace
 import circuits
 from circuits import evals
 from circuits.continual import Settings, Split, learn
-from circuits.results import Mitigation
+from circuits.methods.training.weights import Recipe
 from circuits.studies import reserve
-from circuits.studies.reserve.reporting import combined
-from circuits.training.loop import Recipe
+from circuits.studies.bias.mitigation import Mitigation
+from circuits.studies.reserve.study import combined
 from tests.support import language, toys
 
 QUICK = Settings(Recipe(0.01, 1, 8), Recipe(0.01, 1, 8), max_length=16)

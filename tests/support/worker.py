@@ -12,7 +12,7 @@ import circuits
 from circuits import processes
 from circuits.cli import main
 from circuits.continual import learn
-from circuits.experiments.experiment import Experiment
+from circuits.runs import batching
 from circuits.studies import bias, core, reserve
 from tests.support import language, toys
 from tests.support.calls import CALLS, TASK
@@ -36,15 +36,15 @@ def studies(root, out):
 
 
 def work(root):
-    model, rank, seen, trial = circuits.load(root / "gpt2"), os.environ["RANK"], [], Experiment.trial
+    model, rank, seen, prepare = circuits.load(root / "gpt2"), os.environ["RANK"], [], batching.prepare
 
-    def watched(self, pairs, **options):
+    def watched(run, pairs, **options):
         seen.extend(pair.index for pair in pairs)
-        if rank == "1" and self.metric.name == "log_prob" and len(seen) == 2:
+        if rank == "1" and run.metric.name == "log_prob" and len(seen) == 2:
             os.kill(os.getpid(), signal.SIGKILL)
-        return trial(self, pairs, **options)
+        return prepare(run, pairs, **options)
 
-    Experiment.trial = watched
+    batching.prepare = watched
     circuits.patch(model, TASK)
     (root / f"pairs {rank}").write_text(str(len(seen)))
     results = {name: call(model, checkpoint=root / f"{name}.safetensors") for name, call in CALLS.items()}

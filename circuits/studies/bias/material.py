@@ -8,7 +8,7 @@ import pandas as pd
 from circuits import tasks
 from circuits.data import bundled, locate
 from circuits.evals import readers
-from circuits.files import PathLike
+from circuits.io.files import PathLike
 from circuits.tasks import Task
 from circuits.tasks.labelled import read_texts
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from circuits.data import bundled
-from circuits.results import Finetuning, Mitigation, Result, Section
+from circuits.results import Finetuning, Result, Section
 from circuits.studies.bias.discovery import Found
+from circuits.studies.bias.mitigation import Mitigation
 from circuits.studies.bias.presets import VARIANTS
 
 

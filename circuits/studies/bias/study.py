@@ -11,9 +11,10 @@ import numpy as np
 import circuits
 from circuits import processes
 from circuits.data import locate
-from circuits.files import PathLike
-from circuits.results import Circuit, Evaluation, Finetuning, Mitigation
+from circuits.io.files import PathLike
+from circuits.results import Circuit, Evaluation, Finetuning
 from circuits.studies.bias import discovery, material, reporting
+from circuits.studies.bias.mitigation import Mitigation
 from circuits.studies.bias.presets import EVALUATIONS, HEADS, PRESETS, VARIANTS, Preset
 from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks import Task

@@ -7,10 +7,12 @@ from typing import Any
 
 from circuits import tasks
 from circuits.data import locate
-from circuits.files import PathLike
+from circuits.io import tables
+from circuits.io.files import PathLike
+from circuits.io.records import simplified
 from circuits.studies.core.presets import Preset
 from circuits.studies.stages import at_most
-from circuits.tasks import Labelled, Task, tables
+from circuits.tasks import Labelled, Task
 
 Texts = Labelled | Task
 Given = Texts | PathLike
@@ -108,7 +110,7 @@ def _columns(path: PathLike) -> set[str]:
         records = tables.Source(path).records({"goldlabel", "isduplicate", "answers", "subcase"}, quoted_tsv=False)
     except ValueError:  # its reader will say what is wrong
         return set()
-    return set(map(tables.simplified, records[0] if records else ()))
+    return set(map(simplified, records[0] if records else ()))
 
 
 def _is_hans(given: Given) -> bool:

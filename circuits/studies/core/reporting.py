@@ -6,8 +6,11 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from circuits.data import bundled
-from circuits.results import AttentionTargets, Family, Finetuning, Generalisation, Interaction, Result, Section, plots
+from circuits.results import AttentionTargets, Finetuning, Result, Section
+from circuits.studies.core.family import Family
+from circuits.studies.core.generalisation import Generalisation, Interaction
 from circuits.studies.core.material import Material
+from circuits.views import plots
 
 Growth = Mapping[str, tuple[Generalisation, AttentionTargets]]
 

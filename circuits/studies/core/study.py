@@ -8,10 +8,12 @@ from typing import Any
 
 import circuits
 from circuits import processes
-from circuits.experiments.checkpoints import weights_identity
-from circuits.files import PathLike
-from circuits.results import AttentionTargets, Family, Finetuning, Generalisation
+from circuits.io.files import PathLike
+from circuits.results import AttentionTargets, Finetuning
+from circuits.runs.checkpoints import weights_identity
 from circuits.studies.core import material, reporting
+from circuits.studies.core.family import Family
+from circuits.studies.core.generalisation import Generalisation
 from circuits.studies.core.material import Given, Material
 from circuits.studies.core.presets import PRESETS, SPARSITIES, Preset
 from circuits.studies.stages import Stages, at_most, chosen_preset

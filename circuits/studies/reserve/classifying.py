@@ -10,16 +10,17 @@ from jaxtyping import Float
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from circuits.experiments.provenance import provenance
-from circuits.files import PathLike
-from circuits.results import Classification, Scores
-from circuits.results.thresholds import Rule
+from circuits.io.files import PathLike
+from circuits.results import Scores
+from circuits.runs.provenance import text_provenance
+from circuits.studies.reserve.classification import Classification
 from circuits.studies.reserve.masks import SHARES, checked_shares, mask
 from circuits.studies.reserve.measuring import Passages, Reading, Texts, perplexities, rank_heads
+from circuits.studies.reserve.thresholds import Rule
 from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
 from circuits.tasks.texts import checked_texts, digest
-from interventions.adapter import Model
+from interventions.adapter import Model, name_of
 
 
 class PairedPerplexity(ClassifierMixin, BaseEstimator):
@@ -113,7 +114,7 @@ def classify(
     lengths = np.concatenate([Passages.of(model, part, **classifier.reading).lengths for part in (train, test)])
     shares = classifier.prepare(train)
     intact, *masked = classifier.log_perplexities(texts, [0, *shares], checkpoint)
-    about = provenance("paired perplexity", model, began, kind=classifier.kind, **classifier.reading)
+    about = text_provenance("paired perplexity", name_of(model), began, {"kind": classifier.kind, **classifier.reading})
     about |= {"task": train.name, "task_hash": digest(train.digest, test.digest), "seed": int(classifier.seed)}
     return Classification(
         classes=tuple(train.classes),

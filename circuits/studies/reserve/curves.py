@@ -6,11 +6,12 @@ from typing import Unpack
 
 import torch
 
-from circuits.experiments.provenance import provenance
-from circuits.files import PathLike
-from circuits.results import Degradation, Scores
+from circuits.io.files import PathLike
+from circuits.results import Scores
+from circuits.runs.provenance import text_provenance
 from circuits.studies.reserve.masks import SHARES, checked_shares, mask
 from circuits.studies.reserve.measuring import Passages, Reading, Texts, perplexities, rank_heads
+from circuits.studies.reserve.resilience import Degradation
 from circuits.tasks import Corpus
 from circuits.tasks.texts import checked_texts, digest
 from circuits.tasks.tokenizing import Tokenizer
@@ -62,9 +63,9 @@ def degradation(
         values = perplexities(model, texts, masks, engine=engine, checkpoint=checkpoint, progress=progress, **reading)
         shown = sorted({round(step * (len(grid) - 1) / 8) for step in (0, 1, 2, 4, 6)}) if prompt else []
         written = [[name, grid[index], generate(model, str(prompt), masks[index])] for index in shown]
-        about = provenance("degradation", model, began, factor=float(factor), prompt=prompt, **reading)
+        about = text_provenance("degradation", name, began, {"factor": float(factor), "prompt": prompt, **reading})
         about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(list(texts)), "seed": int(seed)}
-        about |= {"model": name, "pairs": values.shape[1], "metric": "perplexity", "source": "zero"}
+        about |= {"pairs": values.shape[1], "metric": "perplexity", "source": "zero"}
         perplexity = torch.from_numpy(values).view(1, len(names), len(grid), -1)
         return Degradation(
             models=(name,), masks=(*names,), shares=(*grid,), perplexity=perplexity, written=(*written,), **about

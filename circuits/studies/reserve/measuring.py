@@ -16,17 +16,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.experiments.provenance import provenance
-from circuits.experiments.scoring import Rows, checkpoint_of, log_probabilities, measured
-from circuits.experiments.watching import batches
-from circuits.files import PathLike
+from circuits.io.files import PathLike
 from circuits.results import Scores
-from circuits.results.statistics import Tally
+from circuits.results.statistics import PairMeans
+from circuits.runs.provenance import text_provenance
+from circuits.runs.texts import TableRows, checkpoint_of, log_probabilities, measure_passages, text_batches
 from circuits.tasks import Corpus
 from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import digest
 from interventions import hooks
-from interventions.adapter import Hook, Model, Runner, check_unfolded
+from interventions.adapter import Hook, Model, Runner, check_unfolded, name_of
 from interventions.engines.likelihood import Passage, scorer
 from interventions.errors import check_choice, check_count
 from interventions.layers import widen
@@ -130,7 +129,7 @@ def rank_heads(
     runner, first = Runner(model), next(model.parameters())
     saved = checkpoint_of(checkpoint, model, cut.passages, [], gradients=True, method="rank_heads")
 
-    def slopes(batch: Sequence[Passage]) -> Rows:
+    def slopes(batch: Sequence[Passage]) -> TableRows:
         inputs, targets = teacher_forced(batch, first.device)
         gates = widen(first.new_zeros(len(space), len(batch))).requires_grad_()  # each text has its own
         with torch.enable_grad(), without_onednn(first):
@@ -138,13 +137,13 @@ def rank_heads(
             loss = summed_loss(runner(inputs, torch.ones_like(inputs, dtype=torch.bool), gating), targets)
             return [(slice(None), torch.autograd.grad(loss, gates)[0].cpu().double())]
 
-    alike = partial(batches, rows=batch_size, device=first.device, differentiated=True)
-    sums = measured(
+    alike = partial(text_batches, size=batch_size, device=first.device, backward=True)
+    sums = measure_passages(
         cut.passages, len(space), alike, slopes, Budget(first.device), "Ranking" if progress else None, saved
     )
     gradients = torch.from_numpy(cut.per_token(sums))
-    tally = Tally.of(gradients.cumsum(1).abs().mean(1, keepdim=True) if running_sum else gradients.abs())
-    about = provenance("rank_heads", model, began, running_sum=running_sum, **reading)
+    means = PairMeans.of(gradients.cumsum(1).abs().mean(1, keepdim=True) if running_sum else gradients.abs())
+    about = text_provenance("rank_heads", name_of(model), began, {"running_sum": running_sum, **reading})
     about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(cut.passages)), "seed": int(seed)}
     about |= {"pairs": gradients.shape[1], "metric": "loss", "source": "zero", "engine": "hooks"}
-    return Scores(tuple(space.names), orientation=1, importance=True, **tally.fields(), **Scores.scope(space), **about)
+    return Scores(tuple(space.names), orientation=1, importance=True, **means.fields(), **Scores.scope(space), **about)

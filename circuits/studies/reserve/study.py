@@ -1,23 +1,26 @@
 """For each model: rank its heads on the training texts, classify the held-out ones, and measure its curves."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
+import pandas as pd
+
 import circuits
 from circuits.data import bundled, locate
-from circuits.files import PathLike
-from circuits.results import Classification, Degradation, Resilience, Scores
-from circuits.studies.reserve import reporting
+from circuits.io.decoding import read_text
+from circuits.io.files import PathLike
+from circuits.results import Scores, Section
+from circuits.studies.reserve.classification import Classification
 from circuits.studies.reserve.classifying import classify
 from circuits.studies.reserve.curves import PROMPT, degradation
 from circuits.studies.reserve.masks import KINDS, SHARES, checked_shares
 from circuits.studies.reserve.measuring import Reading, rank_heads
+from circuits.studies.reserve.resilience import Degradation, Resilience
 from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
-from circuits.tasks.decoding import read_text
 from interventions.adapter import check_causal
 from interventions.errors import check_choice
 from interventions.sites import listed
@@ -105,9 +108,9 @@ def run(
 
     rankings, classified, parts = zip(*map(studied, names), strict=True)
     title = STAND_IN + f" and cut to {scale.tokens} tokens" if "max_length" in reading else "Held-out classification"
-    result = reporting.combined(Degradation.joined(parts), classified, preset=preset_name, classified=title)
+    result = combined(Degradation.joined(parts), classified, preset=preset_name, classified=title)
     shown = [*train.texts, *held_out.texts] if show_text else None
-    return stages.finish(result, *reporting.sections(result, classified, shown), *rankings)
+    return stages.finish(result, *sections(result, classified, shown), *rankings)
 
 
 def _stand_in(articles: int, data: PathLike | None) -> Corpus:
@@ -117,3 +120,29 @@ def _stand_in(articles: int, data: PathLike | None) -> Corpus:
     labels = ["elementary" if path.stem.endswith("ele") else "advanced" for path in paths]
     texts, ids = [" ".join(read_text(path).split()) for path in paths], [path.stem for path in paths]
     return Corpus(texts, labels, [id.rpartition("-")[0] for id in ids], ids, "OneStopEnglish", map(str, paths))
+
+
+def combined(curves: Degradation, by_model: Sequence[Classification], **settings: object) -> Resilience:
+    def stacked(tables: Sequence[pd.DataFrame]) -> dict[str, list[Any]]:
+        table = pd.concat(tables, keys=curves.models, names=["model"]).reset_index("model")
+        return table.astype(object).where(table.notna(), None).to_dict("list")
+
+    values = {field.name: getattr(curves, field.name) for field in fields(curves)}
+    values["settings"] = {**curves.settings, **settings}
+    measures, oracles = (stacked([getattr(found, name) for found in by_model]) for name in ("measures", "oracle"))
+    return Resilience(classified=measures, oracles=oracles, **values)
+
+
+def sections(result: Resilience, by_model: Sequence[Classification], texts: Sequence[str] | None) -> list[Section]:
+    """With `texts`, the last lists them beside their scores."""
+    how, _, limit = by_model[0].notes()
+    written = f"Greedy continuations of {result.settings['prompt']!r}, under {result.masks[0]} masks."
+    oracle = "Share and threshold are chosen on the test texts, so this is too high. So is the paper's 0.81 to 0.83."
+    return [
+        Section("What the damaged models write", result.samples(), [written]),
+        Section(
+            result.settings["classified"], result.classification(), [how, limit], [each.plot() for each in by_model]
+        ),
+        Section("Oracle", result.classification(oracle=True), [oracle]),
+        *([Section(f"Each text, by {result.models[0]}", by_model[0].to_frame().assign(text=texts))] if texts else []),
+    ]

@@ -7,8 +7,8 @@ import scipy.stats
 import torch
 
 import circuits
-from circuits.results import plots
-from circuits.results.statistics import Tally, bootstrap, student
+from circuits.results.statistics import PairMeans, bootstrap, student
+from circuits.views import plots
 from tests.support import toys
 from tests.support.oracle import close
 
@@ -45,9 +45,9 @@ def test_one_pair_has_no_interval(model, task):
 
 
 def test_many_names_keep_sums_alone():
-    tally = Tally(40_000, 1000)
-    tally.add(range(40_000), [0, 1], type(tally).of(torch.tensor([[1.0, 3.0]]).expand(40_000, 2)))
-    assert tally.per_pair is None and tally.sums[:, 0].tolist() == [2, 4, 10]
+    means = PairMeans(40_000, 1000)
+    means.add(range(40_000), [0, 1], PairMeans.of(torch.tensor([[1.0, 3.0]]).expand(40_000, 2)))
+    assert means.per_pair is None and means.sums[:, 0].tolist() == [2, 4, 10]
 
 
 def test_nie_comes_with_its_mean_log_ratio(model, task, scores):

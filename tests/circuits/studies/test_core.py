@@ -9,11 +9,11 @@ import transformers
 import circuits
 from circuits import Labelled, tasks
 from circuits.cli import main
-from circuits.learning import trainer
+from circuits.methods import gate_training
+from circuits.methods.training import weights
 from circuits.studies import core
 from circuits.studies.core import material
 from circuits.tasks.benchmarks import INFERENCE
-from circuits.training import loop
 from tests.support import toys
 
 WORDS = toys.FEMALE + toys.MALE
@@ -41,8 +41,8 @@ def test_the_study_finds_a_planted_core_and_its_interaction(toy, tmp_path, monke
     page = (tmp_path / "report.html").read_text()
     assert all(title in page for title in ("Accuracy against sparsity", "Effective size", "Excess drop", "keep each"))
 
-    update, steps = trainer._update, []
-    monkeypatch.setattr(trainer, "_update", lambda *a: (steps.append(None), update(*a))[1])
+    update, steps = gate_training._backward, []
+    monkeypatch.setattr(gate_training, "_backward", lambda *a: (steps.append(None), update(*a))[1])
     assert len(core.run(tmp_path, scale, **options, seeds=5, overwrite=True).seeds) == 10 and len(steps) == 200
 
 
@@ -67,7 +67,7 @@ def test_a_classifier_is_trained_kept_along_the_way_and_resumed(encoder, tmp_pat
     with pytest.raises(FileExistsError):
         circuits.finetune_classifier(encoder, merged, tmp_path / "whole", **options)
 
-    seed, steps = loop._seed_dropout, []
+    seed, steps = weights._seed_dropout, []
 
     def interrupted(*arguments):
         steps.append(None)
@@ -75,7 +75,7 @@ def test_a_classifier_is_trained_kept_along_the_way_and_resumed(encoder, tmp_pat
             raise KeyboardInterrupt
         seed(*arguments)
 
-    monkeypatch.setattr(loop, "_seed_dropout", interrupted)
+    monkeypatch.setattr(weights, "_seed_dropout", interrupted)
     with pytest.raises(KeyboardInterrupt):
         circuits.finetune_classifier(encoder, merged, tmp_path / "broken", **options)
     resumed = circuits.finetune_classifier(encoder, merged, tmp_path / "broken", **options)

@@ -9,9 +9,9 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 import circuits
 from circuits import Corpus
 from circuits.cli import main
-from circuits.experiments.checkpoints import Checkpoint
-from circuits.results.thresholds import Rates
+from circuits.runs.checkpoints import Checkpoint
 from circuits.studies import reserve
+from circuits.studies.reserve.thresholds import Rates
 from interventions import hooks
 from interventions.engines import likelihood
 from interventions.errors import UnsupportedModel

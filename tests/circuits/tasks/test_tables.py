@@ -13,8 +13,8 @@ import pytest
 import circuits
 import datasets
 from circuits import Corpus, Labelled, Task
-from circuits.spreadsheets import write_table
-from circuits.tasks import decoding, tables
+from circuits.io import decoding, delimited
+from circuits.io.spreadsheets import write_table
 from circuits.tasks.labelled import read_texts
 
 TEXTS = [' "Hi," the café\u2019s owner said', "NA", "=1+1", "</script>\nnull"]
@@ -192,7 +192,7 @@ def test_limits_are_above_real_use_and_refuse_by_name(tmp_path, monkeypatch):
     assert len(Corpus.read(path).texts[0]) > 10**6 and csv.field_size_limit() == before
     with pytest.raises(ValueError, match="past the limit of 1,000,000"):
         Task.read(path, columns={"clean": "text", "corrupt": None, "answers": None})
-    monkeypatch.setattr(tables, "MOST_CELL", 20_000)
+    monkeypatch.setattr(delimited, "MOST_CELL", 20_000)
     with pytest.raises(ValueError, match="a cell is past the limit"):
         Corpus.read(path)
     with path.open("wb") as file:

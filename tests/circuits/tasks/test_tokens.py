@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import circuits
 from circuits import Task
 from circuits.tasks.encoding import encode
-from circuits.tasks.token_labels import token_labels
+from circuits.tasks.tokenizing import token_labels
 from interventions import hooks
 from tests.support import language, toys
 from tests.support.oracle import close

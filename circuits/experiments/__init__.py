@@ -1,1 +1,0 @@
-"""The machinery that methods share: checks, batches, positions, progress and checkpoints."""

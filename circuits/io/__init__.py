@@ -1,0 +1,1 @@
+"""Read text and tables as people save them, and write files without losing any."""

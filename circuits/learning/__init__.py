@@ -1,1 +1,0 @@
-"""Learned gates: one trainer, and a short file for each objective."""

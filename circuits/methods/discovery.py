@@ -1,0 +1,161 @@
+"""`discover`: our best recipe for a circuit of a given size.
+
+1. Integrated gradients choose the candidates, and order them for a warm start.
+2. L0 pruning learns which of them to keep together.
+3. Exact swaps mend what rounding to a binary mask broke. The gradient at the circuit proposes members to add and
+   to drop, each is measured alone, and the pairs that gain are exchanged if they also gain together.
+"""
+
+from typing import Unpack
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from circuits.methods.gate_training import Objective, Schedule
+from circuits.methods.pruning import fit_l0
+from circuits.results import Circuit, Scores, choosing
+from circuits.runs.batch import PairBatch
+from circuits.runs.batching import Batches, batches_of, gradient_batches
+from circuits.runs.map_reduce import progress_bar
+from circuits.runs.options import Options, takes_options
+from circuits.runs.provenance import provenance
+from circuits.runs.run import on_task, start
+from circuits.tasks import Task
+from interventions.adapter import Model
+from interventions.errors import check_count
+from interventions.graph import Intact
+from interventions.onednn import without_onednn
+from interventions.sites import Sites
+from interventions.spaces import space_of
+
+_CANDIDATES = 16  # times the size
+_TRIED = 20  # the most additions, and removals, that a round measures at first
+_Kept = Bool[np.ndarray, " member"]
+
+
+@takes_options(without=["direction"], metric="kl", batch_size=8)
+def discover(
+    model: Model,
+    task: Task,
+    size: int,
+    over: Sites = "edges",
+    *,
+    candidates: int | Sites | Circuit | None = None,
+    swaps: int = 8,
+    steps: int = 300,
+    lr: float = 0.2,
+    validation: Task | None = None,
+    patience: int | None = None,
+    **options: Unpack[Options],
+) -> Circuit:
+    """A circuit of exactly `size` members. The keywords are those of `prune`.
+
+    Each member's score is the exact change in the metric when the circuit loses it, on the task's pairs.
+
+    Args:
+        candidates: By default the best sixteen times `size` by attribution, and at least 500.
+        swaps: The most rounds of exact swaps.
+        validation: Pairs that choose the best training state, and that each round of swaps must improve too.
+    """
+    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience)
+    check_count("size", size, len(space))
+    if swaps != 0:
+        check_count("swaps, unless it is 0,", swaps)
+    if candidates is None:
+        candidates = min(len(space), max(500, _CANDIDATES * size))
+    run = start(model, task, options, at_once=True)
+    objective, settings = fit_l0(run, space, size, schedule, "discover", True, candidates, "held", swaps=int(swaps))
+
+    search, checkpoint = _Swaps(objective, validation), objective.run.checkpoint
+    if "kept" not in checkpoint.state:
+        checkpoint.update(kept=objective.kept(size), rounds=0)
+    with checkpoint.saving(), progress_bar(run.label("Swapping"), swaps + 1, checkpoint.state["rounds"]) as bar:
+        while checkpoint.state["rounds"] < swaps:
+            better = search.improved(checkpoint.state["kept"].numpy())
+            if better is None:
+                checkpoint.update(rounds=int(swaps))
+            else:
+                checkpoint.update(kept=torch.from_numpy(better), rounds=checkpoint.state["rounds"] + 1)
+            bar.update()
+        kept = checkpoint.state["kept"].numpy()
+        members = kept.nonzero()[0]
+        scores = torch.from_numpy(search.changes(kept, members)) * run.orientation
+    about = Scores.scope(space) | provenance(run, "discover", **settings)
+    return Circuit(tuple(space.names[m] for m in members), scores=scores, orientation=run.orientation, **about)
+
+
+class _Swaps:
+    def __init__(self, objective: Objective, validation: Task | None) -> None:
+        self.objective, self.run, self.space = objective, objective.run, objective.space
+        self.intact = Intact.of(self.run.settings)
+        self.batches = gradient_batches(self.run, self.space, reuse=True)
+        held_out = None if validation is None else on_task(self.run, validation)
+        self.held_out = held_out and batches_of(held_out, self.space.points, self.space.token_bytes, reuse=True)
+
+    def improved(self, kept: _Kept) -> _Kept | None:
+        """A better circuit of the same size. A round that finds none tries again with twice the proposals."""
+        attachable = choosing.attachable(self.space, kept, self.intact)
+        slopes, tried = self._slopes(kept, kept | attachable), min(_TRIED, max(8, int(kept.sum()) // 5))
+        better = self._exchanged(kept, attachable, slopes, tried)
+        return self._exchanged(kept, attachable, slopes, 2 * tried) if better is None else better
+
+    def _exchanged(self, kept: _Kept, attachable: _Kept, slopes: np.ndarray, tried: int) -> _Kept | None:
+        additions = attachable.nonzero()[0][np.argsort(slopes[attachable], kind="stable")[:tried]]
+        removals = kept.nonzero()[0][np.argsort(-slopes[kept], kind="stable")[:tried]]
+        gains, costs = -self.changes(kept, additions), self.changes(kept, removals)
+        states = [kept]
+        offers = iter(sorted(zip(-gains, additions, strict=True)))
+        for cost, removal in sorted(zip(costs, removals, strict=True)):
+            without = _toggled(states[-1], removal)
+            if not choosing.is_whole(self.space, without, self.intact):
+                continue
+            change, addition = next(offers, (np.inf, 0))
+            if cost + change >= 0:
+                break
+            if choosing.is_whole(self.space, swapped := _toggled(without, addition), self.intact):
+                states.append(swapped)
+        counts = sorted({(len(states) - 1) >> halving for halving in range(4)} | {0})
+        best = states[min(counts, key=lambda count: self._loss(states[count], self.batches))]
+        if best is kept or (self.held_out and self._loss(best, self.held_out) >= self._loss(kept, self.held_out)):
+            return None
+        return best
+
+    @torch.no_grad()
+    def changes(self, kept: _Kept, members: np.ndarray) -> Float[np.ndarray, " n"]:
+        """The change in the loss when each of `members` alone is added or dropped."""
+        run = self.run
+        gates = torch.from_numpy(~kept).to(run.engine.device, torch.float32)
+
+        def summed(batch: PairBatch) -> Float[Tensor, " n"]:
+            batch, sums = batch.at(run.where), torch.zeros(len(members), dtype=torch.float64, device="cpu")
+            plain = batch.effects(self.space.run(run.engine, batch, batch.readout, gates))
+            for chunk, values in self.space.toggle(run.engine, batch, batch.readout, gates, members.tolist()):
+                sums[chunk] = (batch.effects(values) - plain).sum(1)
+            return sums
+
+        return self.batches.total(summed).numpy() / len(run.pairs) * run.orientation
+
+    @torch.no_grad()
+    def _loss(self, kept: _Kept, batches: Batches) -> float:
+        mask = torch.from_numpy(kept).to(self.run.engine.device, torch.float32)
+
+        def summed(batch: PairBatch) -> Float[Tensor, ""]:
+            return batch.finite(self.objective.loss(batch, mask)).sum()
+
+        return float(batches.total(summed))
+
+    @torch.enable_grad()
+    def _slopes(self, kept: _Kept, support: _Kept) -> Float[np.ndarray, " member"]:
+        mask = torch.from_numpy(kept).to(self.run.engine.device, torch.float32).requires_grad_()
+
+        def slopes(batch: PairBatch) -> Float[Tensor, " member"]:
+            return torch.autograd.grad(self.objective.loss(batch, mask, support).sum(), mask)[0]
+
+        with without_onednn(next(self.run.model.parameters())):
+            return self.batches.total(slopes).numpy()
+
+
+def _toggled(kept: _Kept, member: int) -> _Kept:
+    return kept ^ (np.arange(len(kept)) == member)

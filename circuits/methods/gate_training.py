@@ -1,0 +1,238 @@
+"""What the methods that learn gates share: an objective's gradient on a batch, its validation, and its result."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from statistics import fmean
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from circuits.results import Learned, Scores, choosing
+from circuits.results.statistics import without_interval
+from circuits.runs.batch import PairBatch
+from circuits.runs.batching import Batches, batches_of, in_order, training_batches
+from circuits.runs.options import Options
+from circuits.runs.provenance import provenance
+from circuits.runs.run import Run, on_task
+from circuits.runs.training import Trainer, Validation, check_finite, optimised_names, train
+from circuits.tasks import Task
+from circuits.tasks.encoding import Pair
+from interventions.errors import check_count
+from interventions.graph import Intact
+from interventions.onednn import without_onednn
+from interventions.spaces import Space
+
+_CHECKS = 20  # validations in a run
+
+
+class Draw(NamedTuple):
+    """One step's mask, for all its pairs or for each. The mean loss plus `penalty` is minimised."""
+
+    mask: Float[Tensor, "*pair member"]
+    size: Float[Tensor, ""]
+    penalty: Float[Tensor, ""] | float = 0.0
+
+
+class Objective(nn.Module, ABC):
+    """The gates that a method learns, and their loss.
+
+    Attributes:
+        size: How many members the final binary mask has, if the method makes one.
+        settles: The step from which the mask is meant to have that size.
+        curve: The `loss`, `size` and any `validation` loss of each step, once `fit` is done.
+    """
+
+    optimiser: torch.optim.Optimizer
+    size: int | None = None
+    settles = 0
+    curve: dict[str, list[float]]
+
+    def __init__(self, run: Run, space: Space) -> None:
+        super().__init__()
+        self.run, self.space = run, space
+
+    @abstractmethod
+    def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
+        """The mask for a batch of so many pairs."""
+
+    @abstractmethod
+    def importance(self) -> Float[Tensor, " member"]:
+        """A ranking of the members."""
+
+    def stepped(self, step: int) -> None:
+        """Called after each update."""
+
+    def loss(self, batch: PairBatch, mask: Float[Tensor, " member"], support: Any = None) -> Float[Tensor, " pair"]:
+        """How much worse the metric is when only `mask` is kept."""
+        values = self.space.run(self.run.engine, batch.at(self.run.where), batch.readout, 1 - mask, support)[0]
+        return batch.metric.change(values - batch.unpatched) * self.run.orientation
+
+    def binary(self, size: int) -> Int[np.ndarray, " size"]:
+        """The best `size` members. If they are edges, they are connected."""
+        order = self.importance().detach().cpu().argsort(descending=True, stable=True).numpy()
+        return choosing.best(self.space, order, size, Intact.of(self.run.settings))
+
+    def kept(self, size: int) -> Bool[Tensor, " member"]:
+        """The same members as a mask."""
+        return torch.from_numpy(np.isin(np.arange(len(self.space)), self.binary(size)))
+
+    def validated(self) -> list[int]:
+        """The sizes of the masks that validation tries."""
+        assert self.size is not None
+        return [self.size]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The arguments that all learners share."""
+
+    steps: int
+    batch_size: int
+    lr: float
+    validation: Task | None = None
+    patience: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps)
+        check_count("batch_size", self.batch_size)
+        if not (isinstance(self.lr, Real) and 0 < self.lr < math.inf):
+            raise ValueError(f"lr must be a number above 0, not {self.lr!r}.")
+        if self.patience is not None:
+            check_count("patience", self.patience)
+            if self.validation is None:
+                raise ValueError("patience= stops when validation no longer improves. Pass validation= too.")
+
+    @classmethod
+    def of(cls, options: Options, steps: int, lr: float, validation: Task | None, patience: int | None) -> "Schedule":
+        """This takes `batch_size` out of the options, since here it is the size of a step and no limit on memory."""
+        return cls(steps, cast(int, options.pop("batch_size")), lr, validation, patience)
+
+    def settings(self) -> dict[str, Any]:
+        held_out = self.validation.digest if isinstance(self.validation, Task) else None
+        given = {"steps": int(self.steps), "batch_size": int(self.batch_size), "lr": float(self.lr)}
+        return {**given, "validation": held_out, "patience": self.patience and int(self.patience)}
+
+
+def fit(objective: Objective, schedule: Schedule, label: str, recomputes_all: bool = False) -> None:
+    """Train the objective. With validation it ends in its best state. `training_batches` explains `recomputes_all`."""
+    run, space = objective.run, objective.space
+    batches, pairs = training_batches(run, space, recomputes_all), in_order(run.pairs)
+    # The pairs are put into random groups only once, so that each group's plain runs can be kept. A step takes one.
+    order = np.random.default_rng(run.seed).permutation(len(pairs))
+    groups = [[pairs[i] for i in part] for part in np.array_split(order, math.ceil(len(pairs) / schedule.batch_size))]
+
+    def backward(step: int, chosen: Int[np.ndarray, " 1"], rng: np.random.Generator) -> dict[str, float]:
+        return _backward(objective, batches, groups[chosen[0]], step, rng)
+
+    @torch.no_grad()
+    def update(step: int) -> None:
+        objective.optimiser.step()
+        objective.stepped(step)
+
+    trainer = Trainer(dict(objective.named_parameters()), objective.optimiser, backward, update)
+    validation = None
+    if schedule.validation is not None:
+        held_out = batches_of(on_task(run, schedule.validation), space.points, space.token_bytes, reuse=True)
+        validation = Validation(
+            lambda: fmean(mask_loss(objective, held_out, size) for size in objective.validated()),
+            range(schedule.steps, 0, -max(1, schedule.steps // _CHECKS))[::-1],
+            schedule.patience,
+            grace=objective.settles,
+        )
+    _upgrade(run.checkpoint.state, optimised_names(trainer))
+    how: dict[str, Any] = {"validation": validation, "checkpoint": run.checkpoint, "label": run.label(label)}
+    with run.checkpoint.saving():
+        curves = train(trainer, schedule.steps, len(groups), 1, seed=[run.seed], keep_state=True, **how)
+    objective.curve = {"loss": curves["losses"], "size": curves["sizes"]}
+    if validation is not None:
+        checks = dict(zip(validation.after, validation.losses, strict=False))
+        objective.curve["validation"] = [checks.get(step + 1, math.nan) for step in range(len(curves["losses"]))]
+
+
+def _backward(
+    objective: Objective, batches: Batches, pairs: Sequence[Pair], step: int, rng: np.random.Generator
+) -> dict[str, float]:
+    """Every process draws the same mask, and adds the gradient at that mask from its share of the pairs."""
+    parameters = list(objective.parameters())
+    rows = {pair.index: row for row, pair in enumerate(pairs)}
+
+    def part(batch: PairBatch) -> Tensor:
+        """The loss, 1 if it has a gradient, and that gradient. A draw may cut every path to the logits."""
+        own = mask.detach().requires_grad_()
+        gates = own if own.ndim == 1 else own[[rows[pair.index] for pair in batch.pairs]][batch.owner]
+        loss = objective.loss(batch, gates).sum() / len(pairs)
+        (slopes,) = torch.autograd.grad(loss, own, materialize_grads=True) if loss.requires_grad else [0 * own]
+        return torch.cat([loss.view(1), loss.new_tensor([loss.requires_grad]), slopes.flatten()]).detach()
+
+    with without_onednn(next(objective.run.model.parameters())):
+        generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
+        mask, size, penalty = objective.draw(len(pairs), step, generator)
+        loss, reached, slopes = batches.total(part, pairs).split([1, 1, mask.numel()])
+        total = (mask if reached else mask.detach()).flatten() @ slopes.to(mask) + penalty
+        found = torch.autograd.grad(total, parameters, materialize_grads=True) if total.requires_grad else ()
+    check_finite(step, loss, total, *found)
+    for parameter, gradient in zip(parameters, found, strict=False):
+        parameter.grad = gradient
+    return {"losses": float(loss), "sizes": float(size.detach())}
+
+
+@torch.no_grad()
+def mask_loss(objective: Objective, batches: Batches, size: int) -> float:
+    """The mean loss of the binary mask of this size."""
+    mask = torch.zeros(len(objective.space), device=objective.run.engine.device)
+    mask[objective.binary(size).tolist()] = 1
+    total = batches.total(lambda batch: batch.finite(objective.loss(batch, mask)).cpu().double().sum())
+    return float(total) / len(batches.run.pairs)
+
+
+def learned(objective: Objective, method: str, settings: dict[str, Any]) -> Learned:
+    """The result of an objective that has been fitted. Its loss is that of the binary mask."""
+    run, space, size = objective.run, objective.space, objective.size
+    kept, loss = None, None
+    if size is not None:
+        expected = objective.curve["size"][-1]
+        settings = {**settings, "expected_size": expected, "missed_target": abs(expected - size) > max(1, size / 10)}
+        if settings["missed_target"]:
+            warnings.warn(
+                f"Training ended with {expected:.1f} gates open, not {size}. The mask has the best "
+                f"{size}, but was not trained at that size. Train for longer, or with the defaults.",
+                stacklevel=4,
+            )
+        kept = objective.kept(size)
+        loss = mask_loss(objective, batches_of(run, space.points, space.token_bytes), size)
+    return Learned(
+        tuple(space.names),
+        orientation=1,
+        importance=True,
+        kept=kept,
+        mask_loss=loss,
+        curve=torch.from_numpy(np.column_stack(list(objective.curve.values()))),
+        columns=tuple(objective.curve),
+        **without_interval(objective.importance().detach()),
+        **Scores.scope(space),
+        **provenance(run, method, **settings),
+    )
+
+
+def _upgrade(state: dict[str, Any], names: Sequence[str]) -> None:
+    """Rename the entries of a checkpoint from the first release, which trained gates in a loop of their own."""
+    if "curve" not in state:
+        return
+    curve = dict(zip(state.pop("columns"), state.pop("curve").T.tolist(), strict=True))
+    state["fit losses"], state["fit sizes"] = curve["loss"], curve["size"]
+    state["fit validation"] = [loss for loss in curve.get("validation", ()) if not math.isnan(loss)]
+    for key in list(state):
+        match key.split():
+            case ["now", name]:
+                state[f"fit weight {name}"] = state.pop(key)
+            case ["best", name]:
+                state[f"fit best {name}"] = state.pop(key)
+            case ["optimiser", index, part]:
+                state[f"fit {part} {names[int(index)]}"] = state.pop(key)

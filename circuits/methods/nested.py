@@ -1,0 +1,70 @@
+"""Nested masks (arXiv 2609.25518): one run that ranks every site, for circuits of all sizes at once.
+
+Each step draws a budget k uniformly, and keeps each site with weight sigmoid((score - t) / 0.5), where t makes the
+weights sum to k. The rest of a site is its source. Scores start at 0 and are importances. A step costs a forward
+and a backward pass of the whole graph.
+"""
+
+from typing import Unpack
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from circuits.methods.gate_training import Draw, Objective, Schedule, fit, learned
+from circuits.results import Learned
+from circuits.runs.options import Options, takes_options
+from circuits.runs.provenance import resume
+from circuits.runs.run import Run, start
+from circuits.tasks import Task
+from interventions.adapter import Model
+from interventions.hooks.learned import shift_for
+from interventions.sites import Sites
+from interventions.spaces import Space, space_of
+
+_TEMPERATURE = 0.5
+
+
+@takes_options(without=["direction"], batch_size=1)
+def nested_masks(
+    model: Model,
+    task: Task,
+    over: Sites = "edges",
+    *,
+    steps: int = 5000,
+    lr: float = 0.05,
+    validation: Task | None = None,
+    patience: int | None = None,
+    **options: Unpack[Options],
+) -> Learned:
+    """Rank all of `over`. The defaults are the paper's, and the keywords are those of `prune`.
+
+    With logit difference, the ranking drops whatever works against the answer, so its circuits overshoot the
+    model and can reach a CPR near 10. Use `metric="kl"` for circuits that behave like the model. Validation
+    averages the masks of 1%, 10% and 50% of the sites.
+    """
+    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience)
+    run = start(model, task, options, at_once=True)
+    run = resume(run, "nested_masks", gradients=True, over=space.over, **schedule.settings())
+    objective = _Nested(run, space, lr)
+    fit(objective, schedule, "Nested masks")
+    return learned(objective, "nested_masks", schedule.settings())
+
+
+class _Nested(Objective):
+    def __init__(self, run: Run, space: Space, lr: float) -> None:
+        super().__init__(run, space)
+        self.scores = nn.Parameter(torch.zeros(len(space), device=run.engine.device))
+        self.optimiser = torch.optim.Adam([self.scores], lr=lr)
+
+    def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
+        budget = len(self.space) * float(torch.rand((), generator=generator, device="cpu"))
+        logits = self.scores / _TEMPERATURE
+        weights = (logits + shift_for(logits, budget)).sigmoid()
+        return Draw(weights, weights.sum())
+
+    def importance(self) -> Float[Tensor, " member"]:
+        return self.scores
+
+    def validated(self) -> list[int]:
+        return [max(1, len(self.space) // parts) for parts in (100, 10, 2)]

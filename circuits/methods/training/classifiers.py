@@ -1,0 +1,107 @@
+"""Fine-tune a BERT or RoBERTa as a sequence classifier, and keep it at several steps along the way."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits import processes
+from circuits.io import files
+from circuits.methods.training.weights import Recipe, fit
+from circuits.results import Finetuning
+from circuits.runs.checkpoints import Checkpoint, weights_identity
+from circuits.runs.provenance import text_provenance
+from circuits.runs.texts import step_parts
+from circuits.tasks import Labelled
+from circuits.tasks.benchmarks import outputs_for
+from circuits.tasks.texts import framed, report_cuts
+from interventions.adapter import context_of, encoder_inputs, load_trainable, quietly
+from interventions.errors import check_count, unknown
+from interventions.memory import Budget
+from interventions.rows import Tokens
+
+
+@torch.inference_mode(False)
+@processes.alone()
+def finetune_classifier(
+    model: files.PathLike,
+    texts: Labelled,
+    out: files.PathLike,
+    *,
+    labels: Sequence[str] | None = None,
+    keep: int = 1,
+    epochs: int = 3,
+    lr: float = 2e-5,
+    batch_size: int = 32,
+    max_length: int = 128,
+    device: str | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Finetuning:
+    """Train every weight, and write `keep` evenly spaced checkpoints to `out/step-N`, the last being the final model.
+
+    `circuits.load` and Hugging Face open each, and the result's `.folders` lists them. `labels` are the outputs, by
+    default the texts' classes. A text labelled non-entailment raises the sum of neutral and contradiction. Repeating
+    an interrupted call resumes it.
+    """
+    began, recipe, out = time.perf_counter(), Recipe(lr, epochs, batch_size), Path(out).expanduser()
+    outputs, steps = list(texts.classes if labels is None else labels), recipe.steps(len(texts))
+    check_count("keep", keep, steps)
+    right = {label: outputs_for(label, outputs) for label in dict.fromkeys(texts.labels)}
+    for label in right:
+        if not 0 < len(right[label]) < len(outputs):
+            raise unknown("label", label, outputs, ", of which there must be at least two")
+    folders = {step: out / f"step-{step}" for step in (steps * (index + 1) // keep for index in range(keep))}
+    state = files.check_writable(out / "checkpoint.safetensors", overwrite=True)
+    if not (overwrite or state.exists()) and any(out.glob("step-*")):
+        raise FileExistsError(f"{out} holds a trained classifier. Choose another folder, or pass overwrite=True.")
+    module, tokenizer = load_trainable(model, device, outputs, seed)
+    rows, long = framed(tokenizer, texts.texts, limit := min(max_length, context_of(module)))
+    report_cuts(long, len(rows), limit)
+    settings = {**asdict(recipe), "labels": outputs, "max_length": limit, "steps": list(folders), "only": ["all"]}
+    about: dict[str, Any] = {"task": texts.name, "task_hash": texts.digest, "pairs": len(texts), "seed": int(seed)}
+    saved = Checkpoint(state, lambda: {**settings, **about, **weights_identity(module)}, every=300)
+    budget = Budget(module.device)
+
+    def loss(batch: np.ndarray, _: object) -> Iterator[Float[Tensor, ""]]:
+        waiting: dict[Tokens, list[list[int]]] = {}
+        for index in batch:
+            waiting.setdefault(rows[index], []).append(right[texts.labels[index]])
+        for group in step_parts([rows[index] for index in batch], budget):
+            logs = module(**encoder_inputs(module, tokenizer, group)).logits.log_softmax(-1)
+            yield -torch.stack(
+                [log[waiting[row].pop()].logsumexp(0) for log, row in zip(logs, group, strict=True)]
+            ).sum() / len(batch)
+
+    def stepped(done: int) -> None:
+        if done in folders:
+            with files.whole_folder(folders[done]) as folder, quietly():
+                module.save_pretrained(folder)
+                tokenizer.save_pretrained(folder)
+
+    with saved.saving():
+        saved.update(begun=True)
+    with saved.saving():
+        losses = fit(
+            module,
+            loss,
+            len(rows),
+            recipe,
+            seed=[seed],
+            stepped=stepped,
+            saved=saved,
+            budget=budget,
+            label="Fine-tuning" if progress else None,
+        )
+    state.unlink()
+    settings |= {"values": module.num_parameters(), "out": str(out)}
+    about = text_provenance("finetune_classifier", str(model), began, settings, metric="loss", **about)
+    curve = torch.tensor(losses, dtype=torch.float64, device="cpu")
+    return Finetuning(losses=curve, validation=curve[:0], **about)

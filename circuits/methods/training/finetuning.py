@@ -1,0 +1,170 @@
+"""Fine-tune chosen parts of a causal model on texts (Chintam et al. 2023, arXiv 2310.12611).
+
+The loss is the mean negative log-probability of a batch's tokens, with dropout on. A step costs a forward pass, and a
+backward pass down to the lowest trained layer. Texts of like length go through the model together, a few hundred
+tokens at a time on a CPU, so little is spent on padding and memory does not grow with the batch.
+"""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from circuits import processes
+from circuits.io.files import PathLike
+from circuits.methods.training.parts import checked_names, parts_of
+from circuits.methods.training.slices import Trainable
+from circuits.methods.training.weights import Recipe, fit
+from circuits.results import Finetuning
+from circuits.runs.checkpoints import Checkpoint, weights_identity
+from circuits.runs.provenance import text_provenance
+from circuits.runs.texts import step_parts
+from circuits.runs.training import Validation
+from circuits.tasks.labelled import read_texts
+from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
+from circuits.tasks.texts import checked_texts, digest
+from interventions.adapter import Model, model_of, module_of, name_of, shape_of
+from interventions.engines.likelihood import Passage
+from interventions.errors import check_count
+from interventions.memory import Budget
+
+Texts = Iterable[str] | os.PathLike[str]
+
+
+@torch.inference_mode(False)
+@processes.alone()
+def finetune(
+    model: Model,
+    texts: Texts,
+    only: Any = "all",
+    *,
+    parts: str = "qkv",
+    whole_layers: bool = False,
+    epochs: int = 3,
+    lr: float = 1e-4,
+    batch_size: int = 32,
+    weight_decay: float = 1e-4,
+    warmup: float = 0.0,
+    validation: Texts | float | None = None,
+    patience: int | None = None,
+    bos: bool = True,
+    max_length: int | None = None,
+    checkpoint: PathLike | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Model:
+    """A new model in which `only` is trained and every other value is bit-identical. Its `.finetuning` has the curves.
+
+    Args:
+        texts: Texts, or the `Path` of a file with one on each line or row.
+        only: Heads (`a9.h7`) or their `<q>`, `<k>` or `<v>`; MLPs (`m3`) or neurons; attention layers (`a9`); whole
+            blocks (`layer9`); a `Circuit`, for its nodes; or `"heads"`, `"mlps"`, `"attention"`, `"layers"`,
+            `"embeddings"`, `"unembedding"` or `"all"`. A tied embedding and unembedding are one weight.
+        parts: The slices of a head, with their biases. `"qkvo"` adds its rows of the output projection. A key-value
+            head that several heads share is trained if any of them is chosen, which changes them all. To avoid that,
+            pass `"q"` or `"qo"`.
+        whole_layers: Train those weights for every head in a chosen head's layer, and the biases of the chosen alone.
+            That is what the paper's code does.
+        lr: AdamW's rate, which falls linearly to 0 after the share `warmup` of the steps.
+        validation: Texts, or the share of `texts` to hold out. The epoch with the lowest loss on them is returned.
+        patience: Stop after this many epochs without a lower one.
+        max_length: The most tokens at once, by default the context up to 2,048. A longer text is split, not cut.
+        checkpoint: A `.safetensors` file. Progress is saved there, and the same call resumes from it.
+    """
+    began, recipe = time.perf_counter(), Recipe(lr, epochs, batch_size, weight_decay, warmup, eps=1e-8)
+    names, window = checked_names(model, only, parts), checked_window(model, max_length, "max_length")
+    if patience is not None:
+        check_count("patience", patience)
+        if validation is None:
+            raise ValueError("patience= stops when validation no longer improves. Pass validation= too.")
+    bos = starts_with_bos(model, bos)
+    train, held_out = (
+        [passage for row in tokenized(model, part, bos) for passage in windows(row, bos, window, window)]
+        if part
+        else []
+        for part in _split(texts, validation, seed)
+    )
+    module = module_of(model)
+    module.to(torch.promote_types(module.dtype, torch.float32))
+    trainable = Trainable(_with_fused_gelu(module), parts_of(module, shape_of(model), names, parts, whole_layers))
+    settings = {"only": names, "parts": parts, "whole_layers": whole_layers, "values": trainable.size, "bos": bos}
+    settings |= {**{name: np.asarray(value).item() for name, value in vars(recipe).items()}, "max_length": window}
+    settings |= {"validation": len(held_out), "patience": patience and int(patience)}
+    about: dict[str, Any] = {"model": name_of(model), "task_hash": digest(train, held_out), "seed": int(seed)}
+    every = max(15, trainable.size / 4e5)  # five minutes for the whole of GPT-2
+    saved = Checkpoint(checkpoint, lambda: {**settings, **about, **weights_identity(model)}, every)
+
+    budget = Budget(module.device)
+    epoch = recipe.steps(len(train)) // recipe.epochs
+    ends = range(epoch, recipe.steps(len(train)) + 1, epoch)
+    checks = Validation(lambda: budget.retried(lambda: float(sum(_losses(module, held_out, budget)))), ends, patience)
+    with saved.saving():
+        losses = fit(
+            trainable,
+            lambda batch, _: _losses(module, [train[index] for index in batch], budget),
+            len(train),
+            recipe,
+            seed=[seed],
+            validation=checks if held_out else None,
+            saved=saved,
+            budget=budget,
+            label="Fine-tuning" if progress else None,
+        )
+    curves = {"losses": losses, "validation": checks.losses}
+    del checks  # it holds a copy of the best weights
+    about |= {name: torch.tensor(values, dtype=torch.float64, device="cpu") for name, values in curves.items()}
+    about = (
+        text_provenance("finetune", name_of(model), began, settings, task="texts", pairs=len(train), metric="loss")
+        | about
+    )
+    tuned = model_of(trainable.merged(), model)
+    tuned.finetuning = Finetuning(**about)
+    return tuned
+
+
+def _split(texts: Texts, validation: Texts | float | None, seed: int) -> tuple[list[Any], list[Any]]:
+    train = _listed(texts)
+    if not isinstance(validation, Real):
+        return train, [] if validation is None else _listed(validation)  # type: ignore[arg-type]
+    distinct = sorted(set(train))  # so that no text is on both sides
+    count = round(float(validation) * len(distinct))
+    if not 0 < count < len(distinct):
+        raise ValueError(
+            f"validation={validation!r} of {len(distinct):,} different texts leaves one side empty. Give a share "
+            "between 0 and 1, or the texts themselves."
+        )
+    held_out = {distinct[index] for index in np.random.default_rng(seed).permutation(len(distinct))[:count]}
+    return [text for text in train if text not in held_out], [text for text in train if text in held_out]
+
+
+def _listed(texts: Texts) -> list[Any]:
+    if isinstance(texts, os.PathLike):
+        return read_texts(texts)
+    if isinstance(texts, str) and os.path.isfile(texts):
+        raise TypeError(f"{texts!r} would be trained on as a text. To read that file, pass Path({texts!r}).")
+    return checked_texts(texts)
+
+
+def _losses(module: Any, passages: Sequence[Passage], budget: Budget) -> Iterator[Float[Tensor, ""]]:
+    """The mean loss of the passages' tokens, in parts that sum to it."""
+    total = sum(passage.scored for passage in passages)
+    for group in step_parts(passages, budget):
+        inputs, targets = teacher_forced(group, module.device)
+        yield (
+            summed_loss(module(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits, targets) / total
+        )
+
+
+def _with_fused_gelu(module: Any) -> Any:
+    """Hugging Face spells GPT-2's GELU out in eight operations, most of which keep an activation for the gradient."""
+    for parent in list(module.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child).__name__ == "NewGELUActivation":
+                setattr(parent, name, nn.GELU("tanh"))
+    return module

@@ -1,0 +1,156 @@
+"""What a score is about: a site, an edge or a set of them, perhaps at a position.
+
+Names are how members are typed, shown and saved. A result reads its names once, here, and then works with `Member`s.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from interventions.graph import Graph
+from interventions.sites import Kind, Site, read_site
+
+_site = lru_cache(maxsize=2**16)(read_site)  # a model has few sites, and each is in many edges
+
+
+class Edge(NamedTuple):
+    """`reader` is a head's query, key or value, or an MLP. It is None for the logits."""
+
+    writer: Site
+    reader: Site | None
+
+
+class Member(NamedTuple):
+    """One row of a result. For an edge, `layer` and `head` are those of its reader.
+
+    Attributes:
+        parts: One site or edge, or several that were patched together. A row that is about no part of the model,
+            such as a subset in `completeness`, has none.
+        position: The token index or the name after the `@`, if the result has scores for several positions.
+    """
+
+    parts: tuple[Site | Edge, ...]
+    position: int | str | None = None
+
+    @property
+    def kind(self) -> str:
+        """This is `head`, `mlp`, `neuron`, `residual`, `q`, `k`, `v`, `edge` or `set`."""
+        if len(self.parts) != 1:
+            return "set"
+        return "edge" if isinstance(self.parts[0], Edge) else self.parts[0].point.kind.name.lower()
+
+    @property
+    def site(self) -> Site | None:
+        """The member's only site, or the reader of its only edge."""
+        return _read_at(self.parts[0]) if len(self.parts) == 1 else None
+
+    @property
+    def layer(self) -> int | None:
+        return _layer(self.site)
+
+    @property
+    def head(self) -> int | None:
+        """For a key or a value this is the number of the key-value head."""
+        return _head(self.site)
+
+    @property
+    def neuron(self) -> int | None:
+        site = self.site
+        return site.unit if site and site.point.kind is Kind.NEURON else None
+
+
+def read_member(name: str) -> Member:
+    """The member that a result's name stands for, as in `a9.h7`, `m0->a9.h7<q>@last` or `m3+m4`."""
+    names, at, position = name.partition("@")
+    parts: list[Site | Edge] = []
+    for part in names.split("+"):
+        first, arrow, reader = part.partition("->")
+        site = _site(first)
+        if site is None:
+            return Member(())
+        parts.append(Edge(site, _site(reader)) if arrow else site)
+    return Member(tuple(parts), _position(position) if at else None)
+
+
+class HasMembers:
+    """A result that has a row for each of some members of a model, whose shape is `graph`."""
+
+    names: tuple[str, ...]
+    graph: Any
+    settings: dict[str, Any]
+
+    @cached_property
+    def members(self) -> tuple[Member, ...]:
+        """What each of `names` is, with its `kind`, `layer`, `head`, `neuron` and `position`."""
+        return tuple(map(read_member, self.names))
+
+    def _with_members(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Add columns that say what the member of each row is."""
+        members = self.members
+        if not any(member.parts for member in members):
+            return frame
+        sites, everywhere = [member.site for member in members], _position(self.settings.get("positions", "all"))
+        positions = [everywhere if member.position is None else member.position for member in members]
+        columns = {
+            "kind": [member.kind for member in members],
+            "layer": _numbers(list(map(_layer, sites))),
+            "head": _numbers(list(map(_head, sites))),
+            "position": positions if all(isinstance(p, int) for p in positions) else list(map(str, positions)),
+        }
+        if "neuron" in columns["kind"]:
+            columns["neuron"] = _numbers([member.neuron for member in members])
+        if set(columns["kind"]) == {"edge"}:
+            writers = [member.parts[0].writer for member in members if isinstance(member.parts[0], Edge)]
+            spelled = {
+                site: "input" if site.point.kind is Kind.RESIDUAL else str(site) for site in {*writers, *sites} if site
+            }
+            columns["writer"] = [spelled[site] for site in writers]
+            columns["reader"] = [spelled[site] if site else "logits" for site in sites]
+            columns["writer_layer"] = _numbers([None if spelled[site] == "input" else _layer(site) for site in writers])
+            columns["writer_head"] = _numbers(list(map(_head, writers)))
+        if members[0].position is not None:
+            columns["member"] = [name.partition("@")[0] for name in self.names]
+        return frame.assign(**columns)
+
+    @cached_property
+    def _served(self) -> list[str] | None:
+        """With grouped queries, `a3.h1<k>` is key-value head 1. These are the query heads that each member serves."""
+        if self.graph is None or Graph.sized(**self.graph).group == 1:
+            return None
+        graph = Graph.sized(**self.graph)
+        served = [graph.served(map(_read_at, member.parts)) for member in self.members]
+        return served if any(served) else None
+
+    def _with_served(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.assign(serves=self._served) if self._served else frame
+
+    def _served_notes(self) -> list[str]:
+        note = "The number in a <k> or <v> name is that of a key-value head. The column serves has its query heads."
+        return [note] if self._served else []
+
+    @property
+    def _one_score_each(self) -> bool:
+        """Whether every member is a single site or edge, and has only one score."""
+        return all(len(member.parts) == 1 and member.position is None for member in self.members)
+
+
+def _position(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _read_at(part: Site | Edge) -> Site | None:
+    return part.reader if isinstance(part, Edge) else part
+
+
+def _layer(site: Site | None) -> int | None:
+    return None if site is None else site.point.layer
+
+
+def _head(site: Site | None) -> int | None:
+    return site.unit if site and Kind.Q <= site.point.kind <= Kind.HEAD else None
+
+
+def _numbers(values: Sequence[int | None]) -> Any:
+    return pd.array(values, "Int64")

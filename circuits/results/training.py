@@ -1,0 +1,84 @@
+"""Results about training weights: the record of a fine-tune, and how far the gradients of several tasks agree."""
+
+import math
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from circuits.results.base import Result
+from circuits.views import curves
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Finetuning(Result):
+    """The loss of each step, and that of validation after each epoch. `settings["only"]` is what was trained."""
+
+    losses: Float[Tensor, " step"]
+    validation: Float[Tensor, " epoch"]
+
+    @property
+    def folders(self) -> list[Path]:
+        """The checkpoints that `finetune_classifier` wrote, in order."""
+        return [Path(self.settings["out"], f"step-{step}") for step in self.settings.get("steps", ())]
+
+    @property
+    def title(self) -> str:
+        return f"Fine-tuning {self.settings['values']:,} values of {self.model} on {self.pairs:,} texts"
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each step. `validation` is NaN except at the end of an epoch."""
+        every, steps = math.ceil(self.pairs / self.settings["batch_size"]), pd.RangeIndex(1, len(self.losses) + 1)
+        checks = pd.Series(self.validation.numpy(), steps[every - 1 :: every][: len(self.validation)])
+        columns = {"step": steps, "epoch": (steps - 1) // every + 1, "loss": self.losses.numpy()}
+        return pd.DataFrame(columns, steps).assign(validation=checks).reset_index(drop=True)
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        epochs = self.to_frame().groupby("epoch")[["loss", "validation"]].mean()
+        return epochs.reset_index().dropna(axis="columns", how="all")
+
+    def notes(self) -> list[str]:
+        kept = [f"The model is that of epoch {int(self.validation.argmin()) + 1}."] if len(self.validation) else []
+        return ["loss is the mean over an epoch's steps, with dropout on.", *kept]
+
+    def plot(self) -> Figure:
+        return curves.finetuning(self.to_frame(), self.title)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Interference(Result):
+    """`dots[part, a, b]` is the dot product of two tasks' gradients in one part of the model."""
+
+    tasks: tuple[str, ...]
+    parts: tuple[str, ...]
+    dots: Float[Tensor, "part task task"]
+
+    def __post_init__(self) -> None:
+        if self.dots.shape != (len(self.parts), len(self.tasks), len(self.tasks)):
+            raise ValueError("there is not one product for each part and pair of tasks")
+
+    @property
+    def title(self) -> str:
+        return f"Gradient interference in {self.model} between {len(self.tasks)} tasks"
+
+    def to_frame(self) -> pd.DataFrame:
+        """`first`, `second`, `part`, `dot` and `cosine`. The part `"all"` is the whole model."""
+        rows = [
+            (self.tasks[a], self.tasks[b], part, float(dot[a, b]), float(dot[a, b] / (dot[a, a] * dot[b, b]).sqrt()))
+            for a, b in combinations(range(len(self.tasks)), 2)
+            for part, dot in zip(("all", *self.parts), (self.dots.sum(0), *self.dots), strict=True)
+        ]
+        return pd.DataFrame(rows, columns=["first", "second", "part", "dot", "cosine"])
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        return self.to_frame().query("part == 'all'").drop(columns="part")
+
+    def notes(self) -> list[str]:
+        return ["A negative product means that a step on one task raises the other's loss."]
+
+    def plot(self) -> Figure:
+        return curves.interference(self.to_frame().query("part != 'all'"), self.title)

@@ -1,0 +1,172 @@
+"""A batch of pairs, with the plain runs that every intervention on it starts from."""
+
+from collections import ChainMap
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from circuits import metrics
+from circuits.runs.run import Run
+from circuits.tasks.answers import Answers
+from circuits.tasks.encoding import Encoded, Pair, rows_of
+from interventions import sources
+from interventions.adapter import has_user_hooks
+from interventions.engines.fused import FusedEngine
+from interventions.gates import Activations, CachedBatch, Readout
+from interventions.positions import PositionSet
+from interventions.rows import Rows, Tokens, common_prefix, padded
+from interventions.sites import Point
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairBatch(CachedBatch):
+    """Some pairs, ready for an engine. A pair takes several rows if its answers need several teacher-forced runs."""
+
+    pairs: Sequence[Pair]
+    prompts: Sequence[Encoded]  # the prompt of each row
+    owner: Int[Tensor, " row"]  # the pair that each row belongs to
+    metric: metrics.Metric
+    context: metrics.Batch  # what the metric knows besides the logits
+    unpatched: Float[Tensor, " pair"]  # the metric's value without any intervention
+    corrupt_logits: Float[Tensor, "read n"] | None
+
+    @property
+    def readout(self) -> Readout:
+        """Asks an engine for the metric's value on each pair."""
+        return Readout(self.context.scoring.ids, lambda logits: self.metric.value(logits, self.context))
+
+    @torch.no_grad()
+    def value(self, logits: Float[Tensor, "read n"]) -> Float[Tensor, " pair"]:
+        return self.metric.value(logits[None], self.context)[0]
+
+    def at(self, *sets: PositionSet) -> Self:
+        """The batch in which gates act at these positions alone."""
+        slots = [prompt.slots for prompt in self.prompts]
+        return self.only(torch.stack([each.mask(self.rows, slots) for each in sets]).any(0))
+
+    def pairs_with(self, mask: Bool[Tensor, "row pos"]) -> Bool[Tensor, " pair"]:
+        """Which pairs have a token in `mask`."""
+        return self.owner[mask.any(1)].bincount(minlength=len(self.pairs)) > 0
+
+    def effects(
+        self, values: Float[Tensor, "variant pair"], baseline: Float[Tensor, " pair"] | None = None
+    ) -> Float[Tensor, "variant pair"]:
+        """The change in the metric from `baseline`, which is by default the unpatched run.
+
+        It is exactly 0 for a pair whose source equals its run at the batch's positions.
+        """
+        values = torch.where(self.pairs_with(self.effective()), values, self.unpatched)
+        difference = values.cpu().double() - (self.unpatched if baseline is None else baseline).cpu().double()
+        return self.checked(self.metric.change(difference))
+
+    def checked(self, values: Float[Tensor, "... pair"]) -> Float[Tensor, "... pair"]:
+        """Finite values in float64 on the CPU, with NaN for a pair that has none of the batch's positions."""
+        return self.finite(values.cpu().double()).masked_fill(~self.pairs_with(self.where).cpu(), torch.nan)
+
+    def finite(self, values: Float[Tensor, "... pair"]) -> Float[Tensor, "... pair"]:
+        """Return the values, or raise an error that names a pair whose value is not a number."""
+        for *_, index in (~values.isfinite()).nonzero()[:1].tolist():
+            raise FloatingPointError(
+                f"pair {self.pairs[index].index}: {self.metric.name} is not finite. If the model is in half "
+                "precision, load it in float32; otherwise check the metric and the weights."
+            )
+        return values
+
+
+def prepare(run: Run, pairs: Sequence[Pair], points: Collection[Point], taps: Collection[Point] = ()) -> PairBatch:
+    """Run these pairs plainly, and cache their own and their source's activations at `points`.
+
+    With `taps`, the batch serves only for the gradient of its unpatched run at those points. The fused engine then
+    makes that run once, for the activations and for the gradient.
+    """
+    engine = run.engine
+    answers = Answers(pairs, run.metric.reads, run.task.reduce, engine.device)
+    owners, forced = zip(*answers.rows, strict=True)
+    prompts, others = zip(*(run.sides(pairs[owner]) for owner in owners), strict=True)
+    rows, ids = rows_of(prompts, forced, engine.device), answers.ids
+    taping = engine if taps and isinstance(engine, FusedEngine) and engine.can_tape else None
+
+    if run.source.name != "corrupt":
+        source, differs, other_logits = _ablation(run, rows, points), torch.zeros_like(rows.last), None
+        base, logits = (source, None) if taping else engine.record(rows, points, ids)
+    elif taping:
+        aligned, differs = _aligned(run, prompts, others, forced)
+        cache, other_logits = engine.record(rows_of(others, forced, engine.device), points, ids)
+        base = source = cache.reindexed(cache.index.gather(1, aligned))
+    else:  # both prompts of each pair go in one run, which computes a shared prefix only once
+        aligned, differs = _aligned(run, prompts, others, forced)
+        both = rows_of(prompts + others, forced * 2, engine.device)
+        cache, logits = engine.record(both, points, None if ids is None else ids.repeat(2, 1))
+        logits, other_logits = logits.chunk(2)
+        ours, theirs = cache.index.chunk(2)
+        base, source = cache.reindexed(ours[:, : len(rows.positions)]), cache.reindexed(theirs.gather(1, aligned))
+    cached = CachedBatch(rows, base, source, differs, rows.real)
+    if taping:
+        cached = taping.taped(cached, points, taps, ids)
+        assert cached.tape is not None
+        logits = cached.tape.logits[0].detach()
+    assert logits is not None
+    return _pair_batch(run, cached, answers, logits, other_logits)
+
+
+def prepare_without_cache(run: Run, pairs: Sequence[Pair], points: Collection[Point]) -> PairBatch:
+    """A batch for ablations that recompute every token. Of the plain run they need only the logits, which are kept."""
+    engine, prompts = run.engine, [pair.clean for pair in pairs]
+    found = {}
+    if new := [prompt for prompt in prompts if prompt.tokens not in run.plain_logits]:
+        _, logits = engine.record(rows_of(new, [()] * len(new), engine.device), (), None)
+        found = {prompt.tokens: row for prompt, row in zip(new, logits, strict=True)}
+        if len(run.plain_logits) * logits[0].nbytes < 4 * engine.budget.bytes:
+            run.plain_logits.update(found)
+    logits = torch.stack([ChainMap(found, run.plain_logits)[prompt.tokens] for prompt in prompts])
+    rows = rows_of(prompts, [()] * len(pairs), engine.device)
+    cached = CachedBatch(rows, engine.begin(rows), _ablation(run, rows, points), torch.zeros_like(rows.last), rows.real)
+    return _pair_batch(run, cached, Answers(pairs, run.metric.reads, run.task.reduce, engine.device), logits, None)
+
+
+@torch.no_grad()
+def _pair_batch(run: Run, cached: CachedBatch, answers: Answers, logits: Tensor, other: Tensor | None) -> PairBatch:
+    """`logits` are those of the prompts that are run, and `other` those of their source prompts."""
+    clean, corrupt = (other, logits) if run.denoises and other is not None else (logits, other)
+    context = metrics.Batch([pair.index for pair in answers.pairs], answers, logits, clean)
+    owners = [owner for owner, _ in answers.rows]
+    return PairBatch(
+        **{field.name: getattr(cached, field.name) for field in fields(cached)},
+        pairs=answers.pairs,
+        prompts=[run.sides(answers.pairs[owner])[0] for owner in owners],
+        owner=torch.tensor(owners, device=run.engine.device),
+        metric=run.metric,
+        context=context,
+        unpatched=run.metric.value(logits[None], context)[0],
+        corrupt_logits=corrupt,
+    )
+
+
+def _ablation(run: Run, rows: Rows, points: Collection[Point]) -> Activations:
+    if run.source.name == "zero":
+        return sources.zeros(run.engine.shape, rows, points, run.engine.dtype)
+    return Activations(run.source.means, sources.mean_positions(rows.positions[None], rows.last, run.source.width))
+
+
+def _aligned(
+    run: Run, prompts: Sequence[Encoded], others: Sequence[Encoded], forced: Sequence[Tokens]
+) -> tuple[Int[Tensor, "row pos"], Int[Tensor, " row"]]:
+    """For each token, the position in its source that patches it. For each row, the first position that can differ."""
+    shape = run.engine.shape
+    # A rotary embedding may depend on a prompt's length, and a hook of the user's may count from its end.
+    length_matters = shape.by_length or has_user_hooks(run.model)
+    aligned, differs = [], []
+    for prompt, other, more in zip(prompts, others, forced, strict=True):
+        aligned.append(prompt.aligned_to(other) + [len(other.tokens) + n for n in range(len(more))])
+        shared = common_prefix(prompt.tokens + more, other.tokens + more)
+        shared = min(shared, common_prefix(aligned[-1], range(shared)))
+        if length_matters and len(prompt.tokens) != len(other.tokens):
+            shared = 0
+        if not shape.causal and prompt.tokens != other.tokens:
+            shared = 0
+        differs.append(shared)
+    return padded(aligned, run.engine.device), torch.tensor(differs, device=run.engine.device)

@@ -1,0 +1,152 @@
+"""Cut a run's pairs into batches that fit in memory, and keep those that will be needed again."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits import processes
+from circuits.runs.batch import PairBatch, prepare, prepare_without_cache
+from circuits.runs.run import Run
+from circuits.tasks.encoding import Pair, rows_of
+from interventions import memory, sources
+from interventions.batching import batched
+from interventions.sites import Point
+from interventions.spaces import Space
+
+T = TypeVar("T")
+Bytes = Callable[[Pair], int]
+
+_CPU_PAIRS = 64  # a larger batch is no faster on a CPU
+
+
+class Batches:
+    """The batches of a run, which can be gone through many times. As many as fit in `room` bytes are prepared once."""
+
+    def __init__(self, run: Run, cost: Bytes, make: Callable[[Sequence[Pair]], PairBatch], room: float) -> None:
+        self.run, self.cost, self._make, self._room = run, cost, make, room
+        self._kept: dict[tuple[int, ...], PairBatch] = {}
+        self._halvings = run.engine.budget.halvings
+
+    def of(self, pairs: Sequence[Pair]) -> PairBatch:
+        if self.run.engine.budget.halvings > self._halvings:  # memory has run out, so nothing more is kept
+            self._kept, self._room = {}, 0
+        key = tuple(pair.index for pair in pairs)
+        if key in self._kept:
+            return self._kept[key]
+        batch = self._make(pairs)
+        cached = [*batch.base.values.values(), *batch.base.restart.values()]
+        size = sum(values.nbytes for values in cached) + 2 * batch.context.unpatched.nbytes
+        if size <= self._room:
+            self._kept[key] = batch
+            self._room -= size
+        return batch
+
+    def map(self, work: Callable[[PairBatch], T], pairs: Sequence[Pair] | None = None) -> Iterator[T]:
+        """Apply `work` to this process's share of the run's pairs, or of one batch of `pairs`."""
+        own = processes.share(in_order(self.run.pairs) if pairs is None else pairs)
+        groups = cut(self.run, self.cost, own) if pairs is None else [own]
+        return self.run.engine.budget.each(groups, lambda some: [work(self.of(some))])
+
+    def total(self, work: Callable[[PairBatch], Tensor], pairs: Sequence[Pair] | None = None) -> Tensor:
+        """The sum of `map` over all processes, in float64 on the CPU."""
+        return processes.total(self.map(lambda batch: work(batch).cpu().double(), pairs))
+
+
+def batches_of(run: Run, points: Collection[Point], token_bytes: int = 0, reuse: bool = False) -> Batches:
+    """Batches with sources at `points`. The method needs `token_bytes` for each token, beyond the engine's own."""
+    cost = bytes_of_a_pair(run, points, token_bytes)
+    take_means(run, points)
+    return Batches(run, cost, partial(prepare, run, points=points), run.engine.budget.bytes * reuse)
+
+
+def gradient_batches(
+    run: Run, space: Space | None, points: Collection[Point] = (), reuse: bool = False, one_pass: bool = False
+) -> Batches:
+    """Batches that are small enough for a backward pass, and for each pair's scores of `space`.
+
+    `one_pass` promises that a batch serves only for one gradient of its unpatched run, at all positions.
+    """
+    token_bytes, pair_bytes, taps = 0, 0, set[Point]()
+    if space is not None:
+        points, token_bytes = {*space.points, *points}, space.token_bytes // 2
+        pair_bytes, taps = 32 * len(space) * len(run.position_sets), space.taps if one_pass else taps
+    cost = bytes_of_a_pair(run, points, token_bytes, pair_bytes, backward=True)
+    take_means(run, points)
+    return Batches(run, cost, partial(prepare, run, points=points, taps=taps), run.engine.budget.bytes * reuse)
+
+
+def training_batches(run: Run, space: Space, recomputes_all: bool) -> Batches:
+    """Batches for the steps of training, of which many are kept for further epochs.
+
+    `recomputes_all` promises that sites are gated at every position, from the first layer on. Under an ablation no
+    activation of the plain run is then of use, so only its logits are kept, for all batches and seeds.
+    """
+    cost = bytes_of_a_pair(run, space.points, space.token_bytes // 2, backward=True)
+    take_means(run, space.points)
+    if recomputes_all and run.source.name != "corrupt" and run.metric.reads == "next_token":
+        return Batches(run, cost, partial(prepare_without_cache, run, points=space.points), 0)
+    room = run.engine.budget.bytes * (4 if run.engine.device.type == "cpu" else 1)
+    return Batches(run, cost, partial(prepare, run, points=space.points), room)
+
+
+def in_order(pairs: Iterable[Pair]) -> list[Pair]:
+    """Sort pairs by length and then by their tokens, so that the order of the task does not change the batches."""
+    return sorted(
+        pairs, key=lambda p: (len(p.clean.tokens), p.clean.tokens, p.corrupt.tokens, p.answers, p.wrong_answers)
+    )
+
+
+def cut(run: Run, cost: Bytes, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+    """Group pairs by the user's `batch_size`, or else by the memory budget."""
+    if run.options["batch_size"] is not None:
+        return batched(pairs, run.options["batch_size"])
+    size = _CPU_PAIRS if run.engine.device.type == "cpu" else None
+    return batched(pairs, size, cost=lambda pair, _: cost(pair), max_cost=run.engine.budget.bytes)
+
+
+def take_means(run: Run, points: Collection[Point]) -> None:
+    """Add the means at these points to the run's source, if it is a mean and does not have them yet."""
+    engine, source = run.engine, run.source
+    new = sorted(point for point in points if point not in source.means)
+    if "mean" not in source.name or not new:
+        return
+
+    def sums(pairs: Sequence[Pair]) -> list[Float[Tensor, "mean 1+number"]]:
+        rows = rows_of([pair.clean for pair in pairs], [()] * len(pairs), engine.device)
+        cache, _ = engine.record(rows, new, torch.zeros_like(rows.tokens[:, :1]))
+        positions = sources.mean_positions(rows.positions[None], rows.last, source.width)[rows.real]
+        parts = [sources.summed_by_position(cache.padded(at)[rows.real], positions, source.width).cpu() for at in new]
+        return [torch.cat([parts[0][:, :1], *(part[:, 1:] for part in parts)], 1)]
+
+    token_bytes, own = engine.token_bytes(new), processes.share(in_order(source.reference))
+    total = processes.total(engine.budget.each(cut(run, lambda p: len(p.clean.tokens) * token_bytes, own), sums))
+    means = sources.averaged(total).to(engine.device, engine.dtype)
+    for point, mean in zip(new, means.split([engine.numbers([point]) for point in new], 1), strict=True):
+        source.means[point] = mean.unflatten(1, engine.shape.axes(point))
+
+
+def bytes_of_a_pair(
+    run: Run, points: Collection[Point], token_bytes: int, pair_bytes: int = 0, backward: bool = False
+) -> Bytes:
+    """A function that estimates the memory of a pair. If the largest pair alone would not fit, this raises."""
+    engine, shape, reads = run.engine, run.engine.shape, run.metric.reads
+    token_bytes += (2 if run.source.name == "corrupt" else 1) * engine.token_bytes(points)
+    if backward:
+        token_bytes += shape.n_layers * (8 * shape.d_model + 2 * shape.d_mlp) * engine.dtype.itemsize
+
+    def cost(pair: Pair) -> int:
+        length = max(len(pair.clean.tokens), len(pair.corrupt.tokens))
+        forced = [] if reads == "next_token" else [tokens for tokens in pair.forced if tokens]
+        forced_reads = sum(len(tokens) + 1 for tokens in forced)
+        tokens = length * max(len(forced), 1) + forced_reads
+        logits = max(reads != "answers", forced_reads) * shape.d_vocab
+        return tokens * (token_bytes + length * engine.pattern_bytes(backward)) + 8 * logits + pair_bytes
+
+    largest = max(run.pairs, key=cost)
+    what = f"Pair {largest.index}, of {len(largest.clean.tokens):,} tokens,"
+    memory.require(cost(largest), engine.device, what, "Shorten it, or choose fewer sites or positions.")
+    return cost

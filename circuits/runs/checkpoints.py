@@ -1,0 +1,187 @@
+"""Checkpoints, from which a long method resumes to the same result."""
+
+import hashlib
+import json
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from circuits import processes
+from circuits.io import files
+from circuits.results import storage
+from circuits.tasks.texts import digest
+
+Numbers = dict[str, list[float]]  # by what they measure
+
+GRADIENTS = "the model's gradients"  # they round about four times as much as other numbers
+_OPTIONAL = {"checksum", "metric_source"}  # a checkpoint without these is known by the rest
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """A run's first numbers, by which a later run tells whether it still computes the same thing.
+
+    `customised` says whether the user's own code, a hook or a metric, took part in computing them.
+    """
+
+    numbers: Numbers
+    tolerance: float
+    customised: bool
+
+    def change_from(self, earlier: Numbers | None) -> str | None:
+        """What differs from the numbers of an earlier run by more than rounding, in words, or None."""
+        for name, values in (earlier or {}).items():
+            before, now = np.array(values), np.array(self.numbers.get(name, values))
+            allowed = self.tolerance * (4 if name == GRADIENTS else 1) * np.linalg.norm(before)
+            if before.shape != now.shape or np.linalg.norm(now - before) > allowed:
+                return f"on the same prompts, {name} have changed"
+        return None
+
+
+class Checkpoint:
+    """The state of one run, kept in a `.safetensors` or `.json` file. Without a path it keeps nothing.
+
+    Where processes share the run, all hold the same state, and the first reads and writes the file.
+    """
+
+    def __init__(
+        self,
+        path: files.PathLike | None = None,
+        identity: Callable[[], dict[str, Any]] | None = None,
+        every: float = 15,
+        *,
+        fingerprint: Callable[[], Fingerprint] | None = None,
+        corrected: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """The file is written `every` so many seconds.
+
+        Args:
+            identity: Gives the arguments and hashes that must be the same in a run that resumes.
+            fingerprint: Computes a first batch, which must also be the same in such a run, up to rounding.
+            corrected: Says whether the versions that kept no fingerprint got this run wrong. Their work is then redone.
+        """
+        self.path, self.every = None if path is None else Path(path).expanduser(), every
+        self.state: dict[str, Any] = {}
+        self._saved_at, self._unsaved, self._writes = time.monotonic(), False, processes.rank() == 0
+        self._numbers: Numbers | None = None  # only the process that writes has them
+        if identity is None or (self.path is None and processes.count() == 1):
+            return
+        self.identity = {key: _short(value) for key, value in identity().items()}
+        processes.agree({**self.identity, "checkpoint": self.path is None})
+        self.state = processes.once(lambda: self._opened(fingerprint, corrected))
+
+    def _opened(self, fingerprint: Callable[[], Fingerprint] | None, corrected: Callable[[], bool]) -> dict[str, Any]:
+        """The state to go on from."""
+        if self.path is None:
+            return {}
+        state = self._read(self.path)
+        earlier = state.pop("fingerprint", None)
+        if fingerprint is None:
+            return state
+        now = fingerprint()
+        if change := now.change_from(earlier):
+            raise ValueError(
+                f"{self.path} is the checkpoint of another run: {change}. That happens when the model carries other "
+                "hooks, or when the metric refers to other values. Restore those of that run, or give another path."
+            )
+        self._numbers = earlier or now.numbers
+        if state and earlier is None and corrected():
+            warnings.warn(
+                f"{self.path} is from an earlier version, which computed this run wrongly. Starting it again.",
+                stacklevel=2,
+            )
+            return {}
+        if state and earlier is None and now.customised:
+            warnings.warn(
+                f"{self.path} is from an earlier version, so it cannot show whether your hooks or your metric have "
+                "changed since. Resuming it. If they have changed, delete it and start again.",
+                stacklevel=2,
+            )
+        return state
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        storage.check_suffix(path)
+        if not files.check_writable(path, overwrite=True).exists():
+            return {}
+        kind, state = storage.load(path, "If it was a checkpoint, delete it to start again.")
+        if kind != "Checkpoint":
+            raise ValueError(f"{path} holds a {kind}, not a checkpoint. Give another path.")
+        theirs = state.pop("identity", {})
+        for key in sorted({*theirs, *(self.identity.keys() - _OPTIONAL)}):
+            if theirs.get(key) != self.identity.get(key):
+                raise ValueError(
+                    f"{path} is the checkpoint of another run: its {key} is {theirs.get(key)!r}, not "
+                    f"{self.identity.get(key)!r}. Repeat that run's arguments, or give another path."
+                )
+        return state
+
+    def update(self, **state: Any) -> None:
+        """Note a consistent state, whose tensors must not change afterwards. It is written every so often."""
+        self.state, self._unsaved = {**self.state, **state}, True
+        if self.due():
+            self._save()
+
+    def due(self) -> bool:
+        return self.path is not None and time.monotonic() - self._saved_at > self.every
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Write the latest state on the way out: also after an error, Ctrl-C, or a scheduler's SIGTERM."""
+        handles = self.path is not None and threading.current_thread() is threading.main_thread()
+        if handles := handles and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._terminated)
+        try:
+            yield
+        finally:
+            try:
+                self._save()
+            finally:
+                if handles:
+                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _terminated(self, *_: object) -> None:
+        raise KeyboardInterrupt("SIGTERM")
+
+    def _save(self) -> None:
+        if self.path is not None and self._unsaved and self._writes:
+            values = {"identity": self.identity, "fingerprint": self._numbers, **self.state}
+            try:
+                storage.save(self.path, "Checkpoint", values, overwrite=True)
+            except KeyboardInterrupt:  # a launcher sends SIGTERM just when another process's error has led here
+                storage.save(self.path, "Checkpoint", values, overwrite=True)
+                raise
+        self._saved_at, self._unsaved = time.monotonic(), False
+
+
+def beside(path: files.PathLike | None, name: str) -> Path | None:
+    """The path of a checkpoint for one part of a run."""
+    return None if path is None else Path(path).with_stem(Path(path).stem + name)
+
+
+def _short(value: object) -> object:
+    """The value as JSON keeps it, or its hash if it is long."""
+    text = json.dumps(value)
+    return json.loads(text) if len(text) < 200 else hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def weights_identity(model: nn.Module) -> dict[str, str]:
+    """Tells a model from a fine-tuned one of the same name.
+
+    `checksum` covers the bits of every value that is in memory, so it sees a single tuned head. `weights` is from a
+    few values of each parameter, and is all that a checkpoint without a checksum is known by.
+    """
+    parameters = [parameter.detach() for parameter in model.parameters() if not parameter.is_meta]
+    samples = (p[(slice(8),) * p.ndim].cpu().double().abs().sum() for p in parameters)
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    sums = [int(part.sum()) for p in parameters for part in torch.atleast_1d(p).view(integers[p.itemsize]).split(4096)]
+    return {"weights": f"{float(sum(samples)):.12g}", "checksum": digest(sums)}

@@ -1,0 +1,101 @@
+"""The keywords that the methods share, and their defaults."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
+
+import torch
+
+from circuits.io.files import PathLike
+from circuits.metrics import MetricLike
+from circuits.tasks import Task
+from interventions.errors import unknown
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords that say how the work is done. The evaluations of whole texts take these too."""
+
+    engine: str
+    checkpoint: PathLike | None
+    seed: int
+    progress: bool
+
+
+class OptionsWithoutMetric(RunOptions, total=False):
+    """`Options` for a method whose `metric` may also be given by position."""
+
+    positions: str | int | Sequence[str | int] | None
+    source: str
+    direction: str
+    reference: Task | None
+    batch_size: int | None
+
+
+class Options(OptionsWithoutMetric, total=False):
+    """The keywords that the methods share. A method's signature shows which of them it takes, and its defaults.
+
+    Attributes:
+        positions: `"all"` at once, `"last"`, a token index, a slot, or several joined by `+`. With `"each"`
+            or a list, every position gets scores of its own, named like `a9.h7@3` and `a9.h7@subject`.
+        metric: A name from `circuits.metrics`, or a function `metric(logits, batch)`.
+        source: What a patched site is set to: `"corrupt"`, `"zero"`, `"mean"` or `"position_mean"`.
+        direction: `"noise"` runs the clean prompts. `"denoise"` runs the corrupt ones, with clean sources.
+        reference: The task whose clean prompts give the means. By default that is the task itself.
+        engine: `"auto"`, `"fused"` or `"hooks"`.
+        batch_size: The pairs in a batch. By default it follows from a memory budget, and scores do not depend on it.
+            In a method that trains, it is the pairs in a step.
+        checkpoint: A `.safetensors` file. Progress is saved there, and the same call resumes from it.
+        seed: Seeds the bootstrap, and any random draws of the method.
+        progress: Whether to show a progress bar.
+    """
+
+    metric: MetricLike
+
+
+DEFAULTS: Options = {
+    "positions": "all",
+    "metric": "logit_diff",
+    "source": "corrupt",
+    "direction": "noise",
+    "reference": None,
+    "engine": "auto",
+    "batch_size": None,
+    "checkpoint": None,
+    "seed": 0,
+    "progress": True,
+}
+
+
+def takes_options(
+    without: Collection[str] = (), **defaults: Unpack[Options]
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Decorate a method whose signature ends in `**options: Unpack[Options]`.
+
+    The method then gets a value for every option, from `defaults` or `DEFAULTS` where the user gives none. Its
+    signature lists them, so `help` and notebooks show them, and it refuses the options in `without`. It can take
+    gradients even if it is called in inference mode.
+    """
+
+    def decorate(method: Callable[P, R]) -> Callable[P, R]:
+        signature = inspect.signature(method)
+        *own, _ = signature.parameters.values()
+        taken = [name for name in DEFAULTS if name not in without and name not in signature.parameters]
+        shared: dict[str, Any] = {name: {**DEFAULTS, **defaults}[name] for name in taken}
+        listed = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=shared[name]) for name in taken]
+        valid = [parameter.name for parameter in own + listed]
+
+        @wraps(method)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+            for name in keywords.keys() - valid:
+                raise TypeError(f"{method.__name__}: {unknown('keyword', name, valid)}")
+            with torch.inference_mode(False):
+                return method(*arguments, **{**shared, **keywords})
+
+        vars(call)["__signature__"] = signature.replace(parameters=own + listed)
+        return call
+
+    return decorate

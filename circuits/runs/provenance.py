@@ -1,0 +1,89 @@
+"""What a result records of how it was made, and what a checkpoint records to know its run again."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import numpy as np
+
+from circuits.results.base import unmeasured
+from circuits.runs import fingerprints
+from circuits.runs.checkpoints import Checkpoint, weights_identity
+from circuits.runs.run import Run
+from circuits.tasks.texts import digest
+from interventions.adapter import name_of
+
+# These fields of a result may differ between two runs that are the same, or follow from the others.
+_NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced", "folded"}
+
+
+def provenance(run: Run, method: str, /, **settings: object) -> dict[str, Any]:
+    """The fields that every result has. `settings` are the method's own arguments."""
+    return text_provenance(
+        method,
+        name_of(run.model),
+        run.began,
+        {**run.settings, **settings},
+        task=run.task.name,
+        task_hash=run.task.digest,
+        pairs=len(run.pairs),
+        metric=run.metric.name,
+        source=run.source.name,
+        direction=run.options["direction"],
+        engine=run.engine.name,
+        seed=run.seed,
+    )
+
+
+def text_provenance(
+    method: str, model: str, began: float, settings: Mapping[str, object], /, **fields: object
+) -> dict[str, Any]:
+    """The same for a method that has no `Run`. Any `fields` that it leaves out are blank."""
+    versions = {name: _version(name) for name in ("lens-circuits", "transformer-lens", "transformers", "torch")}
+    seconds = round(time.perf_counter() - began, 3)
+    return (
+        unmeasured(method, model)
+        | {"settings": _plain(settings), "versions": versions, "seconds": seconds}
+        | _plain(fields)
+    )
+
+
+def identity(run: Run, method: str, /, **settings: object) -> dict[str, Any]:
+    """What must be the same in a run that resumes this one."""
+    about = provenance(run, method, **settings)
+    found = {**about.pop("settings"), **about, **weights_identity(run.model)}
+    if run.metric.source:
+        found["metric_source"] = digest(run.metric.source, run.metric.sign)
+    return {key: found[key] for key in sorted(found.keys() - _NO_IDENTITY)}
+
+
+def resume(
+    run: Run, method: str, /, *, gradients: bool = False, corrected: Callable[[], bool] = lambda: False, **settings: Any
+) -> Run:
+    """Open the run's `checkpoint=`, so that work in it is skipped and new work is kept there.
+
+    `gradients` says whether the method takes any. `Checkpoint` explains `corrected`.
+    """
+    checkpoint = Checkpoint(
+        run.options["checkpoint"],
+        lambda: identity(run, method, **settings),
+        fingerprint=lambda: fingerprints.of_run(run, gradients),
+        corrected=corrected,
+    )
+    return replace(run, checkpoint=checkpoint)
+
+
+def _plain(values: Mapping[str, object]) -> dict[str, Any]:
+    """NumPy's numbers become Python's, which JSON can hold."""
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
+
+
+@cache
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,177 @@
+"""The one training loop, for gates and for weights: epochs, validation, early stopping and checkpoints.
+
+A step's batch and its random draws follow from the seed and the step's number alone. So a run that is resumed repeats
+one that was never interrupted.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
+
+from circuits.runs.checkpoints import Checkpoint
+from circuits.runs.map_reduce import progress_bar
+
+Curves = dict[str, list[float]]  # a value for each step, under `losses` and any other names
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """What differs between one kind of training and another.
+
+    Attributes:
+        backward: Gets the step's number, the indices of its examples, and a generator. It leaves the gradient in the
+            `trained` parameters, and returns this step's value for each curve.
+        update: Gets the step's number, and changes the parameters by their gradient.
+        between_steps: Is told how many steps are done, before each step and after the last.
+    """
+
+    trained: dict[str, nn.Parameter]
+    optimiser: torch.optim.Optimizer
+    backward: Callable[[int, Int[np.ndarray, " example"], np.random.Generator], dict[str, float]]
+    update: Callable[[int], None]
+    between_steps: Callable[[int], None] = lambda done: None
+
+
+@dataclass
+class Validation:
+    """Early stopping. Training ends with the parameters for which `measure` gave the lowest loss.
+
+    Attributes:
+        after: The numbers of steps after which the loss is measured.
+        patience: Stop once it has failed to improve this many times. Only failures after `grace` steps count.
+    """
+
+    measure: Callable[[], float]
+    after: Sequence[int]
+    patience: int | None = None
+    grace: int = 0
+    losses: list[float] = field(default_factory=list)
+    best: dict[str, Tensor] = field(default_factory=dict)
+
+    def check(self, done: int, trained: dict[str, nn.Parameter]) -> None:
+        if done not in self.after[len(self.losses) :]:
+            return
+        with torch.no_grad():
+            loss = self.measure()
+        if loss < min(self.losses, default=math.inf):
+            self.best = {name: _copy(parameter) for name, parameter in trained.items()}
+        self.losses.append(loss)
+
+    @property
+    def exhausted(self) -> bool:
+        if self.patience is None or not self.losses:
+            return False
+        failures = self.after[int(np.argmin(self.losses)) + 1 : len(self.losses)]
+        return sum(done > self.grace for done in failures) >= self.patience
+
+
+def train(
+    trainer: Trainer,
+    steps: int,
+    examples: int,
+    batch_size: int,
+    *,
+    seed: Sequence[int],
+    validation: Validation | None,
+    checkpoint: Checkpoint,
+    label: str | None,
+    keep_state: bool = False,
+) -> Curves:
+    """Take those of the `steps` that the checkpoint does not have. Each epoch goes through the examples in a new order.
+
+    The checkpoint holds the state under names that start with `fit `. When training ends they are dropped, unless
+    `keep_state` is set.
+    """
+    validation = validation or Validation(float, after=())
+    curves = _restore(trainer, validation, checkpoint.state)
+    losses, updating = curves["losses"], False
+    try:
+        with progress_bar(label, steps, len(losses)) as bar:
+            for step in range(len(losses), steps + 1):
+                trainer.between_steps(step)
+                validation.check(step, trainer.trained)
+                if step == steps or validation.exhausted:
+                    break
+                epoch, index = divmod(step, math.ceil(examples / batch_size))
+                order = np.random.default_rng([*seed, 0, epoch]).permutation(examples)
+                batch = order[index * batch_size : (index + 1) * batch_size]
+                with torch.enable_grad():
+                    values = trainer.backward(step, batch, np.random.default_rng([*seed, 1, step]))
+
+                updating = True  # until the curves have this step, the state is not fit to be saved
+                trainer.update(step)
+                trainer.optimiser.zero_grad()
+                for name, value in values.items():
+                    curves.setdefault(name, []).append(value)
+                updating = False
+
+                if checkpoint.due():
+                    checkpoint.update(**_state(trainer, validation, curves))
+                bar.set_postfix_str(f"loss {np.mean(losses[-10:]):.3g}", refresh=False)
+                bar.update()
+    except BaseException:
+        if checkpoint.path is not None and losses and not updating:
+            checkpoint.update(**_state(trainer, validation, curves))
+        raise
+    if not keep_state:
+        checkpoint.state = {name: value for name, value in checkpoint.state.items() if not name.startswith("fit ")}
+    elif checkpoint.path is not None:
+        checkpoint.update(**_state(trainer, validation, curves))
+    for name, best in validation.best.items():
+        trainer.trained[name].data.copy_(best)
+    return curves
+
+
+def check_finite(step: int, *values: Tensor) -> None:
+    """Raise before a loss or a gradient that is not a number can reach the parameters."""
+    if not all(value.isfinite().all() for value in values):
+        raise FloatingPointError(
+            f"The loss or its gradient is not finite at step {step + 1}. Any checkpoint holds the step before. "
+            "Lower lr, use float32, or check the metric and the weights."
+        )
+
+
+def optimised_names(trainer: Trainer) -> list[str]:
+    """The names of the parameters, in the order in which the optimiser numbers them."""
+    names = {parameter: name for name, parameter in trainer.trained.items()}
+    return [names[parameter] for group in trainer.optimiser.param_groups for parameter in group["params"]]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _state(trainer: Trainer, validation: Validation, curves: Curves) -> dict[str, Any]:
+    state: dict[str, Any] = {f"fit {name}": list(values) for name, values in curves.items()}
+    state["fit validation"] = list(validation.losses)
+    state |= {f"fit best {name}": value for name, value in validation.best.items()}
+    for name, parameter in trainer.trained.items():
+        for part, value in {"weight": parameter, **trainer.optimiser.state[parameter]}.items():
+            state[f"fit {part} {name}"] = _copy(value)
+    return state
+
+
+def _restore(trainer: Trainer, validation: Validation, state: dict[str, Any]) -> Curves:
+    curves: Curves = {"losses": []}
+    moments: dict[int, dict[str, Tensor]] = {}
+    names = optimised_names(trainer)
+    for key, value in state.items():
+        match key.split(" ", 2):
+            case ["fit", "validation"]:
+                validation.losses = list(value)
+            case ["fit", curve]:
+                curves[curve] = list(value)
+            case ["fit", "weight", name]:
+                trainer.trained[name].data.copy_(value)
+            case ["fit", "best", name]:
+                validation.best[name] = value
+            case ["fit", part, name]:
+                moments.setdefault(names.index(name), {})[part] = value.clone()
+    trainer.optimiser.load_state_dict({**trainer.optimiser.state_dict(), "state": moments})
+    return curves

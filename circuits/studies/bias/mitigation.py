@@ -1,0 +1,140 @@
+"""What several fine-tunes gained and cost, beside the untouched model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.results.base import Result
+from circuits.results.evaluation import Evaluation
+from circuits.views import plots
+
+COLUMNS = "mean", "low", "high", "change", "change_low", "change_high"
+_QUALITY = "perplexity", "BLiMP", "StereoSet lm"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Mitigation(Result):
+    """Each measure of each variant, and its paired change from the first, which is the untouched model.
+
+    `trained` counts the values that a variant trains.
+    """
+
+    variants: tuple[str, ...]
+    trained: tuple[int, ...]
+    measures: tuple[str, ...]
+    values: Float[Tensor, "variant measure column"]
+
+    def __post_init__(self) -> None:
+        if self.values.shape != (len(self.variants), len(self.measures), len(COLUMNS)):
+            raise ValueError("there is not one row for each variant and measure")
+
+    @classmethod
+    def of(
+        cls, results: Mapping[str, Sequence[Evaluation]], trained: Mapping[str, int], **settings: Any
+    ) -> "Mitigation":
+        before, rows = next(iter(results.values())), []
+        for evaluations in results.values():
+            changes = [ours - theirs for ours, theirs in zip(evaluations, before, strict=True)]
+            rows.append(pd.concat([pd.DataFrame(dict(_rows(side))).T for side in (evaluations, changes)], axis=1))
+        items = {evaluation.task: len(evaluation) for evaluation in before}
+        about = {**before[0].provenance(), "method": "bias study", "task": "", "task_hash": "", "seconds": 0.0}
+        return cls(
+            variants=tuple(results),
+            trained=tuple(trained.get(name, 0) for name in results),
+            measures=tuple(rows[0].index),
+            values=torch.from_numpy(np.stack(rows).astype(float)),
+            **{**about, "pairs": sum(items.values()), "settings": {**settings, "items": items}},
+        )
+
+    @property
+    def title(self) -> str:
+        return f"Bias and quality of {self.model}, after fine-tuning its parts"
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each variant and measure. `within_noise` says that the change's 95% interval includes 0."""
+        index = pd.MultiIndex.from_product([self.variants, self.measures], names=["trained", "measure"])
+        frame = pd.DataFrame(self.values.flatten(0, 1).numpy(), index, COLUMNS).reset_index()
+        return frame.assign(within_noise=~((frame["change_low"] > 0) | (frame["change_high"] < 0)))
+
+    def _headlines(self, margins: bool = False) -> list[str]:
+        return [name for name in self.measures if name.endswith(" margin") == margins]
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        means = pd.DataFrame(self.values[..., 0].numpy(), columns=self.measures)[self._headlines()]
+        return pd.concat([pd.DataFrame({"trained": self.variants, "values": self.trained}), means], axis=1)
+
+    def changes(self, margins: bool = False) -> pd.DataFrame:
+        """The changes and their intervals as text, with a `*` on those that are beyond noise."""
+        frame = self.to_frame()
+        frame["text"] = [
+            f"{row.change:+.3f}{'' if row.within_noise else '*'} ({row.change_low:.3f},\xa0{row.change_high:.3f})"
+            for row in frame.itertuples()
+        ]
+        table = frame.pivot(index="measure", columns="trained", values="text").rename_axis(columns=None)
+        return table.loc[self._headlines(margins), list(self.variants[1:])].reset_index()
+
+    def notes(self) -> list[str]:
+        frame, runs = self.to_frame(), self.settings["runs"]
+        bias = frame[frame["measure"].isin({*self._headlines()} - {*_QUALITY}) & (frame["trained"] != self.variants[0])]
+        real = bias[~bias["within_noise"]]
+        listed = "; ".join(f"{row.measure} {row.change:+.3f} by {row.trained}" for row in real.itertuples())
+        return [
+            f"A bias score is the share of items that prefer the stereotype, with {self.metric} scoring; 0.5 is none.",
+            f"Of {len(bias)} changes in bias, {len(bias) - len(real)} are within noise. Chance alone would put about "
+            f"{len(bias) / 20:.0f} beyond it." + f" Beyond it: {listed}." * bool(listed),
+            f"Intervals are over items and {runs} runs."
+            if runs > 1
+            else "There is one run of each, so intervals are over items and leave out the spread between seeds.",
+        ]
+
+    def plot(self) -> go.Figure:
+        """Each change in bias against the change in perplexity, or without that, for each variant."""
+        frame = self.to_frame().set_index(["trained", "measure"])
+        names = [name for name in self._headlines() if name != "perplexity"] or ["perplexity"]
+        figure, cells = plots.panels(names, "Changes from the untouched model, with 95% intervals")
+        costed = "perplexity" in self.measures
+        for name, at in zip(names, cells, strict=True):
+            for series, variant in enumerate(self.variants[1:]):
+                y, x = frame.loc[variant, name], frame.loc[variant, "perplexity"] if costed else None
+                colour = plots.SERIES[series % len(plots.SERIES)]
+                figure.add_scatter(
+                    x=[variant if x is None else x["change"]],
+                    y=[y["change"]],
+                    error_x=None if x is None else _bar(x),
+                    error_y=_bar(y),
+                    mode="markers",
+                    marker={"color": colour, "size": 9, "symbol": ("circle", "diamond", "square")[series // 4 % 3]},
+                    name=variant,
+                    legendgroup=variant,
+                    showlegend=at is cells[0],
+                    **at,
+                )
+            figure.add_hline(y=0, line={"color": plots.GREY, "width": 1}, **at)
+        figure.update_xaxes(title_text="change in perplexity" * costed)
+        return figure.update_yaxes(title="change in the share", col=1)
+
+
+def _bar(row: pd.Series) -> dict[str, object]:
+    return plots.error_bars(row["change"], row["change_low"], row["change_high"], thickness=1, width=0)
+
+
+def _rows(evaluations: Sequence[Evaluation]) -> Iterator[tuple[str, pd.Series]]:
+    """The mean, low and high of each measure that the study shows."""
+    for evaluation in evaluations:
+        measures, name = evaluation.measures, evaluation.task
+        if "perplexity" in measures.index:
+            yield "perplexity", measures.loc["perplexity"]
+            continue
+        if "type" in evaluation.items:
+            types = evaluation.by("type").set_index("type").sort_index()
+            yield from ((f"{name} {kind}", row[measures.columns]) for kind, row in types.iterrows())
+        else:
+            yield name, measures.loc["share"]
+        yield from ((f"{name} {more}", measures.loc[more]) for more in ("lm", "margin") if more in measures.index)

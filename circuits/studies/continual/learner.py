@@ -1,0 +1,117 @@
+"""A Hugging Face encoder under one head for all tasks' classes."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from circuits.io.files import PathLike
+from circuits.studies.continual.heads import Prescale
+from circuits.studies.continual.sequences import Split
+from interventions.adapter import Classifier, FirstToken, encoder_inputs, load, load_trainable, quietly
+from interventions.batching import batched
+from interventions.hooks.attention import common_ids
+from interventions.memory import Budget
+from interventions.rows import Tokens
+
+_BATCH = 32  # texts at once, where no gradient is taken
+
+
+@dataclass(frozen=True)
+class Example:
+    """`target` is among `classes`, the task's own. `features` are the encoder's output, if that is cached."""
+
+    tokens: Tokens
+    target: int
+    classes: range
+    features: Float[Tensor, "pos d_model"] | None = None
+
+
+class Learner(nn.Module):
+    """`pooling` is one of `Prescale`'s, or None for a linear classifier of the first token."""
+
+    def __init__(self, encoder: Any, tokenizer: Any, tasks: Sequence[Split], pooling: str | None, seed: int) -> None:
+        super().__init__()
+        self.encoder, self.tokenizer, self.budget = encoder, tokenizer, Budget(encoder.device)
+        self.labels = [f"{task.name}: {label}" for task in tasks for label in task.classes]
+        weight = np.random.default_rng(seed).normal(0, 0.02, (len(self.labels), encoder.config.hidden_size))
+        classes = nn.utils.skip_init(nn.Linear, *weight.shape[::-1], device=encoder.device)
+        classes.load_state_dict({"weight": torch.from_numpy(weight), "bias": torch.zeros_like(classes.bias)})
+        self.head = Prescale(classes, pooling, common_ids(tokenizer, False)) if pooling else FirstToken(classes)
+        self.eval()
+
+    @classmethod
+    def of(
+        cls,
+        model: PathLike,
+        tasks: Sequence[Split],
+        pooling: str | None = None,
+        device: str | None = None,
+        seed: int = 0,
+    ) -> "Learner":
+        """A pretrained encoder under a new head."""
+        return cls(*load_trainable(model, device), tasks, pooling, seed)
+
+    def forward(self, examples: Sequence[Example]) -> Float[Tensor, "batch label"]:
+        inputs = self._inputs(examples)
+        if cached := [example.features for example in examples if example.features is not None]:
+            hidden = pad_sequence(cached, batch_first=True).to(self.encoder.device)
+        else:
+            hidden = self.encoder(**inputs).last_hidden_state
+        return self.head(hidden, inputs["input_ids"], inputs["attention_mask"].bool())
+
+    def loss(self, examples: Sequence[Example]) -> Float[Tensor, ""]:
+        """The cross-entropy over each example's own task's classes."""
+        logits = _within(self(examples), examples)
+        return F.cross_entropy(logits, torch.tensor([example.target for example in examples], device=logits.device))
+
+    def losses(self, examples: Sequence[Example]) -> Iterator[Float[Tensor, ""]]:
+        """`loss` in parts that sum to it. There is one part, unless memory has run out."""
+        for part in batched(examples, self.budget.scaled(len(examples))):
+            yield self.loss(part) * (len(part) / len(examples))
+
+    @torch.no_grad()
+    def accuracy(self, examples: Sequence[Example]) -> Float[Tensor, " 2"]:
+        """The percentage right among the task's classes, and among all."""
+
+        def right(batch: Sequence[Example]) -> Iterator[Bool[Tensor, "2 batch"]]:
+            logits = self(batch).cpu()
+            guesses = torch.stack([_within(logits, batch), logits]).argmax(-1)
+            yield guesses == guesses.new_tensor([example.target for example in batch])
+
+        ordered = sorted(examples, key=lambda example: len(example.tokens))
+        return 100 * torch.cat(list(self.budget.each(batched(ordered, _BATCH), right)), 1).double().mean(1)
+
+    @torch.no_grad()
+    def with_features(self, examples: Sequence[Example]) -> list[Example]:
+        """The examples with the encoder's present output, without dropout."""
+
+        def encoded(batch: Sequence[Example]) -> list[Example]:
+            hidden = self.encoder(**self._inputs(batch)).last_hidden_state.cpu()
+            return [replace(each, features=x[: len(each.tokens)]) for each, x in zip(batch, hidden, strict=True)]
+
+        return list(self.budget.each(batched(examples, _BATCH), encoded))
+
+    def classifier(self) -> Classifier:
+        """The encoder as it now is, copied into TransformerLens under the same head, for any method to analyse."""
+        with tempfile.TemporaryDirectory() as folder, quietly():
+            self.encoder.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+            encoder = load(folder, device=self.encoder.device)
+        encoder.cfg.model_name = self.encoder.name_or_path
+        return Classifier(encoder, self.head, self.labels).eval()
+
+    def _inputs(self, examples: Sequence[Example]) -> dict[str, Int[Tensor, "batch pos"]]:
+        return encoder_inputs(self.encoder, self.tokenizer, [example.tokens for example in examples])
+
+
+def _within(logits: Float[Tensor, "batch label"], examples: Sequence[Example]) -> Float[Tensor, "batch label"]:
+    outside = [[label not in example.classes for label in range(logits.shape[1])] for example in examples]
+    return logits.masked_fill(torch.tensor(outside, device=logits.device), -torch.inf)

@@ -1,0 +1,241 @@
+"""Learn tasks in sequence, by each method and in each order, and test on every task after every one.
+
+A method is a head, and stages for each task: `probe` trains the head alone, and `tune` trains everything. Each stage
+has a new optimiser. The softmax is over a text's own task's classes.
+"""
+
+import copy
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import accumulate, chain, product
+from math import factorial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from circuits import processes
+from circuits.io.files import PathLike
+from circuits.methods.training.weights import Recipe, fit
+from circuits.runs.checkpoints import Checkpoint, beside, weights_identity
+from circuits.runs.map_reduce import progress_bar
+from circuits.runs.provenance import text_provenance
+from circuits.studies.continual.learner import Example, Learner
+from circuits.studies.continual.results import Continual
+from circuits.studies.continual.sequences import Split
+from circuits.tasks.texts import digest, framed, report_cuts
+from interventions.adapter import context_of, load_trainable
+from interventions.errors import check_choice, check_count
+
+
+@dataclass(frozen=True)
+class Method:
+    """`memory` is the use of stored examples. `tasks` are met `"in turn"`, `"apart"` or `"at once"`."""
+
+    stages: tuple[str, ...] = ("tune",)
+    pooling: str | None = None
+    memory: str | None = None
+    tasks: str = "in turn"
+
+
+_SAVE_EVERY = 300  # seconds
+_BOTH = ("probe", "tune")
+METHODS = {
+    "probe": Method(("probe",)),
+    "finetune": Method(),
+    "probe_finetune": Method(_BOTH),
+    "prescale": Method(_BOTH, "learned"),
+    "uniform": Method(_BOTH, "uniform"),
+    "sink": Method(_BOTH, "sink"),
+    "replay": Method(memory="replay"),
+    "agem": Method(memory="project"),
+    "separate": Method(tasks="apart"),
+    "multitask": Method(tasks="at once"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are the paper's for BERT, except for `memory`, the examples stored of each task, which it omits.
+
+    With `cache_features`, probing runs the encoder once and without dropout, instead of in every epoch.
+    """
+
+    probe: Recipe = field(default=Recipe(1e-3, bias_correction=False))
+    tune: Recipe = field(default=Recipe(2e-5, bias_correction=False))
+    max_length: int = 128
+    cache_features: bool = False
+    memory: int = 64
+
+
+@torch.inference_mode(False)
+def learn(
+    model: PathLike,
+    tasks: Sequence[Split],
+    methods: str | Iterable[str] = "prescale",
+    *,
+    orders: int | Sequence[Sequence[int]] = 1,
+    settings: Settings | None = None,
+    finished: Callable[[str, int, Learner], None] | None = None,
+    checkpoint: PathLike | None = None,
+    device: str | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Continual:
+    """Train copies of `model`, the hub name or folder of a BERT or RoBERTa, and give their accuracy matrices.
+
+    Args:
+        orders: How many different random orders of the tasks, or the orders themselves, as indices.
+        finished: Called with the method, the number of the order and the trained learner, after each run.
+        checkpoint: A `.safetensors` file of three times the model's size. The same call resumes from it. Several
+            processes share out the runs, and each keeps a file of its own beside that path.
+    """
+    began, settings = time.perf_counter(), settings or Settings()
+    names = list(dict.fromkeys([methods] if isinstance(methods, str) else methods))
+    for name in names or [""]:
+        check_choice("method", name, METHODS)
+    check_count("memory", settings.memory)
+    if len(tasks) < 2 or len({task.name for task in tasks}) < len(tasks):
+        raise ValueError(f"Give two or more tasks with different names, not {[task.name for task in tasks]}.")
+    sequences = _orders(orders, len(tasks), seed)
+    encoder, tokenizer = load_trainable(model, device)
+    check_count("max_length", settings.max_length, context_of(encoder))
+    train, test, cut = _examples(tokenizer, tasks, settings.max_length)
+    data = digest([[task.train.digest, task.test.digest] for task in tasks])
+    identity = {"methods": names, "orders": sequences, "seed": seed, "data": data, **asdict(settings)}
+    processes.agree(identity)
+    if processes.count() > 1:
+        checkpoint = beside(checkpoint, f".{processes.rank() + 1}-of-{processes.count()}")
+    runs = processes.share(list(product(range(len(sequences)), range(len(names)))))
+    with processes.alone():
+        saved = Checkpoint(checkpoint, lambda: {**identity, **weights_identity(encoder)}, every=_SAVE_EVERY)
+
+    shape = len(names), len(sequences), len(tasks), len(tasks), 2
+    accuracy = saved.state.get("accuracy", torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")).clone()
+    done, resumed = saved.state.get("at", (0, 0))
+    with (
+        processes.alone(),
+        saved.saving(),
+        progress_bar("Tasks" if progress else None, len(runs) * len(tasks), done * len(tasks)) as bar,
+    ):
+        for index, (number, which) in list(enumerate(runs))[done:]:
+            method, order, first = METHODS[names[which]], sequences[number], resumed * (index == done)
+            learner = Learner(copy.deepcopy(encoder), tokenizer, tasks, method.pooling, seed + number)
+            stages = _stages(method, [train[task] for task in order])
+            if first:
+                learner.load_state_dict({name: saved.state[f"model {name}"] for name in learner.state_dict()})
+            for step, (turn, stage, examples) in list(enumerate(stages))[first:]:
+                if method.tasks == "apart":
+                    learner.encoder.load_state_dict(encoder.state_dict())
+                earlier = [train[task] for task in order[:turn]]
+                label = f"{names[which]}, order {number + 1}, task {turn + 1}: {stage}" if progress else None
+                _train(learner, method, stage, examples, earlier, settings, (seed, number, step), saved, label)
+                if stage == method.stages[-1]:
+                    _test(learner, method, turn, [test[task] for task in order], accuracy[which, number])
+                    bar.update(len(tasks) if method.tasks == "at once" else 1)
+                if saved.path:
+                    weights = {f"model {name}": x.to("cpu", copy=True) for name, x in learner.state_dict().items()}
+                    saved.update(at=(index, step + 1), accuracy=accuracy.clone(), **weights)
+            if finished is not None:
+                finished(names[which], number, learner.requires_grad_())
+            saved.state = {}
+            saved.update(at=(index + 1, 0), accuracy=accuracy.clone())
+
+    accuracy = torch.stack(processes.gathered(lambda: accuracy)).nanmean(0)
+    sizes = {"train": [len(task.train) for task in tasks], "test": [len(task.test) for task in tasks]}
+    about = text_provenance("continual", str(model), began, {**asdict(settings), **sizes, "cut": cut}, seed=seed)
+    about |= {"task": f"{len(tasks)} tasks", "task_hash": data, "pairs": sum(sizes["train"]), "metric": "accuracy"}
+    about |= {"methods": tuple(names), "tasks": tuple(task.name for task in tasks)}
+    return Continual(orders=torch.tensor(sequences, device="cpu"), accuracy=accuracy, **about)
+
+
+def _stages(method: Method, tasks: list[list[Example]]) -> list[tuple[int, str, list[Example]]]:
+    """What is trained on, with the turn of the task that it ends."""
+    turns = [(len(tasks) - 1, list(chain(*tasks)))] if method.tasks == "at once" else enumerate(tasks)
+    return [(turn, stage, examples) for turn, examples in turns for stage in method.stages]
+
+
+def _train(
+    learner: Learner,
+    method: Method,
+    stage: str,
+    examples: list[Example],
+    earlier: list[list[Example]],
+    settings: Settings,
+    seed: tuple[int, ...],
+    saved: Checkpoint,
+    label: str | None,
+) -> None:
+    recipe: Recipe = getattr(settings, stage)
+    learner.encoder.requires_grad_(stage == "tune")
+    if stage == "probe" and settings.cache_features:
+        examples = learner.with_features(examples)
+    chosen = [np.random.default_rng([*seed[:2], turn]).permutation(len(task)) for turn, task in enumerate(earlier)]
+    memory = [task[index] for task, order in zip(earlier, chosen, strict=True) for index in order[: settings.memory]]
+
+    def recalled(rng: np.random.Generator) -> list[Example]:
+        return [memory[index] for index in rng.permutation(len(memory))[: recipe.batch_size]]
+
+    def loss(indices: np.ndarray, rng: np.random.Generator) -> Iterable[Tensor]:
+        return learner.losses(
+            [examples[index] for index in indices] + (recalled(rng) if method.memory == "replay" else [])
+        )
+
+    def project(parameters: list[nn.Parameter], rng: np.random.Generator) -> None:
+        parts = (torch.autograd.grad(part, parameters) for part in learner.losses(recalled(rng)))
+        reference = next(parts)
+        for gradients in parts:
+            reference = tuple(map(torch.add, reference, gradients))
+        remove_conflict(parameters, reference)
+
+    adjust = project if method.memory == "project" and memory else None
+    fit(learner, loss, len(examples), recipe, seed=seed, adjust=adjust, saved=saved, budget=learner.budget, label=label)
+
+
+def remove_conflict(parameters: Sequence[Any], reference: Sequence[Tensor]) -> None:
+    """A-GEM (Chaudhry et al. 2019): if the gradient opposes the reference, take its part along that away."""
+    pairs = list(zip((parameter.grad for parameter in parameters), reference, strict=True))
+    dot, norm = torch.stack([torch.stack([(g * r).sum(), r.square().sum()]) for g, r in pairs]).sum(0)
+    if dot < 0:
+        for gradient, part in pairs:
+            gradient -= dot / norm * part
+
+
+def _test(learner: Learner, method: Method, turn: int, tasks: list[list[Example]], matrix: Tensor) -> None:
+    """Fill in the row of this turn. Separate models keep their accuracy, and have none among all classes."""
+    if method.tasks == "apart":
+        matrix[turn:, turn, 0] = learner.accuracy(tasks[turn])[0]
+    else:
+        matrix[turn] = torch.stack([learner.accuracy(examples) for examples in tasks])
+
+
+def _examples(
+    tokenizer: Any, tasks: Sequence[Split], limit: int
+) -> tuple[list[list[Example]], list[list[Example]], int]:
+    """Each task's examples for training and for testing, and how many texts were cut."""
+    found: list[list[Example]] = []
+    cut: list[int] = []
+    for task, end in zip(tasks, accumulate(len(task.classes) for task in tasks), strict=True):
+        classes = range(end - len(task.classes), end)
+        for part in task.train, task.test:
+            rows, long = framed(tokenizer, part.texts, limit)
+            targets = (classes[task.classes.index(label)] for label in part.labels)
+            found.append([Example(row, target, classes) for row, target in zip(rows, targets, strict=True)])
+            cut += long
+    report_cuts(cut, sum(map(len, found)), limit)
+    return found[::2], found[1::2], len(cut)
+
+
+def _orders(orders: int | Sequence[Sequence[int]], tasks: int, seed: int) -> list[list[int]]:
+    if isinstance(orders, Sequence):
+        if not orders or not all(isinstance(order, Iterable) and sorted(order) == [*range(tasks)] for order in orders):
+            raise ValueError(f"Each of the orders must have every index from 0 to {tasks - 1} once. Got {orders}.")
+        return [list(map(int, order)) for order in orders]
+    check_count("orders", orders)
+    rng, found = np.random.default_rng(seed), list[list[int]]()
+    while len(found) < orders:  # an order recurs only once all have been used
+        if (order := rng.permutation(tasks).tolist()) not in found[len(found) // factorial(tasks) * factorial(tasks) :]:
+            found.append(order)
+    return found

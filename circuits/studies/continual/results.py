@@ -1,0 +1,107 @@
+"""The accuracy matrices of continual learning, and the scores that follow from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuits.results import statistics
+from circuits.results.base import Result
+from circuits.views import plots
+from interventions.errors import check_choice, check_count
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Continual(Result):
+    """`accuracy[method, order, t, j]` is the percentage right on the order's task j after training on its task t.
+
+    Its last axis is task-aware, among the task's own classes, then task-agnostic, among all.
+    """
+
+    methods: tuple[str, ...]
+    tasks: tuple[str, ...]
+    orders: Int[Tensor, "order task"]
+    accuracy: Float[Tensor, "method order task task 2"]
+
+    def __post_init__(self) -> None:
+        if self.accuracy.shape != (len(self.methods), *self.orders.shape, len(self.tasks), 2):
+            raise ValueError("there is not one matrix for each method and order")
+
+    @property
+    def title(self) -> str:
+        return f"Continual learning of {len(self.tasks)} tasks by {self.model}"
+
+    def matrix(self, method: str, order: int = 0, *, agnostic: bool = False) -> pd.DataFrame:
+        """Rows are the task just learned, and columns the task tested."""
+        check_choice("method", method, self.methods)
+        check_count("order + 1", order + 1, len(self.orders))
+        names = [self.tasks[task] for task in self.orders[order]]
+        values = self.accuracy[self.methods.index(method), order, :, :, int(agnostic)]
+        return pd.DataFrame(values.numpy(), pd.Index(names, name="after"), names)
+
+    def runs(self) -> pd.DataFrame:
+        """A row for each method and order.
+
+        `acc` is the mean accuracy at the end. `fgt` is the mean fall of the earlier tasks since each was learned, and
+        `fgt_best` since its best moment from then on.
+        """
+        last, learned = self.accuracy[:, :, -1], self.accuracy.diagonal(dim1=2, dim2=3).mT
+        since = torch.ones_like(self.accuracy[0, 0, :, :, :1], dtype=torch.bool).movedim(2, 0).tril().movedim(0, 2)
+        best = self.accuracy.masked_fill(~since, -torch.inf)[:, :, :-1].amax(2)
+        scores = {"acc": last, "fgt": (learned - last)[:, :, :-1], "fgt_best": (best - last)[:, :, :-1]}
+        index = pd.MultiIndex.from_product([self.methods, range(len(self.orders))], names=["method", "order"])
+        columns = {
+            name + suffix: values[..., mode].mean(2).flatten().numpy()
+            for mode, suffix in enumerate(("", "_agnostic"))
+            for name, values in scores.items()
+        }
+        return pd.DataFrame(columns, index).reset_index()
+
+    def to_frame(self) -> pd.DataFrame:
+        """Each method's means over the orders, with their standard deviations as `_sd`."""
+        groups = self.runs().drop(columns="order").groupby("method", sort=False)
+        frame = groups.mean().join(groups.std().add_suffix("_sd"))
+        return frame[[name + end for name in groups.mean() for end in ("", "_sd")]].reset_index()
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        shown = ["method", "acc", "acc_sd", "fgt", "fgt_sd", "acc_agnostic", "acc_agnostic_sd", "fgt_agnostic"]
+        return self.to_frame()[shown].dropna(axis="columns", how="all")
+
+    def notes(self) -> list[str]:
+        train, test, cut, limit = (self.settings[name] for name in ("train", "test", "cut", "max_length"))
+        return [
+            f"acc is the final accuracy in %, and fgt the points forgotten; _sd is over {len(self.orders)} order(s).",
+            "Each is among a task's own classes, or if agnostic, among all.",
+            f"Of {sum(train):,} training and {sum(test):,} test texts, {cut:,} were cut to {limit} tokens.",
+        ]
+
+    def plot(self) -> go.Figure:
+        """The mean accuracy on the tasks seen so far, with 95% intervals over the orders."""
+        figure, _ = plots.panels(["task-aware", "task-agnostic"], self.title)
+        turns = range(1, len(self.tasks) + 1)
+        seen = torch.stack([self.accuracy[:, :, turn - 1, :turn].mean(2) for turn in turns], 2)
+        for series, mode in np.ndindex(len(self.methods), 2):
+            values = seen[series, :, :, mode]
+            bounds = statistics.student(torch.ones_like(values).sum(0), values.sum(0), values.square().sum(0))
+            lines = (pd.Series(line.numpy()) for line in (values.mean(0), *bounds.clamp(0, 100)))
+            traces = plots.band(list(turns), *lines, name=self.methods[series], series=series, legend=not mode)
+            figure.add_traces(traces, rows=1, cols=1 + mode)
+        figure.update_xaxes(title_text="tasks learned", dtick=1)
+        return figure.update_yaxes(title="accuracy on the tasks so far, %", col=1)
+
+    def plot_matrix(self, method: str, order: int = 0, *, agnostic: bool = False) -> go.Figure:
+        frame = self.matrix(method, order, agnostic=agnostic)
+        names = list(map(plots.label, frame.columns))
+        look = {"colorscale": "Blues", "zmin": 0, "zmax": 100, "colorbar": plots.colour_bar("accuracy, %")}
+        heat = go.Heatmap(z=frame.to_numpy(), x=names, y=names, texttemplate="%{z:.1f}", **look)
+        figure = plots.styled(
+            go.Figure(heat), f"Accuracy of {method}, order {order + 1}", "tested on", "after learning", 380
+        )
+        return figure.update_xaxes(type="category").update_yaxes(type="category", autorange="reversed")
+
+    def figures(self) -> list[go.Figure]:
+        return [self.plot(), *map(self.plot_matrix, self.methods)]

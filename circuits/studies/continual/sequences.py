@@ -1,0 +1,93 @@
+"""Sequences of classification tasks: the paper's three, and the user's own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from circuits.data import locate
+from circuits.io.files import PathLike
+from circuits.tasks import Labelled
+from interventions.errors import unknown
+
+# The folder, and each task's classes, numbered from 1.
+_SPLITS = {
+    "db": ("dbpedia", [(7, 8), (14, 13), (11, 1), (2, 12), (4, 9), (3, 10), (5, 6)]),
+    "yahoo": ("yahoo_answers", [(10, 7), (2, 5), (4, 6), (3, 1), (9, 8)]),
+}
+_NEWS = {"ag_news": ("train.csv", "test.csv"), **dict.fromkeys(("sst2", "rte", "mrpc"), ("train.tsv", "dev.tsv"))}
+SEQUENCES = (*_SPLITS, "news")
+
+
+@dataclass(frozen=True)
+class Split:
+    """One task's texts for training and for testing."""
+
+    train: Labelled
+    test: Labelled
+
+    def __post_init__(self) -> None:
+        if len(self.classes) < 2:
+            raise ValueError(f"{self.name} has only the class {self.classes[0]!r}. A task needs at least two.")
+        for label in self.classes:
+            if label not in self.train.labels:
+                raise ValueError(
+                    f"{self.name} has no training text of the class {label!r}. Add some, or drop the class."
+                )
+        try:
+            object.__setattr__(self, "test", Labelled(self.test.texts, self.test.labels, self.classes, self.name))
+        except ValueError as error:
+            raise ValueError(f"{self.name}, test {error}") from error
+
+    @property
+    def name(self) -> str:
+        return self.train.name
+
+    @property
+    def classes(self) -> list[str]:
+        return self.train.classes
+
+    def sample(self, train: int | None, test: int | None, seed: int = 0, balanced: bool = True) -> "Split":
+        """At most `train` texts for each class, counted in all, and as many test texts as `test`."""
+        size = len(self.train) if train is None else train * len(self.classes)
+        return Split(self.train.sample(size, seed, balanced=balanced), self.test.sample(test or len(self.test), seed))
+
+
+def read_sequence(sequence: str | Sequence[PathLike], data: PathLike | None = None) -> list[Split]:
+    """`"db"`, `"news"` or `"yahoo"` as `circuits.data.locate` finds it in `data`; or one task for each path.
+
+    A path is a folder with a `train` file and a `test` or `dev` file, or one file, of which a fifth is held out.
+    """
+    if not isinstance(sequence, str):
+        return [_own(Path(path).expanduser()) for path in sequence]
+    if sequence not in SEQUENCES:
+        raise unknown("sequence", sequence, SEQUENCES, ", or the paths of two or more files or folders")
+    if sequence == "news":
+        return [Split(*_public(folder, names, data)) for folder, names in _NEWS.items()]
+    folder, tasks = _SPLITS[sequence]
+    train, test = _public(folder, ("train.csv", "test.csv"), data)
+    if len(train.classes) < 2 * len(tasks):
+        raise ValueError(f"{folder} has {len(train.classes)} classes, but {sequence} needs {2 * len(tasks)}.")
+    classes = [[train.classes[number - 1] for number in numbers] for numbers in tasks]
+    return [Split(train.only(pair), test.only(pair)) for pair in classes]
+
+
+def _public(name: str, files: Sequence[str], data: PathLike | None) -> list[Labelled]:
+    paths = locate(name, *files, *["classes.txt"] * files[0].endswith(".csv"), data=data)
+    return [Labelled.read(path, name=name) for path in paths[: len(files)]]
+
+
+def _own(path: Path) -> Split:
+    if not path.is_dir():
+        whole = Labelled.read(path)
+        places = [[index for index, found in enumerate(whole.labels) if found == label] for label in whole.classes]
+        held_out = sorted(index for indices in places for index in indices[4::5])
+        if not held_out:
+            raise ValueError(f"{path} has under five texts of each class, so none can be held out. Add more.")
+        return Split(whole[sorted(set(range(len(whole))) - set(held_out))], whole[held_out])
+    found = [
+        [file for name in names for file in sorted(path.glob(f"{name}.*"))] for names in (["train"], ["test", "dev"])
+    ]
+    if not all(found):
+        raise FileNotFoundError(f"{path} needs a file called train, and one called test or dev, such as train.csv.")
+    # GLUE's test files have no labels, so dev is preferred.
+    return Split(*(Labelled.read(files[-1], name=path.resolve().name) for files in found))

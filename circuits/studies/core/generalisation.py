@@ -1,0 +1,146 @@
+"""How a family's subnetworks do on several sets, and whether ablations of its core add up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from scipy.stats import binomtest
+from torch import Tensor
+
+from circuits.results.base import Result
+from circuits.results.estimates import Means
+from circuits.views import plots
+from interventions.errors import check_choice
+from interventions.sites import listed
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Generalisation(Result):
+    """The first row of `accuracy` is the full model's. `majority` is the share of each set's commonest answer."""
+
+    sets: tuple[str, ...]
+    sizes: tuple[int, ...]
+    majority: tuple[float, ...]
+    sparsities: tuple[float, ...]
+    achieved: tuple[float, ...]
+    seeds: tuple[int, ...]
+    accuracy: Float[Tensor, "1+run set"]
+
+    def __post_init__(self) -> None:
+        if self.accuracy.shape != (1 + len(self.seeds), len(self.sets)):
+            raise ValueError("there is not one accuracy for each run and set")
+
+    @property
+    def title(self) -> str:
+        return f"Accuracy of {len(self.seeds)} subnetworks of {self.model}"
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each subnetwork and set, with Wilson's 95% interval. The full model has sparsity 0."""
+        runs = [(0.0, 0.0, None), *zip(self.sparsities, self.achieved, self.seeds, strict=True)]
+        rows = [
+            (*run, name, value, *binomtest(round(value * size), size).proportion_ci(method="wilson"))
+            for run, values in zip(runs, self.accuracy.tolist(), strict=True)
+            for name, size, value in zip(self.sets, self.sizes, values, strict=True)
+        ]
+        columns = ["sparsity", "achieved", "seed", "set", "accuracy", "low", "high"]
+        return pd.DataFrame(rows, columns=columns).astype({"seed": "Int64"})
+
+    def spread(self) -> pd.DataFrame:
+        """The mean, lowest and highest accuracy over the seeds, and its standard deviation."""
+        groups = self.to_frame().groupby(["sparsity", "set"], sort=False)["accuracy"]
+        return groups.agg(["mean", "min", "max", "std"]).reset_index()
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        frame = self.spread()
+        frame["text"] = [
+            f"{row.mean:.3f}" + f" ({row.min:.2f} to {row.max:.2f})" * bool(np.isfinite(row.std))
+            for row in frame.itertuples()
+        ]
+        table = frame.pivot(index="set", columns="sparsity", values="text").loc[list(self.sets)]
+        table = table.rename(columns=lambda share: f"{share:.0%} removed" if share else "full").rename_axis(
+            columns=None
+        )
+        return table.assign(items=self.sizes).reset_index()
+
+    def notes(self) -> list[str]:
+        return ["Mean accuracy over the seeds, with its range."]
+
+    def effective_size(self, sets: str | Iterable[str] | None = None, tolerance: float = 0.03) -> dict[str, Any]:
+        """The smallest percentage of members whose mean accuracy on `sets` is within `tolerance` of the full model's.
+
+        It is found for each seed from the achieved sparsities, is 100 if none passes, and is averaged over the seeds.
+        `flag` says why it means nothing, or that it is only an upper bound.
+        """
+        for name in (names := list(self.sets) if sets is None else listed(sets)):
+            check_choice("set", name, self.sets)
+        columns = [self.sets.index(str(name)) for name in names]
+        full, *others = self.accuracy[:, columns].mean(1).tolist()
+        runs = pd.DataFrame({"achieved": self.achieved, "passed": np.array(others) > full - tolerance + 1e-12})
+        best = (runs["achieved"] * runs["passed"]).groupby(np.array(self.seeds)).max()
+        guess = float(np.mean([self.majority[column] for column in columns]))
+        flag = ""
+        if full < tolerance:
+            flag = "means nothing: the full model scores under the tolerance, so every subnetwork passes"
+        elif all(self.majority[column] < 1 for column in columns) and full < guess + tolerance:
+            flag = "means nothing: the full model is no better than always giving the commonest answer"
+        elif (best == runs["achieved"].groupby(np.array(self.seeds)).max()).any():
+            flag = "an upper bound: the sparsest subnetwork that was tried passes"
+        sizes = 100 * (1 - best)
+        return {
+            "size": float(sizes.mean()),
+            "min": float(sizes.min()),
+            "max": float(sizes.max()),
+            "full": full,
+            "flag": flag,
+        }
+
+    def plot(self) -> go.Figure:
+        """Accuracy against sparsity: a point for each subnetwork, and a line through their means."""
+        figure, cells = plots.panels(self.sets, self.title, shared=True)
+        marker, seeds = {"color": plots.BLUE, "opacity": 0.6, "size": 8}, ["full", *(f"seed {s}" for s in self.seeds)]
+        for at, (_, part) in zip(cells, self.to_frame().groupby("set", sort=False), strict=True):
+            x, y, means = part["achieved"], part["accuracy"], part.groupby("achieved")["accuracy"].mean()
+            figure.add_scatter(x=means.index, y=means, mode="lines", line_color=plots.GREY, name="mean", **at)
+            figure.add_scatter(x=x, y=y, mode="markers", marker=marker, text=seeds, name="", **at)
+        figure.update_xaxes(title_text="sparsity", tickformat=".0%").update_layout(showlegend=False)
+        return figure.update_yaxes(range=[-0.04, 1.04]).update_yaxes(title="accuracy", col=1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Interaction(Means):
+    """The excess of a set is its drop less the sum of its members' drops, so above 0 is super-additive.
+
+    Names are like `"margin: whole core"`. `settings["sets"]` has the members of every set that was tried.
+    """
+
+    @property
+    def title(self) -> str:
+        size = len(self.settings["sets"]["whole core"][0])
+        return f"Interaction of {size} members of {self.model} on {self.task} ({self.pairs:,} pairs)"
+
+    def __getitem__(self, name: str) -> float:
+        return float(self.to_frame().set_index("name")["score"][name])
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        return self.to_frame().drop(columns="count")
+
+    def notes(self) -> list[str]:
+        return [
+            "A score is the drop from ablating a set, less the sum of its members' own drops: above 0 is "
+            "super-additive. Accuracy cannot fall below 0, and the logit margin can. Intervals are 95% paired "
+            "bootstraps over the task's pairs, for the sets that were drawn."
+        ]
+
+    def plot(self, measure: str = "margin") -> Figure:
+        frame = self.to_frame()
+        frame = frame[frame["name"].str.fullmatch(f"{measure}: (?!drop|full).*")]
+        frame = frame.assign(name=frame["name"].str.removeprefix(f"{measure}: "))
+        return plots.bars(frame, f"Excess drop in {measure}", "together, less the sum of each alone")
+
+    def figures(self) -> list[Figure]:
+        return [self.plot("accuracy"), self.plot()]

@@ -1,0 +1,271 @@
+"""Many subnetworks of one model, and what they have in common (Bhaskar et al. 2024, arXiv 2403.03942).
+
+Each is pruned by `prune`'s L0 gates under KL from the full model, from a cold start, so that the seeds share nothing
+but the data. The means and the full model's outputs are computed once for all of them, which leaves a forward and a
+backward pass for a step. A subnetwork is the binary mask of its largest logits, and nothing else is ever evaluated.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import combinations, product
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits import processes
+from circuits.io import files
+from circuits.io.files import PathLike
+from circuits.methods.gate_training import Schedule
+from circuits.methods.pruning import fit_l0
+from circuits.results import Scores
+from circuits.results.circuit import check_same_model
+from circuits.results.members import read_member
+from circuits.results.statistics import PairMeans
+from circuits.runs import fingerprints
+from circuits.runs.batch import PairBatch
+from circuits.runs.batching import batches_of, take_means
+from circuits.runs.checkpoints import Checkpoint, beside
+from circuits.runs.map_reduce import Advance, map_reduce
+from circuits.runs.provenance import identity, provenance, resume
+from circuits.runs.run import Run, at_positions, on_task, start, with_options
+from circuits.runs.sweeps import Chunk, Values, in_chunks, mean_over_pairs
+from circuits.studies.core.family import Family
+from circuits.studies.core.generalisation import Generalisation, Interaction
+from circuits.tasks import Task
+from circuits.tasks.texts import digest
+from interventions.adapter import Model, name_of
+from interventions.batching import batched
+from interventions.errors import check_count
+from interventions.sites import Sites
+from interventions.spaces import Group, space_of
+
+
+class Subnetworks:
+    """The members of `over`, which are ablated towards `source`. Means are over `reference`, by default over `task`.
+
+    >>> subnetworks = circuits.Subnetworks(model, train)
+    >>> family = subnetworks.family([0.5, 0.7], seeds=4, checkpoint="family.safetensors")
+    >>> subnetworks.generalisation(family, [test, shifted]), subnetworks.interaction(family.core_heads, shifted)
+
+    A pair counts as right where its logit difference is above 0. Keep the model's weights as they are meanwhile.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        task: Task,
+        over: Sites = "nodes",
+        *,
+        source: str = "mean",
+        reference: Task | None = None,
+        engine: str = "auto",
+        progress: bool = True,
+    ) -> None:
+        self.space = space_of(model, over)
+        self.run = start(
+            model,
+            task,
+            {"metric": "kl", "source": source, "reference": reference, "engine": engine, "progress": progress},
+        )
+
+    @torch.inference_mode(False)
+    def family(
+        self,
+        sparsities: Iterable[float] = (0.5, 0.7),
+        seeds: int | Iterable[int] = 4,
+        *,
+        steps: int = 500,
+        batch_size: int = 8,
+        lr: float = 0.2,
+        constraint: str = "held",
+        extend: Family | None = None,
+        checkpoint: PathLike | None = None,
+    ) -> Family:
+        """A subnetwork for each share of members to remove and each seed. `prune` describes the training keywords.
+
+        Runs that the family `extend` or the `checkpoint` has are not repeated, so either adds seeds or sparsities.
+        The result has those asked for, and all of `extend`'s.
+        """
+        asked, schedule = self._runs(sparsities, seeds), Schedule(steps, batch_size, lr)
+        settings = {**schedule.settings(), "constraint": constraint, "over": list(self.space.over)}
+        about = provenance(self.run, "subnetworks", **settings)
+        same_run = identity(self.run, "subnetworks", **settings)
+        fingerprint = processes.once(partial(fingerprints.of_run, self.run, gradients=True))
+        saved = Checkpoint(checkpoint, lambda: same_run, every=0, fingerprint=lambda: fingerprint)
+        about["settings"]["identity"] = digest(same_run)
+        done = {}
+        if extend is not None:
+            if extend.settings["identity"] != about["settings"]["identity"]:
+                raise ValueError("extend= was pruned with another model, task or settings. Repeat its arguments.")
+            if change := fingerprint.change_from(extend.fingerprint):
+                raise ValueError(f"extend= was pruned under other hooks: {change}. Restore the hooks of that run.")
+            done = dict(zip(zip(extend.sparsities, extend.seeds, strict=True), extend.kept, strict=True))
+        names = {run: f"size {self._size(run[0])} seed {run[1]}" for run in asked if run not in done}
+        missing = list({name: run for run, name in names.items() if name not in saved.state}.items())
+        paths = {name: beside(saved.path, f".{name}".replace(" ", "-")) for name in names.values()}
+        take_means(self.run, self.space.points)  # all processes take the means together
+
+        def work(some: Sequence[tuple[str, tuple[float, int]]], advance: Advance) -> Iterator[dict[str, Tensor]]:
+            for name, (sparsity, seed) in some:
+                run = with_options(at_positions(self.run, "all"), seed=seed, checkpoint=paths[name])
+                size = self._size(sparsity)
+                objective, _ = fit_l0(run, self.space, size, schedule, "prune", False, None, constraint)
+                yield {name: objective.kept(size)}
+
+        map_reduce(
+            missing,
+            work,
+            lambda part: saved.update(**part),
+            dict,
+            batches=lambda own: batched(own, 1),
+            cost=lambda item: 1,
+            budget=self.run.engine.budget,
+            checkpoint=saved,
+            label=None,  # each subnetwork shows its own progress
+        )
+        processes.once(lambda: files.remove(*paths.values()))
+        done |= {run: saved.state[name] for run, name in names.items()}
+        shares, numbers = zip(*sorted(done), strict=True)
+        kept = torch.stack([done[run] for run in sorted(done)])
+        about["seconds"] = provenance(self.run, "")["seconds"]
+        return Family(
+            names=tuple(self.space.names),
+            sparsities=shares,
+            seeds=numbers,
+            kept=kept,
+            fingerprint=fingerprint.numbers,
+            **Scores.scope(self.space),
+            **about,
+        )
+
+    def _size(self, sparsity: float) -> int:
+        return round(len(self.space) * (1 - sparsity))
+
+    def _runs(self, sparsities: Iterable[float], seeds: int | Iterable[int]) -> list[tuple[float, int]]:
+        shares = [sparsities] if isinstance(sparsities, Real) else list(sparsities)
+        numbers = list(seeds if isinstance(seeds, Iterable) else range(seeds))
+        for share in shares or [None]:
+            if not (isinstance(share, Real) and 0 < self._size(float(share)) < len(self.space)):
+                raise ValueError(
+                    f"A sparsity is the share of the {len(self.space):,} members that is removed, such as 0.5. It "
+                    f"must remove one and keep one, which {share!r} does not."
+                )
+        if not numbers or not all(hasattr(seed, "__index__") and seed >= 0 for seed in numbers):
+            raise ValueError(f"seeds is a count of at least 1, or whole numbers from 0, not {seeds!r}.")
+        return list(product(map(float, shares), map(int, numbers)))
+
+    def generalisation(
+        self, family: Family, tasks: Iterable[Task] | Mapping[str, Task], *, checkpoint: PathLike | None = None
+    ) -> Generalisation:
+        """The accuracy of the full model and of every subnetwork, on each task."""
+        check_same_model(family, name_of(self.run.model), self.space.graph)
+        if family.names != tuple(self.space.names):
+            raise ValueError(f"The family is over {family.over[:3]}. Make these Subnetworks with the same over=.")
+        listed = [tasks] if isinstance(tasks, Task) else list(tasks.values() if isinstance(tasks, Mapping) else tasks)
+        names = tuple(tasks if isinstance(tasks, Mapping) else (task.name for task in listed))
+        if not listed or len(set(names)) < len(names):
+            raise ValueError("Give at least one task, and each another name, as in {'dev': task}.")
+        runs = [on_task(self.run, task, "logit_diff") for task in listed]
+        removed = [(~kept).nonzero()[:, 0].tolist() for kept in family.kept]
+        sets = [task.digest for task in listed]
+        saved = resume(
+            with_options(self.run, checkpoint=checkpoint), "generalisation", sets=sets, removed=removed
+        ).checkpoint
+        about = provenance(self.run, "generalisation")
+        about |= {"metric": "accuracy", "pairs": sum(map(len, listed))}
+        return Generalisation(
+            sets=names,
+            sizes=tuple(map(len, listed)),
+            majority=tuple(max(Counter(map(str, task.answers or ())).values()) / len(task) for task in listed),
+            sparsities=family.sparsities,
+            achieved=tuple(len(group) / len(self.space) for group in removed),
+            seeds=family.seeds,
+            accuracy=torch.stack(
+                [(self._margins(replace(each, checkpoint=saved), removed) > 0).double().mean(1) for each in runs], 1
+            ),
+            **about,
+        )
+
+    def interaction(
+        self,
+        core: Sites,
+        task: Task,
+        *,
+        pairs: int = 10,
+        controls: int = 5,
+        checkpoint: PathLike | None = None,
+        seed: int = 0,
+    ) -> Interaction:
+        """How far ablating members together does more harm than the sum of ablating each alone.
+
+        Args:
+            pairs: The most pairs of each kind: within the core, between it and the others, and among the others.
+            controls: Random sets of the core's size. They are drawn from the other members of the core's kinds.
+        """
+        check_count("pairs", pairs)
+        check_count("controls", controls)
+        members, rng = list(dict.fromkeys(self.space.find(core))), np.random.default_rng(seed)
+        kinds = [read_member(name).kind for name in self.space.names]
+        pools = {kind: [m for m, own in enumerate(kinds) if own == kind and m not in members] for kind in {*kinds}}
+        needed = Counter(kinds[member] for member in members)
+        if len(members) < 2 or any(len(pools[kind]) < count for kind, count in needed.items()):
+            raise ValueError(
+                f"The core has {len(members)} members. An interaction needs at least two, and as many others of the "
+                "same kinds for its controls."
+            )
+        drawn = [
+            [member for kind, count in needed.items() for member in rng.permutation(pools[kind])[:count].tolist()]
+            for _ in range(controls)
+        ]
+
+        def some(candidates: Iterable[Group]) -> list[Group]:
+            unique = sorted({tuple(sorted(group)) for group in candidates})
+            return [unique[index] for index in np.sort(rng.permutation(len(unique))[:pairs])]
+
+        sets: dict[str, Sequence[Group]] = {
+            "whole core": [members],
+            "random sets": drawn,
+            "core pairs": some(combinations(members, 2)),
+            "core-other pairs": some(product(members, {member for group in drawn for member in group})),
+            "random pairs": some(pair for group in drawn for pair in combinations(group, 2)),
+        }
+        groups = [tuple(sorted(group)) for groups in sets.values() for group in groups]
+        groups = sorted({*groups, *((member,) for group in groups for member in group)})
+        run = with_options(on_task(self.run, task, "logit_diff"), checkpoint=checkpoint)
+        margins = self._margins(resume(run, "interaction", sets=groups), groups)
+        excess: dict[str, Tensor] = {}
+        for measure, values in {"accuracy": (margins > 0).double(), "margin": margins}.items():
+            drop = dict(zip(groups, values[0] - values[1:], strict=True))
+            found = {
+                kind: torch.stack([drop[tuple(sorted(g))] - sum(drop[member,] for member in g) for g in chosen]).mean(0)
+                for kind, chosen in sets.items()
+            }
+            found["whole core less random"] = found["whole core"] - found["random sets"]
+            found["core pairs less random"] = found["core pairs"] - found["random pairs"]
+            found |= {"drop of the whole core": drop[tuple(sorted(members))], "full model": values[0]}
+            excess |= {f"{measure}: {kind}": values for kind, values in found.items()}
+        tried: dict[str, Any] = {
+            kind: [[self.space.names[m] for m in g] for g in chosen] for kind, chosen in sets.items()
+        }
+        about = provenance(run, "interaction", sets=tried)
+        about |= {"metric": "excess", "seed": int(seed)}
+        return Interaction(tuple(excess), **PairMeans.of(torch.stack(list(excess.values()))).fields(), **about)
+
+    def _margins(self, run: Run, groups: Sequence[Group]) -> Float[Tensor, "1+group pair"]:
+        """The logit difference of the full model, and then with each group ablated."""
+
+        def ablated(some: Sequence[Group], batch: PairBatch) -> Values:
+            for chunk, values in self.space.sweep(run.engine, batch, batch.readout, some):
+                yield chunk, batch.finite(values.cpu().double())
+
+        chunks = [Chunk([0], lambda batch: [([0], batch.finite(batch.unpatched.cpu().double()[None]))])]
+        for indices in in_chunks(self.space, groups):
+            chunks.append(Chunk([1 + index for index in indices], partial(ablated, [groups[i] for i in indices])))
+        batches, label = batches_of(run, self.space.points, self.space.token_bytes), f"Evaluating on {run.task.name}"
+        return mean_over_pairs(batches, chunks, run.task.digest, label, keep_pairs=True).values

@@ -1,0 +1,145 @@
+"""A circuit as an interactive graph: layers from the bottom up, heads in a row, and MLPs on a line of their own."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import networkx as nx
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float
+from scipy.stats import binom
+
+from circuits.views.plots import BLUE, GREY, RED, label, styled
+
+_DASHES = {"q": "dot", "k": "dash", "v": "solid", "in": "solid"}
+_INPUTS = {"q": "query", "k": "key", "v": "value", "in": "MLP or logits"}
+_PORTS = {"q": -0.016, "k": 0.0, "v": 0.016, "in": 0.0}  # where an edge meets its node
+_STRENGTHS = [(0.7, 0.22), (1.2, 0.38), (2.2, 0.6), (3.6, 0.8), (5.5, 0.9)]  # width and opacity
+_BEZIER = binom.pmf(np.arange(4), 3, np.linspace(0, 1, 17)[:, None])  # from four control points to a curve
+
+
+class Look(NamedTuple):
+    width: float
+    opacity: float
+    colour: str
+
+
+def looks(scores: Iterable[float], orientation: int) -> Callable[[float], Look]:
+    """How a score is drawn, among these."""
+    largest = max((abs(score) for score in scores if np.isfinite(score)), default=0) or 1
+
+    def look(score: float) -> Look:
+        if np.isnan(score):
+            return Look(*_STRENGTHS[1], GREY)
+        strength = min(int(len(_STRENGTHS) * (abs(score) / largest) ** 0.5), len(_STRENGTHS) - 1)
+        return Look(*_STRENGTHS[strength], BLUE if score * orientation >= 0 else RED)
+
+    return look
+
+
+def draw(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
+    """Colour is an edge's sign, width its strength, and the dashes say which input it feeds."""
+    (rows, place), edges = layout(graph), list(graph.edges(keys=True, data=True))
+    look = looks([data["score"] for *_, data in edges], orientation)
+    lines: dict[tuple[float, float, str, str], list[np.ndarray]] = defaultdict(list)
+    middles, texts = [], []
+    for source, target, key, data in edges:
+        score, curve = data["score"], _BEZIER @ controls(place[source], place[target], key)
+        lines[*look(score), key] += [curve, np.full((1, 2), np.nan)]
+        middles.append(curve[len(curve) // 2])
+        texts.append(_edge_text(data, "<br>", digits=4))
+
+    figure = go.Figure()
+    for (width, opacity, colour, key), parts in sorted(lines.items()):
+        x, y = np.concatenate(parts).T
+        style = {"color": colour, "width": width, "dash": _DASHES[key]}
+        figure.add_scatter(
+            x=x, y=y, mode="lines", line=style, opacity=opacity, legendgroup=key, showlegend=False, hoverinfo="skip"
+        )
+    for key in [key for key in _INPUTS if any(key == drawn for *_, drawn in lines)]:
+        figure.add_scatter(
+            x=[None],
+            y=[None],
+            mode="lines",
+            line={"color": GREY, "dash": _DASHES[key]},
+            name=_INPUTS[key],
+            legendgroup=key,
+        )
+    for colour, name in (BLUE, "helps"), (RED, "works against"):
+        if any(colour == drawn for *_, drawn, _ in lines):
+            figure.add_scatter(x=[None], y=[None], mode="lines", line={"color": colour, "width": 4}, name=name)
+    if edges:
+        x, y = np.stack(middles).T
+        figure.add_scatter(
+            x=x,
+            y=y,
+            mode="markers",
+            marker={"size": 8, "opacity": 0, "color": GREY},
+            hovertext=texts,
+            hoverinfo="text",
+            showlegend=False,
+        )
+    for node, (x, y) in place.items():
+        fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
+        box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
+        figure.add_annotation(x=x, y=y, text=node, hovertext=_described(graph, node), **box)
+
+    styled(figure, title, "", "", max(360, 150 + 40 * len(rows)))
+    figure.update_xaxes(visible=False, range=[-0.12, 1.06])
+    figure.update_yaxes(
+        tickvals=list(range(len(rows))),
+        ticktext=rows,
+        range=[-0.6, len(rows) - 0.4],
+        showgrid=False,
+        zeroline=False,
+    )
+    return figure.update_layout(legend={"orientation": "h", "y": -0.01, "yanchor": "top"}, hovermode="closest")
+
+
+def layout(graph: nx.MultiDiGraph) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The labels of the rows, and each node's place. The graph has its nodes in forward order.
+
+    Each head sits near the heads that it is linked with, which keeps strong edges short and crossings few.
+    """
+    kinds = dict(graph.nodes(data="kind"))
+    labelled: dict[str, list[str]] = defaultdict(list)
+    for node, layer in graph.nodes(data="layer"):
+        labelled[f"layer {layer}" if kinds[node] == "head" else " " * len(labelled)].append(node)
+    rows = list(labelled.values())
+    x = {node: 0.0 if kinds[node] == "mlp" else 0.5 for row in rows for node in row}
+    heads = [row for row in rows if kinds[row[0]] == "head"]
+    widest = max(map(len, heads), default=1)
+    links = nx.Graph(graph.subgraph(node for row in heads for node in row))
+    for _ in range(8):
+        for index, row in enumerate(heads):
+            row.sort(key=lambda node: np.mean([x[node], *(x[other] for other in links[node])]))
+            gap = min(0.84 / len(row), 1.7 / widest)
+            stagger = 0.2 * gap * (index % 3 - 1)  # so that edges between rows do not run through a node
+            x.update({node: 0.58 + stagger + gap * (i - (len(row) - 1) / 2) for i, node in enumerate(row)})
+    return list(labelled), {node: np.array([x[node], y]) for y, row in enumerate(rows) for node in row}
+
+
+def controls(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 2"]:
+    """A cubic Bézier curve that leaves and arrives upright. One between MLPs bows out to the side."""
+    rise, port = end[1] - start[1], _PORTS[key]
+    bow = -0.03 * np.sqrt(rise - 1) if max(start[0], end[0]) == 0 else 2 * port
+    return np.stack([start, start, end, end]) + np.array(
+        [(0, 0), (bow, 0.3 * rise), (port + bow, -0.3 * rise), (port, 0)]
+    )
+
+
+def _described(graph: nx.MultiDiGraph, node: str, most: int = 8) -> str:
+    parts = [f"<b>{node}</b>"]
+    for side, edges in ("in", graph.in_edges(node, data=True)), ("out", graph.out_edges(node, data=True)):
+        ranked = sorted((data for *_, data in edges), key=lambda data: -np.nan_to_num(abs(data["score"])))
+        parts += [f"<b>{len(ranked)} {side}</b>"] * bool(ranked)
+        parts += [_edge_text(data, "  ", digits=3) for data in ranked[:most]]
+    return "<br>".join(parts)
+
+
+def _edge_text(data: dict[str, Any], gap: str, digits: int) -> str:
+    """An edge's name and score. One into a shared key or value is shown whole, with the heads that it serves."""
+    score = data.get("whole_score", data["score"])
+    text = label(data["name"]) + ("" if np.isnan(score) else f"{gap}{score:.{digits}g}")
+    return f"{text}{gap}(serves {data['serves']})" if "serves" in data else text

@@ -1,0 +1,128 @@
+"""Hook functions that gate edges. They need none of TransformerLens's `use_*` flags.
+
+A reader's input is the residual stream plus `gate * (source - live)` for each of its writers. The hooks note
+those differences as the writers run, and then correct each reader's projection for its changed input.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar
+from weakref import WeakValueDictionary
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interventions.adapter import Hook, Model, shape_of
+from interventions.edges.structure import Structure
+from interventions.graph import Mask
+from interventions.points import Activation, at_point
+from interventions.sites import Kind, Point
+
+
+class Pass:
+    """What the hooks on one model share during a forward pass, so that lists of them add up in any order."""
+
+    _of_model: ClassVar[WeakValueDictionary[int, "Pass"]] = WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.latest: dict[Point, Activation] = {}  # what writers and the stream hold
+        self.extra: dict[Point, Tensor] = {}  # what has been added to the readers' inputs so far
+
+    @classmethod
+    def of(cls, model: Model) -> "Pass":
+        return cls._of_model.setdefault(id(model), cls())
+
+    def changed(self, point: Point, activation: Activation) -> None:
+        if point in self.latest:
+            self.latest[point] = activation
+
+
+class Rewiring:
+    """The hooks for the edges in `opened`.
+
+    `gates()` gives their values, and `shift(point, live)` gives a writer's `source - live`, zero at the
+    positions that are left alone.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        structure: Structure,
+        opened: Mask,
+        gates: Callable[[], Float[Tensor, "reader writer"]],
+        shift: Callable[[Point, Activation], Activation],
+    ) -> None:
+        self.shape, self.shared = shape_of(model), Pass.of(model)
+        self.structure, self.graph = structure, structure.graph
+        self.opened, self.gates, self.shift = opened, gates, shift
+        self._changed = [point for point, readers in self.graph.readers_at.items() if opened[readers].any()]
+        self._shifts: dict[Point, Tensor] = {}
+        self._mlp_inputs: dict[Point, tuple[Tensor, Tensor]] = {}
+
+    def watching(self) -> list[Hook]:
+        """Hooks that only look. They belong after any others on the same points."""
+        points = {point for point, columns in self.graph.writers_at.items() if self.opened[:, columns].any()}
+        points |= {self.structure.stream(point) for point in self._changed} - {self.shape.final}
+        return [at_point(point, self.shape, partial(self._watch, point)) for point in sorted(points)]
+
+    def changing(self) -> list[Hook]:
+        """Hooks that change the readers. They belong before any others on the same points."""
+        hooks = []
+        for point in self._changed:
+            if point.kind is Kind.MLP_IN:
+                hooks += feed_mlp(point.layer, self.structure, partial(self._mlp, point))
+            else:
+                change = self._logits if point == self.shape.final else partial(self._heads, point)
+                hooks.append(at_point(point, self.shape, change))
+        return hooks
+
+    def _watch(self, point: Point, live: Activation) -> None:
+        self.shared.latest[point] = live
+        self._shifts.pop(point, None)
+        for reader in self._changed:
+            if self.structure.stream(reader) == point:
+                self.shared.extra.pop(reader, None)
+                self._mlp_inputs.pop(reader, None)
+
+    def _extra(self, point: Point, like: Tensor) -> Float[Tensor, "reader batch pos d_model"]:
+        readers = self.graph.readers_at[point]
+        gates, terms = self.gates()[readers.start : readers.stop].to(like), []
+        for writer, columns in self.graph.writers_at.items():
+            if self.opened[readers][:, columns].any():
+                if writer not in self._shifts:
+                    live = self.shared.latest[writer]
+                    self._shifts[writer] = self.structure.moved(writer, live, self.shift(writer, live))
+                terms.append(torch.tensordot(gates[:, columns.start : columns.stop], self._shifts[writer].to(like), 1))
+        return sum(terms[1:], terms[0])
+
+    def _inputs(self, point: Point) -> tuple[Tensor, Tensor]:
+        """The inputs of a point's readers before and after these edges act, each `[reader, batch, pos, d_model]`."""
+        stream = self.shared.latest[self.structure.stream(point)][:, :, 0]
+        ours, earlier = self._extra(point, stream), self.shared.extra.get(point, 0)
+        self.shared.extra[point] = ours + earlier
+        return (stream + earlier).expand_as(ours), stream + self.shared.extra[point]
+
+    def _heads(self, point: Point, live: Activation) -> Activation:
+        heads = self.opened[self.graph.readers_at[point]].any(1).nonzero()[0].tolist()
+        project = self.structure.projection(point)
+        before, after = (project(inputs[heads], heads) for inputs in self._inputs(point))
+        return live.index_add(2, torch.tensor(heads, device=live.device), (after - before).movedim(0, 2).to(live))
+
+    def _mlp(self, point: Point) -> tuple[Tensor, Tensor]:
+        if point not in self._mlp_inputs:  # a gated MLP asks twice
+            self._mlp_inputs[point] = self._inputs(point)
+        return self._mlp_inputs[point]
+
+    def _logits(self, live: Activation) -> Activation:
+        return live + self._extra(self.shape.final, live)[0, :, :, None]
+
+
+def feed_mlp(layer: int, structure: Structure, inputs: Callable[[], tuple[Tensor, Tensor]]) -> list[Hook]:
+    """Hooks that make an MLP read the second of `inputs()` in place of the first, which is the stream."""
+
+    def corrected(read: Callable[[Tensor], Tensor], activation: Tensor, hook: object) -> Tensor:
+        before, after = (x.to(activation.device) for x in inputs())
+        return activation + (read(after) - read(before)).view_as(activation)
+
+    return [(name, partial(corrected, read)) for name, read in structure.mlp_inputs(layer).items()]
