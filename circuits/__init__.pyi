@@ -39,27 +39,17 @@ from .methods.training.exporting import (
 from .methods.training.finetuning import finetune as finetune
 from .models import Classifier as Classifier, Support as Support, load as load, support as support
 from .references import roc as roc
-from .results import (
-    AttentionTargets as AttentionTargets,
-    Circuit as Circuit,
-    Comparison as Comparison,
-    Estimate as Estimate,
-    Evaluation as Evaluation,
-    Explorer as Explorer,
-    Faithfulness as Faithfulness,
-    Finetuning as Finetuning,
-    Interference as Interference,
-    Learned as Learned,
-    Member as Member,
-    Roc as Roc,
-    Scores as Scores,
-    Selection as Selection,
-    Sinks as Sinks,
-    Stability as Stability,
-    read as read,
-    report as report,
-    save_figure as save_figure,
-)
+from .results.attention import AttentionTargets as AttentionTargets, Sinks as Sinks
+from .results.base import read as read
+from .results.circuit import Circuit as Circuit
+from .results.curves import Comparison as Comparison, Faithfulness as Faithfulness, Roc as Roc
+from .results.estimates import Estimate as Estimate, Selection as Selection
+from .results.evaluation import Evaluation as Evaluation
+from .results.explorer import Explorer as Explorer
+from .results.learned import Learned as Learned, Stability as Stability
+from .results.members import Member as Member
+from .results.scores import Scores as Scores
+from .results.training import Finetuning as Finetuning, Interference as Interference
 from .runs.options import Options as Options
 from .studies.bias.mitigation import Mitigation as Mitigation
 from .studies.continual.results import Continual as Continual
@@ -69,3 +59,4 @@ from .studies.core.subnetworks import Subnetworks as Subnetworks
 from .studies.reserve.classification import Classification as Classification
 from .studies.reserve.resilience import Degradation as Degradation, Resilience as Resilience
 from .tasks import Corpus as Corpus, Labelled as Labelled, Task as Task
+from .views.pages import report as report, save_figure as save_figure

@@ -1,8 +1,7 @@
 """Continual learning: an encoder learns classification tasks one after another (Bai et al. 2024, arXiv 2410.05648)."""
 
 from circuits.methods.training.weights import Recipe
-from circuits.studies.continual.heads import Prescale
-from circuits.studies.continual.learner import Example, Learner
+from circuits.studies.continual.learner import Example, Learner, Prescale
 from circuits.studies.continual.methods import METHODS, Settings, learn
 from circuits.studies.continual.sequences import SEQUENCES, Split, read_sequence
 

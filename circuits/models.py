@@ -64,7 +64,7 @@ def support(model: Model) -> Support:
         engine = checked_fused(model)
     except UnsupportedModel as error:
         engine, why_not["fused"] = HooksEngine(model), f"{str(error)[0].upper()}{str(error)[1:]}."
-    rows = Rows.of([tuple(probe_tokens(model)[0].tolist())], [()], engine.device, () if shape.causal else [0])
+    rows = Rows.of([tuple(probe_tokens(model)[0].tolist())], engine.device, read=() if shape.causal else [0])
 
     def try_sites(name: str) -> None:
         engine.record(rows, {site.point for site in select(name, shape)}, None)

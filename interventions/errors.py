@@ -8,6 +8,10 @@ class UnsupportedModel(ValueError):
     """The model is built in a way that the requested method or engine cannot handle."""
 
 
+class Reached(Exception):
+    """Ends a forward pass that has come to the last point of interest. It may carry the activation there."""
+
+
 def unknown(what: str, given: object, valid: Iterable[str], more: str = "") -> ValueError:
     """The error for a name that is not among `valid`, with the nearest one as a suggestion."""
     names = list(valid)

@@ -12,7 +12,7 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.onednn import without_onednn
+from interventions.memory import without_onednn
 
 
 def widen(x: Tensor) -> Tensor:

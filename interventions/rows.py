@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 
 import torch
 from jaxtyping import Bool, Int
@@ -25,9 +26,9 @@ class Rows:
 
     @classmethod
     def of(
-        cls, prompts: Sequence[Tokens], forced: Sequence[Tokens], device: torch.device, read: Sequence[int] = ()
+        cls, prompts: Sequence[Tokens], device: torch.device, forced: Sequence[Tokens] = (), read: Sequence[int] = ()
     ) -> "Rows":
-        rows = [prompt + more for prompt, more in zip(prompts, forced, strict=True)]
+        rows = [prompt + more for prompt, more in zip_longest(prompts, forced, fillvalue=())]
         return cls(
             padded(rows, device),
             torch.tensor([len(row) for row in rows], device=device),

@@ -119,17 +119,10 @@ class TextRun:
     ) -> Evaluation:
         """`identity` is what a result must share with another to be compared with it."""
         about = text_provenance(
-            "evaluation",
-            name_of(self.model),
-            self.began,
-            {"hooks": len(self.hooks or ()), **settings},
-            task=self.name,
-            task_hash=digest(identity),
-            pairs=len(items),
-            metric=self.scoring,
-            engine=self.scorer.engine.name,
-            seed=self.seed,
+            "evaluation", name_of(self.model), self.began, {"hooks": len(self.hooks or ()), **settings}
         )
+        about |= {"task": self.name, "task_hash": digest(identity), "pairs": len(items), "metric": self.scoring}
+        about |= {"engine": self.scorer.engine.name, "seed": int(self.seed)}
         return Evaluation(
             names=tuple(measures),
             items=items.to_dict("list"),

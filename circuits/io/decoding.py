@@ -31,10 +31,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     data = path.read_bytes()
     # UTF-7 and HZ are left out because they would read escapes into ASCII text such as "1+1-2".
     named = encoding or chardet.detect(data, max_bytes=MOST_BYTES, exclude_encodings=["utf-7", "hz"])["encoding"]
-    if named is None:
-        raise ValueError(f"this is not a text file. {_REMEDY}")
     try:
-        text = data.decode(named).removeprefix("\ufeff")
+        text = data.decode(named or "utf-8").removeprefix("\ufeff")
     except LookupError:
         raise ValueError(f"{named!r} is no encoding. Give one such as utf-8, cp1252 or shift_jis.") from None
     except UnicodeDecodeError as error:
@@ -42,7 +40,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise ValueError(f"line {line} is not {error.encoding.upper()}, or is cut short. {_REMEDY}") from error
     if "\0" in text:
         raise ValueError(f"this is not a text file. {_REMEDY}")
-    if not (encoding or named.lower().startswith("utf") or text.isascii()):
+    if named and not (encoding or named.lower().startswith("utf") or text.isascii()):
         word = re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)[0]
         warnings.warn(
             f"A file is not UTF-8. It was read as {named}, which gives {word!r}. If that is wrong: {_REMEDY}",

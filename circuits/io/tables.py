@@ -13,7 +13,7 @@ from pyarrow import parquet
 from circuits.io.decoding import MOST_BYTES, check_file, check_size, read_json, read_text
 from circuits.io.delimited import read_delimited
 from circuits.io.records import HEADER_WITHIN, Record, column, fit_as_header, names_of, records_under, simplified
-from circuits.io.workbooks import read_sheets
+from circuits.io.spreadsheets import read_sheets
 from interventions.errors import check_choice
 
 Origin = Any  # a path, a pandas DataFrame or a Hugging Face Dataset

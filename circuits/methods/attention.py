@@ -8,8 +8,7 @@ import torch
 from circuits.io.files import PathLike
 from circuits.results import AttentionTargets
 from circuits.runs.provenance import text_provenance
-from circuits.runs.texts import checkpoint_of
-from circuits.runs.watching import encoded, watch
+from circuits.runs.texts import checkpoint_of, encoded, watch
 from circuits.tasks import Task
 from circuits.tasks.encoding import encode
 from circuits.tasks.texts import Text, checked_texts, digest

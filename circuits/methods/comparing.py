@@ -1,7 +1,7 @@
 """Compare the circuits that several methods found, on held-out pairs. Each circuit costs one evaluation."""
 
 from collections.abc import Mapping, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -47,15 +47,9 @@ def compare(
             raise ValueError(
                 f"{name} is over {circuit.over[:3]}, but the first result over {circuits[0].over[:3]}. Use the same."
             )
-    values, kl = evaluator.measure([*map(evaluator.space.find, circuits), [], range(len(evaluator.space))])
-    seed = evaluator.run.seed
-    faithful = statistics.faithfulness(values.T, seed)
-    columns = [list(map(len, circuits)), faithful[0], *statistics.percentiles(faithful[1:])]
-    columns += [
-        kl[:-2].mean(1),
-        *statistics.bootstrap(kl[:-2].T, seed),
-        [result.seconds or np.nan for result in results.values()],
-    ]
+    faithfulness, kl = evaluator.faithfulness(circuits)
+    sizes, seconds = list(map(len, circuits)), [result.seconds or np.nan for result in results.values()]
+    columns: list[Any] = [sizes, faithfulness, kl.mean(1), *statistics.bootstrap(kl.T, evaluator.run.seed), seconds]
     rankings = pd.DataFrame({index: _ranking(result) for index, result in enumerate(results.values())})
     return Comparison(
         methods=tuple(map(str, results)),

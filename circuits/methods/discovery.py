@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuits.methods.gate_training import Objective, Schedule
+from circuits.methods.gate_training import Objective, Schedule, mask_loss
 from circuits.methods.pruning import fit_l0
 from circuits.results import Circuit, Scores, choosing
 from circuits.runs.batch import PairBatch
@@ -26,7 +26,7 @@ from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_count
 from interventions.graph import Intact
-from interventions.onednn import without_onednn
+from interventions.memory import without_onednn
 from interventions.sites import Sites
 from interventions.spaces import space_of
 
@@ -137,14 +137,8 @@ class _Swaps:
 
         return self.batches.total(summed).numpy() / len(run.pairs) * run.orientation
 
-    @torch.no_grad()
     def _loss(self, kept: _Kept, batches: Batches) -> float:
-        mask = torch.from_numpy(kept).to(self.run.engine.device, torch.float32)
-
-        def summed(batch: PairBatch) -> Float[Tensor, ""]:
-            return batch.finite(self.objective.loss(batch, mask)).sum()
-
-        return float(batches.total(summed))
+        return mask_loss(self.objective, batches, torch.from_numpy(kept))
 
     @torch.enable_grad()
     def _slopes(self, kept: _Kept, support: _Kept) -> Float[np.ndarray, " member"]:

@@ -17,7 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.metrics import METRICS, MetricLike, resolve
-from circuits.results import Circuit, Estimate, Faithfulness, Learned, Scores, choosing
+from circuits.results import Circuit, Estimate, Faithfulness, Learned, Scores, choosing, statistics
 from circuits.results.circuit import check_same_model
 from circuits.results.curves import MIB_SHARES
 from circuits.results.statistics import PairMeans
@@ -244,6 +244,15 @@ class Evaluator:
         key = count, [list(map(int, kept)) for kept in circuits]
         means = mean_over_pairs(self.batches, chunks, key, "Evaluating", keep_pairs=True)
         return means.values.unflatten(0, (-1, count)).transpose(0, 1).contiguous()
+
+    def faithfulness(
+        self, circuits: Sequence[Circuit]
+    ) -> tuple[Float[np.ndarray, "circuit 3"], Float[Tensor, "circuit pair"]]:
+        """Each circuit's faithfulness with the ends of its interval, and its KL on each pair."""
+        values, kl = self.measure([*map(self.space.find, circuits), [], range(len(self.space))])
+        self.check_contrast(values)
+        samples = statistics.faithfulness(values.T, self.run.seed)
+        return np.column_stack([samples[0], *statistics.percentiles(samples[1:])]), kl[:-2]
 
     @staticmethod
     def check_contrast(values: Float[Tensor, "circuit pair"]) -> tuple[float, float]:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from circuits.methods.evaluation import Evaluator, evaluates
 from circuits.metrics import MetricLike
-from circuits.results import Circuit, Explorer, Scores, statistics
+from circuits.results import Circuit, Explorer, Scores
 from circuits.results.members import read_member
 from circuits.runs.options import OptionsWithoutMetric
 from circuits.runs.provenance import provenance
-from circuits.runs.watching import patterns
+from circuits.runs.texts import patterns
 from circuits.tasks import Task
 from circuits.tasks.tokenizing import token_labels
 from interventions.adapter import Model
@@ -52,10 +52,7 @@ def explore(
     if others := [name for name in names if read_member(name).kind not in ("edge", "head", "mlp")]:
         raise ValueError(f"The explorer draws edges, heads and MLPs, not {others[0]}. Use .plot() for other sites.")
     evaluator = Evaluator(model, task, circuits[-1], metric, options, with_kl=True)
-    values, kl = evaluator.measure([*map(evaluator.space.find, circuits), [], range(len(evaluator.space))])
-    evaluator.check_contrast(values)
-    faithful = statistics.faithfulness(values.T, evaluator.run.seed)
-    measures = np.column_stack([faithful[0], *statistics.percentiles(faithful[1:]), kl[:-2].mean(1)])
+    faithfulness, kl = evaluator.faithfulness(circuits)
 
     tokens = evaluator.run.pairs[example].clean.tokens
     shown = sorted({0, *range(len(tokens))[1 - _TOKENS :]})
@@ -65,7 +62,7 @@ def explore(
         names=names,
         scores=_scores(found, names),
         kept=torch.from_numpy(np.stack([np.isin(names, circuit.names) for circuit in circuits])),
-        measures=torch.from_numpy(measures),
+        measures=torch.from_numpy(np.column_stack([faithfulness, kl.mean(1)])),
         tokens=tuple(token_labels(model.tokenizer, [tokens[i] for i in shown])),
         heads=heads,
         attention=patterns(model, tokens, heads)[:, shown][:, :, shown].float(),

@@ -26,7 +26,7 @@ from circuits.tasks import Task
 from circuits.tasks.encoding import Pair
 from interventions.errors import check_count
 from interventions.graph import Intact
-from interventions.onednn import without_onednn
+from interventions.memory import without_onednn
 from interventions.spaces import Space
 
 _CHECKS = 20  # validations in a run
@@ -74,14 +74,11 @@ class Objective(nn.Module, ABC):
         values = self.space.run(self.run.engine, batch.at(self.run.where), batch.readout, 1 - mask, support)[0]
         return batch.metric.change(values - batch.unpatched) * self.run.orientation
 
-    def binary(self, size: int) -> Int[np.ndarray, " size"]:
-        """The best `size` members. If they are edges, they are connected."""
-        order = self.importance().detach().cpu().argsort(descending=True, stable=True).numpy()
-        return choosing.best(self.space, order, size, Intact.of(self.run.settings))
-
     def kept(self, size: int) -> Bool[Tensor, " member"]:
-        """The same members as a mask."""
-        return torch.from_numpy(np.isin(np.arange(len(self.space)), self.binary(size)))
+        """The binary mask of the best `size` members. If they are edges, they are connected."""
+        order = self.importance().detach().cpu().argsort(descending=True, stable=True).numpy()
+        best = choosing.best(self.space, order, size, Intact.of(self.run.settings))
+        return torch.from_numpy(np.isin(np.arange(len(self.space)), best))
 
     def validated(self) -> list[int]:
         """The sizes of the masks that validation tries."""
@@ -141,7 +138,7 @@ def fit(objective: Objective, schedule: Schedule, label: str, recomputes_all: bo
     if schedule.validation is not None:
         held_out = batches_of(on_task(run, schedule.validation), space.points, space.token_bytes, reuse=True)
         validation = Validation(
-            lambda: fmean(mask_loss(objective, held_out, size) for size in objective.validated()),
+            lambda: fmean(mask_loss(objective, held_out, objective.kept(size)) for size in objective.validated()),
             range(schedule.steps, 0, -max(1, schedule.steps // _CHECKS))[::-1],
             schedule.patience,
             grace=objective.settles,
@@ -184,10 +181,9 @@ def _backward(
 
 
 @torch.no_grad()
-def mask_loss(objective: Objective, batches: Batches, size: int) -> float:
-    """The mean loss of the binary mask of this size."""
-    mask = torch.zeros(len(objective.space), device=objective.run.engine.device)
-    mask[objective.binary(size).tolist()] = 1
+def mask_loss(objective: Objective, batches: Batches, kept: Bool[Tensor, " member"]) -> float:
+    """The mean loss of a binary mask."""
+    mask = kept.to(objective.run.engine.device, torch.float32)
     total = batches.total(lambda batch: batch.finite(objective.loss(batch, mask)).cpu().double().sum())
     return float(total) / len(batches.run.pairs)
 
@@ -206,7 +202,7 @@ def learned(objective: Objective, method: str, settings: dict[str, Any]) -> Lear
                 stacklevel=4,
             )
         kept = objective.kept(size)
-        loss = mask_loss(objective, batches_of(run, space.points, space.token_bytes), size)
+        loss = mask_loss(objective, batches_of(run, space.points, space.token_bytes), kept)
     return Learned(
         tuple(space.names),
         orientation=1,

@@ -28,7 +28,7 @@ from circuits.tasks.texts import digest
 from interventions import memory
 from interventions.adapter import Classifier, Model
 from interventions.gates import Gates
-from interventions.onednn import without_onednn
+from interventions.memory import without_onednn
 from interventions.sites import Kind, Point
 
 

@@ -13,8 +13,7 @@ from plotly.graph_objects import Figure
 from circuits.io.files import PathLike
 from circuits.results import Sinks
 from circuits.runs.provenance import text_provenance
-from circuits.runs.texts import checkpoint_of
-from circuits.runs.watching import encoded, patterns, watch
+from circuits.runs.texts import checkpoint_of, encoded, patterns, watch
 from circuits.tasks import Task
 from circuits.tasks.texts import Text, checked_texts, digest
 from circuits.tasks.tokenizing import token_labels

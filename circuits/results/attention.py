@@ -71,11 +71,8 @@ class Sinks(Result):
     found: Int[Tensor, "entry 4"]
 
     def __post_init__(self) -> None:
-        if (
-            self.sums.ndim != 4
-            or self.sums.shape[:2] != (3, len(MEASURES))
-            or self.found[:, 2].max() >= len(self.words)
-        ):
+        super().__post_init__()
+        if self.sums.shape[1] != len(MEASURES) or self.found[:, 2].max() >= len(self.words):
             raise ValueError("the sums or the tokens have the wrong shape")
 
     @property

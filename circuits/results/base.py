@@ -3,7 +3,9 @@
 from dataclasses import dataclass, fields
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
+
+from torch import Tensor
 
 from circuits.io.files import PathLike
 from circuits.results import storage
@@ -32,6 +34,19 @@ class Result(Viewable):
     settings: dict[str, Any]
     seconds: float = 0.0  # of the call that returned the result, so not of any that it resumed from
 
+    def __post_init__(self) -> None:
+        """Check that the fields agree on the size of each axis in their annotations. In a damaged file they may not."""
+        sizes: dict[str, int] = {}
+        for field in fields(self):
+            value, axes = getattr(self, field.name), _axes(field.type)
+            if value is None or not axes:
+                continue
+            shape = value.shape if isinstance(value, Tensor) else [len(value)]
+            for axis, size in zip(axes, shape, strict=True):
+                name, size = axis.removeprefix("1+"), size - axis.startswith("1+")
+                if sizes.setdefault(name, int(name) if name.isdecimal() else size) != size:
+                    raise ValueError(f"the field {field.name} has {size} entries along {name}, not {sizes[name]}")
+
     def __init_subclass__(cls) -> None:
         Result.kinds[cls.__name__] = cls
 
@@ -49,6 +64,14 @@ class Result(Viewable):
         """Write a `.json` or `.safetensors` file, which `circuits.read` opens."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return storage.save(path, type(self).__name__, values, overwrite)
+
+
+def _axes(annotation: Any) -> list[str]:
+    """The axes of `Float[Tensor, "pair name"]`, which may be optional, or of `Annotated[tuple[str, ...], "name"]`."""
+    for part in annotation, *get_args(annotation):
+        if isinstance(axes := getattr(part, "dim_str", part), str):
+            return axes.split()
+    return []
 
 
 def unmeasured(method: str, model: str, **settings: object) -> dict[str, Any]:

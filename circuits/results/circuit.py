@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Annotated, Any
 
 import networkx as nx
 import numpy as np
@@ -33,7 +33,7 @@ class Circuit(Result, HasMembers):
     `scores` are those that chose the members, with their `orientation`, or NaN.
     """
 
-    names: tuple[str, ...]
+    names: Annotated[tuple[str, ...], "name"]
     _: KW_ONLY
     scores: Float[Tensor, " name"]
     orientation: int
@@ -41,8 +41,9 @@ class Circuit(Result, HasMembers):
     graph: dict[str, Any]
 
     def __post_init__(self) -> None:
-        if self.scores.shape != (len(self.names),) or len(set(self.names)) < len(self.names):
-            raise ValueError("a circuit needs distinct names, and a score for each")
+        super().__post_init__()
+        if len(set(self.names)) < len(self.names):
+            raise ValueError("a circuit needs distinct names")
         if self.of_edges:
             self._graph.find(self.names)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,7 @@ class Faithfulness(Result):
     `values` and `kl` have a row for each pair, and a column for each point, then the empty and the full circuit.
     """
 
-    ranking: tuple[str, ...]
+    ranking: Annotated[tuple[str, ...], "point"]
     share: Float[Tensor, " point"]
     size: Int[Tensor, " point"]
     on_grid: Bool[Tensor, " point"]  # the points that count towards the areas
@@ -142,7 +142,7 @@ class Comparison(Result):
     and is NaN for a method that gives only a circuit.
     """
 
-    methods: tuple[str, ...]
+    methods: Annotated[tuple[str, ...], "method"]
     measures: Float[Tensor, "method column"]
     overlap: Float[Tensor, "method method"]
     correlation: Float[Tensor, "method method"]

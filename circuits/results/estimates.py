@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 from jaxtyping import Float
@@ -19,17 +19,12 @@ from circuits.views import plots
 class Means(Result):
     """A mean for each name. `per_pair` is in the task's order, and is None where it would be large."""
 
-    names: tuple[str, ...]
+    names: Annotated[tuple[str, ...], "name"]
     _: KW_ONLY
     count: Float[Tensor, " name"]
     total: Float[Tensor, " name"]
     squares: Float[Tensor, " name"]
     per_pair: Float[Tensor, "pair name"] | None
-
-    def __post_init__(self) -> None:
-        shapes = {self.count.shape, self.total.shape, self.squares.shape}
-        if shapes != {(len(self.names),)} or (self.per_pair is not None and self.per_pair.shape[1:] not in shapes):
-            raise ValueError(f"there are {len(self.names)} names, but not as many values")
 
     @cached_property
     def values(self) -> Float[Tensor, " name"]:

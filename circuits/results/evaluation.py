@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -33,16 +34,12 @@ class Evaluation(Result):
     runs if there are several. With a `baseline`, every measure is the change from it, on the same draws.
     """
 
-    names: tuple[str, ...]
+    names: Annotated[tuple[str, ...], "measure"]
     items: dict[str, list[object]]
     values: Float[Tensor, "run item measure"]
     weights: Float[Tensor, " item"]
     clusters: Int[Tensor, " item"]
     baseline: Float[Tensor, "other item measure"] | None = None
-
-    def __post_init__(self) -> None:
-        if self.values.shape[1:] != (len(self.weights), len(self.names)) or len(self.clusters) != len(self.weights):
-            raise ValueError("there is not one value for each item and measure")
 
     @property
     def mean(self) -> float:
@@ -108,7 +105,7 @@ class Evaluation(Result):
         weights = self.weights.numpy()[items, None]
         weighted = np.hstack([weights, *(weights * run[items] for run in values.numpy())])
         sums = pd.DataFrame(weighted).groupby(self.clusters.numpy()[items]).sum().to_numpy()
-        sums = np.vstack([sums.mean(0), statistics.resampled_means(sums, self.seed)])
+        sums = statistics.resampled_means(sums, self.seed)
         means = (sums[:, 1:] / sums[:, :1]).reshape(len(sums), len(values), -1)
         runs = np.random.default_rng([self.seed, side]).integers(len(values), size=means.shape[:2])
         runs[0] = range(len(values))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 from jaxtyping import Bool, Float
@@ -22,20 +22,16 @@ class Explorer(Result):
     `measures` are each circuit's faithfulness, its interval and KL. `attention` is that of `heads` on `tokens`.
     """
 
-    names: tuple[str, ...]
+    names: Annotated[tuple[str, ...], "name"]
     scores: Float[Tensor, "name 3"]
     kept: Bool[Tensor, "size name"]
     measures: Float[Tensor, "size 4"]
     tokens: tuple[str, ...]
-    heads: tuple[str, ...]
+    heads: Annotated[tuple[str, ...], "head"]
     attention: Float[Tensor, "head query key"]
     orientation: int
     over: tuple[str, ...]
     graph: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        if self.kept.shape != (len(self.measures), len(self.names)) or len(self.attention) != len(self.heads):
-            raise ValueError("there is not one mask for each size, and one pattern for each head")
 
     @property
     def title(self) -> str:

@@ -64,12 +64,12 @@ def without_interval(values: Float[Tensor, " name"]) -> dict[str, Any]:
     return {**PairMeans.of(values[:, None]).fields(), "per_pair": None}
 
 
-def resampled_means(values: Float[np.ndarray, "pair name"], seed: int) -> Float[np.ndarray, "sample name"]:
-    """The means of resamples of the pairs. A single pair gives NaN."""
+def resampled_means(values: Float[np.ndarray, "pair name"], seed: int) -> Float[np.ndarray, "1+sample name"]:
+    """The means over the pairs, and then those over resamples of them. With a single pair the resamples are NaN."""
     rng, count = np.random.default_rng(seed), len(values)
     chances = np.full(count, 1 / count)
     means = [rng.multinomial(count, chances, size=100) @ values / count for _ in range(RESAMPLES // 100)]
-    return np.concatenate(means) * (1 if count > 1 else np.nan)
+    return np.vstack([values.mean(0), np.concatenate(means) * (1 if count > 1 else np.nan)])
 
 
 def percentiles(samples: Float[np.ndarray, "sample ..."], method: Any = "linear") -> Float[np.ndarray, "2 ..."]:
@@ -86,14 +86,14 @@ def bootstrap(values: Float[Tensor, "pair name"], seed: int) -> Float[Tensor, "2
     counts = (~np.isnan(ordered)).sum(0)
     bounds = np.full((2, len(counts)), np.nan)
     for count in np.unique(counts[counts > 1]):
-        bounds[:, counts == count] = percentiles(resampled_means(ordered[:count, counts == count], seed))
+        bounds[:, counts == count] = percentiles(resampled_means(ordered[:count, counts == count], seed)[1:])
     return torch.from_numpy(bounds)
 
 
 def faithfulness(values: Float[Tensor, "pair column"], seed: int) -> Float[np.ndarray, "sample circuit"]:
     """(circuit - empty) / (full - empty) on the pairs, then on resamples. The last columns are empty and full."""
     ordered = values.numpy()[np.lexsort(values.numpy().round(4).T)]  # so that the pairs' order does not matter
-    means = np.concatenate([ordered.mean(0, keepdims=True), resampled_means(ordered, seed)])
+    means = resampled_means(ordered, seed)
     with np.errstate(divide="ignore", invalid="ignore"):
         return (means[:, :-2] - means[:, -2:-1]) / (means[:, -1:] - means[:, -2:-1])
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
+from typing import Annotated
 
 import pandas as pd
 from jaxtyping import Float
@@ -53,13 +54,9 @@ class Finetuning(Result):
 class Interference(Result):
     """`dots[part, a, b]` is the dot product of two tasks' gradients in one part of the model."""
 
-    tasks: tuple[str, ...]
-    parts: tuple[str, ...]
+    tasks: Annotated[tuple[str, ...], "task"]
+    parts: Annotated[tuple[str, ...], "part"]
     dots: Float[Tensor, "part task task"]
-
-    def __post_init__(self) -> None:
-        if self.dots.shape != (len(self.parts), len(self.tasks), len(self.tasks)):
-            raise ValueError("there is not one product for each part and pair of tasks")
 
     @property
     def title(self) -> str:

@@ -87,7 +87,7 @@ def prepare(run: Run, pairs: Sequence[Pair], points: Collection[Point], taps: Co
     answers = Answers(pairs, run.metric.reads, run.task.reduce, engine.device)
     owners, forced = zip(*answers.rows, strict=True)
     prompts, others = zip(*(run.sides(pairs[owner]) for owner in owners), strict=True)
-    rows, ids = rows_of(prompts, forced, engine.device), answers.ids
+    rows, ids = rows_of(prompts, engine.device, forced), answers.ids
     taping = engine if taps and isinstance(engine, FusedEngine) and engine.can_tape else None
 
     if run.source.name != "corrupt":
@@ -95,11 +95,11 @@ def prepare(run: Run, pairs: Sequence[Pair], points: Collection[Point], taps: Co
         base, logits = (source, None) if taping else engine.record(rows, points, ids)
     elif taping:
         aligned, differs = _aligned(run, prompts, others, forced)
-        cache, other_logits = engine.record(rows_of(others, forced, engine.device), points, ids)
+        cache, other_logits = engine.record(rows_of(others, engine.device, forced), points, ids)
         base = source = cache.reindexed(cache.index.gather(1, aligned))
     else:  # both prompts of each pair go in one run, which computes a shared prefix only once
         aligned, differs = _aligned(run, prompts, others, forced)
-        both = rows_of(prompts + others, forced * 2, engine.device)
+        both = rows_of(prompts + others, engine.device, forced * 2)
         cache, logits = engine.record(both, points, None if ids is None else ids.repeat(2, 1))
         logits, other_logits = logits.chunk(2)
         ours, theirs = cache.index.chunk(2)
@@ -118,12 +118,12 @@ def prepare_without_cache(run: Run, pairs: Sequence[Pair], points: Collection[Po
     engine, prompts = run.engine, [pair.clean for pair in pairs]
     found = {}
     if new := [prompt for prompt in prompts if prompt.tokens not in run.plain_logits]:
-        _, logits = engine.record(rows_of(new, [()] * len(new), engine.device), (), None)
+        _, logits = engine.record(rows_of(new, engine.device), (), None)
         found = {prompt.tokens: row for prompt, row in zip(new, logits, strict=True)}
         if len(run.plain_logits) * logits[0].nbytes < 4 * engine.budget.bytes:
             run.plain_logits.update(found)
     logits = torch.stack([ChainMap(found, run.plain_logits)[prompt.tokens] for prompt in prompts])
-    rows = rows_of(prompts, [()] * len(pairs), engine.device)
+    rows = rows_of(prompts, engine.device)
     cached = CachedBatch(rows, engine.begin(rows), _ablation(run, rows, points), torch.zeros_like(rows.last), rows.real)
     return _pair_batch(run, cached, Answers(pairs, run.metric.reads, run.task.reduce, engine.device), logits, None)
 

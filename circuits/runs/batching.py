@@ -116,7 +116,7 @@ def take_means(run: Run, points: Collection[Point]) -> None:
         return
 
     def sums(pairs: Sequence[Pair]) -> list[Float[Tensor, "mean 1+number"]]:
-        rows = rows_of([pair.clean for pair in pairs], [()] * len(pairs), engine.device)
+        rows = rows_of([pair.clean for pair in pairs], engine.device)
         cache, _ = engine.record(rows, new, torch.zeros_like(rows.tokens[:, :1]))
         positions = sources.mean_positions(rows.positions[None], rows.last, source.width)[rows.real]
         parts = [sources.summed_by_position(cache.padded(at)[rows.real], positions, source.width).cpu() for at in new]

@@ -21,7 +21,7 @@ from circuits.runs.run import Run, Source
 from interventions.adapter import Model, Runner, has_user_hooks, hook_name, shape_of
 from interventions.engines.base import Engine
 from interventions.gates import Gates, Readout
-from interventions.onednn import without_onednn
+from interventions.memory import without_onednn
 from interventions.rows import Tokens
 from interventions.sites import Kind, Point
 from interventions.sources import zeros

@@ -31,14 +31,14 @@ class Stages:
     def path(self, name: str, suffix: str = ".json") -> Path:
         return self.out / "stages" / (re.sub(r"[^\w.-]+", "_", name) + suffix)
 
-    def run(self, name: str, model: Model | None, inputs: object, make: Callable[[Path], R]) -> R:
-        """The saved result of the same model and `inputs`, or else that of `make(checkpoint)`."""
+    def run(self, name: str, model: Model | None, inputs: object, make: Callable[..., R]) -> R:
+        """Return the saved result of the same model and `inputs`, or else run `make(checkpoint=...)` and save that."""
         path, key = self.path(name), digest(None if model is None else weights_identity(model), inputs)
         fingerprint = processes.once(lambda: _fingerprint(model))
         if (found := processes.once(lambda: self._kept(path, key, fingerprint))) is not None:
             return found
         checkpoint = self.path(f"{name}.{key}", ".safetensors")
-        result = make(checkpoint)
+        result = make(checkpoint=checkpoint)
         result = replace(result, settings={**result.settings, "stage": key})
         stored = replace(result, settings={**result.settings, "fingerprint": fingerprint and fingerprint.numbers})
         processes.once(lambda: stored.save(path, overwrite=True))

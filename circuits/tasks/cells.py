@@ -1,10 +1,13 @@
-"""Check what a task is given, one column and one cell at a time, and make it plain Python."""
+"""Check what a task is given, one cell at a time. That includes sets of answers as people type them into one cell."""
 
-from collections.abc import Iterable, Mapping
+import ast
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from circuits.tasks import typed
+from circuits.io.decoding import read_json
 
 Prompt = str | list[int]
 Answer = str | int | list[str | int]
@@ -25,7 +28,7 @@ def column(values: Any, what: str, length: int | None = None) -> list[Any]:
     if length is not None and len(found) != length:
         raise ValueError(f"There are {length} clean prompts but {len(found)} {what}. Give one for each pair.")
     if what.endswith("answers"):
-        typed.warn_if_like_a_set(found, what)
+        _warn_if_like_a_set(found, what)
     return found
 
 
@@ -71,3 +74,103 @@ def answer(value: Any, what: str, index: int) -> Answer:
             f"pair {index}: {what} is {value!r:.80}. Give text, a token id, or a list of these.{_hint(value)}"
         )
     return members if several else members[0]
+
+
+_HOW = 'For a set, put each member in quotation marks with its leading space, as in [" are", " were"].'
+_BRACKETS = {"[": "]", "(": ")", "{": "}"}
+
+# Word processors and phones curl quotation marks, each language in its own way. An apostrophe may stand in a word.
+_DOUBLE, _SINGLE = '"\u201c\u201d\u201e', "'\u2018\u2019\u201a"
+_QUOTE = f"[{_DOUBLE}{_SINGLE}\u00ab\u00bb]"
+_MEMBER = re.compile(
+    rf"\s*(?:[{_DOUBLE}]([^{_DOUBLE}\\]+)[{_DOUBLE}]"
+    rf"|[{_SINGLE}]((?:[^{_SINGLE}\\]|(?<=\w)[{_SINGLE}](?=\w))+)[{_SINGLE}])"
+    r"\s*(?:[,;]\s*|\Z)"
+)
+_WORD = r"\s*[^\W\d_][\w'\u2019-]*\s*"
+_BROKEN_SET = re.compile(
+    rf"\[\s*{_QUOTE}.*\]"  # it starts and ends as a list of texts does
+    rf"|\[\s*{_QUOTE}\s*\w[\w ]*{_QUOTE}.*"  # its closing bracket is missing
+    rf"|[({{]\s*{_QUOTE} \w+{_QUOTE}\s*(?:[,;]|{_QUOTE}).*"
+    rf"|{_QUOTE} \w+{_QUOTE}\s*\]"  # an unquoted comma has cut it off from its start
+    rf"|\[{_WORD}(?:[,;]{_WORD})+\]",  # without quotation marks nobody can tell which spaces are meant
+    re.DOTALL,
+)
+_LIKE_A_SET = re.compile(
+    r"[\[({][^\[({]*\S\s*[,;][^\])}]+[\])}]"
+    rf"|\[\s*{_QUOTE}.+{_QUOTE}\s*\]"
+    rf"|\[ {_WORD}\]|\[\s*\d+\s*\]"
+    rf"|\(?{_QUOTE} \w+{_QUOTE}\)?"
+    rf"|{_WORD}(?:(?:[,;|]|/ ){_WORD})+"
+)
+
+
+def typed_answer(cell: str, where: str) -> Any:
+    """The set of answers that a cell spells, or else the cell as it is. `where` names the cell in an error."""
+    text = cell.strip()
+    members = _members(text)
+    if members is not None:
+        return members
+    if _BROKEN_SET.fullmatch(text):
+        raise ValueError(
+            f"{where} holds {cell!r:.80}, which looks like a set of answers but is not valid JSON. {_HOW} "
+            "If it is one answer, write it as the only member of a set."
+        )
+    return cell
+
+
+def _warn_if_like_a_set(answers: Sequence[object], what: str) -> None:
+    """Warn of the first answer that is one text, but was probably meant as several."""
+    for index, value in enumerate(answers):
+        if isinstance(value, str) and len(value) < 1000 and _LIKE_A_SET.fullmatch(value.strip()):
+            warnings.warn(
+                f"pair {index}: {what} is {value!r:.80}, which is scored as one answer, punctuation included. "
+                f"{_HOW} Token ids need a column named like answer_ids.",
+                stacklevel=2,
+            )
+            return
+
+
+def literal(text: str) -> Any:
+    """The value that `text` spells in JSON or in Python, or None."""
+    try:
+        return read_json(text)
+    except ValueError:
+        pass
+    # NumPy prints a list without commas, and Python would join its members into one text.
+    without_blanks = re.sub(r"""(['"])\s+\1(?=[,\]])""", "", text)
+    if re.search(r"""['"]\s+['"]""", without_blanks):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(text)
+    except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+        return None
+
+
+def _members(text: str) -> list[Any] | None:
+    bracketed = len(text) > 1 and _BRACKETS.get(text[0]) == text[-1]
+    inside = text[1:-1].strip() if bracketed else text
+    if not re.match(rf"([0-9]+,\s*)*{_QUOTE}", inside):  # token ids may stand among the texts
+        return None
+    members = _quoted(inside)
+    if members is None:  # escapes, and members that are quotation marks themselves, need a real parser
+        value = literal(f"[{inside}]") if bracketed else None
+        members = value if isinstance(value, list) else None
+    if members is None or len(members) > 1:
+        return members
+    # One member is a set only in brackets, and not in ("hello"), which ends a line of code.
+    is_set = bracketed and (text[0] != "(" or inside.endswith(","))
+    return members if is_set else None
+
+
+def _quoted(text: str) -> list[str] | None:
+    """The members of quoted texts with commas between them."""
+    members, position = [], 0
+    while position < len(text):
+        match = _MEMBER.match(text, position)
+        if match is None:
+            return None
+        members.append(match[1] or match[2])
+        position = match.end()
+    return members

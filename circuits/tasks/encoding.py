@@ -58,9 +58,9 @@ class Pair:
         return sorted(stems - {stem[:n] for stem in stems for n in range(len(stem))})
 
 
-def rows_of(prompts: Sequence[Encoded], forced: Sequence[Tokens], device: torch.device) -> Rows:
+def rows_of(prompts: Sequence[Encoded], device: torch.device, forced: Sequence[Tokens] = ()) -> Rows:
     read = [prompt.slots["last"].start for prompt in prompts if "last" in prompt.slots]
-    return Rows.of([prompt.tokens for prompt in prompts], forced, device, read)
+    return Rows.of([prompt.tokens for prompt in prompts], device, forced, read)
 
 
 def encode(model: Model, task: Task) -> list[Pair]:

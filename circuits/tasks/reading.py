@@ -2,14 +2,14 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from circuits.io.decoding import read_json
 from circuits.io.delimited import has_spaces
 from circuits.io.records import Record, column, names_of, simplified
 from circuits.io.tables import Source
-from circuits.tasks import typed, years
+from circuits.tasks import cells
 from interventions.errors import check_choice, unknown
 
 FORMAT = 1
@@ -33,6 +33,8 @@ _OTHER_NAMES = {
 }
 _ANSWERS = "answers", "wrong_answers"
 _SAYS_IDS = re.compile(r"(?i:(?:^|[\W_])(?:idx|ids?))\s*$|[a-z](?:Idx|Ids?)$")
+_YEAR_COLUMNS = "label", "correctidx"
+_ENDINGS = [f"{ending:02}" for ending in range(100)]
 
 
 def read_task(source: Source, columns: Mapping[str, str | None], as_words: bool = False) -> dict[str, Any]:
@@ -189,7 +191,7 @@ def _check_missing(present: list[str], found: Mapping[str, str], columns: Mappin
 
 def _greater_than(records: list[Record], found: Mapping[str, str], columns: Mapping[str, str | None]) -> dict[str, Any]:
     """The answers of a greater-than file, unless the user or the file names others."""
-    names = [name for name in records[0] if simplified(name) in years.COLUMNS]
+    names = [name for name in records[0] if simplified(name) in _YEAR_COLUMNS]
     if (
         not names
         or "clean" not in found
@@ -198,7 +200,7 @@ def _greater_than(records: list[Record], found: Mapping[str, str], columns: Mapp
         or found.get("answers", names[0]) != names[0]
     ):
         return {}
-    return years.answers(column(records, found["clean"]), column(records, names[0]), names[0])
+    return _year_answers(column(records, found["clean"]), column(records, names[0]), names[0])
 
 
 def _are_ids(name: str, values: list[Any], field: str, chosen: bool) -> bool:
@@ -240,8 +242,42 @@ def _cell(cell: Any, name: str, field: str, index: int) -> Any:
     if not isinstance(cell, str) or field in ("clean", "corrupt"):
         return cell
     if field != "slots":
-        return typed.answer(cell, f"pair {index}: {field}")
-    slots = typed.literal(cell.strip() or "{}")
+        return cells.typed_answer(cell, f"pair {index}: {field}")
+    slots = cells.literal(cell.strip() or "{}")
     if slots is None:
         raise ValueError(f"pair {index}: {field} holds {cell!r:.80}, which is not valid JSON. Correct it.")
     return slots
+
+
+def _year_answers(prompts: Sequence[Any], cells: Sequence[Any], name: str) -> dict[str, Any]:
+    """The answers and wrong answers of one of EAP-IG's greater-than files, or nothing if the file is of another kind.
+
+    A prompt names a number such as 1641 and ends in its first two digits, 16. The column `label` or `correct_idx` has
+    the last two digits, 41. The answers are the greater endings, 42 to 99, and the wrong answers are the others.
+    """
+    bounds = [_bound(prompt, cell) for prompt, cell in zip(prompts, cells, strict=True)]
+    found = [bound for bound in bounds if bound is not None]
+    if 2 * len(found) < len(bounds):
+        return {}
+    for index, bound in enumerate(bounds):
+        if bound is None:
+            raise ValueError(
+                f"pair {index}: {name} holds {cells[index]!r:.40}. In the other pairs it holds the last two digits of "
+                "the year that the answer must pass, as 41 for 'from 1641 to 16'. Correct this pair, or remove it."
+            )
+        if bound == 99:
+            raise ValueError(f"pair {index}: {name} is 99, and no two digits are greater. Remove this pair.")
+    return {
+        "answers": [_ENDINGS[bound + 1 :] for bound in found],
+        "wrong_answers": [_ENDINGS[: bound + 1] for bound in found],
+    }
+
+
+def _bound(prompt: Any, cell: Any) -> int | None:
+    """The cell's number, if it ends a year of the century in which the prompt stops."""
+    number = re.fullmatch(r"([0-9]{1,2})(\.0)?", str(cell).strip())
+    century = re.search(r"(?<![0-9])[0-9]{2}$", str(prompt).rstrip())
+    if number is None or century is None:
+        return None
+    year = f"{century[0]}{int(number[1]):02}"
+    return int(number[1]) if year in re.findall(r"[0-9]+", str(prompt)) else None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from circuits.tasks.cells import Prompt
-from interventions.padding import find_padding
+from interventions.positions import find_padding
 from interventions.rows import Tokens
 
 _EXACTLY = "give each prompt's ids without padding, or give the prompts as text."

@@ -1,15 +1,13 @@
 """The only code that knows how `HookedTransformer`, `HookedEncoder` and `TransformerBridge` differ."""
 
-from interventions.adapter.attention import editing_hooks, watching_hook
-from interventions.adapter.classifier import Classifier, FirstToken
-from interventions.adapter.encoders import is_bridge, is_headless, second_text
+from interventions.adapter.encoders import Classifier, FirstToken, is_bridge, is_headless, second_text
+from interventions.adapter.hook_points import editing_hooks, watching_hook
 from interventions.adapter.layouts import layout_of, output_axis
 from interventions.adapter.loading import check_causal, load, quietly
 from interventions.adapter.model import Hook, Model, Verdicts, body_of, hook_name, name_of, probe_tokens, shape_of
-from interventions.adapter.modules import model_of, module_of, tokenizer_of
+from interventions.adapter.modules import context_of, encoder_inputs, load_trainable, model_of, module_of, tokenizer_of
 from interventions.adapter.parts import BlockParts, parts_of
 from interventions.adapter.runner import Runner
 from interventions.adapter.state import has_user_hooks, hooked_modules, without_user_hooks
-from interventions.adapter.trainable import context_of, encoder_inputs, load_trainable
 from interventions.adapter.verifying import agree, faithful, logit_gap
 from interventions.adapter.weights import check_fusable, check_unfolded, is_processed, ties_embeddings, weights_of

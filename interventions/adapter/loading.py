@@ -16,9 +16,8 @@ from typing import Any
 
 import torch
 
-from interventions.adapter.classifier import Classifier
 from interventions.adapter.copies import twin
-from interventions.adapter.encoders import HEADLESS
+from interventions.adapter.encoders import HEADLESS, Classifier
 from interventions.adapter.model import REVISION, Model, probe_tokens
 from interventions.adapter.verifying import agree, fault_of, plain_logits, stand_in
 from interventions.adapter.wrapping import FAILURES, classifies, head_of, inner_model, wrapped
@@ -179,12 +178,10 @@ class _Source:
         return self._reads_images()
 
     def _reads_images(self) -> bool:
-        from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+        from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-        try:
-            return type(AutoConfig.from_pretrained(self.name, **self.where)) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        except (OSError, ValueError):  # TransformerLens has names and formats of its own
-            return False
+        config = _config(self.name, **self.where)
+        return config is not None and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     def _is_causal(self) -> bool:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
@@ -269,13 +266,9 @@ class _Source:
 
 def check_causal(name: str) -> None:
     """Raise if `load` would not give a causal model, reading only its configuration where that is enough."""
-    from transformers import AutoConfig
-
     if _encoder_config(name):
         raise UnsupportedModel(f"{name} is an encoder. Give a causal language model, such as gpt2.")
-    try:
-        AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError):  # it may have a name or format of TransformerLens's own
+    if _config(name, trust_remote_code=False) is None:
         load(name, device="cpu")
 
 
@@ -308,12 +301,17 @@ def quietly() -> Iterator[None]:
         reports.set_verbosity(level)
 
 
-def _encoder_config(name: str, revision: str | None = None) -> Any:
+def _config(name: str, **where: Any) -> Any:
+    """The Hugging Face configuration, or None, since TransformerLens has names and formats of its own."""
     from transformers import AutoConfig
 
-    try:
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except (OSError, ValueError):  # TransformerLens has names and formats of its own
+    with contextlib.suppress(OSError, ValueError):
+        return AutoConfig.from_pretrained(name, **where)
+
+
+def _encoder_config(name: str, revision: str | None = None) -> Any:
+    config = _config(name, revision=revision, trust_remote_code=False)
+    if config is None:
         return None
     if config.model_type == "roberta" and version("transformer-lens").startswith("3."):
         raise UnsupportedModel(f"{name} is a RoBERTa, which TransformerLens loads only from version 4. Upgrade it.")

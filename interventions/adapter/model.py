@@ -11,8 +11,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from interventions.adapter.anatomy import Anatomy, dissected
-from interventions.adapter.classifier import Classifier
-from interventions.adapter.encoders import is_bridge, is_encoder
+from interventions.adapter.encoders import Classifier, is_bridge, is_encoder
 from interventions.adapter.rotary import scaled_by_length
 from interventions.errors import UnsupportedModel
 from interventions.sites import Kind, Point, Shape
@@ -105,10 +104,10 @@ def without_cache(model: Model) -> dict[str, bool]:
 
 
 class Verdicts(Generic[T]):
-    """Remembers the outcome of a probe of each model, until its modules or weights are replaced or changed."""
+    """Remembers what a probe of a model gives, or how it refuses the model, until the model's weights change."""
 
     def __init__(self) -> None:
-        self._known: WeakKeyDictionary[Model, tuple[object, T]] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Model, tuple[object, T | UnsupportedModel]] = WeakKeyDictionary()
 
     def get(self, model: Model, probe: Callable[[], T]) -> T:
         state: list[object] = []
@@ -116,8 +115,14 @@ class Verdicts(Generic[T]):
             weights = [weight for weight in module._parameters.values() if weight is not None]
             state += [id(module), *((w.data_ptr(), w.dtype, 0 if w.is_inference() else w._version) for w in weights)]
         if model not in self._known or self._known[model][0] != state:
-            self._known[model] = state, probe()
-        return self._known[model][1]
+            try:
+                self._known[model] = state, probe()
+            except UnsupportedModel as error:  # a new one, since the old one's traceback would keep the model alive
+                self._known[model] = state, UnsupportedModel(*error.args)
+        outcome = self._known[model][1]
+        if isinstance(outcome, UnsupportedModel):
+            raise UnsupportedModel(*outcome.args)
+        return outcome
 
 
 def modules_of(model: Model) -> list[nn.Module]:
@@ -132,24 +137,14 @@ def modules_of(model: Model) -> list[nn.Module]:
     return found
 
 
-_anatomies: Verdicts[Anatomy | str] = Verdicts()
+_anatomies: Verdicts[Anatomy] = Verdicts()
 _first_seen: WeakKeyDictionary[Model, tuple[Anatomy | None, bool]] = WeakKeyDictionary()
 
 
 def anatomy_of(model: Model) -> Anatomy:
     """Where the heads and MLPs are in a bridge's Hugging Face model. If they are not found, this raises."""
-
-    def found() -> Anatomy | str:
-        try:
-            return dissected(bridge.original_model, probe_tokens(bridge))
-        except UnsupportedModel as error:
-            return str(error)
-
     bridge = body_of(model)
-    anatomy = _anatomies.get(bridge, found)
-    if isinstance(anatomy, str):
-        raise UnsupportedModel(anatomy)
-    return anatomy
+    return _anatomies.get(bridge, lambda: dissected(bridge.original_model, probe_tokens(bridge)))
 
 
 def _refined(shape: Shape, bridge: Model) -> Shape:

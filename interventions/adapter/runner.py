@@ -12,16 +12,12 @@ from interventions.adapter.rotary import each_row_alone, scaled_by_length
 from interventions.adapter.state import evaluating, making_tensors_on
 from interventions.adapter.tokens import ForwardCall, declaring
 from interventions.adapter.verifying import faithful
-from interventions.errors import UnsupportedModel
-from interventions.onednn import without_onednn
-
-
-class _Reached(Exception):
-    """Carries an activation out of a forward pass."""
+from interventions.errors import Reached, UnsupportedModel
+from interventions.memory import without_onednn
 
 
 def _stop(activation: Tensor, hook: object) -> None:
-    raise _Reached(activation)
+    raise Reached(activation)
 
 
 class Runner:
@@ -67,7 +63,7 @@ class Runner:
                         logits = masked_logits(self.model, tokens, real.long())
                     else:
                         logits = self.model(tokens, attention_mask=real.long(), **without_cache(self.model))
-                except _Reached as reached:
+                except Reached as reached:
                     (logits,) = reached.args
         if silent := [name for name, ran in fired.items() if not ran]:
             raise UnsupportedModel(

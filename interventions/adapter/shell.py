@@ -22,13 +22,10 @@ from interventions.adapter.rotary import each_row_alone, scaled_by_length
 from interventions.adapter.state import making_tensors_on
 from interventions.adapter.tracing import main_input
 from interventions.adapter.twins import linear_of, twin_of
+from interventions.errors import Reached
 from interventions.layers import Linear
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-class _Done(Exception):
-    """Ends a forward pass early."""
 
 
 @dataclass
@@ -65,21 +62,21 @@ class Shell:
         now.arguments.append((args, kwargs))
         if len(now.arguments) == len(self.blocks):
             if now.stream is None:
-                raise _Done
+                raise Reached
             x = now.stream
         return (x, *[None] * (outputs - 1)) if outputs else x
 
     def _skip_unembedding(self, x: Tensor) -> Tensor:
         self._pass.final = x
         if self._pass.logits is None:
-            raise _Done
+            raise Reached
         return self._pass.logits
 
     @contextmanager
     def _running(self, now: _Pass) -> Iterator[None]:
         self._pass = now
         try:
-            with suppress(_Done), making_tensors_on(self._like.device):
+            with suppress(Reached), making_tensors_on(self._like.device):
                 yield
         finally:
             self._pass = _Pass([])

@@ -16,31 +16,20 @@ _TABLES = ("_forward_hooks", "_forward_pre_hooks")
 
 @contextmanager
 def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Turn dropout off, and afterwards leave each module in the mode that it was in."""
-    training = [module for module in modules if module.training]
+    """Turn dropout off. Afterwards each module is in the mode that it was in, whatever was set meanwhile."""
+    modes = [(module, module.training) for module in modules]
     try:
-        for module in training:
-            module.training = False
+        for module, _ in modes:
+            vars(module)["training"] = False
         yield
     finally:
-        for module in training:
-            module.training = True
+        for module, training in modes:
+            vars(module)["training"] = training
 
 
 def making_tensors_on(device: torch.device) -> AbstractContextManager[object]:
     """Make this torch's default device. That slows every operation, so it is left alone if it is already."""
     return nullcontext() if torch.get_default_device() == device else device
-
-
-@contextmanager
-def keeping_modes(model: nn.Module) -> Iterator[None]:
-    """Undo what calls of `train` and `eval` on a bridge do to the modules that it shares with this model."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _package(function: object) -> str:

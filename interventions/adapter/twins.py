@@ -4,8 +4,9 @@ TransformerLens splits a joint projection, such as GPT-2's of q, k and v, into p
 what weight processing and the user's edits change, so the twin computes with them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from interventions.adapter import interface
+from interventions.adapter.anatomy import Anatomy
 from interventions.adapter.copies import is_foreign, is_plain, twin
 from interventions.adapter.model import Model, anatomy_of, body_of
 from interventions.errors import UnsupportedModel
-from interventions.layers import Linear
+from interventions.layers import Linear, Scratch, gelu, gelu_tanh, in_place
 
 
 class Joined(nn.Module):
@@ -114,3 +116,40 @@ def linear_of(module: Any, d_in: int, like: Tensor) -> Linear:
         inputs = torch.eye(d_in + 1, d_in, device=like.device, dtype=like.dtype) * 256
         outputs = module(inputs[None])[0]
         return Linear((outputs[:-1] - outputs[-1]) / 256, outputs[-1].clone())
+
+
+def speed_up(twin: nn.Module, anatomy: Anatomy, scratch: Scratch) -> None:
+    """Let the widest activations reuse their memory, and replace a GELU that is written out in Python."""
+    from transformers import activations
+
+    equals = {
+        activations.NewGELUActivation: gelu_tanh,
+        activations.FastGELUActivation: gelu_tanh,
+        activations.GELUTanh: gelu_tanh,
+        activations.GELUActivation: gelu,
+    }
+    keys_are_kept = any(layer.heads and layer.heads.keys_from for layer in anatomy.layers)
+    for layer in anatomy.layers:
+        parts: list[Any] = []
+        if layer.heads and not keys_are_kept:
+            parts += map(twin.get_submodule, layer.heads.projections)
+        if layer.mlp and layer.mlp.down:
+            down = twin.get_submodule(layer.mlp.down)
+            parts += [
+                part for path in layer.mlp.steps for part in twin.get_submodule(path).modules() if part is not down
+            ]
+        for index, part in enumerate(parts):
+            if type(part) in equals:
+                vars(part)["forward"] = partial(_activate, equals[type(part)], scratch)
+            elif is_plain(part):
+                vars(part)["forward"] = partial(_project, linear_of(part, 0, part.weight), scratch, f"layer {index}")
+
+
+def _project(linear: Linear, scratch: Scratch, name: str, x: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return linear(x)
+    return linear(x, scratch(name, x, *x.shape[:-1], linear.weight.shape[-1]))
+
+
+def _activate(activation: Callable[[Tensor], Tensor], scratch: Scratch, x: Tensor) -> Tensor:
+    return in_place(activation, x) if scratch.holds(x) and x.is_contiguous() else activation(x)

@@ -30,7 +30,7 @@ from interventions.adapter.model import (
     shape_of,
     without_cache,
 )
-from interventions.adapter.state import evaluating, has_user_hooks, keeping_modes, without_user_hooks
+from interventions.adapter.state import evaluating, has_user_hooks, without_user_hooks
 from interventions.adapter.tracing import main_output, with_output
 from interventions.adapter.twins import splits_an_adapter, twin_of
 from interventions.errors import UnsupportedModel
@@ -215,7 +215,7 @@ def stand_in(bridge: Model) -> Model | None:
         return bridge.tokenizer
 
     try:
-        with keeping_modes(bridge.original_model), torch.inference_mode(False):
+        with evaluating(bridge.original_model.modules()), torch.inference_mode(False):
             other = plain_bridge(for_wrapping(bridge.original_model), bridge.cfg.model_name, set_up)
     except UnsupportedModel:
         return None

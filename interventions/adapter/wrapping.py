@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from interventions.adapter.classifier import Classifier, FirstToken
 from interventions.adapter.copies import for_wrapping
-from interventions.adapter.encoders import ENCODERS, HEADLESS
+from interventions.adapter.encoders import ENCODERS, HEADLESS, Classifier, FirstToken
 from interventions.adapter.model import Model, probe_tokens
-from interventions.adapter.state import evaluating, keeping_modes
+from interventions.adapter.state import evaluating
 from interventions.adapter.verifying import agree, fault_of
 from interventions.errors import UnsupportedModel
 
@@ -43,7 +42,7 @@ def wrapped(given: nn.Module, name: str, tokenizer: Any, may_copy: bool = True) 
     TransformerLens copies some joint projections to split them. That is not wanted if the user may change `given`.
     """
     module = inner_model(given)
-    with keeping_modes(given), torch.inference_mode(False):
+    with evaluating(given.modules()), torch.inference_mode(False):
         if module.config.model_type in ("bert", "roberta") and not module.config.is_decoder:
             return _encoder(module, name, tokenizer).eval()
         if module.get_output_embeddings() is None or not module.can_generate():

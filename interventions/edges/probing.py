@@ -31,7 +31,7 @@ from interventions.layers import NO_NORM, Norm, distance, matches, multiples, pr
 from interventions.sites import Kind, Point, Shape
 
 _QKV = Kind.Q, Kind.K, Kind.V
-_verdicts: Verdicts[list[Roles] | str] = Verdicts()
+_verdicts: Verdicts[list[Roles]] = Verdicts()
 
 
 def structure_of(model: Model) -> Structure:
@@ -45,15 +45,19 @@ def roles_of(model: Model) -> list[Roles]:
     shape, running = shape_of(model), faithful(model)
     try:
         _check_shape(shape)
-        roles = _verdicts.get(running, partial(_roles_or_reason, running))
-        if isinstance(roles, str):
-            raise UnsupportedModel(roles)
+        return _verdicts.get(running, partial(_probed, running))
     except UnsupportedModel as error:
+        reason = str(error).partition(". Choose")[0]
         raise UnsupportedModel(
-            f"Edges are not defined for {name_of(model)}: {error}. Heads, MLPs and the residual stream still work: "
+            f"Edges are not defined for {name_of(model)}: {reason}. Heads, MLPs and the residual stream still work: "
             "use over='nodes', or path_patch."
         ) from None
-    return roles
+
+
+@torch.no_grad()
+def _probed(model: Model) -> list[Roles]:
+    with without_user_hooks(model):
+        return _Probe(model, parts_of(model)).roles()
 
 
 def _check_shape(shape: Shape) -> None:
@@ -67,14 +71,6 @@ def _check_shape(shape: Shape) -> None:
             raise UnsupportedModel(f"the queries, keys and values of layer {point.layer} are no plain projections")
         if point.kind is not Kind.NEURON and units != replace(shape, unusual={}).axes(point)[0]:
             raise UnsupportedModel(f"layer {point.layer} does not have the same heads and MLP as the others")
-
-
-def _roles_or_reason(model: Model) -> list[Roles] | str:
-    try:
-        with torch.no_grad(), without_user_hooks(model):
-            return _Probe(model, parts_of(model)).roles()
-    except UnsupportedModel as error:
-        return str(error).partition(". Choose")[0]
 
 
 class _Probe:

@@ -14,9 +14,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, shape_of
+from interventions.adapter.hook_points import Activation, at_point
 from interventions.edges.structure import Structure
 from interventions.graph import Mask
-from interventions.points import Activation, at_point
 from interventions.sites import Kind, Point
 
 

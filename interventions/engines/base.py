@@ -16,8 +16,7 @@ from interventions.edges.structure import Structure
 from interventions.gates import Activations, CachedBatch, Gates, Readout
 from interventions.graph import Graph, Mask
 from interventions.layers import Scratch
-from interventions.memory import Budget
-from interventions.onednn import without_onednn
+from interventions.memory import Budget, without_onednn
 from interventions.rows import Rows
 from interventions.sites import Point
 
@@ -98,10 +97,6 @@ class Engine(ABC):
     def variants_at_once(self, batch: CachedBatch) -> int:
         """How many variants one call of `run` should get."""
         return 1
-
-
-class Observed(Exception):
-    """Ends a forward pass that has passed every point of interest."""
 
 
 @dataclass(frozen=True)

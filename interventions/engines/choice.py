@@ -103,7 +103,7 @@ def checked_fused(model: Model, prompts: Collection[Tokens] = ()) -> FusedEngine
 @torch.no_grad()
 def _obstacle(fused: FusedEngine, prompts: Sequence[Tokens], patched: bool = True) -> str | None:
     """Why the engines do not agree on these prompts, if they do not."""
-    rows = Rows.of(prompts, [()] * len(prompts), fused.device, () if fused.shape.causal else [0] * len(prompts))
+    rows = Rows.of(prompts, fused.device, read=() if fused.shape.causal else [0] * len(prompts))
     try:
         ours, theirs = (_logits(engine, rows, patched) for engine in (fused, HooksEngine(fused.model)))
     except UnsupportedModel as error:

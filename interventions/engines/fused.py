@@ -11,18 +11,25 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from weakref import finalize
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interventions.adapter import Classifier, FirstToken, Model, body_of, is_bridge
+from interventions.adapter.copies import twin
 from interventions.engines.attention import Attention
-from interventions.engines.base import ForwardPass, Observed, Wiring
+from interventions.engines.base import Engine, ForwardPass, Wiring
+from interventions.engines.carried import Carried
 from interventions.engines.hooked import HooksEngine
-from interventions.engines.stack import Step, Visitor
-from interventions.engines.stack_engine import StackEngine
+from interventions.engines.hooked_layers import HookedLayers
+from interventions.engines.own_layers import OwnLayers
+from interventions.engines.stack import Stack, Step, Visitor
 from interventions.engines.wiring import FusedWiring
+from interventions.errors import Reached, UnsupportedModel
 from interventions.gates import Activations, CachedBatch, Gates, Readout, Tape, mix
+from interventions.layers import widen
 from interventions.rows import PackedTokens, Rows
 from interventions.sites import Kind, Point
 
@@ -32,8 +39,22 @@ _FIRST = Point(0, Kind.RESIDUAL)
 _RESTART = (Kind.RESIDUAL, Kind.HEAD)
 
 
-class FusedEngine(StackEngine):
+class FusedEngine(Engine):
     name = "fused"
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        model = self.model
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise UnsupportedModel("some of its weights are offloaded")
+        if len({parameter.device for parameter in model.parameters()}) > 1:
+            raise UnsupportedModel("the model is spread over several devices")
+        if isinstance(model, Classifier) and not isinstance(model.head, FirstToken):
+            raise UnsupportedModel("its head reads more than the first token")
+        self.carried = Carried(model)
+        self.stack: Stack = (OwnLayers if is_bridge(body_of(model)) else HookedLayers)(model, self.scratch)
+        self._classify = twin(model.head) if isinstance(model, Classifier) else None
+        finalize(self, self.scratch.clear)  # the stack's modules refer to each other, so they are freed only later
 
     def token_bytes(self, points: Collection[Point]) -> int:
         keys_and_values = 2 * self.numbers(self.shape.points(Kind.HEAD))
@@ -97,10 +118,10 @@ class FusedEngine(StackEngine):
             if point in points:
                 seen[point] = self._packed(batch, point, live.clone())
             if len(seen) == len(points):
-                raise Observed
+                raise Reached
             return live
 
-        with suppress(Observed):
+        with suppress(Reached):
             self._resume(batch, replace(gates, starts=[_entry(min(*points, *gates.starts))] * len(gates)), watch)
         return seen
 
@@ -148,7 +169,8 @@ class FusedEngine(StackEngine):
         if any(point.kind < Kind.HEAD and point != _FIRST for point in self.carried.points):
             # Hooks on the stream or on a head's inputs act between a writer and its reader, where only whole runs go.
             return HooksEngine(self.model).wiring(batch, readout)
-        return FusedWiring(self, batch, readout)
+        run_hooks = self._with_hooks(lambda point, live, packed: live, batch.rows, batch.base)
+        return FusedWiring(self, batch, readout, self.stack, self.read, run_hooks, set(self.carried.points))
 
     def _packed(self, batch: CachedBatch, point: Point, x: Tensor) -> Float[Tensor, "variant token unit width"]:
         """`x` at all the packed tokens, with zeros at tokens that the last layer left out."""
@@ -201,7 +223,7 @@ class FusedEngine(StackEngine):
         There may be no variants at first: `visit` adds them at the points in `starts`.
         """
         shape, attention = self.shape, Attention(packed, packed)
-        visit = self.with_hooks(visit, rows, base, recording)
+        visit = self._with_hooks(visit, rows, base, recording)
         last = shape.n_layers - 1
         drops = len(needed) < len(packed) and self.stack.can_drop_tokens(last)
         drops &= all(point.layer < last for point in self.carried.points)
@@ -217,6 +239,26 @@ class FusedEngine(StackEngine):
             x = self.stack.layer(x, Step(layer, rows, attention, base, visit, attending, feeding, recording))
         x = visit(shape.final, x, attention.queries)
         return x if x.shape[1] == len(needed) else x[:, packed.locate(needed)]
+
+    def _with_hooks(self, visit: Visitor, rows: Rows, base: Activations | None, recording: bool = False) -> Visitor:
+        """A visitor that runs the user's hooks at each point before `visit`."""
+        if not self.carried.points:
+            return visit
+        return lambda point, live, at: visit(point, self.carried(point, live, at, rows, base, recording), at)
+
+    def logits(
+        self, final: Float[Tensor, "variant read d_model"], ids: Tensor | None
+    ) -> Float[Tensor, "variant read n"]:
+        if self._classify is None:
+            return self.stack.logits(final, ids)
+        logits = widen(self._classify(final.flatten(0, 1)[:, None], None, None)).unflatten(0, final.shape[:2])
+        return logits if ids is None else logits.gather(2, ids.expand(len(logits), -1, -1))
+
+    def read(self, final: Float[Tensor, "variant read d_model"], readout: Readout) -> Float[Tensor, "variant ..."]:
+        """Unembed and score, a few variants at a time if the whole vocabulary is wanted."""
+        width = self.shape.d_vocab if readout.ids is None else readout.ids.shape[1]
+        size = max(1, self.budget.bytes // (32 * width * final.shape[1]))
+        return torch.cat([readout.score(self.logits(part, readout.ids)) for part in final.split(size)])
 
 
 def _tap(

@@ -9,12 +9,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, Runner
+from interventions.adapter.hook_points import Activation, at_point
 from interventions.edges.rewiring import Rewiring, feed_mlp
-from interventions.engines.base import Engine, ForwardPass, Observed, Wiring
+from interventions.engines.base import Engine, ForwardPass, Wiring
+from interventions.errors import Reached
 from interventions.gates import Activations, CachedBatch, Gates, Readout, mix
 from interventions.graph import Mask
 from interventions.layers import widen
-from interventions.points import Activation, at_point
 from interventions.rows import Rows
 from interventions.sites import Kind, Point
 
@@ -60,11 +61,11 @@ class HooksEngine(Engine):
         def watch(point: Point, live: Activation) -> None:
             seen[point].append(self._packed(batch, live))
             if len(set(map(len, seen.values()))) == 1:
-                raise Observed
+                raise Reached
 
         watchers = [at_point(point, self.shape, partial(watch, point)) for point in seen]
         for variant in range(len(gates)):
-            with suppress(Observed):
+            with suppress(Reached):
                 self.logits(batch.rows, None, self._gate_hooks(batch, gates, variant) + watchers)
         return {point: torch.stack(values) for point, values in seen.items()}
 

@@ -154,7 +154,7 @@ class _Fused(Scorer):
     def run(self, batch: Sequence[Passage]) -> Iterator[tuple[int, Float[Tensor, " passage"]]]:
         engine, stack = self.engine, self.engine.stack
         inputs = {tokens: row for row, tokens in enumerate(dict.fromkeys(p.tokens[:-1] for p in batch))}
-        rows = Rows.of(list(inputs), [()] * len(inputs), engine.device)
+        rows = Rows.of(list(inputs), engine.device)
         trie = rows.trie()
         row, pos, ids = _scored(batch, [inputs[passage.tokens[:-1]] for passage in batch], engine.device)
         nodes, read = trie.grid[row, pos].unique(return_inverse=True)

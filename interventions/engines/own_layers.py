@@ -17,9 +17,9 @@ from torch import Tensor
 
 from interventions.adapter import Model, shape_of
 from interventions.adapter.anatomy import Columns, Layer, edited
-from interventions.adapter.faster import speed_up
 from interventions.adapter.shell import Arguments, Shell
 from interventions.adapter.tracing import main_input, main_output, with_input, with_output
+from interventions.adapter.twins import speed_up
 from interventions.engines.attention import Scores
 from interventions.engines.stack import Packed, Stack, Step, whole_rows
 from interventions.errors import UnsupportedModel

@@ -19,12 +19,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.engines.attention import Attention
-from interventions.engines.base import Probe, Wiring
-from interventions.engines.stack import Step
-from interventions.engines.stack_engine import StackEngine
+from interventions.engines.base import Engine, Probe, Wiring
+from interventions.engines.stack import Stack, Step, Visitor
 from interventions.gates import CachedBatch, Gates, Readout
 from interventions.graph import Mask
-from interventions.rows import PackedTokens
 from interventions.sites import Kind, Point
 
 # At which tokens a node is needed: none, those that are read, or all that are packed.
@@ -35,14 +33,22 @@ Feed = Callable[[Differences], Float[Tensor, "*axes token d_model"]]
 
 
 class FusedWiring(Wiring):
-    engine: StackEngine
+    """`read` scores the final stream, and `visit` runs the user's hooks, which are at the `hooked` points."""
 
-    def __init__(self, engine: StackEngine, batch: CachedBatch, readout: Readout) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        batch: CachedBatch,
+        readout: Readout,
+        stack: Stack,
+        read: Callable[[Tensor, Readout], Tensor],
+        visit: Visitor,
+        hooked: set[Point],
+    ) -> None:
         super().__init__(engine, batch, readout)
         self.structure = engine.structure
-        self.visit = engine.with_hooks(_unchanged, batch.rows, batch.base)
+        self.stack, self.read, self.visit, self.hooked = stack, read, visit, hooked
         # All heads of a layer are computed together if one's input reaches another's output, or a hook sees them all.
-        self.hooked = set(engine.carried.points)
         coupled = [Point(layer, Kind.HEAD) for layer, roles in enumerate(self.structure.roles) if roles.coupled]
         self.together = {*coupled, *(point for point in self.hooked if point.kind is Kind.HEAD)}
         self.serves = self.graph.serves.copy() if self.together else self.graph.serves
@@ -57,7 +63,7 @@ class FusedWiring(Wiring):
 
     def run(self, keep: Float[Tensor, "reader writer"], support: Mask | None = None) -> Float[Tensor, "1 ..."]:
         plan = _Plan(self, keep, (keep != 0).cpu().numpy() if support is None else support)
-        return self.engine.read(plan.compile(plan.changed, {})({}), self.readout)
+        return self.read(plan.compile(plan.changed, {})({}), self.readout)
 
     def probe(self, keep: Float[Tensor, "reader writer"], reader: int, writers: Sequence[int]) -> Probe:
         support = (keep != 0).cpu().numpy()
@@ -73,7 +79,7 @@ class FusedWiring(Wiring):
 
         def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
             tested.rows = rows.to(plan.keep)
-            values = self.engine.read(finish({}), self.readout)
+            values = self.read(finish({}), self.readout)
             return values.expand(len(rows), *values.shape[1:])
 
         return probe
@@ -106,7 +112,7 @@ class FusedWiring(Wiring):
 
     def mlp(self, layer: int, inputs: Float[Tensor, "variant token d_model"], need: int) -> Tensor:
         attention, batch = Attention(self.packings[need], self.packings[need]), self.batch
-        return self.engine.stack.mlp(inputs, Step(layer, batch.rows, attention, batch.base, self.visit, 0, len(inputs)))
+        return self.stack.mlp(inputs, Step(layer, batch.rows, attention, batch.base, self.visit, 0, len(inputs)))
 
     def unpatched(self, writer: int) -> Float[Tensor, "1 token d_model"]:
         """A writer's difference from its source in the unpatched run."""
@@ -132,10 +138,6 @@ class FusedWiring(Wiring):
 
     def narrowed(self, x: Float[Tensor, "... token d_model"], need: int) -> Float[Tensor, "... needed d_model"]:
         return x if x.shape[-2] == len(self.packings[need]) else x.index_select(-2, self.reads)
-
-
-def _unchanged(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:
-    return live
 
 
 class _TestedEdges:
@@ -213,7 +215,7 @@ class _Plan:
         return lambda differences: (self.wiring.mlp(point.layer, feed(differences)[0], need) - source)[None]
 
     def _heads(self, point: Point, heads: list[int], need: int) -> Feed:
-        engine, batch, layer = self.engine, self.wiring.batch, point.layer
+        batch, layer = self.wiring.batch, point.layer
         attention = Attention(self.wiring.packings[need], batch.packed)
         shared = [head // self.graph.group for head in heads]
         run = Step(layer, batch.rows, attention, batch.base, self.wiring.visit, 0, 0)
@@ -222,7 +224,7 @@ class _Plan:
         k, v = (self._projected(Point(layer, kind), shared, _ALL) for kind in (Kind.K, Kind.V))
 
         def step(differences: Differences) -> Tensor:
-            z = engine.stack.heads(q(differences), k(differences), v(differences), (heads, shared), run)
+            z = self.wiring.stack.heads(q(differences), k(differences), v(differences), (heads, shared), run)
             z = run.at(Kind.HEAD, z.flatten(2)).view_as(z)
             return self.wiring.structure.moved(point, source, z - source, heads)
 

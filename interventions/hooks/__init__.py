@@ -13,10 +13,9 @@ They add up with `+`, mix with your own, and work in `run_with_hooks`, `model.ho
 
 from interventions.engines.likelihood import Silence
 from interventions.hooks.attention import SinkMeter, SinkSums, drain, sinks
-from interventions.hooks.gating import ablate, gate, patch
+from interventions.hooks.gating import ablate, gate, patch, silence
 from interventions.hooks.learned import HardConcrete
 from interventions.hooks.recording import Cache, Recorder, record
-from interventions.hooks.silencing import silence
 from interventions.hooks.targets import TargetMeter, attention_targets
 
 __all__ = [

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from interventions.adapter import Model
 from interventions.adapter.tokens import ForwardCall, current_call
-from interventions.padding import find_padding
 from interventions.patterns import Pattern
-from interventions.positions import Prompts
+from interventions.positions import Prompts, find_padding
 
 Real = Bool[Tensor, "batch pos"]
 

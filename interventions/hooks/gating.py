@@ -10,18 +10,22 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, shape_of
+from interventions.adapter import Hook, Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings
+from interventions.adapter.hook_points import Activation, at_point
 from interventions.edges.probing import structure_of
 from interventions.edges.rewiring import Pass, Rewiring
 from interventions.edges.stream_hooks import warn_of_stream_hooks
+from interventions.engines.likelihood import Silence
+from interventions.errors import UnsupportedModel, check_count
 from interventions.gates import mix
 from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
-from interventions.points import Activation, at_point
 from interventions.positions import Positions, Prompts, as_indices
-from interventions.sites import Point, Sites, listed, select
+from interventions.sites import Kind, Point, Sites, listed, select
+
+_Entry = tuple[Tensor, int]  # one element of a family's gates
 
 
 def patch(
@@ -86,9 +90,6 @@ def gate(
         raise TypeError(f"gates must map sites to values, as in {{'a9.h7': 0.5}}, not be a {type(gates).__name__}.")
     origin = Source(source, cache, shape) if isinstance(source, str) else Source(None, source, shape)
     return _gated(model, gates.items(), origin, positions, Batch(model, tokens, attention_mask))
-
-
-_Entry = tuple[Tensor, int]  # one element of a family's gates
 
 
 def _gated(
@@ -225,3 +226,30 @@ class _Gate:
         opened = torch.stack(torch.broadcast_tensors(*columns), -1)
         units = torch.tensor(list(self.units), device=live.device)
         return opened.new_zeros(*opened.shape[:2], live.shape[2]).index_copy(-1, units, opened)
+
+
+def silence(model: Model, heads: Sites = (), *, columns: int = 0) -> Silence:
+    """Remove `heads` as if their rows of the output projection were 0, and zero the embedding's last `columns`.
+
+    A head's value bias goes with it, so a model whose value biases were folded is refused. Where the embedding is
+    tied to the unembedding, both lose the columns.
+    """
+    shape = shape_of(model)
+    sites = select(heads, shape)
+    if others := [site for site in sites if site.point.kind is not Kind.HEAD]:
+        raise ValueError(f"{others[0]} is not a head. Use hooks.ablate for other sites.")
+    check_unfolded(model)
+    hooks = ablate(model, sites) if sites else []
+    if columns == 0:
+        return Silence(hooks, sites)
+    check_count("columns", columns, shape.d_model)
+    if is_processed(model):
+        raise UnsupportedModel(
+            f"The weights of {name_of(model)} are processed, which mixes the embedding's columns. Use circuits.load."
+        )
+
+    def zeroed(x: Tensor, hook: object) -> Tensor:
+        return torch.cat([x[..., :-columns], torch.zeros_like(x[..., -columns:])], -1)
+
+    tied = ties_embeddings(model)
+    return Silence([("hook_embed", zeroed), *hooks, *[("unembed.hook_in", zeroed)] * tied], sites, columns, tied)

@@ -9,9 +9,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, hook_name, shape_of
+from interventions.adapter.hook_points import Activation, at_point, by_unit
 from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch
-from interventions.points import Activation, at_point, by_unit
 from interventions.positions import Positions, Prompts, as_indices
 from interventions.sites import Kind, Point, Shape, Sites, listed, read_site, select
 

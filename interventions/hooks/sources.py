@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from interventions.adapter import hook_name
+from interventions.adapter.hook_points import Activation, by_unit
 from interventions.errors import check_choice
 from interventions.hooks.recording import Cache, take
 from interventions.layers import widen
-from interventions.points import Activation, by_unit
 from interventions.positions import Positions, Prompts, as_indices
 from interventions.sites import Point, Shape
 from interventions.sources import ABLATIONS, averaged, mean_positions, summed_by_position

@@ -19,7 +19,6 @@ from circuits.tasks.passages import summed_loss
 from interventions import hooks, memory
 from interventions.adapter import Runner
 from interventions.engines.fused import FusedEngine
-from interventions.engines.stack_engine import StackEngine
 from interventions.memory import TooLarge
 from tests.support import toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
@@ -32,7 +31,7 @@ def passes(monkeypatch):
     """Calls a function with the number of rows, before each unit of a model's work."""
 
     def watch(function):
-        for owner, name, rows in (Runner, "__call__", 1), (FusedEngine, "forward", 3), (StackEngine, "read", 1):
+        for owner, name, rows in (Runner, "__call__", 1), (FusedEngine, "forward", 3), (FusedEngine, "read", 1):
             original = vars(owner)[name].__dict__.get("original", vars(owner)[name])
 
             def watched(*arguments, original=original, rows=rows, **options):

@@ -68,7 +68,7 @@ def test_other_batches_are_no_other_run(toy, tmp_path, metric, dtype):
 
 def test_stages_and_families_know_the_models_hooks(model, tmp_path):
     def stage():
-        return Stages(tmp_path, False).run("effect", model, (), lambda path: circuits.total_effect(model, TASK))
+        return Stages(tmp_path, False).run("effect", model, (), lambda checkpoint: circuits.total_effect(model, TASK))
 
     def family(**options):
         return circuits.Subnetworks(model, TASK, engine="hooks").family([0.5], 1, steps=2, **options)

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 
 from circuits import processes
 from circuits.io.files import PathLike
-from circuits.methods.training.parts import checked_names, parts_of
-from circuits.methods.training.slices import Trainable
+from circuits.methods.training.parts import Trainable, checked_names, parts_of
 from circuits.methods.training.weights import Recipe, fit
 from circuits.results import Finetuning
 from circuits.runs.checkpoints import Checkpoint, weights_identity

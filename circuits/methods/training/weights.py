@@ -17,8 +17,7 @@ from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.training import Trainer, Validation, check_finite, train
 from interventions import memory
 from interventions.errors import check_count
-from interventions.memory import Budget
-from interventions.onednn import without_onednn
+from interventions.memory import Budget, without_onednn
 
 Loss = Callable[[Int[np.ndarray, " example"], np.random.Generator], Float[Tensor, ""] | Iterable[Float[Tensor, ""]]]
 _BETAS = 0.9, 0.999
@@ -92,7 +91,7 @@ def fit(
     accelerated = accelerator.prepare_optimizer(adam)
     devices = [parameters[0].device] if parameters[0].is_cuda else []
 
-    def backward(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> dict[str, float]:
+    def attempt(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> dict[str, float]:
         total = parameters[0].new_zeros(())
         module.train().zero_grad()
         _seed_dropout(int(rng.integers(2**63)), devices)
@@ -108,9 +107,8 @@ def fit(
         check_finite(step, total, total if accelerator.scaler else norm)  # a scaler skips a step that overflows
         return {"losses": float(total)}
 
-    def retried(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> dict[str, float]:
-        assert budget is not None
-        return budget.retried(lambda: backward(step, batch, deepcopy(rng)))
+    def backward(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> dict[str, float]:
+        return budget.retried(lambda: attempt(step, batch, deepcopy(rng))) if budget else attempt(step, batch, rng)
 
     def update(step: int) -> None:
         _schedule(adam, recipe, step, steps)
@@ -120,7 +118,7 @@ def fit(
         module.eval()  # validation is without dropout
         stepped(done)
 
-    trainer = Trainer(trained, adam, retried if budget else backward, update, between_steps)
+    trainer = Trainer(trained, adam, backward, update, between_steps)
     how: dict[str, Any] = {"validation": validation, "checkpoint": saved or Checkpoint(), "label": label}
     with torch.random.fork_rng(devices):
         try:

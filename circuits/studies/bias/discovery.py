@@ -76,7 +76,7 @@ def find(
 
     def staged(name: str, method: Any, task: Task, **options: object) -> Any:
         run = partial(method, model, task, seed=seed, progress=progress, **options)
-        return stages.run(name, model, (task.digest, seed, options), lambda path: run(checkpoint=path))
+        return stages.run(name, model, (task.digest, seed, options), run)
 
     def nie(name: str, task: Task) -> Scores:
         return staged(name, circuits.patch, task, over="heads", positions="last", metric="nie")

@@ -13,8 +13,8 @@ from circuits import processes
 from circuits.data import locate
 from circuits.io.files import PathLike
 from circuits.results import Circuit, Evaluation, Finetuning
-from circuits.studies.bias import discovery, material, reporting
-from circuits.studies.bias.mitigation import Mitigation
+from circuits.studies.bias import discovery, material
+from circuits.studies.bias.mitigation import Mitigation, sections
 from circuits.studies.bias.presets import EVALUATIONS, HEADS, PRESETS, VARIANTS, Preset
 from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks import Task
@@ -78,7 +78,7 @@ def run(
         def one(name: str) -> Evaluation:
             key = identity, inputs[name], scoring, scale.sizes.get(name), seed
             make = partial(tests[name], **shared, progress=progress)
-            return stages.run(f"{name} of {label}", model, key, lambda path: make(subject(), checkpoint=path))
+            return stages.run(f"{name} of {label}", model, key, lambda **where: make(subject(), **where))
 
         return {name: one(name) for name in tests}
 
@@ -112,7 +112,7 @@ def run(
         results.setdefault(variant, []).append(measures)
     about = {"preset": preset_name, "runs": runs, "heads": found.heads}
     result = Mitigation.of(_pooled(results), {name: rs[0].settings["values"] for name, rs in records.items()}, **about)
-    return stages.finish(result, *reporting.sections(result, found, records, own is None and corpus is None))
+    return stages.finish(result, *sections(result, found, records, own is None and corpus is None))
 
 
 def _options(variant: str, model: Model, found: discovery.Found, scale: Preset, seed: int) -> dict[str, Any]:

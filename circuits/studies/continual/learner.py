@@ -1,7 +1,14 @@
-"""A Hugging Face encoder under one head for all tasks' classes."""
+"""A Hugging Face encoder under one head for all tasks' classes.
+
+In the Prescale head, each class pools the tokens with attention of its own.
+
+    A[c] = softmax over real tokens of V[c] . f(H) / sqrt(d)        logit[c] = V[c] . sum_t A[c, t] H[t] + b[c]
+
+V and b are a linear classifier's, and the affine map f starts at zero, so pooling starts as the plain mean.
+"""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +20,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits.io.files import PathLike
-from circuits.studies.continual.heads import Prescale
 from circuits.studies.continual.sequences import Split
 from interventions.adapter import Classifier, FirstToken, encoder_inputs, load, load_trainable, quietly
 from interventions.batching import batched
+from interventions.errors import check_choice
 from interventions.hooks.attention import common_ids
 from interventions.memory import Budget
 from interventions.rows import Tokens
@@ -115,3 +122,33 @@ class Learner(nn.Module):
 def _within(logits: Float[Tensor, "batch label"], examples: Sequence[Example]) -> Float[Tensor, "batch label"]:
     outside = [[label not in example.classes for label in range(logits.shape[1])] for example in examples]
     return logits.masked_fill(torch.tensor(outside, device=logits.device), -torch.inf)
+
+
+class Prescale(nn.Module):
+    """`pooling` is `"learned"`, or an ablation: `"uniform"` is the mean, and `"sink"` attends to `common` ids alone."""
+
+    def __init__(
+        self, classes: nn.Linear, pooling: str = "learned", common: Iterable[int] = (), dropout: float = 0.1
+    ) -> None:
+        super().__init__()
+        check_choice("pooling", pooling, ("learned", "uniform", "sink"))
+        self.classes, self.pooling, self.common, self.dropout = classes, pooling, list(common), nn.Dropout(dropout)
+        if pooling != "uniform":
+            self.weight = nn.Parameter(classes.weight.new_zeros(classes.in_features, classes.in_features))
+            self.bias = nn.Parameter(classes.weight.new_zeros(classes.in_features))
+
+    def attention(
+        self, hidden: Float[Tensor, "batch pos d"], tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos label"]:
+        queries, scores = self.classes.weight, hidden.new_zeros(*real.shape, 1)
+        if self.pooling != "uniform":  # V f(H) as (V W) H, which is cheaper by the width over the classes
+            scores = (hidden @ (queries @ self.weight).T + queries @ self.bias) / hidden.shape[-1] ** 0.5
+        if self.pooling == "sink":
+            real = real & (torch.isin(tokens, tokens.new_tensor(self.common)) | (real.cumsum(1) == 1))
+        return scores.masked_fill(~real[..., None], -torch.inf).softmax(1).expand(-1, -1, len(queries))
+
+    def forward(
+        self, hidden: Float[Tensor, "batch pos d"], tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch label"]:
+        weights = self.dropout(self.attention(hidden, tokens, real))
+        return (weights * (hidden @ self.classes.weight.T)).sum(1) + self.classes.bias

@@ -1,6 +1,7 @@
 """The accuracy matrices of continual learning, and the scores that follow from them."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from circuits.results import statistics
 from circuits.results.base import Result
 from circuits.views import plots
 from interventions.errors import check_choice, check_count
+from interventions.moments import moments
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -22,14 +24,10 @@ class Continual(Result):
     Its last axis is task-aware, among the task's own classes, then task-agnostic, among all.
     """
 
-    methods: tuple[str, ...]
-    tasks: tuple[str, ...]
+    methods: Annotated[tuple[str, ...], "method"]
+    tasks: Annotated[tuple[str, ...], "task"]
     orders: Int[Tensor, "order task"]
     accuracy: Float[Tensor, "method order task task 2"]
-
-    def __post_init__(self) -> None:
-        if self.accuracy.shape != (len(self.methods), *self.orders.shape, len(self.tasks), 2):
-            raise ValueError("there is not one matrix for each method and order")
 
     @property
     def title(self) -> str:
@@ -86,7 +84,7 @@ class Continual(Result):
         seen = torch.stack([self.accuracy[:, :, turn - 1, :turn].mean(2) for turn in turns], 2)
         for series, mode in np.ndindex(len(self.methods), 2):
             values = seen[series, :, :, mode]
-            bounds = statistics.student(torch.ones_like(values).sum(0), values.sum(0), values.square().sum(0))
+            bounds = statistics.student(*moments(values))
             lines = (pd.Series(line.numpy()) for line in (values.mean(0), *bounds.clamp(0, 100)))
             traces = plots.band(list(turns), *lines, name=self.methods[series], series=series, legend=not mode)
             figure.add_traces(traces, rows=1, cols=1 + mode)

@@ -107,7 +107,7 @@ def run(
         with _counted():
             cut = {part.name: part.task(start.tokenizer, settings.max_length, f"{part.name}: ") for part in measured}
         gradients, key = partial(circuits.interference, start, cut, progress=progress), [t.digest for t in cut.values()]
-        return pretrained(model, start), stages.run("interference", start, key, lambda p: gradients(checkpoint=p))
+        return pretrained(model, start), stages.run("interference", start, key, gradients)
 
     own, overlap = untrained()
     before = {model: own}

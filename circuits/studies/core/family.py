@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import combinations, compress
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -21,17 +21,13 @@ from circuits.views import plots
 class Family(Result, HasMembers):
     """`kept[run]` is the binary mask of the run with that sparsity and seed."""
 
-    names: tuple[str, ...]
-    sparsities: tuple[float, ...]
-    seeds: tuple[int, ...]
+    names: Annotated[tuple[str, ...], "member"]
+    sparsities: Annotated[tuple[float, ...], "run"]
+    seeds: Annotated[tuple[int, ...], "run"]
     kept: Bool[Tensor, "run member"]
     over: tuple[str, ...]
     graph: dict[str, Any]
     fingerprint: dict[str, list[float]] | None = None  # by which `extend=` knows the hooks that the model carried
-
-    def __post_init__(self) -> None:
-        if self.kept.shape != (len(self.seeds), len(self.names)) or len(self.sparsities) != len(self.seeds):
-            raise ValueError("there is not one mask for each run")
 
     @property
     def title(self) -> str:

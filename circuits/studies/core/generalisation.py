@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -23,17 +23,13 @@ from interventions.sites import listed
 class Generalisation(Result):
     """The first row of `accuracy` is the full model's. `majority` is the share of each set's commonest answer."""
 
-    sets: tuple[str, ...]
+    sets: Annotated[tuple[str, ...], "set"]
     sizes: tuple[int, ...]
     majority: tuple[float, ...]
     sparsities: tuple[float, ...]
     achieved: tuple[float, ...]
-    seeds: tuple[int, ...]
+    seeds: Annotated[tuple[int, ...], "run"]
     accuracy: Float[Tensor, "1+run set"]
-
-    def __post_init__(self) -> None:
-        if self.accuracy.shape != (1 + len(self.seeds), len(self.sets)):
-            raise ValueError("there is not one accuracy for each run and set")
 
     @property
     def title(self) -> str:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,19 +80,13 @@ def run(
     if 2 <= len(core) <= len(circuits.Circuit.of(last.model, "heads")) // 2:
         options = {**scale.interaction, "seed": seed}
         key = core, shifted.digest, last.identity, options
-        interaction = stages.run(
-            "interaction",
-            last.model,
-            key,
-            lambda path: last.subnetworks.interaction(core, shifted, **options, checkpoint=path),
-        )
+        measure = partial(last.subnetworks.interaction, core, shifted, **options)
+        interaction = stages.run("interaction", last.model, key, measure)
 
     growth = {}
     for number, given in enumerate([*earlier, final], 1):
-        at, name = (
-            last if given is final else studied(given),
-            Path(given).name if isinstance(given, str | os.PathLike) else "model",
-        )
+        at = last if given is final else studied(given)
+        name = Path(given).name if isinstance(given, str | os.PathLike) else "model"
         grid = at.pruned(f"effective size {number}", scale.grid, scale.grid_seeds, [*texts.tested, *texts.shifted])[1]
         growth[f"{number}: {name}"] = grid, at.attention(f"attention {number}")
     family = replace(family, settings={**family.settings, "preset": preset_name})
@@ -113,11 +108,9 @@ def _fine_tuned(
         for label in set(tested.labels) if isinstance(tested, Labelled) else ["a task's answers"]:
             if not outputs_for(label, labels):
                 raise ValueError(f"{name} has {label!r}, but the training labels are {labels}. Use the same names.")
-    both = (
-        texts.train
-        if texts.mixed is None
-        else material.joined([texts.train, *[texts.mixed] * scale.repeats], texts.train.name)
-    )
+    both = texts.train
+    if texts.mixed is not None:
+        both = material.joined([both, *[texts.mixed] * scale.repeats], both.name)
     options = {**scale.tuning, "labels": labels, "seed": seed}
 
     def tune() -> Finetuning:
@@ -125,7 +118,7 @@ def _fine_tuned(
             model, both, out, **options, device=device, overwrite=True, progress=progress
         )
 
-    return stages.run("fine-tuning", None, (model, both.digest, options), lambda _: processes.once(tune))
+    return stages.run("fine-tuning", None, (model, both.digest, options), lambda checkpoint: processes.once(tune))
 
 
 class _Checkpoint:
@@ -158,16 +151,10 @@ class _Checkpoint:
         )
         tasks = {name: self.sets[name] for name in sets}
         key = self.identity, family.kept.tolist(), {name: task.digest for name, task in tasks.items()}
-        return family, self.stages.run(
-            name, self.model, key, lambda path: self.subnetworks.generalisation(family, tasks, checkpoint=path)
-        )
+        return family, self.stages.run(name, self.model, key, partial(self.subnetworks.generalisation, family, tasks))
 
     def attention(self, name: str) -> AttentionTargets:
         """On the first in-domain set."""
         task = at_most(next(iter(self.sets.values())), self.scale.averaged, self.seed)
-        return self.stages.run(
-            name,
-            self.model,
-            task.digest,
-            lambda path: circuits.attention_targets(self.model, task, checkpoint=path, progress=self.progress),
-        )
+        measure = partial(circuits.attention_targets, self.model, task, progress=self.progress)
+        return self.stages.run(name, self.model, task.digest, measure)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,69 @@ from torch import Tensor
 
 from circuits.results import statistics
 from circuits.results.base import Result
-from circuits.studies.reserve.thresholds import Labels, Rates, Rule, rated
 from circuits.views import curves
 
 MEASURES = "auc", "accuracy", "eer"
 _SHUFFLES = 200
+Labels = Bool[np.ndarray, " text"]
+
+
+class Rates:
+    """The ROC curve through every distinct score, from the highest threshold down, for each row of weights.
+
+    A bootstrap needs many weightings of the texts at once, which scikit-learn's functions do not offer.
+    """
+
+    def __init__(
+        self, scores: Float[np.ndarray, " text"], positive: Labels, weights: Float[np.ndarray, "row text"] | None = None
+    ) -> None:
+        weights = np.ones((1, len(scores))) if weights is None else weights
+        order = np.argsort(-scores)
+        ends = np.append(np.diff(scores[order]).nonzero()[0], len(scores) - 1)
+        self.levels = scores[order][ends]
+        counts = (
+            np.pad((weights * side)[:, order].cumsum(1)[:, ends], ((0, 0), (1, 0))) for side in (positive, ~positive)
+        )
+        self.tpr, self.fpr = (count / count[:, -1:] for count in counts)
+        self.equal = abs(1 - self.tpr - self.fpr).round(12).argmin(1)  # the first point nearest to equal errors
+
+    @property
+    def auc(self) -> Float[np.ndarray, " row"]:
+        return (np.diff(self.fpr) * (self.tpr[:, 1:] + self.tpr[:, :-1]) / 2).sum(1)
+
+    @property
+    def equal_error(self) -> Float[np.ndarray, " row"]:
+        return np.take_along_axis(1 - self.tpr + self.fpr, self.equal[:, None], 1)[:, 0] / 2
+
+    @property
+    def threshold(self) -> float:
+        """At the first row's point of equal errors, half way between two scores."""
+        levels = np.concatenate([self.levels[:1] + 1, self.levels, self.levels[-1:] - 1])
+        return float(levels[self.equal[0] :][:2].mean())
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A text is positive where `sign` times its score of this `index` is above `threshold`."""
+
+    index: int
+    sign: int
+    threshold: float
+
+    @classmethod
+    def chosen(cls, scores: Float[np.ndarray, "candidate text"], positive: Labels) -> "Rule":
+        """The most accurate at equal errors. A tie goes to the larger AUC, and then to the earlier candidate."""
+
+        def tried(index: int) -> tuple[tuple[float, float], Rule]:
+            sign = 1 if Rates(scores[index], positive).auc[0] >= 0.5 else -1
+            rates = Rates(sign * scores[index], positive)
+            rule = cls(index, sign, rates.threshold)
+            return (((rule.margins(scores) > 0) == positive).mean(), rates.auc[0].round(12)), rule
+
+        return max(map(tried, range(len(scores))), key=lambda found: found[0])[1]
+
+    def margins(self, scores: Float[np.ndarray, "candidate text"]) -> Float[np.ndarray, " text"]:
+        return self.sign * scores[self.index] - self.threshold
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -26,18 +85,14 @@ class Classification(Result):
     """
 
     classes: tuple[str, ...]
-    ids: tuple[str, ...]
-    shares: tuple[float, ...]
+    ids: Annotated[tuple[str, ...], "text"]
+    shares: Annotated[tuple[float, ...], "share"]
     positive: Bool[Tensor, " text"]
     held_out: Bool[Tensor, " text"]
     groups: Int[Tensor, " text"]
     lengths: Float[Tensor, " text"]
     intact: Float[Tensor, " text"]
     ratios: Float[Tensor, "share text"]
-
-    def __post_init__(self) -> None:
-        if self.ratios.shape != (len(self.shares), len(self.ids)) or len(self.positive) != len(self.ids):
-            raise ValueError("there is not one ratio for each share and text")
 
     @property
     def title(self) -> str:
@@ -138,3 +193,12 @@ def _row(name: str, values: Float[np.ndarray, " measure"], samples: Float[np.nda
     table = np.vstack([values, statistics.percentiles(samples)]).T
     names = [measure + end for measure in MEASURES for end in ("", "_low", "_high")]
     return {"score": name, **dict(zip(names, table.flatten(), strict=True))}
+
+
+def rated(
+    margins: Float[np.ndarray, " text"], positive: Labels, weights: Float[np.ndarray, "row text"] | None = None
+) -> Float[np.ndarray, "row 3"]:
+    """AUC, the accuracy of calling a margin above 0 positive, and the equal error rate."""
+    weights = np.ones((1, len(margins))) if weights is None else weights
+    rates = Rates(margins, positive, weights)
+    return np.stack([rates.auc, weights @ ((margins > 0) == positive) / weights.sum(1), rates.equal_error], 1)

@@ -13,10 +13,17 @@ from sklearn.utils.validation import check_is_fitted
 from circuits.io.files import PathLike
 from circuits.results import Scores
 from circuits.runs.provenance import text_provenance
-from circuits.studies.reserve.classification import Classification
-from circuits.studies.reserve.masks import SHARES, checked_shares, mask
-from circuits.studies.reserve.measuring import Passages, Reading, Texts, perplexities, rank_heads
-from circuits.studies.reserve.thresholds import Rule
+from circuits.studies.reserve.classification import Classification, Rule
+from circuits.studies.reserve.measuring import (
+    SHARES,
+    Passages,
+    Reading,
+    Texts,
+    checked_shares,
+    mask,
+    perplexities,
+    rank_heads,
+)
 from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
 from circuits.tasks.texts import checked_texts, digest

@@ -1,14 +1,16 @@
-"""The perplexity of each text under masks, and the importance of each head to it.
+"""Rank the heads by their importance, silence a share of them, and measure each text's perplexity.
 
 A text's loss is the mean negative log-probability of its tokens after the first, and its perplexity the exponential of
 that. A head's importance is the mean over texts of |d loss / d gate|, where the gate scales the head at every position
 (Michel et al. 2019). Ranking costs a forward and a backward pass, and changes no weight.
 """
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import TypedDict, Unpack
 
 import numpy as np
@@ -25,15 +27,17 @@ from circuits.tasks import Corpus
 from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import digest
 from interventions import hooks
-from interventions.adapter import Hook, Model, Runner, check_unfolded, name_of
+from interventions.adapter import Hook, Model, Runner, check_unfolded, name_of, shape_of
 from interventions.engines.likelihood import Passage, scorer
 from interventions.errors import check_choice, check_count
 from interventions.layers import widen
-from interventions.memory import Budget
-from interventions.onednn import without_onednn
+from interventions.memory import Budget, without_onednn
+from interventions.sites import Sites, select
 from interventions.spaces import space_of
 
 Texts = Iterable[str] | Corpus
+KINDS = "bidirectional", "top", "bottom", "random", "embedding"
+SHARES = tuple(percent / 100 for percent in range(0, 100, 3))
 
 
 class Reading(TypedDict, total=False):
@@ -147,3 +151,40 @@ def rank_heads(
     about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(cut.passages)), "seed": int(seed)}
     about |= {"pairs": gradients.shape[1], "metric": "loss", "source": "zero", "engine": "hooks"}
     return Scores(tuple(space.names), orientation=1, importance=True, **means.fields(), **Scores.scope(space), **about)
+
+
+def mask(
+    model: Model, ranking: Scores | Sites | None, share: float, kind: str = "bidirectional", *, seed: int = 0
+) -> hooks.Silence:
+    """Hook functions that silence 2h of the N heads, where h is half of `share` times N, rounded down.
+
+    `ranking` is from `rank_heads`, or lists all heads, the most important first. `"bidirectional"` takes h from each
+    of its ends, `"top"` and `"bottom"` all from one, and `"random"` follows an order drawn from `seed`. So each mask
+    holds those of smaller shares. `"embedding"` zeroes that share of the embedding's columns instead, from the last.
+    The last two need no ranking. The result's `.heads` says which heads it silences.
+    """
+    check_choice("kind", kind, KINDS)
+    (share,), shape = checked_shares([share]), shape_of(model)
+    if kind == "embedding":
+        return hooks.silence(model, columns=_count(share, shape.d_model))
+    heads = select("heads", shape)
+    if kind == "random":
+        order = [heads[index] for index in np.random.default_rng(seed).permutation(len(heads))]
+    else:
+        order = select(ranking.top(len(ranking)) if isinstance(ranking, Scores) else ranking or (), shape)
+        if sorted(order) != heads:
+            raise ValueError(f"The ranking must have all {len(heads)} heads of {name_of(model)}. Use rank_heads.")
+    half = _count(share, len(heads)) // 2
+    top, bottom = {"bidirectional": (half, half), "bottom": (0, 2 * half)}.get(kind, (2 * half, 0))
+    return hooks.silence(model, order[:top] + order[len(order) - bottom :])
+
+
+def checked_shares(shares: Iterable[float]) -> list[float]:
+    """In ascending order."""
+    if not (given := list(shares)) or not all(isinstance(share, Real) and 0 <= share <= 1 for share in given):
+        raise ValueError(f"A share is a number from 0 to 1, such as 0.09 for 9%. Give some, not {given!r:.80}.")
+    return sorted(set(map(float, given)))
+
+
+def _count(share: float, total: int) -> int:
+    return math.floor(round(share * total, 6))  # 0.57 * 1200 is just under 684 in binary

@@ -14,10 +14,8 @@ from circuits.io.files import PathLike
 from circuits.results import Scores, Section
 from circuits.studies.reserve.classification import Classification
 from circuits.studies.reserve.classifying import classify
-from circuits.studies.reserve.curves import PROMPT, degradation
-from circuits.studies.reserve.masks import KINDS, SHARES, checked_shares
-from circuits.studies.reserve.measuring import Reading, rank_heads
-from circuits.studies.reserve.resilience import Degradation, Resilience
+from circuits.studies.reserve.measuring import KINDS, SHARES, Reading, checked_shares, rank_heads
+from circuits.studies.reserve.resilience import PROMPT, Degradation, Resilience, degradation
 from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
@@ -93,17 +91,15 @@ def run(
         model, key = circuits.load(name, device=device), (train.digest, running_sum, reading, seed)
         shared: dict[str, Any] = {"seed": seed, "progress": progress, **reading}
         rank = partial(rank_heads, model, train, running_sum=running_sum, **shared)
-        ranking = stages.run(f"ranking of {name}", model, key, lambda path: rank(checkpoint=path))
+        ranking = stages.run(f"ranking of {name}", model, key, rank)
         sort = partial(classify, model, train, held_out, shares=grid, ranking=ranking, **shared)
         curves = partial(
             degradation, {name: model}, controls, ranking, kinds=kinds, shares=grid, prompt=prompt, **shared
         )
         return (
             ranking,
-            stages.run(f"classes by {name}", model, (key, grid, held_out.digest), lambda path: sort(checkpoint=path)),
-            stages.run(
-                f"curves of {name}", model, (key, grid, controls, kinds, prompt), lambda p: curves(checkpoint=p)
-            ),
+            stages.run(f"classes by {name}", model, (key, grid, held_out.digest), sort),
+            stages.run(f"curves of {name}", model, (key, grid, controls, kinds, prompt), curves),
         )
 
     rankings, classified, parts = zip(*map(studied, names), strict=True)

@@ -11,7 +11,7 @@ from circuits import Corpus
 from circuits.cli import main
 from circuits.runs.checkpoints import Checkpoint
 from circuits.studies import reserve
-from circuits.studies.reserve.thresholds import Rates
+from circuits.studies.reserve.classification import Rates
 from interventions import hooks
 from interventions.engines import likelihood
 from interventions.errors import UnsupportedModel

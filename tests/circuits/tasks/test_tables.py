@@ -61,6 +61,8 @@ def kind(request):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 @pytest.mark.parametrize(("separator", "newline"), [(",", "\r"), (";", "\r\n"), ("\t", "\n"), ("|", "\r\n")])
 def test_delimited_text(kind, tmp_path, encoding, separator, newline):
+    if (encoding, newline) == ("cp1252", "\r"):  # the programs that end lines so are a Mac's
+        encoding = "mac_roman"
     read, expected, frame = kind
     table = frame.rename(columns=lambda name: name.title().replace("_", " ")).to_csv(sep=separator)
     (path := tmp_path / "table.csv").write_text(

@@ -1,14 +1,18 @@
-"""Read and change attention patterns."""
+"""Make TransformerLens hooks of functions that read or change an activation or an attention pattern."""
 
 from collections.abc import Callable
 from functools import partial
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from interventions.adapter.classifier import Classifier
-from interventions.adapter.encoders import is_bridge
-from interventions.adapter.model import Hook, Model, shape_of
+from interventions.adapter.encoders import Classifier, is_bridge
+from interventions.adapter.model import Hook, Model, hook_name, shape_of
+from interventions.errors import UnsupportedModel
+from interventions.sites import Kind, Point, Shape
+
+Activation = Float[Tensor, "batch pos unit width"]
 
 
 def watching_hook(layer: int, watch: Callable[[Tensor], None]) -> Hook:
@@ -50,3 +54,27 @@ def editing_hooks(model: Model, layer: int, edit: Callable[[Tensor], Tensor], re
     name = f"blocks.{layer}.attn.hook_"
     noting = {"embed.hook_in": "tokens", **{name + part: part for part in "qkv"}}
     return [*((at, partial(note, key)) for at, key in noting.items()), (name + "z", attend), (_pattern(layer), show)]
+
+
+def by_unit(activation: Float[Tensor, "batch pos ..."], point: Point, shape: Shape) -> Activation:
+    """An activation as TransformerLens gives it, with its units on an axis of their own."""
+    units, width = shape.axes(point)
+    if activation.ndim < 3 or activation.shape[2:].numel() != units * width:
+        experts = " An MLP that has experts or flattens the batch has no such site: use over='mlps'."
+        raise UnsupportedModel(
+            f"{hook_name(point, shape)} has shape {tuple(activation.shape)}, but [batch, pos] and "
+            f"{units} x {width} values were expected. Keep the batch axis, and use values from this model."
+            + experts
+            * (point.kind is Kind.NEURON)
+        )
+    return activation.reshape(*activation.shape[:2], units, width)
+
+
+def at_point(point: Point, shape: Shape, function: Callable[[Activation], Activation | None]) -> Hook:
+    """A hook that shows `function` the activation at `point`, and uses its result unless that is None."""
+
+    def hook_function(activation: Tensor, hook: object) -> Tensor | None:
+        changed = function(by_unit(activation, point, shape))
+        return None if changed is None else changed.reshape(activation.shape)
+
+    return hook_name(point, shape), hook_function
