@@ -73,13 +73,13 @@ def support(model: Model) -> Support:
         engine.structure  # noqa: B018  (it raises if there are no edges)
         engine.check_edges(rows, differentiated=True)
 
-    trials: dict[str, Callable[[], None]] = {**{name: partial(try_sites, name) for name in _SITES}, "edges": try_edges}
-    for name, trial in trials.items():
+    probes: dict[str, Callable[[], None]] = {**{name: partial(try_sites, name) for name in _SITES}, "edges": try_edges}
+    for name, probe in probes.items():
         try:
-            trial()
+            probe()
         except UnsupportedModel as error:
             why_not[name] = str(error)
-    sites = tuple(name for name in trials if name not in why_not)
+    sites = tuple(name for name in probes if name not in why_not)
     having = {
         name: sorted({point.layer for point in shape.points(*FAMILIES[name])}) for name in _SITES if name in sites
     }

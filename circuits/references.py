@@ -40,7 +40,7 @@ def roc(found: Scores | Circuit | Iterable[Circuit], reference: Circuit | str) -
         raise ValueError("ROC needs at least one circuit, and a reference that is not empty.")
     for result in results:
         if result.graph is None or result.over != reference.over or any(m.position is not None for m in result.members):
-            raise ValueError(f"The reference is over {reference.over[:3]}. Give results over the same, at one place.")
+            raise ValueError(f"The reference is over {reference.over[:3]}. Give results over the same, one score each.")
         check_same_model(result, reference.model, Graph.sized(**reference.graph))
     true, total = set(reference), _count(reference)
     if isinstance(found, Scores):

@@ -13,6 +13,8 @@ MODULES = [
     *(f"circuits.studies.{name}" for name in ("bias", "reserve", "core", "continual")),
     "interventions.hooks",
 ]
+# A class is listed with the members of these bases, which have no entry of their own.
+_BASES, _SHOWN_WITH = ("Means", "HasMembers"), {"Result": ("Viewable",)}
 _INTRODUCTION = """# API reference
 
 `make api` builds this page from the docstrings. Every result also has the members of [`Result`](#result).
@@ -41,7 +43,7 @@ def _entry(name, value, level):
     result = any(base.__name__ == "Result" for base in value.__mro__)
     parts = [f"{level} {name}", "" if result or "__init__" not in vars(value) else _signature(name, value)]
     parts.append(_prose(value.__doc__) if documented else "")
-    owners = [base for base in value.__mro__ if base is value or base.__name__ == "Means"]
+    owners = [base for base in value.__mro__ if base is value or base.__name__ in _SHOWN_WITH.get(name, _BASES)]
     for member, attribute in {k: v for owner in reversed(owners) for k, v in vars(owner).items()}.items():
         is_property = isinstance(attribute, property | cached_property)
         if member[0] == "_" or not (is_property or inspect.isroutine(attribute)):

@@ -3,6 +3,8 @@
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,7 +12,10 @@ import pandas as pd
 import pytest
 
 import circuits
+from circuits.methods import gate_training
+from circuits.methods.training import weights
 from circuits.results import Result, storage
+from circuits.runs import texts
 from circuits.runs.batch import PairBatch
 from circuits.studies import reserve
 from tests.support import language, toys
@@ -18,7 +23,7 @@ from tests.support.calls import same
 from tests.support.oracle import close
 
 FIXTURES = Path(__file__).with_name("fixtures")
-KINDS = sorted(set(Result.kinds) - {"Means"})
+KINDS = [name for name in circuits.__all__ if name[0].isupper() and issubclass(getattr(circuits, name), Result)]
 
 
 @pytest.fixture(params=range(1, storage.FORMAT + 1))
@@ -50,13 +55,13 @@ def test_a_task_and_changed_weights_open(saved, known):
 
 @pytest.mark.skipif(toys.HAS_HOOKED, reason="a checkpoint belongs to one version of TransformerLens")
 def test_checkpoints_resume(saved, known):
-    prune, acdc, texts = (
+    prune, acdc, scored = (
         shutil.copy(saved / f"Checkpoint-{name}.safetensors", ".") for name in ("prune", "acdc", "perplexities")
     )
     task = toys.known_task()
     same(*(circuits.prune(known, task, "nodes", 3, steps=6, checkpoint=path) for path in (prune, None)), 1e-4)
     assert set(circuits.acdc(known, task, checkpoint=acdc)) == toys.KNOWN_EDGES
-    close(*(reserve.perplexities(known, language.SENTENCES[:4], checkpoint=path) for path in (texts, None)))
+    close(*(reserve.perplexities(known, language.SENTENCES[:4], checkpoint=path) for path in (scored, None)))
 
 
 @pytest.mark.skipif(toys.HAS_HOOKED, reason="a checkpoint belongs to one version of TransformerLens")
@@ -71,6 +76,45 @@ def test_an_interrupted_sweep_resumes_without_repeating_its_work(saved, known):
         resumed = circuits.patch(known, task, checkpoint=path, **options)
     same(resumed, circuits.patch(known, task, **options), 1e-4)
     assert len(seen) == 8
+
+
+@pytest.mark.skipif(toys.HAS_HOOKED, reason="a checkpoint belongs to one version of TransformerLens")
+@pytest.mark.filterwarnings("ignore:Training ended")
+@pytest.mark.parametrize(
+    ("name", "owner", "function", "left"),
+    [
+        ("gates", gate_training, "_backward", 4),
+        ("finetune", weights, "_schedule", 4),
+        ("sinks", texts, "run_blocks", 1),
+    ],
+)
+def test_interrupted_loops_go_on_from_where_they_were(saved, known, name, owner, function, left):
+    task, sentences = toys.known_task(), language.SENTENCES
+    pruning = {"steps": 10, "constraint": "lagrangian", "validation": task[:6]}
+    tuning = {"batch_size": 2, "lr": 0.01, "validation": sentences[6:8]}
+    call = {
+        "gates": lambda **o: circuits.prune(known, task, "nodes", 3, **pruning, **o),
+        "finetune": lambda **o: circuits.finetune(known, sentences[:6], "a0.h0", **tuning, **o).finetuning,
+        "sinks": lambda **o: circuits.sinks(known, sentences[:6], batch_size=2, **o),
+    }[name]
+    with patch.object(owner, function, wraps=getattr(owner, function)) as counted:
+        resumed = call(checkpoint=shutil.copy(saved / f"Checkpoint-{name}.safetensors", "."))
+    same(resumed, call(), 1e-4)
+    assert counted.call_count == left
+
+
+def test_a_studys_result_opens_before_the_study_is_imported(saved):
+    code = f"import circuits; print(type(circuits.read({str(saved / 'Family.json')!r})).__name__)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "Family\n"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tensor_of_another_size_is_reported_as_damage(saved, kind, tmp_path):
+    content = json.loads((saved / f"{kind}.json").read_text())
+    next(iter(content["tensors"].values()))["shape"].insert(0, 1)
+    (path := tmp_path / "damaged.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match="damaged"):
+        circuits.read(path)
 
 
 @pytest.mark.parametrize("suffix", [".json", ".safetensors", ".pt"])

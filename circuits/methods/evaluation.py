@@ -167,11 +167,8 @@ def completeness(
         for whole in (evaluator.kept, range(len(evaluator.space)))
     )
     names = tuple(f"subset {index} of size {len(subset)}" for index, subset in enumerate(removed))
-    about = provenance(
-        evaluator.run,
-        "completeness",
-        subsets={n: [evaluator.space.names[m] for m in s] for n, s in zip(names, removed, strict=True)},
-    )
+    listed = {name: [evaluator.space.names[m] for m in subset] for name, subset in zip(names, removed, strict=True)}
+    about = provenance(evaluator.run, "completeness", subsets=listed)
     return Scores(names, orientation=evaluator.run.orientation, **PairMeans.of(ours - theirs).fields(), **about)
 
 

@@ -73,7 +73,7 @@ def explore(
 
 
 def _circuits(found: Scores | Circuit, sizes: Iterable[int] | None) -> list[Circuit]:
-    """One for each size that differs, smallest first."""
+    """Cut a circuit of each size, smallest first. Sizes that prune to the same circuit give it only once."""
     edges = bool(found.over) and is_edge(found.over[0])
     if sizes is None:
         largest = len(found) if isinstance(found, Circuit) else min(len(found), 400 if edges else 60)

@@ -60,14 +60,14 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
-        """The mask for a batch of so many pairs."""
+        """Draw the mask for a batch of so many pairs."""
 
     @abstractmethod
     def importance(self) -> Float[Tensor, " member"]:
-        """A ranking of the members."""
+        """Return a score for each member, of which higher means more needed."""
 
     def stepped(self, step: int) -> None:
-        """Called after each update."""
+        """This is called after each update of the gates."""
 
     def loss(self, batch: PairBatch, mask: Float[Tensor, " member"], support: Any = None) -> Float[Tensor, " pair"]:
         """How much worse the metric is when only `mask` is kept."""
@@ -88,7 +88,7 @@ class Objective(nn.Module, ABC):
 
 @dataclass(frozen=True)
 class Schedule:
-    """The arguments that all learners share."""
+    """How long and how fast gates are trained, and when training stops early."""
 
     steps: int
     batch_size: int

@@ -114,7 +114,7 @@ def _read(
 
 
 def _receivers(receivers: Sites, shape: Shape) -> list[Site]:
-    """Each receiver as the first activations that depend on its input alone."""
+    """Replace each receiver by the first activations that depend on its input alone."""
     found = []
     for name in listed(receivers):
         for site in [Site(shape.final)] if name == "logits" else select([name], shape):

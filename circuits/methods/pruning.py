@@ -168,7 +168,7 @@ def _ranking(scores: Scores, run: Run, space: Space) -> Float[Tensor, " member"]
     if scores.graph is not None:
         check_same_model(scores, name_of(run.model), space.graph)
     if missing := [name for name in space.names if name not in scores.lookup]:
-        raise ValueError(f"warm_start has no score for {missing[0]}. Score the same `over`, at one place.")
+        raise ValueError(f"warm_start has no score for {missing[0]}. Score the same `over`, with a single positions=.")
     return scores.strengths[[scores.lookup[name] for name in space.names]]
 
 

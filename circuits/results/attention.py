@@ -21,7 +21,10 @@ from interventions.sites import read_site
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AttentionTargets(Result):
-    """`sums` are those of `hooks.attention_targets`. The table's last row, `uniform`, is even attention."""
+    """How much each head attends to each kind of target. `sums` are those of `hooks.attention_targets`.
+
+    The table's last row, `uniform`, is what even attention would give.
+    """
 
     sums: Float[Tensor, "3 target layer column"]
 
@@ -64,7 +67,10 @@ class AttentionTargets(Result):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Sinks(Result):
-    """`sums` are those of `hooks.sinks`. Each row of `found` is a layer, a head, an index into `words`, and a count."""
+    """The attention sinks of every head. `sums` are those of `hooks.sinks`.
+
+    Each row of `found` is a layer, a head, an index into `words`, and how often that word was the sink.
+    """
 
     sums: Float[Tensor, "3 measure layer column"]
     words: tuple[str, ...]

@@ -16,12 +16,12 @@ Edges = Int[np.ndarray, " edge"]
 
 
 def top(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
-    """The best `size`, less those that lie on no path from the input to the logits."""
+    """Take the best `size` edges, and drop those that lie on no path from the input to the logits."""
     return _among(graph, order, graph.pruned(graph.mask(order[:size]), intact))
 
 
 def greedy(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
-    """`size` times, add the best edge into a node that is already in the circuit; then prune (Hanna et al. 2024)."""
+    """Add the best edge into a node of the circuit until there are `size`, and then prune (Hanna et al. 2024)."""
     readers, writers = graph.ends[:, order]
     reached = graph.finishes(intact)
     frontier = reached[readers].nonzero()[0].tolist()  # ranks, as a heap
@@ -36,7 +36,7 @@ def greedy(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTAC
 
 
 def connected(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
-    """Exactly `size` connected edges: the longest top that prunes to no more, then the best that attach to it."""
+    """Take the longest top that prunes to at most `size` edges, and fill it up with the best that attach to it."""
     taken = bisect_right(range(len(order) + 1), size, key=lambda n: len(top(graph, order, n, intact))) - 1
     kept = graph.mask(top(graph, order, taken, intact))
     readers, writers = graph.ends[:, order]

@@ -76,7 +76,7 @@ class Circuit(Result, HasMembers):
     def graph_of(result: Any, use: str) -> Graph:
         """The graph of a result about edges."""
         if result.graph is None or not result.over or not is_edge(result.over[0]) or not result._one_score_each:
-            raise ValueError(f"{use} needs one value for each edge. Use over='edges', at one place.")
+            raise ValueError(f"{use} needs one value for each edge. Use over='edges', and a single positions=.")
         return Graph.sized(**result.graph)
 
     @property
@@ -150,7 +150,7 @@ class Circuit(Result, HasMembers):
         return replace(self, names=names, scores=self.scores.new_tensor([known.get(name, np.nan) for name in names]))
 
     def pruned(self) -> "Circuit":
-        """Without the edges that lie on no path from the input to the logits.
+        """Drop the edges that lie on no path from the input to the logits.
 
         If the circuit was found at some positions only, a path may pass through the other tokens, which stay intact.
         """

@@ -42,7 +42,7 @@ class Explorer(Result):
         return self.kept.sum(1).tolist()
 
     def circuit(self, size: int | None = None) -> Circuit:
-        """That of one of `sizes`. By default the smallest that is 80% faithful, or else the most faithful."""
+        """The circuit of one of `sizes`. By default it is the smallest that is 80% faithful, or else the best."""
         if size is not None:
             check_choice("size", str(size), map(str, self.sizes))
         kept = self.kept[self._start if size is None else self.sizes.index(int(size))]

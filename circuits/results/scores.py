@@ -72,7 +72,9 @@ class Scores(Means, HasMembers):
         check_count("size", size, len(self))
         check_choice("selection", selection, choosing.RULES)
         if self.graph is None or not self.over or not self._one_score_each:
-            raise ValueError("A circuit needs one patching score for each site. Score single sites at one place.")
+            raise ValueError(
+                "A circuit needs one patching score for each site. Score single sites, with a single positions=."
+            )
         order = self.order(needed=needed).numpy()
         chosen = order[:size]
         if self.over == ("edges",):

@@ -63,7 +63,7 @@ class Interference(Result):
         return f"Gradient interference in {self.model} between {len(self.tasks)} tasks"
 
     def to_frame(self) -> pd.DataFrame:
-        """`first`, `second`, `part`, `dot` and `cosine`. The part `"all"` is the whole model."""
+        """The columns are `first`, `second`, `part`, `dot` and `cosine`. The part `"all"` is the whole model."""
         rows = [
             (self.tasks[a], self.tasks[b], part, float(dot[a, b]), float(dot[a, b] / (dot[a, a] * dot[b, b]).sqrt()))
             for a, b in combinations(range(len(self.tasks)), 2)

@@ -81,7 +81,7 @@ class Checkpoint:
         self.state = processes.once(lambda: self._opened(fingerprint, corrected))
 
     def _opened(self, fingerprint: Callable[[], Fingerprint] | None, corrected: Callable[[], bool]) -> dict[str, Any]:
-        """The state to go on from."""
+        """Read the state to go on from, and raise if it is that of another run."""
         if self.path is None:
             return {}
         state = self._read(self.path)

@@ -26,7 +26,7 @@ class Look(NamedTuple):
 
 
 def looks(scores: Iterable[float], orientation: int) -> Callable[[float], Look]:
-    """How a score is drawn, among these."""
+    """Return a function that gives a score's width, opacity and colour, relative to the largest of these."""
     largest = max((abs(score) for score in scores if np.isfinite(score)), default=0) or 1
 
     def look(score: float) -> Look:

@@ -1,6 +1,8 @@
 """Every long method as a small call, to be interrupted, starved of memory, shared out, or moved to another device."""
 
+import re
 from dataclasses import fields
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,6 +14,12 @@ from tests.support import language, toys
 
 TASK, TEXTS = toys.mixed_task()[:5], language.texts(7, 9)
 TEXTS += TEXTS[:1]
+# The example of the architecture page, which has to pass all that the library's own methods do.
+(NEW_METHOD,) = re.findall(
+    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8"), re.S
+)
+exec(NEW_METHOD, _defined := {})
+activation_change = _defined["activation_change"]
 _STEPS = {"steps": 4, "batch_size": 3}
 
 
@@ -32,6 +40,7 @@ CALLS = {
     "patch": lambda m, **o: circuits.patch(m, TASK, "mlps", positions=["who", "last"], batch_size=2, **o),
     "one pair": lambda m, **o: circuits.patch(m, TASK[0], "mlps", positions="each", source="mean", **o),
     "screening": lambda m, **o: circuits.patch(m, TASK, top=2, source="position_mean", batch_size=3, **o),
+    "a new method": lambda m, **o: activation_change(m, TASK, "nodes", positions=["who", -1], batch_size=2, **o),
     "total_effect": lambda m, **o: circuits.total_effect(m, TASK, metric="kl", batch_size=1, **o),
     "greedy": lambda m, **o: circuits.greedy(m, TASK, 2, "mlps", batch_size=3, **o),
     "path_patch": lambda m, **o: circuits.path_patch(m, TASK, "mlps", "a2.h1", batch_size=2, **o),

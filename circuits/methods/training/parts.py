@@ -34,7 +34,7 @@ class Part:
 
 
 def checked_names(model: Model, only: object, parts: str) -> list[str]:
-    """The choice as canonical names."""
+    """Check the user's `only=`, and spell each of its items as results do."""
     if not isinstance(parts, str) or not parts or set(parts) - set("qkvo"):
         raise ValueError(f"parts is made of the letters q, k, v and o, as in 'qkv' or 'qkvo', not {parts!r}.")
     shape = shape_of(model)
@@ -71,7 +71,7 @@ def _expanded(name: object, shape: Shape) -> list[str]:
 
 
 def parts_of(module: Any, shape: Shape, names: list[str], parts: str, whole_layers: bool) -> Iterator[Part]:
-    """They may overlap. A head's key and value are those of its group, which its siblings share."""
+    """Yield the parts that these names stand for, which may overlap. A head's key and value are its whole group's."""
 
     def whole(*modules: Any) -> Iterator[Part]:
         return (Part(parameter) for inner in modules for parameter in inner.parameters())

@@ -27,7 +27,7 @@ HEADLINE = {
 
 @dataclass(frozen=True)
 class Material:
-    """`shifted` are the out-of-domain sets. `others` are reported too, but count towards no effective size."""
+    """The study's texts. `tested` are in domain and `shifted` out of it. `others` count towards no effective size."""
 
     train: Texts
     tested: dict[str, Texts]

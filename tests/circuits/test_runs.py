@@ -1,0 +1,48 @@
+"""What the methods share: their options, their batches, and all that a new method gets without asking."""
+
+import inspect
+import random
+from itertools import pairwise
+
+import pytest
+
+import circuits
+from interventions.batching import batched
+from tests.support import calls, toys
+from tests.support.oracle import close
+
+
+def test_a_method_lists_its_options_and_refuses_others(model, task):
+    defaults = {name: each.default for name, each in inspect.signature(circuits.diffmask).parameters.items()}
+    assert (defaults["positions"], defaults["batch_size"], defaults["engine"]) == ("last", 32, "auto")
+    with pytest.raises(TypeError, match=r"patch: Unknown keyword 'position'. Did you mean 'positions'"):
+        circuits.patch(model, task, position="last")
+    with pytest.raises(TypeError, match="Unknown keyword 'direction'"):
+        circuits.acdc(model, task, direction="denoise")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_batches_are_as_full_as_their_limits_allow(seed):
+    rng = random.Random(seed)
+    items, size = [rng.randint(1, 12) for _ in range(40)], rng.choice([None, 1, 3])
+    most, tokens = rng.randint(8, 40), rng.randint(8, 40)
+
+    def fits(batch):
+        return len(batch) <= (size or 99) and sum(batch) <= most and len(batch) * max(batch) <= tokens
+
+    found = list(batched(items, size, cost=lambda item, _: item, max_cost=most, length=int, max_tokens=tokens))
+    assert [item for batch in found for item in batch] == items
+    assert all(len(batch) == 1 or fits(batch) for batch in found)
+    assert not any(fits([*batch, following[0]]) for batch, following in pairwise(found))
+
+
+def test_the_manuals_new_method_is_short_and_right(model, engine):
+    task = toys.known_task()[:6]
+    scores = calls.activation_change(model, task, "mlps", positions=["last", "all"], engine=engine, batch_size=4)
+    clean, corrupt = (model.run_with_cache(side)[1]["blocks.1.hook_mlp_out"] for side in (task.clean, task.corrupt))
+    distances = (corrupt - clean).norm(dim=-1).double()
+    close(scores.per_pair[:, scores.index("m1@last")], distances[:, -1])
+    close(scores.per_pair[:, scores.index("m1@all")], distances.sum(1))
+    low, high = scores.interval("m1@all")
+    assert low < scores["m1@all"] < high and scores.importance
+    assert len(calls.NEW_METHOD.splitlines()) < 60
