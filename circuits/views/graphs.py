@@ -57,29 +57,20 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
         figure.add_scatter(
             x=x, y=y, mode="lines", line=style, opacity=opacity, legendgroup=key, showlegend=False, hoverinfo="skip"
         )
-    for key in [key for key in _INPUTS if any(key == drawn for *_, drawn in lines)]:
-        figure.add_scatter(
-            x=[None],
-            y=[None],
-            mode="lines",
-            line={"color": GREY, "dash": _DASHES[key]},
-            name=_INPUTS[key],
-            legendgroup=key,
-        )
+
+    def legend(name: str, line: dict[str, Any], group: str | None = None) -> None:
+        figure.add_scatter(x=[None], y=[None], mode="lines", line=line, name=name, legendgroup=group)
+
+    for key, name in _INPUTS.items():
+        if any(key == drawn for *_, drawn in lines):
+            legend(name, {"color": GREY, "dash": _DASHES[key]}, key)
     for colour, name in (BLUE, "helps"), (RED, "works against"):
         if any(colour == drawn for *_, drawn, _ in lines):
-            figure.add_scatter(x=[None], y=[None], mode="lines", line={"color": colour, "width": 4}, name=name)
-    if edges:
+            legend(name, {"color": colour, "width": 4})
+    if edges:  # invisible points in the middle of the edges carry their hover texts
         x, y = np.stack(middles).T
-        figure.add_scatter(
-            x=x,
-            y=y,
-            mode="markers",
-            marker={"size": 8, "opacity": 0, "color": GREY},
-            hovertext=texts,
-            hoverinfo="text",
-            showlegend=False,
-        )
+        marker = {"size": 8, "opacity": 0, "color": GREY}
+        figure.add_scatter(x=x, y=y, mode="markers", marker=marker, hovertext=texts, hoverinfo="text", showlegend=False)
     for node, (x, y) in place.items():
         fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
         box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}

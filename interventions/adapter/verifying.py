@@ -34,7 +34,7 @@ from interventions.adapter.state import evaluating, has_user_hooks, without_user
 from interventions.adapter.tracing import main_output, with_output
 from interventions.adapter.twins import splits_an_adapter, twin_of
 from interventions.errors import UnsupportedModel
-from interventions.layers import epsilon, precision_of, widen
+from interventions.layers import distance, epsilon, precision_of, widen
 from interventions.sites import Kind
 
 # The largest `logit_gap` that rounding explains in most models. For the others, `agree` measures it.
@@ -48,7 +48,7 @@ _lacking: WeakKeyDictionary[Model, bool] = WeakKeyDictionary()
 def logit_gap(ours: Float[Tensor, "... vocab"], theirs: Float[Tensor, "... vocab"]) -> float:
     """The root-mean-square gap between centred logits, as a share of their spread."""
     ours, theirs = (widen(logits) - widen(logits).mean(-1, keepdim=True) for logits in (ours, theirs.to(ours.device)))
-    return float((ours - theirs).norm() / theirs.norm().clamp_min(1e-30))
+    return distance(ours, theirs)
 
 
 def agree(ours: Tensor, theirs: Tensor, model: Model) -> bool:
