@@ -64,6 +64,8 @@ class Runner:
                     else:
                         logits = self.model(tokens, attention_mask=real.long(), **without_cache(self.model))
                 except Reached as reached:
+                    if until is None:  # one of the caller's hooks has ended the run
+                        raise
                     (logits,) = reached.args
         if silent := [name for name, ran in fired.items() if not ran]:
             raise UnsupportedModel(
