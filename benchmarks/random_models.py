@@ -16,6 +16,7 @@ SIZES = {
         "llama",
         {**_LLAMA, "num_hidden_layers": 16, "vocab_size": 128_256, "tie_word_embeddings": True},
     ),  # Llama 3.2 1B
+    "narrow": ("gpt2", {"n_embd": 48, "vocab_size": 512}),  # GPT-2's graph, with little arithmetic
     "tiny": ("gpt2", {"n_layer": 2, "n_head": 2, "n_embd": 16, "vocab_size": 512}),
 }
 

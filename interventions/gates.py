@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interventions.devices import upload
 from interventions.rows import PackedTokens, Rows
 from interventions.sites import Point, Shape, Site
 
@@ -64,28 +66,50 @@ class CachedBatch:
     """A batch ready for interventions: its unpatched run, and the source that open gates let in.
 
     Gates act only at the positions in `where`. Before `differs`, a row's source equals its own run. A batch with a
-    `tape` serves only for the gradient of its unpatched run, at all positions.
+    `tape` serves only for the gradient of its unpatched run, at all positions. With a `span`, exactly that many
+    entries of each row are recomputed, padding or not, so that shapes do not depend on the prompts.
     """
 
     rows: Rows
     base: Activations
     source: Activations
-    differs: Int[Tensor, " row"]
-    where: Bool[Tensor, "row pos"]
+    differs: Int[np.ndarray, " row"]
+    where: Bool[np.ndarray, "row pos"]
     tape: Tape | None = None
+    span: int | None = None
 
-    def only(self, where: Bool[Tensor, "row pos"]) -> Self:
-        return replace(self, where=where)
+    def only(self, where: Bool[np.ndarray, "row pos"]) -> Self:
+        return self if np.array_equal(where, self.where) else replace(self, where=where)
 
-    def effective(self) -> Bool[Tensor, "row pos"]:
+    def effective(self) -> Bool[np.ndarray, "row pos"]:
         """The positions at which a gate can change anything."""
-        return self.where & self.rows.real & (self.rows.positions >= self.differs[:, None])
+        return self.where & self.rows.filled & (self.rows.positions >= self.differs[:, None])
+
+    @cached_property
+    def start(self) -> Int[np.ndarray, " row"]:
+        """The first token of each row that must be recomputed: the first that can change, or the first that is read."""
+        rows = self.rows
+        if self.span is not None:
+            return np.maximum(rows.lengths - self.span, 0)
+        first = np.where(self.effective(), rows.positions, rows.last[:, None]).min(1)
+        return np.minimum(first, rows.last) * rows.causal
 
     @cached_property
     def packed(self) -> PackedTokens:
-        """The tokens that must be recomputed: from the first that can change, and all that are read."""
-        rows = self.rows
-        return rows.packed(torch.where(self.effective(), rows.positions, rows.last[:, None]).amin(1).minimum(rows.last))
+        if self.span is None:
+            return self.rows.packed(self.start)
+        packed = self.rows.between(self.start, self.start + self.span)
+        return replace(packed, before=len(self.rows.positions) - self.span, aligned=False)
+
+    @cached_property
+    def gated(self) -> Bool[Tensor, "row pos"]:
+        """`where`, on the device."""
+        return upload(self.where, self.rows.tokens.device)
+
+    @cached_property
+    def all_gated(self) -> bool:
+        """Whether gates act at every packed token."""
+        return bool(self.where[self.rows.filled & (self.rows.positions >= self.start[:, None])].all())
 
 
 @dataclass(frozen=True)
@@ -119,13 +143,11 @@ class Gates:
     @classmethod
     def opening(cls, groups: Sequence[Sequence[Site]], shape: Shape, device: torch.device) -> "Gates":
         """One variant for each group, with the gates of its sites at 1."""
-        places: dict[Point, list[tuple[int, int]]] = {}
-        for variant, group in enumerate(groups):
-            for site in group:
-                places.setdefault(site.point, []).append((variant, site.unit))
-        values = {}
-        for point, opened in places.items():
-            variants, units = torch.tensor(opened, device=device).T
-            values[point] = torch.zeros(len(groups), 1, shape.axes(point)[0], device=device)
-            values[point][variants, 0, units] = 1
+        points = sorted({site.point for group in groups for site in group})
+        sizes = [shape.axes(point)[0] for point in points]
+        columns = dict(zip(points, np.cumsum([0, *sizes]), strict=False))
+        opened = [(variant, columns[point] + unit) for variant, group in enumerate(groups) for point, unit in group]
+        gates = torch.zeros(len(groups), sum(sizes), device=device)
+        gates.index_put_(tuple(upload(opened, device).T), gates.new_ones(()))
+        values = dict(zip(points, gates[:, None].split(sizes, 2), strict=True))
         return cls(values, [min(group).point for group in groups])

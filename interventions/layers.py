@@ -99,6 +99,11 @@ class Linear:
         return rearrange(self.weight, "head d_in d_out -> d_in (head d_out)") if self.weight.ndim == 3 else self.weight
 
     def __call__(self, x: Float[Tensor, "... d_in"], out: Tensor | None = None) -> Float[Tensor, "... all_out"]:
+        if self.weight.ndim == 3 and out is None and x.shape[:-1].numel() < x.shape[-1]:
+            # Laying the heads' outputs side by side then copies less than doing so with their weights.
+            by_head = torch.bmm(x.reshape(1, -1, x.shape[-1]).expand(len(self.weight), -1, -1), self.weight)
+            joined = by_head.transpose(0, 1).flatten(1).unflatten(0, x.shape[:-1])
+            return joined if self.bias is None else joined + self.bias
         weight = self.matrix
         if out is None:
             return F.linear(x, weight.T, self.bias)

@@ -70,6 +70,11 @@ class Budget:
     def bytes(self) -> int:
         return self.scaled(int(self._bytes))
 
+    @property
+    def to_keep(self) -> int:
+        """The bytes for what training keeps between its steps. A CPU's batches are small by choice, so it has more."""
+        return self.bytes * (4 if self.device.type == "cpu" else 1)
+
     def scaled(self, size: int) -> int:
         return max(1, -(-size >> self.halvings))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
@@ -136,19 +137,19 @@ class PositionSet:
     def name(self, member: str) -> str:
         return member if self.label is None else f"{member}@{self.label}"
 
-    def mask(self, rows: Rows, slots: Sequence[Mapping[str, range]]) -> Bool[Tensor, "row pos"]:
+    def mask(self, rows: Rows, slots: Sequence[Mapping[str, range]]) -> Bool[np.ndarray, "row pos"]:
         """The chosen tokens, given the slots of each row. Only `"all"` takes in the forced tokens of an answer."""
         if self.everywhere:
-            return rows.real
-        chosen, last = torch.zeros_like(rows.real), rows.last[:, None]
+            return rows.filled
+        chosen, last = np.zeros_like(rows.filled), rows.last[:, None]
         for part in self.parts:
             if isinstance(part, str):
-                start, stop = last.new_tensor([(row[part].start, row[part].stop) for row in slots]).T[..., None]
+                start, stop = np.array([(row[part].start, row[part].stop) for row in slots]).T[..., None]
                 chosen |= (start <= rows.positions) & (rows.positions < stop)
             elif self.before_last:
                 chosen |= (rows.positions == part) & (part < last)
             else:
-                chosen |= Prompts(rows.positions <= last).where(part)
+                chosen |= rows.positions == (part if part >= 0 else last + 1 + part)
         return chosen
 
 

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interventions.devices import upload
 from interventions.gates import Activations
 from interventions.layers import widen
 from interventions.rows import Rows
@@ -31,6 +32,12 @@ def mean_positions(pos: Int[Tensor, "#row pos"], last: Int[Tensor, " row"], widt
     """
     before_last = pos < last[:, None]
     return torch.where(before_last, pos, width - 1 + pos - last[:, None]).clamp(0, width)
+
+
+def mean_index(rows: Rows, width: int) -> Int[Tensor, "row pos"]:
+    """`mean_positions` for the tokens of some rows."""
+    device = rows.tokens.device
+    return mean_positions(torch.arange(len(rows.positions), device=device)[None], upload(rows.last, device), width)
 
 
 def summed_by_position(

@@ -5,6 +5,7 @@ Methods see only a vector of gates and the operations below, so each is written 
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from interventions.adapter import Model, shape_of
 from interventions.batching import batched
+from interventions.devices import selection, upload
 from interventions.edges.probing import roles_of
 from interventions.engines import kernels
 from interventions.engines.base import Engine
@@ -107,6 +109,10 @@ class Nodes(Space):
             members.append(member)
             units.append(site.unit)
         self.points = sorted(self.members)
+        firsts = dict(
+            zip(self.points, accumulate((shape.axes(point)[0] for point in self.points), initial=0), strict=False)
+        )
+        self._columns = [firsts[point] + unit for point, unit in sites]  # among all the units at these points
 
     def _spelled(self, names: object) -> list[str]:
         return list(map(str, select(names, self.shape)))
@@ -117,10 +123,13 @@ class Nodes(Space):
     def run(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
     ) -> Float[Tensor, "1 ..."]:
-        gates, values = torch.atleast_2d(gates).to(engine.device), {}
-        for point, (members, units) in self.members.items():
-            values[point] = gates.new_zeros(1, len(gates), self.shape.axes(point)[0])
-            values[point][0, :, units] = gates[:, members]
+        gates, sizes = (
+            upload(torch.atleast_2d(gates), engine.device),
+            [self.shape.axes(point)[0] for point in self.points],
+        )
+        every = gates.new_zeros(len(gates), sum(sizes))
+        every[:, selection(self._columns, engine.device)] = gates
+        values = dict(zip(self.points, every[None].split(sizes, 2), strict=True))
         return engine.run(batch, Gates(values, self.points[:1]), readout)
 
     def sweep(
@@ -161,25 +170,25 @@ class Edges(Space):
 
     def keep(self, gates: Float[Tensor, " member"]) -> Float[Tensor, "reader writer"]:
         """The weight that each edge keeps under these gates."""
-        ends = torch.from_numpy(self.graph.ends[:, self.edges]).to(gates.device)
-        return gates.new_tensor(self.graph.exists).index_put(tuple(ends), 1 - gates)
+        exists = upload(self.graph.exists, gates.device).to(gates.dtype)
+        return exists.index_put(tuple(upload(self.graph.ends[:, self.edges], gates.device)), 1 - gates)
 
     def run(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
     ) -> Float[Tensor, "1 ..."]:
         mask = None if support is None else self.graph.exists & ~self.graph.mask(self.edges[~support])
-        return engine.wiring(batch, readout).run(self.keep(gates.to(engine.device)), mask)
+        return engine.wiring(batch, readout).run(self.keep(gates), mask)
 
     def sweep(
         self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Tensor]]:
-        closed = torch.zeros(len(self), device=engine.device)
+        closed = torch.zeros(len(self), device="cpu")
         singles = [index for index, group in enumerate(groups) if len(group) == 1]
         for chunk, values in self.toggle(engine, batch, readout, closed, [groups[index][0] for index in singles]):
             yield [singles[index] for index in chunk], values
         for index, group in enumerate(groups):
             if len(group) > 1:
-                opened = closed.index_fill(0, torch.tensor(group, device=engine.device), 1)
+                opened = closed.index_fill(0, torch.tensor(group, device="cpu"), 1)
                 yield [index], self.run(engine, batch, readout, opened)
 
     def toggle(
@@ -190,7 +199,7 @@ class Edges(Space):
         for reader in np.unique(readers).tolist():
             for chunk in batched((readers == reader).nonzero()[0].tolist(), engine.variants_at_once(batch)):
                 tried = writers[chunk].tolist()
-                rows = (keep[reader, tried] - torch.eye(len(chunk), device=engine.device)).abs()
+                rows = (keep[reader, tried] - torch.eye(len(chunk), device=keep.device)).abs()
                 yield chunk, wiring.probe(keep, reader, tried)(rows)
 
     def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:

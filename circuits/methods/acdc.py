@@ -6,7 +6,7 @@ loss by less than the threshold. A node that has lost all its outputs loses its 
 
 The loss is KL from the clean run, or another metric signed so that lower is better. A test costs only the kept
 nodes that the edge reaches. Since most edges go, several tests are run at once on the assumption that each
-removes its edge; those after an edge that stays are run again.
+removes its edge; those after an edge that stays are run again. A GPU tests all of a reader's edges at once.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +35,8 @@ from interventions.errors import check_count
 from interventions.graph import Intact, Mask
 from interventions.spaces import Space, space_of
 
-_AHEAD = 8  # the most tests run at once; the number doubles up to this while edges keep going
+# The tests that a CPU runs at once, where a wasted one costs its full time. They double while edges keep going.
+_FEWEST, _MOST = 2, 8
 
 Loss = Callable[[Float[Tensor, "variant writer"]], list[float]]
 
@@ -114,9 +115,11 @@ class _Search:
         self.run, self.graph, self.absolute = run, space.graph, absolute
         self.batches = list(batches_of(run, space.points, space.token_bytes).map(lambda batch: batch.at(run.where)))
         self.wirings = [run.engine.wiring(batch, batch.readout) for batch in self.batches]
-        self.ahead = min(processes.gathered(lambda: min([_AHEAD, *map(run.engine.variants_at_once, self.batches)])))
+        fewest, most = (_FEWEST, _MOST) if run.engine.device.type == "cpu" else [len(self.graph.writers)] * 2
+        self.most = min(processes.gathered(lambda: min([most, *map(run.engine.variants_at_once, self.batches)])))
+        self.fewest = min(processes.gathered(lambda: min(fewest, self.most)))
         # At a later token outside the positions the graph stays whole, so a node without outputs still matters.
-        whole = all(batch.where[batch.packed.row, batch.packed.pos].all() for batch in self.batches)
+        whole = all(batch.all_gated for batch in self.batches)
         self.prunes = all(processes.gathered(lambda: whole))
         self.candidates = self.graph.pruned(candidates, Intact.of(run.settings)) if self.prunes else candidates
 
@@ -144,9 +147,9 @@ class _Search:
 
     def _test(self, loss: Loss, count: int, threshold: float) -> Float[Tensor, " writer"]:
         """Try to remove each of a reader's edges, in order."""
-        row = torch.ones(count, device=self.run.engine.device)
+        row = torch.ones(count, device="cpu")
         rises = torch.full((count,), torch.nan, dtype=torch.float64, device="cpu")
-        current, edge, ahead = None, 0, min(2, self.ahead)
+        current, edge, ahead = None, 0, self.fewest
         while edge < count:
             rows = row.repeat(min(ahead, count - edge), 1)
             rows[:, edge:] = rows[:, edge:].triu(1)
@@ -154,18 +157,18 @@ class _Search:
                 current, *values = loss(torch.cat([row[None], rows]))
             else:
                 values = loss(rows)
-            ahead = min(2 * ahead, self.ahead)
+            ahead = min(2 * ahead, self.most)
             for tried, value in zip(rows, values, strict=True):
                 rise, edge = value - current, edge + 1
                 if (abs(rise) if self.absolute else rise) >= threshold:
-                    rises[edge - 1], ahead = rise, min(2, self.ahead)
+                    rises[edge - 1], ahead = rise, self.fewest
                     break
                 row, current = tried, value
         return rises
 
     def _loss(self, kept: Mask, reader: int, writers: Sequence[int]) -> Loss:
         run = self.run
-        keep = torch.from_numpy(kept).to(run.engine.device, run.engine.dtype)
+        keep = torch.from_numpy(kept).to(run.engine.dtype)
         probes = [wiring.probe(keep, reader, writers) for wiring in self.wirings]
 
         def effects(rows: Tensor, batch: PairBatch, probe: Probe) -> Float[Tensor, " variant"]:

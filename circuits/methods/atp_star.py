@@ -15,7 +15,8 @@ from torch import Tensor
 
 from circuits.runs.batch import PairBatch
 from circuits.runs.run import Run
-from circuits.runs.sweeps import Estimator
+from circuits.runs.sweeps import Estimates, Estimator
+from interventions.devices import selection, upload
 from interventions.gates import CachedBatch, Gates
 from interventions.layers import widen
 from interventions.sites import Kind, Point
@@ -38,7 +39,7 @@ def estimator(run: Run, space: Space, drop: bool) -> Estimator:
         z = engine.observe(batch, Gates.at([point], 1, engine.device), [heads])[heads][0]
         return widen(z) - widen(batch.base.at(heads, batch.packed))
 
-    def estimates(batch: PairBatch, weights: Float[Tensor, "n token"]) -> Float[Tensor, "n member"]:
+    def estimates(batch: PairBatch, weights: Float[Tensor, "n token"]) -> Estimates:
         scorer, pairs = space.scorer(engine, batch), len(batch.pairs)
         forward = engine.linearise(batch, None, batch.readout, {*linear, *outputs})
         apart = [batch.at(where) for where in run.position_sets]
@@ -48,14 +49,18 @@ def estimator(run: Run, space: Space, drop: bool) -> Estimator:
             gradients = forward.gradients(cut)
             scores = scorer(forward, gradients, weights, linear)
             for rows, each, change in zip(scores.split(pairs), apart, changes, strict=True):
-                tokens, owner = batch.packed.locate(each.packed), batch.owner[each.packed.row]
+                tokens, owner = batch.packed.locate(each.packed), upload(batch.owner, engine.device)[each.packed.row]
+                changed = upload(batch.pairs_with(each.effective()), engine.device)
                 for point, z in change.items():
                     members, units = space.members[point]
                     by_head = torch.linalg.vecdot(z, widen(gradients[Point(point.layer, Kind.HEAD)][tokens]))
                     by_unit = reduce(by_head, "token (unit group) -> token unit", "sum", unit=shape.axes(point)[0])
-                    summed = rows.new_zeros(pairs, len(units)).index_add_(0, owner, by_unit[:, units].to(rows))
-                    rows[:, members] = summed * batch.pairs_with(each.effective())[:, None]
+                    summed = rows.new_zeros(pairs, len(units)).index_add_(
+                        0, owner, by_unit[:, selection(units, engine.device)].to(rows)
+                    )
+                    rows[:, selection(members, engine.device)] = summed * changed[:, None]
             found.append(scores)
-        return found[0] if len(found) == 1 else torch.stack(found).abs().sum(0) / (len(found) - 1)
+        scores = found[0] if len(found) == 1 else torch.stack(found).abs().sum(0) / (len(found) - 1)
+        return Estimates(scores, forward.readout.detach())
 
     return estimates

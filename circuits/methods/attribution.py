@@ -27,7 +27,7 @@ from circuits.runs.fingerprints import on_a_sample
 from circuits.runs.options import Options, takes_options
 from circuits.runs.provenance import resume
 from circuits.runs.run import Run, start
-from circuits.runs.sweeps import Estimator, estimate, scores_of
+from circuits.runs.sweeps import Estimates, Estimator, estimate, scores_of
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
@@ -121,9 +121,7 @@ def strengths(run: Run, space: Space, label: str) -> Float[Tensor, " member"]:
     return estimate(batches, space, estimator, label, torch.abs).means
 
 
-def _integrate(
-    run: Run, space: Space, steps: int, path: str | None, batch: PairBatch, weights: Tensor
-) -> Float[Tensor, "n member"]:
+def _integrate(run: Run, space: Space, steps: int, path: str | None, batch: PairBatch, weights: Tensor) -> Estimates:
     if path == "inputs":  # the prompts may differ only at tokens other than those that are scored
         scored, batch = batch.packed, batch.at(EVERYWHERE)
         weights = weights.new_zeros(len(weights), len(batch.packed)).index_copy(1, batch.packed.locate(scored), weights)
@@ -134,14 +132,14 @@ def _integrate(
         legs = [(INPUT, step / steps, space.points) for step in range(1, steps + 1)]
     elif path == "activations":
         legs += [(point, step / steps, [point]) for point in space.points for step in range(1, steps)]
-    total = weights.new_zeros(len(weights), len(space))
+    total, readouts = weights.new_zeros(len(weights), len(space)), []
     for moved, distance, points in legs:
         gates = None if moved is None else Gates.at([moved], distance, engine.device)
         forward = engine.linearise(batch, gates, batch.readout, scorer.taps(points))
-        batch.finite(forward.readout.detach())
+        readouts.append(forward.readout.detach())
         total += scorer(forward, forward.gradients(), weights, points)
         del forward
-    return total / steps
+    return Estimates(total / steps, torch.cat(readouts))
 
 
 def _insertions(run: Run) -> list[int]:

@@ -26,6 +26,7 @@ from circuits.runs.provenance import resume
 from circuits.runs.run import Run, start
 from circuits.tasks import Task
 from interventions.adapter import Model
+from interventions.engines.compiled import GatedRun
 from interventions.errors import check_choice, check_count
 from interventions.hooks.learned import HardConcrete, shift_for
 from interventions.sites import Sites
@@ -46,6 +47,7 @@ def diffmask(
     lr: float | None = None,
     validation: Task | None = None,
     patience: int | None = None,
+    compile: bool = False,
     **options: Unpack[Options],
 ) -> Learned:
     """Learn which `k` sites to patch. `prune` describes the keywords of training.
@@ -61,13 +63,14 @@ def diffmask(
     check_choice("ratio", ratio, ("paper", "patched"))
     mask = HardConcrete(model, over, init=0.0, temperature=0.2, stretch=(-0.2, 1.0), patches=True)
     check_count("k", k, len(mask.space))
-    schedule = Schedule.of(options, 700, 0.05, validation, patience)
+    schedule = Schedule.of(options, 700, 0.05, validation, patience, compile)
     if preset == "paper":
         schedule = replace(schedule, steps=200 * math.ceil(len(task) / schedule.batch_size), lr=1e-3)
     schedule = replace(schedule, steps=schedule.steps if steps is None else steps, lr=schedule.lr if lr is None else lr)
     metric = Metric("diffmask loss", partial(_loss, divergence, ratio), "probabilities", ("answers", "wrong_answers"))
     settings = {"k": int(k), "preset": preset, "divergence": divergence, "ratio": ratio, **schedule.settings()}
     run = start(model, task, {**options, "metric": metric}, at_once=True)
+    schedule.check(run)
     run = resume(run, "diffmask", gradients=True, over=mask.space.over, **settings)
     objective = _DiffMask(run, mask, int(k), schedule, held=preset == "short")
     fit(objective, schedule, "DiffMask+")
@@ -84,7 +87,7 @@ class _DiffMask(Objective):
         self.multiplier = nn.Parameter(mask.logits.new_ones(()))
         groups: list[dict] = [{"params": [mask.logits]}, {"params": [self.multiplier], "maximize": True}]
         # In a short run Adam must soon forget the large early gradients, or heads that help only later stay shut.
-        self.optimiser = torch.optim.Adam(groups, lr=schedule.lr, betas=(0.9, 0.95 if held else 0.999))
+        self.optimiser = torch.optim.Adam(groups, lr=schedule.lr, betas=(0.9, 0.95 if held else 0.999), fused=True)
 
     def _shift(self, step: int) -> Float[Tensor, ""]:
         target = self.size + (self.first - self.size) * max(0, 1 - step / max(self.settles, 1e-9))
@@ -100,8 +103,8 @@ class _DiffMask(Objective):
         if self.held:
             self.mask.logits.data += self._shift(step + 1)
 
-    def loss(self, batch: PairBatch, mask: Tensor, support: object = None) -> Float[Tensor, " batch"]:
-        return self.space.run(self.run.engine, batch.at(self.run.where), batch.readout, mask)[0]
+    def loss(self, batch: PairBatch, mask: Tensor, gated: GatedRun) -> Float[Tensor, " batch"]:
+        return gated(batch, batch.readout, mask)[0]
 
     def importance(self) -> Float[Tensor, " member"]:
         return (self.mask.logits.cpu().double() + self.mask.margin).sigmoid()

@@ -6,6 +6,7 @@
    to drop, each is measured alone, and the pairs that gain are exchanged if they also gain together.
 """
 
+from functools import partial
 from typing import Unpack
 
 import numpy as np
@@ -48,6 +49,7 @@ def discover(
     lr: float = 0.2,
     validation: Task | None = None,
     patience: int | None = None,
+    compile: bool = False,
     **options: Unpack[Options],
 ) -> Circuit:
     """A circuit of exactly `size` members. The keywords are those of `prune`.
@@ -59,7 +61,7 @@ def discover(
         swaps: The most rounds of exact swaps.
         validation: Pairs that choose the best training state, and that each round of swaps must improve too.
     """
-    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience)
+    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience, compile)
     check_count("size", size, len(space))
     if swaps != 0:
         check_count("swaps, unless it is 0,", swaps)
@@ -126,14 +128,16 @@ class _Swaps:
     def changes(self, kept: _Kept, members: np.ndarray) -> Float[np.ndarray, " n"]:
         """The change in the loss when each of `members` alone is added or dropped."""
         run = self.run
-        gates = torch.from_numpy(~kept).to(run.engine.device, torch.float32)
+        gates = torch.from_numpy(~kept).float()
 
         def summed(batch: PairBatch) -> Float[Tensor, " n"]:
-            batch, sums = batch.at(run.where), torch.zeros(len(members), dtype=torch.float64, device="cpu")
-            plain = batch.effects(self.space.run(run.engine, batch, batch.readout, gates))
+            batch, order = batch.at(run.where), []
+            found = [self.space.run(run.engine, batch, batch.readout, gates)]
             for chunk, values in self.space.toggle(run.engine, batch, batch.readout, gates, members.tolist()):
-                sums[chunk] = (batch.effects(values) - plain).sum(1)
-            return sums
+                order += chunk
+                found.append(values)
+            effects = batch.effects(torch.cat(found))
+            return (effects[1:] - effects[0]).sum(1)[np.argsort(order)]
 
         return self.batches.total(summed).numpy() / len(run.pairs) * run.orientation
 
@@ -145,7 +149,8 @@ class _Swaps:
         mask = torch.from_numpy(kept).to(self.run.engine.device, torch.float32).requires_grad_()
 
         def slopes(batch: PairBatch) -> Float[Tensor, " member"]:
-            return torch.autograd.grad(self.objective.loss(batch, mask, support).sum(), mask)[0]
+            losses = self.objective.loss(batch.at(self.run.where), mask, partial(self.objective.gated, support=support))
+            return torch.autograd.grad(losses.sum(), mask)[0]
 
         with without_onednn(next(self.run.model.parameters())):
             return self.batches.total(slopes).numpy()

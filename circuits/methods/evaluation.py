@@ -267,7 +267,7 @@ class Evaluator:
         for index, kept in enumerate(circuits):
             values = plain
             if len(kept) < len(self.space):
-                gates = torch.ones(len(self.space), device=self.run.engine.device)
+                gates = torch.ones(len(self.space), device="cpu")
                 gates[list(kept)] = 0
                 values = self.space.run(self.run.engine, batch, readout, gates)[0]
             values = values.cpu().double().clone()

@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from statistics import fmean
 from typing import Any, NamedTuple, cast
@@ -14,6 +15,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from circuits import processes
 from circuits.results import Learned, Scores, choosing
 from circuits.results.statistics import without_interval
 from circuits.runs.batch import PairBatch
@@ -21,10 +23,14 @@ from circuits.runs.batching import Batches, batches_of, in_order, training_batch
 from circuits.runs.options import Options
 from circuits.runs.provenance import provenance
 from circuits.runs.run import Run, on_task
-from circuits.runs.training import Trainer, Validation, check_finite, optimised_names, train
+from circuits.runs.training import Trainer, Validation, Values, checked, optimised_names, train
 from circuits.tasks import Task
 from circuits.tasks.encoding import Pair
+from interventions.adapter import has_user_hooks
+from interventions.devices import selection
+from interventions.engines.compiled import Compiled, GatedRun
 from interventions.errors import check_count
+from interventions.gates import CachedBatch, Readout
 from interventions.graph import Intact
 from interventions.memory import without_onednn
 from interventions.spaces import Space
@@ -45,18 +51,20 @@ class Objective(nn.Module, ABC):
 
     Attributes:
         size: How many members the final binary mask has, if the method makes one.
+        support: The members that a draw can keep.
         settles: The step from which the mask is meant to have that size.
         curve: The `loss`, `size` and any `validation` loss of each step, once `fit` is done.
     """
 
     optimiser: torch.optim.Optimizer
     size: int | None = None
+    support: Bool[np.ndarray, " member"]
     settles = 0
     curve: dict[str, list[float]]
 
     def __init__(self, run: Run, space: Space) -> None:
         super().__init__()
-        self.run, self.space = run, space
+        self.run, self.space, self.support = run, space, np.ones(len(space), dtype=bool)
 
     @abstractmethod
     def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
@@ -69,9 +77,13 @@ class Objective(nn.Module, ABC):
     def stepped(self, step: int) -> None:
         """This is called after each update of the gates."""
 
-    def loss(self, batch: PairBatch, mask: Float[Tensor, " member"], support: Any = None) -> Float[Tensor, " pair"]:
-        """How much worse the metric is when only `mask` is kept."""
-        values = self.space.run(self.run.engine, batch.at(self.run.where), batch.readout, 1 - mask, support)[0]
+    def gated(self, batch: CachedBatch, readout: Readout, gates: Tensor, support: Any = None) -> Float[Tensor, "1 ..."]:
+        """Run the model under these gates. `Space.run` explains `support`."""
+        return self.space.run(self.run.engine, batch, readout, gates, support)
+
+    def loss(self, batch: PairBatch, mask: Float[Tensor, " member"], gated: GatedRun) -> Float[Tensor, " pair"]:
+        """How much worse the metric is when only `mask` is kept. The batch is at the run's positions."""
+        values = gated(batch, batch.readout, 1 - mask)[0]
         return batch.metric.change(values - batch.unpatched) * self.run.orientation
 
     def kept(self, size: int) -> Bool[Tensor, " member"]:
@@ -95,6 +107,7 @@ class Schedule:
     lr: float
     validation: Task | None = None
     patience: int | None = None
+    compile: bool = False
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps)
@@ -107,9 +120,19 @@ class Schedule:
                 raise ValueError("patience= stops when validation no longer improves. Pass validation= too.")
 
     @classmethod
-    def of(cls, options: Options, steps: int, lr: float, validation: Task | None, patience: int | None) -> "Schedule":
+    def of(
+        cls, options: Options, steps: int, lr: float, validation: Task | None, patience: int | None, compile: bool
+    ) -> "Schedule":
         """This takes `batch_size` out of the options, since here it is the size of a step and no limit on memory."""
-        return cls(steps, cast(int, options.pop("batch_size")), lr, validation, patience)
+        return cls(steps, cast(int, options.pop("batch_size")), lr, validation, patience, bool(compile))
+
+    def check(self, run: Run) -> None:
+        """Raise if this run cannot be trained in this way."""
+        if self.compile and (run.engine.name != "fused" or has_user_hooks(run.model)):
+            raise ValueError(
+                "compile=True needs the fused engine, and a model that carries no hooks of yours. Leave compile out. "
+                "circuits.support(model) says which engine a model gets."
+            )
 
     def settings(self) -> dict[str, Any]:
         held_out = self.validation.digest if isinstance(self.validation, Task) else None
@@ -120,13 +143,17 @@ class Schedule:
 def fit(objective: Objective, schedule: Schedule, label: str, recomputes_all: bool = False) -> None:
     """Train the objective. With validation it ends in its best state. `training_batches` explains `recomputes_all`."""
     run, space = objective.run, objective.space
-    batches, pairs = training_batches(run, space, recomputes_all), in_order(run.pairs)
+    batches, pairs = training_batches(run, space, recomputes_all, schedule.compile), in_order(run.pairs)
+    # A CPU saves time by looking at each draw, and skipping the nodes that it cuts off. A GPU would have to wait.
+    looks = run.engine.device.type == "cpu" and not schedule.compile
+    gated: GatedRun = partial(objective.gated, support=None if looks else objective.support)
+    gated = Compiled(gated) if schedule.compile else gated
     # The pairs are put into random groups only once, so that each group's plain runs can be kept. A step takes one.
     order = np.random.default_rng(run.seed).permutation(len(pairs))
     groups = [[pairs[i] for i in part] for part in np.array_split(order, math.ceil(len(pairs) / schedule.batch_size))]
 
-    def backward(step: int, chosen: Int[np.ndarray, " 1"], rng: np.random.Generator) -> dict[str, float]:
-        return _backward(objective, batches, groups[chosen[0]], step, rng)
+    def backward(step: int, chosen: Int[np.ndarray, " 1"], rng: np.random.Generator) -> Values:
+        return _backward(objective, gated, batches, groups[chosen[0]], step, rng)
 
     @torch.no_grad()
     def update(step: int) -> None:
@@ -154,38 +181,42 @@ def fit(objective: Objective, schedule: Schedule, label: str, recomputes_all: bo
 
 
 def _backward(
-    objective: Objective, batches: Batches, pairs: Sequence[Pair], step: int, rng: np.random.Generator
-) -> dict[str, float]:
+    objective: Objective, gated: GatedRun, batches: Batches, pairs: Sequence[Pair], step: int, rng: np.random.Generator
+) -> Values:
     """Every process draws the same mask, and adds the gradient at that mask from its share of the pairs."""
     parameters = list(objective.parameters())
     rows = {pair.index: row for row, pair in enumerate(pairs)}
 
-    def part(batch: PairBatch) -> Tensor:
-        """The loss, 1 if it has a gradient, and that gradient. A draw may cut every path to the logits."""
-        own = mask.detach().requires_grad_()
-        gates = own if own.ndim == 1 else own[[rows[pair.index] for pair in batch.pairs]][batch.owner]
-        loss = objective.loss(batch, gates).sum() / len(pairs)
+    def part(batch: PairBatch) -> Float[Tensor, " 1+gate"]:
+        """The loss, and then its gradient."""
+        gates = own = mask.detach().requires_grad_()
+        if own.ndim > 1:
+            gates = own[selection([rows[batch.pairs[owner].index] for owner in batch.owner], own.device)]
+        loss = objective.loss(batch, gates, gated).sum() / len(pairs)
         (slopes,) = torch.autograd.grad(loss, own, materialize_grads=True) if loss.requires_grad else [0 * own]
-        return torch.cat([loss.view(1), loss.new_tensor([loss.requires_grad]), slopes.flatten()]).detach()
+        return torch.cat([loss.view(1), slopes.flatten()]).detach()
 
     with without_onednn(next(objective.run.model.parameters())):
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
         mask, size, penalty = objective.draw(len(pairs), step, generator)
-        loss, reached, slopes = batches.total(part, pairs).split([1, 1, mask.numel()])
-        total = (mask if reached else mask.detach()).flatten() @ slopes.to(mask) + penalty
-        found = torch.autograd.grad(total, parameters, materialize_grads=True) if total.requires_grad else ()
-    check_finite(step, loss, total, *found)
-    for parameter, gradient in zip(parameters, found, strict=False):
+        summed: Any = sum(batches.map(part, pairs)) if processes.count() == 1 else batches.total(part, pairs)
+        loss, slopes = summed.to(mask).split([1, mask.numel()])
+        total = mask.flatten() @ slopes + penalty
+        found = torch.autograd.grad(total, parameters, materialize_grads=True)
+    for parameter, gradient in zip(parameters, found, strict=True):
         parameter.grad = gradient
-    return {"losses": float(loss), "sizes": float(size.detach())}
+    return {"losses": checked(loss[0], total, *found), "sizes": size.detach()}
 
 
 @torch.no_grad()
 def mask_loss(objective: Objective, batches: Batches, kept: Bool[Tensor, " member"]) -> float:
     """The mean loss of a binary mask."""
-    mask = kept.to(objective.run.engine.device, torch.float32)
-    total = batches.total(lambda batch: batch.finite(objective.loss(batch, mask)).cpu().double().sum())
-    return float(total) / len(batches.run.pairs)
+
+    def summed(batch: PairBatch) -> Float[Tensor, ""]:
+        losses = objective.loss(batch.at(objective.run.where), kept.float(), objective.gated)
+        return batch.finite(losses.cpu().double()).sum()
+
+    return float(batches.total(summed)) / len(batches.run.pairs)
 
 
 def learned(objective: Objective, method: str, settings: dict[str, Any]) -> Learned:

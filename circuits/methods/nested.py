@@ -35,6 +35,7 @@ def nested_masks(
     lr: float = 0.05,
     validation: Task | None = None,
     patience: int | None = None,
+    compile: bool = False,
     **options: Unpack[Options],
 ) -> Learned:
     """Rank all of `over`. The defaults are the paper's, and the keywords are those of `prune`.
@@ -43,8 +44,9 @@ def nested_masks(
     model and can reach a CPR near 10. Use `metric="kl"` for circuits that behave like the model. Validation
     averages the masks of 1%, 10% and 50% of the sites.
     """
-    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience)
+    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience, compile)
     run = start(model, task, options, at_once=True)
+    schedule.check(run)
     run = resume(run, "nested_masks", gradients=True, over=space.over, **schedule.settings())
     objective = _Nested(run, space, lr)
     fit(objective, schedule, "Nested masks")
@@ -55,10 +57,10 @@ class _Nested(Objective):
     def __init__(self, run: Run, space: Space, lr: float) -> None:
         super().__init__(run, space)
         self.scores = nn.Parameter(torch.zeros(len(space), device=run.engine.device))
-        self.optimiser = torch.optim.Adam([self.scores], lr=lr)
+        self.optimiser = torch.optim.Adam([self.scores], lr=lr, fused=True)
 
     def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
-        budget = len(self.space) * float(torch.rand((), generator=generator, device="cpu"))
+        budget = len(self.space) * torch.rand((), generator=generator, device="cpu")
         logits = self.scores / _TEMPERATURE
         weights = (logits + shift_for(logits, budget)).sigmoid()
         return Draw(weights, weights.sum())

@@ -84,7 +84,7 @@ class _Paths(Nodes):
         self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Tensor]]:
         packed, device = batch.packed, engine.device
-        where = batch.where[packed.row, packed.pos, None]
+        where = batch.gated[packed.row, packed.pos, None]
         for point, indices in groupby(range(len(groups)), lambda index: self.start(groups[index])):
             receivers = [site for site in self.receivers if site.point > point]
             held = {at: batch.base.at(at, packed)[None] for at in self.frozen if point <= at <= max(receivers).point}

@@ -46,6 +46,7 @@ def prune(
     lr: float = 0.2,
     validation: Task | None = None,
     patience: int | None = None,
+    compile: bool = False,
     **options: Unpack[Options],
 ) -> Learned:
     """Learn which `size` members of `over` to keep. The result's `.mask` is the circuit.
@@ -58,9 +59,11 @@ def prune(
         lr: Adam's first rate, which falls linearly to 0.
         validation: Pairs on which the binary mask is tried twenty times. The best state is the one returned.
         patience: Stop once validation has failed to improve this many times at the final size.
+        compile: Run the model's forward and backward pass through `torch.compile`, as one graph each. Compiling takes
+            minutes, so this is for long runs on a GPU. The result is the same, up to rounding.
         options: Among them, `seed` decides the batches and the draws. The same seed gives the same mask.
     """
-    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience)
+    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience, compile)
     run = start(model, task, options, at_once=True)
     objective, settings = fit_l0(run, space, size, schedule, "prune", warm_start, candidates, constraint)
     return learned(objective, "prune", settings)
@@ -79,6 +82,7 @@ def fit_l0(
 ) -> tuple[Objective, dict[str, Any]]:
     """Check the arguments of `prune`, and train its gates. Also return the settings that a result should record."""
     check_count("size", size, len(space))
+    schedule.check(run)
     check_choice("constraint", constraint, ("held", "lagrangian"))
     if not isinstance(warm_start, bool | Scores):
         raise TypeError(f"warm_start is True, False or Scores, not a {type(warm_start).__name__}.")
@@ -124,6 +128,7 @@ class _L0(Objective):
         self.size, self.held, self.steps, self.settles = size, held, schedule.steps, int(_SETTLES * schedule.steps)
         self.mask = HardConcrete(run.model, [space.names[member] for member in candidates])
         self.candidates = torch.from_numpy(candidates).to(run.engine.device)
+        self.support = np.isin(np.arange(len(space)), candidates)
         self.first = max(size, 0.95 * len(candidates))
         if ranking is not None:  # the logit of a member falls with the log of its rank
             self.first = min(self.first, _WARM_SIZE * size)
@@ -135,7 +140,7 @@ class _L0(Objective):
         self.rates = schedule.lr, min(1.0, len(candidates) / 156)
         groups: list[dict] = [{"params": [self.mask.logits]}, {"params": [self.multipliers], "maximize": True}]
         # Gradients shrink a lot as the mask settles, so Adam must soon forget the early ones.
-        self.optimiser = torch.optim.Adam(groups, betas=(0.9, 0.95))
+        self.optimiser = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
 
     def _target(self, step: int) -> float:
         left = max(0, 1 - step / max(self.settles, 1e-9))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -28,7 +29,7 @@ class PairBatch(CachedBatch):
 
     pairs: Sequence[Pair]
     prompts: Sequence[Encoded]  # the prompt of each row
-    owner: Int[Tensor, " row"]  # the pair that each row belongs to
+    owner: Int[np.ndarray, " row"]  # the pair that each row belongs to
     metric: metrics.Metric
     context: metrics.Batch  # what the metric knows besides the logits
     unpatched: Float[Tensor, " pair"]  # the metric's value without any intervention
@@ -46,26 +47,28 @@ class PairBatch(CachedBatch):
     def at(self, *sets: PositionSet) -> Self:
         """The batch in which gates act at these positions alone."""
         slots = [prompt.slots for prompt in self.prompts]
-        return self.only(torch.stack([each.mask(self.rows, slots) for each in sets]).any(0))
+        return self.only(np.any([each.mask(self.rows, slots) for each in sets], 0))
 
-    def pairs_with(self, mask: Bool[Tensor, "row pos"]) -> Bool[Tensor, " pair"]:
+    def pairs_with(self, mask: Bool[np.ndarray, "row pos"]) -> Bool[np.ndarray, " pair"]:
         """Which pairs have a token in `mask`."""
-        return self.owner[mask.any(1)].bincount(minlength=len(self.pairs)) > 0
+        return np.bincount(self.owner[mask.any(1)], minlength=len(self.pairs)) > 0
 
     def effects(
         self, values: Float[Tensor, "variant pair"], baseline: Float[Tensor, " pair"] | None = None
     ) -> Float[Tensor, "variant pair"]:
-        """The change in the metric from `baseline`, which is by default the unpatched run.
+        """The change in the metric from `baseline`, which is by default the unpatched run. This waits for the device.
 
         It is exactly 0 for a pair whose source equals its run at the batch's positions.
         """
-        values = torch.where(self.pairs_with(self.effective()), values, self.unpatched)
-        difference = values.cpu().double() - (self.unpatched if baseline is None else baseline).cpu().double()
-        return self.checked(self.metric.change(difference))
+        known = torch.stack([self.unpatched, self.unpatched if baseline is None else baseline])
+        unpatched, start, values = torch.cat([known, values]).cpu().double().split([1, 1, len(values)])
+        values = torch.where(torch.from_numpy(self.pairs_with(self.effective())), values, unpatched)
+        return self.checked(self.metric.change(values - start))
 
     def checked(self, values: Float[Tensor, "... pair"]) -> Float[Tensor, "... pair"]:
         """Finite values in float64 on the CPU, with NaN for a pair that has none of the batch's positions."""
-        return self.finite(values.cpu().double()).masked_fill(~self.pairs_with(self.where).cpu(), torch.nan)
+        absent = torch.from_numpy(~self.pairs_with(self.where))
+        return self.finite(values.cpu().double()).masked_fill(absent, torch.nan)
 
     def finite(self, values: Float[Tensor, "... pair"]) -> Float[Tensor, "... pair"]:
         """Return the values, or raise an error that names a pair whose value is not a number."""
@@ -91,7 +94,7 @@ def prepare(run: Run, pairs: Sequence[Pair], points: Collection[Point], taps: Co
     taping = engine if taps and isinstance(engine, FusedEngine) and engine.can_tape else None
 
     if run.source.name != "corrupt":
-        source, differs, other_logits = _ablation(run, rows, points), torch.zeros_like(rows.last), None
+        source, differs, other_logits = _ablation(run, rows, points), np.zeros_like(rows.last), None
         base, logits = (source, None) if taping else engine.record(rows, points, ids)
     elif taping:
         aligned, differs = _aligned(run, prompts, others, forced)
@@ -104,7 +107,7 @@ def prepare(run: Run, pairs: Sequence[Pair], points: Collection[Point], taps: Co
         logits, other_logits = logits.chunk(2)
         ours, theirs = cache.index.chunk(2)
         base, source = cache.reindexed(ours[:, : len(rows.positions)]), cache.reindexed(theirs.gather(1, aligned))
-    cached = CachedBatch(rows, base, source, differs, rows.real)
+    cached = CachedBatch(rows, base, source, differs, rows.filled)
     if taping:
         cached = taping.taped(cached, points, taps, ids)
         assert cached.tape is not None
@@ -120,12 +123,23 @@ def prepare_without_cache(run: Run, pairs: Sequence[Pair], points: Collection[Po
     if new := [prompt for prompt in prompts if prompt.tokens not in run.plain_logits]:
         _, logits = engine.record(rows_of(new, engine.device), (), None)
         found = {prompt.tokens: row for prompt, row in zip(new, logits, strict=True)}
-        if len(run.plain_logits) * logits[0].nbytes < 4 * engine.budget.bytes:
+        if len(run.plain_logits) * logits[0].nbytes < engine.budget.to_keep:
             run.plain_logits.update(found)
     logits = torch.stack([ChainMap(found, run.plain_logits)[prompt.tokens] for prompt in prompts])
     rows = rows_of(prompts, engine.device)
-    cached = CachedBatch(rows, engine.begin(rows), _ablation(run, rows, points), torch.zeros_like(rows.last), rows.real)
+    cached = CachedBatch(rows, engine.begin(rows), _ablation(run, rows, points), np.zeros_like(rows.last), rows.filled)
     return _pair_batch(run, cached, Answers(pairs, run.metric.reads, run.task.reduce, engine.device), logits, None)
+
+
+def static_shape(run: Run) -> tuple[int, int]:
+    """The most tokens in a row of any batch, and the most of them that an intervention at `run.where` recomputes."""
+    cpu = torch.device("cpu")
+    owners, forced = zip(*Answers(run.pairs, run.metric.reads, run.task.reduce, cpu).rows, strict=True)
+    prompts, others = zip(*(run.sides(run.pairs[owner]) for owner in owners), strict=True)
+    rows, nothing = rows_of(prompts, cpu, forced), Activations({}, torch.empty(0, device=cpu))
+    differs = _aligned(run, prompts, others, forced)[1] if run.source.name == "corrupt" else np.zeros_like(rows.last)
+    where = run.where.mask(rows, [prompt.slots for prompt in prompts])
+    return len(rows.positions), int((rows.lengths - CachedBatch(rows, nothing, nothing, differs, where).start).max())
 
 
 @torch.no_grad()
@@ -138,7 +152,7 @@ def _pair_batch(run: Run, cached: CachedBatch, answers: Answers, logits: Tensor,
         **{field.name: getattr(cached, field.name) for field in fields(cached)},
         pairs=answers.pairs,
         prompts=[run.sides(answers.pairs[owner])[0] for owner in owners],
-        owner=torch.tensor(owners, device=run.engine.device),
+        owner=np.array(owners),
         metric=run.metric,
         context=context,
         unpatched=run.metric.value(logits[None], context)[0],
@@ -149,12 +163,12 @@ def _pair_batch(run: Run, cached: CachedBatch, answers: Answers, logits: Tensor,
 def _ablation(run: Run, rows: Rows, points: Collection[Point]) -> Activations:
     if run.source.name == "zero":
         return sources.zeros(run.engine.shape, rows, points, run.engine.dtype)
-    return Activations(run.source.means, sources.mean_positions(rows.positions[None], rows.last, run.source.width))
+    return Activations(run.source.means, sources.mean_index(rows, run.source.width))
 
 
 def _aligned(
     run: Run, prompts: Sequence[Encoded], others: Sequence[Encoded], forced: Sequence[Tokens]
-) -> tuple[Int[Tensor, "row pos"], Int[Tensor, " row"]]:
+) -> tuple[Int[Tensor, "row pos"], Int[np.ndarray, " row"]]:
     """For each token, the position in its source that patches it. For each row, the first position that can differ."""
     shape = run.engine.shape
     # A rotary embedding may depend on a prompt's length, and a hook of the user's may count from its end.
@@ -169,4 +183,4 @@ def _aligned(
         if not shape.causal and prompt.tokens != other.tokens:
             shared = 0
         differs.append(shared)
-    return padded(aligned, run.engine.device), torch.tensor(differs, device=run.engine.device)
+    return padded(aligned, run.engine.device), np.array(differs)

@@ -9,11 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits import processes
-from circuits.runs.batch import PairBatch, prepare, prepare_without_cache
+from circuits.runs.batch import PairBatch, prepare, prepare_without_cache, static_shape
 from circuits.runs.run import Run
 from circuits.tasks.encoding import Pair, rows_of
 from interventions import memory, sources
 from interventions.batching import batched
+from interventions.engines.compiled import with_static_shapes
 from interventions.sites import Point
 from interventions.spaces import Space
 
@@ -39,7 +40,10 @@ class Batches:
             return self._kept[key]
         batch = self._make(pairs)
         cached = [*batch.base.values.values(), *batch.base.restart.values()]
-        size = sum(values.nbytes for values in cached) + 2 * batch.context.unpatched.nbytes
+        if batch.span is not None:  # its source is then a copy of its own
+            cached += batch.source.values.values()
+        # The logits are held for both prompts, and KL adds the clean ones' probabilities and their logarithms.
+        size = sum(values.nbytes for values in cached) + 4 * batch.context.unpatched.nbytes
         if size <= self._room:
             self._kept[key] = batch
             self._room -= size
@@ -79,18 +83,23 @@ def gradient_batches(
     return Batches(run, cost, partial(prepare, run, points=points, taps=taps), run.engine.budget.bytes * reuse)
 
 
-def training_batches(run: Run, space: Space, recomputes_all: bool) -> Batches:
+def training_batches(run: Run, space: Space, recomputes_all: bool, static: bool) -> Batches:
     """Batches for the steps of training, of which many are kept for further epochs.
 
     `recomputes_all` promises that sites are gated at every position, from the first layer on. Under an ablation no
     activation of the plain run is then of use, so only its logits are kept, for all batches and seeds.
+    With `static`, all batches of as many rows have the same shapes.
     """
     cost = bytes_of_a_pair(run, space.points, space.token_bytes // 2, backward=True)
     take_means(run, space.points)
-    if recomputes_all and run.source.name != "corrupt" and run.metric.reads == "next_token":
-        return Batches(run, cost, partial(prepare_without_cache, run, points=space.points), 0)
-    room = run.engine.budget.bytes * (4 if run.engine.device.type == "cpu" else 1)
-    return Batches(run, cost, partial(prepare, run, points=space.points), room)
+    uncached = recomputes_all and run.source.name != "corrupt" and run.metric.reads == "next_token"
+    shape = static_shape(run) if static else None
+
+    def make(pairs: Sequence[Pair]) -> PairBatch:
+        batch = (prepare_without_cache if uncached else prepare)(run, pairs, space.points).at(run.where)
+        return batch if shape is None else with_static_shapes(batch, *shape)
+
+    return Batches(run, cost, make, 0 if uncached else run.engine.budget.to_keep)
 
 
 def in_order(pairs: Iterable[Pair]) -> list[Pair]:
@@ -118,7 +127,7 @@ def take_means(run: Run, points: Collection[Point]) -> None:
     def sums(pairs: Sequence[Pair]) -> list[Float[Tensor, "mean 1+number"]]:
         rows = rows_of([pair.clean for pair in pairs], engine.device)
         cache, _ = engine.record(rows, new, torch.zeros_like(rows.tokens[:, :1]))
-        positions = sources.mean_positions(rows.positions[None], rows.last, source.width)[rows.real]
+        positions = sources.mean_index(rows, source.width)[rows.real]
         parts = [sources.summed_by_position(cache.padded(at)[rows.real], positions, source.width).cpu() for at in new]
         return [torch.cat([parts[0][:, :1], *(part[:, 1:] for part in parts)], 1)]
 

@@ -19,6 +19,7 @@ from circuits.runs.batching import batches_of, gradient_batches, in_order
 from circuits.runs.checkpoints import GRADIENTS, Fingerprint
 from circuits.runs.run import Run, Source
 from interventions.adapter import Model, Runner, has_user_hooks, hook_name, shape_of
+from interventions.devices import full_precision
 from interventions.engines.base import Engine
 from interventions.gates import Gates, Readout
 from interventions.memory import without_onednn
@@ -35,6 +36,7 @@ _ROUNDING = {torch.float64: 1e-5, torch.float32: 5e-4, torch.float16: 1e-2, torc
 _INPUT = Point(0, Kind.RESIDUAL)
 
 
+@full_precision()
 def of_run(run: Run, gradients: bool = False) -> Fingerprint:
     """What the model, with any hooks that it carries, and the metric give on a few of the pairs."""
     points = run.engine.shape.points(Kind.HEAD, Kind.MLP)
@@ -91,7 +93,7 @@ def _weakened(
     """The logits with a quarter of every head and MLP ablated, and the first logit's gradient at the embeddings."""
     rows, points = batch.rows, engine.shape.points(Kind.HEAD, Kind.MLP)
     source = zeros(engine.shape, rows, points, engine.dtype)
-    ablated = replace(batch, source=source, differs=torch.zeros_like(rows.last))
+    ablated = replace(batch, source=source, differs=np.zeros_like(rows.last))
     gates, seen = Gates.at(points, 0.25, engine.device), []
 
     def first_logit(logits: Float[Tensor, "1 read n"]) -> Float[Tensor, "1 read"]:
@@ -108,6 +110,7 @@ def _weakened(
     return seen[0], by_row
 
 
+@full_precision()
 def of_texts(model: Model, texts: Iterable[Tokens], gradients: bool = False) -> Fingerprint:
     """The model's logits on the beginnings of a few texts, and with `gradients`, a gradient at their embeddings."""
     runner, shape, weight = Runner(model), shape_of(model), next(model.parameters())

@@ -19,12 +19,21 @@ from circuits.runs.run import Run
 from circuits.tasks.encoding import Pair
 from circuits.tasks.texts import digest
 from interventions.batching import batched
+from interventions.devices import upload
 from interventions.layers import widen
 from interventions.positions import PositionSet
 from interventions.spaces import Group, Space
 
+
+class Estimates(NamedTuple):
+    """First-order effects, and the metric in each run at which a gradient was taken."""
+
+    effects: Float[Tensor, "n member"]
+    readouts: Float[Tensor, "run pair"]
+
+
 # An estimator gets a batch, and rows of weights that each sum some of its packed tokens. It estimates each such sum.
-Estimator = Callable[[PairBatch, Float[Tensor, "n token"]], Float[Tensor, "n member"]]
+Estimator = Callable[[PairBatch, Float[Tensor, "n token"]], Estimates]
 Values = Iterable[tuple[list[int] | slice, Float[Tensor, "name pair"]]]
 
 
@@ -35,11 +44,13 @@ class Chunk(NamedTuple):
         names: Where these scores are in the result.
         measure: Yields indices into `names`, with the values there for each pair of a batch.
         costs: The relative time that each score takes.
+        finish: Makes float64 scores on the CPU of all that `measure` yielded. This lets it leave them on the device.
     """
 
     names: Sequence[int]
     measure: Callable[[PairBatch], Values]
     costs: Sequence[int] | int = 1
+    finish: Callable[[PairBatch, Tensor], Tensor] = lambda batch, values: values
 
 
 def score_members(
@@ -114,10 +125,13 @@ def mean_over_pairs(
         for number, chunk in enumerate(chunks):
             new: Bool[np.ndarray, " pair"] = ~done.numpy()[number, indices]
             if new.any():
-                values = means.sums.new_empty(len(chunk.names), len(some))
-                for names, found in chunk.measure(batch):
-                    values[names] = found
+                order, found = [], []
+                for names, part in chunk.measure(batch):
+                    order.append(np.arange(len(chunk.names))[names])
+                    found.append(part)
                     advance(int(new.sum() * costs[number][names].sum()))
+                values = means.sums.new_empty(len(chunk.names), len(some))
+                values[np.concatenate(order)] = chunk.finish(batch, torch.cat(found))
                 yield number, indices[new].tolist(), PairMeans.of(values[:, new], keep_pairs)
 
     def add(part: tuple[int, list[int], PairMeans]) -> None:
@@ -156,19 +170,19 @@ def sweep(
     """The exact effect of patching each group of members, at each set of positions."""
     engine = batches.run.engine
 
-    def effects(where: PositionSet, some: Sequence[Group], batch: PairBatch) -> Values:
-        batch, baseline = batch.at(where), batch.value(batch.context.clean) if from_clean else None
-        for indices, values in space.sweep(engine, batch, batch.readout, some):
-            yield indices, batch.effects(values, baseline)
+    def patched(where: PositionSet, some: Sequence[Group], batch: PairBatch) -> Values:
+        return space.sweep(engine, batch.at(where), batch.readout, some)
+
+    def effects(where: PositionSet, batch: PairBatch, values: Tensor) -> Tensor:
+        return batch.at(where).effects(values, batch.value(batch.context.clean) if from_clean else None)
 
     chunks = []
     for indices in in_chunks(space, groups):
         some = [groups[index] for index in indices]
         costs = [engine.cost(space.start(group)) for group in some]
         for column, where in enumerate(sets):
-            chunks.append(
-                Chunk([index * len(sets) + column for index in indices], partial(effects, where, some), costs)
-            )
+            names = [index * len(sets) + column for index in indices]
+            chunks.append(Chunk(names, partial(patched, where, some), costs, partial(effects, where)))
     key = [list(group) for group in groups], [where.label for where in sets]
     return mean_over_pairs(batches, chunks, key, label)
 
@@ -180,13 +194,14 @@ def estimate(
     engine, sets = batches.run.engine, batches.run.position_sets
 
     def estimates(batch: PairBatch) -> Values:
-        batch.finite(batch.unpatched)  # a metric that is not a number can still have a finite gradient
         together, apart = batch.at(*sets), [batch.at(where) for where in sets]
         packed, pairs = together.packed, len(batch.pairs)
-        of_pair = torch.arange(pairs, device=engine.device)[:, None] == batch.owner[packed.row]
-        weights = torch.cat([of_pair & each.effective()[packed.row, packed.pos] for each in apart])
-        found = estimator(together, widen(weights.to(engine.dtype))).T.unflatten(1, (-1, pairs))
-        effects = [each.checked(report(found[:, column])) for column, each in enumerate(apart)]
-        yield slice(None), torch.stack(effects, 1).flatten(0, 1)
+        of_pair = torch.arange(pairs, device=engine.device)[:, None] == upload(batch.owner, engine.device)[packed.row]
+        acting = upload([each.effective() for each in apart], engine.device)[:, packed.row, packed.pos]
+        effects, readouts = estimator(together, widen((of_pair & acting[:, None]).flatten(0, 1).to(engine.dtype)))
+        found = torch.cat([batch.unpatched[None], readouts, report(effects).T.reshape(-1, pairs)]).cpu().double()
+        batch.finite(found[: 1 + len(readouts)])  # a metric that is not a number can still have a finite gradient
+        scores = found[1 + len(readouts) :].unflatten(0, (-1, len(sets)))
+        yield slice(None), torch.stack([each.checked(scores[:, n]) for n, each in enumerate(apart)], 1).flatten(0, 1)
 
     return mean_over_pairs(batches, [Chunk(range(len(space) * len(sets)), estimates)], "estimates", label)

@@ -2,22 +2,30 @@
 
 A step's batch and its random draws follow from the seed and the step's number alone. So a run that is resumed repeats
 one that was never interrupted.
+
+A step reads nothing from the device. Its values stay there, and are read and checked every few dozen steps.
 """
 
 import math
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.map_reduce import progress_bar
 
 Curves = dict[str, list[float]]  # a value for each step, under `losses` and any other names
+Values = dict[str, Float[Tensor, ""]]  # one step's value for each curve
+
+# The curves are read after this many steps, or after so many seconds if steps are slow.
+_STEPS_UNREAD, _SECONDS_UNREAD = 32, 30
 
 
 @dataclass(frozen=True)
@@ -26,14 +34,14 @@ class Trainer:
 
     Attributes:
         backward: Gets the step's number, the indices of its examples, and a generator. It leaves the gradient in the
-            `trained` parameters, and returns this step's value for each curve.
+            `trained` parameters, and returns this step's values. `checked` marks a step that went wrong.
         update: Gets the step's number, and changes the parameters by their gradient.
         between_steps: Is told how many steps are done, before each step and after the last.
     """
 
     trained: dict[str, nn.Parameter]
     optimiser: torch.optim.Optimizer
-    backward: Callable[[int, Int[np.ndarray, " example"], np.random.Generator], dict[str, float]]
+    backward: Callable[[int, Int[np.ndarray, " example"], np.random.Generator], Values]
     update: Callable[[int], None]
     between_steps: Callable[[int], None] = lambda done: None
 
@@ -54,9 +62,10 @@ class Validation:
     losses: list[float] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
 
-    def check(self, done: int, trained: dict[str, nn.Parameter]) -> None:
-        if done not in self.after[len(self.losses) :]:
-            return
+    def due(self, done: int) -> bool:
+        return done in self.after[len(self.losses) :]
+
+    def check(self, trained: dict[str, nn.Parameter]) -> None:
         with torch.no_grad():
             loss = self.measure()
         if loss < min(self.losses, default=math.inf):
@@ -90,12 +99,15 @@ def train(
     """
     validation = validation or Validation(float, after=())
     curves = _restore(trainer, validation, checkpoint.state)
-    losses, updating = curves["losses"], False
+    losses, unread, updating = curves["losses"], _Unread(curves), False
     try:
         with progress_bar(label, steps, len(losses)) as bar:
             for step in range(len(losses), steps + 1):
                 trainer.between_steps(step)
-                validation.check(step, trainer.trained)
+                if step == steps or validation.due(step) or unread.due():
+                    unread.read()
+                if validation.due(step):
+                    validation.check(trainer.trained)
                 if step == steps or validation.exhausted:
                     break
                 epoch, index = divmod(step, math.ceil(examples / batch_size))
@@ -107,17 +119,21 @@ def train(
                 updating = True  # until the curves have this step, the state is not fit to be saved
                 trainer.update(step)
                 trainer.optimiser.zero_grad()
-                for name, value in values.items():
-                    curves.setdefault(name, []).append(value)
+                unread.steps.append(values)
                 updating = False
 
                 if checkpoint.due():
+                    unread.read()
                     checkpoint.update(**_state(trainer, validation, curves))
-                bar.set_postfix_str(f"loss {np.mean(losses[-10:]):.3g}", refresh=False)
+                if losses:
+                    bar.set_postfix_str(f"loss {np.mean(losses[-10:]):.3g}", refresh=False)
                 bar.update()
     except BaseException:
-        if checkpoint.path is not None and losses and not updating:
-            checkpoint.update(**_state(trainer, validation, curves))
+        if checkpoint.path is not None and not updating:
+            with suppress(FloatingPointError):  # the parameters are then spoilt, so the last saved state stays
+                unread.read()
+                if losses:
+                    checkpoint.update(**_state(trainer, validation, curves))
         raise
     if not keep_state:
         checkpoint.state = {name: value for name, value in checkpoint.state.items() if not name.startswith("fit ")}
@@ -128,13 +144,37 @@ def train(
     return curves
 
 
-def check_finite(step: int, *values: Tensor) -> None:
-    """Raise before a loss or a gradient that is not a number can reach the parameters."""
-    if not all(value.isfinite().all() for value in values):
-        raise FloatingPointError(
-            f"The loss or its gradient is not finite at step {step + 1}. Any checkpoint holds the step before. "
-            "Lower lr, use float32, or check the metric and the weights."
+def checked(loss: Float[Tensor, ""], *others: Tensor) -> Float[Tensor, ""]:
+    """The loss, or NaN if any of the others, such as a gradient, is not finite. Training stops when it reads that."""
+    return sum(((0 * other.detach()).sum() for other in others), loss.detach())
+
+
+class _Unread:
+    """The values of the latest steps, which are still on the device."""
+
+    def __init__(self, curves: Curves) -> None:
+        self.curves, self.read_at = curves, time.monotonic()
+        self.steps: list[Values] = []
+
+    def due(self) -> bool:
+        return len(self.steps) >= _STEPS_UNREAD or time.monotonic() - self.read_at > _SECONDS_UNREAD
+
+    def read(self) -> None:
+        """Add them to the curves, or raise if one is not finite."""
+        if not self.steps:
+            return
+        table = (
+            torch.stack([value for step in self.steps for value in step.values()]).view(len(self.steps), -1).tolist()
         )
+        for step, values in enumerate(table, len(self.curves["losses"]) + 1):
+            if not all(map(math.isfinite, values)):
+                raise FloatingPointError(
+                    f"The loss or its gradient is not finite at step {step}. Any checkpoint holds an earlier step. "
+                    "Lower lr, use float32, or check the metric and the weights."
+                )
+        for name, column in zip(self.steps[0], zip(*table, strict=True), strict=True):
+            self.curves.setdefault(name, []).extend(column)
+        self.steps, self.read_at = [], time.monotonic()
 
 
 def optimised_names(trainer: Trainer) -> list[str]:

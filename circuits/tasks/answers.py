@@ -7,11 +7,13 @@ the empty one. Logits are read at each row's last prompt token and at every forc
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits.tasks.encoding import Pair
+from interventions.devices import upload
 from interventions.rows import Tokens, padded
 
 
@@ -40,7 +42,11 @@ class Answers:
         return padded([[answer[0] for answer in p.answers + p.wrong_answers] for p in self.pairs], self.device)
 
     def next_token(self, logits: Float[Tensor, "... read n"]) -> Float[Tensor, "... batch n"]:
-        return logits[..., [self._read[i, ()] for i in range(len(self.pairs))], :] if self._forcing else logits
+        return logits[..., self._first_reads, :] if self._forcing else logits
+
+    @cached_property
+    def _first_reads(self) -> Int[Tensor, " batch"]:
+        return upload([self._read[index, ()] for index in range(len(self.pairs))], self.device)
 
     def values(self, logits: Float[Tensor, "variant read n"], normalise: bool) -> Float[Tensor, "side variant batch"]:
         """The value of the answers and of the wrong answers: log-probabilities if `normalise`."""
@@ -61,10 +67,11 @@ class Answers:
             for member, answer in enumerate(answers)
             for step, token in enumerate(answer)
         ]
-        *place, read, column = torch.tensor(entries, device=self.device).T
-        table = read.new_zeros(3, *(int(axis.max()) + 1 for axis in place))
-        table[(slice(None), *place)] = torch.stack([read, column, torch.ones_like(read)])
-        return table[0], table[1], table[2].bool()
+        *place, read, column = np.array(entries).T
+        table = np.zeros((3, *(axis.max() + 1 for axis in place)), dtype=np.int64)
+        table[:, *place] = read, column, np.ones_like(read)
+        reads, columns, real = upload(table, self.device)
+        return reads, columns, real.bool()
 
     def single_tokens(self, side: str) -> tuple[Int[Tensor, "batch n"], Bool[Tensor, "batch n"]]:
         """The ids of the `"answers"` or `"wrong_answers"`, and which are real, for a metric of the user's."""
@@ -80,4 +87,4 @@ class Answers:
         width = max(map(len, sets))
         ids = [[answer[0] for answer in answers + answers[:1] * (width - len(answers))] for answers in sets]
         real = [[member < len(answers) for member in range(width)] for answers in sets]
-        return torch.tensor(ids, device=self.device), torch.tensor(real, device=self.device)
+        return upload(ids, self.device), upload(real, self.device)

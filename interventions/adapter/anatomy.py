@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interventions.adapter.tracing import Call, is_projection, same, traced
+from interventions.devices import full_precision
 from interventions.errors import UnsupportedModel
 from interventions.layers import distance, multiples, precision_of, rounding
 from interventions.sites import Kind
@@ -125,6 +126,7 @@ class Anatomy:
     final: str | None
 
 
+@full_precision()
 def dissected(module: nn.Module, tokens: Int[Tensor, "1 pos"]) -> Anatomy:
     """The anatomy of a model. It raises `UnsupportedModel` with the reason if the model has none that we know."""
     try:

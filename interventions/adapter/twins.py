@@ -152,4 +152,5 @@ def _project(linear: Linear, scratch: Scratch, name: str, x: Tensor) -> Tensor:
 
 
 def _activate(activation: Callable[[Tensor], Tensor], scratch: Scratch, x: Tensor) -> Tensor:
-    return in_place(activation, x) if scratch.holds(x) and x.is_contiguous() else activation(x)
+    reused = not torch.is_grad_enabled() and scratch.holds(x) and x.is_contiguous()
+    return in_place(activation, x) if reused else activation(x)

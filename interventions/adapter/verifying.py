@@ -33,6 +33,7 @@ from interventions.adapter.model import (
 from interventions.adapter.state import evaluating, has_user_hooks, without_user_hooks
 from interventions.adapter.tracing import main_output, with_output
 from interventions.adapter.twins import splits_an_adapter, twin_of
+from interventions.devices import full_precision
 from interventions.errors import UnsupportedModel
 from interventions.layers import distance, epsilon, precision_of, widen
 from interventions.sites import Kind
@@ -112,6 +113,7 @@ def fault_of(model: Model) -> str | None:
 
 
 @torch.no_grad()
+@full_precision()
 def _fault(bridge: Model) -> str | None:
     if not hasattr(bridge.original_model, "can_generate"):  # TransformerLens's own model, which has no original
         return None

@@ -24,6 +24,7 @@ from interventions.adapter import (
     shape_of,
     without_user_hooks,
 )
+from interventions.devices import full_precision
 from interventions.edges.structure import Roles, Structure
 from interventions.errors import UnsupportedModel
 from interventions.graph import Graph
@@ -55,6 +56,7 @@ def roles_of(model: Model) -> list[Roles]:
 
 
 @torch.no_grad()
+@full_precision()
 def _probed(model: Model) -> list[Roles]:
     with without_user_hooks(model):
         return _Probe(model, parts_of(model)).roles()

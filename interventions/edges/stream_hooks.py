@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from interventions.adapter import Model, Runner, hook_name, hooked_modules, is_bridge, shape_of
 from interventions.adapter.state import has_foreign_hooks
+from interventions.devices import full_precision
 from interventions.errors import UnsupportedModel
 from interventions.layers import rounding, widen
 from interventions.rows import Rows
@@ -65,6 +66,7 @@ def warn_of_stream_hooks(model: Model) -> None:
 
 
 @torch.no_grad()
+@full_precision()
 def check_stream_hooks(model: Model, rows: Rows, differentiated: bool) -> None:
     """Raise if, on these rows, a hook of the user's changes the stream in a way that edges cannot follow."""
     # Patched edges act on a reader before the user's hooks do, but gradients are taken after them.

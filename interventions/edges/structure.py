@@ -19,6 +19,7 @@ from torch import Tensor
 
 from interventions import memory
 from interventions.adapter import BlockParts
+from interventions.devices import selection
 from interventions.graph import Graph
 from interventions.layers import NO_NORM, Linear, Norm, widen
 from interventions.sites import Kind, Point, Shape
@@ -55,9 +56,10 @@ class Projection:
         self, inputs: Float[Tensor, "n *token d_model"], heads: Sequence[int]
     ) -> Float[Tensor, "n *token d_head"]:
         """Each of `heads` applied to an input of its own."""
-        out = self.norm(inputs.to(self.matrices.device)).flatten(1, -2) @ self.matrices[list(heads)]
+        chosen = selection(heads, self.matrices.device)
+        out = torch.bmm(self.norm(inputs.to(self.matrices.device)).flatten(1, -2), self.matrices[chosen])
         if self.linear.bias is not None:
-            out = out + self.linear.bias.view(-1, 1, self.d_head)[list(heads)]
+            out = out + self.linear.bias.view(-1, 1, self.d_head)[chosen]
         return out.unflatten(1, inputs.shape[1:-1])
 
     def pull_back(
@@ -125,7 +127,7 @@ class Structure:
         point: Point,
         start: Float[Tensor, "*token n width"] | None,
         shift: Float[Tensor, "*token n width"],
-        units: list[int] | slice = slice(None),
+        units: Tensor | slice = slice(None),
         out: Float[Tensor, "n token d_model"] | None = None,
     ) -> Float[Tensor, "n *token d_model"]:
         """How much each writer's output changes when its activation goes from `start` to `start + shift`.

@@ -1,7 +1,8 @@
 """Attention for some packed tokens, in many variants, over the unchanged tokens before it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ from torch import Tensor
 from interventions.adapter.interface import softmax
 from interventions.layers import capped, widen
 from interventions.rows import PackedTokens
+
+_MOST_HEADS = 65_535  # in one launch of a CUDA attention kernel, over all its rows
 
 Past = tuple[Float[Tensor, "row before kv_head d_head"], Float[Tensor, "row before kv_head d_head"]]
 
@@ -70,7 +73,7 @@ class Attention:
         keys, asking = self.keys, self.queries.pos[self.queries.grid]
         device = asking.device
         if not keys.causal:
-            real = torch.arange(keys.grid.shape[1], device=device) < keys.row.bincount()[:, None]
+            real = torch.arange(keys.grid.shape[1], device=device) < keys.lengths[:, None]
             return real[:, None].expand(-1, asking.shape[1], -1)
         past = torch.arange(keys.before, device=device) < keys.start[:, None]
         own = keys.start[:, None] + torch.arange(keys.grid.shape[1], device=device)
@@ -91,18 +94,25 @@ class Attention:
             k, v = (
                 torch.cat([old.expand(variants, *old.shape), new], 2) for old, new in zip(past, (k, v), strict=True)
             )
-        plain = past is None and self.queries is self.keys and self.keys.causal and scores.allowed is None
         q, k, v = (x.flatten(0, 1).transpose(1, 2) for x in (q, k, v))
-        z = F.scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            attn_mask=None if plain else self._seen(scores)[:, None].repeat(variants, 1, 1, 1),
-            is_causal=plain,
-            scale=scores.scale,
-            enable_gqa=q.shape[1] != k.shape[1],
-        )
-        return z.transpose(1, 2).unflatten(0, (variants, -1))
+        grouped = q.shape[1] != k.shape[1]
+        if grouped and q.device.type != "cpu":  # a GPU could otherwise take its kernel that holds every pattern
+            k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)), False
+        attend: Callable[..., Tensor] = partial(F.scaled_dot_product_attention, scale=scores.scale, enable_gqa=grouped)
+
+        # A GPU's flash kernel takes no mask. It needs none if the past gets queries too, which are then dropped.
+        unmasked = self.keys.aligned and scores.allowed is None and (self.queries is self.keys or not self.keys.causal)
+        if unmasked and (past is None or q.device.type != "cpu"):
+            inputs = [q if past is None else F.pad(q, (0, 0, self.keys.before, 0)), k, v]
+            attend = partial(attend, is_causal=self.keys.causal)
+        else:
+            inputs = [q, k, v, self._seen(scores)[:, None].repeat(variants, 1, 1, 1)]
+        if len(q) * q.shape[1] <= _MOST_HEADS:
+            z = attend(*inputs)
+        else:
+            pieces = zip(*(x.split(_MOST_HEADS // q.shape[1]) for x in inputs), strict=True)
+            z = torch.cat([attend(*piece) for piece in pieces])
+        return z[:, :, -q.shape[2] :].transpose(1, 2).unflatten(0, (variants, -1))
 
     def _sharing_the_past(self, q: Tensor, k: Tensor, v: Tensor, past: Past, scores: Scores) -> Tensor:
         """All variants meet a row's past in one product, so it is never copied. Best when the past is long."""

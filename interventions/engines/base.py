@@ -130,7 +130,10 @@ class ForwardPass:
 
 
 class Wiring(ABC):
-    """Runs a batch with a weight on each edge: 1 keeps it, and 0 gives the reader that writer's source."""
+    """Runs a batch with a weight on each edge: 1 keeps it, and 0 gives the reader that writer's source.
+
+    Weights that need no gradient are best given on the CPU, since they decide what is computed.
+    """
 
     def __init__(self, engine: Engine, batch: CachedBatch, readout: Readout) -> None:
         self.engine, self.batch, self.readout, self.graph = engine, batch, readout, Graph.of(engine.shape)

@@ -91,7 +91,7 @@ class Carried:
     def _check_the_past(
         self, point: Point, hooked: Tensor, packed: PackedTokens, rows: Rows, base: Activations
     ) -> None:
-        earlier = rows.positions < packed.start[:, None]
+        earlier = torch.arange(len(rows.positions), device=hooked.device) < packed.start[:, None]
         if not matches(hooked.detach()[earlier], base.restart[point, "hooked"][base.index[earlier]]):
             raise UnsupportedModel(
                 f"What the hooks of yours on {hook_name(point, self.shape)} do to a token depends on later tokens, on "

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from interventions.adapter import (
     shape_of,
     without_user_hooks,
 )
+from interventions.devices import full_precision
 from interventions.engines.base import Engine
 from interventions.engines.fused import FusedEngine
 from interventions.engines.hooked import HooksEngine
@@ -101,6 +103,7 @@ def checked_fused(model: Model, prompts: Collection[Tokens] = ()) -> FusedEngine
 
 
 @torch.no_grad()
+@full_precision()
 def _obstacle(fused: FusedEngine, prompts: Sequence[Tokens], patched: bool = True) -> str | None:
     """Why the engines do not agree on these prompts, if they do not."""
     rows = Rows.of(prompts, fused.device, read=() if fused.shape.causal else [0] * len(prompts))
@@ -126,7 +129,7 @@ def _logits(engine: Engine, rows: Rows, patched: bool) -> list[Tensor]:
     if not patched:
         return [plain]
     other = cache.reindexed(cache.index[:1].expand(len(rows), -1).roll(1, 1))
-    batch = CachedBatch(rows, cache, other, torch.zeros_like(rows.last), (rows.positions >= 2).expand(len(rows), -1))
+    batch = CachedBatch(rows, cache, other, np.zeros_like(rows.last), np.tile(rows.positions >= 2, (len(rows), 1)))
     starts = [points[0], next(point for point in points if point > Point(shape.n_layers // 2, Kind.RESIDUAL))]
     strength = 0.5 / shape.n_layers
     values = {

@@ -24,9 +24,9 @@ from interventions.engines.base import Engine, ForwardPass, Wiring
 from interventions.engines.carried import Carried
 from interventions.engines.hooked import HooksEngine
 from interventions.engines.hooked_layers import HookedLayers
+from interventions.engines.layerwise import LayerwiseWiring
 from interventions.engines.own_layers import OwnLayers
 from interventions.engines.stack import Stack, Step, Visitor
-from interventions.engines.wiring import FusedWiring
 from interventions.errors import Reached, UnsupportedModel
 from interventions.gates import Activations, CachedBatch, Gates, Readout, Tape, mix
 from interventions.layers import widen
@@ -84,7 +84,7 @@ class FusedEngine(Engine):
     ) -> tuple[Activations, Float[Tensor, "read n"]]:
         # A hook or the rotary embedding may treat the copies of a prefix differently.
         shares = not (self.carried.points or self.shape.by_length)
-        packed, wanted = rows.trie() if shares else rows.packed(torch.zeros_like(rows.last)), self._kept(points)
+        packed, wanted = rows.trie() if shares else rows.packed(), self._kept(points)
         cache = Activations({}, packed.grid)
 
         def keep(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:
@@ -97,7 +97,7 @@ class FusedEngine(Engine):
         return cache, self.logits(x[:, packed.locate(rows.reads)], ids)[0]
 
     def begin(self, rows: Rows) -> Activations:
-        packed = rows.packed(torch.zeros_like(rows.last))
+        packed = rows.packed()
         x = self.carried(_FIRST, self.stack.embed(rows, packed)[None], packed, rows, None, False)
         return Activations({_FIRST: x[0, :, None]}, packed.grid)
 
@@ -170,7 +170,7 @@ class FusedEngine(Engine):
             # Hooks on the stream or on a head's inputs act between a writer and its reader, where only whole runs go.
             return HooksEngine(self.model).wiring(batch, readout)
         run_hooks = self._with_hooks(lambda point, live, packed: live, batch.rows, batch.base)
-        return FusedWiring(self, batch, readout, self.stack, self.read, run_hooks, set(self.carried.points))
+        return LayerwiseWiring(self, batch, readout, self.stack, self.read, run_hooks, set(self.carried.points))
 
     def _packed(self, batch: CachedBatch, point: Point, x: Tensor) -> Float[Tensor, "variant token unit width"]:
         """`x` at all the packed tokens, with zeros at tokens that the last layer left out."""
@@ -193,11 +193,13 @@ class FusedEngine(Engine):
             if not len(live):
                 return live
             if point in gates.values:
-                gate = gates.values[point][: len(live)].expand(-1, len(batch.rows), -1)[:, packed.row]
+                gate = gates.values[point][: len(live)]
+                gate = gate if gate.shape[1] == 1 else gate[:, packed.row]
                 if point in gates.sources:
                     source = gates.sources[point][: len(live), batch.packed.locate(packed)]
                 else:
-                    source, gate = batch.source.at(point, packed), gate * batch.where[packed.row, packed.pos, None]
+                    source = batch.source.at(point, packed)
+                    gate = gate if batch.all_gated else gate * batch.gated[packed.row, packed.pos, None]
                 live = mix(live.unflatten(-1, self.shape.axes(point)), source, gate).flatten(2)
             return after(point, live, packed) if after else live
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interventions.adapter import Hook, Model, Runner
 from interventions.adapter.hook_points import Activation, at_point
+from interventions.devices import upload
 from interventions.edges.rewiring import Rewiring, feed_mlp
 from interventions.engines.base import Engine, ForwardPass, Wiring
 from interventions.errors import Reached
@@ -105,7 +106,7 @@ class HooksEngine(Engine):
         def gated(point: Point, live: Activation) -> Activation:
             gate, packed = gates.values[point][variant], batch.packed
             if point not in gates.sources:
-                return mix(live, batch.source.padded(point), gate[:, None] * batch.where[..., None])
+                return mix(live, batch.source.padded(point), gate[:, None] * batch.gated[..., None])
             source = gates.sources[point][variant % len(gates.sources[point])]
             mixed = mix(self._packed(batch, live), source, gate.expand(len(live), -1)[packed.row])
             return live.to(self.device).index_put((packed.row, packed.pos), mixed).to(live.device)
@@ -129,10 +130,10 @@ class HooksWiring(Wiring):
         engine, batch = self.engine, self.batch
 
         def shift(point: Point, live: Activation) -> Activation:
-            return (batch.source.padded(point).to(live) - live) * batch.where.to(live)[..., None, None]
+            return (batch.source.padded(point).to(live) - live) * batch.gated.to(live)[..., None, None]
 
-        opened = self.graph.exists & (keep.requires_grad | (keep != 1).cpu().numpy())
-        gates = (1 - keep) * keep.new_tensor(opened)
+        opened = self.graph.exists & (keep.requires_grad or (keep != 1).cpu().numpy())
+        gates = (1 - upload(keep, engine.device)) * upload(opened, engine.device)
         rewiring = Rewiring(engine.model, engine.structure, opened, lambda: gates, shift)
         logits = engine.logits(batch.rows, self.readout.ids, rewiring.watching(), rewiring.changing())
         return self.readout.score(logits[None])

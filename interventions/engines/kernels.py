@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interventions.devices import selection, upload
 from interventions.edges.structure import Structure
 from interventions.engines.base import ForwardPass
 from interventions.gates import CachedBatch
@@ -60,7 +61,7 @@ class NodeScorer(Scorer):
     ) -> Tensor:
         scores = weights.new_zeros(len(weights), self.count)
         for point in points:
-            members, units = self.members[point]
+            members, units = (selection(each, weights.device) for each in self.members[point])
             effects = torch.linalg.vecdot(self.shift(point), widen(gradients[point]))
             scores[:, members] = weights @ effects[:, units].to(weights)
         return scores
@@ -106,14 +107,14 @@ class EdgeScorer(Scorer):
                 effects = torch.einsum("wtd,rtd->twr", shifts[: block.shape[1]], pulled)
                 block.flatten(1).addmm_(weights[:, tokens], effects.flatten(1).to(weights))
 
-        scores = weights.new_zeros(len(weights), len(graph.names))
-        starts = np.concatenate([[0], graph.depth.cumsum()])  # where each reader's edges start
-        for readers_of_group, block in zip(rows, blocks, strict=True):
-            exists = graph.exists[readers_of_group, low : low + block.shape[1]].T
-            writer, reader = exists.nonzero()
-            edges = torch.from_numpy(starts[readers_of_group.start + reader] + low + writer).to(scores.device)
-            scores[:, edges] = block[:, torch.from_numpy(exists).to(scores.device)]
-        return scores[:, torch.from_numpy(self.edges).to(scores.device)]
+        # Find each edge among the blocks' entries. Those that were not scored take a last entry, which is zero.
+        entries = torch.cat([*(block.flatten(1) for block in blocks), weights.new_zeros(len(weights), 1)], 1)
+        places, first = np.full(graph.exists.shape, entries.shape[1] - 1), 0
+        for each, block in zip(rows, blocks, strict=True):
+            writers, count = block.shape[1], block.shape[1:].numel()
+            places[each, low : low + writers] = first + np.arange(count).reshape(writers, len(each)).T
+            first += count
+        return entries.index_select(1, upload(places[graph.exists][self.edges], entries.device))
 
     def _shifts(self, points: list[Point], tokens: slice) -> Float[Tensor, "writer token d_model"]:
         """For the writers at these points, their outputs in the source less those in the unpatched run."""

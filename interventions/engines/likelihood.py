@@ -17,6 +17,7 @@ from torch import Tensor
 
 from interventions.adapter import Hook, Model, Runner, agree, has_user_hooks, probe_tokens, shape_of
 from interventions.batching import batched
+from interventions.devices import full_precision
 from interventions.engines.base import Engine
 from interventions.engines.choice import ENGINES, choose, fall_back
 from interventions.engines.fused import FusedEngine
@@ -194,6 +195,7 @@ class _Hooked(Scorer):
             self.room = min(self.room, engine.budget.bytes // (12 * engine.shape.d_vocab))
 
     @torch.no_grad()
+    @full_precision()
     def _plain_unembedding(self) -> Linear | None:
         """The last step of the model, if that is linear. Some families cap or scale their logits."""
         model, tokens = self.engine.model, probe_tokens(self.engine.model)

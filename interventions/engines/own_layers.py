@@ -20,6 +20,7 @@ from interventions.adapter.anatomy import Columns, Layer, edited
 from interventions.adapter.shell import Arguments, Shell
 from interventions.adapter.tracing import main_input, main_output, with_input, with_output
 from interventions.adapter.twins import speed_up
+from interventions.devices import selection
 from interventions.engines.attention import Scores
 from interventions.engines.stack import Packed, Stack, Step, whole_rows
 from interventions.errors import UnsupportedModel
@@ -39,6 +40,7 @@ class OwnLayers(Stack):
         reused = {each.keys_from for each in heads}
         sources = [index for index, layer in enumerate(layers) if layer.heads and layer.heads.path in reused]
         self.latest_start = min(sources, default=len(layers))
+        self._plain_masks: dict[tuple[int, int], bool] = {}
         self._inputs: WeakKeyDictionary[Rows, _Inputs] = WeakKeyDictionary()
 
     @cached_property
@@ -47,13 +49,14 @@ class OwnLayers(Stack):
 
     def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
         arguments = self.shell.before(rows.tokens, rows.real, columns)
-        self._inputs[rows] = _Inputs(arguments, rows.tokens.shape)
+        self._inputs[rows] = _Inputs(arguments, rows.tokens.shape, self._plain_masks)
         return main_input(*arguments[0])[packed.row, packed.pos]
 
     def inputs(self, rows: Rows) -> "_Inputs":
         if rows not in self._inputs:
             with torch.no_grad():
-                self._inputs[rows] = _Inputs(self.shell.before(rows.tokens, rows.real), rows.tokens.shape)
+                arguments = self.shell.before(rows.tokens, rows.real)
+            self._inputs[rows] = _Inputs(arguments, rows.tokens.shape, self._plain_masks)
         return self._inputs[rows]
 
     def layer(self, x: Float[Tensor, "variant key d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
@@ -78,11 +81,11 @@ class OwnLayers(Stack):
 
         def visit(point: Point, live: Packed, packed: PackedTokens) -> Packed:
             if point.kind is Kind.HEAD:
-                raise _Reached(live.unflatten(-1, anatomy.axes[Kind.HEAD])[:, :, heads[0]])
+                raise _Reached(live.unflatten(-1, anatomy.axes[Kind.HEAD])[:, :, selection(heads[0], q.device)])
             values, units = given[point.kind]
             full = values.new_zeros(variants, len(packed), *anatomy.axes[point.kind])
             firsts = list(map(units.index, dict.fromkeys(units)))  # several heads may have one key-value head
-            full[:, :, list(dict.fromkeys(units))] = values[:, :, firsts]
+            full[:, :, selection(list(dict.fromkeys(units)), q.device)] = values[:, :, selection(firsts, q.device)]
             return full.flatten(2)
 
         x = q.new_zeros(()).expand(variants, len(step.attention.keys), self.shape.d_model)
@@ -114,22 +117,24 @@ class _Reached(Exception):
 class _Inputs:
     """What each block is given for some rows, apart from the stream.
 
-    `allowed` is each layer's mask where that hides more than the future, as a sliding window does.
+    `allowed` is each layer's mask where that hides more than the future, as a sliding window does. Finding that out
+    waits for the device, so `plain` remembers for each layer and width of rows whether its mask hides no more.
     """
 
-    def __init__(self, arguments: list[Arguments], size: torch.Size) -> None:
+    def __init__(self, arguments: list[Arguments], size: torch.Size, plain: dict[tuple[int, int], bool]) -> None:
         self.size = size
         self.arguments: list[Arguments] = []
         self.allowed: list[Bool[Tensor, "query key"] | None] = []
         self._cut: WeakKeyDictionary[PackedTokens, dict[int, Tensor]] = WeakKeyDictionary()
-        masks: dict[int, Tensor | None] = {}
-        for args, kwargs in arguments:
+        seen: dict[int, bool] = {}  # most layers share one mask
+        for layer, (args, kwargs) in enumerate(arguments):
             args, kwargs = with_input(None, args, kwargs)  # type: ignore[arg-type]
             mask = next((value for value in (*args, *kwargs.values()) if _is_mask(value)), None)
-            if mask is not None and id(mask) not in masks:
-                plain = mask[0, 0].all() or torch.equal(mask[0, 0], torch.ones_like(mask[0, 0]).tril())
-                masks[id(mask)] = None if plain else mask[0, 0]
-            self.allowed.append(masks.get(id(mask)))
+            if mask is not None and (layer, size[1]) not in plain:
+                if id(mask) not in seen:
+                    seen[id(mask)] = bool(mask.all()) or torch.equal(mask, torch.ones_like(mask).tril())
+                plain[layer, size[1]] = seen[id(mask)]
+            self.allowed.append(None if mask is None or plain[layer, size[1]] else mask[0, 0])
             args = tuple(None if value is mask else value for value in args)
             self.arguments.append((args, {name: None if value is mask else value for name, value in kwargs.items()}))
 
@@ -304,7 +309,8 @@ class _Block:
             z = self.step.attend(q, k, v, scores)
         else:
             z = v.new_zeros(*q.shape[:3], v.shape[-1])
-            z[:, :, heads[0]] = self.step.attend(q[:, :, heads[0]], k[:, :, heads[1]], v[:, :, heads[1]], scores, heads)
+            own, shared = (selection(each, q.device) for each in heads)
+            z[:, :, own] = self.step.attend(q[:, :, own], k[:, :, shared], v[:, :, shared], scores, heads)
         return z.flatten(0, 1)[:, None], None
 
     def _mixer(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interventions.devices import selection
 from interventions.engines.attention import Attention, Scores
 from interventions.gates import Activations
 from interventions.layers import Linear, widen
@@ -63,10 +64,10 @@ class Step:
         elif self.base is not None and before:
             kept = [self.base.restart[self.layer, name] for name in ("keys", "values")]
             index = self.base.index[:, :before]
-            old_k, old_v = (x[index] if heads is None else x[:, heads[1]][index] for x in kept)
+            old_k, old_v = (x[index] if heads is None else x[:, selection(heads[1], x.device)][index] for x in kept)
             past = old_k, old_v
         if heads is not None and scores.sinks is not None:
-            scores = replace(scores, sinks=scores.sinks[heads[0]])
+            scores = replace(scores, sinks=scores.sinks[selection(heads[0], q.device)])
         return self.attention(q, k, v, past, scores)
 
 

@@ -18,6 +18,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interventions.devices import selection, upload
 from interventions.engines.attention import Attention
 from interventions.engines.base import Engine, Probe, Wiring
 from interventions.engines.stack import Stack, Step, Visitor
@@ -26,7 +27,7 @@ from interventions.graph import Mask
 from interventions.sites import Kind, Point
 
 # At which tokens a node is needed: none, those that are read, or all that are packed.
-_UNUSED, _READS, _ALL = 0, 1, 2
+UNUSED, READS, ALL = 0, 1, 2
 
 Differences = dict[int, Float[Tensor, "#variant token d_model"]]  # by writer
 Feed = Callable[[Differences], Float[Tensor, "*axes token d_model"]]
@@ -55,19 +56,21 @@ class FusedWiring(Wiring):
         for point in self.together:
             heads = self.graph.writers_at[point]
             self.serves[self.graph.serves[:, heads].any(1), heads.start : heads.stop] = True
-        self.packings = {_ALL: batch.packed, _READS: batch.rows.reads}
+        self.packings = {ALL: batch.packed, READS: batch.rows.reads}
         self.reads = batch.packed.locate(batch.rows.reads)
-        where = batch.where[batch.packed.row, batch.packed.pos]
-        self.where = None if where.all() else where  # at the other packed tokens the graph stays whole
+        # The packed tokens at which edges are gated, unless they all are. At the others the graph stays whole.
+        self.where = None if batch.all_gated else batch.gated[batch.packed.row, batch.packed.pos]
         self._unpatched: dict[Point, Tensor] = {}
 
     def run(self, keep: Float[Tensor, "reader writer"], support: Mask | None = None) -> Float[Tensor, "1 ..."]:
-        plan = _Plan(self, keep, (keep != 0).cpu().numpy() if support is None else support)
+        keep = keep.cpu()
+        plan = _Plan(self, keep, (keep != 0).numpy() if support is None else support)
         return self.read(plan.compile(plan.changed, {})({}), self.readout)
 
     def probe(self, keep: Float[Tensor, "reader writer"], reader: int, writers: Sequence[int]) -> Probe:
-        support = (keep != 0).cpu().numpy()
-        if ((keep == 1).cpu().numpy() == self.graph.exists).all():
+        keep = keep.cpu()
+        support = (keep != 0).numpy()
+        if ((keep == 1).numpy() == self.graph.exists).all():
             return self._probe_whole_model(reader, writers)
         support[reader, writers] = True
         plan = _Plan(self, keep, support)
@@ -78,7 +81,7 @@ class FusedWiring(Wiring):
         finish = plan.compile(reached, known, tested)
 
         def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
-            tested.rows = rows.to(plan.keep)
+            tested.rows = upload(rows, self.engine.device, self.engine.dtype)
             values = self.read(finish({}), self.readout)
             return values.expand(len(rows), *values.shape[1:])
 
@@ -96,11 +99,11 @@ class FusedWiring(Wiring):
             differences = differences * self.where[:, None]
 
         def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
-            inputs = stream + torch.einsum("vw,wtd->vtd", rows.to(stream) - 1, differences)
+            inputs = stream + torch.einsum("vw,wtd->vtd", upload(rows, stream.device, stream.dtype) - 1, differences)
             target, gate = point, stream.new_zeros(len(rows), 1, shape.axes(point)[0])
             gate[:, :, unit] = 1
             if point.kind is Kind.MLP_IN:
-                target, values = Point(point.layer, Kind.MLP), self.mlp(point.layer, inputs, _ALL)
+                target, values = Point(point.layer, Kind.MLP), self.mlp(point.layer, inputs, ALL)
             elif point == shape.final:
                 values = inputs
             else:
@@ -109,6 +112,40 @@ class FusedWiring(Wiring):
             return self.engine.run(batch, gates, self.readout)
 
         return probe
+
+    def needs(self, support: Mask) -> Int[np.ndarray, " writer"]:
+        """At which tokens each writer is needed, if only the edges in `support` have any weight."""
+        graph, support = self.graph, support if self.where is None else self.graph.exists
+        everywhere = ALL if len(self.reads) < len(self.packings[ALL]) else READS
+        need = support[-1] * READS
+        for point, readers in reversed(graph.readers_at.items()):
+            self._widen(need, point.layer, Kind.MLP if point.kind is Kind.MLP_IN else Kind.HEAD, everywhere)
+            wanted = (graph.serves[readers] * need).max(1)
+            if point.kind in (Kind.K, Kind.V):
+                wanted = (wanted > UNUSED) * everywhere
+            need = np.maximum(need, (support[readers] * wanted[:, None]).max(0))
+        return need
+
+    def _widen(self, need: Int[np.ndarray, " writer"], layer: int, kind: Kind, everywhere: int) -> None:
+        """Heads that are computed together are needed alike, and what the user's hooks see is needed at every token."""
+        point = Point(layer, kind)
+        hooked = point in self.hooked or (kind is Kind.MLP and Point(layer, Kind.NEURON) in self.hooked)
+        if (hooked or point in self.together) and (most := need[self.graph.writers_at[point]].max()):
+            need[self.graph.writers_at[point]] = everywhere if hooked else most
+
+    def attending(self, layer: int, heads: list[int], need: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """A function from the queries, keys and values of some heads to their differences, head by head."""
+        batch, point, chosen = self.batch, Point(layer, Kind.HEAD), selection(heads, self.engine.device)
+        attention, shared = Attention(self.packings[need], batch.packed), [head // self.graph.group for head in heads]
+        step = Step(layer, batch.rows, attention, batch.base, self.visit, 0, 0)
+        source = batch.source.at(point, attention.queries)[:, chosen]
+
+        def differences(q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "head variant token d_model"]:
+            z = self.stack.heads(q, k, v, (heads, shared), step)
+            z = step.at(Kind.HEAD, z.flatten(2)).view_as(z)
+            return self.structure.moved(point, source, z - source, chosen)
+
+        return differences
 
     def mlp(self, layer: int, inputs: Float[Tensor, "variant token d_model"], need: int) -> Tensor:
         attention, batch = Attention(self.packings[need], self.packings[need]), self.batch
@@ -150,35 +187,16 @@ class _TestedEdges:
 
 
 class _Plan:
-    """Turns kept edges into the steps that compute them."""
+    """Turns kept edges into the steps that compute them. `keep` stays on the CPU, where the plan is made."""
 
     def __init__(self, wiring: FusedWiring, keep: Float[Tensor, "reader writer"], support: Mask) -> None:
         self.wiring, self.graph, self.engine = wiring, wiring.graph, wiring.engine
-        self.keep = keep.to(self.engine.device, self.engine.dtype)
+        self.keep = keep.to(self.engine.dtype)
         self.support = support if wiring.where is None else self.graph.exists
-        self.need = self._needs()
-        altered = keep.requires_grad | ((keep != 1).cpu().numpy() & self.graph.exists).any(1)
+        self.need = wiring.needs(support)
+        altered = (self.graph.exists & (keep.requires_grad or (keep != 1).numpy())).any(1)
         self.changed = self.graph.downstream(self.graph.exists, wiring.serves[altered].any(0), wiring.serves)
         self._latest: tuple[object, Tensor] | None = None
-
-    def _needs(self) -> Int[np.ndarray, " writer"]:
-        graph = self.graph
-        everywhere = _ALL if len(self.wiring.reads) < len(self.wiring.packings[_ALL]) else _READS
-        need = self.support[-1] * _READS
-        for point, readers in reversed(graph.readers_at.items()):
-            self._widen(need, point.layer, Kind.MLP if point.kind is Kind.MLP_IN else Kind.HEAD, everywhere)
-            wanted = (graph.serves[readers] * need).max(1)
-            if point.kind in (Kind.K, Kind.V):
-                wanted = (wanted > _UNUSED) * everywhere
-            need = np.maximum(need, (self.support[readers] * wanted[:, None]).max(0))
-        return need
-
-    def _widen(self, need: Int[np.ndarray, " writer"], layer: int, kind: Kind, everywhere: int) -> None:
-        """Heads that are computed together are needed alike, and what the user's hooks see is needed at every token."""
-        point, wiring = Point(layer, kind), self.wiring
-        hooked = point in wiring.hooked or (kind is Kind.MLP and Point(layer, Kind.NEURON) in wiring.hooked)
-        if (hooked or point in wiring.together) and (most := need[self.graph.writers_at[point]].max()):
-            need[self.graph.writers_at[point]] = everywhere if hooked else most
 
     def compile(
         self,
@@ -194,11 +212,11 @@ class _Plan:
         self.todo, self.known, self.tested = todo, known, tested
         steps = []
         for point, writers in list(self.graph.writers_at.items())[1:]:
-            for need in _READS, _ALL:
+            for need in READS, ALL:
                 if chosen := [writer for writer in writers if todo[writer] and self.need[writer] == need]:
                     step = self._mlp if point.kind is Kind.MLP else self._heads
                     steps.append((chosen, step(point, [writer - writers.start for writer in chosen], need)))
-        final = self._feed([len(self.graph.readers) - 1], _READS) if logits else None
+        final = self._feed([len(self.graph.readers) - 1], READS) if logits else None
 
         def execute(differences: Differences) -> Tensor:
             for chosen, step in steps:
@@ -215,20 +233,11 @@ class _Plan:
         return lambda differences: (self.wiring.mlp(point.layer, feed(differences)[0], need) - source)[None]
 
     def _heads(self, point: Point, heads: list[int], need: int) -> Feed:
-        batch, layer = self.wiring.batch, point.layer
-        attention = Attention(self.wiring.packings[need], batch.packed)
-        shared = [head // self.graph.group for head in heads]
-        run = Step(layer, batch.rows, attention, batch.base, self.wiring.visit, 0, 0)
-        source = batch.source.at(point, attention.queries)[:, heads]
+        layer, shared = point.layer, [head // self.graph.group for head in heads]
         q = self._projected(Point(layer, Kind.Q), heads, need)
-        k, v = (self._projected(Point(layer, kind), shared, _ALL) for kind in (Kind.K, Kind.V))
-
-        def step(differences: Differences) -> Tensor:
-            z = self.wiring.stack.heads(q(differences), k(differences), v(differences), (heads, shared), run)
-            z = run.at(Kind.HEAD, z.flatten(2)).view_as(z)
-            return self.wiring.structure.moved(point, source, z - source, heads)
-
-        return step
+        k, v = (self._projected(Point(layer, kind), shared, ALL) for kind in (Kind.K, Kind.V))
+        attend = self.wiring.attending(layer, heads, need)
+        return lambda differences: attend(q(differences), k(differences), v(differences))
 
     def _projected(self, point: Point, heads: list[int], need: int) -> Feed:
         """The queries, keys or values of `heads`, as `[variant, token, head, d_head]`."""
@@ -264,7 +273,7 @@ class _Plan:
         return lambda differences: torch.where(where, rewired(differences), whole(differences))
 
     def _sum(self, readers: list[int], keep: Float[Tensor, "n writer"], need: int, tested: _TestedEdges | None) -> Feed:
-        used = self.support[readers].any(0)
+        used, device = self.support[readers].any(0), self.engine.device
         if tested is not None and tested.reader in readers:
             row, tried = readers.index(tested.reader), self._stacked(tested.writers, self.known, need)[:, 0]
             keep = keep.clone()
@@ -275,9 +284,11 @@ class _Plan:
         stream = self.wiring.streams[self.graph.stream(self.graph.readers[readers[0]].point)]
         fixed = self.wiring.narrowed(stream, need).expand(len(readers), 1, -1, -1)
         if settled := (used & ~self.todo).nonzero()[0].tolist():
-            fixed = fixed + torch.tensordot(keep[:, settled], self._stacked(settled, self.known, need), 1)
+            fixed = fixed + torch.tensordot(
+                upload(keep[:, settled], device), self._stacked(settled, self.known, need), 1
+            )
         moving = (used & self.todo).nonzero()[0].tolist()
-        weights = keep[:, moving]
+        weights = upload(keep[:, moving], device)
 
         def feed(differences: Differences) -> Tensor:
             total = fixed

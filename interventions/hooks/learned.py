@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from interventions.adapter import Hook, Model
+from interventions.devices import upload
 from interventions.errors import check_count
 from interventions.hooks.gating import gate
 from interventions.sites import Sites
@@ -76,7 +77,7 @@ class HardConcrete(nn.Module):
         draw = partial(torch.rand, logits.shape, generator=generator, device=(generator or logits).device)
         # The rows share out the quantiles of each site's noise, which keeps the mean and lowers the variance.
         uniform = draw() if batch is None else (draw().argsort(0) + draw()) / batch
-        concrete = ((logits + uniform.to(logits).logit(1e-6)) / self.temperature).sigmoid()
+        concrete = ((logits + upload(uniform, logits.device, logits.dtype).logit(1e-6)) / self.temperature).sigmoid()
         low, high = self.stretch
         return (low + (high - low) * concrete).clamp(0, 1)
 
@@ -103,13 +104,17 @@ class HardConcrete(nn.Module):
         return gate(self._model[0], dict(zip(self.space.sites, gates.unbind(1), strict=True)), source, **options)
 
 
-def shift_for(logits: Float[Tensor, " site"], total: float) -> Float[Tensor, ""]:
-    """The shift at which sigmoid(logits + shift) sums to `total`, by bisection, with its implicit gradient."""
+def shift_for(logits: Float[Tensor, " site"], total: float | Float[Tensor, ""]) -> Float[Tensor, ""]:
+    """The shift at which sigmoid(logits + shift) sums to `total`, with its implicit gradient.
+
+    Each round of the search tries 15 shifts at once, and keeps the sixteenth of its range that holds the answer.
+    """
     with torch.no_grad():
-        low, high = -logits.max() - 20, -logits.min() + 20
-        for _ in range(32):
-            middle = (low + high) / 2
-            over = (logits + middle).sigmoid().sum() > total
-            low, high = torch.where(over, low, middle), torch.where(over, middle, high)
-        slopes = (logits + middle).sigmoid() * (-logits - middle).sigmoid()
-    return middle - (slopes * (logits - logits.detach())).sum() / slopes.sum().clamp_min(1e-20)
+        least, most = logits.aminmax()
+        low, width, ticks = -most - 20, most - least + 40, torch.arange(1, 16, device=logits.device)[:, None]
+        for _ in range(8):
+            width = width / 16
+            too_small = (logits + torch.addcmul(low, ticks, width)).sigmoid_().sum(1) <= total
+            low = torch.addcmul(low, too_small.sum(), width)
+        slopes = (logits + low).sigmoid() * (-logits - low).sigmoid()
+    return low - (slopes * (logits - logits.detach())).sum() / slopes.sum().clamp_min(1e-20)

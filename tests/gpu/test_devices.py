@@ -47,7 +47,9 @@ def device():
 @pytest.fixture(scope="module", params=["whole", "spread"])
 def placed(request, folder, device):
     if request.param == "whole":
-        return circuits.load(folder("llama"), device=device)
+        model = circuits.load(folder("llama"), device=device)
+        assert circuits.support(model).engine == "fused"
+        return model
     first = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
     early, late = ("embed_tokens", "rotary_emb", "layers.0"), ("layers.1", "layers.2", "norm")
     places = {**{f"model.{name}": first for name in early}, **{f"model.{name}": device for name in late}}
@@ -95,6 +97,17 @@ def test_each_fused_family(device, tmp_path, kind):
 def test_half_precision_finds_the_known_circuit(folder, device, dtype):
     model = circuits.load(folder("known"), device=device, dtype=dtype)
     assert set(circuits.attribute(model, toys.known_task(), "edges").top(4)) == toys.KNOWN_EDGES
+
+
+@pytest.mark.skipif(not EMULATED, reason="the emulated device does the counting")
+def test_the_loops_do_not_wait_for_the_device(device, tmp_path):
+    from benchmarks import counts, random_models
+
+    random_models.save("tiny", tmp_path)
+    model = circuits.load(tmp_path, device=device)
+    for unit in counts.UNITS:
+        # A batch reads its results once. Hugging Face reads a value as it embeds each of the two sides' prompts.
+        assert counts.counted(model, unit)["reads"] <= (0.5 if "a step" in unit else 3), unit
 
 
 def test_an_encoder(folder, toy, device):

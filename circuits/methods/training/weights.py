@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import dataclass
 from numbers import Real
@@ -14,7 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from circuits.runs.checkpoints import Checkpoint
-from circuits.runs.training import Trainer, Validation, check_finite, train
+from circuits.runs.training import Trainer, Validation, Values, checked, train
 from interventions import memory
 from interventions.errors import check_count
 from interventions.memory import Budget, without_onednn
@@ -89,12 +90,12 @@ def fit(
     adam = torch.optim.AdamW([group for group in groups if group["params"]], betas=_BETAS, fused=True)
     accelerator = Accelerator(device_placement=False)
     accelerated = accelerator.prepare_optimizer(adam)
-    devices = [parameters[0].device] if parameters[0].is_cuda else []
+    device = parameters[0].device
 
-    def attempt(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> dict[str, float]:
+    def attempt(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> Values:
         total = parameters[0].new_zeros(())
         module.train().zero_grad()
-        _seed_dropout(int(rng.integers(2**63)), devices)
+        _seed_dropout(int(rng.integers(2**63)), device)
         with accelerator.autocast(), without_onednn(parameters[0]):
             parts = loss(batch, rng)
             for part in [parts] if isinstance(parts, Tensor) else parts:
@@ -104,10 +105,9 @@ def fit(
         if adjust is not None:
             adjust(parameters, rng)
         norm = accelerator.clip_grad_norm_(parameters, recipe.clip)
-        check_finite(step, total, total if accelerator.scaler else norm)  # a scaler skips a step that overflows
-        return {"losses": float(total)}
+        return {"losses": total if accelerator.scaler else checked(total, norm)}  # a scaler skips a step that overflows
 
-    def backward(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> dict[str, float]:
+    def backward(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> Values:
         return budget.retried(lambda: attempt(step, batch, deepcopy(rng))) if budget else attempt(step, batch, rng)
 
     def update(step: int) -> None:
@@ -120,16 +120,24 @@ def fit(
 
     trainer = Trainer(trained, adam, backward, update, between_steps)
     how: dict[str, Any] = {"validation": validation, "checkpoint": saved or Checkpoint(), "label": label}
-    with torch.random.fork_rng(devices):
+    with _keeping_the_users_seed(device):
         try:
             return train(trainer, steps, examples, recipe.batch_size, seed=seed, **how)["losses"]
         finally:
             module.eval().zero_grad()
 
 
-def _seed_dropout(seed: int, devices: Sequence[torch.device]) -> None:
-    for generator in [torch.default_generator, *(torch.cuda.default_generators[device.index] for device in devices)]:
-        generator.manual_seed(seed)
+def _keeping_the_users_seed(device: torch.device) -> AbstractContextManager[None]:
+    seeded = device.type in ("cuda", "mps")
+    return torch.random.fork_rng([device], device_type=device.type) if seeded else torch.random.fork_rng([])
+
+
+def _seed_dropout(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
 
 
 def _schedule(adam: torch.optim.AdamW, recipe: Recipe, step: int, steps: int) -> None:

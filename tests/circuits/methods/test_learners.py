@@ -8,6 +8,10 @@ import torch
 
 import circuits
 from circuits.methods import gate_training
+from circuits.runs.batch import prepare
+from circuits.runs.run import start
+from interventions.engines import layerwise
+from interventions.spaces import space_of
 from tests.support import toys
 from tests.support.oracle import close
 
@@ -145,6 +149,22 @@ def test_early_stopping_returns_the_best_state(model, task):
     checks = scores.history().dropna()
     assert 60 < len(scores.curve) < 100
     close(circuits.evaluate(model, held_out, scores, "kl").mean, checks["validation"].min())
+
+
+@pytest.mark.parametrize("positions", ["all", "last", 1])
+@pytest.mark.parametrize("share", [0.02, 0.3, 1])
+def test_edge_gradients_by_layer_are_those_of_the_hooks_engine(toy, family, task, monkeypatch, positions, share):
+    monkeypatch.setattr(layerwise, "_SPARSE", 0)
+    space, rng, found = space_of(toy(family), "edges"), np.random.default_rng(0), []
+    support = rng.random(len(space)) < share
+    gates = torch.from_numpy(1 - support * rng.random(len(space))).float().requires_grad_()
+    for engine in "fused", "hooks":
+        run = start(toy(family), task, {"engine": engine, "positions": positions})
+        batch = prepare(run, run.pairs, space.points).at(run.where)
+        values = space.run(run.engine, batch, batch.readout, gates, support)
+        found.append((values.detach(), torch.autograd.grad(values.sum(), gates)[0][support]))
+    for ours, theirs in zip(*found, strict=True):
+        close(ours, theirs, 1e-3)
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(model, task, tmp_path):

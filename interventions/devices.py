@@ -1,0 +1,61 @@
+"""Move values to a device without making it wait, and keep its arithmetic exact where a check depends on that.
+
+A GPU works through a queue. Python waits for that queue to empty whenever it reads a value, and also whenever it
+indexes a tensor with a list or calls `torch.tensor(..., device=)`. The loops therefore keep what decides their shapes
+in NumPy, and send it over with the functions here.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """An array, a list or a CPU tensor, on the device."""
+    if not isinstance(values, Tensor):
+        values = torch.from_numpy(np.array(values))
+        values = values.long() if values.dtype == torch.int32 else values  # NumPy 1 has those on Windows
+    return values.to(device, dtype, non_blocking=device.type == "cuda")  # on MPS the copy could outlive its source
+
+
+def selection(indices: Sequence[int], device: torch.device) -> slice | Int[Tensor, " index"]:
+    """What picks these entries from an axis. For neighbours that is a slice, so the result is a view and no copy."""
+    if not len(indices):
+        return slice(0)
+    span = range(indices[0], indices[0] + len(indices))
+    return slice(span.start, span.stop) if list(indices) == list(span) else upload(indices, device)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Compute float32 products in float32, even if the user allows TF32 or bfloat16 for them.
+
+    The probes that find a model's structure need this, since they tell a wrong sum from a right one by its error.
+    """
+    backends: tuple[Any, Any] = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
+    each = {backend: backend.fp32_precision for backend in backends if _has_own_setting(backend)}
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # the user has given each backend a precision of its own
+        overall = None
+    try:
+        if overall is not None:
+            torch.set_float32_matmul_precision("highest")
+        for backend in each:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        if overall is not None:
+            torch.set_float32_matmul_precision(overall)
+        for backend, precision in each.items():
+            backend.fp32_precision = precision
+
+
+def _has_own_setting(backend: object) -> bool:
+    """They have had one since torch 2.9."""
+    return hasattr(backend, "fp32_precision")
