@@ -3,7 +3,7 @@ PYTHON ?= python3
 
 .PHONY: demo test test-hooked test-devices test-install gpu lint notebooks api
 
-demo: .venv/installed
+demo: .venv/usable
 	.venv/bin/circuits patch --model gpt2 --task professions --positions last --metric nie --out out/demo --overwrite
 
 test: .venv/installed
@@ -34,9 +34,15 @@ notebooks: .venv/installed
 api: .venv/installed
 	.venv/bin/python docs/build_api.py
 
+# The demo needs none of the tools for development. Python compiles the few modules that it imports by itself.
+.venv/usable: pyproject.toml constraints/common.txt constraints/bridge.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile $(addprefix -c ,$(filter %.txt,$^)) -e .
+	touch $@
+
 .venv/installed: pyproject.toml constraints/common.txt constraints/bridge.txt
 .venv-hooked/installed: pyproject.toml constraints/common.txt constraints/hooked.txt
 .venv/installed .venv-hooked/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(addprefix -c ,$(filter %.txt,$^)) -e '.[dev]'
-	touch $@
+	touch $@ $(@D)/usable
