@@ -96,7 +96,7 @@ def training_batches(run: Run, space: Space, recomputes_all: bool, static: bool)
     shape = static_shape(run) if static else None
 
     def make(pairs: Sequence[Pair]) -> PairBatch:
-        batch = (prepare_without_cache if uncached else prepare)(run, pairs, space.points).at(run.where)
+        batch = (prepare_without_cache if uncached else prepare)(run, pairs, points=space.points).at(run.where)
         return batch if shape is None else with_static_shapes(batch, *shape)
 
     return Batches(run, cost, make, 0 if uncached else run.engine.budget.to_keep)

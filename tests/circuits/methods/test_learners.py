@@ -125,9 +125,9 @@ def test_a_seed_gives_one_result_also_after_a_resume(model, task, tmp_path, monk
 
     update, steps = gate_training._backward, []
 
-    def interrupted(objective, batches, pairs, step, rng):
+    def interrupted(objective, gated, batches, pairs, step, rng):
         steps.append(step)
-        figures = update(objective, batches, pairs, step, rng)
+        figures = update(objective, gated, batches, pairs, step, rng)
         if len(steps) == 9:
             raise KeyboardInterrupt
         return figures

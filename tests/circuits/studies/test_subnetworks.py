@@ -53,7 +53,7 @@ def test_a_run_is_prunes_with_every_activation_recomputed(toy, task, engine, nam
     options = {"source": "mean", "warm_start": False, "seed": 3, "engine": engine, **QUICK}
     light = circuits.prune(model, task, "nodes", 6, **options)
     family = Subnetworks(model, task, engine=engine).family(0.6, [3], **QUICK)
-    monkeypatch.setattr(gate_training, "training_batches", lambda run, space, _: training_batches(run, space, False))
+    monkeypatch.setattr(gate_training, "training_batches", lambda *given: training_batches(*given[:2], False, False))
     close(light.curve, circuits.prune(model, task, "nodes", 6, **options).curve)
     assert family.circuit(0.6, 3) == light.mask
 
