@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -97,7 +98,7 @@ class CachedBatch:
     @cached_property
     def packed(self) -> PackedTokens:
         if self.span is None:
-            return self.rows.packed(self.start)
+            return self.rows.between(self.start, self.rows.lengths)
         packed = self.rows.between(self.start, self.start + self.span)
         return replace(packed, before=len(self.rows.positions) - self.span, aligned=False)
 
@@ -110,6 +111,19 @@ class CachedBatch:
     def all_gated(self) -> bool:
         """Whether gates act at every packed token."""
         return bool(self.where[self.rows.filled & (self.rows.positions >= self.start[:, None])].all())
+
+
+class GateLayout:
+    """All units at the points of some sites, side by side on one axis. `columns` says where each site is on it."""
+
+    def __init__(self, sites: Sequence[Site], shape: Shape) -> None:
+        self._sizes = {point: shape.axes(point)[0] for point in sorted({site.point for site in sites})}
+        *firsts, self.width = accumulate(self._sizes.values(), initial=0)
+        first = dict(zip(self._sizes, firsts, strict=True))
+        self.columns = [first[point] + unit for point, unit in sites]
+
+    def by_point(self, gates: Float[Tensor, "variant row width"]) -> dict[Point, Float[Tensor, "variant row unit"]]:
+        return dict(zip(self._sizes, gates.split(list(self._sizes.values()), 2), strict=True))
 
 
 @dataclass(frozen=True)
@@ -143,11 +157,8 @@ class Gates:
     @classmethod
     def opening(cls, groups: Sequence[Sequence[Site]], shape: Shape, device: torch.device) -> "Gates":
         """One variant for each group, with the gates of its sites at 1."""
-        points = sorted({site.point for group in groups for site in group})
-        sizes = [shape.axes(point)[0] for point in points]
-        columns = dict(zip(points, np.cumsum([0, *sizes]), strict=False))
-        opened = [(variant, columns[point] + unit) for variant, group in enumerate(groups) for point, unit in group]
-        gates = torch.zeros(len(groups), sum(sizes), device=device)
-        gates.index_put_(tuple(upload(opened, device).T), gates.new_ones(()))
-        values = dict(zip(points, gates[:, None].split(sizes, 2), strict=True))
-        return cls(values, [min(group).point for group in groups])
+        layout = GateLayout([site for group in groups for site in group], shape)
+        variants = [variant for variant, group in enumerate(groups) for _ in group]
+        gates = torch.zeros(len(groups), layout.width, device=device)
+        gates.index_put_(tuple(upload([variants, layout.columns], device)), gates.new_ones(()))
+        return cls(layout.by_point(gates[:, None]), [min(group).point for group in groups])

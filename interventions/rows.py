@@ -64,11 +64,11 @@ class Rows:
     @cached_property
     def reads(self) -> "PackedTokens":
         """The tokens whose logits are read. In a causal model: the prompt's last, and those that follow it."""
-        return self.packed(self.last) if self.read is None else self.between(self.read, self.read + 1)
+        return self.between(self.last, self.lengths) if self.read is None else self.between(self.read, self.read + 1)
 
-    def packed(self, start: Int[np.ndarray, " row"] | int = 0) -> "PackedTokens":
-        """The tokens that a change at `start` reaches: each row's from there to its end, or all in an encoder."""
-        return self.between(np.broadcast_to(start * self.causal, len(self)), self.lengths)
+    def packed(self) -> "PackedTokens":
+        """All the tokens of every row."""
+        return self.between(np.zeros_like(self.last), self.lengths)
 
     def between(self, start: Int[np.ndarray, " row"], stop: Int[np.ndarray, " row"]) -> "PackedTokens":
         """Each row's tokens from `start` to before `stop`."""

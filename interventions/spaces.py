@@ -5,7 +5,7 @@ Methods see only a vector of gates and the operations below, so each is written 
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from interventions.devices import selection, upload
 from interventions.edges.probing import roles_of
 from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.gates import CachedBatch, Gates, Readout
+from interventions.gates import CachedBatch, GateLayout, Gates, Readout
 from interventions.graph import Graph, is_edge
 from interventions.sites import FAMILIES, Kind, Point, Shape, Site, listed, select
 
@@ -109,10 +109,10 @@ class Nodes(Space):
             members.append(member)
             units.append(site.unit)
         self.points = sorted(self.members)
-        firsts = dict(
-            zip(self.points, accumulate((shape.axes(point)[0] for point in self.points), initial=0), strict=False)
-        )
-        self._columns = [firsts[point] + unit for point, unit in sites]  # among all the units at these points
+
+    @cached_property
+    def _layout(self) -> GateLayout:
+        return GateLayout(self.sites, self.shape)
 
     def _spelled(self, names: object) -> list[str]:
         return list(map(str, select(names, self.shape)))
@@ -123,14 +123,10 @@ class Nodes(Space):
     def run(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
     ) -> Float[Tensor, "1 ..."]:
-        gates, sizes = (
-            upload(torch.atleast_2d(gates), engine.device),
-            [self.shape.axes(point)[0] for point in self.points],
-        )
-        every = gates.new_zeros(len(gates), sum(sizes))
-        every[:, selection(self._columns, engine.device)] = gates
-        values = dict(zip(self.points, every[None].split(sizes, 2), strict=True))
-        return engine.run(batch, Gates(values, self.points[:1]), readout)
+        gates = upload(torch.atleast_2d(gates), engine.device)
+        every = gates.new_zeros(len(gates), self._layout.width)
+        every[:, selection(self._layout.columns, engine.device)] = gates
+        return engine.run(batch, Gates(self._layout.by_point(every[None]), self.points[:1]), readout)
 
     def sweep(
         self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]

@@ -44,12 +44,12 @@ def estimator(run: Run, space: Space, drop: bool) -> Estimator:
         forward = engine.linearise(batch, None, batch.readout, {*linear, *outputs})
         apart = [batch.at(where) for where in run.position_sets]
         changes = [{point: moved(each, point) for point in fixed} for each in apart]
-        found = []
+        owners, found = upload(batch.owner, engine.device), []
         for cut in cuts:
             gradients = forward.gradients(cut)
             scores = scorer(forward, gradients, weights, linear)
             for rows, each, change in zip(scores.split(pairs), apart, changes, strict=True):
-                tokens, owner = batch.packed.locate(each.packed), upload(batch.owner, engine.device)[each.packed.row]
+                tokens, owner = batch.packed.locate(each.packed), owners[each.packed.row]
                 changed = upload(batch.pairs_with(each.effective()), engine.device)
                 for point, z in change.items():
                     members, units = space.members[point]

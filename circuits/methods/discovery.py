@@ -150,7 +150,7 @@ class _Swaps:
 
         def slopes(batch: PairBatch) -> Float[Tensor, " member"]:
             losses = self.objective.loss(batch.at(self.run.where), mask, partial(self.objective.gated, support=support))
-            return torch.autograd.grad(losses.sum(), mask)[0]
+            return torch.autograd.grad(losses.sum(), mask)[0].cpu().double()
 
         with without_onednn(next(self.run.model.parameters())):
             return self.batches.total(slopes).numpy()

@@ -15,7 +15,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from circuits import processes
 from circuits.results import Learned, Scores, choosing
 from circuits.results.statistics import without_interval
 from circuits.runs.batch import PairBatch
@@ -199,8 +198,7 @@ def _backward(
     with without_onednn(next(objective.run.model.parameters())):
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
         mask, size, penalty = objective.draw(len(pairs), step, generator)
-        summed: Any = sum(batches.map(part, pairs)) if processes.count() == 1 else batches.total(part, pairs)
-        loss, slopes = summed.to(mask).split([1, mask.numel()])
+        loss, slopes = batches.total(part, pairs).to(mask).split([1, mask.numel()])
         total = mask.flatten() @ slopes + penalty
         found = torch.autograd.grad(total, parameters, materialize_grads=True)
     for parameter, gradient in zip(parameters, found, strict=True):

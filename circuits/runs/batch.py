@@ -88,8 +88,7 @@ def prepare(run: Run, pairs: Sequence[Pair], points: Collection[Point], taps: Co
     """
     engine = run.engine
     answers = Answers(pairs, run.metric.reads, run.task.reduce, engine.device)
-    owners, forced = zip(*answers.rows, strict=True)
-    prompts, others = zip(*(run.sides(pairs[owner]) for owner in owners), strict=True)
+    prompts, others, forced = _by_row(run, answers)
     rows, ids = rows_of(prompts, engine.device, forced), answers.ids
     taping = engine if taps and isinstance(engine, FusedEngine) and engine.can_tape else None
 
@@ -134,12 +133,18 @@ def prepare_without_cache(run: Run, pairs: Sequence[Pair], points: Collection[Po
 def static_shape(run: Run) -> tuple[int, int]:
     """The most tokens in a row of any batch, and the most of them that an intervention at `run.where` recomputes."""
     cpu = torch.device("cpu")
-    owners, forced = zip(*Answers(run.pairs, run.metric.reads, run.task.reduce, cpu).rows, strict=True)
-    prompts, others = zip(*(run.sides(run.pairs[owner]) for owner in owners), strict=True)
+    prompts, others, forced = _by_row(run, Answers(run.pairs, run.metric.reads, run.task.reduce, cpu))
     rows, nothing = rows_of(prompts, cpu, forced), Activations({}, torch.empty(0, device=cpu))
     differs = _aligned(run, prompts, others, forced)[1] if run.source.name == "corrupt" else np.zeros_like(rows.last)
     where = run.where.mask(rows, [prompt.slots for prompt in prompts])
     return len(rows.positions), int((rows.lengths - CachedBatch(rows, nothing, nothing, differs, where).start).max())
+
+
+def _by_row(run: Run, answers: Answers) -> tuple[tuple[Encoded, ...], tuple[Encoded, ...], tuple[Tokens, ...]]:
+    """For each row of a batch: the prompt that is run, its source prompt, and its teacher-forced tokens."""
+    owners, forced = zip(*answers.rows, strict=True)
+    prompts, others = zip(*(run.sides(answers.pairs[owner]) for owner in owners), strict=True)
+    return prompts, others, forced
 
 
 @torch.no_grad()
@@ -147,12 +152,11 @@ def _pair_batch(run: Run, cached: CachedBatch, answers: Answers, logits: Tensor,
     """`logits` are those of the prompts that are run, and `other` those of their source prompts."""
     clean, corrupt = (other, logits) if run.denoises and other is not None else (logits, other)
     context = metrics.Batch([pair.index for pair in answers.pairs], answers, logits, clean)
-    owners = [owner for owner, _ in answers.rows]
     return PairBatch(
         **{field.name: getattr(cached, field.name) for field in fields(cached)},
         pairs=answers.pairs,
-        prompts=[run.sides(answers.pairs[owner])[0] for owner in owners],
-        owner=np.array(owners),
+        prompts=_by_row(run, answers)[0],
+        owner=np.array([owner for owner, _ in answers.rows]),
         metric=run.metric,
         context=context,
         unpatched=run.metric.value(logits[None], context)[0],

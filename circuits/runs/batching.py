@@ -56,8 +56,9 @@ class Batches:
         return self.run.engine.budget.each(groups, lambda some: [work(self.of(some))])
 
     def total(self, work: Callable[[PairBatch], Tensor], pairs: Sequence[Pair] | None = None) -> Tensor:
-        """The sum of `map` over all processes, in float64 on the CPU."""
-        return processes.total(self.map(lambda batch: work(batch).cpu().double(), pairs))
+        """The sum of `map` over all processes. One alone leaves it on the device; several add it up on the CPU."""
+        terms = self.map(work, pairs)
+        return processes.total(terms if processes.count() == 1 else (term.cpu().double() for term in terms))
 
 
 def batches_of(run: Run, points: Collection[Point], token_bytes: int = 0, reuse: bool = False) -> Batches:

@@ -28,7 +28,7 @@ def with_static_shapes(batch: Batch, width: int, span: int) -> Batch:
     """The same batch, in rows of `width` entries of which `span` are recomputed. Neither may be less than it needs."""
     rows = replace(batch.rows, tokens=padded(batch.rows.sequences, batch.rows.tokens.device, width))
     columns = np.minimum(rows.positions, rows.lengths[:, None] - 1)  # padding repeats a row's last token
-    where = np.take_along_axis(batch.where, columns, 1) | ~rows.filled
+    where = np.take_along_axis(batch.where, columns, 1)
     places = upload(columns, rows.tokens.device)
 
     def by_token(cache: Activations) -> Activations:
