@@ -12,7 +12,9 @@ from . import (
 from .methods.acdc import acdc as acdc, acdc_sweep as acdc_sweep
 from .methods.attention import attention_targets as attention_targets
 from .methods.attribution import attribute as attribute
+from .methods.behaviour import behaviour as behaviour
 from .methods.comparing import compare as compare
+from .methods.describing import describe as describe
 from .methods.diffmask import diffmask as diffmask
 from .methods.discovery import discover as discover
 from .methods.evaluation import (
@@ -22,14 +24,17 @@ from .methods.evaluation import (
     minimality as minimality,
 )
 from .methods.exploring import explore as explore
+from .methods.generating import generate as generate
 from .methods.greedy import greedy as greedy
 from .methods.interference import interference as interference
+from .methods.lenses import logit_attribution as logit_attribution, logit_lens as logit_lens
 from .methods.nested import nested_masks as nested_masks
 from .methods.patching import patch as patch, total_effect as total_effect
 from .methods.paths import path_patch as path_patch
 from .methods.pruning import prune as prune
 from .methods.sinks import plot_attention as plot_attention, sinks as sinks
 from .methods.stability import stability as stability
+from .methods.steering import direction as direction
 from .methods.training.classifiers import finetune_classifier as finetune_classifier
 from .methods.training.exporting import (
     apply_changes as apply_changes,
@@ -41,12 +46,15 @@ from .models import Classifier as Classifier, Support as Support, load as load, 
 from .references import roc as roc
 from .results.attention import AttentionTargets as AttentionTargets, Sinks as Sinks
 from .results.base import read as read
+from .results.behaviour import Behaviour as Behaviour
 from .results.circuit import Circuit as Circuit
 from .results.curves import Comparison as Comparison, Faithfulness as Faithfulness, Roc as Roc
+from .results.description import Description as Description
 from .results.estimates import Estimate as Estimate, Selection as Selection
 from .results.evaluation import Evaluation as Evaluation
 from .results.explorer import Explorer as Explorer
 from .results.learned import Learned as Learned, Stability as Stability
+from .results.lenses import Lens as Lens
 from .results.members import Member as Member
 from .results.scores import Scores as Scores
 from .results.training import Finetuning as Finetuning, Interference as Interference
