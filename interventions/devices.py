@@ -31,6 +31,14 @@ def selection(indices: Sequence[int], device: torch.device) -> slice | Int[Tenso
     return slice(span.start, span.stop) if list(indices) == list(span) else upload(indices, device)
 
 
+def picked(x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
+    """These entries of an axis. If they are all of them, no operator is called."""
+    if list(indices) == list(range(x.shape[axis])):
+        return x
+    chosen = selection(indices, x.device)
+    return x.index_select(axis, chosen) if isinstance(chosen, Tensor) else x[(slice(None),) * axis + (chosen,)]
+
+
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Compute float32 products in float32, even if the user allows TF32 or bfloat16 for them.

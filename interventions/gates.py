@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -34,9 +35,12 @@ class Activations:
     values: dict[Point, Float[Tensor, "entry unit width"]]
     index: Int[Tensor, "row pos"]
     restart: dict[Hashable, Float[Tensor, "entry ..."]] = field(default_factory=dict)
+    _entries: WeakKeyDictionary[PackedTokens, Tensor] = field(default_factory=WeakKeyDictionary, init=False, repr=False)
 
     def at(self, point: Point, packed: PackedTokens) -> Float[Tensor, "token unit width"]:
-        return self.values[point].index_select(0, self.index[packed.row, packed.pos])
+        if packed not in self._entries:
+            self._entries[packed] = self.index[packed.row, packed.pos]
+        return self.values[point].index_select(0, self._entries[packed])
 
     def padded(self, point: Point) -> Float[Tensor, "row pos unit width"]:
         values = self.values[point]

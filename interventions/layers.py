@@ -127,10 +127,29 @@ class Norm:
             return self(x.to(self.weight.dtype)).to(x.dtype)
         return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
 
+    def pull_back(self, gradients: Float[Tensor, "n token d_model"], stream: Float[Tensor, "token d_model"]) -> None:
+        """Turn many gradients at the norm's output into those at its input, in place.
+
+        With x the normalised stream and s its scale, the Jacobian is the gain times (I - x x^T / d) / s. LayerNorm also
+        takes out the mean, which is one more direction to remove.
+        """
+        stream = widen(stream)
+        if self.centres:
+            stream = stream - stream.mean(-1, keepdim=True)
+        inverse_scale = (stream.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        x = stream * inverse_scale
+        gradients *= inverse_scale if self.weight is None else inverse_scale * self.weight.to(x.device)
+        removed = torch.stack([x, torch.ones_like(x)] if self.centres else [x], 1)
+        by_token = gradients.transpose(0, 1)
+        by_token.baddbmm_(by_token @ removed.mT, removed, alpha=-1 / x.shape[-1])
+
 
 class _NoNorm(Norm):
     def __call__(self, x: Tensor) -> Tensor:
         return x
+
+    def pull_back(self, gradients: Tensor, stream: Tensor) -> None:
+        pass
 
 
 NO_NORM = _NoNorm(False, 0.0, None, None)
@@ -236,23 +255,23 @@ def _sigmoid(x: Tensor) -> Tensor:
 
 
 class _GeluTanh(torch.autograd.Function):
-    """GPT-2's GELU, with a backward pass that is several times faster than torch's on a CPU."""
+    """GPT-2's GELU. It finds its slopes in the forward pass, while the inputs are in a CPU's cache."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return F.gelu(x, approximate="tanh")
+        values, slopes = (torch.empty_like(x, memory_format=torch.contiguous_format) for _ in range(2))
+        for piece, value, slope in zip(*(each.reshape(-1).split(_PIECE) for each in (x, values, slopes)), strict=True):
+            s = _sigmoid(piece)
+            torch.mul(piece, s, out=value)
+            inner = torch.addcmul(x.new_full((), _SCALE), piece, piece, value=3 * _SCALE * _CUBIC).mul_(value)
+            torch.lerp(inner, x.new_ones(()), s, out=slope)  # s + (1 - s) * inner
+        ctx.save_for_backward(slopes)
+        return values
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (inputs,) = ctx.saved_tensors
-        result = gradient.clone(memory_format=torch.contiguous_format)
-        for x, piece in zip(inputs.reshape(-1).split(_PIECE), result.view(-1).split(_PIECE), strict=True):
-            s = _sigmoid(x)
-            slope = torch.addcmul(x.new_full((), _SCALE), x, x, value=3 * _SCALE * _CUBIC).mul_(x)
-            piece.mul_(slope.mul_(1 - s).add_(1).mul_(s))
-        return result
+        return gradient * ctx.saved_tensors[0]
 
 
 def in_place(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

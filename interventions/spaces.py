@@ -146,7 +146,7 @@ class Edges(Space):
     def __init__(self, shape: Shape, edges: Int[np.ndarray, " member"], over: tuple[str, ...]) -> None:
         super().__init__(shape)
         self.edges, self.over = edges, over
-        self.names = tuple(self.graph.names[edge] for edge in edges)
+        self.names = tuple(map(self.graph.names.__getitem__, edges.tolist()))
         self.points = list(self.graph.writers_at)
         self.readers, self.writers = self.graph.ends[:, edges]
 

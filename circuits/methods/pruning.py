@@ -23,7 +23,7 @@ from circuits.runs.run import Run, start
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of
 from interventions.errors import check_choice, check_count
-from interventions.hooks.learned import HardConcrete, shift_for
+from interventions.hooks.learned import HardConcrete, holding_shift, shift_for
 from interventions.sites import Sites
 from interventions.spaces import Nodes, Space, space_of
 
@@ -151,7 +151,7 @@ class _L0(Objective):
         self.mask.temperature = 2 / 3 + (_COLDEST - 2 / 3) * step / self.steps
         for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
             group["lr"] = rate * (1 - step / self.steps)
-        drawn = self.mask(None, generator, shift_for(logits, target) if self.held else 0.0)
+        drawn = self.mask(None, generator, holding_shift(logits) if self.held else 0.0)  # `stepped` has met the target
         mask = drawn.new_zeros(len(self.space)).index_copy(0, self.candidates, drawn)
         excess = (drawn.sum() - target) / len(drawn)
         penalty = 0.0 if self.held else self.multipliers[0] * excess + self.multipliers[1] * excess**2

@@ -95,6 +95,8 @@ def scores_of(
 
 
 def score_names(run: Run, members: Iterable[str]) -> tuple[str, ...]:
+    if [where.label for where in run.position_sets] == [None]:
+        return tuple(members)
     return tuple(where.name(member) for member in members for where in run.position_sets)
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from interventions import memory
 from interventions.adapter import BlockParts
-from interventions.devices import selection
+from interventions.devices import picked
 from interventions.graph import Graph
 from interventions.layers import NO_NORM, Linear, Norm, widen
 from interventions.sites import Kind, Point, Shape
@@ -52,36 +52,31 @@ class Projection:
         weight = self.linear.weight
         return weight if weight.ndim == 3 else weight.unflatten(1, (-1, self.d_head)).transpose(0, 1)
 
+    @cached_property
+    def biases(self) -> Float[Tensor, "head 1 d_head"] | None:
+        return None if self.linear.bias is None else self.linear.bias.view(-1, 1, self.d_head)
+
     def __call__(
         self, inputs: Float[Tensor, "n *token d_model"], heads: Sequence[int]
     ) -> Float[Tensor, "n *token d_head"]:
         """Each of `heads` applied to an input of its own."""
-        chosen = selection(heads, self.matrices.device)
-        out = torch.bmm(self.norm(inputs.to(self.matrices.device)).flatten(1, -2), self.matrices[chosen])
-        if self.linear.bias is not None:
-            out = out + self.linear.bias.view(-1, 1, self.d_head)[chosen]
-        return out.unflatten(1, inputs.shape[1:-1])
+        normed = self.norm(inputs.to(self.matrices.device))
+        return self.after_norm(normed.flatten(1, -2), heads).unflatten(1, inputs.shape[1:-1])
+
+    def after_norm(
+        self, normed: Float[Tensor, "n token d_model"], heads: Sequence[int]
+    ) -> Float[Tensor, "n token d_head"]:
+        matrices = picked(self.matrices, 0, heads)
+        if self.biases is None:
+            return torch.bmm(normed, matrices)
+        return torch.baddbmm(picked(self.biases, 0, heads), normed, matrices)
 
     def pull_back(
-        self, gradient: Float[Tensor, "token head d_head"], stream: Float[Tensor, "token d_model"], out: Tensor
+        self, gradient: Float[Tensor, "token head d_head"], out: Tensor
     ) -> Float[Tensor, "head token d_model"]:
-        """The gradient at each head's own copy of the stream, from that at its output, in closed form.
-
-        With x the normalised stream and s its scale, the norm's Jacobian is (I - x x^T / d) / s, after
-        centring for LayerNorm. The centring and the norm's weight are folded into the head's matrix.
-        """
-        norm, matrices, stream = self.norm, widen(self.matrices).to(out.device), widen(stream)
-        if norm is NO_NORM:
-            return torch.bmm(widen(gradient).transpose(0, 1), matrices.transpose(1, 2), out=out)
-        if norm.weight is not None:
-            matrices = matrices * norm.weight[:, None].to(out.device)
-        if norm.centres:
-            matrices, stream = matrices - matrices.mean(1, keepdim=True), stream - stream.mean(-1, keepdim=True)
-        inverse_scale = (stream.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
-        x = stream * inverse_scale
-        torch.bmm(widen(gradient).transpose(0, 1) * inverse_scale, matrices.transpose(1, 2), out=out)
-        along = torch.bmm(out.transpose(0, 1), x[..., None]).transpose(0, 1)
-        return out.addcmul_(along, x, value=-1 / x.shape[-1])
+        """The gradient at each head's own copy of the norm's output, from that at the head's."""
+        matrices = widen(self.matrices).to(out.device)
+        return torch.bmm(widen(gradient).transpose(0, 1), matrices.transpose(1, 2), out=out)
 
 
 class Structure:
@@ -93,12 +88,19 @@ class Structure:
         # The matrices of adapted or quantised layers are kept if there is room, and otherwise found again each time.
         size = 4 * shape.d_model * shape.n_heads * shape.d_head * like.itemsize * sum(not b.is_viewed for b in blocks)
         keep = size < memory.free(like.device) / 4
+        self._kept = [keep or block.is_viewed for block in blocks]
         self._projections = [cache(b.projections) if keep or b.is_viewed else b.projections for b in blocks]
+        self._readers: dict[Point, Projection] = {}
 
     def projection(self, point: Point) -> Projection:
         """How the queries, keys or values of a layer are read from the stream."""
+        if point in self._readers:
+            return self._readers[point]
         norm = self._norms[point.layer][self.roles[point.layer].before_attention]()
-        return Projection(norm, self._projections[point.layer]()[point.kind], self.shape.axes(point)[1])
+        found = Projection(norm, self._projections[point.layer]()[point.kind], self.shape.axes(point)[1])
+        if self._kept[point.layer]:
+            self._readers[point] = found
+        return found
 
     def mlp_inputs(self, layer: int) -> dict[str, Callable[[Tensor], Tensor]]:
         """The hooks through which an MLP reads the stream, each with its activation as a function of the stream."""
@@ -117,7 +119,7 @@ class Structure:
     def total(self, point: Point, values: Float[Tensor, "*token unit width"]) -> Float[Tensor, "*token d_model"]:
         """What all the writers at a point add to the stream together."""
         if point.kind is not Kind.HEAD:
-            return values[..., 0, :]
+            return values.squeeze(-2)
         out, norm, scale = self._output(point.layer)
         total = norm(out(values.flatten(-2)))
         return total if scale == 1 else total * scale
@@ -127,18 +129,19 @@ class Structure:
         point: Point,
         start: Float[Tensor, "*token n width"] | None,
         shift: Float[Tensor, "*token n width"],
-        units: Tensor | slice = slice(None),
+        heads: Sequence[int] | None = None,
         out: Float[Tensor, "n token d_model"] | None = None,
     ) -> Float[Tensor, "n *token d_model"]:
         """How much each writer's output changes when its activation goes from `start` to `start + shift`.
 
-        Only heads under a norm need `start`, and they must all be given.
+        `heads` says which are given, if not all are. Only heads under a norm need `start`, and they must all be given.
         """
         if point.kind is not Kind.HEAD:
             by_unit = shift.movedim(-2, 0)
             return by_unit if out is None else out.copy_(by_unit)
         linear, norm, scale = self._output(point.layer)
-        matrices = linear.weight.unflatten(0, (-1, shift.shape[-1]))[units].to(shift)
+        matrices = linear.weight.unflatten(0, (-1, shift.shape[-1]))
+        matrices = (matrices if heads is None else picked(matrices, 0, heads)).to(shift)
         if norm is NO_NORM:
             return _by_head(shift if scale == 1 else shift * scale, matrices, out)
 

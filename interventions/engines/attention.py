@@ -52,16 +52,18 @@ class Attention:
         scores: Scores,
     ) -> Float[Tensor, "variant query head d_head"]:
         variants = max(len(q), len(k), len(v))
-        q, k, v = (
-            _spread(x, packed.grid).expand(variants, -1, -1, -1, -1)
-            for x, packed in ((q, self.queries), (k, self.keys), (v, self.keys))
-        )
-        if scores.cap or scores.sinks is not None or (past is not None and self.keys.before > self.keys.grid.shape[1]):
-            z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), scores)
+        q, k, v = (_in_rows(x, at.grid, variants) for x, at in ((q, self.queries), (k, self.keys), (v, self.keys)))
+        if scores.cap or scores.sinks is not None or (past is not None and self.has_long_past):
+            q, k, v = (x.unflatten(0, (variants, -1)) for x in (q, k, v))
+            z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), scores).flatten(0, 1)
         else:
-            z = self._copying_the_past(q, k, v, past, scores)
-        z = z.flatten(1, 2)
-        return z if len(self._kept) == z.shape[1] else z.index_select(1, self._kept)
+            z = self._copying_the_past(q, k, v, past, scores, variants)
+        z = z.reshape(variants, -1, *z.shape[2:])
+        return z if len(self.queries) == z.shape[1] else _tokens(z, self._kept)
+
+    @property
+    def has_long_past(self) -> bool:
+        return self.keys.before > self.keys.grid.shape[1]
 
     @cached_property
     def _kept(self) -> Int[Tensor, " query"]:
@@ -87,14 +89,14 @@ class Attention:
         past = torch.arange(keys.before, device=asking.device).expand(len(asking), -1)
         return self._visible & scores.allowed[asking[..., None], torch.cat([past, keys.pos[keys.grid]], 1)[:, None]]
 
-    def _copying_the_past(self, q: Tensor, k: Tensor, v: Tensor, past: Past | None, scores: Scores) -> Tensor:
+    def _copying_the_past(
+        self, q: Tensor, k: Tensor, v: Tensor, past: Past | None, scores: Scores, variants: int
+    ) -> Float[Tensor, "variant*row query head d_head"]:
         """One fused kernel. Best when the past is short."""
-        variants = len(q)
         if past is not None:
-            k, v = (
-                torch.cat([old.expand(variants, *old.shape), new], 2) for old, new in zip(past, (k, v), strict=True)
-            )
-        q, k, v = (x.flatten(0, 1).transpose(1, 2) for x in (q, k, v))
+            k, v = (_after(old, new, variants) for old, new in zip(past, (k, v), strict=True))
+        queries = q.shape[1]
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         grouped = q.shape[1] != k.shape[1]
         if grouped and q.device.type != "cpu":  # a GPU could otherwise take its kernel that holds every pattern
             k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)), False
@@ -106,13 +108,14 @@ class Attention:
             inputs = [q if past is None else F.pad(q, (0, 0, self.keys.before, 0)), k, v]
             attend = partial(attend, is_causal=self.keys.causal)
         else:
-            inputs = [q, k, v, self._seen(scores)[:, None].repeat(variants, 1, 1, 1)]
+            mask = self._seen(scores)[:, None]
+            inputs = [q, k, v, mask if variants == 1 else mask.repeat(variants, 1, 1, 1)]
         if len(q) * q.shape[1] <= _MOST_HEADS:
             z = attend(*inputs)
         else:
             pieces = zip(*(x.split(_MOST_HEADS // q.shape[1]) for x in inputs), strict=True)
             z = torch.cat([attend(*piece) for piece in pieces])
-        return z[:, :, -q.shape[2] :].transpose(1, 2).unflatten(0, (variants, -1))
+        return (z if z.shape[2] == queries else z[:, :, -queries:]).transpose(1, 2)
 
     def _sharing_the_past(self, q: Tensor, k: Tensor, v: Tensor, past: Past, scores: Scores) -> Tensor:
         """All variants meet a row's past in one product, so it is never copied. Best when the past is long."""
@@ -123,19 +126,45 @@ class Attention:
             own_scores = torch.linalg.vecdot(q, k[..., None, :])[..., None]
         else:
             own_scores = torch.einsum("vrqhgd,vrkhd->vrqhgk", q, k)
-        logits = torch.cat([torch.einsum("vrqhgd,rkhd->vrqhgk", q, old_k), own_scores], -1)
+        logits = torch.cat([_with_the_past(q, old_k.permute(0, 2, 3, 1)), own_scores], -1)
         logits = capped(logits * scores.scale, scores.cap)
         logits = logits.masked_fill(~self._seen(scores)[:, :, None, None], -torch.inf)
         sinks = None if scores.sinks is None else scores.sinks.view(*q.shape[3:5], 1)
         old, own = softmax(logits, sinks).to(v.dtype).split([old_k.shape[1], k.shape[2]], -1)
         z = own * v[..., None, :] if k.shape[2] == 1 else torch.einsum("vrqhgk,vrkhd->vrqhgd", own, v)
-        z = z.add_(torch.einsum("vrqhgk,rkhd->vrqhgd", old, old_v))
+        z = z.add_(_with_the_past(old, old_v.transpose(1, 2)))
         return rearrange(z, "variant row query kv_head group d_head -> variant row query (kv_head group) d_head")
 
 
-def _spread(
-    x: Float[Tensor, "variant token head d_head"], grid: Int[Tensor, "row offset"]
-) -> Float[Tensor, "variant row offset head d_head"]:
+def _in_rows(
+    x: Float[Tensor, "#variant token head d_head"], grid: Int[Tensor, "row offset"], variants: int
+) -> Float[Tensor, "variant*row offset head d_head"]:
     if grid.numel() != x.shape[1]:  # otherwise there is no padding or sharing, and the grid only counts up
-        x = x.index_select(1, grid.flatten())
-    return x.unflatten(1, grid.shape)
+        x = _tokens(x, grid.flatten())
+    if len(x) < variants:
+        x = x.expand(variants, -1, -1, -1)
+    return x.reshape(-1, grid.shape[1], *x.shape[2:])
+
+
+def _tokens(x: Float[Tensor, "variant token head d_head"], index: Int[Tensor, " n"]) -> Tensor:
+    """Selecting along the second axis would first copy all of `x`, if that is a slice of a joint projection."""
+    if len(x) == 1 and not x.is_contiguous():
+        return x.squeeze(0).index_select(0, index)[None]
+    return x.index_select(1, index)
+
+
+def _after(
+    old: Float[Tensor, "row before head d_head"], new: Float[Tensor, "variant*row offset head d_head"], variants: int
+) -> Float[Tensor, "variant*row key head d_head"]:
+    if variants == 1:
+        return torch.cat([old, new], 1)
+    return torch.cat([old.expand(variants, *old.shape), new.unflatten(0, (variants, -1))], 2).flatten(0, 1)
+
+
+def _with_the_past(
+    x: Float[Tensor, "variant row query kv_head group n"], past: Float[Tensor, "row kv_head n m"]
+) -> Float[Tensor, "variant row query kv_head group m"]:
+    """One product for each row and head, which reads the past where it lies."""
+    product = rearrange(x, "variant row query kv_head group n -> row kv_head (variant query group) n") @ past
+    pattern = "row kv_head (variant query group) m -> variant row query kv_head group m"
+    return rearrange(product, pattern, variant=len(x), query=x.shape[2], group=x.shape[4])

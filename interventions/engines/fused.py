@@ -26,7 +26,7 @@ from interventions.engines.hooked import HooksEngine
 from interventions.engines.hooked_layers import HookedLayers
 from interventions.engines.layerwise import LayerwiseWiring
 from interventions.engines.own_layers import OwnLayers
-from interventions.engines.stack import Stack, Step, Visitor
+from interventions.engines.stack import Stack, Step, Visitor, unwatched
 from interventions.errors import Reached, UnsupportedModel
 from interventions.gates import Activations, CachedBatch, Gates, Readout, Tape, mix
 from interventions.layers import widen
@@ -35,6 +35,8 @@ from interventions.sites import Kind, Point
 
 # Matrix products reach their peak by this many rows on a CPU, and larger temporaries fall out of its cache.
 _CPU_ROWS = 2048
+# Rows of one length go through attention without a copy, unless they share a prefix. Sharing must save more than that.
+_WORTH_SHARING = 0.95
 _FIRST = Point(0, Kind.RESIDUAL)
 _RESTART = (Kind.RESIDUAL, Kind.HEAD)
 
@@ -85,6 +87,8 @@ class FusedEngine(Engine):
         # A hook or the rotary embedding may treat the copies of a prefix differently.
         shares = not (self.carried.points or self.shape.by_length)
         packed, wanted = rows.trie() if shares else rows.packed(), self._kept(points)
+        if shares and rows.filled.all() and len(packed) > _WORTH_SHARING * rows.filled.size:
+            packed = rows.packed()
         cache = Activations({}, packed.grid)
 
         def keep(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:
@@ -169,7 +173,7 @@ class FusedEngine(Engine):
         if any(point.kind < Kind.HEAD and point != _FIRST for point in self.carried.points):
             # Hooks on the stream or on a head's inputs act between a writer and its reader, where only whole runs go.
             return HooksEngine(self.model).wiring(batch, readout)
-        run_hooks = self._with_hooks(lambda point, live, packed: live, batch.rows, batch.base)
+        run_hooks = self._with_hooks(unwatched, batch.rows, batch.base)
         return LayerwiseWiring(self, batch, readout, self.stack, self.read, run_hooks, set(self.carried.points))
 
     def _packed(self, batch: CachedBatch, point: Point, x: Tensor) -> Float[Tensor, "variant token unit width"]:

@@ -144,7 +144,9 @@ class EdgeScorer(Scorer):
         for point in points:
             out = pulled[readers[point].start - low : readers[point].stop - low]
             if point.kind in (Kind.Q, Kind.K, Kind.V):
-                self.structure.projection(point).pull_back(gradients[point][tokens], streams[point.layer][tokens], out)
+                projection = self.structure.projection(point)
+                projection.pull_back(gradients[point][tokens], out)
+                projection.norm.pull_back(out, streams[point.layer][tokens])
             else:
                 out.copy_(gradients[point][tokens].transpose(0, 1))
         return pulled

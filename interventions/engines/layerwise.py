@@ -5,14 +5,14 @@ product gives the inputs of all the readers in a layer. Which nodes are computed
 with a fixed support every step has the same shapes and none looks at a value.
 """
 
-from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.devices import selection, upload
+from interventions.devices import picked, upload
 from interventions.engines.wiring import ALL, READS, FusedWiring
 from interventions.graph import Mask
 from interventions.sites import Kind, Point
@@ -22,6 +22,7 @@ _SPARSE = 0.1
 
 Streams = Float[Tensor, "n token d_model"]
 Needs = Int[np.ndarray, " writer"]
+Group = dict[Point, list[int]]  # readers that see the same stream, as the units at each point
 
 
 class LayerwiseWiring(FusedWiring):
@@ -33,64 +34,69 @@ class LayerwiseWiring(FusedWiring):
             return super().run(keep, support)
         need = self.needs(support)
         need[0] = ALL
-        layers = [self._readers(layer, need) for layer in range(graph.n_layers)]
-        readers = [graph.readers_at[point][unit] for each in layers for point in each for unit in each[point]]
-        weights = keep.to(device, self.engine.dtype)[upload([*readers, len(graph.readers) - 1], device)]
-        sizes = [sum(map(len, each.values())) for each in layers]
-        *by_layer, last = weights[:, upload(need.nonzero()[0], device)].split([*sizes, 1])
+        groups = self._groups(need)
+        needed, logits = need.nonzero()[0], len(graph.readers) - 1
 
-        written = self.unpatched(0)  # the differences of the needed writers so far
-        for units, rows in zip(layers, by_layer, strict=True):
-            if units:
-                written = torch.cat([written, *self._layer(units, rows, written, need)])
-        final = self.streams[self.engine.shape.final] + self._summed(last, written)
+        # Each group's weights are the block of `keep` that has its readers, and the needed writers before them.
+        readers = [[graph.readers_at[point][unit] for point in group for unit in group[point]] for group in groups]
+        blocks = [
+            np.add.outer(np.multiply(rows, keep.shape[1]), needed[needed < graph.depth[rows[0]]])
+            for rows in [*readers, [logits]]
+        ]
+        entries = upload(np.concatenate([block.flatten() for block in blocks]), device)
+        flat = keep.to(device, self.engine.dtype).flatten().index_select(0, entries)
+        weights = [x.view(block.shape) for x, block in zip(flat.split([b.size for b in blocks]), blocks, strict=True)]
+
+        written = [self.unpatched(0).flatten(1)]  # the differences of the needed writers so far
+        for group, own in zip(groups, weights, strict=False):
+            point = next(iter(group))
+            step = self._mlp if point.kind is Kind.MLP_IN else self._heads
+            written.append(step(point.layer, group, self._inputs(point, own, written), need).flatten(1))
+        final = self._inputs(self.engine.shape.final, weights[-1], written)
         return self.read(self.narrowed(final, READS), self.readout)
 
-    def _readers(self, layer: int, need: Needs) -> dict[Point, list[int]]:
-        """The units of a layer's readers that serve a needed writer."""
-        found = {}
+    def _groups(self, need: Needs) -> list[Group]:
+        """The readers that serve a needed writer, in forward order: those of a layer's heads, and then its MLP's."""
+        groups: dict[tuple[int, bool], Group] = {}
         for point, readers in self.graph.readers_at.items():
-            if point.layer == layer and (units := (self.graph.serves[readers] * need).any(1).nonzero()[0].tolist()):
-                found[point] = units
-        return found
+            if units := (self.graph.serves[readers] * need).any(1).nonzero()[0].tolist():
+                groups.setdefault((point.layer, point.kind is Kind.MLP_IN), {})[point] = units
+        return list(groups.values())
 
-    def _layer(
-        self, units: dict[Point, list[int]], weights: Float[Tensor, "reader writer"], written: Streams, need: Needs
-    ) -> Iterator[Streams]:
-        """The differences that a layer's needed heads write, and then its MLP's."""
-        layer, batch = next(iter(units)).layer, self.batch
-        heads, mlp, mlp_input = (Point(layer, kind) for kind in (Kind.HEAD, Kind.MLP, Kind.MLP_IN))
-        earlier, own = weights.tensor_split([len(written)], 1)
-        parts = self._summed(earlier, written).split(list(map(len, units.values())))
-        inputs = {point: self.streams[self.graph.stream(point)] + x for point, x in zip(units, parts, strict=True)}
+    def _inputs(self, point: Point, weights: Float[Tensor, "reader writer"], written: list[Tensor]) -> Streams:
+        """The inputs of a group of readers. The blocks of `written` that they read are joined into its first."""
+        count = list(accumulate(map(len, written))).index(weights.shape[1]) + 1
+        if count > 1:
+            written[:count] = [torch.cat(written[:count])]
+        stream = self.streams[self.graph.stream(point)]
+        inputs = torch.addmm(stream.flatten(), weights, written[0]).unflatten(1, stream.shape)
+        if self.where is None:
+            return inputs
+        # At tokens outside the positions every edge is kept.
+        return torch.where(self.where[:, None], inputs, stream + written[0].sum(0).view_as(stream))
 
-        if Point(layer, Kind.Q) in units:
-            moved = self._heads(layer, units, inputs, int(need[self.graph.writers_at[heads]].max()))
-            if mlp_input in units and not self.graph.parallel:
-                inputs[mlp_input] = inputs[mlp_input] + self._summed(own[-1:, : len(moved)], moved)
-            yield moved
-        if mlp_input in units:
-            tokens = int(need[self.graph.writers_at[mlp][0]])
-            output = self.mlp(layer, self.narrowed(inputs[mlp_input], tokens), tokens)
-            yield self._at_all_tokens(output - batch.source.at(mlp, self.packings[tokens])[:, 0])
+    def _mlp(self, layer: int, group: Group, inputs: Streams, needs: Needs) -> Streams:
+        point = Point(layer, Kind.MLP)
+        need = int(needs[self.graph.writers_at[point][0]])
+        output = self.mlp(layer, self.narrowed(inputs, need), need)
+        return self._at_all_tokens(output - self.batch.source.at(point, self.packings[need]).squeeze(1))
 
-    def _heads(self, layer: int, units: dict[Point, list[int]], inputs: dict[Point, Streams], need: int) -> Streams:
-        query, key, value = (Point(layer, kind) for kind in (Kind.Q, Kind.K, Kind.V))
-        inputs = {**inputs, query: self.narrowed(inputs[query], need)}
+    def _heads(self, layer: int, group: Group, inputs: Streams, needs: Needs) -> Streams:
+        need = int(needs[self.graph.writers_at[Point(layer, Kind.HEAD)]].max())
+        projections = [self.structure.projection(point) for point in group]
+        heads, shared, _ = group.values()
+        normed = list(projections[0].norm(inputs).split(list(map(len, group.values()))))
+        normed[0] = self.narrowed(normed[0], need)
         q, k, v = (
-            self.structure.projection(at)(inputs[at], units[at]).transpose(0, 1)[None] for at in (query, key, value)
+            projection.after_norm(x, units).transpose(0, 1)[None]
+            for projection, x, units in zip(projections, normed, group.values(), strict=True)
         )
-        serving = selection([units[key].index(head // self.graph.group) for head in units[query]], q.device)
-        moved = self.attending(layer, units[query], need)(q, k[:, :, serving], v[:, :, serving])
-        return self._at_all_tokens(moved.squeeze(1))
+        serving = [shared.index(head // self.graph.group) for head in heads]
+        moved = self.attending(layer, heads, need)(q, picked(k, 2, serving), picked(v, 2, serving))
+        return self._at_all_tokens(moved)
 
-    def _summed(self, weights: Float[Tensor, "reader writer"], written: Streams) -> Streams:
-        """What these writers add to each reader's input. At tokens outside the positions every edge is kept."""
-        kept = (weights @ written.flatten(1)).unflatten(1, written.shape[1:])
-        return kept if self.where is None else torch.where(self.where[:, None], kept, written.sum(0))
-
-    def _at_all_tokens(self, x: Float[Tensor, "n needed d_model"]) -> Streams:
+    def _at_all_tokens(self, x: Float[Tensor, "*n needed d_model"]) -> Float[Tensor, "*n token d_model"]:
         """Tokens that a writer was not needed at get zeros, which reach nothing that is read."""
-        if x.shape[1] == len(self.batch.packed):
+        if x.shape[-2] == len(self.batch.packed):
             return x
-        return x.new_zeros(len(x), len(self.batch.packed), x.shape[2]).index_copy(1, self.reads, x)
+        return x.new_zeros(*x.shape[:-2], len(self.batch.packed), x.shape[-1]).index_copy(-2, self.reads, x)

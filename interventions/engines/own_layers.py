@@ -22,7 +22,7 @@ from interventions.adapter.tracing import main_input, main_output, with_input, w
 from interventions.adapter.twins import speed_up
 from interventions.devices import selection
 from interventions.engines.attention import Scores
-from interventions.engines.stack import Packed, Stack, Step, whole_rows
+from interventions.engines.stack import Packed, Stack, Step, unwatched, whole_rows
 from interventions.errors import UnsupportedModel
 from interventions.layers import Linear, Scratch
 from interventions.rows import PackedTokens, Rows
@@ -263,6 +263,8 @@ class _Block:
 
     def _shown(self, kind: Kind, x: Tensor) -> Tensor:
         """Pass a module's input or output through the visitor, which may give it more variants."""
+        if self.step.visit is unwatched:
+            return x
         tokens = self._tokens
         live = x.new_empty(0, tokens, x.shape[-1]) if self.idle else x.reshape(-1, tokens, x.shape[-1])
         changed = self.step.at(kind, live)

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.devices import selection
-from interventions.engines.attention import Attention, Scores
+from interventions.devices import picked, selection
+from interventions.engines.attention import Attention, Past, Scores
 from interventions.gates import Activations
 from interventions.layers import Linear, widen
 from interventions.rows import PackedTokens, Rows
@@ -18,6 +18,11 @@ from interventions.sites import Kind, Point
 Packed = Float[Tensor, "variant token width"]
 # Sees the activations of some packed tokens at a point. It may replace them, and add variants after them.
 Visitor = Callable[[Point, Packed, PackedTokens], Packed]
+
+
+def unwatched(point: Point, live: Packed, packed: PackedTokens) -> Packed:
+    """The visitor that does nothing."""
+    return live
 
 
 @dataclass(frozen=True)
@@ -62,13 +67,22 @@ class Step:
             self.base.restart[self.layer, "keys"] = k[0].clone(memory_format=torch.contiguous_format)
             self.base.restart[self.layer, "values"] = v[0].clone(memory_format=torch.contiguous_format)
         elif self.base is not None and before:
-            kept = [self.base.restart[self.layer, name] for name in ("keys", "values")]
-            index = self.base.index[:, :before]
-            old_k, old_v = (x[index] if heads is None else x[:, selection(heads[1], x.device)][index] for x in kept)
-            past = old_k, old_v
+            past = self._past(self.base, before, heads and heads[1])
         if heads is not None and scores.sinks is not None:
             scores = replace(scores, sinks=scores.sinks[selection(heads[0], q.device)])
         return self.attention(q, k, v, past, scores)
+
+    def _past(self, base: Activations, before: int, heads: list[int] | None) -> Past:
+        """The keys and values of each row's first tokens. A long past is laid out by head, as its products read it."""
+        keys, values = (base.restart[self.layer, name] for name in ("keys", "values"))
+        index, heads = base.index[:, :before], heads or list(range(keys.shape[1]))
+        if not self.attention.has_long_past:
+            return picked(keys[index], 2, heads), picked(values[index], 2, heads)
+        units = picked(torch.arange(keys.shape[1], device=index.device), 0, heads)
+        entries = (index[:, None] * keys.shape[1] + units[:, None]).flatten()
+        size = len(index), len(heads), before, -1
+        keys, values = (x.flatten(0, 1).index_select(0, entries).view(size).transpose(1, 2) for x in (keys, values))
+        return keys, values
 
 
 def whole_rows(

@@ -7,18 +7,19 @@ the differences of its kept writers, and these savings follow:
 - A node whose path to the logits passes no key or value input is computed only at the tokens that are read.
 - Nodes below the first removed edge are taken from the unpatched run.
 - When one reader's edges are being tested, only what that reader reaches is recomputed, and everything else
-  that those nodes read is summed, and projected, beforehand.
+  that those nodes read is summed, and projected, beforehand. Tests of several readers in one circuit share that work.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.devices import selection, upload
+from interventions.devices import picked, upload
 from interventions.engines.attention import Attention
 from interventions.engines.base import Engine, Probe, Wiring
 from interventions.engines.stack import Stack, Step, Visitor
@@ -60,7 +61,9 @@ class FusedWiring(Wiring):
         self.reads = batch.packed.locate(batch.rows.reads)
         # The packed tokens at which edges are gated, unless they all are. At the others the graph stays whole.
         self.where = None if batch.all_gated else batch.gated[batch.packed.row, batch.packed.pos]
+        self.attentions = {need: Attention(packed, batch.packed) for need, packed in self.packings.items()}
         self._unpatched: dict[Point, Tensor] = {}
+        self._probed: _Probed | None = None
 
     def run(self, keep: Float[Tensor, "reader writer"], support: Mask | None = None) -> Float[Tensor, "1 ..."]:
         keep = keep.cpu()
@@ -75,8 +78,14 @@ class FusedWiring(Wiring):
         support[reader, writers] = True
         plan = _Plan(self, keep, support)
         reached = self.graph.downstream(plan.support, self.serves[reader], self.serves)
-        known: Differences = {}
-        plan.compile(plan.changed & ~reached, {}, logits=False)(known)
+        if self._probed is None or not torch.equal(self._probed.keep, keep):
+            self._probed = _Probed(keep.clone(), {}, np.zeros_like(plan.need))
+        _, known, known_at = self._probed
+        missing = plan.changed & ~reached & (plan.need > known_at)
+        found: Differences = {}
+        plan.compile(missing, known, logits=False)(found)
+        known.update(found)
+        known_at[missing] = plan.need[missing]
         tested = _TestedEdges(reader, list(writers))
         finish = plan.compile(reached, known, tested)
 
@@ -135,15 +144,16 @@ class FusedWiring(Wiring):
 
     def attending(self, layer: int, heads: list[int], need: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """A function from the queries, keys and values of some heads to their differences, head by head."""
-        batch, point, chosen = self.batch, Point(layer, Kind.HEAD), selection(heads, self.engine.device)
-        attention, shared = Attention(self.packings[need], batch.packed), [head // self.graph.group for head in heads]
+        batch, point = self.batch, Point(layer, Kind.HEAD)
+        attention, shared = self.attentions[need], [head // self.graph.group for head in heads]
         step = Step(layer, batch.rows, attention, batch.base, self.visit, 0, 0)
-        source = batch.source.at(point, attention.queries)[:, chosen]
+        source = picked(batch.source.at(point, attention.queries), 1, heads)
 
         def differences(q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "head variant token d_model"]:
             z = self.stack.heads(q, k, v, (heads, shared), step)
-            z = step.at(Kind.HEAD, z.flatten(2)).view_as(z)
-            return self.structure.moved(point, source, z - source, chosen)
+            if point in self.hooked:
+                z = step.at(Kind.HEAD, z.flatten(2)).view_as(z)
+            return self.structure.moved(point, source, z - source, heads)
 
         return differences
 
@@ -175,6 +185,14 @@ class FusedWiring(Wiring):
 
     def narrowed(self, x: Float[Tensor, "... token d_model"], need: int) -> Float[Tensor, "... needed d_model"]:
         return x if x.shape[-2] == len(self.packings[need]) else x.index_select(-2, self.reads)
+
+
+class _Probed(NamedTuple):
+    """The differences that earlier probes have computed under these weights, and at which tokens."""
+
+    keep: Float[Tensor, "reader writer"]
+    known: Differences
+    known_at: Int[np.ndarray, " writer"]
 
 
 class _TestedEdges:

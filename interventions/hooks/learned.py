@@ -116,5 +116,11 @@ def shift_for(logits: Float[Tensor, " site"], total: float | Float[Tensor, ""]) 
             width = width / 16
             too_small = (logits + torch.addcmul(low, ticks, width)).sigmoid_().sum(1) <= total
             low = torch.addcmul(low, too_small.sum(), width)
-        slopes = (logits + low).sigmoid() * (-logits - low).sigmoid()
-    return low - (slopes * (logits - logits.detach())).sum() / slopes.sum().clamp_min(1e-20)
+    return low + holding_shift(logits + low)
+
+
+def holding_shift(logits: Float[Tensor, " site"]) -> Float[Tensor, ""]:
+    """Zero, with the gradient of the shift that keeps the sum of sigmoid(logits) where it is."""
+    fixed = logits.detach()
+    slopes = fixed.sigmoid() * (-fixed).sigmoid()
+    return (slopes * (fixed - logits)).sum() / slopes.sum().clamp_min(1e-20)
