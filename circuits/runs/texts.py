@@ -64,7 +64,11 @@ def text_batches(
     ordered = sorted(texts, key=lambda text: (-_length(text), text))
     if size is not None:
         return batched(ordered, size)
-    return batched(ordered, length=_length, max_tokens=_TOKENS[backward] if device.type == "cpu" else 8192)
+    return batched(ordered, length=_length, max_tokens=batch_tokens(device, backward))
+
+
+def batch_tokens(device: torch.device, backward: bool) -> int:
+    return _TOKENS[backward] if device.type == "cpu" else 8192
 
 
 def step_parts(texts: Iterable[T], budget: Budget) -> Iterator[list[T]]:

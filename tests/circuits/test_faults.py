@@ -207,7 +207,7 @@ def test_training_repeats_a_step_in_smaller_parts(toy, monkeypatch):
     expected = circuits.finetune(model, TEXTS, "m1", lr=0.01).finetuning
 
     def starved(logits, targets):
-        return torch.empty(2**50) if len(logits) > 2 else loss(logits, targets)
+        return torch.empty(2**50) if targets.numel() > 24 else loss(logits, targets)
 
     monkeypatch.setattr("circuits.methods.training.finetuning.summed_loss", starved)
     with pytest.warns(UserWarning, match="ran out of memory"):

@@ -1,8 +1,8 @@
 """Fine-tune chosen parts of a causal model on texts (Chintam et al. 2023, arXiv 2310.12611).
 
 The loss is the mean negative log-probability of a batch's tokens, with dropout on. A step costs a forward pass, and a
-backward pass down to the lowest trained layer. Texts of like length go through the model together, a few hundred
-tokens at a time on a CPU, so little is spent on padding and memory does not grow with the batch.
+backward pass down to the lowest trained layer. Texts are packed end to end, a few hundred tokens at a time on a
+CPU, so next to nothing is spent on padding and memory does not grow with the batch.
 """
 
 import os
@@ -18,15 +18,15 @@ from torch import Tensor, nn
 
 from circuits import processes
 from circuits.io.files import PathLike
+from circuits.methods.training.packing import Packer
 from circuits.methods.training.parts import Trainable, checked_names, parts_of
 from circuits.methods.training.weights import Recipe, fit
 from circuits.results import Finetuning
 from circuits.runs.checkpoints import Checkpoint, weights_identity
 from circuits.runs.provenance import text_provenance
-from circuits.runs.texts import step_parts
 from circuits.runs.training import Validation
 from circuits.tasks.labelled import read_texts
-from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
+from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, tokenized, windows
 from circuits.tasks.texts import checked_texts, digest
 from interventions.adapter import Model, model_of, module_of, name_of, shape_of
 from interventions.engines.likelihood import Passage
@@ -100,13 +100,14 @@ def finetune(
     saved = Checkpoint(checkpoint, lambda: {**settings, **about, **weights_identity(model)}, every)
 
     budget = Budget(module.device)
+    packer = Packer(module, window, budget)
     epoch = recipe.steps(len(train)) // recipe.epochs
     ends = range(epoch, recipe.steps(len(train)) + 1, epoch)
-    checks = Validation(lambda: budget.retried(lambda: float(sum(_losses(module, held_out, budget)))), ends, patience)
+    checks = Validation(lambda: budget.retried(lambda: float(sum(_losses(packer, held_out)))), ends, patience)
     with saved.saving():
         losses = fit(
             trainable,
-            lambda batch, _: _losses(module, [train[index] for index in batch], budget),
+            lambda batch, _: _losses(packer, [train[index] for index in batch]),
             len(train),
             recipe,
             seed=[seed],
@@ -150,14 +151,11 @@ def _listed(texts: Texts) -> list[Any]:
     return checked_texts(texts)
 
 
-def _losses(module: Any, passages: Sequence[Passage], budget: Budget) -> Iterator[Float[Tensor, ""]]:
+def _losses(packer: Packer, passages: Sequence[Passage]) -> Iterator[Float[Tensor, ""]]:
     """The mean loss of the passages' tokens, in parts that sum to it."""
     total = sum(passage.scored for passage in passages)
-    for group in step_parts(passages, budget):
-        inputs, targets = teacher_forced(group, module.device)
-        yield (
-            summed_loss(module(inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits, targets) / total
-        )
+    for rows in packer.parts(passages):
+        yield summed_loss(*packer.run(rows)) / total
 
 
 def _with_fused_gelu(module: Any) -> Any:
