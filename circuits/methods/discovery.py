@@ -3,7 +3,8 @@
 1. Integrated gradients choose the candidates, and order them for a warm start.
 2. L0 pruning learns which of them to keep together.
 3. Exact swaps mend what rounding to a binary mask broke. The gradient at the circuit proposes members to add and
-   to drop, each is measured alone, and the pairs that gain are exchanged if they also gain together.
+   to drop, each is measured alone, and the pairs that gain are exchanged if they also gain together. Later rounds
+   measure again only those that came close, and spend the rest on members that are new.
 """
 
 from functools import partial
@@ -11,7 +12,7 @@ from typing import Unpack
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits.methods.gate_training import Objective, Schedule, mask_loss
@@ -32,7 +33,7 @@ from interventions.sites import Sites
 from interventions.spaces import space_of
 
 _CANDIDATES = 16  # times the size
-_TRIED = 20  # the most additions, and removals, that a round measures at first
+_TRIED = 10  # the most additions, and removals, that a round measures at first
 _Kept = Bool[np.ndarray, " member"]
 
 
@@ -73,13 +74,15 @@ def discover(
     search, checkpoint = _Swaps(objective, validation), objective.run.checkpoint
     if "kept" not in checkpoint.state:
         checkpoint.update(kept=objective.kept(size), rounds=0)
+    search.worth[:] = checkpoint.state.get("worth", np.nan)
     with checkpoint.saving(), progress_bar(run.label("Swapping"), swaps + 1, checkpoint.state["rounds"]) as bar:
         while checkpoint.state["rounds"] < swaps:
             better = search.improved(checkpoint.state["kept"].numpy())
             if better is None:
                 checkpoint.update(rounds=int(swaps))
             else:
-                checkpoint.update(kept=torch.from_numpy(better), rounds=checkpoint.state["rounds"] + 1)
+                state = {"kept": torch.from_numpy(better), "worth": torch.from_numpy(search.worth.copy())}
+                checkpoint.update(**state, rounds=checkpoint.state["rounds"] + 1)
             bar.update()
         kept = checkpoint.state["kept"].numpy()
         members = kept.nonzero()[0]
@@ -89,24 +92,33 @@ def discover(
 
 
 class _Swaps:
+    """`worth` is how much each member lowered the loss when it was last measured, or NaN if it never was."""
+
     def __init__(self, objective: Objective, validation: Task | None) -> None:
         self.objective, self.run, self.space = objective, objective.run, objective.space
-        self.intact = Intact.of(self.run.settings)
+        self.intact, self.worth = Intact.of(self.run.settings), np.full(len(self.space), np.nan)
         self.batches = gradient_batches(self.run, self.space, reuse=True)
         held_out = None if validation is None else on_task(self.run, validation)
         self.held_out = held_out and batches_of(held_out, self.space.points, self.space.token_bytes, reuse=True)
 
     def improved(self, kept: _Kept) -> _Kept | None:
-        """A better circuit of the same size. A round that finds none tries again with twice the proposals."""
+        """A better circuit of the same size. A round that finds none tries again with many more proposals."""
         attachable = choosing.attachable(self.space, kept, self.intact)
         slopes, tried = self._slopes(kept, kept | attachable), min(_TRIED, max(8, int(kept.sum()) // 5))
-        better = self._exchanged(kept, attachable, slopes, tried)
-        return self._exchanged(kept, attachable, slopes, 2 * tried) if better is None else better
+        measured = np.zeros_like(kept)
+        for count in tried, 3 * tried:
+            additions = _proposals(attachable & ~measured, self.worth, -slopes, count)
+            removals = _proposals(kept & ~measured, -self.worth, slopes, count)
+            members = np.concatenate([additions, removals])
+            self.worth[members] = self.changes(kept, members) * np.where(kept[members], 1, -1)
+            measured[members] = True
+            if (better := self._exchanged(kept, measured)) is not None:
+                return better
+        return None
 
-    def _exchanged(self, kept: _Kept, attachable: _Kept, slopes: np.ndarray, tried: int) -> _Kept | None:
-        additions = attachable.nonzero()[0][np.argsort(slopes[attachable], kind="stable")[:tried]]
-        removals = kept.nonzero()[0][np.argsort(-slopes[kept], kind="stable")[:tried]]
-        gains, costs = -self.changes(kept, additions), self.changes(kept, removals)
+    def _exchanged(self, kept: _Kept, measured: _Kept) -> _Kept | None:
+        additions, removals = (measured & ~kept).nonzero()[0], (measured & kept).nonzero()[0]
+        gains, costs = self.worth[additions], self.worth[removals]
         states = [kept]
         offers = iter(sorted(zip(-gains, additions, strict=True)))
         for cost, removal in sorted(zip(costs, removals, strict=True)):
@@ -118,6 +130,8 @@ class _Swaps:
                 break
             if choosing.is_whole(self.space, swapped := _toggled(without, addition), self.intact):
                 states.append(swapped)
+        if len(states) == 1:
+            return None
         counts = sorted({(len(states) - 1) >> halving for halving in range(4)} | {0})
         best = states[min(counts, key=lambda count: self._loss(states[count], self.batches))]
         if best is kept or (self.held_out and self._loss(best, self.held_out) >= self._loss(kept, self.held_out)):
@@ -154,6 +168,13 @@ class _Swaps:
 
         with without_onednn(next(self.run.model.parameters())):
             return self.batches.total(slopes).numpy()
+
+
+def _proposals(allowed: _Kept, known: np.ndarray, guessed: np.ndarray, count: int) -> Int[np.ndarray, " n"]:
+    """The most promising members: a third by what is `known` of them, and then new ones by what is `guessed`."""
+    old, new = (allowed & ~np.isnan(known)).nonzero()[0], (allowed & np.isnan(known)).nonzero()[0]
+    old, new = old[np.argsort(-known[old], kind="stable")], new[np.argsort(-guessed[new], kind="stable")]
+    return np.concatenate([old[: count // 3], new, old[count // 3 :]])[:count]
 
 
 def _toggled(kept: _Kept, member: int) -> _Kept:

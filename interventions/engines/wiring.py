@@ -291,7 +291,7 @@ class _Plan:
         return lambda differences: torch.where(where, rewired(differences), whole(differences))
 
     def _sum(self, readers: list[int], keep: Float[Tensor, "n writer"], need: int, tested: _TestedEdges | None) -> Feed:
-        used, device = self.support[readers].any(0), self.engine.device
+        used = self.support[readers].any(0)
         if tested is not None and tested.reader in readers:
             row, tried = readers.index(tested.reader), self._stacked(tested.writers, self.known, need)[:, 0]
             keep = keep.clone()
@@ -302,19 +302,12 @@ class _Plan:
         stream = self.wiring.streams[self.graph.stream(self.graph.readers[readers[0]].point)]
         fixed = self.wiring.narrowed(stream, need).expand(len(readers), 1, -1, -1)
         if settled := (used & ~self.todo).nonzero()[0].tolist():
-            fixed = fixed + torch.tensordot(
-                upload(keep[:, settled], device), self._stacked(settled, self.known, need), 1
-            )
+            fixed = self._adding(keep[:, settled], settled, need)(fixed, self.known)
         moving = (used & self.todo).nonzero()[0].tolist()
-        weights = upload(keep[:, moving], device)
+        add_moving = self._adding(keep[:, moving], moving, need)
 
         def feed(differences: Differences) -> Tensor:
-            total = fixed
-            if moving:
-                key = moving, need  # in a dense graph the queries, keys and values all read the same writers
-                if self._latest is None or self._latest[0] != key:
-                    self._latest = key, self._stacked(moving, differences, need)
-                total = torch.tensordot(weights, self._latest[1], 1).add_(fixed)
+            total = add_moving(fixed, differences) if moving else fixed
             if tested is not None:
                 total = total.expand(-1, len(tested.rows), -1, -1).clone()
                 total[row] += torch.tensordot(tested.rows, tried, 1)
@@ -322,8 +315,34 @@ class _Plan:
 
         return feed
 
+    def _adding(
+        self, weights: Float[Tensor, "n writer"], writers: list[int], need: int
+    ) -> Callable[[Tensor, Differences], Float[Tensor, "n variant token d_model"]]:
+        """A function that adds the weighted differences of some writers to the inputs of some readers."""
+
+        def by_product(inputs: Tensor, found: Differences) -> Tensor:
+            key = writers, need, id(found)  # in a dense graph the queries, keys and values all read the same writers
+            if self._latest is None or self._latest[0] != key:
+                self._latest = key, self._stacked(writers, found, need)
+            return torch.tensordot(on_device, self._latest[1], 1).add_(inputs)
+
+        def edge_by_edge(inputs: Tensor, found: Differences) -> Tensor:
+            values = self._differences(writers, found, need)
+            total = inputs.expand(-1, max(map(len, [inputs[0], *values])), -1, -1).clone()
+            for reader, writer in weights.nonzero().tolist():
+                total[reader].add_(values[writer], alpha=float(weights[reader, writer]))
+            return total
+
+        # If readers share few writers, stacking those for one product would take longer than the additions.
+        on_device = upload(weights, self.engine.device)
+        few = on_device.is_cpu and not weights.requires_grad and weights.count_nonzero() <= 2 * len(writers)
+        return edge_by_edge if few and weights.element_size() >= 4 else by_product
+
+    def _differences(self, writers: list[int], found: Differences, need: int) -> list[Tensor]:
+        values = (found[writer] if writer in found else self.wiring.unpatched(writer) for writer in writers)
+        return [self.wiring.narrowed(value, need) for value in values]
+
     def _stacked(
         self, writers: list[int], found: Differences, need: int
     ) -> Float[Tensor, "writer variant token d_model"]:
-        values = (found[writer] if writer in found else self.wiring.unpatched(writer) for writer in writers)
-        return torch.stack(torch.broadcast_tensors(*(self.wiring.narrowed(value, need) for value in values)))
+        return torch.stack(torch.broadcast_tensors(*self._differences(writers, found, need)))
