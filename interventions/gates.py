@@ -136,11 +136,13 @@ class Gates:
 
     `starts[variant]` is the first point that the variant changes, in ascending order. At a point in
     `sources`, those values replace the batch's source, and the gates act on all the batch's packed tokens.
+    At a point in `opened`, only those variants have a gate that is not 0.
     """
 
     values: dict[Point, Float[Tensor, "variant row unit"]]
     starts: Sequence[Point]
     sources: dict[Point, Float[Tensor, "#variant token #unit width"]] = field(default_factory=dict)
+    opened: dict[Point, slice] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -165,4 +167,8 @@ class Gates:
         variants = [variant for variant, group in enumerate(groups) for _ in group]
         gates = torch.zeros(len(groups), layout.width, device=device)
         gates.index_put_(tuple(upload([variants, layout.columns], device)), gates.new_ones(()))
-        return cls(layout.by_point(gates[:, None]), [min(group).point for group in groups])
+        opened: dict[Point, slice] = {}
+        for variant, group in enumerate(groups):
+            for point, _ in group:
+                opened[point] = slice(opened[point].start if point in opened else variant, variant + 1)
+        return cls(layout.by_point(gates[:, None]), [min(group).point for group in groups], opened=opened)

@@ -129,8 +129,8 @@ def take_means(run: Run, points: Collection[Point]) -> None:
         rows = rows_of([pair.clean for pair in pairs], engine.device)
         cache, _ = engine.record(rows, new, torch.zeros_like(rows.tokens[:, :1]))
         positions = sources.mean_index(rows, source.width)[rows.real]
-        parts = [sources.summed_by_position(cache.padded(at)[rows.real], positions, source.width).cpu() for at in new]
-        return [torch.cat([parts[0][:, :1], *(part[:, 1:] for part in parts)], 1)]
+        parts = [sources.summed_by_position(cache.padded(at)[rows.real], positions, source.width) for at in new]
+        return [torch.cat([parts[0][:, :1], *(part[:, 1:] for part in parts)], 1).cpu()]
 
     token_bytes, own = engine.token_bytes(new), processes.share(in_order(source.reference))
     total = processes.total(engine.budget.each(cut(run, lambda p: len(p.clean.tokens) * token_bytes, own), sums))

@@ -94,6 +94,8 @@ class Shell:
 
         now = _Pass([])
         more = {"token_type_ids": segment_ids(self.bridge, tokens)} if is_encoder(self.bridge) else {}
+        if not (more or any(layer.mixers for layer in self.anatomy.layers)):
+            more["attention_mask"] = torch.ones_like(tokens)  # without one, transformers waits to look for packed texts
         with self._running(now), each_row_alone(self._rotary, real), ExitStack() as stack:
             if columns:
                 stack.enter_context(self.module.get_input_embeddings().register_forward_hook(zeroed))

@@ -204,7 +204,13 @@ class FusedEngine(Engine):
                 else:
                     source = batch.source.at(point, packed)
                     gate = gate if batch.all_gated else gate * batch.gated[packed.row, packed.pos, None]
-                live = mix(live.unflatten(-1, self.shape.axes(point)), source, gate).flatten(2)
+                by_unit = live.unflatten(-1, self.shape.axes(point))
+                if point in gates.opened and point.kind >= Kind.HEAD and not live.requires_grad:
+                    some = gates.opened[point]  # nothing else holds these activations, so the others need no copy
+                    by_unit[some] = mix(by_unit[some], source, gate[some])
+                else:
+                    by_unit = mix(by_unit, source, gate)
+                live = by_unit.flatten(2)
             return after(point, live, packed) if after else live
 
         nothing = torch.empty(0, len(batch.packed), self.shape.d_model, device=self.device, dtype=self.dtype)

@@ -1,14 +1,14 @@
-"""The hooks engine: the user's own model, run whole, once for each variant."""
+"""The hooks engine: the user's own model, run whole for each variant."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, Runner
+from interventions.adapter import Hook, Model, Runner, has_user_hooks
 from interventions.adapter.hook_points import Activation, at_point
 from interventions.devices import upload
 from interventions.edges.rewiring import Rewiring, feed_mlp
@@ -47,11 +47,26 @@ class HooksEngine(Engine):
         return Activations(values, index), logits
 
     def run(self, batch: CachedBatch, gates: Gates, readout: Readout) -> Float[Tensor, "variant ..."]:
+        count = 1 if gates.sources or not self._stacks_variants else len(gates)
         scores = []
-        for variant in range(len(gates)):
-            logits = self.logits(batch.rows, readout.ids, self._gate_hooks(batch, gates, variant))
-            scores.append(readout.score(logits[None]))
+        for first in range(0, len(gates), count):
+            logits = self.logits(batch.rows, readout.ids, self._gate_hooks(batch, gates, first, count), copies=count)
+            scores.append(readout.score(logits.unflatten(0, (count, -1))))
         return torch.cat(scores)
+
+    @cached_property
+    def _stacks_variants(self) -> bool:
+        """Whether one run takes several variants, as copies of the rows. A user's hook may expect the rows alone."""
+        return self.device.type != "cpu" and not has_user_hooks(self.model)
+
+    def variants_at_once(self, batch: CachedBatch) -> int:
+        if not self._stacks_variants:
+            return 1
+        shape, width = self.shape, len(batch.rows.positions)
+        token_bytes = (shape.d_vocab + 4 * shape.d_mlp + 8 * shape.d_model) * self.dtype.itemsize
+        return max(
+            1, self.budget.bytes // (len(batch.rows) * width * (token_bytes + width * self.pattern_bytes(False)))
+        )
 
     @torch.no_grad()
     def observe(
@@ -102,11 +117,14 @@ class HooksEngine(Engine):
     def _packed(self, batch: CachedBatch, x: Activation) -> Float[Tensor, "token unit width"]:
         return x.to(self.device)[batch.packed.row, batch.packed.pos]
 
-    def _gate_hooks(self, batch: CachedBatch, gates: Gates, variant: int) -> list[Hook]:
+    def _gate_hooks(self, batch: CachedBatch, gates: Gates, variant: int, count: int = 1) -> list[Hook]:
+        """The hooks for `count` variants from this one on, each in its own copy of the rows."""
+
         def gated(point: Point, live: Activation) -> Activation:
             gate, packed = gates.values[point][variant], batch.packed
             if point not in gates.sources:
-                return mix(live, batch.source.padded(point), gate[:, None] * batch.gated[..., None])
+                each = gates.values[point][variant : variant + count, :, None] * batch.gated[..., None]
+                return mix(live.unflatten(0, (count, -1)), batch.source.padded(point), each).flatten(0, 1)
             source = gates.sources[point][variant % len(gates.sources[point])]
             mixed = mix(self._packed(batch, live), source, gate.expand(len(live), -1)[packed.row])
             return live.to(self.device).index_put((packed.row, packed.pos), mixed).to(live.device)
@@ -114,13 +132,19 @@ class HooksEngine(Engine):
         return [at_point(point, self.shape, partial(gated, point)) for point in gates.values]
 
     def logits(
-        self, rows: Rows, ids: Int[Tensor, "read n"] | None, hooks: Iterable[Hook], first: Iterable[Hook] = ()
-    ) -> Float[Tensor, "read n"]:
-        logits = self.runner(rows.tokens, rows.real, hooks, first).to(self.device)
+        self,
+        rows: Rows,
+        ids: Int[Tensor, "read n"] | None,
+        hooks: Iterable[Hook],
+        first: Iterable[Hook] = (),
+        copies: int = 1,
+    ) -> Float[Tensor, "copy*read n"]:
+        logits = self.runner(rows.tokens.repeat(copies, 1), rows.real.repeat(copies, 1), hooks, first).to(self.device)
         row, pos = rows.reads.row, rows.reads.pos
         if self.shape.labels:  # a classifier reads the first token, and has logits for no other
             logits = logits[:, None]
-        return widen(logits[row, pos] if ids is None else logits[row[:, None], pos[:, None], ids])
+        logits = logits.unflatten(0, (copies, -1))
+        return widen(logits[:, row, pos] if ids is None else logits[:, row[:, None], pos[:, None], ids]).flatten(0, 1)
 
 
 class HooksWiring(Wiring):

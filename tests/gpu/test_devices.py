@@ -7,6 +7,7 @@ in the wrong place, though nothing about a real GPU's kernels.
 import os
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from accelerate import dispatch_model
 import circuits
 from circuits.continual import learn
 from interventions import hooks
+from interventions.adapter import Runner
 from interventions.errors import UnsupportedModel
 from tests.support import families, toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
@@ -70,6 +72,17 @@ def test_methods_give_the_result_of_the_cpu(placed, toy, name, request):
     same(CALLS[name](placed), CALLS[name](toy("llama")), 2e-3)
 
 
+def test_the_hooks_engine_runs_many_variants_at_once(folder, toy, device):
+    model, runs = circuits.load(folder("llama"), device=device), []
+    options = {"over": "heads", "positions": ["who", "last"], "engine": "hooks"}
+    circuits.total_effect(model, TASK, engine="hooks")  # the checks that are made once
+    call = Runner.__call__
+    with mock.patch.object(Runner, "__call__", lambda *given, **named: runs.append(1) or call(*given, **named)):
+        scores = circuits.patch(model, TASK, **options)
+    assert len(runs) == 3  # the plain run, and one for each set of positions
+    same(scores, circuits.patch(toy("llama"), TASK, **options), 2e-3)
+
+
 @pytest.mark.parametrize("name", ["attribute", "rank_heads"])
 def test_a_checkpoint_is_checked_on_the_device(placed, tmp_path, name):
     same(*(CALLS[name](placed, checkpoint=tmp_path / "checkpoint.safetensors") for _ in range(2)))
@@ -106,8 +119,8 @@ def test_the_loops_do_not_wait_for_the_device(device, tmp_path):
     random_models.save("tiny", tmp_path)
     model = circuits.load(tmp_path, device=device)
     for unit in counts.UNITS:
-        # A batch reads its results once. Hugging Face reads a value as it embeds each of the two sides' prompts.
-        assert counts.counted(model, unit)["reads"] <= (0.5 if "a step" in unit else 3), unit
+        # A batch reads its results once.
+        assert counts.counted(model, unit)["reads"] <= (0.5 if "a step" in unit else 1), unit
 
 
 def test_an_encoder(folder, toy, device):
