@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -34,9 +35,12 @@ class Activations:
     values: dict[Point, Float[Tensor, "entry unit width"]]
     index: Int[Tensor, "row pos"]
     restart: dict[Hashable, Float[Tensor, "entry ..."]] = field(default_factory=dict)
+    _entries: WeakKeyDictionary[PackedTokens, Tensor] = field(default_factory=WeakKeyDictionary, init=False, repr=False)
 
     def at(self, point: Point, packed: PackedTokens) -> Float[Tensor, "token unit width"]:
-        return self.values[point].index_select(0, self.index[packed.row, packed.pos])
+        if packed not in self._entries:
+            self._entries[packed] = self.index[packed.row, packed.pos]
+        return self.values[point].index_select(0, self._entries[packed])
 
     def padded(self, point: Point) -> Float[Tensor, "row pos unit width"]:
         values = self.values[point]
@@ -132,11 +136,13 @@ class Gates:
 
     `starts[variant]` is the first point that the variant changes, in ascending order. At a point in
     `sources`, those values replace the batch's source, and the gates act on all the batch's packed tokens.
+    At a point in `opened`, only those variants have a gate that is not 0.
     """
 
     values: dict[Point, Float[Tensor, "variant row unit"]]
     starts: Sequence[Point]
     sources: dict[Point, Float[Tensor, "#variant token #unit width"]] = field(default_factory=dict)
+    opened: dict[Point, slice] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -161,4 +167,8 @@ class Gates:
         variants = [variant for variant, group in enumerate(groups) for _ in group]
         gates = torch.zeros(len(groups), layout.width, device=device)
         gates.index_put_(tuple(upload([variants, layout.columns], device)), gates.new_ones(()))
-        return cls(layout.by_point(gates[:, None]), [min(group).point for group in groups])
+        opened: dict[Point, slice] = {}
+        for variant, group in enumerate(groups):
+            for point, _ in group:
+                opened[point] = slice(opened[point].start if point in opened else variant, variant + 1)
+        return cls(layout.by_point(gates[:, None]), [min(group).point for group in groups], opened=opened)
