@@ -7,13 +7,27 @@ from typing import Any
 
 import circuits
 from circuits.io.tables import Source
-from circuits.tasks import BUILT_IN, Task
+from circuits.tasks import BUILT_IN, Task, pair_up
 from circuits.tasks.labelled import read_texts
 from circuits.tasks.reading import read_task
 from interventions.adapter import Model
 from interventions.errors import check_count, unknown
 
-OPTIONS = "task", "n", "words", "corruption", "bos", "column", "columns", "encoding", "sheet", "part", "spaced"
+OPTIONS: tuple[str, ...] = (
+    "task",
+    "n",
+    "words",
+    "corruption",
+    "bos",
+    "column",
+    "columns",
+    "encoding",
+    "sheet",
+    "part",
+    "spaced",
+)
+OPTIONS += "chat", "prefill", "group", "pair_up"
+_SETTINGS = "words", "corruption", "bos", "chat", "prefill"  # those that go to whatever builds the task
 
 
 def columns(pairs: Iterable[str]) -> dict[str, Any]:
@@ -34,11 +48,13 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
     for option, owner in ("words", "professions"), ("corruption", "ioi"):
         if option in given and name != owner:
             raise ValueError(f"--{option} belongs to --task {owner}. Leave it out.")
-    options = {option: given[option] for option in ("words", "corruption", "bos") if option in given}
+    if "group" in given and not given.keys() & {"part", "validation"}:
+        raise ValueError("--group says how --part or --validation splits the pairs. Give one, or leave it out.")
+    options = {option: value for option, value in given.items() if option in _SETTINGS}
     reading = {option: given[option] for option in ("columns", "encoding", "sheet") if option in given}
     if builder is not None:
-        for option in sorted(given.keys() & {*reading, "part", "spaced"})[:1]:
-            raise ValueError(f"--{option} belongs to a task from a file. Leave it out.")
+        for option in sorted(given.keys() & {*reading, "part", "spaced", "chat", "prefill", "pair_up"})[:1]:
+            raise ValueError(f"--{option.replace('_', '-')} belongs to a task from a file. Leave it out.")
         if name != "professions":
             return builder(given.get("n", usual), seed, model=model, **options)
         found = builder(**options)
@@ -46,13 +62,17 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
     if not Path(name).expanduser().is_file():
         raise unknown("task", name, BUILT_IN, ", or the path of a file")
     with Source(name, given.get("encoding"), given.get("sheet")).named() as source:
-        arguments = read_task(source, columns(given.get("columns", ())), as_words="spaced" in given)
-        arguments.setdefault("name", source.name)
-        found = Task(**(arguments | options))
+        names = {"corrupt": None} if "pair_up" in given else {}
+        names |= columns(given.get("columns", ()))
+        found = Task(**read_task(source, names, options, as_words="spaced" in given))
     if "spaced" in given:
         found = found.spaced()
+    if "pair_up" in given:
+        if model is None:  # partners depend on the tokenizer, so for now the file has only been checked
+            return found
+        found = pair_up(model, found)  # not by --seed, so that the halves of --part stay the same
     if "part" in given:
-        found = found.split()[given["part"] == "test"]
+        found = found.split(group=given.get("group"))[given["part"] == "test"]
     return found.sample(given["n"], seed) if "n" in given else found
 
 

@@ -57,6 +57,17 @@ class Answers:
         members = (steps * real).sum(-1).masked_fill(~real[..., 0], -torch.inf)
         return (members.amax(-1) if self.reduce == "max" else members.logsumexp(-1)).transpose(0, 1)
 
+    def ranks(self, logits: Float[Tensor, "read vocab"]) -> Int[Tensor, " batch"]:
+        """Each answer's rank, from 1: the worst of its tokens' ranks, and in a set, that of the best member."""
+        reads, columns, real = (table[0] for table in self._steps)
+        own = logits[reads, columns].masked_fill(~real, torch.inf)  # no token is ahead of a step that does not exist
+        if not self._forcing:  # all members are then read from the same logits, so the highest is the best
+            best = own.masked_fill(~real, -torch.inf).amax(1)
+            return 1 + (logits > best).sum(-1)
+        members = zip(reads.unbind(1), own.unbind(1), strict=True)
+        ahead = torch.stack([(logits[read] > values[..., None]).sum(-1).amax(-1) for read, values in members], 1)
+        return 1 + ahead.masked_fill(~real[..., 0], logits.shape[-1]).amin(1)
+
     @cached_property
     def _steps(self) -> tuple[Tensor, Tensor, Bool[Tensor, "side batch member step"]]:
         """The read and the column of every token of every answer, and which entries are real."""

@@ -9,7 +9,9 @@ from typing import Any
 
 from circuits.io.decoding import read_json
 
-Prompt = str | list[int]
+Message = dict[str, Any]  # with a role and a content
+Prompt = str | list[int] | list[Message]
+Span = tuple[int, int]
 Answer = str | int | list[str | int]
 
 MOST_PROMPT = 10**6  # characters, or token ids
@@ -44,7 +46,13 @@ def _hint(value: object) -> str:
     return " pandas reads NA and null as missing, unless keep_default_na=False." * (value is None or value != value)
 
 
-def prompt(value: Any, what: str, index: int) -> Prompt:
+def are_messages(value: Any) -> bool:
+    """Whether this is meant as a conversation. `prompt` checks that it is a valid one."""
+    value = _plain(value)
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
+def prompt(value: Any, what: str, index: int, chat: bool = False) -> Prompt:
     value = _plain(value)
     if isinstance(value, str | list | tuple) and len(value) > MOST_PROMPT:
         raise ValueError(
@@ -52,13 +60,45 @@ def prompt(value: Any, what: str, index: int) -> Prompt:
         )
     if isinstance(value, str) and value:
         return value
+    if chat:
+        return _messages(value, f"pair {index}: the {what} prompt")
     if isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) and text for text in value):
         return " [SEP] ".join(value)
     if isinstance(value, list | tuple) and value and all(map(_is_id, value)):
         return [int(token) for token in value]
+    messages = " In a chat task, each prompt may be a list of messages." * isinstance(value, Mapping)
     raise ValueError(
-        f"pair {index}: the {what} prompt is {value!r:.80}. Give text, or a list of token ids.{_hint(value)}"
+        f"pair {index}: the {what} prompt is {value!r:.80}. Give text, or a list of token ids.{messages}{_hint(value)}"
     )
+
+
+def _messages(value: Any, where: str) -> list[Message]:
+    if not are_messages(value) or not all(map(_is_message, value)):
+        raise ValueError(
+            f"{where} is {value!r:.80}. In a chat task, give the user's turn as text, or a list of messages such as "
+            f"[{{'role': 'user', 'content': 'Hello'}}].{_hint(value)}"
+        )
+    if value[-1]["role"] == "assistant":
+        raise ValueError(
+            f"{where} ends with a message of the assistant, so the model would start a second one. Take that message "
+            "out. If the model should continue it, give its text as the prefill."
+        )
+    if sum(len(message["content"]) for message in value) > MOST_PROMPT:
+        raise ValueError(f"{where} is past the limit of {MOST_PROMPT:,} characters. Shorten it.")
+    # In Parquet every message has all the keys that any has.
+    return [{key: _plain(item) for key, item in message.items() if item is not None} for message in value]
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+
+
+def prefill(value: Any, what: str, index: int) -> str:
+    if not isinstance(value, str) or len(value) > MOST_PROMPT:
+        raise ValueError(
+            f"pair {index}: {what} is {value!r:.80}. Give the text that starts the assistant's turn, or '' for none."
+        )
+    return str(value)
 
 
 def answer(value: Any, what: str, index: int) -> Answer:

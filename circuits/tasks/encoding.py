@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 
-from circuits.tasks.cells import Answer, Prompt
-from circuits.tasks.task import Span, Task
+from circuits.tasks import conversations
+from circuits.tasks.cells import Answer, Span
+from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer, tokenizer_for
 from circuits.tasks.unpadding import unpadded
 from interventions.adapter import Model, shape_of
@@ -58,6 +60,14 @@ class Pair:
         return sorted(stems - {stem[:n] for stem in stems for n in range(len(stem))})
 
 
+class _Read(NamedTuple):
+    """A prompt as the model reads it: its text or ids, its tokens, and which of those each slot has."""
+
+    whole: str | list[int]
+    tokens: Tokens
+    slots: dict[str, range]
+
+
 def rows_of(prompts: Sequence[Encoded], device: torch.device, forced: Sequence[Tokens] = ()) -> Rows:
     read = [prompt.slots["last"].start for prompt in prompts if "last" in prompt.slots]
     return Rows.of([prompt.tokens for prompt in prompts], device, forced, read)
@@ -67,39 +77,34 @@ def encode(model: Model, task: Task) -> list[Pair]:
     if not isinstance(task, Task):
         raise TypeError(f"Expected a Task, not {task!r}. Use circuits.Task(...), Task.read(path) or circuits.tasks.")
     tokenizer, shape = tokenizer_for(model), shape_of(model)
-    clean = _prompts(model, tokenizer, task, task.clean, "clean")
-    corrupt = _prompts(model, tokenizer, task, task.corrupt, "corrupt") if task.corrupt else clean
+    clean = _prompts(model, tokenizer, task, "clean")
+    corrupt = _prompts(model, tokenizer, task, "corrupt") if task.corrupt else clean
     outputs = len(shape.labels) or output_count(model)
 
     def answers(column: list[Answer] | None, index: int) -> tuple[Tokens, ...]:
         return tuple(dict.fromkeys(map(tokenizer.continuation, _members(column, index))))
 
     pairs = []
-    for index, slots in enumerate(task.slots):
+    for index, sides in enumerate(zip(clean, corrupt, strict=True)):
         try:
-            ours, theirs = [
-                Encoded(
-                    tokens, tokenizer.landmarks(tokens) | {n: _covering(covered, s[side]) for n, s in slots.items()}
-                )
-                for side, (tokens, covered) in enumerate((clean[index], corrupt[index]))
-            ]
+            ours, theirs = [Encoded(side.tokens, tokenizer.landmarks(side.tokens) | side.slots) for side in sides]
             pairs.append(Pair(index, ours, theirs, answers(task.answers, index), answers(task.wrong_answers, index)))
         except ValueError as error:
             raise ValueError(f"pair {index}: {error}") from error
         _check(pairs[-1], shape, outputs, tokenizer)
     if shape.causal:
-        _warn_of_spaces(task, tokenizer)
+        _warn_of_spaces(task, [clean, corrupt] if task.corrupt else [clean], tokenizer)
+    _warn_of_shared_prefills(task)
     _warn_of_hidden(task)
     if same := [pair.index for pair in pairs if pair.answers and set(pair.answers) == set(pair.wrong_answers)]:
         _warn(same, "the answer and the wrong answer are the same tokens, so their difference is always 0.")
     return pairs
 
 
-def _prompts(
-    model: Model, tokenizer: Tokenizer, task: Task, column: list[Prompt], side: str
-) -> list[tuple[Tokens, list[Span]]]:
-    """The tokens of a task's clean or corrupt prompts without any padding, and the part of the prompt each covers."""
-    found = tokenizer.prompts(column, task.bos, any(task.slots))
+def _prompts(model: Model, tokenizer: Tokenizer, task: Task, side: str) -> list[_Read]:
+    """A task's clean or corrupt prompts, without any padding."""
+    column, spans = _in_template(model, task, side) if task.chat else (getattr(task, side), task.spans(side))
+    found = tokenizer.prompts(column, task.bos and not task.chat, any(task.slots))
     doubts: dict[str, list[int]] = {}
     for index, (kept, doubt) in unpadded(column, model.tokenizer, task._id_batches).items():
         tokens, covered = found[index]
@@ -108,7 +113,22 @@ def _prompts(
             doubts.setdefault(doubt, []).append(index)
     for doubt, indices in doubts.items():
         _warn(indices, f"in the {side} prompt, {doubt}")
-    return found
+    return [
+        _Read(whole, tokens, {name: _covering(covered, span) for name, span in slots.items()})
+        for whole, (tokens, covered), slots in zip(column, found, spans, strict=True)
+    ]
+
+
+def _in_template(model: Model, task: Task, side: str) -> tuple[list[Any], list[dict[str, Span]]]:
+    """The whole texts of a chat task's prompts, and the spans of the slots in them."""
+    conversations.check_template(model)
+    found = []
+    for index, ((prompt, prefill), spans) in enumerate(zip(task.prompts(side), task.spans(side), strict=True)):
+        try:
+            found.append(conversations.rendered(model.tokenizer, prompt, prefill, spans))
+        except ValueError as error:
+            raise ValueError(f"pair {index}: in the {side} prompt, {error}") from error
+    return [text for text, _ in found], [spans for _, spans in found]
 
 
 def _members(column: list[Answer] | None, index: int) -> list[str | int]:
@@ -145,18 +165,26 @@ def _check(pair: Pair, shape: Shape, outputs: int, tokenizer: Tokenizer) -> None
         )
 
 
-def _warn_of_spaces(task: Task, tokenizer: Tokenizer) -> None:
+def _warn_of_spaces(task: Task, sides: Sequence[Sequence[_Read]], tokenizer: Tokenizer) -> None:
     """Most tokenizers keep a word's space in front of it. A space elsewhere asks about quite another token."""
-    prompts = [task.clean, task.corrupt] if task.corrupt else [task.clean]
-    problems: dict[str, dict[int, str]] = {"trailing": {}, "missing": {}, "uneven": {}}
+    prompts = [[prompt.whole for prompt in side] for side in sides]
+    problems: dict[str, dict[int, str]] = {"trailing": {}, "missing": {}, "uneven": {}, "opening": {}}
     for index, pair in enumerate(zip(*prompts, strict=True)):
         members = _members(task.answers, index) + _members(task.wrong_answers, index)
         answers = [answer for answer in members if isinstance(answer, str)]
         texts = {side: text for side, text in zip(("clean", "corrupt"), pair, strict=False) if isinstance(text, str)}
+        opens_turn = task.prefill is not None and not task.prefill[index]  # the template alone says how the text ends
+        if opens_turn and texts["clean"][-1].isspace() and answers and all(answer[0] == " " for answer in answers):
+            problems["opening"][index] = (
+                f"the answer {answers[0]!r} has a leading space, but it is the first word of the assistant's turn. "
+                f"Write {answers[0].lstrip()!r}, or give a prefill that leads up to it, such as 'The answer is'."
+            )
         for side, text in texts.items():
-            if _ends_in_stray_space(text, answers, tokenizer):
+            if not opens_turn and _ends_in_stray_space(text, answers, tokenizer):
                 example = f", and write the answer {' ' + answers[0].lstrip()!r}" if answers else ""
-                message = f"the {side} prompt ends in a space. Remove it{example}{_FOR_ALL}"
+                message = (
+                    f"the {side} {'prefill' if task.chat else 'prompt'} ends in a space. Remove it{example}{_FOR_ALL}"
+                )
                 problems["trailing"].setdefault(index, message)
             for answer in answers:
                 if _lacks_space(text, answer, tokenizer):
@@ -199,9 +227,28 @@ def _is_letter(character: str) -> bool:
     return character.isalpha() and character < "\u0900"  # later scripts are often written without spaces
 
 
+def _warn_of_shared_prefills(task: Task) -> None:
+    """A prefill that names the clean prompt's subject would give the answer away in the corrupt prompt too."""
+    if task.prefill is None or task.corrupt is None or task.corrupt_prefill is not None:
+        return
+    found = {}
+    for index, (clean, corrupt, prefill) in enumerate(zip(task.clean, task.corrupt, task.prefill, strict=True)):
+        texts = [" ".join(m["content"] for m in conversations.messages_of(prompt)) for prompt in (clean, corrupt)]
+        ours, theirs, repeated = (set(re.findall(r"\w{2,}", text)) for text in (*texts, prefill))
+        if words := (ours - theirs) & repeated:
+            found[index] = max(sorted(words), key=len)
+    if len(found) > len(task) / 2:  # in a few pairs it is chance, as with "the" in "the Netherlands"
+        _warn(
+            list(found),
+            f"the prefill repeats {found[min(found)]!r} from the clean prompt, and it follows the corrupt prompt too. "
+            "Give the corrupt prompts their own, with corrupt_prefill=.",
+        )
+
+
 def _warn_of_hidden(task: Task) -> None:
     """Text that is pasted into a spreadsheet often brings these along."""
-    columns = [column for column in (task.clean, task.corrupt, task.answers, task.wrong_answers) if column]
+    given = task.clean, task.corrupt, task.prefill, task.corrupt_prefill, task.answers, task.wrong_answers
+    columns = [column for column in given if column]
     rows = (json.dumps(row, ensure_ascii=False, default=int) for row in zip(*columns, strict=True))
     if found := [index for index, row in enumerate(rows) if re.search("[\xa0\u200b\ufeff]", row)]:
         _warn(

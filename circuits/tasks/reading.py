@@ -12,10 +12,12 @@ from circuits.io.tables import Source
 from circuits.tasks import cells
 from interventions.errors import check_choice, unknown
 
-FORMAT = 1
+FORMAT = 2
 FIELDS = {
     "clean": ("clean", "cleanprompt", "prompt"),
     "corrupt": ("corrupt", "corrupted", "corruptprompt", "corruptedprompt", "counterfactual"),
+    "prefill": ("prefill", "prefills", "cleanprefill"),
+    "corrupt_prefill": ("corruptprefill", "corruptprefills", "corruptedprefill"),
     "answers": ("answers", "answer", "correct", "correctanswer"),
     "wrong_answers": ("wronganswers", "wronganswer", "wrong", "incorrect", "incorrectanswer", "foil"),
     "slots": ("slots",),
@@ -28,17 +30,27 @@ _ID_KEYS = {
 }
 # These names count only where the file has none of those above. The corrupt prompt's answer is the clean one's foil.
 _OTHER_NAMES = {
+    "clean": ("messages", "cleanmessages", "conversation"),
+    "corrupt": ("corruptmessages", "corruptedmessages"),
     "answers": ("cleananswer", "cleananswers"),
     "wrong_answers": tuple(f"{prompt}{answer}" for prompt in FIELDS["corrupt"] for answer in ("answer", "answers")),
 }
 _ANSWERS = "answers", "wrong_answers"
+_PREFILLS = "prefill", "corrupt_prefill"
+_CHAT_SETTINGS = {"chat": bool, "prefill": str}  # those that a JSON file may give once, for all its pairs
+_STARTS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'\u201c\u2018](role|content)\W""")
 _SAYS_IDS = re.compile(r"(?i:(?:^|[\W_])(?:idx|ids?))\s*$|[a-z](?:Idx|Ids?)$")
 _YEAR_COLUMNS = "label", "correctidx"
 _ENDINGS = [f"{ending:02}" for ending in range(100)]
 
 
-def read_task(source: Source, columns: Mapping[str, str | None], as_words: bool = False) -> dict[str, Any]:
-    """With `as_words`, the caller will add the answers' leading spaces, so their ids never take their place."""
+def read_task(
+    source: Source, columns: Mapping[str, str | None], options: Mapping[str, Any], as_words: bool = False
+) -> dict[str, Any]:
+    """The arguments of `Task`. Its `options` that the user gave overrule the settings in the file.
+
+    With `as_words`, the caller will add the answers' leading spaces, so their ids never take their place.
+    """
     for key in columns:
         check_choice("key of columns=", key, [*FIELDS, *_ID_KEYS.values()])
     as_ids = {field for field, key in _ID_KEYS.items() if key in columns}
@@ -48,8 +60,8 @@ def read_task(source: Source, columns: Mapping[str, str | None], as_words: bool 
         records, settings = _json_records(read_json(source.text()))
     else:
         names = {field: {*FIELDS[field], simplified(columns.get(field) or field)} for field in FIELDS}
-        words = {*names["answers"], *names["wrong_answers"]}.union(*_OTHER_NAMES.values())
-        records = source.records(words.union(*names.values()), words=words)
+        words = {name for field in _ANSWERS for name in (*names[field], *_OTHER_NAMES[field])}
+        records = source.records(words.union(*names.values(), *_OTHER_NAMES.values()), words=words)
     if not records:
         raise ValueError("there are no pairs. Give a row for each, with clean, corrupt, answers and wrong_answers.")
     present = names_of(records)
@@ -62,6 +74,9 @@ def read_task(source: Source, columns: Mapping[str, str | None], as_words: bool 
     found, arguments = _matched(present, columns), dict[str, Any]()
     if endings := _greater_than(records, found, columns):
         found, arguments = {field: name for field, name in found.items() if field not in endings}, endings
+    if flag := _chat_flag(records, present):
+        settings["chat"] = True
+        present.remove(flag)
     _check_missing(present, {**found, **dict.fromkeys(endings, "")}, columns)
     if not as_words and not any(field in columns for field in _ANSWERS):
         found |= _ids_for_bare_words(records, found)
@@ -71,9 +86,27 @@ def read_task(source: Source, columns: Mapping[str, str | None], as_words: bool 
             values = [_ids(value, name, field, index) for index, value in enumerate(values)]
         elif source.kind != "json":
             values = [_cell(value, name, field, index) for index, value in enumerate(values)]
-        if field == "clean" or any(value not in (None, "") for value in values):
+        if field in _PREFILLS:  # even an empty column says that this is a chat task
+            arguments[field] = ["" if value is None else value for value in values]
+        elif field == "clean" or any(value not in (None, "") for value in values):
             arguments[field] = values
-    return {**settings, **arguments}
+    options = {name: value for name, value in options.items() if value is not None}
+    if "prefill" in options and any(any(arguments.get(field, ())) for field in _PREFILLS):
+        own = dict.fromkeys(field for field in _PREFILLS if field in arguments)
+        raise ValueError(f"it has prefills of its own. Leave out prefill= (--prefill), or pass columns={own}.")
+    return {"name": source.name, **settings, **arguments, **options}
+
+
+def _chat_flag(records: list[Record], present: list[str]) -> str | None:
+    """The name of a column `chat` that is true in every row."""
+    for name in present:
+        if simplified(name) == "chat":
+            says_chat = [str(record.get(name)).strip().casefold() in ("true", "yes", "1") for record in records]
+            if all(says_chat):
+                return name
+            if any(says_chat):
+                raise ValueError(f"{name} is true for only some pairs. Put the chat prompts in a file of their own.")
+    return None
 
 
 def _json_records(data: Any) -> tuple[list[Record], dict[str, Any]]:
@@ -82,11 +115,15 @@ def _json_records(data: Any) -> tuple[list[Record], dict[str, Any]]:
     if isinstance(data, dict):
         if isinstance(data.get("format"), int) and data["format"] > FORMAT:
             raise ValueError(f"the file has format {data['format']}, which needs a newer lens-circuits. Upgrade it.")
+        settings = {name: data[name] for name, kind in _CHAT_SETTINGS.items() if isinstance(data.get(name), kind)}
+        data = {name: value for name, value in data.items() if name not in settings}
         inner = [value for value in data.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
         lists = {name: value for name, value in data.items() if isinstance(value, list)}
         clean = next((value for name, value in data.items() if simplified(name) in FIELDS["clean"]), None)
-        if clean is None and (len(inner) == 1 or data.get("prompts") == []):
-            settings = {name: data[name] for name in ("bos", "reduce", "name") if name in data}
+        if any("role" in value[0] and "content" in value[0] for value in inner):  # a conversation, and no records
+            data = [data]
+        elif clean is None and (len(inner) == 1 or data.get("prompts") == []):
+            settings |= {name: data[name] for name in ("bos", "reduce", "name") if name in data}
             data = inner[0] if inner else []
         elif len(lists) == len(data) and not any(isinstance(value, int) for value in clean or ()):
             if len({len(column) for column in lists.values()}) > 1:
@@ -239,14 +276,26 @@ def _cell(cell: Any, name: str, field: str, index: int) -> Any:
             f"pair {index}: {name} is the number {cell}, which could be text or a token id. Read the frame with "
             f"dtype=str, or for ids pass columns={{{_ID_KEYS[field]!r}: {name!r}}}."
         )
-    if not isinstance(cell, str) or field in ("clean", "corrupt"):
+    if not isinstance(cell, str) or field in _PREFILLS:
         return cell
+    if field in ("clean", "corrupt"):
+        return _messages(cell, name, index) if _STARTS_MESSAGES.match(cell) else cell
     if field != "slots":
         return cells.typed_answer(cell, f"pair {index}: {field}")
     slots = cells.literal(cell.strip() or "{}")
     if slots is None:
         raise ValueError(f"pair {index}: {field} holds {cell!r:.80}, which is not valid JSON. Correct it.")
     return slots
+
+
+def _messages(cell: str, name: str, index: int) -> Any:
+    messages = cells.literal(cell.strip())
+    if not cells.are_messages(messages):
+        raise ValueError(
+            f"pair {index}: {name} holds {cell!r:.80}, which looks like messages but is not valid JSON. Write them as "
+            '[{"role": "user", "content": "Hello"}], with straight quotation marks.'
+        )
+    return messages
 
 
 def _year_answers(prompts: Sequence[Any], cells: Sequence[Any], name: str) -> dict[str, Any]:

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
+from functools import partial
 from pathlib import Path
-from string import Formatter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +12,12 @@ import pandas as pd
 from circuits.io import files
 from circuits.io.spreadsheets import write_table
 from circuits.io.tables import Origin, Source
-from circuits.tasks import cells, reading
-from circuits.tasks.cells import Answer, Prompt
+from circuits.tasks import cells, conversations, reading, splitting
+from circuits.tasks.cells import Answer, Prompt, Span
+from circuits.tasks.templates import fill
 from circuits.tasks.texts import digest
-from circuits.tasks.unpadding import id_batches
+from circuits.tasks.unpadding import IdBatch, id_batches
 from interventions.errors import check_choice, check_count
-
-Span = tuple[int, int]
 
 _POSITION_WORDS = ("all", "last", "each")
 
@@ -36,15 +34,21 @@ class Task:
 
     Args:
         clean: The prompts, as text or as token ids. Ids lose their padding, and nothing is added to them. For an
-            encoder, the text may hold a `[MASK]`, and two texts are a tuple or are joined by `[SEP]`.
+            encoder, the text may hold a `[MASK]`, and two texts are a tuple or are joined by `[SEP]`. In a chat
+            task, a prompt is the user's turn or a list of messages.
         corrupt: A counterfactual for each, of any length. Not needed for zero or mean ablation.
         answers: What each clean prompt should give, with its leading space: text of one or more tokens, a
             token id, or a list of these for a set of answers. A single string serves every pair.
         wrong_answers: The foils, in the same form.
-        bos: Whether prompts start with a beginning-of-sequence token, if the tokenizer has one.
+        bos: Whether prompts start with a beginning-of-sequence token, if the tokenizer has one. A chat prompt
+            has only what its template writes.
         reduce: How a set of answers is valued: `"logsumexp"`, or `"max"` for its best member.
         slots: For each pair, `{name: (clean_span, corrupt_span)}`. `from_template` fills these in.
         name: A label for results and reports.
+        chat: Put each prompt into the model's own chat template, which ends where the assistant's turn begins. By
+            default that is done if the task has messages or a prefill.
+        prefill: The start of the assistant's turn, which the answer continues: one text, or one for each pair.
+        corrupt_prefill: The same for the corrupt prompts, if theirs differs.
     """
 
     def __init__(
@@ -58,10 +62,21 @@ class Task:
         reduce: str = "logsumexp",
         slots: Iterable[Mapping[str, Sequence[Sequence[int]]]] | None = None,
         name: str = "task",
+        chat: bool | None = None,
+        prefill: Iterable[str] | str | None = None,
+        corrupt_prefill: Iterable[str] | str | None = None,
     ) -> None:
         check_choice("reduce", reduce, ("logsumexp", "max"))
         self.bos, self.reduce, self.name = bool(bos), reduce, str(name)
-        self.clean = [cells.prompt(value, "clean", i) for i, value in enumerate(cells.column(clean, "clean"))]
+        prompts = cells.column(clean, "clean")
+        others = None if corrupt is None else cells.column(corrupt, "corrupt", len(prompts) or None)
+        prefill, corrupt_prefill = (
+            None if texts is None else cells.column(texts, what, len(prompts) or None)
+            for what, texts in [("prefill", prefill), ("corrupt_prefill", corrupt_prefill)]
+        )
+        self.chat = _is_chat(chat, [*prompts, *(others or ())], [*(prefill or ()), *(corrupt_prefill or ())])
+        prompt = partial(cells.prompt, chat=self.chat)
+        self.clean = [prompt(value, "clean", i) for i, value in enumerate(prompts)]
         if not self.clean:
             raise ValueError(
                 "The task is empty. Give at least one pair, as in "
@@ -73,17 +88,24 @@ class Task:
                 return None
             return [check(value, what, i) for i, value in enumerate(cells.column(values, what, len(self)))]
 
-        self.corrupt: list[Prompt] | None = checked(corrupt, "corrupt", cells.prompt)
+        self.corrupt: list[Prompt] | None = checked(others, "corrupt", prompt)
         self.answers: list[Answer] | None = checked(answers, "answers", cells.answer)
         self.wrong_answers: list[Answer] | None = checked(wrong_answers, "wrong_answers", cells.answer)
+        if corrupt_prefill is not None and corrupt is None:
+            raise ValueError("There is a corrupt_prefill, but no corrupt prompts. Give them, or leave it out.")
+        self.prefill: list[str] | None = None
+        self.corrupt_prefill: list[str] | None = None
+        if self.chat:
+            self.prefill = checked("" if prefill is None else prefill, "prefill", cells.prefill)
+            self.corrupt_prefill = checked(corrupt_prefill, "corrupt_prefill", cells.prefill)
         self.slots: list[dict[str, Slot]] = checked(slots, "slots", self._slots) or [{} for _ in self.clean]
         # Padding is judged on the whole batch of ids as it was given, so that a part of the task reads the same.
-        self._id_batches = id_batches((clean, self.clean), (corrupt, self.corrupt or []))
+        self._id_batches = [] if self.chat else id_batches((clean, self.clean), (corrupt, self.corrupt or []))
 
     @classmethod
     def from_template(
         cls,
-        template: str | Sequence[str],
+        template: Prompt | Sequence[Prompt],
         clean: Sequence[Mapping[str, object]],
         corrupt: Sequence[Mapping[str, object]] | None = None,
         answers: Iterable[Answer] | str | None = None,
@@ -92,18 +114,28 @@ class Task:
     ) -> "Task":
         """Fill a template, or one for each pair. Its fields become slots, which `positions=` can name.
 
-        `corrupt` need hold only the fields that change.
+        `corrupt` need hold only the fields that change. In a chat task, the template may be a list of messages, and
+        `prefill=` may have fields too.
 
         >>> Task.from_template("The {who} said that", [{"who": "nurse"}], [{"who": "man"}], " she", " he").corrupt
         ['The man said that']
         """
-        templates = cells.column(template, "template", len(clean))
-        changes = [{}] * len(clean) if corrupt is None else cells.column(corrupt, "corrupt", len(clean))
-        ours = [_fill(*pair, i) for i, pair in enumerate(zip(templates, clean, strict=True))]
-        theirs = [_fill(templates[i], {**clean[i], **changes[i]}, i) for i in range(len(clean))]
-        slots = [{name: (a[name], b[name]) for name in a} for (_, a), (_, b) in zip(ours, theirs, strict=True)]
-        corrupted = None if corrupt is None else [text for text, _ in theirs]
-        return cls([text for text, _ in ours], corrupted, answers, wrong_answers, slots=slots, **options)
+        count = len(clean)
+        templates = [template] * count if cells.are_messages(template) else cells.column(template, "template", count)
+        prefill = options.get("prefill")
+        prefills = cells.column("" if prefill is None else prefill, "prefill", count)
+        other = options.get("corrupt_prefill")
+        other_prefills = prefills if other is None else cells.column(other, "corrupt_prefill", count)
+        changes = [{}] * count if corrupt is None else cells.column(corrupt, "corrupt", count)
+        ours = [fill(templates[i], prefills[i], values, i) for i, values in enumerate(clean)]
+        theirs = [fill(templates[i], other_prefills[i], {**clean[i], **changes[i]}, i) for i in range(count)]
+        slots = [_shared(a.spans, b.spans) for a, b in zip(ours, theirs, strict=True)]
+        if prefill is not None:
+            options["prefill"] = [each.prefill for each in ours]
+        if other is not None or any(a.prefill != b.prefill for a, b in zip(ours, theirs, strict=True)):
+            options["corrupt_prefill"] = [each.prefill for each in theirs]
+        corrupted = None if corrupt is None else [each.prompt for each in theirs]
+        return cls([each.prompt for each in ours], corrupted, answers, wrong_answers, slots=slots, **options)
 
     @classmethod
     def read(
@@ -117,6 +149,8 @@ class Task:
     ) -> "Task":
         """Read a table with the columns `clean`, `corrupt`, `answers` and `wrong_answers`.
 
+        A table whose prompts are messages, or that has a column `prefill`, is a chat task.
+
         Args:
             path: A CSV, TSV, Excel, Parquet, JSON or JSON Lines file, a pandas frame or a Hugging Face data set.
             columns: The table's own names, as in `{"corrupt": "counterfactual"}`, or None for one that it lacks. For
@@ -126,7 +160,7 @@ class Task:
             options: Those of `Task`.
         """
         with Source(path, encoding, sheet).named() as source:
-            return cls(**{"name": source.name, **reading.read_task(source, columns or {}), **options})
+            return cls(**reading.read_task(source, columns or {}, options))
 
     def to_table(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
         """Write the pairs as `.xlsx`, `.csv` or `.tsv`, in which no text runs as a formula."""
@@ -163,19 +197,32 @@ class Task:
         check_count("n", n, len(self))
         return self[np.random.default_rng(seed).permutation(len(self))[:n]]
 
-    def split(self, *sizes: float, seed: int = 0) -> tuple["Task", ...]:
+    def split(self, *sizes: float, seed: int = 0, group: bool | None = None) -> tuple["Task", ...]:
         """Random disjoint parts: one for each size, a share or a count, and one with any pairs left over.
 
         `train, test = task.split(0.8)`, or `train, validation, test = task.split(100, 50)`.
+
+        Args:
+            group: True keeps pairs that share a prompt together, so that no part's clean prompt occurs in another
+                part. The sizes are then approximate. If too many pairs are linked, those that would join two parts
+                are left out, with a warning. False splits pair by pair. So does the default, which warns if a clean
+                prompt is then a corrupt prompt of another part.
         """
-        total = len(self)
-        ends = np.cumsum([size if isinstance(size, Integral) else size * total for size in sizes or (0.5,)])
-        cuts = [0, *ends.round().astype(int)]
-        cuts += [total] if cuts[-1] < total or len(cuts) == 2 else []
-        if cuts[-1] > total or min(np.diff(cuts)) < 1:
-            raise ValueError(f"{total} pairs cannot be split into parts of {sizes}: each needs at least one pair.")
-        order = np.random.default_rng(seed).permutation(total)
-        return tuple(self[part] for part in np.split(order, cuts[1:-1]))
+        clean = self._identities("clean")
+        corrupt = [None] * len(self) if self.corrupt is None else self._identities("corrupt")
+        parts = splitting.split(list(zip(clean, corrupt, strict=True)), sizes, seed, group)
+        return tuple(self[part] for part in parts)
+
+    def against(self, partners: Iterable[int]) -> "Task":
+        """The task in which pair `i` has the clean prompt of pair `partners[i]` as its corrupt prompt.
+
+        If there are no wrong answers, the partners' answers become those. `circuits.pair_up` chooses partners for you.
+        """
+        others = self[cells.column(partners, "partners", len(self))]
+        columns = self._columns() | {"corrupt": others.clean, "wrong_answers": self.wrong_answers or others.answers}
+        columns["corrupt_prefill"] = None if others.prefill == self.prefill else others.prefill
+        columns["slots"] = list(map(_shared, self.spans("clean"), others.spans("clean")))
+        return self._with(columns)
 
     def swapped(self) -> "Task":
         """The task with its clean and corrupt prompts exchanged, and its answers and wrong answers too."""
@@ -183,12 +230,16 @@ class Task:
             raise ValueError("This task has no corrupt prompts to swap with. Give it some.")
         slots = [{name: slot[::-1] for name, slot in pair.items()} for pair in self.slots]
         answers = {"answers": self.wrong_answers, "wrong_answers": self.answers}
-        return self._with({"clean": self.corrupt, "corrupt": self.clean, "slots": slots, **answers})
+        prefills = {"prefill": self.prefill}
+        if self.corrupt_prefill is not None:
+            prefills = {"prefill": self.corrupt_prefill, "corrupt_prefill": self.prefill}
+        return self._with({"clean": self.corrupt, "corrupt": self.clean, "slots": slots, **answers, **prefills})
 
     def spaced(self) -> "Task":
         """The task with each answer as a new word: one space before it, and none at the end of a prompt.
 
-        Spreadsheets make such spaces hard to see and to type. Token ids stay as they are.
+        Spreadsheets make such spaces hard to see and to type. Token ids stay as they are. In a chat task it is the
+        prefill that loses its final space, and an answer that no prefill precedes stays as it is.
         """
 
         def word(answer: Any) -> Any:
@@ -199,8 +250,13 @@ class Task:
         def trimmed(prompt: Prompt) -> Prompt:
             return prompt.rstrip(" ") if isinstance(prompt, str) else prompt
 
-        rules, columns = {"clean": trimmed, "corrupt": trimmed, "answers": word, "wrong_answers": word}, self._columns()
-        return self._with(columns | {what: list(map(rules[what], columns[what])) for what in rules if what in columns})
+        columns = self._columns()
+        for what in columns.keys() & ({"prefill", "corrupt_prefill"} if self.chat else {"clean", "corrupt"}):
+            columns[what] = list(map(trimmed, columns[what]))
+        follows_text = [bool(text) for text in columns["prefill" if self.chat else "clean"]]
+        for what in columns.keys() & {"answers", "wrong_answers"}:
+            columns[what] = [word(a) if follows else a for a, follows in zip(columns[what], follows_text, strict=True)]
+        return self._with(columns)
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame({what: values for what, values in self._columns().items() if what != "slots"})
@@ -216,6 +272,29 @@ class Task:
         pairs = sorted(json.dumps(pair, sort_keys=True) for pair in self._content()["prompts"])
         return digest(self.bos, self.reduce, pairs)
 
+    def prompts(self, side: str) -> list[tuple[Prompt, str]]:
+        """The `"clean"` or the `"corrupt"` prompts, each with its prefill. The clean ones stand in for missing ones."""
+        check_choice("side", side, Slot._fields)
+        return [self._prompt(side, index) for index in range(len(self))]
+
+    def spans(self, side: str) -> list[dict[str, Span]]:
+        """Where the slots are in each of the `"clean"` or the `"corrupt"` prompts."""
+        check_choice("side", side, Slot._fields)
+        return [{name: getattr(slot, side) for name, slot in slots.items()} for slots in self.slots]
+
+    def _prompt(self, side: str, index: int) -> tuple[Prompt, str]:
+        prompts, prefills = self.clean, self.prefill
+        if side == "corrupt":
+            prompts, prefills = self.corrupt or prompts, self.corrupt_prefill or prefills
+        return prompts[index], prefills[index] if prefills else ""
+
+    def _identities(self, side: str) -> list[Any]:
+        """A value for each prompt, which is equal where the model would read the same."""
+        return [
+            json.dumps([conversations.messages_of(prompt) if self.chat else prompt, prefill], sort_keys=True)
+            for prompt, prefill in self.prompts(side)
+        ]
+
     def _columns(self) -> dict[str, list[Any]]:
         present = {what: getattr(self, what) for what in reading.FIELDS if getattr(self, what) is not None}
         return {what: values for what, values in present.items() if what != "slots" or any(values)}
@@ -223,7 +302,9 @@ class Task:
     def _content(self) -> dict[str, Any]:
         columns = self._columns()
         pairs = [dict(zip(columns, pair, strict=True)) for pair in zip(*columns.values(), strict=True)]
-        return {"format": reading.FORMAT, "bos": self.bos, "reduce": self.reduce, "prompts": pairs}
+        # A release that knows no chat tasks must refuse one, and can still open the others.
+        kind = {"format": reading.FORMAT, "chat": True} if self.chat else {"format": 1}
+        return {**kind, "bos": self.bos, "reduce": self.reduce, "prompts": pairs}
 
     def _with(self, columns: Mapping[str, Any]) -> "Task":
         task = Task(**columns, bos=self.bos, reduce=self.reduce, name=self.name)
@@ -231,7 +312,8 @@ class Task:
         return task
 
     def _slots(self, slots: Any, what: str, index: int) -> dict[str, Slot]:
-        prompts = self.clean[index], (self.corrupt or self.clean)[index]
+        sides = [self._prompt(side, index) for side in Slot._fields]
+        prompts = [conversations.own_text(prompt, prefill) if self.chat else prompt for prompt, prefill in sides]
         try:
             found = {name: Slot(*((int(a), int(b)) for a, b in spans)) for name, spans in slots.items()}
         except (AttributeError, OverflowError, TypeError, ValueError):
@@ -244,17 +326,32 @@ class Task:
         return found
 
 
-def _fill(template: str, values: Mapping[str, object], index: int) -> tuple[str, dict[str, Span]]:
-    """The filled template, and the span of each field. A repeated field is `name`, then `name_2`, ..."""
-    text, spans, seen = "", {}, []
-    for literal, field, spec, _ in Formatter().parse(template):
-        text += literal
-        if field is None:
-            continue
-        if field not in values:
-            raise ValueError(f"pair {index}: {template!r} needs {field!r}, but only {list(values)} were given.")
-        seen.append(field)
-        filled = format(values[field], spec or "")
-        spans[field if seen.count(field) == 1 else f"{field}_{seen.count(field)}"] = (len(text), len(text + filled))
-        text += filled
-    return text, spans
+def as_fields(task: Task) -> dict[str, Any]:
+    """All that there is to a task, as JSON can hold it. A result keeps its task in this form."""
+    settings = {"bos": task.bos, "reduce": task.reduce, "name": task.name}
+    return dict(json.loads(json.dumps({**task._columns(), **settings, "id_batches": task._id_batches})))
+
+
+def from_fields(fields: Mapping[str, Any]) -> Task:
+    task = Task(**{name: value for name, value in fields.items() if name != "id_batches"})
+    task._id_batches = [IdBatch(list(map(tuple, rows)), is_array) for rows, is_array in fields["id_batches"]]
+    return task
+
+
+def _is_chat(chat: bool | None, prompts: Sequence[Any], prefills: Sequence[Any]) -> bool:
+    if chat not in (True, False, None):
+        raise ValueError(f"chat must be True or False, not {chat!r:.80}.")
+    has_messages = any(map(cells.are_messages, prompts))
+    if chat is None:
+        return bool(prefills) or has_messages
+    if not chat and (any(prefills) or has_messages):
+        raise ValueError(
+            f"The task has {'messages' if has_messages else 'a prefill'}, which only a chat task can have, but chat is "
+            "False. Pass chat=True (--chat), or write each prompt as one plain text."
+        )
+    return bool(chat)
+
+
+def _shared(clean: Mapping[str, Span], corrupt: Mapping[str, Span]) -> dict[str, Slot]:
+    """The slots that both prompts of a pair have."""
+    return {name: Slot(span, corrupt[name]) for name, span in clean.items() if name in corrupt}

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from circuits.tasks.cells import Prompt
-from circuits.tasks.task import Span
+from circuits.tasks.cells import Span
 from interventions.adapter import Model, is_headless, name_of, shape_of
 from interventions.adapter.tokens import bos_id
 from interventions.errors import UnsupportedModel, unknown
@@ -41,7 +40,7 @@ class Tokenizer:
         anchor, both = self.plain("\n"), self.plain(f"\n{answer}")
         return both[len(anchor) :] if both[: len(anchor)] == anchor and len(both) > len(anchor) else self.plain(answer)
 
-    def prompts(self, prompts: Sequence[Prompt], bos: bool, spans: bool) -> list[tuple[Tokens, list[Span]]]:
+    def prompts(self, prompts: Sequence[str | list[int]], bos: bool, spans: bool) -> list[tuple[Tokens, list[Span]]]:
         """Each prompt's tokens, and if `spans`, the characters that each token covers."""
         texts = list({prompt for prompt in prompts if isinstance(prompt, str)})
         known = dict(zip(texts, self._texts(texts, bos, spans), strict=True)) if texts else {}
@@ -154,6 +153,12 @@ def token_labels(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
     texts = {token: _text(tokenizer, token) for token in set(tokens)}
     uses = Counter(texts.values())
     return [texts[token] if uses[texts[token]] == 1 else f"{texts[token]} (id {token})" for token in tokens]
+
+
+def output_labels(model: Model, outputs: Sequence[int]) -> list[str]:
+    """What the logits at these indices stand for: tokens, or a classifier's labels."""
+    classes = shape_of(model).labels
+    return [classes[index] for index in outputs] if classes else token_labels(model.tokenizer, outputs)
 
 
 def _text(tokenizer: Any, token: int) -> str:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from circuits.tasks.cells import Prompt
 from interventions.positions import find_padding
 from interventions.rows import Tokens
 
@@ -26,7 +25,7 @@ class IdBatch(NamedTuple):
     is_array: bool
 
 
-def id_batches(*columns: tuple[object, Sequence[Prompt]]) -> list[IdBatch]:
+def id_batches(*columns: tuple[object, Sequence[Any]]) -> list[IdBatch]:
     """The columns whose ids have one length. Each column comes as the user gave it, and as a list of prompts."""
     batches = []
     for given, prompts in columns:
@@ -36,7 +35,7 @@ def id_batches(*columns: tuple[object, Sequence[Prompt]]) -> list[IdBatch]:
     return batches
 
 
-def unpadded(prompts: Sequence[Prompt], tokenizer: Any, batches: Sequence[IdBatch]) -> dict[int, Unpadded]:
+def unpadded(prompts: Sequence[str | list[int]], tokenizer: Any, batches: Sequence[IdBatch]) -> dict[int, Unpadded]:
     """An entry for each prompt that is ids, by its index. Ids that come from none of `batches` are read one by one."""
     rows = {index: tuple(prompt) for index, prompt in enumerate(prompts) if not isinstance(prompt, str)}
     if tokenizer is None or not rows:

@@ -7,6 +7,7 @@ from circuits import Task
 from tests.support import toys
 
 
+@pytest.mark.filterwarnings("ignore:.*not held out")
 def test_split_is_disjoint_whole_and_seeded():
     task = toys.known_task()
     assert [len(part) for part in task.split(0.75)] == [18, 6]
