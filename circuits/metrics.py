@@ -5,6 +5,7 @@
 | `logit_diff` | value(answer) - value(wrong)                              | more like clean |
 | `prob_diff`  | p(answer) - p(wrong)                                      | more like clean |
 | `log_prob`   | log p(answer)                                             | more like clean |
+| `accuracy`   | 1 if value(answer) > value(wrong), and otherwise 0        | more like clean |
 | `kl`         | KL(clean run, this run) over the next token, in nats      | less like clean |
 | `nie`        | p(wrong)/p(answer), over the same ratio unpatched, less 1 | less like clean |
 
@@ -89,6 +90,7 @@ class Metric:
     sign: int = 1
     ratio: bool = False  # report exp(-difference) - 1: the relative change in p(wrong)/p(answer)
     source: str = ""  # the code of a user's metric, by which a checkpoint knows it
+    differentiable: bool = True
 
     def change(self, difference: Tensor) -> Tensor:
         """The score for a difference in the value."""
@@ -116,6 +118,11 @@ def _log_prob(logits: Logits, batch: Batch) -> Values:
     return batch.scoring.values(logits, normalise=True)[0]
 
 
+def _accuracy(logits: Logits, batch: Batch) -> Values:
+    margin = _logit_diff(logits, batch)
+    return (margin > 0).to(margin).masked_fill(margin.isnan(), torch.nan)
+
+
 def _kl(logits: Logits, batch: Batch) -> Values:
     log_probs, probs = batch._clean_distribution
     variants = batch.scoring.next_token(logits)  # one at a time, so that the temporaries stay small
@@ -131,6 +138,7 @@ METRICS = {
         Metric("log_prob", _log_prob, "probabilities", ("answers",)),
         Metric("kl", _kl, "next_token", sign=-1),
         Metric("nie", _logit_diff, "answers", _BOTH, sign=-1, ratio=True),
+        Metric("accuracy", _accuracy, "answers", _BOTH, differentiable=False),
     )
 }
 

@@ -15,6 +15,11 @@ logging.disable_progress_bar()
 os.environ["CIRCUITS_OFFLINE"] = "1"
 
 
+def pytest_configure(config):
+    """Most toys are random, so they do no task."""
+    config.addinivalue_line("filterwarnings", "ignore::circuits.runs.sanity.BehaviourWarning")
+
+
 def pytest_collection_finish():
     """The libraries' million objects are here to stay, and each garbage collection would walk them all."""
     gc.freeze()
@@ -39,6 +44,27 @@ def folder(tmp_path_factory):
 def toy(folder):
     """A loaded toy, shared between tests, which must leave it as it was."""
     return cache(lambda family="gpt2", dtype=torch.float32: circuits.load(folder(family), device="cpu", dtype=dtype))
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    """The Llama toy with a chat template that writes a BOS and a default system turn, and strips texts."""
+    folder, tokenizer = toys.save(toys.random_model("llama"), tmp_path_factory.mktemp("chat")), toys.tokenizer(True)
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% if messages[0].role != 'system' %}13 nurse.{% endif %}{% for m in messages %}"
+        "{% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
+        "{{ {'system': '13', 'user': '52', 'assistant': '01'}[m.role] + m.content | trim }}.{% endfor %}"
+        "{% if add_generation_prompt %}{{ '01\\n' }}{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_model(chat_folder):
+    if toys.HAS_HOOKED:
+        return toys.hooked(chat_folder, "llama", processed=False)
+    return circuits.load(chat_folder, device="cpu")
 
 
 @pytest.fixture(scope="session")

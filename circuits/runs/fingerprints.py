@@ -14,6 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits import processes
+from circuits.metrics import METRICS
 from circuits.runs.batch import PairBatch
 from circuits.runs.batching import batches_of, gradient_batches, in_order
 from circuits.runs.checkpoints import GRADIENTS, Fingerprint
@@ -39,6 +40,8 @@ _INPUT = Point(0, Kind.RESIDUAL)
 @full_precision()
 def of_run(run: Run, gradients: bool = False) -> Fingerprint:
     """What the model, with any hooks that it carries, and the metric give on a few of the pairs."""
+    if run.metric.value is METRICS["accuracy"].value:  # it would hide most changes, and could flip by rounding
+        run = replace(run, metric=replace(run.metric, value=METRICS["logit_diff"].value))
     points = run.engine.shape.points(Kind.HEAD, Kind.MLP)
     parts = on_a_sample(run, lambda batch: _of_batch(run.engine, batch, gradients), points, gradients)
     return _joined(parts, run.model, own_metric=bool(run.metric.source))

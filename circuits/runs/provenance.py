@@ -67,6 +67,11 @@ def resume(
 
     `gradients` says whether the method takes any. `Checkpoint` explains `corrected`.
     """
+    if gradients and not run.metric.differentiable:
+        raise ValueError(
+            f"This call of {method} needs gradients, but {run.metric.name} is 0 or 1 for each pair and has none. Use "
+            f"metric='logit_diff' here, and then measure the circuit with evaluate(..., metric={run.metric.name!r})."
+        )
     checkpoint = Checkpoint(
         run.options["checkpoint"],
         lambda: identity(run, method, **settings),

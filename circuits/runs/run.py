@@ -12,8 +12,10 @@ from circuits import metrics
 from circuits.metrics import Metric, MetricLike
 from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.options import DEFAULTS, Options, RunOptions
+from circuits.runs.sanity import warn_unless_done
 from circuits.tasks import Task
 from circuits.tasks.encoding import Encoded, Pair, encode
+from circuits.tasks.texts import digest
 from interventions.adapter import Model, is_processed
 from interventions.engines.base import Engine
 from interventions.engines.choice import choose
@@ -91,8 +93,12 @@ class Run:
         return text if self.options["progress"] else None
 
 
-def start(model: Model, task: Task, options: Options, *, at_once: bool = False) -> Run:
-    """Check a call's arguments and choose its engine. With `at_once`, `positions=` may ask for only one score."""
+def start(model: Model, task: Task, options: Options, *, at_once: bool = False, warn: bool = True) -> Run:
+    """Check a call's arguments and choose its engine.
+
+    With `at_once`, `positions=` may ask for only one score. With `warn`, the user is told if the model plainly does
+    not do the task.
+    """
     began, given = time.perf_counter(), DEFAULTS | options
     check_choice("source", given["source"], SOURCES)
     check_choice("direction", given["direction"], ("noise", "denoise"))
@@ -118,7 +124,13 @@ def start(model: Model, task: Task, options: Options, *, at_once: bool = False) 
     run.settings.update(dtype=str(engine.dtype).removeprefix("torch."), folded=is_processed(model))
     if reference is not None:
         run.settings["reference_hash"] = reference.digest
-    return at_positions(run, options["positions"], at_once) if "positions" in options else run
+    if task.chat or (reference is not None and reference.chat):  # the task's hash does not cover the model's template
+        run.settings["template_hash"] = digest(model.tokenizer.chat_template)
+    if "positions" in options:
+        run = at_positions(run, options["positions"], at_once)
+    if warn:
+        warn_unless_done(model, task, pairs, engine, given["batch_size"])
+    return run
 
 
 def at_positions(run: Run, positions: object, at_once: bool = False) -> Run:

@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 
 import circuits
 from circuits import Task
+from tests.support import toys
 from tests.support.oracle import close
 
 CLEAN, CORRUPT = (["The registered nurse went", "The king said that"], ["The man went", "The old queen said that"])
@@ -37,6 +40,7 @@ def expected(hf, task, index, metric, positions):
         "logit_diff": (p / q).log() - (p0 / q0).log(),
         "prob_diff": (p - q) - (p0 - q0),
         "log_prob": (p / p0).log(),
+        "accuracy": float(p > q) - float(p0 > q0),
         "nie": (q / p) / (q0 / p0) - 1,
     }[metric]
 
@@ -82,3 +86,27 @@ def test_a_users_metric_never_gets_an_answers_first_token_alone(model):
     task = Task(CLEAN, CORRUPT, *ANSWERS["several tokens"])
     with pytest.raises(ValueError, match="pair 0: one of its answers has several tokens"):
         circuits.patch(model, task, metric=lambda logits, batch: logits.gather(1, batch.answers)[:, 0])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        circuits.attribute,
+        circuits.nested_masks,
+        partial(circuits.patch, top=2),
+        partial(circuits.acdc, prefilter=5),
+        partial(circuits.prune, over="heads", size=2),
+        partial(circuits.discover, size=2),
+    ],
+)
+def test_methods_that_need_gradients_refuse_accuracy(model, task, call):
+    with pytest.raises(ValueError, match="needs gradients, but accuracy"):
+        call(model, task, metric="accuracy")
+
+
+def test_a_checkpoint_under_accuracy_sees_a_change_that_flips_no_pair(toy, tmp_path):
+    model, task, path = toy("known"), toys.known_task(), tmp_path / "checkpoint.json"
+    assert circuits.total_effect(model, task, metric="accuracy", checkpoint=path).mean == -1
+    weaker = model.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: 0.9 * x)])
+    with weaker, pytest.raises(ValueError, match="checkpoint of another run"):
+        circuits.total_effect(model, task, metric="accuracy", checkpoint=path)

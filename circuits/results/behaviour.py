@@ -1,0 +1,158 @@
+"""What a model predicts on a task, pair by pair."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from circuits.results.base import Result
+from circuits.tasks import Task
+from circuits.tasks.conversations import messages_of
+from circuits.tasks.task import from_fields
+from circuits.views import behaviour as views
+
+_PREFIXES = "", "corrupt_"  # of the columns for each side
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Behaviour(Result):
+    """What the model predicts after each prompt. Along `side` come the clean prompt and then any corrupt one.
+
+    Both are scored on the clean prompt's answer.
+
+    Attributes:
+        margins: The logit difference between the answer and the wrong answer. It is NaN without wrong answers.
+        probabilities: Of the answer, with all its tokens.
+        ranks: 1 is the top token. An answer of several tokens has the worst rank of any, so 1 still means that greedy
+            decoding writes it. A set of answers has its best member's rank.
+        top_ids: The likeliest next tokens, best first. `labels` has their texts, by id.
+    """
+
+    margins: Float[Tensor, "pair side"]
+    probabilities: Float[Tensor, "pair side"]
+    wrong_probabilities: Float[Tensor, "pair side"]
+    ranks: Int[Tensor, "pair side"]
+    top_ids: Int[Tensor, "pair side top"]
+    top_probabilities: Float[Tensor, "pair side top"]
+    labels: dict[str, str]
+    content: dict[str, Any]  # the task, so that a saved result can give its passing pairs
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.content["clean"]) != len(self.margins):
+            raise ValueError(f"it has {len(self.content['clean'])} prompts, but values for {len(self.margins)}")
+
+    @property
+    def accuracy(self) -> float:
+        """The share of clean prompts whose answer beats the wrong one. Without wrong answers, it is `top_accuracy`."""
+        return float(self.passes().double().mean())
+
+    @property
+    def top_accuracy(self) -> float:
+        """The share of clean prompts whose answer is the model's top choice."""
+        return float((self.ranks[:, 0] == 1).double().mean())
+
+    def passes(self, *, top: bool = False, flips: bool = False) -> Bool[Tensor, " pair"]:
+        """Which pairs `passing` keeps."""
+        task, is_top = self._task, self.ranks == 1
+        if flips and task.corrupt is None:
+            raise ValueError("flips=True looks at the corrupt prompts, but the task has none. Leave it out.")
+        if task.wrong_answers is None:
+            return is_top[:, 0] & ~is_top[:, 1] if flips else is_top[:, 0]
+        kept = self.margins[:, 0] > 0
+        if top:
+            kept = kept & is_top[:, 0]
+        if flips:
+            kept = kept & (self.margins[:, 1] < 0)
+        return kept
+
+    def passing(self, *, top: bool = False, flips: bool = False) -> Task:
+        """The task with only the pairs whose answer beats the wrong one after the clean prompt.
+
+        Without wrong answers, the answer must be the model's top choice.
+
+        Args:
+            top: Keep a pair only if its answer is also the model's top choice, with rank 1.
+            flips: Keep a pair only if its answer also loses after the corrupt prompt.
+        """
+        kept = self.passes(top=top, flips=flips).nonzero()[:, 0].tolist()
+        if not kept:
+            stricter = f" Without top and flips, {int(self.passes().sum()):,} would." * bool(top or flips)
+            raise ValueError(
+                f"None of the {self.pairs:,} pairs passes.{stricter} {self._usual_token()} Reword the prompts so that "
+                "the answer comes next, or in a chat task give a prefill."
+            )
+        return self._task[kept]
+
+    @property
+    def title(self) -> str:
+        return f"behaviour of {self.model} on {self.task} ({self.pairs:,} pairs): accuracy {self.accuracy:.1%}"
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each pair: its number, the task's columns, whether it `passes`, and what the model predicts.
+
+        That is `margin`, `probability`, `wrong_probability`, `rank`, the `top` token, and the lists `top_tokens` and
+        `top_probabilities`. The same names with `corrupt_` before them are for the corrupt prompt.
+        """
+        columns: dict[str, Any] = {"passes": self.passes().numpy()}
+        for side, prefix in enumerate(_PREFIXES[: self.ranks.shape[1]]):
+            tokens = [[self.labels[str(token)] for token in row] for row in self.top_ids[:, side].tolist()]
+            measures = {
+                "margin": self.margins[:, side].numpy(),
+                "probability": self.probabilities[:, side].numpy(),
+                "wrong_probability": self.wrong_probabilities[:, side].numpy(),
+                "rank": self.ranks[:, side].numpy(),
+                "top": [row[0] for row in tokens],
+                "top_tokens": tokens,
+                "top_probabilities": self.top_probabilities[:, side].tolist(),
+            }
+            columns |= {prefix + name: values for name, values in measures.items()}
+        return self._task.to_frame().assign(**columns).rename_axis("pair").reset_index()
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        """The pairs on which the model does worst."""
+        frame = self._shown().sort_values(["passes", "probability"], kind="stable").head(rows)
+        wanted = ["pair", "prompt", "answer", "margin", "probability", "rank", "top", "corrupt_margin", "corrupt_top"]
+        return frame.filter(wanted).dropna(axis="columns", how="all")
+
+    def notes(self) -> list[str]:
+        def pairs(which: Bool[Tensor, " pair"]) -> str:
+            return f"{int(which.sum()):,} of {self.pairs:,}"
+
+        notes = [f"The answer is the model's top choice after {pairs(self.ranks[:, 0] == 1)} clean prompts."]
+        if self._task.wrong_answers is not None:
+            notes.append(f"It beats the wrong answer after {pairs(self.passes())}, which is the accuracy.")
+        if self._task.corrupt is not None:
+            notes.append(f"In {pairs(self.passes(flips=True))} pairs it wins there and loses after the corrupt prompt.")
+        if self.top_accuracy < 0.5:
+            notes.append(self._usual_token())
+        return [*notes, "The table starts with the pairs on which the model does worst."]
+
+    def plot(self) -> Figure:
+        """Each pair's margin and probability, and the tokens that the model ranks first."""
+        return views.overview(self._shown(), self.title)
+
+    @cached_property
+    def _task(self) -> Task:
+        return from_fields(self.content)
+
+    def _usual_token(self) -> str:
+        ((token, count),) = Counter(self.top_ids[:, 0, 0].tolist()).most_common(1)
+        return f"The most frequent top token is {self.labels[str(token)]!r}, after {count:,} of the clean prompts."
+
+    def _shown(self) -> pd.DataFrame:
+        """The table with short texts, whose quotation marks show their spaces. A chat shows its last message."""
+        frame, task = self.to_frame(), self._task
+        prompts = [messages_of(prompt)[-1]["content"] for prompt in task.clean] if task.chat else task.clean
+        texts = {"prompt": prompts, "answer": task.answers, **frame.filter(["top", "corrupt_top"])}
+        return frame.assign(**{name: list(map(_short, values)) for name, values in texts.items()})
+
+
+def _short(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 64 else f"{text[:20]}...{text[-41:]}"
