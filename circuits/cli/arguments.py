@@ -7,7 +7,7 @@ from typing import Any
 _FLAG = {"action": "store_true"}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "over": {"nargs": "+", "help": "heads, mlps, nodes, neurons, residual, qkv, edges, or named sites or edges"},
-    "metric": {"help": "logit_diff, prob_diff, log_prob, kl or nie"},
+    "metric": {"help": "logit_diff, prob_diff, log_prob, kl, nie or accuracy"},
     "direction": {"help": "noise (default) or denoise"},
     "effect": {"help": "indirect (default) or direct"},
     "together": {**_FLAG, "help": "patch all the sites at once"},
@@ -62,6 +62,7 @@ def parser() -> argparse.ArgumentParser:
         for option in options.split():
             command.add_argument(f"--{option}", **_OPTIONS[option])
         _add_shared(command)
+    _add_behaviour(_command(verbs, "behaviour", "whether the model does the task, and what it predicts for each pair"))
     _add_sinks(_command(verbs, "sinks", "attention sinks and over-smoothing, by layer"))
     _add_model(_command(verbs, "check", "which engine and which sites a model gets, and why not the others"), False)
     studies = verbs.add_parser("study", help="a published study").add_subparsers(dest="study", required=True)
@@ -74,6 +75,20 @@ def parser() -> argparse.ArgumentParser:
 
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     return commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
+
+
+def _add_behaviour(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--top", type=int, help="how many of the likeliest next tokens to keep (default: 5)")
+    command.add_argument(
+        "--passing", type=Path, metavar="FILE", help="write the pairs that pass as a task: .json, .csv, .tsv or .xlsx"
+    )
+    command.add_argument(
+        "--require",
+        nargs="+",
+        choices=("top", "flips"),
+        help="for --passing: the answer must also be the top choice, or must lose after the corrupt prompt",
+    )
+    _add_task(command)
 
 
 def _add_sinks(command: argparse.ArgumentParser) -> None:
@@ -174,6 +189,10 @@ def _add_model(command: argparse.ArgumentParser, batches: bool = True) -> Any:
 def _add_shared(command: argparse.ArgumentParser) -> None:
     command.add_argument("--positions", nargs="+", help="all, last, each, token indices or slots")
     command.add_argument("--source", help="corrupt (default), zero, mean or position_mean")
+    _add_task(command)
+
+
+def _add_task(command: argparse.ArgumentParser) -> None:
     command.add_argument("--seed", type=int, default=0, help="for sampling, training and the bootstrap (default: 0)")
     _add_model(command).add_argument("--engine", help="auto (default), fused or hooks")
     task = command.add_argument_group("task")
@@ -185,6 +204,18 @@ def _add_shared(command: argparse.ArgumentParser) -> None:
     )
     task.add_argument("--n", type=int, help="how many pairs (default: all of a file; 128 built in, or 16 for acdc)")
     task.add_argument("--part", choices=("train", "test"), help="use one half of a file's pairs, the same at any seed")
+    task.add_argument(
+        "--group",
+        action=argparse.BooleanOptionalAction,
+        help="for --part and --validation: keep pairs that share a prompt in one part (default: no, with a warning)",
+    )
+    task.add_argument("--pair-up", action="store_true", help="make pairs of a file's prompts, which have only answers")
+    task.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="put the prompts into the model's chat template (default: if there are messages or a prefill)",
+    )
+    task.add_argument("--prefill", metavar="TEXT", help="the start of the assistant's turn, which the answer continues")
     task.add_argument("--spaced", action="store_true", help="put a space before each answer, and none after a prompt")
     task.add_argument("--words", metavar="FILE", help="the word list for professions")
     task.add_argument("--corruption", help="for ioi: names (default) or subject")

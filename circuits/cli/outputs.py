@@ -8,6 +8,7 @@ import circuits
 from circuits.io import files, spreadsheets
 from circuits.results import Circuit, Result
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
+from circuits.results.behaviour import Behaviour
 from circuits.tasks import Task
 from circuits.tasks.texts import digest
 from circuits.views import pages
@@ -19,20 +20,28 @@ _EXPORTS: dict[str, Callable[..., Path]] = {".graphml": Circuit.to_graphml}
 _EXPORTS |= dict.fromkeys((".json", ".pt"), Circuit.to_mib)
 _EXPORTS |= dict.fromkeys(spreadsheets.SUFFIXES, Circuit.to_table)
 _EXPORTS |= dict.fromkeys(pages.IMAGE_SUFFIXES, pages.save_figure)
+_TASK_FILES: dict[str, Callable[..., Path]] = {".json": Task.save} | dict.fromkeys(spreadsheets.SUFFIXES, Task.to_table)
 
 # A second try may differ in these options, which do not change the result.
-_PRESENTATION = {"out", "table", "export", "overwrite", "rows", "progress"}
+_PRESENTATION = {"out", "table", "export", "passing", "require", "overwrite", "rows", "progress"}
 
 
-def check(given: dict[str, Any]) -> None:
+def check(given: dict[str, Any], task: Any) -> None:
     """Raise now if a file could not be written at the end."""
     if "out" in given:
         for name in RESULTS_FILE, REPORT_FILE:
             files.check_writable(given["out"] / name, given["overwrite"] or _marker(given).exists())
-    for option, suffixes in ("table", spreadsheets.SUFFIXES), ("export", _EXPORTS):
+    for option, suffixes in ("table", spreadsheets.SUFFIXES), ("export", _EXPORTS), ("passing", _TASK_FILES):
         if option in given:
             check_choice(f"type of --{option}", given[option].suffix.lower(), suffixes)
             files.check_writable(given[option], given["overwrite"])
+    if "require" in given and "passing" not in given:
+        raise ValueError("--require chooses the pairs that --passing writes. Give --passing FILE too.")
+    if "flips" in given.get("require", ()) and task.corrupt is None and "pair_up" not in given:
+        raise ValueError("--require flips looks at the corrupt prompts, but the task has none. Add --pair-up.")
+    as_table = "passing" in given and given["passing"].suffix.lower() != ".json"
+    if as_table and (any(task.slots) or not task.bos or task.reduce != "logsumexp"):
+        raise ValueError("A table would lose this task's slots or settings. Give --passing a .json file.")
 
 
 def check_table_fits(given: dict[str, Any], model: Model) -> None:
@@ -47,7 +56,13 @@ def deliver(result: Result, task: object, given: dict[str, Any], options: dict[s
     print(result.text(given.get("rows", 10)))
     written = _fill_folder(result, task, given) if "out" in given else []
     export, overwrite = given.get("export"), given["overwrite"]
-    with files.undone_on_failure(export):
+    passing = given.get("passing")
+    with files.undone_on_failure(export), files.undone_on_failure(passing):
+        if passing is not None:
+            assert isinstance(result, Behaviour)
+            kept = result.passing(**dict.fromkeys(given.get("require", ()), True))
+            written.append(_TASK_FILES[passing.suffix.lower()](kept, passing, overwrite=overwrite))
+            print(f"{len(kept):,} of {result.pairs:,} pairs pass.")
         if export is not None:
             written.append(_EXPORTS[export.suffix.lower()](options["found"], export, overwrite=overwrite))
         if "table" in given:

@@ -14,7 +14,7 @@ from interventions.errors import check_count
 
 # The options that the command uses itself. All others go to the method.
 _OWN = {"verb", "model", "revision", "device", "dtype", "trust_remote_code", "circuit", "cut", *inputs.OPTIONS}
-_OWN |= {"out", "table", "export", "overwrite", "rows"}
+_OWN |= {"out", "table", "export", "passing", "require", "overwrite", "rows"}
 
 
 def run(given: dict[str, Any]) -> None:
@@ -46,15 +46,15 @@ def _run_method(given: dict[str, Any]) -> None:
             options[name] = options[name][0]
     check_count("--rows", given.get("rows", 10))
     circuits.metrics.resolve(options.get("metric", "kl"))
-    read(given)
-    processes.once(lambda: outputs.check(given))
+    unchecked = read(given)
+    processes.once(lambda: outputs.check(given, unchecked))
     if out is not None:
         options["checkpoint"] = out.expanduser() / "checkpoint.safetensors"
     model = inputs.load_model(given)
     outputs.check_table_fits(given, model)
     task: Any = read(given, model)
     if "validation" in options:
-        options["validation"], task = task.split(options["validation"], seed=given["seed"])
+        options["validation"], task = task.split(options["validation"], seed=given["seed"], group=given.get("group"))
     if "circuit" in given:
         options["found"] = _saved(given, model)
     result = method(model, task, **options)

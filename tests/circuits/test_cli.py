@@ -84,7 +84,7 @@ def test_from_a_spreadsheet_without_spaces_to_an_exported_circuit(run, tmp_path,
     assert run("evaluate", *check, "--export", "circuit.doc") == 2 and ".graphml" in capsys.readouterr().err
     assert run("evaluate", *check, "--export", str(exported), "--cut", "4") == 0
     assert set(circuits.Circuit.from_mib(exported)) == toys.KNOWN_EDGES
-    halves = circuits.Task(task.clean, task.corrupt, task.answers, task.wrong_answers).split()
+    halves = circuits.Task(task.clean, task.corrupt, task.answers, task.wrong_answers).split(group=False)
     assert [circuits.read(tmp_path / name).task_hash for name in ("out", "checked")] == [h.digest for h in halves]
 
 
@@ -152,3 +152,40 @@ def test_spaced_takes_the_words_and_not_another_tokenizers_ids(run, tmp_path):
     assert run("patch", "--task", str(tmp_path / "both.csv"), "--spaced") == 0
     expected = circuits.Task(task.clean, task.corrupt, task.answers, task.wrong_answers)
     assert circuits.read(tmp_path / "out").task_hash == expected.digest
+
+
+@pytest.mark.parametrize("name", ["passing.json", "passing.csv"])
+def test_behaviour_writes_the_pairs_that_pass(run, tmp_path, capsys, name):
+    task = circuits.Task(
+        ["The nurse said that"] * 3, "The man said that", [" she", " it", " he"], [" he", " he", " it"]
+    )
+    options = ["--task", str(task.save(tmp_path / "own.json")), "--passing", str(tmp_path / name)]
+    assert run("behaviour", *options) == 0 and "accuracy 66.7%" in capsys.readouterr().out
+    assert circuits.Task.read(tmp_path / name) == circuits.read(tmp_path / "out").passing() == task[:2]
+    assert run("behaviour", *options, "--require", "top", "flips", "--overwrite") == 0
+    assert circuits.Task.read(tmp_path / name) == task[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--chat", "has no chat template"),
+        ("--prefill The --task ioi", "--prefill belongs to a task from a file"),
+        ("--require top", "Give --passing"),
+        ("--passing kept.csv", "would lose this task's slots"),
+        ("--group", "--part or --validation"),
+    ],
+)
+def test_behaviour_refuses_options_that_do_not_fit(run, capsys, monkeypatch, tmp_path, options, message):
+    monkeypatch.chdir(tmp_path)
+    assert run("behaviour", *options.split()) == 2 and message in capsys.readouterr().err
+
+
+def test_from_unpaired_questions_to_held_out_halves_of_a_chat_task(run, chat_folder, chat_model, tmp_path):
+    prompts, answers = [f"The {word}" for word in toys.FEMALE + toys.MALE], [" she"] * 4 + [" he"] * 4
+    rows = "".join(f"{prompt},{answer.strip()},x\n" for prompt, answer in zip(prompts, answers, strict=True))
+    (tmp_path / "own.csv").write_text(f"prompt,answer,note\n{rows}")
+    options = ["--task", str(tmp_path / "own.csv"), "--model", str(chat_folder), "--chat", "--prefill", "he said"]
+    assert run("behaviour", *options, "--spaced", "--pair-up", "--part", "test", "--group", "--seed", "3") == 0
+    _, test = circuits.pair_up(chat_model, prompts, answers, prefill="he said").split(group=True)
+    assert circuits.read(tmp_path / "out").task_hash == test.digest
