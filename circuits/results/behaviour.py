@@ -91,7 +91,8 @@ class Behaviour(Result):
 
     @property
     def title(self) -> str:
-        return f"behaviour of {self.model} on {self.task} ({self.pairs:,} pairs): accuracy {self.accuracy:.1%}"
+        shares = f"accuracy {self.accuracy:.1%}, top choice {self.top_accuracy:.1%}"
+        return f"behaviour: {self.model} on {self.task} ({self.pairs:,} pairs), {shares}"
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each pair: its number, the task's columns, whether it `passes`, and what the model predicts.

@@ -15,6 +15,7 @@ Span = tuple[int, int]
 Answer = str | int | list[str | int]
 
 MOST_PROMPT = 10**6  # characters, or token ids
+_ROLES = "system", "user", "assistant", "developer", "tool"
 
 
 def _plain(value: Any) -> Any:
@@ -78,6 +79,12 @@ def _messages(value: Any, where: str) -> list[Message]:
             f"{where} is {value!r:.80}. In a chat task, give the user's turn as text, or a list of messages such as "
             f"[{{'role': 'user', 'content': 'Hello'}}].{_hint(value)}"
         )
+    for message in value:  # most templates would write any role into the prompt as it stands
+        role = message["role"]
+        if not re.fullmatch("[a-z_]+", role):
+            raise ValueError(f"{where} has the role {role!r:.40}. Write system, user or assistant, in lower case.")
+        if role not in _ROLES:
+            warnings.warn(f"{where} has the unusual role {role!r}. Most models know only {_ROLES[:3]}.", stacklevel=2)
     if value[-1]["role"] == "assistant":
         raise ValueError(
             f"{where} ends with a message of the assistant, so the model would start a second one. Take that message "

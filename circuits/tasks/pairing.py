@@ -106,7 +106,7 @@ def _mutual(prompts: Sequence[_Prompt]) -> dict[int, int]:
     by_answer = sorted(_grouped(prompts, lambda prompt: prompt.answers), key=len, reverse=True)
     ordered = [prompt for group in by_answer for prompt in group]
     half = max([(len(ordered) + 1) // 2, *map(len, by_answer)])
-    partners = {}
+    partners: dict[int, int] = {}
     for first, second in zip(ordered, ordered[half:], strict=False):
         if first.accepts(second) and second.accepts(first):
             partners |= {first.number: second.number, second.number: first.number}
@@ -115,7 +115,7 @@ def _mutual(prompts: Sequence[_Prompt]) -> dict[int, int]:
 
 def _borrowed(single: Sequence[_Prompt], others: Sequence[_Prompt]) -> dict[int, int]:
     """The nearest partners among `others`, who may have one already. Those that are equally near take turns."""
-    partners: dict[int, int] = {}
+    partners = {}
     for alike in _grouped(single, lambda p: (p.answers, p.wrong_answers, len(p.tokens), p.template)):
         distance = partial(_distance, alike[0])
         suitable = sorted(filter(alike[0].accepts_answers_of, others), key=distance)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from circuits.views.plots import BLUE, GREY, RED, SERIES, label, panels
+from circuits.views.plots import BLUE, GREY, RED, SERIES, label, log_axis, panels
 
 _TOKENS = 10  # the most bars
 _OUTCOMES = {"the answer is the top choice": BLUE, "it only beats the wrong answer": SERIES[2], "the pair fails": RED}
@@ -33,9 +33,11 @@ def overview(frame: pd.DataFrame, title: str) -> go.Figure:
         figure.add_trace(bars, **places[-1])
 
     zero = {"zerolinecolor": GREY, "zerolinewidth": 1, "rangemode": "tozero"}
-    first = {"title_text": "margin", **zero} if has_margins else {"title_text": "rank", "type": "log"}
+    first = {"title_text": "margin", **zero} if has_margins else {"title_text": "rank", **log_axis(frame["rank"])}
     figure.update_xaxes(**first, **places[0])
-    figure.update_yaxes(title_text="probability", type="log", exponentformat="power", **places[0])
+    lowest = np.log10(frame["probability"].clip(1e-30, 0.1).min())
+    powers = {"range": [1.05 * lowest, -0.05 * lowest], "dtick": np.ceil(-lowest / 8), "exponentformat": "power"}
+    figure.update_yaxes(title_text="probability", type="log", **powers, **places[0])
     if len(names) == 3:
         figure.update_xaxes(title_text=f"clean {measure}", **zero, **places[1])
         figure.update_yaxes(title_text=f"corrupt {measure}", title_standoff=2, **zero, **places[1])

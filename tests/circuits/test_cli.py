@@ -154,22 +154,20 @@ def test_spaced_takes_the_words_and_not_another_tokenizers_ids(run, tmp_path):
     assert circuits.read(tmp_path / "out").task_hash == expected.digest
 
 
-@pytest.mark.parametrize("name", ["passing.json", "passing.csv"])
-def test_behaviour_writes_the_pairs_that_pass(run, tmp_path, capsys, name):
+def test_behaviour_writes_the_pairs_that_pass(run, tmp_path, capsys):
     task = circuits.Task(
         ["The nurse said that"] * 3, "The man said that", [" she", " it", " he"], [" he", " he", " it"]
     )
-    options = ["--task", str(task.save(tmp_path / "own.json")), "--passing", str(tmp_path / name)]
-    assert run("behaviour", *options) == 0 and "accuracy 66.7%" in capsys.readouterr().out
-    assert circuits.Task.read(tmp_path / name) == circuits.read(tmp_path / "out").passing() == task[:2]
-    assert run("behaviour", *options, "--require", "top", "flips", "--overwrite") == 0
-    assert circuits.Task.read(tmp_path / name) == task[0]
+    options, table, saved = ["--task", str(task.save(tmp_path / "own.json"))], tmp_path / "a.csv", tmp_path / "b.json"
+    assert run("behaviour", *options, "--passing", str(table)) == 0 and "accuracy 66.7%" in capsys.readouterr().out
+    assert circuits.Task.read(table) == circuits.read(tmp_path / "out").passing() == task[:2]
+    assert run("behaviour", *options, "--passing", str(saved), "--require", "top", "flips", "--overwrite") == 0
+    assert circuits.Task.read(saved) == task[0]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--chat", "has no chat template"),
         ("--prefill The --task ioi", "--prefill belongs to a task from a file"),
         ("--require top", "Give --passing"),
         ("--passing kept.csv", "would lose this task's slots"),

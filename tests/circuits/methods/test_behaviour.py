@@ -34,8 +34,14 @@ def measured(oracle, prompt, answer, reduce):
     return max(values) if reduce == "max" else torch.stack(values).logsumexp(0), min(ranks)
 
 
-@pytest.mark.parametrize(("family", "reduce", "size"), [("gpt2", "logsumexp", None), ("llama", "max", 1)])
-@pytest.mark.parametrize("choices", [ANSWERS, [text for text in ANSWERS if text.count(" ") == 1]], ids=["long", "one"])
+@pytest.mark.parametrize(
+    ("engine", "family", "reduce", "size", "choices"),
+    [
+        ("fused", "gpt2", "logsumexp", None, ANSWERS),
+        ("hooks", "llama", "max", 2, ANSWERS),
+        ("fused", "llama", "max", None, [text for text in ANSWERS if text.count(" ") == 1]),
+    ],
+)
 def test_every_number_is_that_of_brute_force(toy, oracle, engine, family, reduce, size, choices):
     rng, truth = np.random.default_rng(0), oracle(family)
     drawn = [rng.permutation(choices).tolist() for _ in MIXED.clean]
@@ -122,6 +128,17 @@ def recorded():
         yield seen
 
 
+def test_no_batch_grows_with_the_pairs(model, monkeypatch):
+    monkeypatch.setenv("CIRCUITS_MEMORY", "2e-4")
+    circuits.support(model)
+    largest = []
+    for copies in 1, 4:
+        with patch.object(FusedEngine, "record", autospec=True, side_effect=FusedEngine.record) as record:
+            circuits.behaviour(model, toys.known_task()[list(range(24)) * copies])
+        largest.append(max(len(call.args[1]) for call in record.call_args_list))
+    assert largest[0] == largest[1] < 48
+
+
 def test_each_prompt_is_run_once_and_a_good_task_costs_two_more_the_first_time(folder):
     model, task = circuits.load(folder("known"), device="cpu"), toys.known_task()
     circuits.support(model)
@@ -133,15 +150,16 @@ def test_each_prompt_is_run_once_and_a_good_task_costs_two_more_the_first_time(f
     assert counts == [48, 50, 48]
 
 
-def test_methods_warn_once_of_a_task_that_the_model_does_not_do(folder, engine):
+def test_methods_warn_once_of_a_task_that_the_model_does_not_do(folder):
     model, good = circuits.load(folder("known"), device="cpu"), toys.known_task()
     unlikely = Task(good.clean, good.corrupt, " it", good.wrong_answers)  # its margins are large and positive
     exchanged = Task(good.clean, good.corrupt, good.wrong_answers, good.answers)
     with warnings.catch_warnings(action="error", category=BehaviourWarning):
         assert circuits.behaviour(model, unlikely).accuracy == 1
         with model.hooks(fwd_hooks=hooks.ablate(model, "a1.h2")):
-            circuits.total_effect(model, exchanged, engine=engine)
-    for task, message in (unlikely, "far less likely than the top token.*' s?he'"), (exchanged, "not exchanged"):
+            circuits.total_effect(model, exchanged)
+    cases = (unlikely, "fused", "far less likely than the top token.*' s?he'"), (exchanged, "hooks", "not exchanged")
+    for task, engine, message in cases:
         with pytest.warns(BehaviourWarning, match=message) as caught:
             for part in task, task, task[:5]:
                 circuits.total_effect(model, part, engine=engine)

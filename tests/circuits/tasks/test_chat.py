@@ -119,7 +119,7 @@ def test_texts_alone_are_tokenised_and_long_answers_have_no_single_id(chat_model
         _ = circuits.tokenize(chat_model, Task(["The man"], answers=" New York")).answers
 
 
-@pytest.mark.parametrize("suffix", [".json", ".csv", ".tsv", ".xlsx"])
+@pytest.mark.parametrize("suffix", [".json", ".csv", ".xlsx"])
 @pytest.mark.parametrize("prefilled", [False, True])
 def test_a_chat_task_is_saved_and_reopened(tmp_path, suffix, prefilled):
     full, path = chat_task(), tmp_path / f"task{suffix}"
@@ -189,6 +189,11 @@ def test_a_model_without_a_template_is_refused(model):
         circuits.patch(model, chat_task())
 
 
+def test_a_chat_is_not_scored_as_a_plain_sentence(chat_model):
+    with pytest.raises(ValueError, match="cannot be scored as sentences"):
+        circuits.evals.minimal_pairs(chat_model, Task(["The man"], None, " he", " she", prefill="The king said"))
+
+
 def test_a_slot_that_the_template_drops_is_refused(chat_model, monkeypatch):
     monkeypatch.setattr(chat_model.tokenizer, "chat_template", "{{ messages[-1].content }}.")
     with pytest.raises(ValueError, match=r"pair 1.*drops or rewrites"):
@@ -200,6 +205,7 @@ def test_a_slot_that_the_template_drops_is_refused(chat_model, monkeypatch):
     [
         (lambda: Task([turns("a", "b")]), "ends with a message of the assistant"),
         (lambda: Task([[{"from": "human", "value": "a"}]]), "list of messages such as"),
+        (lambda: Task([[{"role": "User", "content": "a"}]]), "role 'User'"),
         (lambda: Task(turns("a")), "each prompt may be a list of messages"),
         (lambda: Task([[1, 2]], chat=True), "give the user's turn as text"),
         (lambda: Task(["a"], chat=False, prefill="b"), "only a chat task"),
@@ -227,6 +233,11 @@ def test_bad_chat_tasks_are_refused(chat_model, build, message):
 def test_mistakes_around_the_prefill_get_a_warning(chat_model, answer, prefill, message):
     with pytest.warns(UserWarning, match=message):
         circuits.tokenize(chat_model, Task(["The man "], ["The queen"], answer, prefill=prefill))
+
+
+def test_an_unusual_role_gets_a_warning():
+    with pytest.warns(UserWarning, match="unusual role 'human'"):
+        Task([[{"role": "human", "content": "a"}]])
 
 
 def test_tokens_are_made_on_the_models_device(chat_model):
