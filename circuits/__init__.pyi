@@ -59,6 +59,7 @@ from .results.members import Member as Member
 from .results.scores import Scores as Scores
 from .results.training import Finetuning as Finetuning, Interference as Interference
 from .runs.options import Options as Options
+from .runs.sanity import BehaviourWarning as BehaviourWarning
 from .studies.bias.mitigation import Mitigation as Mitigation
 from .studies.continual.results import Continual as Continual
 from .studies.core.family import Family as Family
@@ -66,5 +67,5 @@ from .studies.core.generalisation import Generalisation as Generalisation, Inter
 from .studies.core.subnetworks import Subnetworks as Subnetworks
 from .studies.reserve.classification import Classification as Classification
 from .studies.reserve.resilience import Degradation as Degradation, Resilience as Resilience
-from .tasks import Corpus as Corpus, Labelled as Labelled, Task as Task
+from .tasks import Corpus as Corpus, Labelled as Labelled, Task as Task, pair_up as pair_up, tokenize as tokenize
 from .views.pages import report as report, save_figure as save_figure

@@ -71,7 +71,10 @@ def narrow(tmp_path_factory):
             torch.manual_seed(0)
             auto = transformers.AutoModelForMaskedLM if encoder else transformers.AutoModelForCausalLM
             auto.from_config(config).save_pretrained(folder)
-        transformers.AutoTokenizer.from_pretrained(config.name_or_path).save_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(config.name_or_path)
+        if "Instruct" in name:
+            tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:\n\n"
+        tokenizer.save_pretrained(folder)
         return folder
 
     return made
@@ -90,6 +93,7 @@ def given(narrow, toy_data, tmp_path, monkeypatch):
     monkeypatch.setattr(circuits, "load", load_narrow)
     monkeypatch.setattr(Schedule, "__post_init__", lambda self: (check(self), vars(self).update(steps=2)))
     monkeypatch.setattr(circuits, "discover", lambda *given, **o: discover(*given, **{**o, "size": 10, "swaps": 1}))
+    monkeypatch.setattr(circuits.Behaviour, "passes", lambda self, **_: self.ranks[:, 0] > 0)  # it knows no answer
     monkeypatch.setattr(circuits.references, "check_same_model", lambda *_: None)  # the stand-in is not as wide
     Path("bert-base-cased").symlink_to(narrow("bert"))
     task, texts, labels = ioi(3), language.SENTENCES[::4], ("entailment", "neutral", "contradiction")

@@ -133,6 +133,8 @@ def minimal_pairs(
 
 
 def _completed(task: Task) -> pd.DataFrame:
+    if task.chat:
+        raise ValueError("A chat task cannot be scored as sentences. circuits.behaviour compares its two answers.")
     sides = {"first": task.answers, "second": task.wrong_answers}
     if not all(side and all(isinstance(text, str) for text in side) for side in (task.clean, *sides.values())):
         raise ValueError("To be scored as sentences, each prompt needs one answer and one wrong answer, all as text.")

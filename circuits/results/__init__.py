@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from circuits.results.attention import AttentionTargets, Sinks
 from circuits.results.base import Result, read, result_type
+from circuits.results.behaviour import Behaviour
 from circuits.results.circuit import Circuit
 from circuits.results.curves import Comparison, Faithfulness, Roc
 from circuits.results.estimates import Estimate, Selection

@@ -42,6 +42,7 @@ CALLS = {
     "screening": lambda m, **o: circuits.patch(m, TASK, top=2, source="position_mean", batch_size=3, **o),
     "a new method": lambda m, **o: activation_change(m, TASK, "nodes", positions=["who", -1], batch_size=2, **o),
     "total_effect": lambda m, **o: circuits.total_effect(m, TASK, metric="kl", batch_size=1, **o),
+    "behaviour": lambda m, **o: circuits.behaviour(m, TASK, top=2, batch_size=2, **o),
     "greedy": lambda m, **o: circuits.greedy(m, TASK, 2, "mlps", batch_size=3, **o),
     "path_patch": lambda m, **o: circuits.path_patch(m, TASK, "mlps", "a2.h1", batch_size=2, **o),
     "attribute": lambda m, **o: circuits.attribute(m, TASK, "edges", steps=2, batch_size=2, **o),
@@ -76,7 +77,7 @@ def contents(result):
 
 def numbers(result):
     """What was measured, without counts and choices."""
-    found = [x for name, x in contents(result).items() if name in ("total", "values", "sums", "dots")]
+    found = [x for name, x in contents(result).items() if name in ("total", "values", "sums", "dots", "margins")]
     return torch.cat([(x[1] if x.ndim == 4 else x).flatten() for x in found])
 
 

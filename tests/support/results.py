@@ -32,6 +32,7 @@ def every_kind(model, encoder, name="task"):
         heads,
         circuit,
         circuits.total_effect(model, task),
+        replace(found := circuits.behaviour(model, task), labels=dict.fromkeys(found.labels, name)),
         circuits.greedy(model, task, 2),
         circuits.prune(model, task, "nodes", 3, steps=4, validation=task),
         circuits.stability(circuits.patch, model, task, 2, top=2),
