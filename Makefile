@@ -34,15 +34,21 @@ notebooks: .venv/installed
 api: .venv/installed
 	.venv/bin/python docs/build_api.py
 
-# The demo needs none of the tools for development. Python compiles the few modules that it imports by itself.
-.venv/usable: pyproject.toml constraints/common.txt constraints/bridge.txt
+# uv installs several times faster than pip, but does not read pip's settings. So pip fetches torch, whose build those
+# choose, and does the rest too if uv cannot reach its index. Python compiles the few modules that it imports by itself.
+PINS = $(addprefix -c ,$(filter %.txt,$^))
+define install
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --no-compile $(addprefix -c ,$(filter %.txt,$^)) -e .
-	touch $@
+	$(@D)/bin/pip install --no-compile --no-deps $(PINS) uv torch
+	$(@D)/bin/uv pip install --system-certs --python $(@D) $(PINS) -e $(1) || $(@D)/bin/pip install --no-compile $(PINS) -e $(1)
+	touch $(@D)/usable $@
+endef
+
+# The demo needs none of the tools for development.
+.venv/usable: pyproject.toml constraints/common.txt constraints/bridge.txt
+	$(call install,.)
 
 .venv/installed: pyproject.toml constraints/common.txt constraints/bridge.txt
 .venv-hooked/installed: pyproject.toml constraints/common.txt constraints/hooked.txt
 .venv/installed .venv-hooked/installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(addprefix -c ,$(filter %.txt,$^)) -e '.[dev]'
-	touch $@ $(@D)/usable
+	$(call install,'.[dev]')
