@@ -1,19 +1,24 @@
 """What each head attends to, over many texts. `hooks.attention_targets` has the definitions. It costs one pass."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from circuits.io.files import PathLike
 from circuits.results import AttentionTargets
 from circuits.runs.provenance import text_provenance
 from circuits.runs.texts import checkpoint_of, encoded, watch
 from circuits.tasks import Task
-from circuits.tasks.encoding import encode
+from circuits.tasks.encoding import Encoded, encode, rows_of
 from circuits.tasks.texts import Text, checked_texts, digest
 from interventions import hooks
-from interventions.adapter import Hook, Model, name_of
+from interventions.adapter import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
+from interventions.devices import upload
+from interventions.layers import widen
+from interventions.sites import Kind, Site
 
 
 @torch.no_grad()
@@ -41,3 +46,20 @@ def attention_targets(
     data = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
     about = text_provenance("attention_targets", name_of(model), began, {}, engine="hooks", **data)
     return AttentionTargets(sums=sums, **about)
+
+
+@torch.no_grad()
+def attention_from(
+    runner: Runner, head: Site, prompts: Sequence[Encoded], queries: Sequence[int]
+) -> Float[Tensor, "prompt key"]:
+    """One head's attention from one token of each prompt. The run stops after the head's layer."""
+    shape, device = shape_of(runner.model), next(runner.model.parameters()).device
+    rows, seen = rows_of(prompts, device), []
+
+    def keep(pattern: Float[Tensor, "prompt head query key"]) -> None:
+        row, query = upload([range(len(prompts)), queries], pattern.device)
+        seen.append(widen(pattern[row, head.unit, query]).to(device))
+
+    after = shape.points(Kind.RESIDUAL)[head.point.layer + 1]
+    runner(rows.tokens, rows.real, [watching_hook(head.point.layer, keep)], until=hook_name(after, shape))
+    return seen[0][:, : len(rows.positions)]

@@ -73,6 +73,14 @@ def path_patch(
     return Scores(score_names(run, paths.names), orientation=run.orientation, **means.fields(), **about)
 
 
+def direct_path(shape: Shape, sender: Site) -> tuple[Nodes, set[Point]]:
+    """A space whose one member reaches the logits past all later heads and MLPs, and the points that it must cache."""
+    frozen = [point for point in shape.points(Kind.HEAD, Kind.MLP) if point > sender.point]
+    if sender.point.kind is Kind.NEURON:  # it writes through its own MLP
+        frozen.remove(Point(sender.point.layer, Kind.MLP))
+    return _Paths(shape, [sender], [Site(shape.final)], frozen), {sender.point, *frozen, shape.final}
+
+
 class _Paths(Nodes):
     """Senders whose patches reach only the receivers."""
 

@@ -1,7 +1,7 @@
 """A score for each site."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,12 @@ from interventions.sites import SiteLike, read_site
 from interventions.spaces import Space
 
 _DRAWN = 100  # edges in the figure of edge scores
+_TERMS = {
+    "input": "input is the embedding.",
+    "bias": "bias has the biases of the unembedding, the final norm and the output projections.",
+    "rest": "rest is all else that writes to the stream.",
+    "entropy": "entropy is the part that is not linear in the logits, for answers that are sets or several tokens.",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +42,8 @@ class Scores(Means, HasMembers):
     `orientation` is 1 if the sites that the behaviour needs have high scores, and -1 if they have low ones.
     `importance` marks scores that only rank sites, and are no change in the metric. `exact` tells patched
     scores from estimated ones where both occur. `over` and `graph` say what was scored, in what shape of model.
+
+    The scores of `logit_attribution` end in `terms` that complete their sum, such as `bias`. Those are never ranked.
     """
 
     _: KW_ONLY
@@ -49,6 +57,20 @@ class Scores(Means, HasMembers):
     def scope(space: Space) -> dict[str, Any]:
         """The fields that describe a space."""
         return {"over": space.over, "graph": asdict(space.graph)}
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The last of `names`, if they are not among the sites that were asked for."""
+        return tuple(self.settings.get("terms", ())) if self.method == "logit_attribution" else ()
+
+    def without_terms(self) -> "Scores":
+        """The scores of the sites alone."""
+        if not self.terms:
+            return self
+        kept = slice(-len(self.terms))
+        sums = {name: getattr(self, name)[kept] for name in ("count", "total", "squares")}
+        per_pair = None if self.per_pair is None else self.per_pair[:, kept]
+        return replace(self, names=self.names[kept], per_pair=per_pair, settings={**self.settings, "terms": []}, **sums)
 
     @classmethod
     def from_mib(cls, path: PathLike, *, model: Model = None, helpful: str | None = None) -> "Scores":
@@ -70,6 +92,9 @@ class Scores(Means, HasMembers):
         If the scores are for some positions only, a path may pass through the other tokens, which stay intact.
         """
         check_count("size", size, len(self))
+        if self.terms:
+            sites = self.without_terms()
+            return sites.circuit(min(size, len(sites)), selection=selection, needed=needed)
         check_choice("selection", selection, choosing.RULES)
         if self.graph is None or not self.over or not self._one_score_each:
             raise ValueError(
@@ -92,6 +117,12 @@ class Scores(Means, HasMembers):
     def _table(self) -> pd.DataFrame:
         frame = self._with_served(super()._table())
         return frame if self.exact is None else frame.assign(exact=self.exact.numpy())
+
+    def _with_members(self, frame: pd.DataFrame) -> pd.DataFrame:
+        frame = super()._with_members(frame)
+        if self.terms:
+            frame.loc[len(self) - len(self.terms) :, ["kind", "layer"]] = "term", pd.NA
+        return frame
 
     def __len__(self) -> int:
         return len(self.names)
@@ -125,6 +156,8 @@ class Scores(Means, HasMembers):
     def _spelled(self, name: SiteLike) -> str:
         """A name as it is in `names`. Under `positions="each"`, `@last` also finds a column that has an index."""
         spelled, column = _canonical(name), self.settings.get("last_column")
+        if spelled == "r0" and "input" in self.terms:
+            return "input"
         if column is not None and spelled.endswith("@last"):
             return spelled.removesuffix("last") + column
         return spelled
@@ -148,7 +181,7 @@ class Scores(Means, HasMembers):
             key = self.values * self.orientation
         elif signed and not self.importance:
             key = self.values
-        return key.argsort(descending=True, stable=True)
+        return key[: len(self) - len(self.terms)].argsort(descending=True, stable=True)
 
     def top(self, k: int = 10, *, signed: bool = False, needed: bool = False) -> list[str]:
         """The `k` names of largest absolute score.
@@ -160,7 +193,8 @@ class Scores(Means, HasMembers):
         return [self.names[index] for index in self.order(signed, needed)[:k].tolist()]
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
-        frame = self._table().iloc[self.order()[:rows].tolist()]
+        terms = range(len(self) - len(self.terms), len(self))
+        frame = self._table().iloc[[*self.order()[:rows].tolist(), *terms]]
         return frame.drop(columns="count") if self.count.min() == self.count.max() else frame
 
     def notes(self) -> list[str]:
@@ -169,6 +203,8 @@ class Scores(Means, HasMembers):
             others.append(f"Position {self.settings['last_column']} can also be looked up as @last.")
         if self.importance:
             return [f"These are importances, of {len(self):,} sites: higher is more needed.", *others]
+        if self.method == "logit_attribution":
+            return [*self._attribution_notes(), *others]
         side = "above" if self.orientation > 0 else "below"
         meaning = f"Sites that the behaviour needs score {side} 0."
         if self.settings.get("effect") == "direct":
@@ -176,6 +212,18 @@ class Scores(Means, HasMembers):
         if self.method == "completeness":
             meaning = "The circuit is complete as far as every score is near 0."
         return [f"Ranked by absolute score, of {len(self):,}. {meaning}", *others]
+
+    def _attribution_notes(self) -> list[str]:
+        sites = len(self) - len(self.terms)
+        notes = [f"Ranked by absolute score, of {sites:,}. A site that writes towards the answer scores above 0."]
+        if self.terms:
+            cap = self.settings["soft_cap"]
+            summed = f"before the model's soft cap of {cap:g} on its logits" if cap else "of the clean prompts"
+            notes.append(f"All scores add up to {float(self.values.sum()):.4g}, the logit difference {summed}.")
+            notes.append(" ".join(_TERMS[term] for term in self.terms))
+        if self.terms and self.settings["hooks"]:
+            notes.append("What your hooks add to the stream or take from it counts in rest, and not against any site.")
+        return notes
 
     def plot(self) -> Figure:
         """A heat map: layer by head, or site by position. Edges get a graph of the best, and the rest bars."""
@@ -188,7 +236,8 @@ class Scores(Means, HasMembers):
     def _overview(self, title: str) -> Figure | None:
         if self.over == ("edges",) and self.members[0].position is None:
             return self.circuit(min(_DRAWN, len(self))).plot()
-        return plots.heat_map(self.to_frame(), title or "All scores", *self._axis)
+        sites = self.to_frame().iloc[: len(self) - len(self.terms)]
+        return plots.heat_map(sites, title or "All scores", *self._axis)
 
     def _bars(self, title: str | None = None) -> Figure:
         return plots.bars(self.summary(20), title or self.title, *self._axis)

@@ -63,28 +63,28 @@ class Viewable(ABC):
         """How to read the table."""
         return []
 
+    def sections(self) -> list["Section"]:
+        """The parts of its page in a report. The first has the title."""
+        return [Section(self.title, self.summary(), self.notes(), self.figures(), self.widget())]
+
     def to_table(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write `to_frame()` as `.csv`, `.tsv` or `.xlsx`, in which no text runs as a formula."""
         return write_table(self.to_frame(), path, overwrite)
 
     def text(self, rows: int = 10) -> str:
         """The title, summary and notes as plain text."""
-        table = self.summary(rows).to_string(index=False, float_format=number)
-        return "\n".join([self.title, table, *self.notes()])
+        return Section(self.title, self.summary(rows), self.notes()).text()
 
     def __repr__(self) -> str:
         return self.text()
 
     def _repr_html_(self) -> str:
-        table = self.summary().to_html(index=False, float_format=number, border=0)
-        notes = f"<p><small>{escape(' '.join(self.notes()))}</small></p>"
-        # Without these classes a notebook would typeset what stands between two dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.title)}</b></p>{table}{notes}</div>'
+        return Section(self.title, self.summary(), self.notes()).cell()
 
 
 @dataclass(frozen=True)
 class Section:
-    """A part of a report that is no single result."""
+    """A part of a report, or of a result that has several tables."""
 
     title: str
     table: pd.DataFrame
@@ -92,13 +92,28 @@ class Section:
     figures: Sequence[Figure] = ()
     widget: str = ""
 
+    def text(self) -> str:
+        tables = [self.table.to_string(index=False, float_format=number)] if len(self.table.columns) else []
+        return "\n".join([self.title, *tables, *self.notes])
+
+    def cell(self) -> str:
+        """The title, table and notes as a notebook shows them."""
+        table = self.table.to_html(index=False, float_format=number, border=0) if len(self.table.columns) else ""
+        notes = escape(" ".join(self.notes))
+        body = f"{table}<p><small>{notes}</small></p>" if table else f"<p>{notes}</p>"
+        # Without these classes a notebook would typeset what stands between two dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.title)}</b></p>{body}</div>'
+
 
 def report(path: files.PathLike, *parts: Viewable | Section, task: Task | None = None, overwrite: bool = False) -> Path:
     """Write one page with the results' tables and figures, and the first pairs of `task`. It needs no network."""
     results = [part for part in parts if isinstance(part, Viewable)]
     if not results or not all(isinstance(part, Viewable | Section) for part in parts):
         raise TypeError("Give the path and then one or more results, as in circuits.report('report.html', scores).")
-    body = list(map(_section, parts))
+    body = []
+    for part in parts:
+        first, *others = part.sections() if isinstance(part, Viewable) else [part]
+        body += [_section(first, "h1"), *(_section(other, "h2") for other in others)]
     if task is not None:
         examples = task[:5].to_frame().map(lambda cell: text if len(text := repr(cell)) < 160 else f"{text[:157]}...")
         body += ["<h2>The first pairs</h2>", _table(examples)]
@@ -114,9 +129,7 @@ def report(path: files.PathLike, *parts: Viewable | Section, task: Task | None =
     return files.write(path, page, overwrite)
 
 
-def _section(part: Viewable | Section) -> str:
-    if isinstance(part, Viewable):
-        part = Section(part.title, part.summary(), part.notes(), part.figures(), part.widget())
+def _section(part: Section, heading: str) -> str:
     options = {
         "full_html": False,
         "include_plotlyjs": False,
@@ -124,7 +137,7 @@ def _section(part: Viewable | Section) -> str:
     }
     figures = "".join(figure.to_html(**options) for figure in part.figures)
     notes = f'<p class="note">{escape(" ".join(part.notes))}</p>'
-    return f"<h1>{escape(part.title)}</h1>{part.widget}{_table(part.table)}{notes}{figures}"
+    return f"<{heading}>{escape(part.title)}</{heading}>{part.widget}{_table(part.table)}{notes}{figures}"
 
 
 def _table(frame: pd.DataFrame) -> str:

@@ -37,10 +37,15 @@ def styled(figure: go.Figure, title: str, x: str, y: str, height: int = 440) -> 
     )
 
 
-def panels(names: Sequence[str], title: str, shared: bool = False) -> tuple[go.Figure, list[dict[str, int]]]:
-    """A figure with a panel for each name, three to a row, and the row and column of each. They may share a y axis."""
+def panels(
+    names: Sequence[str], title: str, shared: bool = False, gap: float = 0.08
+) -> tuple[go.Figure, list[dict[str, int]]]:
+    """A figure with a panel for each name, three to a row, and the row and column of each.
+
+    They share a y axis, or else have `gap` of the figure's width between them for their own.
+    """
     across, rows = min(3, len(names)), -(-len(names) // 3)
-    gaps = {"vertical_spacing": 0.3 / rows, "horizontal_spacing": 0.03 if shared else 0.08}
+    gaps = {"vertical_spacing": 0.3 / rows, "horizontal_spacing": 0.03 if shared else gap}
     figure = make_subplots(rows, across, shared_yaxes=shared, subplot_titles=list(map(label, names)), **gaps)
     styled(figure, title, "", "", 140 + 290 * rows).update_layout(margin_t=90)
     figure.update_xaxes(title_standoff=4).update_annotations(font_size=14)

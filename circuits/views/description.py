@@ -1,0 +1,216 @@
+"""The page and the figure of one head, MLP or neuron, with what each number means."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from circuits.views import plots
+from circuits.views.pages import Section
+
+_BARS = 8  # in a panel of edges, and half as many again of each kind in that of tokens
+_WIDTH = 120  # of the notes in a terminal
+_PROMPT = 100  # the most characters of a prompt in a table
+_SOURCES = {
+    "corrupt": "its value on the corrupt prompt",
+    "zero": "zero",
+    "mean": "its mean",
+    "position_mean": "its mean at that position",
+}
+_NO_TABLE = pd.DataFrame()
+
+
+@dataclass(frozen=True)
+class Page:
+    """`tables`, `missing` and `orientation` are those of a `Description`, and `about` is its provenance."""
+
+    title: str
+    site: str
+    tables: Mapping[str, pd.DataFrame]
+    missing: Mapping[str, str]
+    orientation: int
+    about: Mapping[str, Any]
+
+    def findings(self) -> list[str]:
+        """The main numbers, in sentences."""
+        effects = self.tables["effect"].set_index("name")
+        total, low, high = effects.loc["total"]
+        direct = f", and by {effects.loc['direct', 'score']:+.3g} directly" if "direct" in effects.index else ""
+        found = [f"Patching {self.site} changes {self.about['metric']} by {total:+.3g} in total{direct}."]
+        if low * high > 0:
+            found.append("It supports the behaviour." if total * self.orientation > 0 else "It opposes the behaviour.")
+        if len(attention := self.tables["attention"]):
+            most = attention.loc[attention["score"].idxmax()]
+            found.append(f"From {self._token}, {most['score']:.0%} of its attention goes to {_named(most['name'])}.")
+        if len(writes := self.tables["writes"]):
+            strongest = writes.loc[writes["score"].abs().idxmax()]
+            found.append(f"Among each pair's own tokens, it {_writing(strongest)}.")
+            if strongest["name"] != "answer" == writes["name"][0]:
+                found.append(f"It adds {writes['score'][0]:+.3g} to the answer's logit.")
+        return found
+
+    def sections(self, rows: int = 10, figures: Sequence[go.Figure] = ()) -> list[Section]:
+        """The page, with at most so many `rows` of tokens and of edges."""
+        intervals = "In the tables, a score is a mean over pairs, and low and high bound its 95% interval."
+        first = Section(self.title, _NO_TABLE, [*self.findings(), intervals], figures)
+        return [first, self._effect(), *self._attention(), *self._tokens(rows), *self._edges(rows), self._pairs()]
+
+    @property
+    def _token(self) -> str:
+        positions = self.about["settings"]["positions"]
+        return "the last token" if positions in ("all", "last") else f"the last token of positions={positions!r}"
+
+    @property
+    def _sign(self) -> str:
+        return f"What supports the behaviour scores {'above' if self.orientation > 0 else 'below'} 0."
+
+    def _effect(self) -> Section:
+        positions = self.about["settings"]["positions"]
+        where = "at every position" if positions == "all" else f"at positions={positions!r}"
+        source = _SOURCES[self.about["source"]]
+        total = f"total is the change in {self.about['metric']} when {self.site} is set to {source}, {where}."
+        direct = "direct is the change with all later heads and MLPs frozen, and indirect is total minus direct."
+        notes = [total, self.missing.get("direct", direct), self._sign]
+        return Section("Its direct and total effect", self.tables["effect"], notes)
+
+    def _attention(self) -> list[Section]:
+        title, table = "What it attends to", self.tables["attention"]
+        if "attention" in self.missing:
+            return [Section(title, _NO_TABLE, [self.missing["attention"]])]
+        notes = [
+            f"The score is its attention from {self._token} of the clean prompt, summed over the named tokens.",
+            *_changed(table),
+            "own token is the one that attends. A token in a slot counts in none of the last three rows.",
+        ]
+        if (total := table["score"].sum()) < 0.99:
+            notes.append(f"The rows add up to only {total:.2f}. A learned sink or a hook takes the remainder.")
+        return [Section(title, table, notes)] if len(table) else []
+
+    def _tokens(self, rows: int) -> list[Section]:
+        title, settings = "Which tokens it promotes and suppresses", self.about["settings"]
+        if "tokens" in self.missing:
+            return [Section(title, _NO_TABLE, [self.missing["tokens"]])]
+        meaning = [
+            f"The score is what {self.site} adds directly to a token's logit at {self._token} of the clean prompt, "
+            "less its mean over the vocabulary. Above 0 it promotes the token."
+        ]
+        if settings["soft_cap"]:
+            meaning.append(f"That is before the model's soft cap of {settings['soft_cap']:g} on its logits.")
+        if settings["hooks"]:
+            meaning.append("Any later change that your hooks make to the stream is left out.")
+        both = [_quoted(self.tables[part].head(rows)) for part in ("promotes", "suppresses")]
+        both = [table.rename(columns={"name": name}) for table, name in zip(both, ("promotes", "suppresses"))]  # noqa: B905
+        caveat = "These are means over all pairs, so a token that is written for only one pair hardly shows."
+        overall = Section(title, pd.concat(both, axis=1), [*meaning, caveat])
+        if not len(writes := self.tables["writes"]):
+            return [overall]
+        columns = (
+            "A row with several tokens has their mean, and an answer counts by its first token. rank is the median "
+            "place of the row's best token, where 1 is the most promoted of the vocabulary. top is the share of pairs "
+            "in which the row has the most promoted token, and bottom the share in which it has the most suppressed."
+        )
+        shown = writes.assign(rank=writes["rank"].map("{:,.0f}".format))
+        shown[["top", "bottom"]] = writes[["top", "bottom"]].map("{:.0%}".format)
+        return [
+            Section("Which of each pair's own tokens it writes", shown, [*meaning, *_changed(writes), columns]),
+            overall,
+        ]
+
+    def _edges(self, rows: int) -> list[Section]:
+        if "edges" in self.missing:
+            return [Section("What feeds it, and what it feeds", _NO_TABLE, [self.missing["edges"]])]
+        settings, metric = self.about["settings"], self.about["metric"]
+        meaning = f"The score is a first-order estimate of the change in {metric} when that edge alone is patched."
+        if settings["halfway"]:
+            meaning = (
+                f"The score estimates that edge's share of the total effect. As {metric} has no gradient at the clean "
+                f"run, the gradient is taken with {self.site} half patched."
+            )
+        sections = []
+        for part, title in ("inputs", "What feeds it"), ("outputs", "What it feeds"):
+            table = self.tables[part]
+            notes = [f"The strongest {min(rows, len(table))} of {len(table):,} edges.", meaning, self._sign]
+            if table["name"].head(rows).str.endswith(">").any():
+                notes.append("<q>, <k> and <v> are a head's query, key and value inputs.")
+            if settings["shared_keys"]:
+                notes.append("The number in a <k> or <v> name is that of a key-value head, which several heads share.")
+            if settings["shared_keys"] and part == "inputs":
+                notes.append(f"Only what passes through {self.site} is counted.")
+            sections.append(Section(title, table.head(rows), notes))
+        return sections
+
+    def _pairs(self) -> Section:
+        table = self.tables["pairs"].copy()
+        for name in table.columns.intersection(["clean", "corrupt", "answer", "attends", "promotes", "suppresses"]):
+            table[name] = table[name].map(lambda text: repr(_shortened(text)))
+        notes = ["These are all pairs, by absolute total effect. pair is the index in the task."]
+        if len(table) < self.about["pairs"]:
+            half = len(table) // 2
+            notes = [f"The {half} pairs of largest absolute total effect, then the {half} of smallest, by their index."]
+        if "attends" in table:
+            notes.append("attends is the token that gets the most attention.")
+        if "promotes" in table:
+            notes.append("promotes and suppresses are the tokens whose logits it raises and lowers most in that pair.")
+        return Section("Where it matters most and least", table, notes)
+
+    def figure(self, title: str) -> go.Figure:
+        """Blue supports the behaviour or promotes a token, and red does the opposite."""
+        metric, tables, some = self.about["metric"], self.tables, 3 * _BARS // 4
+        tokens = _quoted(pd.concat([tables["promotes"].head(some), tables["suppresses"].head(some)[::-1]]))
+        panels = [
+            ("effect of patching it", tables["effect"], f"change in {metric}", self.orientation),
+            ("what it attends to", tables["attention"], "attention", 1),
+            ("each pair's own tokens", tables["writes"], "added to the logit", 1),
+            ("tokens over all pairs", tokens, "added to the logit", 1),
+            ("what feeds it", tables["inputs"].head(_BARS), f"estimated change in {metric}", self.orientation),
+            ("what it feeds", tables["outputs"].head(_BARS), f"estimated change in {metric}", self.orientation),
+        ]
+        panels = [panel for panel in panels if len(panel[1])]
+        figure, cells = plots.panels([name for name, *_ in panels], title, gap=0.15)
+        for (_, table, unit, orientation), cell in zip(panels, cells, strict=True):
+            figure.add_trace(plots.bars(table, "", unit, orientation).data[0], **cell)
+            figure.update_xaxes(title_text=plots.label(unit), **cell)
+        figure.update_yaxes(type="category", autorange="reversed", dtick=1, tickfont_size=12)
+        legend = "Blue supports the behaviour or promotes a token, and red does the opposite."
+        figure.add_annotation(text=legend, x=0.5, y=0, xref="paper", yref="paper", yshift=-80, showarrow=False)
+        return figure.update_layout(showlegend=False, margin_b=90, height=figure.layout.height + 40)
+
+
+def as_text(sections: Sequence[Section]) -> str:
+    """The page for a terminal, where the prompts of the last table go on lines of their own."""
+    *others, pairs = sections
+    prompts = list(pairs.table.columns.intersection(["clean", "corrupt"]))
+    texts = [_wrapped(section).text() for section in (*others, replace(pairs, table=pairs.table.drop(columns=prompts)))]
+    lines = [f"{row['pair']:>4} {name:<7} {row[name]}" for _, row in pairs.table.iterrows() for name in prompts]
+    return "\n\n".join([*texts, "\n".join(lines)])
+
+
+def _wrapped(section: Section) -> Section:
+    return replace(section, notes=textwrap.wrap(" ".join(section.notes), _WIDTH))
+
+
+def _quoted(table: pd.DataFrame) -> pd.DataFrame:
+    """Quotes show a token's spaces and line breaks."""
+    return table.assign(name=list(map(repr, table["name"])))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _PROMPT else f"{text[: _PROMPT // 3]} ... {text[-2 * _PROMPT // 3 :]}"
+
+
+def _named(name: str) -> str:
+    return f"its {name}" if name == "own token" else name if name == "other tokens" else f"the {name}"
+
+
+def _writing(row: pd.Series) -> str:
+    verb, end, share = ("promotes", "top", row["top"]) if row["score"] > 0 else ("suppresses", "bottom", row["bottom"])
+    found = f"{verb} {_named(row['name'])} most, by {abs(row['score']):.3g} logits"
+    return f"{found}, and that is its {end} token in {share:.0%} of the pairs" if share else found
+
+
+def _changed(table: pd.DataFrame) -> list[str]:
+    note = "The task has no slots, so changed tokens are those in which the clean prompt differs from the corrupt one."
+    return [note] if (table["name"] == "changed tokens").any() else []

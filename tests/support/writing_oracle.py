@@ -1,0 +1,94 @@
+"""Brute force for the lens and for logit attribution, with plain hooks on the Hugging Face model.
+
+The logit lens replaces the last block's output. A site's attribution is read off the model's own norms and projections:
+each is given the site's part of its input alone, with the divisor of the whole input.
+"""
+
+import torch
+
+_AFTER = {"a": "post_attention_layernorm", "m": "post_feedforward_layernorm"}
+
+
+def _blocks(oracle):
+    return oracle.model.get_submodule(oracle._locate("r0")[0].rpartition(".")[0])
+
+
+def _first(output):
+    return output[0] if isinstance(output, tuple) else output
+
+
+def streams(oracle, tokens):
+    """The residual streams r0 and on, as `[layer, pos, d_model]`."""
+    blocks, found = _blocks(oracle), []
+    with blocks[-1].register_forward_hook(lambda _, args, output: found.append(_first(output)[0])):
+        entering = oracle.activations(tokens, [f"r{layer}" for layer in range(len(blocks))])
+    return torch.stack([*entering.values(), *found])
+
+
+def unembedded(oracle, stream):
+    """The model's logits when `[pos, d_model]` leaves its last block."""
+
+    def replaced(module, args, output):
+        return (stream[None], *output[1:]) if isinstance(output, tuple) else stream[None]
+
+    with _blocks(oracle)[-1].register_forward_hook(replaced):
+        return oracle.logits([0] * len(stream))
+
+
+def _through(function, part, whole, centres):
+    """A norm scales all of its input away, so a large multiple of the part gives the part's direction without `eps`."""
+
+    def size(x):
+        return (x - x.mean() * centres).square().mean().sqrt()
+
+    def linear(x):
+        return function(x[None])[0] - function(x[None] * 0)[0]
+
+    shrunk = linear(whole) @ linear(whole * 1e4) / linear(whole * 1e4).square().sum()  # what eps takes off the whole
+    return linear(part * 1e4 / size(part)) * size(part) / size(whole) * shrunk
+
+
+def _centres(function, like):
+    rising = torch.linspace(1, 2, len(like))[None].to(like)
+    return torch.allclose(function(rising), function(rising + 5), atol=1e-3)
+
+
+def written(oracle, tokens, site):
+    """What a head, an MLP or a neuron adds to the stream at the last token."""
+    kind, layer = site[0], int(site[1:].partition(".")[0])
+    path, is_input, columns = oracle._locate(site)
+    module, block, seen = oracle.model.get_submodule(path), _blocks(oracle)[layer], []
+    with module.register_forward_hook(lambda _, args, output: seen.extend([args[0], _first(output)])):
+        oracle.logits(tokens)
+    given, whole = (x.flatten(0, -2)[-1] for x in seen)
+    post_normed = hasattr(block, _AFTER["m"])
+    norm, scale = getattr(block, _AFTER[kind]) if post_normed else None, getattr(block, "residual_multiplier", 1)
+    if not is_input:
+        return (norm(whole) if norm else whole) * scale
+    alone = torch.zeros_like(given)
+    alone[columns] = given[columns]
+    part = module(alone[None])[0] - module(alone[None] * 0)[0]
+    return (_through(norm, part, whole, False) if norm else part) * scale
+
+
+def added_logits(oracle, tokens, sites):
+    """What each site adds to every logit at the last token, before any cap, as `[site, vocab]`."""
+    every = streams(oracle, tokens)[:, -1]
+    cap = getattr(oracle.config, "final_logit_softcapping", None)
+
+    def uncapped(stream):
+        return uncapped_logits(oracle, lambda: unembedded(oracle, stream)) if cap else unembedded(oracle, stream)
+
+    centres = _centres(uncapped, every[-1])
+    parts = [every[0] if site == "input" else written(oracle, tokens, site) for site in sites]
+    return torch.stack([_through(uncapped, part, every[-1], centres) for part in parts])
+
+
+def uncapped_logits(oracle, run):
+    """What `run` gives while the model has no cap on its logits."""
+    cap = getattr(oracle.config, "final_logit_softcapping", None)
+    oracle.config.final_logit_softcapping = None
+    try:
+        return run()
+    finally:
+        oracle.config.final_logit_softcapping = cap
