@@ -129,7 +129,7 @@ def _writing_sites(model: Model, over: Sites) -> Nodes:
     for site in sites:
         if site.point.kind not in (Kind.HEAD, Kind.MLP, Kind.NEURON):
             raise ValueError(
-                f"{site} writes nothing to the residual stream. Use heads, MLPs or neurons, or logit_lens for the stream."
+                f"{site} writes nothing to the residual stream. Use heads, MLPs or neurons, or else logit_lens."
             )
         if site.point.kind is Kind.NEURON and Point(site.point.layer, Kind.MLP) in space.members:
             raise ValueError(

@@ -45,7 +45,7 @@ class Description(Result):
         return f"{self.site} of {self.model} on {self.task} ({self.pairs:,} pairs)"
 
     def to_frame(self) -> pd.DataFrame:
-        """All rows of all parts, with the columns `part`, `name`, `score`, `low`, `high`, `rank`, `top` and `bottom`."""
+        """Every part's rows, with the columns `part`, `name`, `score`, `low`, `high`, `rank`, `top` and `bottom`."""
         frame = pd.DataFrame({"part": self.parts, "name": self.names})
         frame[_VALUES], frame[_RANKS] = self.values.numpy(), self.ranks.numpy()
         return frame

@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 from circuits.views import plots
 from circuits.views.pages import Section
 
-_BARS = 8  # in a panel of edges, and half as many again of each kind in that of tokens
+_EDGES, _TOKENS = 8, 6  # the bars in a panel of edges, and those of promoted and of suppressed tokens
 _WIDTH = 120  # of the notes in a terminal
 _PROMPT = 100  # the most characters of a prompt in a table
 _SOURCES = {
@@ -38,10 +38,12 @@ class Page:
         """The main numbers, in sentences."""
         effects = self.tables["effect"].set_index("name")
         total, low, high = effects.loc["total"]
-        direct = f", and by {effects.loc['direct', 'score']:+.3g} directly" if "direct" in effects.index else ""
-        found = [f"Patching {self.site} changes {self.about['metric']} by {total:+.3g} in total{direct}."]
+        direct = f", and by {_signed(effects.loc['direct', 'score'])} directly" if "direct" in effects.index else ""
+        found = [f"Patching {self.site} changes {self.about['metric']} by {_signed(total)} in total{direct}."]
         if low * high > 0:
             found.append("It supports the behaviour." if total * self.orientation > 0 else "It opposes the behaviour.")
+        elif low <= high:
+            found.append("The interval of the total includes 0.")
         if len(attention := self.tables["attention"]):
             most = attention.loc[attention["score"].idxmax()]
             found.append(f"From {self._token}, {most['score']:.0%} of its attention goes to {_named(most['name'])}.")
@@ -56,7 +58,7 @@ class Page:
         """The page, with at most so many `rows` of tokens and of edges."""
         intervals = "In the tables, a score is a mean over pairs, and low and high bound its 95% interval."
         first = Section(self.title, _NO_TABLE, [*self.findings(), intervals], figures)
-        return [first, self._effect(), *self._attention(), *self._tokens(rows), *self._edges(rows), self._pairs()]
+        return [first, self._effect(), *self._attention(), *self._tokens(rows), *self._edges(rows), *self._pairs()]
 
     @property
     def _token(self) -> str:
@@ -101,8 +103,8 @@ class Page:
             meaning.append(f"That is before the model's soft cap of {settings['soft_cap']:g} on its logits.")
         if settings["hooks"]:
             meaning.append("Any later change that your hooks make to the stream is left out.")
-        both = [_quoted(self.tables[part].head(rows)) for part in ("promotes", "suppresses")]
-        both = [table.rename(columns={"name": name}) for table, name in zip(both, ("promotes", "suppresses"))]  # noqa: B905
+        ends = "promotes", "suppresses"
+        both = [_quoted(self.tables[end].head(rows)).rename(columns={"name": end}) for end in ends]
         caveat = "These are means over all pairs, so a token that is written for only one pair hardly shows."
         overall = Section(title, pd.concat(both, axis=1), [*meaning, caveat])
         if not len(writes := self.tables["writes"]):
@@ -135,38 +137,44 @@ class Page:
             notes = [f"The strongest {min(rows, len(table))} of {len(table):,} edges.", meaning, self._sign]
             if table["name"].head(rows).str.endswith(">").any():
                 notes.append("<q>, <k> and <v> are a head's query, key and value inputs.")
-            if settings["shared_keys"]:
+            if settings["shared_keys"] and table["name"].head(rows).str.endswith(("<k>", "<v>")).any():
                 notes.append("The number in a <k> or <v> name is that of a key-value head, which several heads share.")
             if settings["shared_keys"] and part == "inputs":
-                notes.append(f"Only what passes through {self.site} is counted.")
+                notes.append(f"Only the part of an edge that passes through {self.site} is counted.")
             sections.append(Section(title, table.head(rows), notes))
         return sections
 
-    def _pairs(self) -> Section:
+    def _pairs(self) -> list[Section]:
         table = self.tables["pairs"].copy()
         for name in table.columns.intersection(["clean", "corrupt", "answer", "attends", "promotes", "suppresses"]):
             table[name] = table[name].map(lambda text: repr(_shortened(text)))
-        notes = ["These are all pairs, by absolute total effect. pair is the index in the task."]
+        notes = ["These are all the pairs, in the order of their absolute total effect."]
         if len(table) < self.about["pairs"]:
             half = len(table) // 2
-            notes = [f"The {half} pairs of largest absolute total effect, then the {half} of smallest, by their index."]
+            notes = [f"The {half} pairs of largest absolute total effect come first, and then the {half} of smallest."]
+        notes.append("pair is the index in the task.")
         if "attends" in table:
             notes.append("attends is the token that gets the most attention.")
         if "promotes" in table:
             notes.append("promotes and suppresses are the tokens whose logits it raises and lowers most in that pair.")
-        return Section("Where it matters most and least", table, notes)
+        sides = list(table.columns.intersection(["clean", "corrupt"]))
+        prompts = [(row["pair"], side, row[side]) for _, row in table.iterrows() for side in sides]
+        return [
+            Section("Where it matters most and least", table.drop(columns=sides), notes),
+            Section("The prompts of those pairs", pd.DataFrame(prompts, columns=["pair", "prompt", "text"])),
+        ]
 
     def figure(self, title: str) -> go.Figure:
         """Blue supports the behaviour or promotes a token, and red does the opposite."""
-        metric, tables, some = self.about["metric"], self.tables, 3 * _BARS // 4
-        tokens = _quoted(pd.concat([tables["promotes"].head(some), tables["suppresses"].head(some)[::-1]]))
+        metric, tables = self.about["metric"], self.tables
+        tokens = _quoted(pd.concat([tables["promotes"].head(_TOKENS), tables["suppresses"].head(_TOKENS)[::-1]]))
         panels = [
             ("effect of patching it", tables["effect"], f"change in {metric}", self.orientation),
             ("what it attends to", tables["attention"], "attention", 1),
             ("each pair's own tokens", tables["writes"], "added to the logit", 1),
             ("tokens over all pairs", tokens, "added to the logit", 1),
-            ("what feeds it", tables["inputs"].head(_BARS), f"estimated change in {metric}", self.orientation),
-            ("what it feeds", tables["outputs"].head(_BARS), f"estimated change in {metric}", self.orientation),
+            ("what feeds it", tables["inputs"].head(_EDGES), f"estimated change in {metric}", self.orientation),
+            ("what it feeds", tables["outputs"].head(_EDGES), f"estimated change in {metric}", self.orientation),
         ]
         panels = [panel for panel in panels if len(panel[1])]
         figure, cells = plots.panels([name for name, *_ in panels], title, gap=0.15)
@@ -180,16 +188,9 @@ class Page:
 
 
 def as_text(sections: Sequence[Section]) -> str:
-    """The page for a terminal, where the prompts of the last table go on lines of their own."""
-    *others, pairs = sections
-    prompts = list(pairs.table.columns.intersection(["clean", "corrupt"]))
-    texts = [_wrapped(section).text() for section in (*others, replace(pairs, table=pairs.table.drop(columns=prompts)))]
-    lines = [f"{row['pair']:>4} {name:<7} {row[name]}" for _, row in pairs.table.iterrows() for name in prompts]
-    return "\n\n".join([*texts, "\n".join(lines)])
-
-
-def _wrapped(section: Section) -> Section:
-    return replace(section, notes=textwrap.wrap(" ".join(section.notes), _WIDTH))
+    """The page for a terminal."""
+    wrapped = (replace(section, notes=textwrap.wrap(" ".join(section.notes), _WIDTH)) for section in sections)
+    return "\n\n".join(section.text() for section in wrapped)
 
 
 def _quoted(table: pd.DataFrame) -> pd.DataFrame:
@@ -199,6 +200,10 @@ def _quoted(table: pd.DataFrame) -> pd.DataFrame:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= _PROMPT else f"{text[: _PROMPT // 3]} ... {text[-2 * _PROMPT // 3 :]}"
+
+
+def _signed(value: float) -> str:
+    return f"{value:+.3g}" if value else "0"
 
 
 def _named(name: str) -> str:

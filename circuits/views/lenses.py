@@ -13,7 +13,7 @@ _TITLES = {"logit_diff": "logit difference", "probability": "probability of the 
 
 
 def by_layer(frame: pd.DataFrame, pairs: Sequence[pd.DataFrame], title: str) -> go.Figure:
-    """A panel for each measure of the answer, and below them a grid of top tokens, with a column for each of `pairs`."""
+    """A panel for each measure of the answer, above a grid of top tokens that has a column for each of `pairs`."""
     measures = [name for name in _TITLES if name in frame]
     across, grid_height = max(len(measures), 1), 60 + 19 * len(frame)
     heights = [270] * bool(measures) + [grid_height]

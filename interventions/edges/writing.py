@@ -214,9 +214,9 @@ def _explained(failure: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
-        if ran_out(error):
+        reason = str(error)
+        if ran_out(error) or (isinstance(error, UnsupportedModel) and reason.endswith(".")):  # it is whole already
             raise
-        reason = str(error).partition(". ")[0].removesuffix(".")
         if not isinstance(error, UnsupportedModel):
             reason = f"its layers are not laid out as we expect ({type(error).__name__}: {reason:.100})"
         raise UnsupportedModel(f"{failure}: {reason}. Use patch or path_patch, which only run the model.") from error
@@ -302,9 +302,12 @@ def _route(
     allowed: float,
 ) -> Route | None:
     """Which of `outputs` leads from `before` to `after`, and by what factor, if one does. `others` are added too."""
+    # Every token counts alike, since the first one's stream is often so large that it would hide the others' errors.
+    size = torch.maximum(*(widen(x).norm(dim=-1, keepdim=True) for x in (before, after))).clamp_min(1e-30)
+    before, after = (before / size).to(before), (after / size).to(after)
     fits: list[tuple[float, Route]] = []
     for name, output in outputs.items():
-        parts = [widen(part).to(after.device) for part in (output, *others)]
+        parts = [part.to(size) / size for part in (output, *others)]
         factors = multiples(before, after, parts, constants) or [1.0] * len(parts)
         added = sum(factor * part for factor, part in zip(factors, parts, strict=True))
         if (missed := distance(widen(before) + added, after)) <= allowed:

@@ -6,7 +6,13 @@ each is given the site's part of its input alone, with the divisor of the whole 
 
 import torch
 
-_AFTER = {"a": "post_attention_layernorm", "m": "post_feedforward_layernorm"}
+# The names that families give to the norms of what attention and the MLP write.
+_AFTER = [
+    ("post_attention_layernorm", "post_feedforward_layernorm"),
+    ("post_self_attn_layernorm", "post_mlp_layernorm"),
+    ("post_attention_layernorm", "post_mlp_layernorm"),
+    ("post_norm1", "post_norm2"),
+]
 
 
 def _blocks(oracle):
@@ -36,7 +42,10 @@ def unembedded(oracle, stream):
 
 
 def _through(function, part, whole, centres):
-    """A norm scales all of its input away, so a large multiple of the part gives the part's direction without `eps`."""
+    """What `part` adds to a function that starts with a norm, under the divisor of `whole`.
+
+    A large multiple of the part is divided by its own size, without `eps`. That size is then exchanged for the whole's.
+    """
 
     def size(x):
         return (x - x.mean() * centres).square().mean().sqrt()
@@ -45,7 +54,7 @@ def _through(function, part, whole, centres):
         return function(x[None])[0] - function(x[None] * 0)[0]
 
     shrunk = linear(whole) @ linear(whole * 1e4) / linear(whole * 1e4).square().sum()  # what eps takes off the whole
-    return linear(part * 1e4 / size(part)) * size(part) / size(whole) * shrunk
+    return linear(part * 1e4 / size(part).clamp_min(1e-20)) * size(part) / size(whole) * shrunk
 
 
 def _centres(function, like):
@@ -58,11 +67,11 @@ def written(oracle, tokens, site):
     kind, layer = site[0], int(site[1:].partition(".")[0])
     path, is_input, columns = oracle._locate(site)
     module, block, seen = oracle.model.get_submodule(path), _blocks(oracle)[layer], []
-    with module.register_forward_hook(lambda _, args, output: seen.extend([args[0], _first(output)])):
+    with module.register_forward_hook(lambda _, args, output: seen.extend([args[0], _first(output).clone()])):
         oracle.logits(tokens)
     given, whole = (x.flatten(0, -2)[-1] for x in seen)
-    post_normed = hasattr(block, _AFTER["m"])
-    norm, scale = getattr(block, _AFTER[kind]) if post_normed else None, getattr(block, "residual_multiplier", 1)
+    names = next((names for names in _AFTER if all(hasattr(block, name) for name in names)), None)
+    norm, scale = names and getattr(block, names[kind == "m"]), getattr(block, "residual_multiplier", 1)
     if not is_input:
         return (norm(whole) if norm else whole) * scale
     alone = torch.zeros_like(given)

@@ -1,0 +1,216 @@
+"""The logit lens and logit attribution, against brute force on the Hugging Face model."""
+
+import numpy as np
+import pytest
+import torch
+
+import circuits
+from circuits import Task
+from interventions import hooks
+from interventions.engines.fused import FusedEngine
+from interventions.errors import UnsupportedModel
+from tests.circuits.test_resources import Peak
+from tests.interventions.test_own_models import adapted, merged
+from tests.support import families, toys, writing_oracle as brute
+from tests.support.calls import same
+from tests.support.families import TASK, FamilyOracle, error
+from tests.support.oracle import close
+
+pytestmark = pytest.mark.filterwarnings("ignore:The fused engine", "ignore:fan_in_fan_out")
+
+
+def differences(logits):
+    """From the logits of each of `TASK`'s pairs."""
+    pairs = zip(logits, TASK.answers, TASK.wrong_answers, strict=True)
+    return torch.stack([each[..., right] - each[..., wrong] for each, right, wrong in pairs])
+
+
+def check_both(model, oracle, overs=("nodes", "neurons"), **options):
+    layers = [torch.stack([brute.unembedded(oracle, x)[-1] for x in brute.streams(oracle, t)]) for t in TASK.clean]
+    lens = circuits.logit_lens(model, TASK, **options)
+    assert error(lens.logit_diff, differences(layers)) < 1e-4
+    close(lens.probability[0], layers[0].softmax(-1)[:, TASK.answers[0]], 1e-4)
+    total = differences([brute.uncapped_logits(oracle, lambda t=t: oracle.logits(t))[-1] for t in TASK.clean])
+    for over in overs:
+        scores = circuits.logit_attribution(model, TASK, over, **options)
+        assert error(scores.per_pair.sum(1), total) < 1e-4
+        names = [name for name in ("input", "a1.h0", "a1.h3", "m0", "m1", "m0.n3", "m1.n5") if name in scores]
+        expected = differences([brute.added_logits(oracle, tokens, names) for tokens in TASK.clean])
+        assert error(scores.per_pair[:, list(map(scores.index, names))], expected) < 1e-4
+        assert ("rest" in scores) == (over != "nodes" or oracle.config.model_type == "lfm2")
+
+
+def test_each_kind_of_model_is_brute_force(any_model, folder, family):
+    """Folding moves value biases out of the heads, and leaves the lens, the MLPs and the sum as they were."""
+    oracle = FamilyOracle(folder(family))
+    scores = circuits.logit_attribution(any_model, TASK)
+    if not scores.settings["folded"]:
+        check_both(any_model, oracle)
+    assert error(scores.per_pair.sum(1), differences([oracle.logits(t)[-1] for t in TASK.clean])) < 1e-4
+    expected = differences([brute.added_logits(oracle, tokens, ["m1"]) for tokens in TASK.clean])
+    assert error(scores.per_pair[:, [scores.index("m1")]], expected) < 1e-4
+
+
+# A norm after each branch with a cap, scales, experts, the hooks engine alone, latent attention, and a hybrid.
+@pytest.mark.parametrize("kind", ["gemma2", "granite", "qwen3_moe", "bloom", "deepseek_v3", "lfm2"])
+def test_other_families_are_brute_force(kind, tmp_path):
+    model = circuits.load(families.save(kind, tmp_path), device="cpu")
+    check_both(model, FamilyOracle(tmp_path), ["nodes"] if kind == "qwen3_moe" else ["nodes", "neurons"])
+    says_cap = "before the model's soft cap of 4 " in repr(circuits.logit_attribution(model, TASK))
+    assert says_cap == (kind == "gemma2")
+
+
+def test_an_unmerged_adapter_counts():
+    tuned = adapted(toys.random_model("llama"))
+    check_both(circuits.load(tuned), merged(tuned), engine="hooks")
+
+
+def test_a_stream_that_is_no_sum_has_a_lens_but_no_attribution(tmp_path, toy):
+    model = circuits.load(families.save("opt", tmp_path, do_layer_norm_before=False), device="cpu")
+    check_both(model, FamilyOracle(tmp_path), [])
+    with pytest.raises(UnsupportedModel, match=r"after layer 0 the residual stream is not the sum.*Use patch"):
+        circuits.logit_attribution(model, TASK)
+
+    task = Task(["The nurse said [MASK] ran"], None, "she", "he")
+    with pytest.raises(UnsupportedModel, match="an encoder normalises"):
+        circuits.logit_attribution(toy("bert"), task)
+    (margin,) = circuits.logit_lens(toy("bert"), task).logit_diff[:, -1]
+    tokens = toy("bert").tokenizer("The nurse said [MASK] ran she he", return_tensors="pt")["input_ids"][0]
+    logits = toy("bert")(tokens[None, [0, 1, 2, 3, 4, 5, -1]])[0, 4].detach()
+    close(margin, logits[tokens[6]] - logits[tokens[7]], 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_answers_and_any_sites_add_up(model, oracle, seed):
+    """Answers are sets, with members of one to three tokens."""
+    rng, hf, words = np.random.default_rng(seed), oracle(), toys.FEMALE + toys.MALE
+
+    def answers():
+        texts = {
+            "".join(f" {word}" for word in rng.choice(words, rng.integers(1, 4))) for _ in range(rng.integers(1, 4))
+        }
+        return sorted(texts)
+
+    def value(tokens, members, layer):
+        found = []
+        for member in (hf.tokens(text, False) for text in members):
+            log_probs = brute.unembedded(hf, brute.streams(hf, tokens + member[:-1])[layer]).log_softmax(-1)
+            found.append(log_probs[len(tokens) - 1 :].gather(1, torch.tensor(member)[:, None]).sum())
+        return torch.stack(found).max() if seed % 2 else torch.stack(found).logsumexp(0)
+
+    prompts = toys.mixed_task().clean[:3]
+    sets = [[answers() for _ in prompts] for _ in range(2)]
+    task = Task(prompts, None, *sets, reduce="max" if seed % 2 else "logsumexp")
+    right, wrong = (
+        torch.tensor([[value(hf.tokens(p), a, n) for n in range(4)] for p, a in zip(prompts, side, strict=True)])
+        for side in sets
+    )
+    options = {"engine": ["fused", "hooks"][seed // 2], "batch_size": seed + 1}
+    lens = circuits.logit_lens(model, task, **options)
+    close(lens.logit_diff, right - wrong, 1e-4)
+    close(lens.probability.log(), right, 1e-4)
+
+    sites = rng.choice(["a0.h1", "a1.h2", "a2.h0", "m0", "m1.n2", "m2"], 3, replace=False).tolist()
+    some = circuits.logit_attribution(model, task, sites, **options)
+    every = circuits.logit_attribution(model, task, ["heads", "m0", "m2", *(f"m1.n{n}" for n in range(12))])
+    assert some.terms == ("input", "bias", "rest", "entropy") and every.terms == ("input", "bias", "entropy")
+    close(some.per_pair[:, :3], every.per_pair[:, list(map(every.index, sites))], 1e-4)
+    for scores in some, every:
+        close(scores.per_pair.sum(1), (right - wrong)[:, -1], 1e-4)
+
+
+def test_a_set_weighs_its_members_by_their_probabilities(model, oracle):
+    scores, hf = circuits.logit_attribution(model, Task(TASK.clean[:1], None, [[22, 24]], [23])), oracle()
+    weights = hf.logits(TASK.clean[0])[-1, [22, 24]].softmax(0)
+    (added,) = brute.added_logits(hf, TASK.clean[0], ["a2.h1"])
+    close(scores["a2.h1"], weights @ added[[22, 24]] - added[23], 1e-4)
+    close(scores["entropy"], -(weights * weights.log()).sum(), 1e-4)
+
+
+def test_ranks_and_top_tokens(model, oracle, task):
+    lens, hf = circuits.logit_lens(model, task), oracle()
+    logits = torch.stack([brute.unembedded(hf, brute.streams(hf, hf.tokens(text))[1])[-1] for text in task.clean])
+    order = logits.argsort(1, descending=True).tolist()
+    ranks = [1 + row.index(toys.VOCABULARY.index(answer)) for row, answer in zip(order, task.answers, strict=True)]
+    tops = [toys.VOCABULARY[row[0]] for row in order]
+    assert [lens.pair(index)["top"][1].partition(" (id")[0] for index in range(6)] == tops
+    close(lens.top_probability[:, 1], logits.softmax(1).amax(1))
+    row = lens.to_frame().set_index("name").loc["r1"]
+    assert lens.rank[:, 1].tolist() == ranks and row["rank"] == np.median(ranks)
+    assert row["top_share"] == max(map(tops.count, tops)) / 6 == tops.count(row["top"].partition(" (id")[0]) / 6
+    assert row["logit_diff_low"] < row["logit_diff"] < row["logit_diff_high"]
+
+
+@pytest.mark.parametrize(("columns", "measures"), [(0, []), (1, ["probability", "rank"])])
+def test_the_lens_gives_what_the_task_allows(model, task, columns, measures, tmp_path):
+    lens, whole = (circuits.logit_lens(model, t) for t in (Task(task.clean, None, *[task.answers][:columns]), task))
+    assert [name for name in ("logit_diff", "probability", "rank") if name in lens.to_frame()] == measures
+    assert lens.to_frame().equals(whole.to_frame()[lens.to_frame().columns])
+    same(circuits.read(lens.save(tmp_path / "lens.json")), lens)
+    assert len(lens.plot().data) == 2 * len(measures) + 1 and "r3" in repr(lens)
+
+
+def test_terms_are_found_but_never_ranked(toy, tmp_path):
+    model, task = toy("known"), toys.known_task()
+    scores = circuits.read(circuits.logit_attribution(model, task, ["heads", "input"]).save(tmp_path / "s.json"))
+    assert scores.names[-4:] == ("a1.h3", "input", "bias", "rest") and scores["r0"] == scores["input"]
+    assert scores.top(1, needed=True) == ["a1.h2"] and len(scores.top(99)) == 8
+    assert scores.summary(1)["name"].tolist() == ["a1.h2", "input", "bias", "rest"]
+    assert scores.to_frame()["kind"].value_counts().to_dict() == {"head": 8, "term": 3}
+    assert scores.plot().data[0].z.shape == (2, 4)
+    circuit = scores.circuit(2)
+    assert len(circuit) == 2 and "a1.h2" in circuit and len(scores.circuit(len(scores))) == 8
+    assert circuits.evaluate(model, task, circuit).pairs == len(task)
+
+
+def test_the_users_hooks_take_effect(model, engine):
+    def steer(stream, hook):
+        return stream + torch.linspace(-1, 1, 32)
+
+    with model.hooks(fwd_hooks=[*hooks.ablate(model, "a1.h2"), ("blocks.1.hook_resid_post", steer)]):
+        scores, lens = (call(model, TASK, engine=engine) for call in (circuits.logit_attribution, circuits.logit_lens))
+        expected = differences([model(torch.tensor([tokens]))[0, -1].detach() for tokens in TASK.clean])
+    close(scores.per_pair.sum(1), expected, 1e-4)
+    close(lens.logit_diff[:, -1], expected, 1e-4)
+    assert scores["a1.h2"] == 0 and scores.per_pair[:, -1].abs().min() > 1e-3 and "your hooks" in repr(scores)
+
+
+@pytest.mark.parametrize("method", [circuits.logit_attribution, circuits.logit_lens])
+def test_a_hook_after_the_stream_is_refused(model, method):
+    with (
+        model.ln_final.register_forward_hook(lambda module, inputs, output: output * 2),
+        pytest.raises(UnsupportedModel, match="A hook of yours changes the final norm"),
+    ):
+        method(model, TASK)
+
+
+@pytest.mark.parametrize(
+    ("over", "message"),
+    [
+        ("edges", "edge to the logits"),
+        ("residual", "r1 writes nothing"),
+        (["mlps", "m1.n3"], "count twice"),
+        ("input", "always scored"),
+    ],
+)
+def test_sites_that_cannot_be_scored_are_refused(model, over, message):
+    with pytest.raises(ValueError, match=message):
+        circuits.logit_attribution(model, TASK, over)
+
+
+def test_attribution_needs_both_answers(model):
+    with pytest.raises(ValueError, match="needs answers and wrong_answers"):
+        circuits.logit_attribution(model, Task(TASK.clean, None, TASK.answers))
+
+
+@pytest.mark.parametrize("method", [circuits.logit_attribution, circuits.logit_lens])
+def test_each_clean_prompt_runs_once_in_flat_memory(model, method, monkeypatch):
+    task, seen, forward, peaks = toys.known_task()[:8], [], FusedEngine.forward, []
+    method(model, task)
+    monkeypatch.setattr(FusedEngine, "forward", lambda *a, **o: seen.extend(a[3].sequences) or forward(*a, **o))
+    for copies in 1, 3:
+        with Peak() as peak:
+            method(model, task[list(range(8)) * copies], batch_size=8)
+        peaks.append(peak.bytes)
+    assert len(seen) == 32 and {model.tokenizer.decode(tokens[1:]) for tokens in seen} == set(task.clean)
+    assert peaks[1] < 1.25 * peaks[0]
