@@ -206,17 +206,17 @@ def _look(run: Run, unembedding: Unembedding, batch: PairBatch) -> Values:
 
 def _measures(batch: PairBatch, logits: Float[Tensor, "layer read vocab"]) -> Float[Tensor, "layer measure pair"]:
     """Those that need answers which the task lacks are 0."""
-    scoring = batch.context.scoring
+    scoring, log_probs = batch.context.scoring, logits.log_softmax(-1)
     following = scoring.next_token(logits)
-    best, top = following.max(-1)
-    found = {"top": top.to(best), "top_probability": (best - following.logsumexp(-1)).exp()}
+    best, top = scoring.next_token(log_probs).max(-1)
+    found = {"top": top.to(best), "top_probability": best.exp()}
     if batch.pairs[0].answers:
-        log_probs = scoring.values(logits, normalise=True)
+        sides = scoring.values(log_probs, normalise=False)
         firsts = padded([[answer[0] for answer in pair.answers] for pair in batch.pairs], logits.device)
         answer = following.gather(-1, firsts.expand(len(logits), -1, -1)).amax(-1, keepdim=True)
-        found["rank"] = 1 + (following > answer).sum(-1).to(best)
-        found["probability"] = log_probs[0].exp()
-        found["logit_diff"] = log_probs[0] - log_probs[-1]
+        found["rank"] = 1 + (following > answer).sum(-1, dtype=torch.int32).to(best)
+        found["probability"] = sides[0].exp()
+        found["logit_diff"] = sides[0] - sides[-1]
     return torch.stack([found.get(name, torch.zeros_like(best)) for name in MEASURES], 1)
 
 

@@ -84,6 +84,7 @@ class Description(Result):
         return [self._page().figure("")]
 
     def sections(self) -> list[Section]:
+        """The findings with the figure, and then each table with its notes."""
         return self._page().sections(figures=self.figures())
 
     def text(self, rows: int = 10) -> str:

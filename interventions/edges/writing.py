@@ -261,7 +261,9 @@ def _probe_heads(model: Model, blocks: Sequence[BlockOutputs]) -> dict[int, Rout
         heads, mlp = Point(layer, Kind.HEAD), Point(layer, Kind.MLP)
         before, after = (seen[Point(at, Kind.RESIDUAL)][:, 0] for at in (layer, layer + 1))
         before = before + seen[mlp][:, 0] if mlp in seen else before
-        outputs = _outputs(blocks[layer], Kind.HEAD, seen[heads]) if heads in seen else {None: after * 0}
+        outputs: dict[str | None, Stream] = {None: after * 0}
+        if heads in seen:
+            outputs = _outputs(blocks[layer], Kind.HEAD, seen[heads])
         route = _route(before, after, outputs, mixers, blocks[layer].constants, allowed)
         if route is None:
             raise UnsupportedModel(f"after layer {layer} the residual stream is not the sum of what has been written")

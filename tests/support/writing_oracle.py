@@ -4,7 +4,12 @@ The logit lens replaces the last block's output. A site's attribution is read of
 each is given the site's part of its input alone, with the divisor of the whole input.
 """
 
+from functools import cache
+
 import torch
+
+import circuits
+from tests.support import families
 
 # The names that families give to the norms of what attention and the MLP write.
 _AFTER = [
@@ -13,6 +18,13 @@ _AFTER = [
     ("post_attention_layernorm", "post_mlp_layernorm"),
     ("post_norm1", "post_norm2"),
 ]
+
+
+@cache
+def tiny(kind, tmp_path_factory):
+    """A family's model and its oracle, loaded once for the tests that share them."""
+    folder = families.save(kind, tmp_path_factory.mktemp(kind))
+    return circuits.load(folder, device="cpu"), families.FamilyOracle(folder)
 
 
 def _blocks(oracle):
@@ -41,25 +53,20 @@ def unembedded(oracle, stream):
         return oracle.logits([0] * len(stream))
 
 
-def _through(function, part, whole, centres):
-    """What `part` adds to a function that starts with a norm, under the divisor of `whole`.
+def _through(function, parts, whole):
+    """What each of `[part, d_model]` adds to a function that starts with a norm, under the divisor of `whole`.
 
-    A large multiple of the part is divided by its own size, without `eps`. That size is then exchanged for the whole's.
+    A large multiple of a part is divided by its own size, without `eps`. That size is then exchanged for the whole's.
     """
+    large = whole * 1e4
+    zero, plain, unshrunk, shifted = function(torch.stack([whole * 0, whole, large, large + large.abs().max()]))
+    centres = torch.allclose(unshrunk, shifted, atol=1e-3)
 
     def size(x):
-        return (x - x.mean() * centres).square().mean().sqrt()
+        return (x - x.mean(-1, keepdim=True) * centres).square().mean(-1, keepdim=True).sqrt()
 
-    def linear(x):
-        return function(x[None])[0] - function(x[None] * 0)[0]
-
-    shrunk = linear(whole) @ linear(whole * 1e4) / linear(whole * 1e4).square().sum()  # what eps takes off the whole
-    return linear(part * 1e4 / size(part).clamp_min(1e-20)) * size(part) / size(whole) * shrunk
-
-
-def _centres(function, like):
-    rising = torch.linspace(1, 2, len(like))[None].to(like)
-    return torch.allclose(function(rising), function(rising + 5), atol=1e-3)
+    shrunk = (plain - zero) @ (unshrunk - zero) / (unshrunk - zero).square().sum()  # what eps takes off the whole
+    return (function(parts * 1e4 / size(parts).clamp_min(1e-20)) - zero) * size(parts) / size(whole) * shrunk
 
 
 def written(oracle, tokens, site):
@@ -77,20 +84,14 @@ def written(oracle, tokens, site):
     alone = torch.zeros_like(given)
     alone[columns] = given[columns]
     part = module(alone[None])[0] - module(alone[None] * 0)[0]
-    return (_through(norm, part, whole, False) if norm else part) * scale
+    return (_through(norm, part[None], whole)[0] if norm else part) * scale
 
 
 def added_logits(oracle, tokens, sites):
     """What each site adds to every logit at the last token, before any cap, as `[site, vocab]`."""
     every = streams(oracle, tokens)[:, -1]
-    cap = getattr(oracle.config, "final_logit_softcapping", None)
-
-    def uncapped(stream):
-        return uncapped_logits(oracle, lambda: unembedded(oracle, stream)) if cap else unembedded(oracle, stream)
-
-    centres = _centres(uncapped, every[-1])
-    parts = [every[0] if site == "input" else written(oracle, tokens, site) for site in sites]
-    return torch.stack([_through(uncapped, part, every[-1], centres) for part in parts])
+    parts = torch.stack([every[0] if site == "input" else written(oracle, tokens, site) for site in sites])
+    return uncapped_logits(oracle, lambda: _through(lambda x: unembedded(oracle, x), parts, every[-1]))
 
 
 def uncapped_logits(oracle, run):

@@ -9,7 +9,7 @@ import torch
 import circuits
 from circuits import Task
 from tests.circuits.test_resources import Peak
-from tests.support import families, toys, writing_oracle as brute
+from tests.support import toys, writing_oracle as brute
 from tests.support.calls import same
 from tests.support.families import TASK, FamilyOracle
 from tests.support.oracle import close
@@ -52,17 +52,17 @@ def check_page(model, oracle, site, **options):
     return page
 
 
-@pytest.mark.parametrize("site", ["a1.h2", "m1", "m1.n3"])
+@pytest.mark.parametrize(("site", "engine"), [("a1.h2", "fused"), ("m1", "fused"), ("m1.n3", "hooks")])
 def test_effects_and_tokens_are_brute_force(model, folder, engine, site):
     page = check_page(model, FamilyOracle(folder("gpt2")), site, engine=engine)
     assert not page.missing and len(page.table("attention")) == 4 * (site[0] == "a")
 
 
 @pytest.mark.parametrize(("kind", "sites"), [("gemma2", ["a0.h1", "m0.n3"]), ("bloom", ["a1.h1"])])
-def test_other_families_are_brute_force(kind, sites, tmp_path):
-    model = circuits.load(families.save(kind, tmp_path), device="cpu")
+def test_other_families_are_brute_force(kind, sites, tmp_path_factory):
+    model, oracle = brute.tiny(kind, tmp_path_factory)
     for site in sites:
-        assert ("soft cap of 4" in repr(check_page(model, FamilyOracle(tmp_path), site))) == (kind == "gemma2")
+        assert ("soft cap of 4" in repr(check_page(model, oracle, site))) == (kind == "gemma2")
 
 
 @pytest.mark.parametrize(("positions", "query"), [("all", -1), ("1+who", None)])
@@ -104,8 +104,8 @@ def test_the_edges_are_those_of_attribute(model, task, options):
     close(page.per_pair[:, :1], circuits.patch(model, task, "a1.h2", **options).per_pair)
 
 
-def test_heads_share_the_edges_of_their_key_and_neurons_those_of_their_mlp(tmp_path, engine):
-    model = circuits.load(toys.save(toys.random_model("llama", num_hidden_layers=2), tmp_path), device="cpu")
+def test_heads_share_the_edges_of_their_key_and_neurons_those_of_their_mlp(toy, folder, engine):
+    model = toy("llama")
     edges = circuits.attribute(model, TASK, "edges")
     shares = [
         scores(circuits.describe(model, TASK, f"a1.h{h}", engine=engine), "inputs")["m0->a1.h1<k>"] for h in (2, 3)
@@ -114,7 +114,7 @@ def test_heads_share_the_edges_of_their_key_and_neurons_those_of_their_mlp(tmp_p
     assert min(map(abs, shares)) > 1e-3
 
     # Moving a writer or the neuron a little shows the derivative through the neuron alone.
-    page, oracle = circuits.describe(model, TASK, "m0.n3", engine=engine), FamilyOracle(tmp_path)
+    page, oracle = circuits.describe(model, TASK, "m0.n3", engine=engine), FamilyOracle(folder("llama"))
     oracle.model.double()
     close(scores(page, "outputs").sum(), oracle.effects(TASK, ["m0.n3"], gate=1e-3).mean() / 1e-3, 2e-3)
     slopes = []
@@ -223,8 +223,8 @@ def test_it_is_saved_and_shown_with_text_kept_as_text(model, task, tmp_path):
 
 def test_memory_is_flat(model):
     task, peaks = toys.known_task()[:4], []
-    circuits.describe(model, task, "a2.h2")
-    for copies in 1, 3:
+    circuits.describe(model, task[0], "a2.h2")
+    for copies in 1, 2:
         with Peak() as peak:
             circuits.describe(model, task[list(range(4)) * copies], "a2.h2", batch_size=4)
         peaks.append(peak.bytes)

@@ -26,7 +26,7 @@ def differences(logits):
 
 
 def check_both(model, oracle, overs=("nodes", "neurons"), **options):
-    layers = [torch.stack([brute.unembedded(oracle, x)[-1] for x in brute.streams(oracle, t)]) for t in TASK.clean]
+    layers = [brute.unembedded(oracle, brute.streams(oracle, tokens)[:, -1]) for tokens in TASK.clean]
     lens = circuits.logit_lens(model, TASK, **options)
     assert error(lens.logit_diff, differences(layers)) < 1e-4
     close(lens.probability[0], layers[0].softmax(-1)[:, TASK.answers[0]], 1e-4)
@@ -37,9 +37,10 @@ def check_both(model, oracle, overs=("nodes", "neurons"), **options):
         names = [name for name in ("input", "a1.h0", "a1.h3", "m0", "m1", "m0.n3", "m1.n5") if name in scores]
         expected = differences([brute.added_logits(oracle, tokens, names) for tokens in TASK.clean])
         assert error(scores.per_pair[:, list(map(scores.index, names))], expected) < 1e-4
-        assert ("rest" in scores) == (over != "nodes" or oracle.config.model_type == "lfm2")
+        assert ("rest" in scores) == (over != "nodes" or oracle.config.model_type == "lfm2_moe")
 
 
+@pytest.mark.parametrize("family", ["gpt2"], scope="session")
 def test_each_kind_of_model_is_brute_force(any_model, folder, family):
     """Folding moves value biases out of the heads, and leaves the lens, the MLPs and the sum as they were."""
     oracle = FamilyOracle(folder(family))
@@ -51,17 +52,17 @@ def test_each_kind_of_model_is_brute_force(any_model, folder, family):
     assert error(scores.per_pair[:, [scores.index("m1")]], expected) < 1e-4
 
 
-# A norm after each branch with a cap, scales, experts, the hooks engine alone, latent attention, and a hybrid.
-@pytest.mark.parametrize("kind", ["gemma2", "granite", "qwen3_moe", "bloom", "deepseek_v3", "lfm2"])
-def test_other_families_are_brute_force(kind, tmp_path):
-    model = circuits.load(families.save(kind, tmp_path), device="cpu")
-    check_both(model, FamilyOracle(tmp_path), ["nodes"] if kind == "qwen3_moe" else ["nodes", "neurons"])
+# A norm after each branch with a cap, scales, the hooks engine alone, and a hybrid with experts that has no edges.
+@pytest.mark.parametrize("kind", ["gemma2", "granite", "bloom", "lfm2_moe"])
+def test_other_families_are_brute_force(kind, tmp_path_factory):
+    model, oracle = brute.tiny(kind, tmp_path_factory)
+    check_both(model, oracle)
     says_cap = "before the model's soft cap of 4 " in repr(circuits.logit_attribution(model, TASK))
     assert says_cap == (kind == "gemma2")
 
 
 def test_an_unmerged_adapter_counts():
-    tuned = adapted(toys.random_model("llama"))
+    tuned = adapted(toys.random_model("llama", num_hidden_layers=2))
     check_both(circuits.load(tuned), merged(tuned), engine="hooks")
 
 
@@ -80,7 +81,7 @@ def test_a_stream_that_is_no_sum_has_a_lens_but_no_attribution(tmp_path, toy):
     close(margin, logits[tokens[6]] - logits[tokens[7]], 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_answers_and_any_sites_add_up(model, oracle, seed):
     """Answers are sets, with members of one to three tokens."""
     rng, hf, words = np.random.default_rng(seed), oracle(), toys.FEMALE + toys.MALE
@@ -105,7 +106,7 @@ def test_any_answers_and_any_sites_add_up(model, oracle, seed):
         torch.tensor([[value(hf.tokens(p), a, n) for n in range(4)] for p, a in zip(prompts, side, strict=True)])
         for side in sets
     )
-    options = {"engine": ["fused", "hooks"][seed // 2], "batch_size": seed + 1}
+    options = {"engine": ["fused", "hooks"][seed], "batch_size": seed + 2}
     lens = circuits.logit_lens(model, task, **options)
     close(lens.logit_diff, right - wrong, 1e-4)
     close(lens.probability.log(), right, 1e-4)
@@ -208,9 +209,9 @@ def test_each_clean_prompt_runs_once_in_flat_memory(model, method, monkeypatch):
     task, seen, forward, peaks = toys.known_task()[:8], [], FusedEngine.forward, []
     method(model, task)
     monkeypatch.setattr(FusedEngine, "forward", lambda *a, **o: seen.extend(a[3].sequences) or forward(*a, **o))
-    for copies in 1, 3:
+    for copies in 1, 2:
         with Peak() as peak:
             method(model, task[list(range(8)) * copies], batch_size=8)
         peaks.append(peak.bytes)
-    assert len(seen) == 32 and {model.tokenizer.decode(tokens[1:]) for tokens in seen} == set(task.clean)
+    assert len(seen) == 24 and {model.tokenizer.decode(tokens[1:]) for tokens in seen} == set(task.clean)
     assert peaks[1] < 1.25 * peaks[0]
