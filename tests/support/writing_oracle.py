@@ -21,9 +21,9 @@ _AFTER = [
 
 
 @cache
-def tiny(kind, tmp_path_factory):
+def tiny(kind, root):
     """A family's model and its oracle, loaded once for the tests that share them."""
-    folder = families.save(kind, tmp_path_factory.mktemp(kind))
+    folder = families.save(kind, root / f"writing {kind}")
     return circuits.load(folder, device="cpu"), families.FamilyOracle(folder)
 
 

@@ -60,7 +60,7 @@ def test_effects_and_tokens_are_brute_force(model, folder, engine, site):
 
 @pytest.mark.parametrize(("kind", "sites"), [("gemma2", ["a0.h1", "m0.n3"]), ("bloom", ["a1.h1"])])
 def test_other_families_are_brute_force(kind, sites, tmp_path_factory):
-    model, oracle = brute.tiny(kind, tmp_path_factory)
+    model, oracle = brute.tiny(kind, tmp_path_factory.getbasetemp())
     for site in sites:
         assert ("soft cap of 4" in repr(check_page(model, oracle, site))) == (kind == "gemma2")
 

@@ -55,7 +55,7 @@ def test_each_kind_of_model_is_brute_force(any_model, folder, family):
 # A norm after each branch with a cap, scales, the hooks engine alone, and a hybrid with experts that has no edges.
 @pytest.mark.parametrize("kind", ["gemma2", "granite", "bloom", "lfm2_moe"])
 def test_other_families_are_brute_force(kind, tmp_path_factory):
-    model, oracle = brute.tiny(kind, tmp_path_factory)
+    model, oracle = brute.tiny(kind, tmp_path_factory.getbasetemp())
     check_both(model, oracle)
     says_cap = "before the model's soft cap of 4 " in repr(circuits.logit_attribution(model, TASK))
     assert says_cap == (kind == "gemma2")
