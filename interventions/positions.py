@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
+from interventions.adapter.tokens import Part
 from interventions.errors import unknown
 from interventions.rows import Rows, align
 
@@ -28,6 +29,8 @@ class Prompts:
         described: Whether the user described the batch, with `tokens=` or `attention_mask=`.
         origin: If the user's description is padded differently, the column that each token has there.
         doubt: A warning to give if positions are chosen, where the padding is a guess.
+        part: If the batch is only a part of the user's list of prompts, which one.
+        whole_width: The width to which that whole list is padded.
     """
 
     real: Bool[Tensor, "batch pos"]
@@ -35,6 +38,13 @@ class Prompts:
     described: bool = False
     origin: Int[Tensor, "batch pos"] | None = None
     doubt: str | None = None
+    part: Part | None = None
+    whole_width: int | None = None
+
+    @property
+    def given_width(self) -> int:
+        """How many columns the user's masks and gates for these prompts must have."""
+        return self.whole_width or self.real.shape[1]
 
     @classmethod
     def unpadded(cls, activation: Tensor) -> "Prompts":
@@ -55,7 +65,9 @@ class Prompts:
         """Values that the user gave for each token, in the columns that those tokens have in the run."""
         if self.origin is None:
             return values
-        return values.expand_as(self.origin).gather(1, self.origin.to(values.device))
+        if self.part is not None:
+            values = self.part.picked(torch.atleast_2d(values))
+        return values.expand(len(self.origin), -1).gather(1, self.origin.to(values.device))
 
     def _warn_of_doubt(self) -> None:
         if self.doubt is not None:
@@ -78,10 +90,10 @@ class Prompts:
     def where(self, positions: Positions) -> Bool[Tensor, "batch pos"]:
         self._warn_of_doubt()
         if isinstance(positions, Tensor) and positions.dtype == torch.bool:
-            if positions.shape[-1:] != self.real.shape[-1:]:
+            if positions.shape[-1:] != (self.given_width,):
                 raise ValueError(
                     f"The positions mask has shape {tuple(positions.shape)}, but the batch has "
-                    f"{tuple(self.real.shape)}. Give one value for each token."
+                    f"{(len(self.real), self.given_width)}. Give one value for each token."
                 )
             return self.real & self.moved(positions.to(self.real.device))
         indices = as_indices(positions)

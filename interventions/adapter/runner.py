@@ -1,7 +1,8 @@
 """Run a TransformerLens model under hooks without leaving a trace."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -41,10 +42,14 @@ class Runner:
         hooks: Iterable[Hook] = (),
         first: Iterable[Hook] = (),
         until: str | None = None,
+        *,
+        call: ForwardCall | None = None,
+        caching: Mapping[str, Any] | None = None,
     ) -> Float[Tensor, "batch ... width"]:
         """The logits, or the activation at the hook `until`, where the run then stops.
 
-        `hooks` run after the model's own hooks on the same point, and `first` before them.
+        `hooks` run after the model's own hooks on the same point, and `first` before them. In generation, `call`
+        is what hooks are told of this pass, and `caching` has the keywords that give the model its key-value cache.
         """
         hooks = [*hooks, (until, _stop)] if until else hooks
         fired: dict[str, bool] = {}
@@ -52,8 +57,8 @@ class Runner:
             tokens = tokens.masked_fill(~real, self._padding)
         with ExitStack() as stack:
             stack.enter_context(evaluating(self._modules))
-            stack.enter_context(each_row_alone(self._rotary, real))
-            stack.enter_context(declaring(ForwardCall(tokens, real)))
+            stack.enter_context(each_row_alone([] if caching else self._rotary, real))
+            stack.enter_context(declaring(call or ForwardCall(tokens, real)))
             for group, prepend in ((first, True), (hooks, False)):
                 for name, function in group:
                     stack.enter_context(self._attached(name, function, prepend, fired))
@@ -62,7 +67,7 @@ class Runner:
                     if is_encoder(self.model):
                         logits = masked_logits(self.model, tokens, real.long())
                     else:
-                        logits = self.model(tokens, attention_mask=real.long(), **without_cache(self.model))
+                        logits = self.model(tokens, attention_mask=real.long(), **(caching or without_cache(self.model)))
                 except Reached as reached:
                     if until is None:  # one of the caller's hooks has ended the run
                         raise

@@ -67,7 +67,12 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    """Whether it has a hook that is neither one of our hook functions nor TransformerLens's own caching."""
+    """Whether it has a hook that is neither one of our hook functions nor TransformerLens's own caching.
+
+    Those of ours that say that they rewrite an activation count too.
+    """
+    if any(getattr(function, "rewrites", False) for function in hook_functions(module)):
+        return True
     plain = [function for table in _TABLES for function in vars(module)[table].values()]
     packages = [_package(function) for function in [*plain, *hook_functions(module)]]
     return any(not package.startswith((*_LIBRARIES, "interventions.")) for package in packages)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 
@@ -32,6 +32,37 @@ def output_count(model: Any) -> int:
 
 
 @dataclass(frozen=True)
+class Part:
+    """The part of a list of prompts that one pass of `circuits.generate` runs. Hooks are made for the whole list.
+
+    Attributes:
+        tokens, real: All the prompts of the list, padded on the left.
+        steps: The most tokens that are generated for a prompt.
+        rows: The place in the list of each row of this pass.
+        step: How many tokens each row has generated so far.
+        running: Which rows have not stopped yet.
+    """
+
+    tokens: Int[Tensor, "prompt pos"]
+    real: Bool[Tensor, "prompt pos"]
+    steps: int
+    rows: Int[Tensor, " batch"]
+    step: int
+    running: Bool[Tensor, " batch"]
+
+    def picked(self, values: Shaped[Tensor, "#prompt ..."]) -> Shaped[Tensor, "#batch ..."]:
+        """This pass's rows of values that were given for each prompt of the list. A single row serves them all."""
+        if values.ndim == 0 or len(values) == 1:
+            return values
+        if len(values) != len(self.tokens):
+            raise ValueError(
+                f"A hook has values for {len(values)} prompts, but there are {len(self.tokens)} prompts to continue. "
+                "Give its cache, mask, gates or scale one row for each prompt, or one row for all."
+            )
+        return values[self.rows.to(values.device)]
+
+
+@dataclass(frozen=True)
 class ForwardCall:
     """The inputs of the forward pass that is running. What the model was not given is None.
 
@@ -39,13 +70,15 @@ class ForwardCall:
         tokens: The ids of this pass. In generation they may be those of the prompt alone.
         mask: Which positions of this pass are real tokens.
         past: How many earlier positions the key-value cache holds.
-        prompt_width: Inside `model.generate`, the width of the padded prompts.
+        prompt_width: In generation, the width of the padded prompts.
+        part: Inside `circuits.generate`, which of its prompts these are.
     """
 
     tokens: Int[Tensor, "batch pos"] | None = None
     mask: Bool[Tensor, "batch pos"] | None = None
     past: int = 0
     prompt_width: int | None = None
+    part: Part | None = None
 
 
 _declared: ContextVar[ForwardCall | None] = ContextVar("declared", default=None)

@@ -16,6 +16,7 @@ from interventions.hooks.attention import SinkMeter, SinkSums, drain, sinks
 from interventions.hooks.gating import ablate, gate, patch, silence
 from interventions.hooks.learned import HardConcrete
 from interventions.hooks.recording import Cache, Recorder, record
+from interventions.hooks.steering import project_out, steer
 from interventions.hooks.targets import TargetMeter, attention_targets
 
 __all__ = [
@@ -31,7 +32,9 @@ __all__ = [
     "drain",
     "gate",
     "patch",
+    "project_out",
     "record",
     "silence",
     "sinks",
+    "steer",
 ]

@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Int
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.adapter import Model
-from interventions.adapter.tokens import ForwardCall, current_call
+from interventions.adapter.tokens import ForwardCall, Part, current_call
 from interventions.patterns import Pattern
 from interventions.positions import Prompts, find_padding
 
@@ -29,11 +30,33 @@ class Step(NamedTuple):
             tokens, because the prompts are in the key-value cache.
         past: How many positions that cache holds.
         repeats_prompt: Whether generation without that cache is running the prompts once again.
+        part: Inside `circuits.generate`, which of its prompts this pass runs.
     """
 
     prompts: Prompts | None
     past: int
     repeats_prompt: bool = False
+    part: Part | None = None
+
+    def by_token(self, value: float | Tensor, live: Tensor, what: str) -> Float[Tensor, "#batch #pos"]:
+        """A gate or a scale, as a number for each token of the activation `live`."""
+        column = torch.as_tensor(value, device=live.device, dtype=live.dtype)
+        own = column if self.part is None else self.part.picked(column)
+        if column.ndim == 2 and column.shape[1] > 1:  # one for each token of the prompt, and 0 after it
+            if self.prompts is None:
+                own = own[:, :1] * 0
+            elif column.shape[1] == self.prompts.given_width and len(own) in (1, len(live)):
+                moved = self.prompts.moved(column)
+                return F.pad(moved, (0, live.shape[1] - moved.shape[1]))
+        # In a part of a list, a tensor that happens to be as wide as this batch is not one for the whole list.
+        widths = (1, live.shape[1]) if self.part is None else (1,)
+        if own.ndim > 2 or any(n not in sizes for n, sizes in zip(own.shape, [(1, len(live)), widths], strict=False)):
+            expected = live.shape[:2] if self.part is None else self.part.real.shape
+            raise ValueError(
+                f"A {what} has shape {tuple(column.shape)}, but [batch, pos] is {tuple(expected)}. "
+                "Give a number, or a tensor of shape [], [batch] or [batch, pos]."
+            )
+        return own.reshape(*own.shape, *[1] * (2 - own.ndim))
 
 
 class Batch:
@@ -57,7 +80,7 @@ class Batch:
         """The pass that is running, of shape `[rows, width]`. `earlier` is the shape of the hook's latest prompts."""
         call = current_call(self.model, width)
         if call.past and width == 1 and earlier is not None and earlier[0] == rows and earlier[1] <= call.past:
-            return Step(None, call.past)
+            return Step(None, call.past, part=call.part)
         return self._with_prompts(call, rows, width, device)
 
     def attention_step(self, pattern: Pattern) -> Step:
@@ -70,6 +93,8 @@ class Batch:
 
     def _with_prompts(self, call: ForwardCall, rows: int, width: int, device: torch.device) -> Step:
         prompt_width = min(call.prompt_width or width, width)
+        if call.part is not None:
+            return Step(self._of_part(call.part, prompt_width), call.past, width > prompt_width, call.part)
         length = prompt_width if self.described is None else self.described.real.shape[1]
         if self.described is not None and (len(self.described.real) != rows or length > width):
             raise ValueError(
@@ -92,6 +117,19 @@ class Batch:
         else:
             prompts = Prompts(torch.ones(rows, length, dtype=torch.bool, device=device))
         return Step(prompts, call.past, repeats_prompt=width > prompt_width)
+
+    def _of_part(self, part: Part, width: int) -> Prompts:
+        """Some prompts of a list, padded on the left to `width`. The user's description is of the whole list."""
+        tokens, real = part.tokens[part.rows, -width:], part.real[part.rows, -width:]
+        whole = part.real if self.described is None else self.described.real.to(real.device)
+        if len(whole) != len(part.real) or not torch.equal(whole[part.rows].sum(1), real.sum(1)):
+            raise ValueError(
+                f"The hook was made for prompts of {whole.sum(1).tolist()!s:.80} tokens, but those to continue have "
+                f"{part.real.sum(1).tolist()!s:.80}. Leave out tokens= and attention_mask=, since generate knows them."
+            )
+        origin = torch.zeros_like(tokens)
+        origin[real] = whole[part.rows].nonzero()[:, 1]
+        return Prompts(real, tokens, described=True, origin=origin, part=part, whole_width=whole.shape[1])
 
     def _matched(self, described: Prompts, tokens: Int[Tensor, "batch pos"] | None, mask: Real | None) -> Prompts:
         """The described prompts, in the columns that the running `tokens` and `mask` have them in."""

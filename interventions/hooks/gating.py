@@ -19,10 +19,10 @@ from interventions.engines.likelihood import Silence
 from interventions.errors import UnsupportedModel, check_count
 from interventions.gates import mix
 from interventions.graph import Graph, is_edge
-from interventions.hooks.batches import Batch
+from interventions.hooks.batches import Batch, Step
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
-from interventions.positions import Positions, Prompts, as_indices
+from interventions.positions import Positions, as_indices
 from interventions.sites import Kind, Point, Sites, listed, select
 
 _Entry = tuple[Tensor, int]  # one element of a family's gates
@@ -187,11 +187,11 @@ class _Gate:
         batch, width = live.shape[:2]
         step = self.given.step(batch, width, live.device, self.prompt)
         if step.prompts is None:
-            return mix(live, self.values, self._gates(live, None)) if self.ablates_generated else live
+            return mix(live, self.values, self._gates(live, step)) if self.ablates_generated else live
         prompts, length = step.prompts, step.prompts.real.shape[1]
         self.prompt = batch, length
         values = self.source.values(self.point, live[:, :length], prompts, self.positions)
-        gates = self._gates(live, prompts)
+        gates = self._gates(live, step)
         if self.everywhere:
             self.values = values.detach()
             return mix(live, values, gates)
@@ -206,23 +206,11 @@ class _Gate:
             values = F.pad(values, (0, 0, 0, 0, 0, generated))
         return mix(live, values, gates * where[..., None])
 
-    def _gates(self, live: Activation, prompts: Prompts | None) -> Float[Tensor, "#batch #pos unit"]:
-        """`prompts` is None for a generated token that runs alone."""
+    def _gates(self, live: Activation, step: Step) -> Float[Tensor, "#batch #pos unit"]:
         columns = []
         for value in self.units.values():
             value = value[0].flatten()[value[1]] if isinstance(value, tuple) else value
-            column = torch.as_tensor(value, device=live.device, dtype=live.dtype)
-            if column.ndim == 2 and column.shape[1] > 1:  # a gate for each token of the prompt, and 0 after it
-                if prompts is None:
-                    column = column[:, :1] * 0
-                elif column.shape[1] == prompts.real.shape[1] and len(column) in (1, len(live)):
-                    column = F.pad(prompts.moved(column), (0, live.shape[1] - column.shape[1]))
-            if column.ndim > 2 or any(n not in (1, m) for n, m in zip(column.shape, live.shape, strict=False)):
-                raise ValueError(
-                    f"A gate has shape {tuple(column.shape)}, but [batch, pos] is {tuple(live.shape[:2])}. "
-                    "Give a number, or a tensor of shape [], [batch] or [batch, pos]."
-                )
-            columns.append(column.reshape(*column.shape, *[1] * (2 - column.ndim)))
+            columns.append(step.by_token(value, live, "gate"))
         opened = torch.stack(torch.broadcast_tensors(*columns), -1)
         units = torch.tensor(list(self.units), device=live.device)
         return opened.new_zeros(*opened.shape[:2], live.shape[2]).index_copy(-1, units, opened)

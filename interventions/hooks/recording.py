@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, hook_name, shape_of
 from interventions.adapter.hook_points import Activation, at_point, by_unit
+from interventions.adapter.tokens import Part
 from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch
 from interventions.positions import Positions, Prompts, as_indices
@@ -22,12 +23,14 @@ class Cache(Mapping[str, Tensor]):
 
     Keys are TransformerLens's hook names. A site works as a key too, and gives that site alone:
     `cache["a9.h7"]` is `[batch, pos, d_head]`. If only some `indices` were recorded, `pos` runs over those.
+    `real` says which entries of `[batch, pos]` are tokens, and not padding.
     """
 
     shape: Shape
     positions: Positions
     prompts: Prompts | None = field(default=None, repr=False)
     activations: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    real: Bool[Tensor, "batch pos"] = field(default_factory=lambda: torch.ones(0, 0, dtype=torch.bool), repr=False)
 
     @property
     def indices(self) -> list[int] | None:
@@ -40,6 +43,10 @@ class Cache(Mapping[str, Tensor]):
             raise KeyError(f"{key} was not recorded. Recorded: {', '.join(self) or 'nothing; run the model first'}.")
         value = self.activations[name]
         return value[:, :, site.unit] if site and site.point.kind not in (Kind.MLP, Kind.RESIDUAL) else value
+
+    def per_prompt(self, key: object) -> list[Float[Tensor, "pos ..."]]:
+        """Each prompt's activations at a site, without padding, and without any steps after its text has ended."""
+        return [row[real.to(row.device)] for row, real in zip(self[key], self.real, strict=True)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.activations)
@@ -69,6 +76,7 @@ def record(
 
     In generation, `positions` refer to the prompt. With `generated=True`, every generated token that the model runs on
     follows them along `pos`. That is the default if `positions`, `tokens` and `attention_mask` are all left out.
+    After `circuits.generate`, the result has a row for each of its prompts, however they were batched.
     """
     shape, batch = shape_of(model), Batch(model, tokens, attention_mask)
     cache, indices = Cache(shape, positions), as_indices(positions)
@@ -77,6 +85,8 @@ def record(
         generated = indices is None and not masked and batch.described is None
     if generated and masked:
         raise ValueError("A mask of positions cannot be used with generated=True. Give 'all', 'last' or indices.")
+
+    whole_list = _WholeList(cache, generated, batch.described)
 
     def keeper(point: Point) -> Hook:
         name = hook_name(point, shape)
@@ -88,7 +98,9 @@ def record(
             step = batch.step(len(live), live.shape[1], live.device, None if latest is None else latest.real.shape)
             if step.prompts is None and not generated:
                 return
-            if step.prompts is None:
+            if step.part is not None and step.part.step:
+                kept = live[:, -1:]
+            elif step.prompts is None:
                 kept = torch.cat([by_unit(cache.activations[name], point, shape), live], 1)
             else:
                 latest = step.prompts
@@ -100,10 +112,17 @@ def record(
                     kept = kept * latest.where(positions).to(kept)[..., None, None]
                 kept = torch.cat([kept, live[:, length:]], 1) if generated else kept.clone()
             assert latest is not None
+            kept = kept if Kind.Q <= point.kind <= Kind.HEAD else kept.flatten(2)
+            if step.part is not None:
+                whole_list.add(name, kept, step.part)
+                return
             cache.prompts = latest if indices is not None else _extended(latest, kept.shape[1])
-            cache.activations[name] = kept if Kind.Q <= point.kind <= Kind.HEAD else kept.flatten(2)
+            cache.real = cache.prompts.real if indices is None else latest.real.new_ones(kept.shape[:2])
+            cache.activations[name] = kept
 
-        return at_point(point, shape, keep)
+        hook = at_point(point, shape, keep)
+        vars(hook[1])["records"] = True
+        return hook
 
     points, graph = set(), Graph.of(shape)
     for name in listed(sites):  # an edge is patched from its writer's output
@@ -112,6 +131,50 @@ def record(
     recorder = Recorder(map(keeper, sorted(points)))
     recorder.result = cache
     return recorder
+
+
+class _WholeList:
+    """Puts the batches and steps of `circuits.generate` together in a cache, with a row for each prompt.
+
+    The prompts are padded on the left, and each step has one column after them. What is no token holds zeros.
+    """
+
+    def __init__(self, cache: Cache, generated: bool, described: Prompts | None) -> None:
+        self.cache, self.generated, self.described = cache, generated, described
+        self._tokens: Tensor | None = None  # of the list that is being recorded
+
+    def _begin(self, part: Part, columns: int) -> None:
+        self._tokens, self._filled, self._values = part.tokens, 0, dict[str, Tensor]()
+        self._real = part.real.new_zeros(len(part.real), columns)
+        self._prompts = Prompts(part.real, part.tokens)
+        if self.described is not None and self.described.real.shape == part.real.shape:
+            self._prompts = replace(self._prompts, origin=self.described.padded_like(part.real).origin)
+
+    def add(self, name: str, kept: Float[Tensor, "batch pos ..."], part: Part) -> None:
+        """`kept` holds the recorded positions of the prompts in the first step, and one token in each later step."""
+        if part.step and not self.generated:
+            return
+        indices = self.cache.indices
+        prompt_columns = part.real.shape[1] if indices is None else len(indices)
+        if part.tokens is not self._tokens:
+            self._begin(part, prompt_columns + (part.steps - 1) * self.generated)
+        if name not in self._values:
+            self._values[name] = kept.new_zeros(*self._real.shape, *kept.shape[2:])
+
+        real = part.running[:, None]
+        if not part.step and indices is None:
+            real = part.real[part.rows, -kept.shape[1] :]
+        stop = prompt_columns + part.step
+        columns = slice(stop - kept.shape[1], stop)
+        self._real[part.rows, columns] = real
+        is_token = real.to(kept.device).reshape(*real.shape, *[1] * (kept.ndim - 2))
+        self._values[name][part.rows.to(kept.device), columns] = kept.where(is_token, 0)
+
+        self._filled = max(self._filled, stop)
+        self.cache.real = self._real[:, : self._filled]
+        self.cache.activations.update({key: values[:, : self._filled] for key, values in self._values.items()})
+        only_prompts = indices is not None or self._filled == prompt_columns
+        self.cache.prompts = self._prompts if only_prompts else Prompts(self.cache.real)
 
 
 def _extended(prompts: Prompts, width: int) -> Prompts:

@@ -46,16 +46,25 @@ class Source:
         """What replaces `live`, the activation of `prompts`, at `positions`."""
         if self.rule == "zero":
             return live.new_zeros(1, 1, 1, 1)
+        if self.cache is None and prompts.part is not None:
+            raise ValueError(
+                f"The {self.rule} of the running batch would make each text depend on the other prompts. Record the "
+                "sites on some prompts first, and pass that result as cache=."
+            )
         values, theirs = (live, prompts) if self.cache is None else self._cached(self.cache, point, prompts)
         recorded = self.cache.positions if isinstance(self.cache, Cache) else "all"
         held = as_indices(recorded)
         if self.rule == "mean":
-            kept = values.flatten(0, 1) if held else values[theirs.where(recorded).to(values.device)]
-            return widen(kept).mean(0)[None, None]
+            kept = self.cache.real if held and isinstance(self.cache, Cache) else theirs.where(recorded)
+            return widen(values[kept.to(values.device)]).mean(0)[None, None]
         if self.rule == "position_mean":
             if held is None:
                 return _position_means(values, theirs, theirs.where(recorded), prompts, prompts.where(positions))
             values = widen(values).mean(0, keepdim=True)
+        if prompts.part is not None and len(values) > 1:
+            pick = prompts.part.picked
+            recorded = pick(theirs.where(recorded)) if isinstance(recorded, Tensor) and held is None else recorded
+            values, theirs = pick(values), Prompts(pick(theirs.real), None if theirs.tokens is None else pick(theirs.tokens))
         if len(values) not in (1, len(live)):
             raise ValueError(f"The cache has {len(values)} rows and the batch {len(live)}. Record as many, or one.")
 
@@ -84,7 +93,8 @@ class Source:
         known = self.prompts or (cache.prompts if isinstance(cache, Cache) else None)
         if known is not None:
             return values, known
-        if running.real.shape == values.shape[:2] and not running.real.all():
+        real = running.real if running.part is None else running.part.real
+        if real.shape == values.shape[:2] and not real.all():
             warnings.warn(
                 "This batch is padded, but an ActivationCache does not say where its own padding is, so it may be "
                 "read at the wrong tokens. Use hooks.record, or pass cache_tokens= to hooks.patch.",

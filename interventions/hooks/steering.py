@@ -1,0 +1,177 @@
+"""Hook functions that add a vector to an activation, or remove directions from it.
+
+    steer:        x + scale * vector        (Turner et al. 2023, arXiv 2308.10248)
+    project_out:  x - (x . unit) * unit     (Arditi et al. 2024, arXiv 2406.11717)
+
+Both are computed in at least float32, and then rounded to the activation's type.
+"""
+
+from collections.abc import Callable
+from numbers import Real
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interventions.adapter import Hook, Model, shape_of
+from interventions.adapter.hook_points import Activation, at_point
+from interventions.edges.rewiring import Pass
+from interventions.errors import unknown
+from interventions.graph import is_edge
+from interventions.hooks.batches import Batch, Step
+from interventions.layers import widen
+from interventions.positions import Positions, as_indices
+from interventions.sites import Kind, Point, Shape, Site, Sites, listed, select
+
+_KINDS = Kind.RESIDUAL, Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.NEURON, Kind.MLP
+_NAMED_POSITIONS = "all", "last", "prompt", "generated"
+_DEPENDENT = 1e-5  # a direction that is this close to the span of the others is taken to lie in it
+
+
+def steer(
+    model: Model,
+    site: Sites,
+    vector: Float[Tensor, " width"],
+    scale: float | Tensor = 1.0,
+    *,
+    positions: Positions = "all",
+    tokens: Int[Tensor, "batch pos"] | None = None,
+    attention_mask: Tensor | None = None,
+) -> list[Hook]:
+    """Add `scale * vector` to a site, or to each of several. The vector has `d_model` entries, or `d_head` for a head.
+
+    `"all"` positions take in generated tokens. `"prompt"` and `"generated"` are the two parts of that, and indices
+    count within the prompt. `scale` is a number, or a tensor of shape `[]`, `[batch]` or `[batch, pos]`. Tensors are
+    read at each forward pass, and gradients flow to them.
+    """
+    shape = shape_of(model)
+    sites = vector_sites(site, shape)
+    vector = _checked(vector, sites, shape, several=False)
+    if not isinstance(scale, Real | Tensor):
+        raise TypeError(f"scale must be a number or a tensor, not {scale!r:.80}. For one per prompt, give a tensor.")
+    if not torch.as_tensor(scale, device=getattr(scale, "device", "cpu")).isfinite().all():
+        raise ValueError(f"scale must be finite, not {scale!r:.80}.")
+
+    def added(live: Activation) -> Float[Tensor, " width"]:
+        return vector.to(live).flatten()
+
+    return _hooks(model, sites, added, scale, positions, Batch(model, tokens, attention_mask))
+
+
+def project_out(
+    model: Model,
+    sites: Sites,
+    vector: Float[Tensor, "*direction width"],
+    *,
+    positions: Positions = "all",
+    tokens: Int[Tensor, "batch pos"] | None = None,
+    attention_mask: Tensor | None = None,
+) -> list[Hook]:
+    """Remove the part of each site's activation that lies along `vector`, whose length does not matter.
+
+    A matrix has a direction in each row, and their whole span is removed. They need not be orthogonal or independent.
+    `positions` and gradients are as in `steer`.
+    """
+    shape = shape_of(model)
+    chosen = vector_sites(sites, shape)
+    vector = _checked(vector, chosen, shape, several=True)
+    if not vector.ne(0).any(-1).all():
+        raise ValueError(
+            "A vector of zeros has no direction to project out. If it is from circuits.direction, choose a site and "
+            "positions at which the clean and the corrupt prompts differ."
+        )
+
+    def removed(live: Activation) -> Activation:
+        rows = torch.atleast_2d(vector.to(live))
+        rows = rows / rows.detach().abs().amax(1, keepdim=True)  # so that a short row counts as much as a long one
+        inverse = rows.T / rows.square().sum() if len(rows) == 1 else torch.linalg.pinv(rows, rtol=_DEPENDENT)
+        return -(live @ inverse) @ rows
+
+    hooks = _hooks(model, chosen, removed, 1.0, positions, Batch(model, tokens, attention_mask))
+    for _, function in hooks:
+        vars(function)["rewrites"] = True  # in the stream, this leaves edges undefined
+    return hooks
+
+
+def vector_sites(names: Sites, shape: Shape) -> list[Site]:
+    """The sites with these names, each of which must hold one vector for each token."""
+    others = [name for name in listed(names) if is_edge(name)]
+    sites = [] if others else select(names, shape)
+    others += [site for site in sites if site.point.kind not in _KINDS]
+    if others or not sites:
+        problem = f"{others[0]} holds no vector for each token" if others else "The list of sites is empty"
+        raise ValueError(f"{problem}. Give the stream, a head or an MLP, such as 'r6', 'a9.h7' or 'm3'.")
+    return sites
+
+
+def _checked(given: object, sites: list[Site], shape: Shape, several: bool) -> Tensor:
+    """The user's vector as a tensor. With `several`, it may be a matrix."""
+    try:
+        vector = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"The vector must be a tensor, as from circuits.direction, not {given!r:.80}.") from error
+    for site in sites:
+        width = shape.axes(site.point)[1]
+        fits = vector.numel() == width or (several and vector.ndim == 2 and len(vector) > 0)
+        if vector.ndim > 2 or vector.shape[-1:] != (width,) or not fits:
+            matrix = f", or a matrix of shape (directions, {width})" * several
+            raise ValueError(
+                f"The vector has shape {tuple(vector.shape)}, but {site} has a width of {width}. Give a vector of "
+                f"shape ({width},){matrix}, as circuits.direction(model, task, {str(site)!r}) does."
+            )
+    if not vector.isfinite().all():
+        raise ValueError("The vector is not finite: it holds NaN or infinity. Compute it again in float32.")
+    return vector
+
+
+def _hooks(
+    model: Model,
+    sites: list[Site],
+    change: Callable[[Activation], Tensor],
+    scale: float | Tensor,
+    positions: Positions,
+    given: Batch,
+) -> list[Hook]:
+    """Hooks that add `scale * change(activation)` to these sites."""
+    if not isinstance(positions, str):
+        as_indices(positions)  # refuses a bad value before the model runs
+    elif positions not in _NAMED_POSITIONS:
+        raise unknown("positions", positions, _NAMED_POSITIONS, ", indices, or a boolean [batch, pos] mask")
+    shape, shared = shape_of(model), Pass.of(model)
+
+    def hook_at(point: Point) -> Hook:
+        chosen = torch.zeros(shape.axes(point)[0], 1, device="cpu")
+        chosen[[site.unit for site in sites if site.point == point]] = 1
+        prompt: tuple[int, ...] | None = None  # the shape of the latest prompts
+
+        def changed(live: Activation) -> Activation:
+            nonlocal prompt, chosen
+            step = given.step(len(live), live.shape[1], live.device, prompt)
+            prompt = prompt if step.prompts is None else step.prompts.real.shape
+            wide = widen(live)
+            chosen = chosen.to(wide)
+            weights = step.by_token(scale, wide, "scale") * _where(step, positions, live)
+            result = (wide + weights[..., None, None] * chosen * change(wide)).to(live.dtype)
+            shared.changed(point, result)
+            return result
+
+        name, function = at_point(point, shape, changed)
+        vars(function)["by_token"] = True
+        return name, function
+
+    return [hook_at(point) for point in sorted({site.point for site in sites})]
+
+
+def _where(step: Step, positions: Positions, live: Activation) -> Tensor | bool:
+    """Which tokens of this pass are among `positions`, as a `[batch, pos]` mask or as one answer for all."""
+    name = positions if isinstance(positions, str) else None
+    takes_generated = name in ("all", "generated")
+    if name == "all" or step.prompts is None:
+        return takes_generated
+    if name in ("prompt", "generated"):
+        where = torch.full_like(step.prompts.real, name == "prompt")
+    else:
+        where = step.prompts.where(positions)
+    # Without a key-value cache, the generated tokens run again after the prompt.
+    return F.pad(where, (0, live.shape[1] - where.shape[1]), value=takes_generated).to(live.device)
