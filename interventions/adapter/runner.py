@@ -67,7 +67,9 @@ class Runner:
                     if is_encoder(self.model):
                         logits = masked_logits(self.model, tokens, real.long())
                     else:
-                        logits = self.model(tokens, attention_mask=real.long(), **(caching or without_cache(self.model)))
+                        logits = self.model(
+                            tokens, attention_mask=real.long(), **(caching or without_cache(self.model))
+                        )
                 except Reached as reached:
                     if until is None:  # one of the caller's hooks has ended the run
                         raise

@@ -64,7 +64,10 @@ class Source:
         if prompts.part is not None and len(values) > 1:
             pick = prompts.part.picked
             recorded = pick(theirs.where(recorded)) if isinstance(recorded, Tensor) and held is None else recorded
-            values, theirs = pick(values), Prompts(pick(theirs.real), None if theirs.tokens is None else pick(theirs.tokens))
+            values, theirs = (
+                pick(values),
+                Prompts(pick(theirs.real), None if theirs.tokens is None else pick(theirs.tokens)),
+            )
         if len(values) not in (1, len(live)):
             raise ValueError(f"The cache has {len(values)} rows and the batch {len(live)}. Record as many, or one.")
 
