@@ -117,7 +117,7 @@ def generate(
 
 
 def _checked_hooks(hooks: object) -> list[Hook]:
-    listed = [] if hooks is None else list(hooks) if isinstance(hooks, Iterable) else [hooks]
+    listed: list[Any] = [] if hooks is None else list(hooks) if isinstance(hooks, Iterable) else [hooks]
     for hook in listed:
         if not (isinstance(hook, tuple | list) and len(hook) == 2 and callable(hook[1])):
             raise TypeError(
@@ -130,7 +130,7 @@ def _checked_hooks(hooks: object) -> list[Hook]:
 
 
 def _checked_stops(stop: object) -> list[str]:
-    texts = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    texts: list[Any] = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(text, str) and text for text in texts):
         raise ValueError(f"stop must be a text or a list of texts, none of them empty, not {stop!r:.80}.")
     return texts

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import plotly.graph_objects as go
 
 from circuits.views import plots
+from interventions.rows import common_prefix
 
-_ACROSS, _LINES = 10, 40  # the tokens in a line, and the most lines
-_PROMPT, _WORD = 44, 11  # the most characters that are shown
+_ACROSS, _LINES = 8, 40  # the tokens in a line, and the most lines
+_PROMPT, _WORD = 44, 12  # the most characters that are shown
 _SHADES = [[0, "#ffffff"], [1, "#6baed6"]]  # light enough for black text
 
 
@@ -47,7 +48,7 @@ def token_map(
     firsts = [place for place, (_, start) in enumerate(lines) if start == 0]
     for place in firsts[1:]:
         figure.add_hline(place - 0.5, line={"color": plots.GREY, "width": 0.5})
-    names = [plots.label(_cut(_visible(prompt), _PROMPT)) for prompt in prompts[: len(firsts)]]
+    names = list(map(plots.label, _names(prompts[: len(firsts)])))
     figure.update_xaxes(showticklabels=False, showgrid=False, zeroline=False)
     return figure.update_yaxes(tickvals=firsts, ticktext=names, autorange="reversed", showgrid=False, zeroline=False)
 
@@ -56,6 +57,14 @@ def _visible(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
+def _names(prompts: Sequence[str]) -> list[str]:
+    """Short forms of the prompts. Long ones that share a template are shown from just before where they differ."""
+    texts = list(map(_visible, prompts))
+    longest = max(texts, key=len)
+    shared = min(common_prefix(longest, text) for text in texts)
+    start = min(shared - _PROMPT // 3, len(longest) - _PROMPT + 1)
+    return [_cut(f"…{text[start:]}" if start > 1 else text, _PROMPT) for text in texts]
+
+
 def _cut(text: str, most: int) -> str:
-    """The text's two ends, since prompts that share a template may differ at either."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most + most // 2 :]}"
+    return text if len(text) <= most else f"{text[: most - 1]}…"

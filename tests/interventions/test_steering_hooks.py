@@ -82,7 +82,7 @@ def test_gradients_reach_a_vector_that_is_being_trained(model, hf, name, shape):
     ours, theirs, tokens = drawn(*shape).requires_grad_(), drawn(*shape).requires_grad_(), hf.tokens(TEXTS[0])
     fwd = getattr(hooks, name)(model, "r1", ours)
     for _ in range(2):
-        edit = (lambda x: x + theirs) if name == "steer" else outside(theirs)
+        edit = theirs.add if name == "steer" else outside(theirs)
         (found,) = torch.autograd.grad(model.run_with_hooks(torch.tensor([tokens]), fwd_hooks=fwd)[0, -1, 5], ours)
         (expected,) = torch.autograd.grad(hf.logits(tokens, {"r1": edit})[-1, 5], theirs)
         close(found, expected, 1e-4)

@@ -82,17 +82,16 @@ def test_any_hooks_and_batches_give_the_texts_of_hugging_face(model, hf, mode, s
     rng = np.random.default_rng(seed)
     texts, scales = rng.choice(TEXTS, 4).tolist(), torch.from_numpy(rng.normal(0, 2, 4))
     places, on = ["all", "prompt", "generated", "last", 1], ["both", "prompt", "generated"][seed % 3]
-    steered, projected = places[seed % 5], places[rng.integers(5)]
+    steered, projected, unit = places[seed % 5], places[rng.integers(5)], VECTOR / VECTOR.norm()
     fwd = hooks.steer(model, "r1", VECTOR, scales, positions=steered)
     fwd += hooks.project_out(model, "r2", VECTOR, positions=projected)
     fwd += [("blocks.0.hook_resid_pre", lambda x, hook: x.mul_(1.5))]
     result = circuits.generate(model, texts, fwd, STEPS, on=on, batch_size=[None, 3][seed % 2])
     for row, prompt in enumerate(map(hf.tokens, texts)):
 
-        def where(positions, at, length=len(prompt)):  # noqa: B008
-            return chosen(positions, length, at) & chosen(on.replace("both", "all"), length, at)
+        def where(positions, at, prompt=prompt):
+            return chosen(positions, len(prompt), at) & chosen(on.replace("both", "all"), len(prompt), at)
 
-        unit = VECTOR / VECTOR.norm()
         edits = {
             "r0": lambda x, at: x + 0.5 * x * where("all", at),
             "r1": lambda x, at, scale=scales[row]: x + scale * VECTOR * where(steered, at),
@@ -271,7 +270,13 @@ def test_the_result_is_a_list_of_texts_with_a_table_a_figure_and_a_file(model, t
         assert opened == result and opened.to_frame().equals(result.to_frame())
     figure = result.plot()
     assert figure.layout.yaxis.ticktext[0] == "=1+1 &lt;b&gt;"
-    close(figure.data[0].z[1][:2], result.log_probs[0, 10:].exp())
+    close(figure.data[0].z[1][:4], result.log_probs[0, 8:].exp())
+
+
+def test_the_figure_names_long_prompts_by_what_differs(model):
+    prompts = [f"The young man went home because the {who} said that they ran home to New York" for who in toys.MALE]
+    names = circuits.generate(model, prompts, max_new_tokens=1).plot().layout.yaxis.ticktext
+    assert all(who in name and len(name) < 50 for who, name in zip(toys.MALE, names, strict=True))
 
 
 def test_a_checkpoint_knows_its_hooks(model, tmp_path):
