@@ -8,6 +8,7 @@ from circuits.tasks.encoding import encode
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer
 from interventions.adapter import Model, name_of
+from interventions.adapter.tokens import bos_id
 from interventions.rows import Tokens
 
 Messages = Sequence[Mapping[str, Any]]
@@ -58,8 +59,10 @@ def _templated(model: Model, messages: Messages, reply: bool = True) -> str:
             f"{name_of(model)} has no chat template. Leave out chat=True and give plain text, or load an "
             "instruction-tuned model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
+    # Where a tokenizer has no BOS, TransformerLens fills in the EOS, which the template must not write.
+    options = {"add_generation_prompt": reply, **({"bos_token": ""} if bos_id(model.tokenizer) is None else {})}
     try:
-        return str(model.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply))
+        return str(model.tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
     except TemplateError as error:
         raise ValueError(f"The chat template of {name_of(model)} refuses {messages!r:.120}: {error}") from error
 
