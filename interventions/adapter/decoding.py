@@ -52,6 +52,8 @@ class Decoding:
     ) -> None:
         self.runner, self.tokens, self.real, self.part = runner, tokens, real, part
         self._prompt_width = tokens.shape[1]
+        if tokens.shape[1] == 1 and shape_of(runner.model).hybrid:
+            cached = False  # a recurrent layer may take a lone token for the next one of its previous batch
         self._caching = _empty_cache(runner.model, len(tokens)) if cached else None
 
     def logits(self, hooks: Sequence[Hook] = ()) -> Float[Tensor, "batch vocab"]:

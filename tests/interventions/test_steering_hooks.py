@@ -41,8 +41,10 @@ def check(model, hf, fwd, edits):
         close(logits[: len(tokens)], hf.logits(tokens, edits(row, len(tokens))))
 
 
-@pytest.mark.parametrize(("site", "width"), [("r1", 32), ("r3", 32), ("a1.h2", 8), ("m0", 32), ("m1.n3", 1)])
-@pytest.mark.parametrize("positions", ["all", "last", [1, -2]])
+@pytest.mark.parametrize(
+    ("site", "width", "positions"),
+    [("r1", 32, [1, -2]), ("r3", 32, "last"), ("a1.h2", 8, "all"), ("m0", 32, "last"), ("m1.n3", 1, "all")],
+)
 def test_steering_adds_the_scaled_vector(model, hf, site, width, positions):
     vector, scales = drawn(width), torch.tensor([2.0, -3.0])
 

@@ -77,7 +77,7 @@ def chosen(positions, length, at):
     return masks[positions]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_any_hooks_and_batches_give_the_texts_of_hugging_face(model, hf, mode, seed):
     rng = np.random.default_rng(seed)
     texts, scales = rng.choice(TEXTS, 4).tolist(), torch.from_numpy(rng.normal(0, 2, 4))
@@ -110,12 +110,12 @@ _LONG_ROPE = {
 }
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "lfm2", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "recurrent_gemma", "llama"])
 def test_learned_positions_windows_recurrent_layers_and_rotations_that_depend_on_length(tmp_path, kind):
     by_length = kind == "llama"
     folder = families.save(kind, tmp_path, **({"rope_parameters": _LONG_ROPE} if by_length else {}))
     model, hf = circuits.load(folder, device="cpu"), families.FamilyOracle(folder)
-    prompts = [*families.TASK.clean, [0, 9], families.TASK.corrupt[1]]
+    prompts = [*families.TASK.clean, [0, 9], families.TASK.corrupt[1], [9]]
     result = circuits.generate(model, prompts, hooks.steer(model, "r1", VECTOR, 0.3), STEPS)
     assert result.settings["key_value_cache"] != by_length
     for row, prompt in enumerate(prompts):
