@@ -19,9 +19,9 @@ def model(request, folder, toy):
     return toy() if request.param == "bridge" else toys.hooked(folder("gpt2"), "gpt2", processed=False)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def hf(oracle):
-    return oracle()
+    return oracle("gpt2")
 
 
 def drawn(*shape, seed=0):

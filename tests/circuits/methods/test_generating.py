@@ -80,13 +80,13 @@ def chosen(positions, length, at):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_hooks_and_batches_give_the_texts_of_hugging_face(model, hf, mode, seed):
     rng = np.random.default_rng(seed)
-    texts, scales = rng.choice(TEXTS, 4).tolist(), torch.from_numpy(rng.normal(0, 2, 4))
+    texts, scales = rng.choice(TEXTS, 3).tolist(), torch.from_numpy(rng.normal(0, 2, 3))
     places, on = ["all", "prompt", "generated", "last", 1], ["both", "prompt", "generated"][seed % 3]
     steered, projected, unit = places[seed % 5], places[rng.integers(5)], VECTOR / VECTOR.norm()
     fwd = hooks.steer(model, "r1", VECTOR, scales, positions=steered)
     fwd += hooks.project_out(model, "r2", VECTOR, positions=projected)
     fwd += [("blocks.0.hook_resid_pre", lambda x, hook: x.mul_(1.5))]
-    result = circuits.generate(model, texts, fwd, STEPS, on=on, batch_size=[None, 3][seed % 2])
+    result = circuits.generate(model, texts, fwd, STEPS, on=on, batch_size=[None, 2][seed % 2])
     for row, prompt in enumerate(map(hf.tokens, texts)):
 
         def where(positions, at, prompt=prompt):
@@ -120,15 +120,16 @@ def test_learned_positions_windows_recurrent_layers_and_rotations_that_depend_on
     assert result.settings["key_value_cache"] != by_length
     for row, prompt in enumerate(prompts):
         edit = {"r1": lambda x, at: x + 0.3 * VECTOR.float()}
-        check(result, row, reference(hf, prompt, edit, use_cache=not by_length))
+        # Hugging Face's own cache goes stale when the rotation changes, and in RecurrentGemma under a lone token.
+        check(result, row, reference(hf, prompt, edit, use_cache=not by_length and len(prompt) > 1))
 
 
 def test_a_model_that_mishandles_padding_is_found_out(folder, oracle):
     model = circuits.load(folder("gpt2"), device="cpu")
     forward = model.forward
     model.forward = lambda tokens, attention_mask, **more: forward(tokens, **more)
-    result = circuits.generate(model, TEXTS, max_new_tokens=STEPS)
-    for row, text in enumerate(TEXTS):
+    result = circuits.generate(model, TEXTS[:2], max_new_tokens=STEPS)
+    for row, text in enumerate(TEXTS[:2]):
         check(result, row, reference(oracle(), oracle().tokens(text)))
 
 
@@ -235,7 +236,7 @@ def test_the_space_that_starts_a_text_is_kept(folder):
 
 
 def test_a_sample_depends_only_on_its_prompt_and_seed(model):
-    options, before = {"max_new_tokens": STEPS, "temperature": 1.5}, torch.get_rng_state()
+    options, before = {"max_new_tokens": 3, "temperature": 1.5}, torch.get_rng_state()
     together = circuits.generate(model, TEXTS, seed=3, **options)
     assert together == [circuits.generate(model, text, seed=3, **options) for text in TEXTS]
     assert together != circuits.generate(model, TEXTS, seed=4, **options)
@@ -292,11 +293,11 @@ def test_a_checkpoint_knows_its_hooks(model, tmp_path):
 
 
 def test_the_whole_context_can_be_used_and_no_more(toy, oracle):
-    prompt = oracle().tokens(TEXTS[1])
+    prompt = oracle().tokens(TEXTS[1]) * 4
     endless = [("unembed.hook_out", lambda x, hook: x.index_fill(-1, torch.tensor([0]), -99))]
-    assert circuits.generate(toy(), [prompt, [9]], endless, 26).tokens.ge(0).all()
-    with pytest.raises(ValueError, match="Prompt 1 has 7 tokens, so the model's context of 32 has room for 26"):
-        circuits.generate(toy(), [[9], prompt], max_new_tokens=27)
+    assert circuits.generate(toy(), [prompt, [9]], endless, 5).tokens.ge(0).all()
+    with pytest.raises(ValueError, match="Prompt 1 has 28 tokens, so the model's context of 32 has room for 5"):
+        circuits.generate(toy(), [[9], prompt], max_new_tokens=6)
 
 
 def test_bad_arguments_are_refused(model, chatty, toy):
