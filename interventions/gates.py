@@ -14,7 +14,7 @@ from torch import Tensor
 
 from interventions.devices import upload
 from interventions.rows import PackedTokens, Rows
-from interventions.sites import Point, Shape, Site
+from interventions.sites import Point, Shape, Site, patterns_among
 
 
 def mix(
@@ -30,24 +30,42 @@ class Activations:
 
     The indirection lets rows share a prefix, take another prompt's aligned tokens, or all take one mean. In `restart`
     the fused engine keeps what it needs to go on from the middle of this run, such as keys and values.
+
+    A pattern's keys are positions too, so one that is taken from another prompt differs from row to row. `by_row` has
+    such patterns, with this batch's positions as their keys.
     """
 
     values: dict[Point, Float[Tensor, "entry unit width"]]
     index: Int[Tensor, "row pos"]
     restart: dict[Hashable, Float[Tensor, "entry ..."]] = field(default_factory=dict)
+    by_row: dict[Point, Float[Tensor, "row pos head key"]] = field(default_factory=dict)
     _entries: WeakKeyDictionary[PackedTokens, Tensor] = field(default_factory=WeakKeyDictionary, init=False, repr=False)
 
     def at(self, point: Point, packed: PackedTokens) -> Float[Tensor, "token unit width"]:
+        if point in self.by_row:
+            return self.by_row[point][packed.row, packed.pos]
         if packed not in self._entries:
             self._entries[packed] = self.index[packed.row, packed.pos]
         return self.values[point].index_select(0, self._entries[packed])
 
     def padded(self, point: Point) -> Float[Tensor, "row pos unit width"]:
+        if point in self.by_row:
+            return self.by_row[point]
         values = self.values[point]
         return values[self.index.to(values.device)]
 
     def reindexed(self, index: Int[Tensor, "row pos"]) -> "Activations":
         return replace(self, index=index)
+
+    def with_patterns(self, change: Callable[[Point, Float[Tensor, "row pos head key"]], Tensor]) -> "Activations":
+        """The same activations, with each pattern laid out by row and then changed."""
+        by_row = {point: change(point, self.padded(point)) for point in patterns_among(self.values)}
+        others = {point: values for point, values in self.values.items() if point not in by_row}
+        return replace(self, values=others, by_row=by_row) if by_row else self
+
+    @property
+    def has_patterns(self) -> bool:
+        return bool(self.by_row or patterns_among(self.values))
 
 
 @dataclass(frozen=True)

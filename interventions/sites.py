@@ -4,6 +4,7 @@
 |------------|--------------------------------------------------------------------------|
 | `a9.h7`    | the output of head 7 in layer 9; also `"9.7"`, `"L9H7"` or `(9, 7)`      |
 | `a9.h7<q>` | that head's query; `<k>` and `<v>` are the key and value of key-value head 7 |
+| `a9.h7<pattern>` | its attention pattern: for each query, the probabilities over the keys |
 | `m3`       | the output of the MLP in layer 3                                         |
 | `m3.n120`  | neuron 120 of that MLP, after the nonlinearity                           |
 | `r4`       | the residual stream entering layer 4; `input` is `r0`                    |
@@ -20,17 +21,18 @@ from interventions.errors import UnsupportedModel, check_key_value_head
 
 
 class Kind(IntEnum):
-    """The activations of a block, in the order in which they are computed."""
+    """The activations of a block, in the order in which they are computed. Files hold names, never these numbers."""
 
     RESIDUAL = 0  # entering the block
     Q = 1  # Q, K and V are the projections, before any rotation
     K = 2
     V = 3
-    HEAD = 4  # z, before the output projection
-    MIDDLE = 5  # the residual stream with the attention output added
-    MLP_IN = 6  # the MLP's own copy of the stream that it reads
-    NEURON = 7
-    MLP = 8
+    PATTERN = 4  # after the softmax; a query's width is the number of keys
+    HEAD = 5  # z, before the output projection
+    MIDDLE = 6  # the residual stream with the attention output added
+    MLP_IN = 7  # the MLP's own copy of the stream that it reads
+    NEURON = 8
+    MLP = 9
 
 
 class Point(NamedTuple):
@@ -79,8 +81,13 @@ class Shape:
         """The residual stream after the last block."""
         return Point(self.n_layers, Kind.RESIDUAL)
 
-    def axes(self, point: Point) -> tuple[int, int]:
-        """The number of units that a point has, and the width of each."""
+    def axes(self, point: Point, keys: int = -1) -> tuple[int, int]:
+        """The number of units that a point has, and the width of each.
+
+        A pattern is as wide as there are `keys`. The default of -1 lets `unflatten` and `reshape` work that out.
+        """
+        if point.kind is Kind.PATTERN:
+            return self.axes(Point(point.layer, Kind.HEAD))[0], keys
         if point in self.unusual:
             return self.unusual[point]
         if point.kind in (Kind.Q, Kind.HEAD):
@@ -130,11 +137,13 @@ FAMILIES = {
     "neurons": (Kind.NEURON,),
     "residual": (Kind.RESIDUAL,),
     "qkv": (Kind.Q, Kind.K, Kind.V),
+    "patterns": (Kind.PATTERN,),
 }
 
 _FORMATS = {Kind.HEAD: "a{}.h{}", Kind.MLP: "m{}", Kind.NEURON: "m{}.n{}", Kind.RESIDUAL: "r{}"}
 _FORMATS |= {Kind.Q: "a{}.h{}<q>", Kind.K: "a{}.h{}<k>", Kind.V: "a{}.h{}<v>", Kind.MLP_IN: "m{}"}
-_INPUTS = {"<q>": Kind.Q, "<k>": Kind.K, "<v>": Kind.V}
+_FORMATS |= {Kind.PATTERN: "a{}.h{}<pattern>"}
+_OF_A_HEAD = {"q>": Kind.Q, "k>": Kind.K, "v>": Kind.V, "pattern>": Kind.PATTERN}
 _SPELLINGS = [
     (kind, re.compile(pattern.replace("#", r"([0-9]{1,9})"), re.IGNORECASE))
     for kind, pattern in [
@@ -148,6 +157,11 @@ _SPELLINGS = [
 ]
 
 
+def patterns_among(points: Iterable[Point]) -> list[Point]:
+    """Those of the points that are attention patterns."""
+    return [point for point in points if point.kind is Kind.PATTERN]
+
+
 def read_site(name: object) -> Site | None:
     """The site that `name` spells, in any model, or None."""
     if isinstance(name, Site):
@@ -157,13 +171,12 @@ def read_site(name: object) -> Site | None:
     if not isinstance(name, str):
         return None
     text = "r0" if name.strip() == "input" else name.strip()
-    if text[-3:] in _INPUTS:
-        head = None if text[-6:-3] in _INPUTS else read_site(text[:-3])
-        return (
-            Site(Point(head.point.layer, _INPUTS[text[-3:]]), head.unit)
-            if head and head.point.kind is Kind.HEAD
-            else None
-        )
+    owner, _, part = text.partition("<")
+    if part in _OF_A_HEAD:
+        head = read_site(owner)
+        if head is None or head.point.kind is not Kind.HEAD:
+            return None
+        return Site(Point(head.point.layer, _OF_A_HEAD[part]), head.unit)
     for kind, pattern in _SPELLINGS:
         if match := pattern.fullmatch(text):
             layer, *unit = map(int, match.groups())
@@ -182,10 +195,11 @@ def site(name: object, shape: Shape) -> Site:
             check_key_value_head(
                 found.point.layer, found.unit, kind.name.lower(), shape.n_heads, shape.axes(found.point)[0]
             )
-        if found.point in shape.unusual and not shape.axes(found.point)[0]:
+        if (found.point in shape.unusual or kind is Kind.PATTERN) and not shape.axes(found.point)[0]:
             raise UnsupportedModel(f"This model has no {found}. {shape.why_not(found.point)}")
     layer = shape.n_layers - 1
-    valid = [f"heads a0.h0 to a{layer}.h{shape.n_heads - 1} (or '0.0', 'L0H0', (0, 0))", "their <q>, <k> and <v>"]
+    valid = [f"heads a0.h0 to a{layer}.h{shape.n_heads - 1} (or '0.0', 'L0H0', (0, 0))"]
+    valid += ["their <q>, <k>, <v> and <pattern>"]
     if shape.d_mlp:
         valid += [f"MLPs m0 to m{layer}", f"neurons m0.n0 to m{layer}.n{shape.d_mlp - 1}"]
     valid += [f"the residual stream r0 (or input) to r{layer + 1}", f"or all of {', '.join(FAMILIES)}, edges"]

@@ -43,8 +43,8 @@ def patch(
     """The exact change in the metric when each site in turn is set to its source. `Options` has the other keywords.
 
     Args:
-        over: `"heads"`, `"mlps"`, `"nodes"` (both), `"neurons"`, `"residual"`, `"qkv"`, `"edges"`, or a list of
-            sites or of edges. A name such as `"a9.h7+a10.h9"` patches those at once.
+        over: `"heads"`, `"mlps"`, `"nodes"` (both), `"neurons"`, `"residual"`, `"qkv"`, `"patterns"`, `"edges"`,
+            or a list of sites or of edges. A name such as `"a9.h7+a10.h9"` patches those at once.
         effect: `"indirect"` is the effect through the site. `"direct"` is that through all else: the
             corrupt run with the site held at its clean value, against the clean run.
         together: Patch all of `over` at once, for one score.

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -16,11 +17,13 @@ from circuits.tasks.answers import Answers
 from circuits.tasks.encoding import Encoded, Pair, rows_of
 from interventions import sources
 from interventions.adapter import has_user_hooks
+from interventions.adapter.windows import earliest_keys
+from interventions.devices import upload
 from interventions.engines.fused import FusedEngine
 from interventions.gates import Activations, CachedBatch, Readout
 from interventions.positions import PositionSet
 from interventions.rows import Rows, Tokens, common_prefix, padded
-from interventions.sites import Point
+from interventions.sites import Point, patterns_among
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +109,10 @@ def prepare(run: Run, pairs: Sequence[Pair], points: Collection[Point], taps: Co
         logits, other_logits = logits.chunk(2)
         ours, theirs = cache.index.chunk(2)
         base, source = cache.reindexed(ours[:, : len(rows.positions)]), cache.reindexed(theirs.gather(1, aligned))
+    if patterns_among(points) and run.source.name == "corrupt":
+        source, differs = _with_aligned_keys(run, source, differs, prompts, others, forced)
+    if patterns_among(points) and not taping:  # a run that also had the source prompts may be wider than these rows
+        base = base.with_patterns(lambda point, pattern: pattern[..., : len(rows.positions)])
     cached = CachedBatch(rows, base, source, differs, rows.filled)
     if taping:
         cached = taping.taped(cached, points, taps, ids)
@@ -167,7 +174,48 @@ def _pair_batch(run: Run, cached: CachedBatch, answers: Answers, logits: Tensor,
 def _ablation(run: Run, rows: Rows, points: Collection[Point]) -> Activations:
     if run.source.name == "zero":
         return sources.zeros(run.engine.shape, rows, points, run.engine.dtype)
-    return Activations(run.source.means, sources.mean_index(rows, run.source.width))
+    wanted = {point: mean for point, mean in run.source.means.items() if point in points}
+    means = Activations(wanted, sources.mean_index(rows, run.source.width))
+    if not means.has_patterns:
+        return means
+    # Each forced token of an answer is the last token so far, and so takes the last tokens' mean pattern.
+    of_patterns = means.reindexed(means.index.clamp(max=run.source.width - 1))
+    keys = sources.keys_of_mean(upload(rows.lengths, run.engine.device), run.source.width)
+    return of_patterns.with_patterns(partial(_moved, run, keys)).reindexed(means.index)
+
+
+def _with_aligned_keys(
+    run: Run,
+    source: Activations,
+    differs: Int[np.ndarray, " row"],
+    prompts: Sequence[Encoded],
+    others: Sequence[Encoded],
+    forced: Sequence[Tokens],
+) -> tuple[Activations, Int[np.ndarray, " row"]]:
+    """The source with its attention moved to the run's tokens, and the first position of each row that can differ.
+
+    Its queries are aligned already. Each of its keys goes to the token that it would be patched from, the other way.
+    """
+    keys = list(map(_alignment, others, prompts, forced))
+    unmoved = np.array([common_prefix(row, range(len(row))) for row in keys])
+    width = source.values[patterns_among(source.values)[0]].shape[-1]
+    moved = source.with_patterns(partial(_moved, run, padded(keys, run.engine.device, width)))
+    return moved, np.minimum(differs, unmoved)
+
+
+def _moved(
+    run: Run, keys: Int[Tensor, "row old_key"], point: Point, pattern: Float[Tensor, "row pos head old_key"]
+) -> Float[Tensor, "row pos head pos"]:
+    """A pattern with its attention moved to `keys`, or to the query itself where it could not see those."""
+    queries = torch.arange(pattern.shape[1], device=keys.device)[None]
+    earliest = earliest_keys(run.model, point.layer, queries)
+    visible = sources.within_sight(keys[:, None], queries, earliest, run.engine.shape.causal)
+    return sources.rekeyed(pattern, visible, pattern.shape[1])
+
+
+def _alignment(prompt: Encoded, other: Encoded, forced: Tokens) -> list[int]:
+    """For each token of a prompt and then each forced one, its position in the other prompt's row."""
+    return prompt.aligned_to(other) + [len(other.tokens) + n for n in range(len(forced))]
 
 
 def _aligned(
@@ -179,7 +227,7 @@ def _aligned(
     length_matters = shape.by_length or has_user_hooks(run.model)
     aligned, differs = [], []
     for prompt, other, more in zip(prompts, others, forced, strict=True):
-        aligned.append(prompt.aligned_to(other) + [len(other.tokens) + n for n in range(len(more))])
+        aligned.append(_alignment(prompt, other, more))
         shared = common_prefix(prompt.tokens + more, other.tokens + more)
         shared = min(shared, common_prefix(aligned[-1], range(shared)))
         if length_matters and len(prompt.tokens) != len(other.tokens):

@@ -15,7 +15,7 @@ from circuits.tasks.encoding import Pair, rows_of
 from interventions import memory, sources
 from interventions.batching import batched
 from interventions.engines.compiled import with_static_shapes
-from interventions.sites import Point
+from interventions.sites import Kind, Point, Site, patterns_among
 from interventions.spaces import Space
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class Batches:
             return self._kept[key]
         batch = self._make(pairs)
         cached = [*batch.base.values.values(), *batch.base.restart.values()]
+        cached += [*batch.base.by_row.values(), *batch.source.by_row.values()]
         if batch.span is not None:  # its source is then a copy of its own
             cached += batch.source.values.values()
         # The logits are held for both prompts, and KL adds the clean ones' probabilities and their logarithms.
@@ -91,6 +92,8 @@ def training_batches(run: Run, space: Space, recomputes_all: bool, static: bool)
     activation of the plain run is then of use, so only its logits are kept, for all batches and seeds.
     With `static`, all batches of as many rows have the same shapes.
     """
+    if static and (patterns := patterns_among(space.points)):
+        raise ValueError(f"compile=True cannot gate attention patterns such as {Site(patterns[0])}. Leave compile out.")
     cost = bytes_of_a_pair(run, space.points, space.token_bytes // 2, backward=True)
     take_means(run, space.points)
     uncached = recomputes_all and run.source.name != "corrupt" and run.metric.reads == "next_token"
@@ -121,6 +124,7 @@ def cut(run: Run, cost: Bytes, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
 def take_means(run: Run, points: Collection[Point]) -> None:
     """Add the means at these points to the run's source, if it is a mean and does not have them yet."""
     engine, source = run.engine, run.source
+    sources.check_ablation(source.name, points)
     new = sorted(point for point in points if point not in source.means)
     if "mean" not in source.name or not new:
         return
@@ -128,14 +132,20 @@ def take_means(run: Run, points: Collection[Point]) -> None:
     def sums(pairs: Sequence[Pair]) -> list[Float[Tensor, "mean 1+number"]]:
         rows = rows_of([pair.clean for pair in pairs], engine.device)
         cache, _ = engine.record(rows, new, torch.zeros_like(rows.tokens[:, :1]))
-        positions = sources.mean_index(rows, source.width)[rows.real]
-        parts = [sources.summed_by_position(cache.padded(at)[rows.real], positions, source.width) for at in new]
+        positions, parts = sources.mean_index(rows, source.width), []
+        for point in new:
+            values = cache.padded(point)
+            if point.kind is Kind.PATTERN:
+                values = sources.keyed_by_mean(values, positions, source.width)
+            parts.append(sources.summed_by_position(values[rows.real], positions[rows.real], source.width))
         return [torch.cat([parts[0][:, :1], *(part[:, 1:] for part in parts)], 1).cpu()]
 
-    token_bytes, own = engine.token_bytes(new), processes.share(in_order(source.reference))
+    token_bytes = engine.token_bytes(new) + source.width * engine.key_bytes(new, False) * bool(patterns_among(new))
+    own = processes.share(in_order(source.reference))
     total = processes.total(engine.budget.each(cut(run, lambda p: len(p.clean.tokens) * token_bytes, own), sums))
     means = sources.averaged(total).to(engine.device, engine.dtype)
-    for point, mean in zip(new, means.split([engine.numbers([point]) for point in new], 1), strict=True):
+    sizes = [engine.numbers([point], keys=source.width) for point in new]
+    for point, mean in zip(new, means.split(sizes, 1), strict=True):
         source.means[point] = mean.unflatten(1, engine.shape.axes(point))
 
 
@@ -147,6 +157,7 @@ def bytes_of_a_pair(
     token_bytes += (2 if run.source.name == "corrupt" else 1) * engine.token_bytes(points)
     if backward:
         token_bytes += shape.n_layers * (8 * shape.d_model + 2 * shape.d_mlp) * engine.dtype.itemsize
+    key_bytes = engine.key_bytes(points, backward)
 
     def cost(pair: Pair) -> int:
         length = max(len(pair.clean.tokens), len(pair.corrupt.tokens))
@@ -154,7 +165,7 @@ def bytes_of_a_pair(
         forced_reads = sum(len(tokens) + 1 for tokens in forced)
         tokens = length * max(len(forced), 1) + forced_reads
         logits = max(reads != "answers", forced_reads) * shape.d_vocab
-        return tokens * (token_bytes + length * engine.pattern_bytes(backward)) + 8 * logits + pair_bytes
+        return tokens * (token_bytes + length * key_bytes) + 8 * logits + pair_bytes
 
     largest = max(run.pairs, key=cost)
     what = f"Pair {largest.index}, of {len(largest.clean.tokens):,} tokens,"

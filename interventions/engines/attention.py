@@ -17,6 +17,7 @@ from interventions.rows import PackedTokens
 _MOST_HEADS = 65_535  # in one launch of a CUDA attention kernel, over all its rows
 
 Past = tuple[Float[Tensor, "row before kv_head d_head"], Float[Tensor, "row before kv_head d_head"]]
+PatternEdit = Callable[[Float[Tensor, "variant row query head key"]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Scores:
 class Attention:
     """Attention from the tokens of `queries` to those of `keys`, and to all that precede `keys`.
 
-    Any of q, k and v may have a single variant, which then serves them all.
+    Any of q, k and v may have a single variant, which then serves them all. With `edit`, the pattern is computed
+    explicitly, and the heads attend by what that returns.
     """
 
     queries: PackedTokens
@@ -50,12 +52,13 @@ class Attention:
         v: Float[Tensor, "variant key kv_head d_head"],
         past: Past | None,
         scores: Scores,
+        edit: PatternEdit | None = None,
     ) -> Float[Tensor, "variant query head d_head"]:
         variants = max(len(q), len(k), len(v))
         q, k, v = (_in_rows(x, at.grid, variants) for x, at in ((q, self.queries), (k, self.keys), (v, self.keys)))
-        if scores.cap or scores.sinks is not None or (past is not None and self.has_long_past):
+        if edit or scores.cap or scores.sinks is not None or (past is not None and self.has_long_past):
             q, k, v = (x.unflatten(0, (variants, -1)) for x in (q, k, v))
-            z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), scores).flatten(0, 1)
+            z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), scores, edit).flatten(0, 1)
         else:
             z = self._copying_the_past(q, k, v, past, scores, variants)
         z = z.reshape(variants, -1, *z.shape[2:])
@@ -81,13 +84,19 @@ class Attention:
         own = keys.start[:, None] + torch.arange(keys.grid.shape[1], device=device)
         return torch.cat([past[:, None].expand(-1, asking.shape[1], -1), own[:, None] <= asking[..., None]], -1)
 
+    @cached_property
+    def _positions(self) -> Int[Tensor, "row key"]:
+        """The position of each of those keys in its row."""
+        keys = self.keys
+        past = torch.arange(keys.before, device=keys.pos.device).expand(len(keys.grid), -1)
+        return torch.cat([past, keys.pos[keys.grid]], 1)
+
     def _seen(self, scores: Scores) -> Bool[Tensor, "row query key"]:
         """Those of the visible keys that the layer allows, such as those within its sliding window."""
         if scores.allowed is None:
             return self._visible
-        keys, asking = self.keys, self.queries.pos[self.queries.grid]
-        past = torch.arange(keys.before, device=asking.device).expand(len(asking), -1)
-        return self._visible & scores.allowed[asking[..., None], torch.cat([past, keys.pos[keys.grid]], 1)[:, None]]
+        asking = self.queries.pos[self.queries.grid]
+        return self._visible & scores.allowed[asking[..., None], self._positions[:, None]]
 
     def _copying_the_past(
         self, q: Tensor, k: Tensor, v: Tensor, past: Past | None, scores: Scores, variants: int
@@ -117,7 +126,9 @@ class Attention:
             z = torch.cat([attend(*piece) for piece in pieces])
         return (z if z.shape[2] == queries else z[:, :, -queries:]).transpose(1, 2)
 
-    def _sharing_the_past(self, q: Tensor, k: Tensor, v: Tensor, past: Past, scores: Scores) -> Tensor:
+    def _sharing_the_past(
+        self, q: Tensor, k: Tensor, v: Tensor, past: Past, scores: Scores, edit: PatternEdit | None
+    ) -> Tensor:
         """All variants meet a row's past in one product, so it is never copied. Best when the past is long."""
         old_k, old_v = past
         q, k, old_k = widen(q), widen(k), widen(old_k)  # in float16, Pythia's scores overflow
@@ -130,10 +141,28 @@ class Attention:
         logits = capped(logits * scores.scale, scores.cap)
         logits = logits.masked_fill(~self._seen(scores)[:, :, None, None], -torch.inf)
         sinks = None if scores.sinks is None else scores.sinks.view(*q.shape[3:5], 1)
-        old, own = softmax(logits, sinks).to(v.dtype).split([old_k.shape[1], k.shape[2]], -1)
+        pattern = softmax(logits, sinks).to(v.dtype)
+        if edit is not None:
+            pattern = edit(pattern.flatten(3, 4)).reshape(pattern.shape)
+        old, own = pattern.split([old_k.shape[1], k.shape[2]], -1)
         z = own * v[..., None, :] if k.shape[2] == 1 else torch.einsum("vrqhgk,vrkhd->vrqhgd", own, v)
         z = z.add_(_with_the_past(old, old_v.transpose(1, 2)))
         return rearrange(z, "variant row query kv_head group d_head -> variant row query (kv_head group) d_head")
+
+    def shown(
+        self, visit: Callable[[Tensor], Tensor], width: int, pattern: Float[Tensor, "variant row query head key"]
+    ) -> Float[Tensor, "variant row query head key"]:
+        """Pass a pattern through `visit`, which sees the packed queries' attention to each of `width` positions."""
+        variants, rows, _, heads, _ = pattern.shape
+        packed = _tokens(pattern.flatten(1, 2), self._kept)
+        if self.keys.aligned:  # every row's keys are then in that order already
+            packed = visit(packed.flatten(2)).unflatten(2, (heads, -1))
+            return _in_rows(packed, self.queries.grid, variants).unflatten(0, (variants, rows))
+        # The keys that only fill out a row repeat other keys' positions. They have no attention, and must get none.
+        places = self._positions[self.queries.row, None].expand_as(packed)
+        by_position = packed.new_zeros(*packed.shape[:-1], width).scatter_add(-1, places, packed)
+        packed = visit(by_position.flatten(2)).unflatten(2, (heads, -1)).gather(-1, places)
+        return _in_rows(packed, self.queries.grid, variants).unflatten(0, (variants, rows)) * self._visible[:, :, None]
 
 
 def _in_rows(

@@ -18,7 +18,7 @@ from interventions.graph import Graph, Mask
 from interventions.layers import Scratch
 from interventions.memory import Budget, without_onednn
 from interventions.rows import Rows
-from interventions.sites import Point
+from interventions.sites import Point, patterns_among
 
 Probe = Callable[[Float[Tensor, "variant writer"]], Float[Tensor, "variant ..."]]
 
@@ -48,17 +48,31 @@ class Engine(ABC):
             check_stream_hooks(self.model, rows, differentiated)
             self._edges_checked.add(key)
 
-    def numbers(self, points: Collection[Point]) -> int:
-        """How many numbers a token has at these points."""
-        return sum(units * width for units, width in (self.shape.axes(point) for point in points))
+    def numbers(self, points: Collection[Point], keys: int = 0) -> int:
+        """How many numbers a token has at these points, if its attention patterns have so many `keys`."""
+        return sum(units * width for units, width in (self.shape.axes(point, keys) for point in points))
 
     @abstractmethod
     def token_bytes(self, points: Collection[Point]) -> int:
-        """About how much memory `record` needs for each token."""
+        """About how much memory `record` needs for each token, apart from patterns."""
 
     def pattern_bytes(self, differentiated: bool) -> int:
         """About how much memory attention needs for each query and key of a prompt."""
         return 3 * 4 * self.shape.n_heads * (self.shape.n_layers if differentiated else 1)
+
+    def key_bytes(self, points: Collection[Point], differentiated: bool) -> int:
+        """`pattern_bytes`, with what it takes to record and gate any patterns among these points."""
+        patterns = patterns_among(points)
+        if not patterns:
+            return self.pattern_bytes(differentiated)
+        # Each is kept for the run and its source, first as recorded and then by row. A backward pass keeps more.
+        kept = (10 if differentiated else 4) * self.numbers(patterns, keys=1) * self.dtype.itemsize
+        return self.pattern_bytes(differentiated) + kept + self._gating_bytes
+
+    @property
+    def _gating_bytes(self) -> int:
+        """About how much memory one variant needs for each query and key while a layer's pattern is gated."""
+        return 8 * 4 * self.shape.n_heads
 
     @abstractmethod
     def record(

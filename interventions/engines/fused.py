@@ -75,7 +75,8 @@ class FusedEngine(Engine):
 
     def variants_at_once(self, batch: CachedBatch) -> int:
         widest = max(self.shape.d_mlp, 4 * self.shape.d_model)
-        rows = self.budget.bytes // (4 * widest * self.dtype.itemsize)
+        patterns = batch.source.has_patterns * len(batch.rows.positions) * self._gating_bytes
+        rows = self.budget.bytes // (4 * widest * self.dtype.itemsize + patterns)
         if self.device.type == "cpu":
             rows = min(rows, self.budget.scaled(_CPU_ROWS))
         return max(1, rows // len(batch.packed))
@@ -97,7 +98,8 @@ class FusedEngine(Engine):
                 cache.values[point] = kept.unflatten(-1, self.shape.axes(point))
             return live
 
-        x = self.forward(self.stack.embed(rows, packed)[None], 0, rows, packed, packed, cache, keep, recording=True)
+        x = self.stack.embed(rows, packed)[None]
+        x = self.forward(x, 0, rows, packed, packed, cache, keep, recording=True, watched=wanted)
         return cache, self.logits(x[:, packed.locate(rows.reads)], ids)[0]
 
     def begin(self, rows: Rows) -> Activations:
@@ -126,7 +128,8 @@ class FusedEngine(Engine):
             return live
 
         with suppress(Reached):
-            self._resume(batch, replace(gates, starts=[_entry(min(*points, *gates.starts))] * len(gates)), watch)
+            starts = [_entry(min(*points, *gates.starts))] * len(gates)
+            self._resume(batch, replace(gates, starts=starts), watch, points)
         return seen
 
     @torch.enable_grad()
@@ -138,7 +141,8 @@ class FusedEngine(Engine):
             taps, value = {point: batch.tape.taps[point] for point in points}, readout.score(batch.tape.logits)
         else:
             taps, values = {}, {} if gates is None else gates.values
-            final = self._resume(batch, Gates(values, [_entry(min([*points, *values]))]), partial(_tap, points, taps))
+            gates = Gates(values, [_entry(min([*points, *values]))])
+            final = self._resume(batch, gates, partial(_tap, points, taps), points)
             value = self.read(final, readout)
         return ForwardPass(value, taps, lambda point, x: self._packed(batch, point, x)[0])
 
@@ -163,7 +167,8 @@ class FusedEngine(Engine):
             return _tap(taps, tapped, point, live, at)
 
         with torch.enable_grad():
-            final = self.forward(self.stack.embed(rows, packed)[None], 0, rows, packed, rows.reads, batch.base, visit)
+            x = self.stack.embed(rows, packed)[None]
+            final = self.forward(x, 0, rows, packed, rows.reads, batch.base, visit, watched={*points, *taps})
             logits = self.logits(final, ids)
         index = torch.zeros_like(rows.tokens)
         index[packed.row, packed.pos] = torch.arange(len(packed), device=self.device)
@@ -184,9 +189,9 @@ class FusedEngine(Engine):
         return x.unflatten(-1, self.shape.axes(point))
 
     def _resume(
-        self, batch: CachedBatch, gates: Gates, after: Visitor | None = None
+        self, batch: CachedBatch, gates: Gates, after: Visitor | None = None, watched: Collection[Point] = ()
     ) -> Float[Tensor, "variant read d_model"]:
-        """Each variant joins at its first point. `after` sees every point once the gates have acted."""
+        """Each variant joins at its first point. `after` sees the `watched` points once the gates have acted."""
         starts = [min(start, Point(self.stack.latest_start, Kind.RESIDUAL)) for start in gates.starts]
 
         def visit(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:
@@ -214,8 +219,9 @@ class FusedEngine(Engine):
             return after(point, live, packed) if after else live
 
         nothing = torch.empty(0, len(batch.packed), self.shape.d_model, device=self.device, dtype=self.dtype)
+        rows, watched = batch.rows, {*watched, *gates.values}
         return self.forward(
-            nothing, starts[0].layer, batch.rows, batch.packed, batch.rows.reads, batch.base, visit, starts
+            nothing, starts[0].layer, rows, batch.packed, rows.reads, batch.base, visit, starts, watched=watched
         )
 
     def forward(
@@ -229,10 +235,12 @@ class FusedEngine(Engine):
         visit: Visitor,
         starts: Sequence[Point] = (),
         recording: bool = False,
+        watched: Collection[Point] = (),
     ) -> Float[Tensor, "variant needed d_model"]:
         """The final residual stream of the `needed` tokens, given that of `packed` at layer `first`.
 
-        There may be no variants at first: `visit` adds them at the points in `starts`.
+        There may be no variants at first: `visit` adds them at the points in `starts`. It sees every point,
+        except for the attention patterns that are not `watched`.
         """
         shape, attention = self.shape, Attention(packed, packed)
         visit = self._with_hooks(visit, rows, base, recording)
@@ -248,7 +256,9 @@ class FusedEngine(Engine):
                 x = _joined(x, bisect_right(starts, Point(layer, Kind.MLP)), base, entry, packed)
             if layer == last and drops:
                 attention = Attention(needed, packed)
-            x = self.stack.layer(x, Step(layer, rows, attention, base, visit, attending, feeding, recording))
+            shows_pattern = Point(layer, Kind.PATTERN) in watched
+            step = Step(layer, rows, attention, base, visit, attending, feeding, recording, shows_pattern)
+            x = self.stack.layer(x, step)
         x = visit(shape.final, x, attention.queries)
         return x if x.shape[1] == len(needed) else x[:, packed.locate(needed)]
 

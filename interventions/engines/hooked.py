@@ -1,6 +1,6 @@
 """The hooks engine: the user's own model, run whole for each variant."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interventions.adapter import Hook, Model, Runner, has_user_hooks
 from interventions.adapter.hook_points import Activation, at_point
+from interventions.adapter.pattern_hooks import at_pattern
 from interventions.devices import upload
 from interventions.edges.rewiring import Rewiring, feed_mlp
 from interventions.engines.base import Engine, ForwardPass, Wiring
@@ -19,6 +20,8 @@ from interventions.graph import Mask
 from interventions.layers import widen
 from interventions.rows import Rows
 from interventions.sites import Kind, Point
+
+Edit = tuple[Point, Callable[[Activation], Activation | None]]  # a function that reads or changes a point
 
 
 class HooksEngine(Engine):
@@ -37,12 +40,10 @@ class HooksEngine(Engine):
     ) -> tuple[Activations, Float[Tensor, "read n"]]:
         values: dict[Point, Tensor] = {}
 
-        def keep(point: Point) -> Hook:
-            return at_point(
-                point, self.shape, lambda live: values.update({point: live.flatten(0, 1).to(self.device, copy=True)})
-            )
+        def keep(point: Point, live: Activation) -> None:
+            values[point] = live.flatten(0, 1).to(self.device, copy=True)
 
-        logits = self.logits(rows, ids, map(keep, points))
+        logits = self.logits(rows, ids, self._hooks(rows, [(point, partial(keep, point)) for point in points]))
         index = torch.arange(rows.tokens.numel(), device=self.device).view_as(rows.tokens)
         return Activations(values, index), logits
 
@@ -50,7 +51,8 @@ class HooksEngine(Engine):
         count = 1 if gates.sources or not self._stacks_variants else len(gates)
         scores = []
         for first in range(0, len(gates), count):
-            logits = self.logits(batch.rows, readout.ids, self._gate_hooks(batch, gates, first, count), copies=count)
+            hooks = self._hooks(batch.rows, self._gating(batch, gates, first, count), count)
+            logits = self.logits(batch.rows, readout.ids, hooks, copies=count)
             scores.append(readout.score(logits.unflatten(0, (count, -1))))
         return torch.cat(scores)
 
@@ -64,9 +66,8 @@ class HooksEngine(Engine):
             return 1
         shape, width = self.shape, len(batch.rows.positions)
         token_bytes = (shape.d_vocab + 4 * shape.d_mlp + 8 * shape.d_model) * self.dtype.itemsize
-        return max(
-            1, self.budget.bytes // (len(batch.rows) * width * (token_bytes + width * self.pattern_bytes(False)))
-        )
+        key_bytes = self.pattern_bytes(False) + batch.source.has_patterns * self._gating_bytes
+        return max(1, self.budget.bytes // (len(batch.rows) * width * (token_bytes + width * key_bytes)))
 
     @torch.no_grad()
     def observe(
@@ -79,10 +80,10 @@ class HooksEngine(Engine):
             if len(set(map(len, seen.values()))) == 1:
                 raise Reached
 
-        watchers = [at_point(point, self.shape, partial(watch, point)) for point in seen]
+        watchers: list[Edit] = [(point, partial(watch, point)) for point in seen]
         for variant in range(len(gates)):
             with suppress(Reached):
-                self.logits(batch.rows, None, self._gate_hooks(batch, gates, variant) + watchers)
+                self.logits(batch.rows, None, self._hooks(batch.rows, self._gating(batch, gates, variant) + watchers))
         return {point: torch.stack(values) for point, values in seen.items()}
 
     @torch.enable_grad()
@@ -100,14 +101,14 @@ class HooksEngine(Engine):
             streams[point] = live.detach()
             taps[point] = live.detach().clone().requires_grad_()
 
-        hooks, first = [] if gates is None else self._gate_hooks(batch, gates, 0), []
+        edits, first = [] if gates is None else self._gating(batch, gates, 0), []
         for point in points:
             if point.kind is Kind.MLP_IN:
-                hooks.append(at_point(self.structure.stream(point), self.shape, partial(tap_mlp_input, point)))
+                edits.append((self.structure.stream(point), partial(tap_mlp_input, point)))
                 first += feed_mlp(point.layer, self.structure, partial(lambda at: (streams[at], taps[at]), point))
             else:
-                hooks.append(at_point(point, self.shape, partial(tap, point)))
-        logits = self.logits(batch.rows, readout.ids, hooks, first)
+                edits.append((point, partial(tap, point)))
+        logits = self.logits(batch.rows, readout.ids, self._hooks(batch.rows, edits), first)
         return ForwardPass(readout.score(logits[None]), taps, lambda point, x: self._packed(batch, x))
 
     def wiring(self, batch: CachedBatch, readout: Readout) -> Wiring:
@@ -117,8 +118,18 @@ class HooksEngine(Engine):
     def _packed(self, batch: CachedBatch, x: Activation) -> Float[Tensor, "token unit width"]:
         return x.to(self.device)[batch.packed.row, batch.packed.pos]
 
-    def _gate_hooks(self, batch: CachedBatch, gates: Gates, variant: int, count: int = 1) -> list[Hook]:
-        """The hooks for `count` variants from this one on, each in its own copy of the rows."""
+    def _hooks(self, rows: Rows, edits: Iterable[Edit], copies: int = 1) -> list[Hook]:
+        """Their hooks in forward order, since some bridges need those on a pattern to come before those on heads."""
+        hooks = []
+        for point, function in sorted(edits, key=lambda edit: edit[0]):
+            if point.kind is Kind.PATTERN:
+                hooks += at_pattern(self.model, point.layer, function, rows.real.repeat(copies, 1))
+            else:
+                hooks.append(at_point(point, self.shape, function))
+        return hooks
+
+    def _gating(self, batch: CachedBatch, gates: Gates, variant: int, count: int = 1) -> list[Edit]:
+        """The edits for `count` variants from this one on, each in its own copy of the rows."""
 
         def gated(point: Point, live: Activation) -> Activation:
             gate, packed = gates.values[point][variant], batch.packed
@@ -129,7 +140,7 @@ class HooksEngine(Engine):
             mixed = mix(self._packed(batch, live), source, gate.expand(len(live), -1)[packed.row])
             return live.to(self.device).index_put((packed.row, packed.pos), mixed).to(live.device)
 
-        return [at_point(point, self.shape, partial(gated, point)) for point in gates.values]
+        return [(point, partial(gated, point)) for point in gates.values]
 
     def logits(
         self,

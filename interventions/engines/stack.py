@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -35,6 +36,7 @@ class Step:
         attending: How many of the variants need their attention computed. `visit` adds the others' heads.
         feeding: How many of them need their MLP computed.
         recording: Whether this is the unpatched run itself, so that `base` is to be filled.
+        shows_pattern: Whether `visit` sees the attention pattern, which is otherwise never held in memory.
     """
 
     layer: int
@@ -45,6 +47,7 @@ class Step:
     attending: int
     feeding: int
     recording: bool = False
+    shows_pattern: bool = False
 
     def at(self, kind: Kind, live: Packed) -> Packed:
         packed = self.attention.keys if kind in (Kind.K, Kind.V) else self.attention.queries
@@ -70,7 +73,10 @@ class Step:
             past = self._past(self.base, before, heads and heads[1])
         if heads is not None and scores.sinks is not None:
             scores = replace(scores, sinks=scores.sinks[selection(heads[0], q.device)])
-        return self.attention(q, k, v, past, scores)
+        edit = None
+        if self.shows_pattern:
+            edit = partial(self.attention.shown, partial(self.at, Kind.PATTERN), len(self.rows.positions))
+        return self.attention(q, k, v, past, scores, edit)
 
     def _past(self, base: Activations, before: int, heads: list[int] | None) -> Past:
         """The keys and values of each row's first tokens. A long past is laid out by head, as its products read it."""
