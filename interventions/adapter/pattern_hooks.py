@@ -13,9 +13,21 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interventions.adapter.encoders import is_bridge
-from interventions.adapter.model import Hook, Model, body_of, modules_of, name_of, probe_tokens, shape_of, without_cache
-from interventions.adapter.state import evaluating, without_user_hooks
+from interventions.adapter.model import (
+    Hook,
+    Model,
+    Verdicts,
+    body_of,
+    modules_of,
+    name_of,
+    probe_tokens,
+    shape_of,
+    without_cache,
+)
+from interventions.adapter.state import evaluating, has_user_hooks, without_user_hooks
 from interventions.adapter.tokens import current_call
+from interventions.adapter.verifying import stand_in
+from interventions.adapter.weights import is_processed
 from interventions.adapter.windows import earliest_keys
 from interventions.devices import full_precision
 from interventions.errors import UnsupportedModel
@@ -28,6 +40,7 @@ Real = Bool[Tensor, "batch pos"]
 _PARTS = "q", "k", "v", "pattern", "z"
 _seen: WeakKeyDictionary[Model, dict[int, dict[str, Tensor]]] = WeakKeyDictionary()  # by `_probe`, for each layer
 _edited: WeakKeyDictionary[Model, dict[int, Pattern]] = WeakKeyDictionary()  # by the hooks that have run so far
+_stand_ins: Verdicts[Model | None] = Verdicts()
 
 
 def _name(layer: int, part: str = "pattern") -> str:
@@ -56,6 +69,20 @@ def at_pattern(model: Model, layer: int, function: Callable[[ByHead], ByHead | N
         return pattern if changed is None else changed.transpose(1, 2)
 
     return editing_hooks(model, layer, edit, real)
+
+
+def with_editable_patterns(model: Model) -> Model:
+    """The model itself if hooks can change all its patterns, and otherwise a plain bridge on the same weights."""
+    try:
+        for layer in shape_of(model).attending:
+            editing_hooks(model, layer, lambda pattern: pattern, None)
+    except UnsupportedModel:
+        replaceable = not (has_user_hooks(model) or is_processed(model))
+        other = _stand_ins.get(model, lambda: stand_in(model)) if replaceable else None
+        if other is None:
+            raise
+        return other
+    return model
 
 
 class _Recomputed:
@@ -146,7 +173,8 @@ def _scale(bridge: Model, layer: int) -> float:
                 return scale
     raise UnsupportedModel(
         f"TransformerLens's version of {name_of(bridge)} lets no hook change the attention pattern of layer {layer}. "
-        "Use the heads' queries and keys, as in 'a0.h0<q>+a0.h0<k>', or their outputs."
+        "Use the heads' queries and keys, or their outputs. If circuits.support(model) names the fused engine, methods "
+        "such as circuits.patch can still take patterns, as long as the model carries no hooks of yours."
     )
 
 

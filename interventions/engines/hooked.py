@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interventions.adapter import Hook, Model, Runner, has_user_hooks
 from interventions.adapter.hook_points import Activation, at_point
-from interventions.adapter.pattern_hooks import at_pattern
+from interventions.adapter.pattern_hooks import at_pattern, with_editable_patterns
 from interventions.devices import upload
 from interventions.edges.rewiring import Rewiring, feed_mlp
 from interventions.engines.base import Engine, ForwardPass, Wiring
@@ -30,6 +30,11 @@ class HooksEngine(Engine):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.runner = Runner(self.model)
+
+    @cached_property
+    def _for_patterns(self) -> Runner:
+        """What runs the hooks on patterns. It has the same weights, and is nearly always the same model."""
+        return Runner(with_editable_patterns(self.model))
 
     def token_bytes(self, points: Collection[Point]) -> int:
         return (self.numbers(points) + self.shape.d_vocab) * self.dtype.itemsize
@@ -123,7 +128,7 @@ class HooksEngine(Engine):
         hooks = []
         for point, function in sorted(edits, key=lambda edit: edit[0]):
             if point.kind is Kind.PATTERN:
-                hooks += at_pattern(self.model, point.layer, function, rows.real.repeat(copies, 1))
+                hooks += at_pattern(self._for_patterns.model, point.layer, function, rows.real.repeat(copies, 1))
             else:
                 hooks.append(at_point(point, self.shape, function))
         return hooks
@@ -146,11 +151,12 @@ class HooksEngine(Engine):
         self,
         rows: Rows,
         ids: Int[Tensor, "read n"] | None,
-        hooks: Iterable[Hook],
+        hooks: Collection[Hook],
         first: Iterable[Hook] = (),
         copies: int = 1,
     ) -> Float[Tensor, "copy*read n"]:
-        logits = self.runner(rows.tokens.repeat(copies, 1), rows.real.repeat(copies, 1), hooks, first).to(self.device)
+        runner = self._for_patterns if any(name.endswith("hook_pattern") for name, _ in hooks) else self.runner
+        logits = runner(rows.tokens.repeat(copies, 1), rows.real.repeat(copies, 1), hooks, first).to(self.device)
         row, pos = rows.reads.row, rows.reads.pos
         if self.shape.labels:  # a classifier reads the first token, and has logits for no other
             logits = logits[:, None]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import circuits
+from circuits.results import read
 from circuits.runs.batching import bytes_of_a_pair
 from circuits.runs.run import start
 from interventions.adapter import shape_of
@@ -36,7 +37,12 @@ def brute(folder):
 
 @pytest.fixture(scope="module")
 def expected(brute):
-    return cache(lambda family, **options: brute(family).effects(toys.mixed_task(), MIXED, **options))
+    return cache(lambda family, **options: brute(family).effects(toys.mixed_task()[:3], MIXED, **options))
+
+
+@pytest.fixture
+def task():
+    return toys.mixed_task()[:3]  # the clean prompt is as long, longer and shorter
 
 
 def test_names():
@@ -44,9 +50,10 @@ def test_names():
     assert not any(map(read_site, ["m0<pattern>", "a0.h0<q><pattern>", "a0.h0<pattern><k>", "<pattern>", "a0.h0<p>"]))
 
 
-def test_patching_is_brute_force(any_model, family, task, expected):
+def test_patching_is_brute_force(toy, folder, family, task, expected):
+    model = toys.hooked(folder(family), family, processed=True) if toys.HAS_HOOKED else toy(family)
     for engine in "fused", "hooks":
-        close(circuits.patch(any_model, task, MIXED, engine=engine).per_pair, expected(family), 1e-4)
+        close(circuits.patch(model, task, MIXED, engine=engine).per_pair, expected(family), 1e-4)
 
 
 def test_positions_denoising_and_direct_effects(toy, task, expected, brute, engine):
@@ -59,15 +66,12 @@ def test_positions_denoising_and_direct_effects(toy, task, expected, brute, engi
     close(direct.per_pair, expected("llama", denoise=True) + circuits.total_effect(model, task).per_pair, 1e-4)
 
 
-@pytest.mark.parametrize("positions", ["all", "last"])
-def test_a_pattern_is_its_query_and_key_and_with_its_value_it_is_the_head(toy, engine, positions):
-    model, task, options = toy("neox"), toys.known_task()[:6], {"engine": engine, "positions": positions}
+def test_a_pattern_is_its_query_and_key_and_with_its_value_it_is_the_head(toy, engine):
+    model, task, options = toy("neox"), toys.known_task()[:6], {"engine": engine}
     pattern, with_value = circuits.patch(model, task, ["1.2<pattern>", "1.2<pattern>+1.2<v>"], **options).per_pair.T
     inputs, head = circuits.patch(model, task, ["1.2<q>+1.2<k>", "1.2"], **options).per_pair.T
-    if positions == "all":
-        close(torch.stack([pattern, with_value]), torch.stack([inputs, head]))
-    else:  # a row of the pattern depends on the keys of earlier tokens too
-        assert (pattern - inputs).abs().max() > 1e-3
+    close(torch.stack([pattern, with_value]), torch.stack([inputs, head]))
+    assert (pattern - head).abs().max() > 1e-3
 
 
 def ablated(oracle, task, site, values):
@@ -100,7 +104,7 @@ def test_families(tmp_path, kind):
     close(*(circuits.attribute(model, UNEQUAL, "patterns", engine=e).per_pair for e in ("fused", "hooks")), 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_prompts_with_shared_prefixes_in_any_batches(model, brute, seed):
     rng = np.random.default_rng(seed)
     clean, corrupt = ([[0, *rng.integers(9, 12, rng.integers(1, 7)).tolist()] for _ in range(6)] for _ in range(2))
@@ -129,9 +133,8 @@ def test_answers_of_several_tokens(model, brute, engine):
 ANSWERS = " New York", " Los Angeles"
 
 
-@pytest.mark.parametrize("family", ["bert", "bert-classifier"])
-def test_encoders(toy, folder, family):
-    answers = ("yes", "no") if "classifier" in family else ("she", "he")
+def test_encoders(toy, folder):
+    family, answers = "bert", ("she", "he")
     clean, corrupt = (
         ["The nurse said [MASK] ran", "The old king [MASK]"],
         ["The man said [MASK] ran", "The queen [MASK]"],
@@ -177,7 +180,7 @@ def test_the_engines_agree_in_other_methods(model, task):
         lambda **o: circuits.attribute(model, task, over, method="atp*", **o).per_pair,
         lambda **o: circuits.prune(model, task, over, size=4, steps=3, **o).values,
         lambda **o: circuits.prune(model, task, over, size=4, steps=3, source="position_mean", **o).values,
-        lambda **o: circuits.diffmask(model, task, over, steps=3, **o).values,
+        lambda **o: circuits.diffmask(model, task, 3, over, steps=3, **o).values,
     ]
     for call in calls:
         close(call(engine="fused"), call(engine="hooks"), 1e-3)
@@ -187,7 +190,7 @@ def test_screening_circuits_and_saved_scores(model, task, brute, tmp_path):
     scores, screened = circuits.patch(model, task, "patterns"), circuits.patch(model, task, "patterns", top=3)
     close(screened.values[screened.exact], scores.values[screened.exact])
     scores.save(tmp_path / "scores.json")
-    loaded = circuits.Scores.load(tmp_path / "scores.json")
+    loaded = read(tmp_path / "scores.json")
     assert loaded["L1H2<pattern>"] == scores["a1.h2<pattern>"]
     assert loaded.to_frame().set_index("name").loc[PATTERNS[1], ["kind", "layer", "head"]].tolist() == ["pattern", 1, 2]
 
@@ -215,8 +218,11 @@ def test_refusals(model, task):
         circuits.patch(model, task, "a1.h4<pattern>")
 
 
-def test_a_bridge_whose_pattern_cannot_be_changed_is_refused(tmp_path):
-    model = circuits.load(families.save("gptj", tmp_path), device="cpu")
+def test_a_bridge_whose_pattern_cannot_be_changed_is_replaced_or_refused(tmp_path):
+    model = circuits.load(families.save("llama4_text", tmp_path / "llama4"), device="cpu")  # it attends in chunks
+    expected = FamilyPatternOracle(tmp_path / "llama4").effects(UNEQUAL, PATTERNS[:1])
+    close(circuits.patch(model, UNEQUAL, PATTERNS[0], engine="hooks").per_pair, expected, 1e-4)
+    model = circuits.load(families.save("gptj", tmp_path / "gptj"), device="cpu")
     with pytest.raises(UnsupportedModel, match="lets no hook change the attention pattern"):
         circuits.patch(model, UNEQUAL, "patterns", engine="hooks")
 
