@@ -53,6 +53,7 @@ from .results.description import Description as Description
 from .results.estimates import Estimate as Estimate, Selection as Selection
 from .results.evaluation import Evaluation as Evaluation
 from .results.explorer import Explorer as Explorer
+from .results.generation import Generation as Generation
 from .results.learned import Learned as Learned, Stability as Stability
 from .results.lenses import Lens as Lens
 from .results.members import Member as Member

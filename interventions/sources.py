@@ -66,7 +66,7 @@ def check_ablation(name: str | None, points: Collection[Point]) -> None:
 
 
 def rekeyed(
-    pattern: Float[Tensor, "row query head old_key"], keys: Int[Tensor, "row #query old_key"], width: int
+    pattern: Float[Tensor, "row query head old_key"], keys: Int[Tensor, "#row #query old_key"], width: int
 ) -> Float[Tensor, "row query head width"]:
     """A pattern with the attention to each old key moved to its entry of `keys`, and summed where several meet."""
     index = keys.to(pattern.device)[:, :, None].expand_as(pattern)
@@ -74,7 +74,7 @@ def rekeyed(
 
 
 def within_sight(
-    keys: Int[Tensor, "row #query old_key"],
+    keys: Int[Tensor, "#row #query old_key"],
     queries: Int[Tensor, "#row query"],
     earliest: Int[Tensor, "#row query"],
     causal: bool,

@@ -6,7 +6,10 @@ from typing import Any
 
 _FLAG = {"action": "store_true"}
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "over": {"nargs": "+", "help": "heads, mlps, nodes, neurons, residual, qkv, edges, or named sites or edges"},
+    "over": {
+        "nargs": "+",
+        "help": "heads, mlps, nodes, neurons, residual, qkv, patterns, edges, or named sites or edges",
+    },
     "metric": {"help": "logit_diff, prob_diff, log_prob, kl, nie or accuracy"},
     "direction": {"help": "noise (default) or denoise"},
     "effect": {"help": "indirect (default) or direct"},
@@ -29,6 +32,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "lr": {"type": float, "help": "the learning rate"},
     "validation": {"type": float, "metavar": "SHARE", "help": "hold out this share of the pairs to choose the mask"},
     "patience": {"type": int, "help": "stop after this many validations without improvement"},
+    "site": {"required": True, "help": "a head, an MLP or a neuron, such as a9.h9, m3 or m3.n120"},
     "circuit": {"required": True, "metavar": "FILE", "help": "a saved result, an --out folder, or an EAP-IG graph"},
     "sizes": {"type": int, "nargs": "+", "help": "the stops of the slider (default: ten, up to 400 edges)"},
     "example": {"type": int, "help": "the pair whose attention is shown (default: 0)"},
@@ -51,6 +55,7 @@ _VERBS = {
     "discover": ("the best circuit of a given size", f"over metric size candidates swaps {_TRAINING}"),
     "evaluate": ("a circuit's metric, or the faithfulness curve of scores", "circuit cut metric export"),
     "explore": ("an interactive report on the circuits of several sizes", "circuit sizes example metric"),
+    "describe": ("one page on a site: what it attends to, what it writes, and its edges", "site metric"),
 }
 
 
@@ -63,6 +68,9 @@ def parser() -> argparse.ArgumentParser:
             command.add_argument(f"--{option}", **_OPTIONS[option])
         _add_shared(command)
     _add_behaviour(_command(verbs, "behaviour", "whether the model does the task, and what it predicts for each pair"))
+    _add_task(_command(verbs, "logit-lens", "what the model would predict if it stopped at each layer"))
+    _add_logit_attribution(_command(verbs, "logit-attribution", "what each site adds to the logit difference"))
+    _add_generate(_command(verbs, "generate", "continue prompts, also with sites steered or ablated"))
     _add_sinks(_command(verbs, "sinks", "attention sinks and over-smoothing, by layer"))
     _add_model(_command(verbs, "check", "which engine and which sites a model gets, and why not the others"), False)
     studies = verbs.add_parser("study", help="a published study").add_subparsers(dest="study", required=True)
@@ -89,6 +97,32 @@ def _add_behaviour(command: argparse.ArgumentParser) -> None:
         help="for --passing: the answer must also be the top choice, or must lose after the corrupt prompt",
     )
     _add_task(command)
+
+
+def _add_logit_attribution(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--over", nargs="+", help="nodes (default), heads, mlps, neurons, or named sites")
+    _add_task(command)
+
+
+def _add_generate(command: argparse.ArgumentParser) -> None:
+    prompts = command.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("--prompts", "--prompt", nargs="+", metavar="TEXT", help="the prompts to continue")
+    prompts.add_argument("--texts", metavar="FILE", help="a .txt file with a prompt on each line, or a table")
+    command.add_argument("--column", help="the column of that table that holds the prompts")
+    command.add_argument("--max-new-tokens", type=int, help="for each prompt (default: 20)")
+    command.add_argument("--stop", nargs="+", metavar="TEXT", help="cut a new text off here; \\n is a line break")
+    command.add_argument("--temperature", type=float, help="above 0, sample (default: 0, which is greedy)")
+    command.add_argument("--top-k", type=int, help="sample from only this many of the likeliest tokens")
+    command.add_argument("--top-p", type=float, help="sample from the likeliest tokens that make up this probability")
+    changes = command.add_argument_group("interventions")
+    direction = changes.add_mutually_exclusive_group()
+    direction.add_argument("--steer", metavar="SITE", help="add the direction of --task, clean minus corrupt, here")
+    direction.add_argument("--project-out", metavar="SITE", help="remove that direction here")
+    changes.add_argument("--scale", type=float, help="how many times the direction is added (default: 1)")
+    changes.add_argument("--positions", help="where in the task's prompts the direction is read (default: last)")
+    changes.add_argument("--ablate", nargs="+", metavar="SITE", help="set these sites to zero")
+    changes.add_argument("--on", help="the tokens that are changed: both (default), prompt or generated")
+    _add_task(command, required=False)
 
 
 def _add_sinks(command: argparse.ArgumentParser) -> None:
@@ -192,13 +226,13 @@ def _add_shared(command: argparse.ArgumentParser) -> None:
     _add_task(command)
 
 
-def _add_task(command: argparse.ArgumentParser) -> None:
+def _add_task(command: argparse.ArgumentParser, required: bool = True) -> None:
     command.add_argument("--seed", type=int, default=0, help="for sampling, training and the bootstrap (default: 0)")
     _add_model(command).add_argument("--engine", help="auto (default), fused or hooks")
     task = command.add_argument_group("task")
     task.add_argument(
         "--task",
-        required=True,
+        required=required,
         metavar="NAME_OR_FILE",
         help="professions, ioi, greater_than, agreement, induction, or a CSV, TSV, Excel, Parquet or JSON file",
     )

@@ -46,7 +46,7 @@ def check(given: dict[str, Any], task: Any) -> None:
 
 def check_table_fits(given: dict[str, Any], model: Model) -> None:
     """Raise now if a table with a row for each site would be too long for a workbook."""
-    row_for_each = given["verb"] in ("patch", "attribute", "nested") and "together" not in given
+    row_for_each = given["verb"] in ("patch", "attribute", "nested", "logit-attribution") and "together" not in given
     if row_for_each and "table" in given and "over" in given:
         spreadsheets.check_fits(given["table"], len(space_of(model, given["over"])))
 

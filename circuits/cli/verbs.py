@@ -5,7 +5,7 @@ from typing import Any
 
 import circuits
 from circuits import processes
-from circuits.cli import inputs, outputs
+from circuits.cli import generating, inputs, outputs
 from circuits.results import Circuit, Learned, Result, Scores, mib
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.tasks import Task
@@ -22,6 +22,8 @@ def run(given: dict[str, Any]) -> None:
         print(circuits.support(inputs.load_model(given)))
     elif given["verb"] == "study":
         _run_study(given)
+    elif given["verb"] == "generate":
+        generating.run(given)
     else:
         _run_method(given)
 
@@ -39,7 +41,8 @@ def _run_study(given: dict[str, Any]) -> None:
 
 def _run_method(given: dict[str, Any]) -> None:
     verb, out = given["verb"], given.get("out")
-    method, read = _METHODS.get(verb) or getattr(circuits, verb), inputs.texts if verb == "sinks" else inputs.task
+    method = _METHODS.get(verb) or getattr(circuits, verb.replace("-", "_"))
+    read = inputs.texts if verb == "sinks" else inputs.task
     options = {name: value for name, value in given.items() if name not in _OWN}
     for name in "over", "positions":
         if len(options.get(name, ())) == 1:

@@ -7,10 +7,13 @@ from circuits.results.base import Result, read, result_type
 from circuits.results.behaviour import Behaviour
 from circuits.results.circuit import Circuit
 from circuits.results.curves import Comparison, Faithfulness, Roc
+from circuits.results.description import Description
 from circuits.results.estimates import Estimate, Selection
 from circuits.results.evaluation import Evaluation
 from circuits.results.explorer import Explorer
+from circuits.results.generation import Generation
 from circuits.results.learned import Learned, Stability
+from circuits.results.lenses import Lens
 from circuits.results.members import Member
 from circuits.results.scores import Scores
 from circuits.results.training import Finetuning, Interference

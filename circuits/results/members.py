@@ -36,7 +36,7 @@ class Member(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """This is `head`, `mlp`, `neuron`, `residual`, `q`, `k`, `v`, `edge` or `set`."""
+        """This is `head`, `mlp`, `neuron`, `residual`, `q`, `k`, `v`, `pattern`, `edge` or `set`."""
         if len(self.parts) != 1:
             return "set"
         return "edge" if isinstance(self.parts[0], Edge) else self.parts[0].point.kind.name.lower()

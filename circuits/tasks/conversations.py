@@ -44,13 +44,13 @@ def rendered(tokenizer: Any, prompt: Prompt, prefill: str, slots: Mapping[str, S
     a mark at each end of each slot, and we see where the marks come out.
     """
     messages = messages_of(prompt)
-    text = _templated(tokenizer, messages) + prefill
+    text = templated(tokenizer, messages) + prefill
     if not slots:
         return text, {}
 
     *contents, marked_prefill = _marked([*(message["content"] for message in messages), prefill], list(slots.values()))
     marked_messages = [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
-    marked = _templated(tokenizer, marked_messages) + marked_prefill
+    marked = templated(tokenizer, marked_messages) + marked_prefill
     places: dict[int, int] = {}
     for earlier_marks, mark in enumerate(_MARK.finditer(marked)):
         places[ord(mark[0]) - _FIRST_MARK] = mark.start() - earlier_marks
@@ -62,11 +62,12 @@ def rendered(tokenizer: Any, prompt: Prompt, prefill: str, slots: Mapping[str, S
     return text, {name: (places[2 * number], places[2 * number + 1]) for number, name in enumerate(slots)}
 
 
-def _templated(tokenizer: Any, messages: list[Message]) -> str:
+def templated(tokenizer: Any, messages: list[Message], reply: bool = True) -> str:
+    """A conversation in the chat template. With `reply`, it ends by opening the assistant's turn."""
     # Where a tokenizer has no BOS, TransformerLens fills in the EOS, which the template must not write.
     special = {"bos_token": ""} if bos_id(tokenizer) is None else {}
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **special))
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **special))
     except TemplateError as error:
         roles = ", ".join(message["role"] for message in messages)
         raise ValueError(

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from circuits.tasks.conversations import messages_of, templated
 from circuits.tasks.encoding import encode
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer
-from interventions.adapter import Model, name_of
-from interventions.adapter.tokens import bos_id
+from interventions.adapter import Model
 from interventions.rows import Tokens
 
 Messages = Sequence[Mapping[str, Any]]
@@ -32,12 +32,10 @@ def prompt_tokens(
     if not listed:
         raise ValueError("The list of prompts is empty. Give at least one.")
     if chat:
-        prefills = _prefills(prefill, len(listed))
-        conversations = [_messages(prompt, index) for index, prompt in enumerate(listed)]
-        task = Task(
-            [_templated(model, turns) + start for turns, start in zip(conversations, prefills, strict=True)], bos=False
-        )
-        shown = [_shown(turns, start) for turns, start in zip(conversations, prefills, strict=True)]
+        task = Task(listed, chat=True, prefill=prefill)
+        shown = [
+            _shown(messages_of(prompt), start) for prompt, start in zip(task.clean, task.prefill or (), strict=True)
+        ]
         return [pair.clean.tokens for pair in encode(model, task)], shown
 
     if prefill is not None:
@@ -50,46 +48,6 @@ def prompt_tokens(
     return tokens, [prompt if isinstance(prompt, str) else new_text(model, (), ids) for prompt, ids in given]
 
 
-def _templated(model: Model, messages: Messages, reply: bool = True) -> str:
-    """A conversation in the model's chat template. With `reply`, it ends by opening the assistant's turn."""
-    from jinja2 import TemplateError
-
-    if not getattr(model.tokenizer, "chat_template", None):
-        raise ValueError(
-            f"{name_of(model)} has no chat template. Leave out chat=True and give plain text, or load an "
-            "instruction-tuned model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
-        )
-    # Where a tokenizer has no BOS, TransformerLens fills in the EOS, which the template must not write.
-    options = {"add_generation_prompt": reply, **({"bos_token": ""} if bos_id(model.tokenizer) is None else {})}
-    try:
-        return str(model.tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
-    except TemplateError as error:
-        raise ValueError(f"The chat template of {name_of(model)} refuses {messages!r:.120}: {error}") from error
-
-
-def _messages(prompt: object, index: int) -> Messages:
-    if isinstance(prompt, str) and prompt:
-        return [{"role": "user", "content": prompt}]
-    turns = prompt if isinstance(prompt, list | tuple) else ()
-    if not turns or not all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in turns):
-        raise ValueError(
-            f"Prompt {index} is {prompt!r:.80}. With chat=True, give the user's text, or a list of messages such as "
-            "[{'role': 'user', 'content': 'Hello'}]."
-        )
-    if turns[-1]["role"] == "assistant":
-        raise ValueError(f"Prompt {index} ends with the assistant's message. To continue that, give it as prefill=.")
-    return turns
-
-
-def _prefills(prefill: str | Iterable[str] | None, count: int) -> list[str]:
-    if prefill is None or isinstance(prefill, str):
-        return [prefill or ""] * count
-    texts = list(prefill) if isinstance(prefill, Iterable) else []
-    if len(texts) != count or not all(isinstance(text, str) for text in texts):
-        raise ValueError(f"prefill is {prefill!r:.80}. Give one text, or a list of {count}: one for each prompt.")
-    return texts
-
-
 def _shown(messages: Messages, prefill: str) -> str:
     turns = [*messages, {"role": "assistant", "content": prefill}] if prefill else messages
     if len(turns) == 1:
@@ -100,7 +58,7 @@ def _shown(messages: Messages, prefill: str) -> str:
 def end_of_turn(model: Model) -> set[int]:
     """The special token with which the chat template closes an assistant's message, if it has one."""
     reply = "(the reply)"
-    text = _templated(model, [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}], False)
+    text = templated(model.tokenizer, [*messages_of("Hello"), {"role": "assistant", "content": reply}], reply=False)
     closing = Tokenizer(model).plain(text.partition(reply)[2].strip())[:1]
     added = model.tokenizer.added_tokens_decoder
     return {token for token in closing if token in added and token != model.tokenizer.unk_token_id}

@@ -16,7 +16,8 @@ SERIES = (BLUE, RED, "#e69f00", "#009e73", "#56b4e9", "#000000", "#cc79a7", "#f0
 _HOVER = "%{customdata[0]}<br>%{customdata[1]:.4g} [%{customdata[2]:.4g}, %{customdata[3]:.4g}]<extra></extra>"
 _MOST_ROWS = 48
 # The kinds of site in a heat map from left to right, and the labels of their columns.
-_COLUMNS = {"head": "{}", "neuron": "{}", "q": "q{}", "k": "k{}", "v": "v{}", "mlp": "MLP", "residual": "residual"}
+_COLUMNS = {"head": "{}", "neuron": "{}", "q": "q{}", "k": "k{}", "v": "v{}", "pattern": "pattern {}"}
+_COLUMNS |= {"mlp": "MLP", "residual": "residual"}
 
 
 def label(text: object) -> str:
@@ -91,12 +92,13 @@ def heat_map(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1)
         if len(row_order) < len(strength):
             y = f"site (the {_MOST_ROWS} strongest of {len(strength):,})"
         column_order = list(dict.fromkeys(columns))
-    elif kinds <= _COLUMNS.keys() and len(kinds & {"head", "neuron"}) == 1:
+    elif kinds == {"pattern"} or (kinds <= _COLUMNS.keys() and len(kinds & {"head", "neuron"}) == 1):
         x, y = "neuron" if "neuron" in kinds else "head", "layer"
         units = frame["head"].fillna(frame.get("neuron", 0)).fillna(0)
         sites = list(zip(frame["kind"], units, strict=True))
         ordered = sorted(set(sites), key=lambda site: (list(_COLUMNS).index(site[0]), site[1]))
-        labels = {(kind, unit): _COLUMNS[kind].format(unit) for kind, unit in ordered}
+        formats = {"pattern": "{}"} if kinds == {"pattern"} else _COLUMNS
+        labels = {(kind, unit): formats[kind].format(unit) for kind, unit in ordered}
         columns, column_order = [labels[site] for site in sites], list(labels.values())
         rows = frame["layer"].astype(str)
         row_order = sorted(set(rows), key=int)

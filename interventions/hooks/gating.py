@@ -1,31 +1,29 @@
-"""Hook functions that gate heads, MLPs, neurons, the residual stream and edges."""
+"""Hook functions that gate heads, their attention patterns, MLPs, neurons, the residual stream and edges."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings
 from interventions.adapter.hook_points import Activation, at_point
+from interventions.adapter.pattern_hooks import at_pattern
 from interventions.edges.probing import structure_of
 from interventions.edges.rewiring import Pass, Rewiring
 from interventions.edges.stream_hooks import warn_of_stream_hooks
 from interventions.engines.likelihood import Silence
 from interventions.errors import UnsupportedModel, check_count
-from interventions.gates import mix
 from interventions.graph import Graph, is_edge
-from interventions.hooks.batches import Batch, Step
+from interventions.hooks.batches import Batch
+from interventions.hooks.point_gates import Entry, Gate, PatternGate
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
 from interventions.positions import Positions, as_indices
 from interventions.sites import Kind, Point, Sites, listed, select
-
-_Entry = tuple[Tensor, int]  # one element of a family's gates
+from interventions.sources import check_ablation
 
 
 def patch(
@@ -45,7 +43,7 @@ def patch(
     """
     if positions is None:
         positions = cache.positions if isinstance(cache, Cache) else "all"
-    source = Source(None, cache, shape_of(model), Batch(model, cache_tokens).described)
+    source = Source(None, cache, model, Batch(model, cache_tokens).described)
     return _gated(model, [(sites, 1.0)], source, positions, Batch(model, tokens, attention_mask))
 
 
@@ -63,7 +61,7 @@ def ablate(
 
     Means are those of `cache`, or without one, those of the batch that is running.
     """
-    rule = Source(source, cache, shape_of(model))
+    rule = Source(source, cache, model)
     return _gated(model, [(sites, 1.0)], rule, positions, Batch(model, tokens, attention_mask))
 
 
@@ -85,10 +83,9 @@ def gate(
     Tensors are read at each forward pass, and gradients flow to them. `source` is a cache, as in `patch`,
     or an ablation with its `cache`, as in `ablate`.
     """
-    shape = shape_of(model)
     if not isinstance(gates, Mapping):
         raise TypeError(f"gates must map sites to values, as in {{'a9.h7': 0.5}}, not be a {type(gates).__name__}.")
-    origin = Source(source, cache, shape) if isinstance(source, str) else Source(None, source, shape)
+    origin = Source(source, cache, model) if isinstance(source, str) else Source(None, source, model)
     return _gated(model, gates.items(), origin, positions, Batch(model, tokens, attention_mask))
 
 
@@ -101,7 +98,7 @@ def _gated(
 ) -> list[Hook]:
     as_indices(positions)  # refuses a bad value before the model runs
     shape, graph, shared = source.shape, Graph.of(source.shape), Pass.of(model)
-    nodes: dict[Point, dict[int, float | Tensor | _Entry]] = {}
+    nodes: dict[Point, dict[int, float | Tensor | Entry]] = {}
     edges = []
     for names, value in gates:
         items = listed(names)
@@ -120,8 +117,13 @@ def _gated(
         if len(found):
             edges.append((np.asarray(found), value))
 
-    def node_hook(point: Point) -> Hook:
-        apply = _Gate(point, nodes[point], source, positions, given)
+    check_ablation(source.rule, nodes)
+
+    def node_hooks(point: Point) -> list[Hook]:
+        if point.kind is Kind.PATTERN:
+            real = None if given.described is None else given.described.real
+            return at_pattern(model, point.layer, PatternGate(point, nodes[point], source, positions, given), real)
+        apply = Gate(point, nodes[point], source, positions, given)
 
         def gated(live: Activation) -> Activation:
             shared.changed(point, result := apply(live))
@@ -130,14 +132,14 @@ def _gated(
         name, function = at_point(point, shape, gated)
         # The fused engine runs a hook that treats each token by itself. A batch's own mean does not, and nor do edges.
         vars(function)["by_token"] = source.rule == "zero" or source.cache is not None
-        return name, function
+        return [(name, function)]
 
-    hooks = list(map(node_hook, sorted(nodes)))
+    hooks = [hook for point in sorted(nodes) for hook in node_hooks(point)]
     if not edges:
         return hooks
     structure = structure_of(model)
     whole = {
-        p: _Gate(p, dict.fromkeys(range(len(w)), 1.0), source, positions, given) for p, w in graph.writers_at.items()
+        p: Gate(p, dict.fromkeys(range(len(w)), 1.0), source, positions, given) for p, w in graph.writers_at.items()
     }
 
     def edge_gates() -> Float[Tensor, "reader writer"]:
@@ -160,60 +162,6 @@ def _gated(
     for _, function in hooks:
         vars(function)["by_token"] = False
     return hooks
-
-
-class _Gate:
-    """The gates at one point.
-
-    In generation, positions refer to the prompt. Generated tokens are changed only by an ablation under
-    `"all"`. They have no position among the prompts, so `"position_mean"` gives them the mean over all tokens.
-    """
-
-    def __init__(
-        self,
-        point: Point,
-        units: Mapping[int, float | Tensor | _Entry],
-        source: Source,
-        positions: Positions,
-        given: Batch,
-    ) -> None:
-        self.point, self.units, self.source, self.positions, self.given = (point, units, source, positions, given)
-        self.ablates_generated = source.rule is not None and isinstance(positions, str) and positions == "all"
-        self.everywhere = self.ablates_generated and source.constant
-        self.prompt: tuple[int, int] | None = None  # the shape of the latest prompt
-        self.values = torch.empty(0, device="cpu")  # and the source for the tokens that are generated after it
-
-    def __call__(self, live: Activation) -> Activation:
-        batch, width = live.shape[:2]
-        step = self.given.step(batch, width, live.device, self.prompt)
-        if step.prompts is None:
-            return mix(live, self.values, self._gates(live, step)) if self.ablates_generated else live
-        prompts, length = step.prompts, step.prompts.real.shape[1]
-        self.prompt = batch, length
-        values = self.source.values(self.point, live[:, :length], prompts, self.positions)
-        gates = self._gates(live, step)
-        if self.everywhere:
-            self.values = values.detach()
-            return mix(live, values, gates)
-
-        generated = width - length  # without a key-value cache, these tokens run again with the prompt
-        where = F.pad(prompts.where(self.positions), (0, generated), value=self.ablates_generated).to(live.device)
-        if self.ablates_generated:
-            mean = replace(self.source, rule="mean").values(self.point, live[:, :length], prompts, "all")
-            self.values = mean.detach()
-            values = torch.cat([values, mean.expand(batch, generated, -1, -1)], 1)
-        elif values.shape[1] == length:
-            values = F.pad(values, (0, 0, 0, 0, 0, generated))
-        return mix(live, values, gates * where[..., None])
-
-    def _gates(self, live: Activation, step: Step) -> Float[Tensor, "#batch #pos unit"]:
-        columns = []
-        for value in self.units.values():
-            value = value[0].flatten()[value[1]] if isinstance(value, tuple) else value
-            columns.append(step.by_token(value, live, "gate"))
-        opened = torch.stack(torch.broadcast_tensors(*columns), -1)
-        units = torch.tensor(list(self.units), device=live.device)
-        return opened.new_zeros(*opened.shape[:2], live.shape[2]).index_copy(-1, units, opened)
 
 
 def silence(model: Model, heads: Sites = (), *, columns: int = 0) -> Silence:

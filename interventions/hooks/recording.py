@@ -9,10 +9,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.adapter import Hook, Model, hook_name, shape_of
-from interventions.adapter.hook_points import Activation, at_point, by_unit
+from interventions.adapter.hook_points import Activation, at_point, by_unit, watching_hook
 from interventions.adapter.tokens import Part
 from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch
+from interventions.hooks.pattern_keys import check_whole
 from interventions.positions import Positions, Prompts, as_indices
 from interventions.sites import Kind, Point, Shape, Sites, listed, read_site, select
 
@@ -23,7 +24,8 @@ class Cache(Mapping[str, Tensor]):
 
     Keys are TransformerLens's hook names. A site works as a key too, and gives that site alone:
     `cache["a9.h7"]` is `[batch, pos, d_head]`. If only some `indices` were recorded, `pos` runs over those.
-    `real` says which entries of `[batch, pos]` are tokens, and not padding.
+    `real` says which entries of `[batch, pos]` are tokens, and not padding. `cache["a9.h7<pattern>"]` is
+    `[batch, pos, key]`, and always has all the keys.
     """
 
     shape: Shape
@@ -42,11 +44,20 @@ class Cache(Mapping[str, Tensor]):
         if name not in self.activations:
             raise KeyError(f"{key} was not recorded. Recorded: {', '.join(self) or 'nothing; run the model first'}.")
         value = self.activations[name]
+        if site and site.point.kind is Kind.PATTERN:
+            return value[:, site.unit]
         return value[:, :, site.unit] if site and site.point.kind not in (Kind.MLP, Kind.RESIDUAL) else value
 
     def per_prompt(self, key: object) -> list[Float[Tensor, "pos ..."]]:
         """Each prompt's activations at a site, without padding, and without any steps after its text has ended."""
-        return [row[real.to(row.device)] for row, real in zip(self[key], self.real, strict=True)]
+        values, site = self[key], read_site(key)
+        real = self.real.to(values.device)
+        if not (site.point.kind is Kind.PATTERN if site else str(key).endswith("hook_pattern")):
+            return [row[tokens] for row, tokens in zip(values, real, strict=True)]
+        real_keys = real
+        if self.indices is not None and self.prompts is not None:
+            real_keys = torch.cat([self.prompts.real.to(real.device), real[:, len(self.indices) :]], 1)
+        return [row[..., queries, :][..., keys] for row, queries, keys in zip(values, real, real_keys, strict=True)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.activations)
@@ -89,7 +100,7 @@ def record(
     whole_list = _WholeList(cache, generated, batch.described)
 
     def keeper(point: Point) -> Hook:
-        name = hook_name(point, shape)
+        name, is_pattern = hook_name(point, shape), point.kind is Kind.PATTERN
         latest: Prompts | None = None
 
         def keep(live: Activation) -> None:
@@ -101,10 +112,17 @@ def record(
             if step.part is not None and step.part.step:
                 kept = live[:, -1:]
             elif step.prompts is None:
-                kept = torch.cat([by_unit(cache.activations[name], point, shape), live], 1)
+                earlier = by_unit(cache.activations[name], point, shape)
+                if is_pattern:  # it has one more key now, and a sliding window's cache has dropped the first ones
+                    earlier = F.pad(earlier, (0, 1))
+                    live = F.pad(live, (earlier.shape[-1] - live.shape[-1], 0))
+                kept = torch.cat([earlier, live], 1)
             else:
                 latest = step.prompts
                 length = latest.real.shape[1]
+                if is_pattern:
+                    check_whole(live)
+                    live = live if generated else live[..., :length]
                 kept = live[:, :length]
                 if indices is not None:
                     kept = take(kept, latest.columns(indices))
@@ -114,13 +132,16 @@ def record(
             assert latest is not None
             kept = kept if Kind.Q <= point.kind <= Kind.HEAD else kept.flatten(2)
             if step.part is not None:
-                whole_list.add(name, kept, step.part)
+                whole_list.add(name, kept, step.part, is_pattern)
                 return
             cache.prompts = latest if indices is not None else _extended(latest, kept.shape[1])
             cache.real = cache.prompts.real if indices is None else latest.real.new_ones(kept.shape[:2])
-            cache.activations[name] = kept
+            cache.activations[name] = kept.transpose(1, 2) if is_pattern else kept
 
-        hook = at_point(point, shape, keep)
+        if is_pattern:
+            hook = watching_hook(point.layer, lambda pattern: keep(by_unit(pattern, point, shape)))
+        else:
+            hook = at_point(point, shape, keep)
         vars(hook[1])["records"] = True
         return hook
 
@@ -150,7 +171,7 @@ class _WholeList:
         if self.described is not None and self.described.real.shape == part.real.shape:
             self._prompts = replace(self._prompts, origin=self.described.padded_like(part.real).origin)
 
-    def add(self, name: str, kept: Float[Tensor, "batch pos ..."], part: Part) -> None:
+    def add(self, name: str, kept: Float[Tensor, "batch pos ..."], part: Part, is_pattern: bool) -> None:
         """`kept` holds the recorded positions of the prompts in the first step, and one token in each later step."""
         if part.step and not self.generated:
             return
@@ -158,6 +179,9 @@ class _WholeList:
         prompt_columns = part.real.shape[1] if indices is None else len(indices)
         if part.tokens is not self._tokens:
             self._begin(part, prompt_columns + (part.steps - 1) * self.generated)
+        if is_pattern:  # its keys are laid out as the whole list's tokens are
+            later = (part.steps - 1 - part.step) * self.generated
+            kept = F.pad(kept, (part.real.shape[1] + part.step - kept.shape[-1], later))
         if name not in self._values:
             self._values[name] = kept.new_zeros(*self._real.shape, *kept.shape[2:])
 
@@ -172,7 +196,12 @@ class _WholeList:
 
         self._filled = max(self._filled, stop)
         self.cache.real = self._real[:, : self._filled]
-        self.cache.activations.update({key: values[:, : self._filled] for key, values in self._values.items()})
+        keys = part.real.shape[1] + self._filled - prompt_columns
+        for each, values in self._values.items():
+            filled = values[:, : self._filled]
+            self.cache.activations[each] = (
+                filled[..., :keys].transpose(1, 2) if each.endswith("hook_pattern") else filled
+            )
         only_prompts = indices is not None or self._filled == prompt_columns
         self.cache.prompts = self._prompts if only_prompts else Prompts(self.cache.real)
 

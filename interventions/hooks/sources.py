@@ -5,16 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import hook_name
+from interventions.adapter import Model, hook_name, shape_of
 from interventions.adapter.hook_points import Activation, by_unit
 from interventions.errors import check_choice
+from interventions.hooks.pattern_keys import aligned_keys, mean_keys, moved
 from interventions.hooks.recording import Cache, take
 from interventions.layers import widen
 from interventions.positions import Positions, Prompts, as_indices
-from interventions.sites import Point, Shape
-from interventions.sources import ABLATIONS, averaged, mean_positions, summed_by_position
+from interventions.sites import Kind, Point, Shape
+from interventions.sources import ABLATIONS, averaged, keyed_by_mean, mean_positions, summed_by_position
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Source:
 
     rule: str | None
     cache: Mapping[str, Tensor] | None
-    shape: Shape
+    model: Model
     prompts: Prompts | None = None
 
     def __post_init__(self) -> None:
@@ -38,6 +40,10 @@ class Source:
             )
 
     @property
+    def shape(self) -> Shape:
+        return shape_of(self.model)
+
+    @property
     def constant(self) -> bool:
         """Whether every position gets the same value, as under a zero or mean ablation."""
         return self.rule in ("zero", "mean")
@@ -46,6 +52,20 @@ class Source:
         """What replaces `live`, the activation of `prompts`, at `positions`."""
         if self.rule == "zero":
             return live.new_zeros(1, 1, 1, 1)
+        values, theirs = self._by_token(point, live, prompts, positions)
+        if point.kind is not Kind.PATTERN:
+            return values
+        keys = aligned_keys(theirs, prompts) if self.rule is None else mean_keys(prompts.real, values.shape[-1])
+        return moved(self.model, point.layer, self.shape.causal, values, keys, prompts.real)
+
+    def last_pattern(self, point: Point, live: Activation, prompts: Prompts) -> Float[Tensor, "batch 1 head width"]:
+        """The mean pattern of the last tokens, with its keys counted as `keyed_by_mean` counts them."""
+        return take(self._by_token(point, live, prompts, "last")[0], prompts.columns([-1]))
+
+    def _by_token(
+        self, point: Point, live: Activation, prompts: Prompts, positions: Positions
+    ) -> tuple[Activation, Prompts]:
+        """The source for each of our tokens, and the prompts that it comes from. A pattern still has their keys."""
         if self.cache is None and prompts.part is not None:
             raise ValueError(
                 f"The {self.rule} of the running batch would make each text depend on the other prompts. Record the "
@@ -54,12 +74,19 @@ class Source:
         values, theirs = (live, prompts) if self.cache is None else self._cached(self.cache, point, prompts)
         recorded = self.cache.positions if isinstance(self.cache, Cache) else "all"
         held = as_indices(recorded)
+        if point.kind is Kind.PATTERN:
+            values = values[..., : theirs.real.shape[1]]  # any further keys are generated tokens
+            if self.rule == "position_mean":
+                width = max(theirs.real.shape[1], prompts.real.shape[1])
+                values = keyed_by_mean(values, _mean_positions(theirs, width), width)
         if self.rule == "mean":
             kept = self.cache.real if held and isinstance(self.cache, Cache) else theirs.where(recorded)
-            return widen(values[kept.to(values.device)]).mean(0)[None, None]
+            return widen(values[kept.to(values.device)]).mean(0)[None, None], theirs
         if self.rule == "position_mean":
             if held is None:
-                return _position_means(values, theirs, theirs.where(recorded), prompts, prompts.where(positions))
+                return _position_means(
+                    values, theirs, theirs.where(recorded), prompts, prompts.where(positions)
+                ), theirs
             values = widen(values).mean(0, keepdim=True)
         if prompts.part is not None and len(values) > 1:
             pick = prompts.part.picked
@@ -85,7 +112,7 @@ class Source:
             present = take(theirs.where(recorded), columns).to(columns.device)
             if (prompts.where(positions) & ~present).any():
                 raise ValueError("The cache was recorded under a mask that leaves out positions to be patched.")
-        return take(values, columns)
+        return take(values, columns), theirs
 
     def _cached(self, cache: Mapping[str, Tensor], point: Point, running: Prompts) -> tuple[Activation, Prompts]:
         name = hook_name(point, self.shape)
@@ -108,13 +135,14 @@ class Source:
         return values, Prompts.unpadded(values)
 
 
+def _mean_positions(prompts: Prompts, width: int) -> Int[Tensor, "batch pos"]:
+    return mean_positions(prompts.real.cumsum(1) - 1, prompts.real.sum(1) - 1, width)
+
+
 def _position_means(values: Activation, theirs: Prompts, held: Tensor, ours: Prompts, wanted: Tensor) -> Activation:
     """For each of our tokens, the mean of the `held` values at its position."""
     width, held = max(theirs.real.shape[1], ours.real.shape[1]), held.to(values.device)
-    given, needed = (
-        mean_positions(prompts.real.cumsum(1) - 1, prompts.real.sum(1) - 1, width).to(values.device)
-        for prompts in (theirs, ours)
-    )
+    given, needed = (_mean_positions(prompts, width).to(values.device) for prompts in (theirs, ours))
     sums = summed_by_position(values[held], given[held], width)
     if not sums[needed[wanted.to(values.device)], 0].all():
         raise ValueError("The cache has no token at some of these positions. Record longer prompts, or use 'mean'.")

@@ -7,6 +7,7 @@ import pytest
 import circuits
 from circuits.cli import main
 from circuits.studies.stages import Stages
+from interventions import hooks
 from tests.support import toys
 from tests.support.oracle import close
 
@@ -187,3 +188,38 @@ def test_from_unpaired_questions_to_held_out_halves_of_a_chat_task(run, chat_fol
     assert run("behaviour", *options, "--spaced", "--pair-up", "--part", "test", "--group", "--seed", "3") == 0
     _, test = circuits.pair_up(chat_model, prompts, answers, prefill="he said").split(group=True)
     assert circuits.read(tmp_path / "out").task_hash == test.digest
+
+
+def test_the_verbs_that_explain(run, toy, tmp_path, capsys):
+    model, task = toy("known"), toys.known_task()
+    assert run("logit-attribution", "--over", "heads") == 0
+    close(circuits.read(tmp_path / "out").values, circuits.logit_attribution(model, task, "heads").values)
+    assert run("logit-lens", "--overwrite") == 0
+    close(circuits.read(tmp_path / "out").logit_diff, circuits.logit_lens(model, task).logit_diff)
+    assert run("describe", "--site", "a1.h2", "--positions", "last", "--overwrite") == 0
+    expected = circuits.describe(model, task, "a1.h2", positions="last")
+    close(circuits.read(tmp_path / "out").per_pair, expected.per_pair)
+    assert expected.notes()[0] in " ".join(capsys.readouterr().out.split())
+
+
+def test_generate_steers_by_the_direction_of_a_task(folder, toy, tmp_path, capsys):
+    model, task, prompts = toy("llama"), toys.mixed_task(), ["The nurse said", "The old man said that"]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    command = ["generate", "--model", str(folder("llama")), "--texts", str(tmp_path / "prompts.txt")]
+    command += ["--max-new-tokens", "3", "--out", str(tmp_path / "out"), "--overwrite"]
+    pairs, vector = ["--task", str(task.save(tmp_path / "pairs.json"))], circuits.direction(model, task, "r1")
+    found = []
+    for options, changes in [
+        ([], []),
+        (["--steer", "r1", "--scale", "9", *pairs], hooks.steer(model, "r1", vector, 9)),
+        (
+            ["--project-out", "r1", "--ablate", "m1", *pairs],
+            hooks.ablate(model, "m1") + hooks.project_out(model, "r1", vector),
+        ),
+    ]:
+        assert main(command + options) == 0
+        found.append(circuits.read(tmp_path / "out").log_probs)
+        close(found[-1], circuits.generate(model, prompts, changes, 3).log_probs)
+    assert not found[0].allclose(found[1]) and not found[0].allclose(found[2])
+    for options, message in (["--steer", "r1"], "Give --task"), (["--scale", "2"], "--steer"), (pairs, "--steer or"):
+        assert main(command + options) == 2 and message in capsys.readouterr().err
