@@ -1,7 +1,7 @@
 # `make test-hooked` repeats the tests on TransformerLens 3.9, in a virtualenv of its own.
 PYTHON ?= python3
 
-.PHONY: demo test test-hooked test-devices test-install gpu lint notebooks api
+.PHONY: demo test test-hooked test-devices test-oldest test-newest test-install gpu lint notebooks api
 
 demo: .venv/usable
 	.venv/bin/circuits patch --model gpt2 --task professions --positions last --metric nie --out out/demo --overwrite
@@ -14,6 +14,13 @@ test-hooked: .venv-hooked/installed
 
 test-devices: .venv/installed
 	CIRCUITS_EMULATE=1 .venv/bin/pytest -q -m gpu tests/gpu $(ARGS)
+
+# These two ignore the pins, and make their virtualenv afresh each time.
+test-oldest:
+	$(call unpinned,.venv-oldest,'torch==2.6.*',--resolution lowest-direct -e '.[hooked$(comma)adapters$(comma)chat$(comma)images]')
+
+test-newest:
+	$(call unpinned,.venv-newest,torch,-e .)
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
@@ -42,6 +49,15 @@ define install
 	$(@D)/bin/pip install --no-compile --no-deps $(PINS) uv torch
 	$(@D)/bin/uv pip install --system-certs --python $(@D) $(PINS) -e $(1) || $(@D)/bin/pip install --no-compile $(PINS) -e $(1)
 	touch $(@D)/usable $@
+endef
+
+comma = ,
+define unpinned
+	$(PYTHON) -m venv --clear $(1)
+	$(1)/bin/pip install --no-compile --no-deps uv $(2)
+	$(1)/bin/uv pip install --system-certs --python $(1) $(3)
+	$(1)/bin/uv pip install --system-certs --python $(1) -e '.[dev]'
+	$(1)/bin/pytest -q $(ARGS)
 endef
 
 # The demo needs none of the tools for development.

@@ -245,7 +245,8 @@ _PIECE = 2**17  # so many numbers stay in a CPU's cache
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    if x.requires_grad and x.device.type == "cpu" and x.element_size() >= 4:
+    traced = type(x) is not Tensor  # the compiler makes a kernel of its own
+    if x.requires_grad and x.device.type == "cpu" and x.element_size() >= 4 and not traced:
         return _GeluTanh.apply(x)
     return F.gelu(x, approximate="tanh")
 

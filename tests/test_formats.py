@@ -13,7 +13,7 @@ import pytest
 
 import circuits
 from circuits.methods import gate_training
-from circuits.methods.training import weights
+from circuits.methods.training import packing, weights
 from circuits.results import Result, storage
 from circuits.runs import texts
 from circuits.runs.batch import PairBatch
@@ -88,7 +88,9 @@ def test_an_interrupted_sweep_resumes_without_repeating_its_work(saved, known):
         ("sinks", texts, "run_blocks", 1),
     ],
 )
-def test_interrupted_loops_go_on_from_where_they_were(saved, known, name, owner, function, left):
+def test_interrupted_loops_go_on_from_where_they_were(saved, known, monkeypatch, name, owner, function, left):
+    # The file's steps had a row for each text. Dropout draws by place, so only such rows repeat them exactly.
+    monkeypatch.setattr(packing.Packer, "_keeps_texts_apart", lambda _: False)
     task, sentences = toys.known_task(), language.SENTENCES
     pruning = {"steps": 10, "constraint": "lagrangian", "validation": task[:6]}
     tuning = {"batch_size": 2, "lr": 0.01, "validation": sentences[6:8]}

@@ -63,14 +63,14 @@ def test_record_patch_and_gate(pair, left):
     assert whole["blocks.0.attn.hook_pattern"].shape == (2, 4, 6, 6) and last[SITE].shape == (2, 1, 6)
     patched = run(model, batch, hooks.patch(model, SITES, whole, **batch))
     at_last = run(model, batch, hooks.patch(model, SITES, last, **batch))
-    partly = run(model, batch, hooks.gate(model, dict.fromkeys(SITES, 0.3), whole, positions=[2, 3], **batch))
+    partly = run(model, batch, hooks.gate(model, dict.fromkeys(SITES, 0.3), whole, positions=[1, -2], **batch))
     for row, (ours, theirs) in enumerate(zip(CLEAN, CORRUPT, strict=True)):
         pattern = oracle.activations(theirs, [SITE])[SITE]
         close(whole.per_prompt(SITE)[row], pattern)
         close(last.per_prompt(SITE)[row], pattern[-1:])
         close(patched[row], oracle.interchanged(ours, theirs, SITES), 1e-4)
         close(at_last[row], oracle.interchanged(ours, theirs, SITES, [len(ours) - 1]), 1e-4)
-        close(partly[row], oracle.interchanged(ours, theirs, SITES, [2, 3], 0.3), 1e-4)
+        close(partly[row], oracle.interchanged(ours, theirs, SITES, [1, len(ours) - 2], 0.3), 1e-4)
 
 
 @pytest.mark.parametrize("left", [False, True])

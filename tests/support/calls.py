@@ -81,7 +81,8 @@ def contents(result):
 
 def numbers(result):
     """What was measured, without counts and choices."""
-    found = [x for name, x in contents(result).items() if name in ("total", "values", "sums", "dots", "margins")]
+    measured = "total", "values", "sums", "dots", "margins", "logit_diff"
+    found = [x for name, x in contents(result).items() if name in measured]
     return torch.cat([(x[1] if x.ndim == 4 else x).flatten() for x in found])
 
 

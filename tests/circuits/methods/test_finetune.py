@@ -143,10 +143,10 @@ def test_layers_circuits_and_everything(model):
 def test_state_exists_only_for_the_slices_and_the_backward_pass_stops(model, monkeypatch):
     seen, losses, schedule = {}, finetuning._losses, training._schedule
 
-    def watched(module, *arguments):
-        for index, block in enumerate(module.transformer.h):
+    def watched(packer, *arguments):
+        for index, block in enumerate(packer.module.transformer.h):
             block.mlp.register_forward_hook(lambda _, __, out, index=index: seen.update({index: out.requires_grad}))
-        return losses(module, *arguments)
+        return losses(packer, *arguments)
 
     def counted(adam, *more):
         seen["moments"] = sum(state["exp_avg"].numel() for state in adam.state.values())

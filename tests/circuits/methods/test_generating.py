@@ -322,7 +322,7 @@ def test_bad_arguments_are_refused(model, chatty, toy):
         with pytest.raises((ValueError, TypeError, FloatingPointError), match=message):
             circuits.generate(model, prompts, **options)
     for prompts, options, message in [
-        (TEXTS, {"prefill": ["The"]}, "a list of 5"),
+        (TEXTS, {"prefill": ["The"]}, "but 1 prefill"),
         ([[0, 9]], {}, "a list of messages such as"),
         ([*user, {"role": "assistant", "content": "it"}], {}, "give it as prefill="),
     ]:
