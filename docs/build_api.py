@@ -46,7 +46,9 @@ def _entry(name, value, level):
     owners = [base for base in value.__mro__ if base is value or base.__name__ in _SHOWN_WITH.get(name, _BASES)]
     for member, attribute in {k: v for owner in reversed(owners) for k, v in vars(owner).items()}.items():
         is_property = isinstance(attribute, property | cached_property)
-        if member[0] == "_" or not (is_property or inspect.isroutine(attribute)):
+        if member[0] == "_" or member.endswith("_request"):  # scikit-learn adds those to an estimator
+            continue
+        if not (is_property or inspect.isroutine(attribute)):
             continue
         text = (attribute if is_property else getattr(value, member)).__doc__
         if (

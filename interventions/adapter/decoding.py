@@ -52,19 +52,20 @@ class Decoding:
     ) -> None:
         self.runner, self.tokens, self.real, self.part = runner, tokens, real, part
         self._prompt_width = tokens.shape[1]
-        if tokens.shape[1] == 1 and shape_of(runner.model).hybrid:
-            cached = False  # a recurrent layer may take a lone token for the next one of its previous batch
+        # A recurrent layer that keeps a cache may take a lone token for the next one of its previous batch.
+        self._first_cached = max(2, self._prompt_width)
         self._caching = _empty_cache(runner.model, len(tokens)) if cached else None
 
     def logits(self, hooks: Sequence[Hook] = ()) -> Float[Tensor, "batch vocab"]:
         """The logits of each row's next token."""
         model, width = self.runner.model, self.tokens.shape[1]
-        past = width - 1 if self._caching and width > self._prompt_width else 0
+        caching = self._caching if width >= self._first_cached else None
+        past = width - 1 if caching and width > self._first_cached else 0
         call = ForwardCall(self.tokens[:, past:], self.real[:, past:], past, self._prompt_width, self.part)
         # Hugging Face wants the mask of the cached tokens too. A HookedTransformer keeps that in its cache.
         mask = self.real if is_bridge(model) else self.real[:, past:]
         with model.unembed.register_forward_pre_hook(_last_token):
-            return self.runner(self.tokens[:, past:], mask, hooks, call=call, caching=self._caching)[:, -1]
+            return self.runner(self.tokens[:, past:], mask, hooks, call=call, caching=caching)[:, -1]
 
     def append(self, tokens: Int[Tensor, " batch"], running: Sequence[bool] = ()) -> None:
         """Add a token to each row. Rows that are not `running` go on too, so that hooks see the same batch."""
@@ -72,6 +73,11 @@ class Decoding:
         self.real = torch.cat([self.real, torch.ones_like(self.real[:, :1])], 1)
         if self.part is not None:
             self.part = replace(self.part, step=self.part.step + 1, running=upload(running, self.tokens.device))
+
+
+def _is_recurrent(model: Model) -> bool:
+    """Hugging Face's own flag also covers models whose layers we could not make out."""
+    return shape_of(model).hybrid or (is_bridge(model) and getattr(model.original_model, "_is_stateful", False))
 
 
 def _last_token(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -115,7 +121,7 @@ def mode_of(runner: Runner, longest: int) -> Mode:
     known = _modes.get(model, dict)
     if length not in known:
         # What leaks from padding into a recurrent state can be too faint for a probe to see.
-        candidates = [Mode(True, False)] if shape.hybrid else [Mode(True, True), Mode(True, False)]
+        candidates = [Mode(True, False)] if _is_recurrent(model) else [Mode(True, True), Mode(True, False)]
         with without_user_hooks(model):
             known[length] = next((mode for mode in candidates if _is_right(runner, mode, length)), _PLAIN)
     return known[length]

@@ -112,6 +112,8 @@ def _empty(config: Any, attention: str | None = None) -> Any:
 
     config = copy.deepcopy(config)
     config.output_attentions = False
+    if getattr(config, "attn_logit_softcapping", None):
+        attention = "eager"  # torch's kernel would leave the cap out
     vars(config).pop("quantization_config", None)
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), init_empty_weights(include_buffers=False):
         return AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)

@@ -42,6 +42,7 @@ def wrapped(given: nn.Module, name: str, tokenizer: Any, may_copy: bool = True) 
     TransformerLens copies some joint projections to split them. That is not wanted if the user may change `given`.
     """
     module = inner_model(given)
+    _keep_unpacked(module, name)
     with evaluating(given.modules()), torch.inference_mode(False):
         if module.config.model_type in ("bert", "roberta") and not module.config.is_decoder:
             return _encoder(module, name, tokenizer).eval()
@@ -52,6 +53,18 @@ def wrapped(given: nn.Module, name: str, tokenizer: Any, may_copy: bool = True) 
         model = _causal(module, name, tokenizer, may_copy).eval()
         _check(model, given)
     return model
+
+
+def _keep_unpacked(module: nn.Module, name: str) -> None:
+    """On some CPUs, bitsandbytes repacks 4-bit weights at their first use, for a kernel that gives no gradient."""
+    for layer in module.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
+                raise UnsupportedModel(
+                    f"{name} has been run on this CPU, so bitsandbytes has repacked its 4-bit weights for a kernel "
+                    "that rounds to bfloat16 and gives no gradients. Load it again, and pass it to circuits.load first."
+                )
+            vars(layer)["support_avx512bf16_for_cpu"] = False
 
 
 def _causal(module: Any, name: str, tokenizer: Any, may_copy: bool) -> Model:

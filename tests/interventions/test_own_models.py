@@ -157,6 +157,13 @@ def test_four_bit_layers_are_exact(family, tmp_path):
         check_exact(model, oracle, engine)
 
 
+def test_four_bit_weights_that_were_repacked_for_inference_are_refused(tmp_path):
+    module = quantised("llama", tmp_path, load_in_4bit=True)
+    module.model.layers[1].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True
+    with pytest.raises(UnsupportedModel, match="Load it again"):
+        circuits.load(module)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_eight_bit_layers_run_as_they_are_with_a_warning(family, tmp_path):
     """Without the threshold for outliers, a token is rounded by itself, and so there is one right answer."""

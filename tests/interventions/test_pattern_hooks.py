@@ -21,9 +21,8 @@ def made(tmp_path_factory):
     @cache
     def both(kind):
         folder = families.save(kind, tmp_path_factory.mktemp(kind))
-        model = circuits.load(folder, device="cpu")
-        model.tokenizer = toys.tokenizer()
-        return model, FamilyPatternOracle(folder)
+        toys.tokenizer().save_pretrained(folder)
+        return circuits.load(folder, device="cpu"), FamilyPatternOracle(folder)
 
     return both
 

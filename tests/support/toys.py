@@ -47,7 +47,7 @@ def random_model(family, **changes):
 def randomised(model):
     """Weights come from NumPy, so that pinned values outlast changes to the libraries' initialisation."""
     rng = np.random.default_rng(0)
-    for name, parameter in sorted(model.named_parameters()):
+    for name, parameter in sorted((name.replace("embed_out", "lm_head"), x) for name, x in model.named_parameters()):
         is_scale = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = torch.tensor(rng.normal(is_scale, 0.25, parameter.shape), dtype=torch.float32)
     return model.eval()

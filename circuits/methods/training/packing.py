@@ -23,6 +23,7 @@ from interventions.memory import Budget, ran_out
 
 Row = list[Passage]
 _WIDTH = 512  # in wider rows, attention between different texts, which is masked out, would cost more than padding
+_SHARE = 0.75  # of a padded batch's tokens, since attention across a whole row takes memory too
 
 
 class Packer:
@@ -36,7 +37,8 @@ class Packer:
         """Batches of rows, each of which gets a backward pass. They halve whenever the budget does."""
         if not self.packs:
             return ([[passage] for passage in part] for part in step_parts(passages, self.budget))
-        tokens = self.budget.scaled(min(_length(passages), batch_tokens(self.budget.device, backward=True)))
+        most = int(_SHARE * batch_tokens(self.budget.device, backward=True))
+        tokens = self.budget.scaled(min(_length(passages), most))
         return batched(packed(passages, min(tokens, _WIDTH, self.window)), length=_length, max_tokens=tokens)
 
     def run(self, rows: Sequence[Row]) -> tuple[Float[Tensor, "row pos vocab"], Int[Tensor, "row pos"]]:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.integrate import trapezoid
 
 import circuits
 from circuits import Circuit
@@ -24,8 +25,8 @@ def test_the_curve_and_its_areas_follow_mib(model, task, over):
             assert frame.loc[(ranking, share), "size"] == len(kept)
             close(frame.loc[(ranking, share), "kl"], circuits.evaluate(model, task, kept, "kl").mean)
         close(frame.loc[ranking, "faithfulness"].tolist(), curves[ranking], 1e-3)
-    close(found.cpr, np.trapezoid(curves["needed"], MIB_SHARES), 1e-3)
-    close(found.cmd, np.trapezoid(abs(1 - np.array(curves["absolute"])), MIB_SHARES), 1e-3)
+    close(found.cpr, trapezoid(curves["needed"], MIB_SHARES), 1e-3)
+    close(found.cmd, trapezoid(abs(1 - np.array(curves["absolute"])), MIB_SHARES), 1e-3)
     assert frame.loc["random", "size"].tolist() == frame.loc["absolute", "size"].tolist()
     assert "needed first" in repr(found) and "by absolute score" in repr(found)
 

@@ -324,7 +324,7 @@ def test_bad_arguments_are_refused(model, chatty, toy):
     for prompts, options, message in [
         (TEXTS, {"prefill": ["The"]}, "but 1 prefill"),
         ([[0, 9]], {}, "a list of messages such as"),
-        ([*user, {"role": "assistant", "content": "it"}], {}, "give it as prefill="),
+        ([*user, {"role": "assistant", "content": "it"}], {}, "give its text as the prefill"),
     ]:
         with pytest.raises(ValueError, match=message):
             circuits.generate(chatty[0], prompts, chat=True, **options)
