@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from interventions.memory import without_onednn
 
@@ -127,11 +128,13 @@ class Norm:
             return self(x.to(self.weight.dtype)).to(x.dtype)
         return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
 
-    def pull_back(self, gradients: Float[Tensor, "n token d_model"], stream: Float[Tensor, "token d_model"]) -> None:
+    def pull_back(
+        self, gradients: Float[Tensor, "n token d_model"], stream: Float[Tensor, "token d_model"], frozen: bool = False
+    ) -> None:
         """Turn many gradients at the norm's output into those at its input, in place.
 
         With x the normalised stream and s its scale, the Jacobian is the gain times (I - x x^T / d) / s. LayerNorm also
-        takes out the mean, which is one more direction to remove.
+        takes out the mean, which is one more direction to remove. If the scale is `frozen`, x is not removed.
         """
         stream = widen(stream)
         if self.centres:
@@ -139,16 +142,17 @@ class Norm:
         inverse_scale = (stream.square().mean(-1, keepdim=True) + self.eps).rsqrt()
         x = stream * inverse_scale
         gradients *= inverse_scale if self.weight is None else inverse_scale * self.weight.to(x.device)
-        removed = torch.stack([x, torch.ones_like(x)] if self.centres else [x], 1)
-        by_token = gradients.transpose(0, 1)
-        by_token.baddbmm_(by_token @ removed.mT, removed, alpha=-1 / x.shape[-1])
+        directions = ([] if frozen else [x]) + ([torch.ones_like(x)] if self.centres else [])
+        if directions:
+            removed, by_token = torch.stack(directions, 1), gradients.transpose(0, 1)
+            by_token.baddbmm_(by_token @ removed.mT, removed, alpha=-1 / x.shape[-1])
 
 
 class _NoNorm(Norm):
     def __call__(self, x: Tensor) -> Tensor:
         return x
 
-    def pull_back(self, gradients: Tensor, stream: Tensor) -> None:
+    def pull_back(self, gradients: Tensor, stream: Tensor, frozen: bool = False) -> None:
         pass
 
 
@@ -245,6 +249,8 @@ _PIECE = 2**17  # so many numbers stay in a CPU's cache
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
+    if has_torch_function_unary(x):  # so that changed backward rules see one activation
+        return handle_torch_function(gelu_tanh, (x,), x)
     traced = type(x) is not Tensor  # the compiler makes a kernel of its own
     if x.requires_grad and x.device.type == "cpu" and x.element_size() >= 4 and not traced:
         return _GeluTanh.apply(x)

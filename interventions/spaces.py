@@ -44,6 +44,11 @@ class Space(ABC):
         return 0
 
     @property
+    def written(self) -> list[Point]:
+        """The points at which the members are written, in forward order."""
+        return self.points
+
+    @property
     def taps(self) -> set[Point]:
         """Where attribution takes gradients."""
         return set(self.points)

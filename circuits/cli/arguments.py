@@ -19,7 +19,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "size": {"type": int, "required": True, "help": "how many members the circuit has"},
     "steps": {"type": int, "help": "steps of training, or of integrated gradients"},
     "path": {"help": "what integrated gradients interpolates: inputs or activations"},
-    "method": {"help": "gradient (default), qk_fix or atp*"},
+    "method": {"help": "gradient (default), relp, gim, expected, qk_fix or atp*"},
     "threshold": {"type": float, "help": "the rise in the loss that keeps an edge (default: 0.01)"},
     "absolute": {**_FLAG, "help": "also keep edges whose removal helps"},
     "prefilter": {"type": int, "nargs": "?", "const": True, "help": "approximate: test only the best edges"},

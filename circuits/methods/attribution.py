@@ -6,10 +6,14 @@ With one step the gradient is that of the unpatched run, which makes this the de
 site's gate (Nanda 2023; EAP for edges, Syed et al. 2023, arXiv 2310.10348). With more, it is averaged along a
 path towards the source (integrated gradients; Hanna et al. 2024, arXiv 2403.17806). The sign is that of
 `circuits.patch`. One step costs about three forward passes, and each further step two.
+
+Expected gradients (Erion et al. 2021) draw the points on that path at random, for each pair, so that one backward pass
+is an unbiased estimate of the integral. RelP and GIM change the backward pass, as `interventions.engines.rules` says.
 """
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -30,6 +34,9 @@ from circuits.runs.run import Run, start
 from circuits.runs.sweeps import Estimates, Estimator, estimate, scores_of
 from circuits.tasks import Task
 from interventions.adapter import Model
+from interventions.devices import upload
+from interventions.engines.fused import FusedEngine
+from interventions.engines.rules import RULES
 from interventions.errors import check_choice, check_count
 from interventions.gates import Gates
 from interventions.positions import EVERYWHERE
@@ -38,6 +45,7 @@ from interventions.spaces import Space, space_of
 
 INPUT = Point(0, Kind.RESIDUAL)
 KL_STEPS = 5
+METHODS = ("gradient", *RULES, "expected", "qk_fix", "atp*")
 _FLAT = 0.01  # a gradient under this share of a nearby one is rounding noise
 
 
@@ -63,14 +71,17 @@ def attribute(
             embeddings of all tokens, whichever positions are scored. `"activations"` moves one layer's sites at a
             time, so it costs a pass for each, but is closer to the exact effect and works with every source. It is
             also the default if some pair's source prompt only inserts tokens, since no embedding then moves.
-        method: `"gradient"`; `"qk_fix"`, which recomputes attention for query and key sites; or `"atp*"`, which
-            adds GradDrop to that and gives importances.
+        method: `"gradient"` is the plain one. `"relp"` and `"gim"` change the backward pass, at about the same cost,
+            and need the fused engine. `"expected"` takes its `steps` at random points of the path, which `seed`
+            decides. `"qk_fix"` recomputes attention for query and key sites, and `"atp*"` adds GradDrop to that and
+            gives importances.
     """
-    check_choice("method", method, ("gradient", "qk_fix", "atp*"))
+    check_choice("method", method, METHODS)
     space = space_of(model, over)
     run, points = start(model, task, options), {INPUT}
-    if method == "gradient":
-        estimator, settings = integrated(run, space, steps, path)
+    if method not in ("qk_fix", "atp*"):
+        run = _with_rules(run, method)
+        estimator, settings = integrated(run, space, steps, path, random=method == "expected")
     else:
         if steps not in (None, 1) or path is not None:
             raise ValueError(f"method={method!r} takes one step and no path. Leave steps and path out.")
@@ -81,29 +92,42 @@ def attribute(
     settings = {"estimator": method, **settings}
     stood_still = settings.get("path") == "inputs" and positions not in ("all", "each")
     run = resume(run, "attribute", gradients=True, corrected=lambda: stood_still, over=space.over, **settings)
-    batches = gradient_batches(run, space, points, one_pass=settings.get("steps") == 1 and positions == "all")
+    at_the_run = settings.get("steps") == 1 and settings["path"] is None
+    batches = gradient_batches(run, space, points, one_pass=at_the_run and run.position_sets == [EVERYWHERE])
     means = estimate(batches, space, estimator, "Attributing", torch.abs if importance else run.metric.linear)
     return scores_of(run, space, means, "attribute", settings, importance)
 
 
 def integrated(
-    run: Run, space: Space, steps: int | None = None, path: str | None = None
+    run: Run, space: Space, steps: int | None = None, path: str | None = None, random: bool = False
 ) -> tuple[Estimator, dict[str, Any]]:
     """The estimator for these arguments of `attribute`, and the settings that they came to."""
     flat = _is_flat(run)
     if steps is None:
-        steps = KL_STEPS if flat else 1
+        steps = KL_STEPS if flat and not random else 1
     check_count("steps", steps)
     if path is not None:
         check_choice("path", path, ("inputs", "activations"))
-    if steps == 1:
+    if steps == 1 and not random:
         _check_gradient(flat)
         path = None
     elif path is None:
         path = "inputs" if run.source.name == "corrupt" and not _insertions(run) else "activations"
     elif path == "inputs":
         _check_inputs(run, flat)
-    return partial(_integrate, run, space, int(steps), path), {"steps": int(steps), "path": path}
+    return partial(_integrate, run, space, int(steps), path, random), {"steps": int(steps), "path": path}
+
+
+def _with_rules(run: Run, method: str) -> Run:
+    """The run on an engine that differentiates as the method says."""
+    if method not in RULES:
+        return run
+    if not isinstance(run.engine, FusedEngine):
+        raise ValueError(
+            f"method={method!r} changes the backward pass of the fused engine, and this run is on hooks. Use "
+            "method='expected' or steps=5, which work on both. circuits.support(model) says which engine a model gets."
+        )
+    return replace(run, engine=run.engine.with_rules(RULES[method]))
 
 
 def was_noise(run: Run) -> bool:
@@ -121,25 +145,38 @@ def strengths(run: Run, space: Space, label: str) -> Float[Tensor, " member"]:
     return estimate(batches, space, estimator, label, torch.abs).means
 
 
-def _integrate(run: Run, space: Space, steps: int, path: str | None, batch: PairBatch, weights: Tensor) -> Estimates:
+def _integrate(
+    run: Run, space: Space, steps: int, path: str | None, random: bool, batch: PairBatch, weights: Tensor
+) -> Estimates:
     if path == "inputs":  # the prompts may differ only at tokens other than those that are scored
         scored, batch = batch.packed, batch.at(EVERYWHERE)
         weights = weights.new_zeros(len(weights), len(batch.packed)).index_copy(1, batch.packed.locate(scored), weights)
     engine, scorer = run.engine, space.scorer(run.engine, batch)
     # Each leg of the path moves one point some way towards its source, and scores some points there, as in the papers.
-    legs: list[tuple[Point | None, float, list[Point]]] = [(None, 0, space.points)]
+    legs: list[tuple[Point | None, int, list[Point]]] = [(None, 0, space.written)]
     if path == "inputs":
-        legs = [(INPUT, step / steps, space.points) for step in range(1, steps + 1)]
+        legs = [(INPUT, step + (not random), space.written) for step in range(steps)]
     elif path == "activations":
-        legs += [(point, step / steps, [point]) for point in space.points for step in range(1, steps)]
+        moving = [(point, step, [point]) for point in space.written for step in range(not random, steps)]
+        legs = moving if random else legs + moving
+    offsets = _offsets(run, batch) if random else np.zeros(1)
     total, readouts = weights.new_zeros(len(weights), len(space)), []
-    for moved, distance, points in legs:
-        gates = None if moved is None else Gates.at([moved], distance, engine.device)
+    for moved, step, points in legs:
+        gates = None
+        if moved is not None:
+            distances = upload((step + offsets) / steps, engine.device, weights.dtype)
+            gates = Gates({moved: distances[None, :, None]}, [moved])
         forward = engine.linearise(batch, gates, batch.readout, scorer.taps(points))
         readouts.append(forward.readout.detach())
         total += scorer(forward, forward.gradients(), weights, points)
         del forward
     return Estimates(total / steps, torch.cat(readouts))
+
+
+def _offsets(run: Run, batch: PairBatch) -> Float[np.ndarray, " row"]:
+    """How far into each step a row's gradient is taken. A pair's draw does not depend on its batch or its place."""
+    draws = [np.random.default_rng([run.seed, *p.clean.tokens, *p.corrupt.tokens]).random() for p in batch.pairs]
+    return np.array(draws)[batch.owner]
 
 
 def _insertions(run: Run) -> list[int]:

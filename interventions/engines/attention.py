@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.adapter.interface import softmax
+from interventions.engines.rules import with_gradient_of
 from interventions.layers import capped, widen
 from interventions.rows import PackedTokens
 
@@ -26,12 +27,14 @@ class Scores:
 
     The scores are multiplied by `scale` and softly limited to `cap`. `sinks` has a learned score for each head that
     takes attention away from all tokens. `allowed` says which positions a query sees, if it is not all earlier ones.
+    With a `temperature`, the pattern is differentiated as a softer one.
     """
 
     scale: float
     cap: float | None = None
     sinks: Float[Tensor, " head"] | None = None
     allowed: Bool[Tensor, "query key"] | None = None
+    temperature: float | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,8 @@ class Attention:
     ) -> Float[Tensor, "variant query head d_head"]:
         variants = max(len(q), len(k), len(v))
         q, k, v = (_in_rows(x, at.grid, variants) for x, at in ((q, self.queries), (k, self.keys), (v, self.keys)))
-        if edit or scores.cap or scores.sinks is not None or (past is not None and self.has_long_past):
+        explicit = edit or scores.cap or scores.sinks is not None or scores.temperature
+        if explicit or (past is not None and self.has_long_past):
             q, k, v = (x.unflatten(0, (variants, -1)) for x in (q, k, v))
             z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), scores, edit).flatten(0, 1)
         else:
@@ -141,7 +145,10 @@ class Attention:
         logits = capped(logits * scores.scale, scores.cap)
         logits = logits.masked_fill(~self._seen(scores)[:, :, None, None], -torch.inf)
         sinks = None if scores.sinks is None else scores.sinks.view(*q.shape[3:5], 1)
-        pattern = softmax(logits, sinks).to(v.dtype)
+        pattern = softmax(logits, sinks)
+        if heat := scores.temperature:  # the softer pattern's own factor of 1 / heat is left out
+            pattern = with_gradient_of(pattern, heat * softmax(logits / heat, None if sinks is None else sinks / heat))
+        pattern = pattern.to(v.dtype)
         if edit is not None:
             pattern = edit(pattern.flatten(3, 4)).reshape(pattern.shape)
         old, own = pattern.split([old_k.shape[1], k.shape[2]], -1)

@@ -115,11 +115,15 @@ class Engine(ABC):
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """A run's readout, and the tensors that it passed through. `pack` gives one at the batch's packed tokens."""
+    """A run's readout, and the tensors that it passed through. `pack` gives one at the batch's packed tokens.
+
+    With `frozen_norms`, its gradients take the divisor of every norm as a constant.
+    """
 
     readout: Float[Tensor, "1 batch"]
     taps: dict[Point, Tensor]
     pack: Callable[[Point, Tensor], Float[Tensor, "token unit width"]]
+    frozen_norms: bool = False
 
     def value(self, point: Point) -> Float[Tensor, "token unit width"]:
         return self.pack(point, self.taps[point].detach())

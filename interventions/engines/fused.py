@@ -9,6 +9,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from weakref import finalize
@@ -26,6 +27,7 @@ from interventions.engines.hooked import HooksEngine
 from interventions.engines.hooked_layers import HookedLayers
 from interventions.engines.layerwise import LayerwiseWiring
 from interventions.engines.own_layers import OwnLayers
+from interventions.engines.rules import Following, Rules
 from interventions.engines.stack import Stack, Step, Visitor, unwatched
 from interventions.errors import Reached, UnsupportedModel
 from interventions.gates import Activations, CachedBatch, Gates, Readout, Tape, mix
@@ -42,7 +44,11 @@ _RESTART = (Kind.RESIDUAL, Kind.HEAD)
 
 
 class FusedEngine(Engine):
+    """With `rules`, its gradients are those of that changed backward pass."""
+
     name = "fused"
+    rules: Rules | None = None
+    _original: "FusedEngine | None" = None
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -58,6 +64,12 @@ class FusedEngine(Engine):
         self._classify = twin(model.head) if isinstance(model, Classifier) else None
         finalize(self, self.scratch.clear)  # the stack's modules refer to each other, so they are freed only later
 
+    def with_rules(self, rules: Rules) -> "FusedEngine":
+        """An engine that shares everything with this one, but differentiates by these rules."""
+        changed = copy(self)
+        changed.rules, changed._original = rules, self  # the scratch memory lasts as long as the original does
+        return changed
+
     def token_bytes(self, points: Collection[Point]) -> int:
         keys_and_values = 2 * self.numbers(self.shape.points(Kind.HEAD))
         hooked = 2 * self.numbers(self.carried.points)
@@ -65,7 +77,8 @@ class FusedEngine(Engine):
 
     def pattern_bytes(self, differentiated: bool) -> int:
         """Torch's kernel holds no patterns, but it cannot cap the scores."""
-        return super().pattern_bytes(differentiated) if self.stack.needs_scores else 8
+        tempered = self.rules is not None and self.rules.temperature is not None
+        return super().pattern_bytes(differentiated) if self.stack.needs_scores or tempered else 8
 
     def _kept(self, points: Collection[Point]) -> set[Point]:
         return {*points, *self.shape.points(*_RESTART)}
@@ -144,7 +157,7 @@ class FusedEngine(Engine):
             gates = Gates(values, [_entry(min([*points, *values]))])
             final = self._resume(batch, gates, partial(_tap, points, taps), points)
             value = self.read(final, readout)
-        return ForwardPass(value, taps, lambda point, x: self._packed(batch, point, x)[0])
+        return ForwardPass(value, taps, lambda point, x: self._packed(batch, point, x)[0], self.rules is not None)
 
     @property
     def can_tape(self) -> bool:
@@ -244,6 +257,9 @@ class FusedEngine(Engine):
         """
         shape, attention = self.shape, Attention(packed, packed)
         visit = self._with_hooks(visit, rows, base, recording)
+        following = Following(self.rules) if self.rules is not None and torch.is_grad_enabled() else None
+        if following is not None:
+            visit = following.paused()(visit)
         last = shape.n_layers - 1
         drops = len(needed) < len(packed) and self.stack.can_drop_tokens(last)
         drops &= all(point.layer < last for point in self.carried.points)
@@ -257,8 +273,12 @@ class FusedEngine(Engine):
             if layer == last and drops:
                 attention = Attention(needed, packed)
             shows_pattern = Point(layer, Kind.PATTERN) in watched
-            step = Step(layer, rows, attention, base, visit, attending, feeding, recording, shows_pattern)
-            x = self.stack.layer(x, step)
+            step = Step(layer, rows, attention, base, visit, attending, feeding, recording, shows_pattern, following)
+            if following is None:
+                x = self.stack.layer(x, step)
+            else:
+                with following.in_modules(self.stack.activations):
+                    x = self.stack.layer(x, step)
         x = visit(shape.final, x, attention.queries)
         return x if x.shape[1] == len(needed) else x[:, packed.locate(needed)]
 
@@ -271,6 +291,12 @@ class FusedEngine(Engine):
     def logits(
         self, final: Float[Tensor, "variant read d_model"], ids: Tensor | None
     ) -> Float[Tensor, "variant read n"]:
+        if self.rules is None or not torch.is_grad_enabled():
+            return self._unembed(final, ids)
+        with Following(self.rules).in_modules(self.stack.activations):
+            return self._unembed(final, ids)
+
+    def _unembed(self, final: Float[Tensor, "variant read d_model"], ids: Tensor | None) -> Tensor:
         if self._classify is None:
             return self.stack.logits(final, ids)
         logits = widen(self._classify(final.flatten(0, 1)[:, None], None, None)).unflatten(0, final.shape[:2])

@@ -103,7 +103,7 @@ class EdgeScorer(Scorer):
             tokens = slice(piece * count // pieces, (piece + 1) * count // pieces)
             shifts = self._shifts(written, tokens)
             for group, block in zip(groups, blocks, strict=True):
-                pulled = self._pulled(group, gradients, streams, tokens)
+                pulled = self._pulled(group, gradients, streams, tokens, forward.frozen_norms)
                 effects = torch.einsum("wtd,rtd->twr", shifts[: block.shape[1]], pulled)
                 block.flatten(1).addmm_(weights[:, tokens], effects.flatten(1).to(weights))
 
@@ -134,6 +134,7 @@ class EdgeScorer(Scorer):
         gradients: Gradients,
         streams: dict[int, Float[Tensor, "token d_model"]],
         tokens: slice,
+        frozen_norms: bool,
     ) -> Float[Tensor, "reader token d_model"]:
         """For the readers at these points, the gradient at each one's own copy of its layer's stream."""
         readers = self.graph.readers_at
@@ -146,7 +147,7 @@ class EdgeScorer(Scorer):
             if point.kind in (Kind.Q, Kind.K, Kind.V):
                 projection = self.structure.projection(point)
                 projection.pull_back(gradients[point][tokens], out)
-                projection.norm.pull_back(out, streams[point.layer][tokens])
+                projection.norm.pull_back(out, streams[point.layer][tokens], frozen_norms)
             else:
                 out.copy_(gradients[point][tokens].transpose(0, 1))
         return pulled

@@ -22,6 +22,7 @@ from interventions.adapter.tracing import main_input, main_output, with_input, w
 from interventions.adapter.twins import speed_up
 from interventions.devices import selection
 from interventions.engines.attention import Scores
+from interventions.engines.rules import is_activation
 from interventions.engines.stack import Packed, Stack, Step, unwatched, whole_rows
 from interventions.errors import UnsupportedModel
 from interventions.layers import Linear, Scratch
@@ -34,6 +35,7 @@ class OwnLayers(Stack):
         self.shell, self.shape = Shell(model), shape_of(model)
         layers = self.shell.anatomy.layers
         speed_up(self.shell.module, self.shell.anatomy, scratch)
+        self.activations = list(filter(is_activation, self.shell.module.modules()))
         self.blocks = [_Block(self.shell, index) for index in range(len(layers))]
         heads = [layer.heads for layer in layers if layer.heads]
         self.needs_scores = any(each.needs_scores for each in heads)

@@ -1,16 +1,17 @@
 """What the fused engine needs of a model: its embedding, its layers one at a time, and its unembedding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from interventions.devices import picked, selection
 from interventions.engines.attention import Attention, Past, Scores
+from interventions.engines.rules import Following, scaled_back
 from interventions.gates import Activations
 from interventions.layers import Linear, widen
 from interventions.rows import PackedTokens, Rows
@@ -37,6 +38,7 @@ class Step:
         feeding: How many of them need their MLP computed.
         recording: Whether this is the unpatched run itself, so that `base` is to be filled.
         shows_pattern: Whether `visit` sees the attention pattern, which is otherwise never held in memory.
+        following: The changed backward rules that are in force, if any are.
     """
 
     layer: int
@@ -48,6 +50,7 @@ class Step:
     feeding: int
     recording: bool = False
     shows_pattern: bool = False
+    following: Following | None = None
 
     def at(self, kind: Kind, live: Packed) -> Packed:
         packed = self.attention.keys if kind in (Kind.K, Kind.V) else self.attention.queries
@@ -76,7 +79,13 @@ class Step:
         edit = None
         if self.shows_pattern:
             edit = partial(self.attention.shown, partial(self.at, Kind.PATTERN), len(self.rows.positions))
-        return self.attention(q, k, v, past, scores, edit)
+        if self.following is None:
+            return self.attention(q, k, v, past, scores, edit)
+        rules = self.following.rules
+        with self.following.paused():
+            q, k = (scaled_back(x, rules.to_scores) for x in (q, k))
+            scores = replace(scores, temperature=rules.temperature)
+            return self.attention(q, k, scaled_back(v, rules.to_values), past, scores, edit)
 
     def _past(self, base: Activations, before: int, heads: list[int] | None) -> Past:
         """The keys and values of each row's first tokens. A long past is laid out by head, as its products read it."""
@@ -108,8 +117,10 @@ class Stack(ABC):
         unembedding: The last linear layer. `final` comes before it, and `finish` after it.
         latest_start: The last layer from which a run can restart, since some layers reuse earlier ones' keys.
         needs_scores: Whether attention's scores must be held in memory.
+        activations: The modules that compute its activation functions, if it has modules.
     """
 
+    activations: Sequence[nn.Module] = ()
     unembedding: Linear
     latest_start: int
     needs_scores: bool
