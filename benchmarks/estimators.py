@@ -1,6 +1,6 @@
 """How well each estimator of `attribute` agrees with exact patching, and what it costs.
 
-`published` repeats the comparison of Rezaei Jafari et al. 2025 (arXiv 2508.21258) on TransformerLens's eight IOI prompts.
+`published` repeats the comparison of Rezaei Jafari et al. 2025 (arXiv 2508.21258) on eight IOI prompts.
 `table` patches all heads and MLPs, and the edges that any estimator has among its forty largest.
 `cost` times each estimator on all edges of GPT-2, in turns with the plain gradient.
 """

@@ -26,6 +26,7 @@ from .methods.evaluation import (
 from .methods.exploring import explore as explore
 from .methods.generating import generate as generate
 from .methods.greedy import greedy as greedy
+from .methods.hypotheses import hypothesis_tests as hypothesis_tests
 from .methods.interference import interference as interference
 from .methods.lenses import logit_attribution as logit_attribution, logit_lens as logit_lens
 from .methods.nested import nested_masks as nested_masks
@@ -33,6 +34,7 @@ from .methods.patching import patch as patch, total_effect as total_effect
 from .methods.paths import path_patch as path_patch
 from .methods.pruning import prune as prune
 from .methods.sinks import plot_attention as plot_attention, sinks as sinks
+from .methods.sizes import token_edges as token_edges
 from .methods.stability import stability as stability
 from .methods.steering import direction as direction
 from .methods.training.classifiers import finetune_classifier as finetune_classifier
@@ -54,10 +56,12 @@ from .results.estimates import Estimate as Estimate, Selection as Selection
 from .results.evaluation import Evaluation as Evaluation
 from .results.explorer import Explorer as Explorer
 from .results.generation import Generation as Generation
+from .results.hypotheses import Hypotheses as Hypotheses
 from .results.learned import Learned as Learned, Stability as Stability
 from .results.lenses import Lens as Lens
 from .results.members import Member as Member
 from .results.scores import Scores as Scores
+from .results.span_circuit import SpanCircuit as SpanCircuit
 from .results.training import Finetuning as Finetuning, Interference as Interference
 from .runs.options import Options as Options
 from .runs.sanity import BehaviourWarning as BehaviourWarning

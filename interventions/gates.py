@@ -1,6 +1,6 @@
 """The one intervention: a site carries `live + gate * (source - live)`."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -100,6 +100,11 @@ class CachedBatch:
     where: Bool[np.ndarray, "row pos"]
     tape: Tape | None = None
     span: int | None = None
+
+    @property
+    def slots(self) -> Sequence[Mapping[str, range]]:
+        """The named stretches of each row."""
+        return [{}] * len(self.rows)
 
     def only(self, where: Bool[np.ndarray, "row pos"]) -> Self:
         return self if np.array_equal(where, self.where) else replace(self, where=where)

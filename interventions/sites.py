@@ -35,6 +35,9 @@ class Kind(IntEnum):
     MLP = 9
 
 
+QKV = (Kind.Q, Kind.K, Kind.V)
+
+
 class Point(NamedTuple):
     """One activation tensor, seen as `[..., unit, width]`. Points sort in forward order."""
 

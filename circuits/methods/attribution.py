@@ -30,7 +30,8 @@ from circuits.runs.batching import gradient_batches
 from circuits.runs.fingerprints import on_a_sample
 from circuits.runs.options import Options, takes_options
 from circuits.runs.provenance import resume
-from circuits.runs.run import Run, start
+from circuits.runs.run import Run
+from circuits.runs.spaces import start_over
 from circuits.runs.sweeps import Estimates, Estimator, estimate, scores_of
 from circuits.tasks import Task
 from interventions.adapter import Model
@@ -41,7 +42,7 @@ from interventions.errors import check_choice, check_count
 from interventions.gates import Gates
 from interventions.positions import EVERYWHERE
 from interventions.sites import Kind, Point, Sites
-from interventions.spaces import Space, space_of
+from interventions.spaces import Space
 
 INPUT = Point(0, Kind.RESIDUAL)
 KL_STEPS = 5
@@ -62,6 +63,7 @@ def attribute(
 ) -> Scores:
     """A first-order estimate of what `patch` would give for each site or edge.
 
+    With `over="edges"`, `positions="spans"` scores position-aware edges.
     For `"nie"` the first-order term is the mean log ratio, which is far below a large NIE.
 
     Args:
@@ -77,8 +79,7 @@ def attribute(
             gives importances.
     """
     check_choice("method", method, METHODS)
-    space = space_of(model, over)
-    run, points = start(model, task, options), {INPUT}
+    (run, space), points = start_over(model, task, over, options), {INPUT}
     if method not in ("qk_fix", "atp*"):
         run = _with_rules(run, method)
         estimator, settings = integrated(run, space, steps, path, random=method == "expected")
@@ -157,8 +158,8 @@ def _integrate(
     if path == "inputs":
         legs = [(INPUT, step + (not random), space.written) for step in range(steps)]
     elif path == "activations":
-        moving = [(point, step, [point]) for point in space.written for step in range(not random, steps)]
-        legs = moving if random else legs + moving
+        legs = [] if random else legs
+        legs += [(point, step, [point]) for point in space.written for step in range(not random, steps)]
     offsets = _offsets(run, batch) if random else np.zeros(1)
     total, readouts = weights.new_zeros(len(weights), len(space)), []
     for moved, step, points in legs:

@@ -5,9 +5,12 @@
 3. Exact swaps mend what rounding to a binary mask broke. The gradient at the circuit proposes members to add and
    to drop, each is measured alone, and the pairs that gain are exchanged if they also gain together. Later rounds
    measure again only those that came close, and spend the rest on members that are new.
+
+A circuit overfits a few dozen pairs, so more are better, and they cost little. Only the training sees them all, a batch
+at a time. Each round of swaps measures on a new sample, and must also gain on that together with the next.
 """
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Unpack
 
 import numpy as np
@@ -18,22 +21,25 @@ from torch import Tensor
 from circuits.methods.gate_training import Objective, Schedule, mask_loss
 from circuits.methods.pruning import fit_l0
 from circuits.results import Circuit, Scores, choosing
+from circuits.results.circuit import circuit_type
 from circuits.runs.batch import PairBatch
-from circuits.runs.batching import Batches, batches_of, gradient_batches
+from circuits.runs.batching import Batches, batches_of, gradient_batches, samples
 from circuits.runs.map_reduce import progress_bar
 from circuits.runs.options import Options, takes_options
 from circuits.runs.provenance import provenance
-from circuits.runs.run import on_task, start
+from circuits.runs.run import on_task
+from circuits.runs.spaces import start_over
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_count
 from interventions.graph import Intact
 from interventions.memory import without_onednn
 from interventions.sites import Sites
-from interventions.spaces import space_of
 
 _CANDIDATES = 16  # times the size
+_RANKED = 64  # the most pairs on which they are chosen
 _TRIED = 10  # the most additions, and removals, that a round measures at first
+_SAMPLE = 32  # pairs in a round of swaps
 _Kept = Bool[np.ndarray, " member"]
 
 
@@ -62,14 +68,16 @@ def discover(
         swaps: The most rounds of exact swaps.
         validation: Pairs that choose the best training state, and that each round of swaps must improve too.
     """
-    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience, compile)
+    schedule = Schedule.of(options, steps, lr, validation, patience, compile)
+    run, space = start_over(model, task, over, options, at_once=True)
     check_count("size", size, len(space))
     if swaps != 0:
         check_count("swaps, unless it is 0,", swaps)
     if candidates is None:
         candidates = min(len(space), max(500, _CANDIDATES * size))
-    run = start(model, task, options, at_once=True)
-    objective, settings = fit_l0(run, space, size, schedule, "discover", True, candidates, "held", swaps=int(swaps))
+    objective, settings = fit_l0(
+        run, space, size, schedule, "discover", True, candidates, "held", _RANKED, swaps=int(swaps)
+    )
 
     search, checkpoint = _Swaps(objective, validation), objective.run.checkpoint
     if "kept" not in checkpoint.state:
@@ -77,7 +85,7 @@ def discover(
     search.worth[:] = checkpoint.state.get("worth", np.nan)
     with checkpoint.saving(), progress_bar(run.label("Swapping"), swaps + 1, checkpoint.state["rounds"]) as bar:
         while checkpoint.state["rounds"] < swaps:
-            better = search.improved(checkpoint.state["kept"].numpy())
+            better = search.improved(checkpoint.state["kept"].numpy(), checkpoint.state["rounds"])
             if better is None:
                 checkpoint.update(rounds=int(swaps))
             else:
@@ -86,9 +94,10 @@ def discover(
             bar.update()
         kept = checkpoint.state["kept"].numpy()
         members = kept.nonzero()[0]
-        scores = torch.from_numpy(search.changes(kept, members)) * run.orientation
+        scores = torch.from_numpy(search.changes(kept, members, search.all_pairs())) * run.orientation
     about = Scores.scope(space) | provenance(run, "discover", **settings)
-    return Circuit(tuple(space.names[m] for m in members), scores=scores, orientation=run.orientation, **about)
+    names = tuple(space.names[member] for member in members)
+    return circuit_type(space.over)(names, scores=scores, orientation=run.orientation, **about)
 
 
 class _Swaps:
@@ -97,12 +106,21 @@ class _Swaps:
     def __init__(self, objective: Objective, validation: Task | None) -> None:
         self.objective, self.run, self.space = objective, objective.run, objective.space
         self.intact, self.worth = Intact.of(self.run.settings), np.full(len(self.space), np.nan)
-        self.batches = gradient_batches(self.run, self.space, reuse=True)
+        self.samples = samples(self.run, _SAMPLE)
+        self._sample = lru_cache(maxsize=2)(lambda n: gradient_batches(self.samples[n], self.space, reuse=True))
         held_out = None if validation is None else on_task(self.run, validation)
         self.held_out = held_out and batches_of(held_out, self.space.points, self.space.token_bytes, reuse=True)
 
-    def improved(self, kept: _Kept) -> _Kept | None:
+    def all_pairs(self) -> Batches:
+        if len(self.samples) == 1:
+            return self._sample(0)
+        self._sample.cache_clear()
+        return batches_of(self.run, self.space.points, self.space.token_bytes)
+
+    def improved(self, kept: _Kept, done: int) -> _Kept | None:
         """A better circuit of the same size. A round that finds none tries again with many more proposals."""
+        self.judges = list(map(self._sample, dict.fromkeys(n % len(self.samples) for n in (done, done + 1))))
+        self.batches = self.judges[0]
         attachable = choosing.attachable(self.space, kept, self.intact)
         slopes, tried = self._slopes(kept, kept | attachable), min(_TRIED, max(8, int(kept.sum()) // 5))
         measured = np.zeros_like(kept)
@@ -110,7 +128,7 @@ class _Swaps:
             additions = _proposals(attachable & ~measured, self.worth, -slopes, count)
             removals = _proposals(kept & ~measured, -self.worth, slopes, count)
             members = np.concatenate([additions, removals])
-            self.worth[members] = self.changes(kept, members) * np.where(kept[members], 1, -1)
+            self.worth[members] = self.changes(kept, members, self.batches) * np.where(kept[members], 1, -1)
             measured[members] = True
             if (better := self._exchanged(kept, measured)) is not None:
                 return better
@@ -133,13 +151,13 @@ class _Swaps:
         if len(states) == 1:
             return None
         counts = sorted({(len(states) - 1) >> halving for halving in range(4)} | {0})
-        best = states[min(counts, key=lambda count: self._loss(states[count], self.batches))]
+        best = states[min(counts, key=lambda count: sum(self._loss(states[count], each) for each in self.judges))]
         if best is kept or (self.held_out and self._loss(best, self.held_out) >= self._loss(kept, self.held_out)):
             return None
         return best
 
     @torch.no_grad()
-    def changes(self, kept: _Kept, members: np.ndarray) -> Float[np.ndarray, " n"]:
+    def changes(self, kept: _Kept, members: np.ndarray, batches: Batches) -> Float[np.ndarray, " n"]:
         """The change in the loss when each of `members` alone is added or dropped."""
         run = self.run
         gates = torch.from_numpy(~kept).float()
@@ -153,7 +171,7 @@ class _Swaps:
             effects = batch.effects(torch.cat(found))
             return (effects[1:] - effects[0]).sum(1)[np.argsort(order)]
 
-        return self.batches.total(summed).numpy() / len(run.pairs) * run.orientation
+        return batches.total(summed).numpy() / len(batches.run.pairs) * run.orientation
 
     def _loss(self, kept: _Kept, batches: Batches) -> float:
         return mask_loss(self.objective, batches, torch.from_numpy(kept))

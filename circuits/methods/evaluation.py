@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from circuits.runs.batching import batches_of
 from circuits.runs.options import OptionsWithoutMetric, takes_options
 from circuits.runs.provenance import provenance, resume
 from circuits.runs.run import start
+from circuits.runs.spaces import check_fits
 from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of, shape_of
@@ -35,8 +36,16 @@ from interventions.gates import Readout
 from interventions.graph import Graph, Intact
 from interventions.sites import Sites
 from interventions.spaces import space_of
+from interventions.spans import spans_in
 
 Kept = Sequence[int]  # the members of a space that a circuit keeps
+
+
+class Without(NamedTuple):
+    """The circuit of all members but these."""
+
+    removed: Kept
+
 
 # Without `positions=`, a circuit is evaluated at all positions, with a warning if it was found at only some.
 evaluates = takes_options(without=["direction"], positions=None)
@@ -54,7 +63,7 @@ def evaluate(
 
     `circuit` may also be a list of edges or sites.
     """
-    evaluator = Evaluator(model, task, _as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator(model, task, as_circuit(model, circuit), metric, options)
     means = PairMeans.of(evaluator.measure([evaluator.kept])[0])
     about = provenance(evaluator.run, "evaluate", size=len(evaluator.kept))
     return Estimate((evaluator.run.metric.name,), **means.fields(), **about)
@@ -152,7 +161,7 @@ def completeness(
     Args:
         subsets: Lists of members, or a number of random subsets of growing size, up to half the circuit.
     """
-    evaluator = Evaluator(model, task, _as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator(model, task, as_circuit(model, circuit), metric, options)
     if isinstance(subsets, Iterable):
         removed = [evaluator.members(subset) for subset in subsets]
     else:
@@ -187,7 +196,7 @@ def minimality(
     Args:
         without: Members to remove first. A backup shows its worth only once what it backs up is gone.
     """
-    evaluator = Evaluator(model, task, _as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator(model, task, as_circuit(model, circuit), metric, options)
     gone = evaluator.members(without)
     kept = [member for member in evaluator.kept if member not in gone]
     if not kept:
@@ -217,12 +226,15 @@ class Evaluator:
         if options["positions"] is None:
             options = {**options, "positions": "all"}
             _check_found_everywhere(circuit)
+        if spans_in(circuit.over) and str(options["positions"]) == "spans":
+            options = {**options, "positions": "all"}
         self.space = space_of(model, circuit.over)
         self.kept, self.with_kl = self.space.find(circuit), with_kl
         metric = resolve(metric)
         if with_kl and metric.reads == "answers":
             metric = replace(metric, reads="probabilities")
         run = start(model, task, {**options, "metric": metric}, at_once=True)
+        check_fits(run, self.space)
         self.run = resume(run, "evaluation", over=self.space.over, circuit=self.kept)
         self.batches = batches_of(self.run, self.space.points, self.space.token_bytes, reuse=with_kl)
 
@@ -232,13 +244,13 @@ class Evaluator:
             raise ValueError(f"{self.space.names[outside[0]]} is not in the circuit. Choose among its members.")
         return found
 
-    def measure(self, circuits: Sequence[Kept]) -> Float[Tensor, "measure circuit pair"]:
+    def measure(self, circuits: Sequence[Kept | Without]) -> Float[Tensor, "measure circuit pair"]:
         """Each circuit's metric on each pair, and then its KL if that was asked for."""
         count, chunks = 1 + self.with_kl, []
         for some in batched(range(len(circuits)), 8):
             names = range(some[0] * count, (some[-1] + 1) * count)
             chunks.append(Chunk(names, partial(self._run, [circuits[index] for index in some])))
-        key = count, [list(map(int, kept)) for kept in circuits]
+        key = count, [list(each) if isinstance(each, Without) else list(map(int, each)) for each in circuits]
         means = mean_over_pairs(self.batches, chunks, key, "Evaluating", keep_pairs=True)
         return means.values.unflatten(0, (-1, count)).transpose(0, 1).contiguous()
 
@@ -261,19 +273,22 @@ class Evaluator:
             )
         return empty, full
 
-    def _run(self, circuits: Sequence[Kept], batch: PairBatch) -> Values:
+    def _run(self, circuits: Sequence[Kept | Without], batch: PairBatch) -> Values:
         batch, readout = batch.at(self.run.where), self._readout(batch)
         plain = readout.score(batch.context.unpatched[None])[0]
-        for index, kept in enumerate(circuits):
-            values = plain
-            if len(kept) < len(self.space):
-                gates = torch.ones(len(self.space), device="cpu")
-                gates[list(kept)] = 0
-                values = self.space.run(self.run.engine, batch, readout, gates)[0]
-            values = values.cpu().double().clone()
-            if batch.metric.ratio:
-                values[0] = batch.metric.change(values[0] - plain[0].cpu())
-            yield slice(index * len(values), (index + 1) * len(values)), batch.finite(values)
+        gates = torch.stack(list(map(self._gates, circuits)))
+        plain, changed = plain.cpu().double(), gates.any(1)
+        values = plain.repeat(len(gates), 1, 1)
+        if changed.any():
+            values[changed] = self.space.run_each(self.run.engine, batch, readout, gates[changed]).cpu().double()
+        if batch.metric.ratio:
+            values[:, 0] = batch.metric.change(values[:, 0] - plain[0])
+        yield slice(None), batch.finite(values.flatten(0, 1))
+
+    def _gates(self, circuit: Kept | Without) -> Float[Tensor, " member"]:
+        named = torch.zeros(len(self.space), device="cpu")
+        named[list(circuit.removed if isinstance(circuit, Without) else circuit)] = 1
+        return named if isinstance(circuit, Without) else 1 - named
 
     def _readout(self, batch: PairBatch) -> Readout:
         metrics = [batch.metric, METRICS["kl"]][: 1 + self.with_kl]
@@ -293,7 +308,7 @@ def _check_found_everywhere(circuit: Circuit) -> None:
         )
 
 
-def _as_circuit(model: Model, circuit: Circuit | Learned | Sites) -> Circuit:
+def as_circuit(model: Model, circuit: Circuit | Learned | Sites) -> Circuit:
     if isinstance(circuit, Learned):
         return circuit.mask
     if isinstance(circuit, Scores):

@@ -22,6 +22,7 @@ from circuits.runs.batching import Batches, batches_of, in_order, training_batch
 from circuits.runs.options import Options
 from circuits.runs.provenance import provenance
 from circuits.runs.run import Run, on_task
+from circuits.runs.spaces import check_fits
 from circuits.runs.training import Trainer, Validation, Values, checked, optimised_names, train
 from circuits.tasks import Task
 from circuits.tasks.encoding import Pair
@@ -32,7 +33,7 @@ from interventions.errors import check_count
 from interventions.gates import CachedBatch, Readout
 from interventions.graph import Intact
 from interventions.memory import without_onednn
-from interventions.spaces import Space
+from interventions.spaces import Space, SpanEdges
 
 _CHECKS = 20  # validations in a run
 
@@ -125,8 +126,12 @@ class Schedule:
         """This takes `batch_size` out of the options, since here it is the size of a step and no limit on memory."""
         return cls(steps, cast(int, options.pop("batch_size")), lr, validation, patience, bool(compile))
 
-    def check(self, run: Run) -> None:
+    def check(self, run: Run, space: Space | None = None) -> None:
         """Raise if this run cannot be trained in this way."""
+        if isinstance(space, SpanEdges) and self.compile:
+            raise ValueError("compile=True needs shapes that do not depend on the prompts' spans. Leave compile out.")
+        if isinstance(space, SpanEdges) and self.validation is not None:
+            check_fits(on_task(run, self.validation), space)
         if self.compile and (run.engine.name != "fused" or has_user_hooks(run.model)):
             raise ValueError(
                 "compile=True needs the fused engine, and a model that carries no hooks of yours. Leave compile out. "

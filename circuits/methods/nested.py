@@ -15,12 +15,13 @@ from circuits.methods.gate_training import Draw, Objective, Schedule, fit, learn
 from circuits.results import Learned
 from circuits.runs.options import Options, takes_options
 from circuits.runs.provenance import resume
-from circuits.runs.run import Run, start
+from circuits.runs.run import Run
+from circuits.runs.spaces import start_over
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.hooks.learned import shift_for
 from interventions.sites import Sites
-from interventions.spaces import Space, space_of
+from interventions.spaces import Space
 
 _TEMPERATURE = 0.5
 
@@ -44,9 +45,9 @@ def nested_masks(
     model and can reach a CPR near 10. Use `metric="kl"` for circuits that behave like the model. Validation
     averages the masks of 1%, 10% and 50% of the sites.
     """
-    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience, compile)
-    run = start(model, task, options, at_once=True)
-    schedule.check(run)
+    schedule = Schedule.of(options, steps, lr, validation, patience, compile)
+    run, space = start_over(model, task, over, options, at_once=True)
+    schedule.check(run, space)
     run = resume(run, "nested_masks", gradients=True, over=space.over, **schedule.settings())
     objective = _Nested(run, space, lr)
     fit(objective, schedule, "Nested masks")

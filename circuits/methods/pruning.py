@@ -17,15 +17,17 @@ from circuits.methods.attribution import strengths, was_noise
 from circuits.methods.gate_training import Draw, Objective, Schedule, fit, learned
 from circuits.results import Circuit, Learned, Scores
 from circuits.results.circuit import check_same_model
+from circuits.runs.batching import samples
 from circuits.runs.options import Options, takes_options
 from circuits.runs.provenance import resume
-from circuits.runs.run import Run, start
+from circuits.runs.run import Run
+from circuits.runs.spaces import start_over
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of
 from interventions.errors import check_choice, check_count
-from interventions.hooks.learned import HardConcrete, holding_shift, shift_for
+from interventions.hooks.learned import Concrete, holding_shift, shift_for
 from interventions.sites import Sites
-from interventions.spaces import Nodes, Space, space_of
+from interventions.spaces import Nodes, Space
 
 _SETTLES = 0.6  # the share of the steps over which the size falls
 _WARM_SIZE = 2  # a warm start begins at this many times the target
@@ -63,8 +65,8 @@ def prune(
             minutes, so this is for long runs on a GPU. The result is the same, up to rounding.
         options: Among them, `seed` decides the batches and the draws. The same seed gives the same mask.
     """
-    space, schedule = space_of(model, over), Schedule.of(options, steps, lr, validation, patience, compile)
-    run = start(model, task, options, at_once=True)
+    schedule = Schedule.of(options, steps, lr, validation, patience, compile)
+    run, space = start_over(model, task, over, options, at_once=True)
     objective, settings = fit_l0(run, space, size, schedule, "prune", warm_start, candidates, constraint)
     return learned(objective, "prune", settings)
 
@@ -78,11 +80,15 @@ def fit_l0(
     warm_start: bool | Scores,
     candidates: int | Sites | Circuit | None,
     constraint: str,
+    ranked: int | None = None,
     **settings: Any,
 ) -> tuple[Objective, dict[str, Any]]:
-    """Check the arguments of `prune`, and train its gates. Also return the settings that a result should record."""
+    """Check the arguments of `prune`, and train its gates. Also return the settings that a result should record.
+
+    Attribution takes at most `ranked` of the pairs.
+    """
     check_count("size", size, len(space))
-    schedule.check(run)
+    schedule.check(run, space)
     check_choice("constraint", constraint, ("held", "lagrangian"))
     if not isinstance(warm_start, bool | Scores):
         raise TypeError(f"warm_start is True, False or Scores, not a {type(warm_start).__name__}.")
@@ -100,7 +106,7 @@ def fit_l0(
     if attributes:
         with run.checkpoint.saving():
             if "ranking" not in run.checkpoint.state:
-                run.checkpoint.update(ranking=strengths(run, space, "Ranking"))
+                run.checkpoint.update(ranking=strengths(samples(run, ranked or len(run.pairs))[0], space, "Ranking"))
         ranking = run.checkpoint.state["ranking"]
     if chosen is None:
         chosen = np.arange(len(space)) if ranking is None else np.sort(ranking.topk(count).indices.numpy())
@@ -126,7 +132,7 @@ class _L0(Objective):
     ) -> None:
         super().__init__(run, space)
         self.size, self.held, self.steps, self.settles = size, held, schedule.steps, int(_SETTLES * schedule.steps)
-        self.mask = HardConcrete(run.model, [space.names[member] for member in candidates])
+        self.mask = Concrete(torch.zeros(len(candidates), device=run.engine.device) + 3)
         self.candidates = torch.from_numpy(candidates).to(run.engine.device)
         self.support = np.isin(np.arange(len(space)), candidates)
         self.first = max(size, 0.95 * len(candidates))

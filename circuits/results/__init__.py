@@ -12,10 +12,12 @@ from circuits.results.estimates import Estimate, Selection
 from circuits.results.evaluation import Evaluation
 from circuits.results.explorer import Explorer
 from circuits.results.generation import Generation
+from circuits.results.hypotheses import Hypotheses
 from circuits.results.learned import Learned, Stability
 from circuits.results.lenses import Lens
 from circuits.results.members import Member
 from circuits.results.scores import Scores
+from circuits.results.span_circuit import SpanCircuit
 from circuits.results.training import Finetuning, Interference
 from circuits.views.pages import Section, report, save_figure
 

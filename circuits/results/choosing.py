@@ -9,8 +9,9 @@ from bisect import bisect_right
 import numpy as np
 from jaxtyping import Bool, Int
 
+from circuits.results import span_choosing
 from interventions.graph import NOTHING_INTACT, Graph, Intact, Mask
-from interventions.spaces import Space
+from interventions.spaces import Space, SpanEdges
 
 Edges = Int[np.ndarray, " edge"]
 
@@ -57,7 +58,9 @@ def connected(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_IN
 
 
 def best(space: Space, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
-    """The first `size` members of any space. Of the whole graph's edges, they are connected."""
+    """The first `size` members of any space. Of a whole graph's edges, they are connected."""
+    if isinstance(space, SpanEdges):
+        return span_choosing.connected(space.paths(intact), order, size)
     return connected(space.graph, order, size, intact) if space.over == ("edges",) else order[:size]
 
 
@@ -65,15 +68,14 @@ def attachable(
     space: Space, kept: Bool[np.ndarray, " member"], intact: Intact = NOTHING_INTACT
 ) -> Bool[np.ndarray, " member"]:
     """The members that could join a circuit on their own."""
-    if space.over != ("edges",):
-        return ~kept
-    live, reading = _alive(space.graph, space.graph.mask(kept), intact)
-    return ~kept & reading[space.graph.ends[0]] & live[space.graph.ends[1]]
+    paths = space.paths(intact)
+    return ~kept if paths is None else ~kept & paths.attachable(kept)
 
 
 def is_whole(space: Space, kept: Bool[np.ndarray, " member"], intact: Intact = NOTHING_INTACT) -> bool:
     """Whether pruning would leave the circuit as it is."""
-    return space.over != ("edges",) or space.graph.pruned(space.graph.mask(kept), intact).sum() == kept.sum()
+    paths = space.paths(intact)
+    return paths is None or paths.pruned(kept).sum() == kept.sum()
 
 
 def _alive(graph: Graph, kept: Mask, intact: Intact) -> tuple[Bool[np.ndarray, " writer"], Bool[np.ndarray, " reader"]]:

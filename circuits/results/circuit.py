@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import networkx as nx
 import numpy as np
@@ -24,6 +24,7 @@ from interventions.adapter import Model, name_of, shape_of
 from interventions.graph import Graph, Intact, edge_name, is_edge
 from interventions.sites import Kind, Sites, listed, read_site
 from interventions.spaces import space_of
+from interventions.spans import spans_in
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +45,9 @@ class Circuit(Result, HasMembers):
         super().__post_init__()
         if len(set(self.names)) < len(self.names):
             raise ValueError("a circuit needs distinct names")
+        self._check_names()
+
+    def _check_names(self) -> None:
         if self.of_edges:
             self._graph.find(self.names)
 
@@ -51,7 +55,8 @@ class Circuit(Result, HasMembers):
     def of(cls, model: Model, members: Sites, over: Sites | None = None) -> "Circuit":
         """A circuit of named edges or sites. `Circuit.of(model, "edges")` is the whole model.
 
-        `over` is all that can be ablated: by default every edge, or for sites, every head and MLP.
+        `over` is all that can be ablated: by default every edge, or for sites, every head and MLP. For position-aware
+        edges, give the `over` of their scores.
         """
         given = listed(members)
         if over is None:
@@ -239,7 +244,11 @@ def unscored(names: Iterable[str], over: tuple[str, ...], graph: dict[str, Any],
     """A circuit whose members have no scores. `about` has the fields that every result has."""
     names = tuple(names)
     scores = torch.full((len(names),), torch.nan, dtype=torch.float64, device="cpu")
-    return Circuit(names, scores=scores, orientation=1, over=over, graph=graph, **about)
+    return circuit_type(over)(names, scores=scores, orientation=1, over=over, graph=graph, **about)
+
+
+def circuit_type(over: tuple[str, ...]) -> type[Circuit]:
+    return cast(type[Circuit], Result.kinds["SpanCircuit"]) if spans_in(over) else Circuit
 
 
 def check_same_model(result: Any, name: str, graph: Graph) -> None:

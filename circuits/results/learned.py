@@ -11,6 +11,7 @@ from torch import Tensor
 from circuits.results.circuit import Circuit
 from circuits.results.scores import Scores
 from circuits.views import curves
+from interventions.spans import spans_in
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +59,7 @@ class Learned(Scores):
         return curves.gate_training(self.history())
 
     def figures(self) -> list[Figure]:
-        edges = self.kept is not None and self.over == ("edges",)
+        edges = self.kept is not None and (self.over == ("edges",) or spans_in(self.over))
         return [self.mask.plot() if edges else self.plot(), self.plot_training()]
 
 

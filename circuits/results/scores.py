@@ -14,8 +14,8 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.io.files import PathLike
-from circuits.results import choosing, mib
-from circuits.results.circuit import Circuit
+from circuits.results import choosing, mib, span_choosing
+from circuits.results.circuit import Circuit, circuit_type
 from circuits.results.estimates import Means
 from circuits.results.members import HasMembers
 from circuits.results.statistics import without_interval
@@ -25,6 +25,7 @@ from interventions.errors import check_choice, check_count
 from interventions.graph import Graph, Intact, edge_name, is_edge
 from interventions.sites import SiteLike, read_site
 from interventions.spaces import Space
+from interventions.spans import SpanGraph, spans_in
 
 _DRAWN = 100  # edges in the figure of edge scores
 _TERMS = {
@@ -96,6 +97,10 @@ class Scores(Means, HasMembers):
             sites = self.without_terms()
             return sites.circuit(min(size, len(sites)), selection=selection, needed=needed)
         check_choice("selection", selection, choosing.RULES)
+        if self.graph is not None and spans_in(self.over) and self.settings.get("positions") == "all":
+            paths = SpanGraph.of(Graph.sized(**self.graph), self.over).paths
+            chosen = span_choosing.RULES[selection](paths, self.order(needed=needed).numpy(), size)
+            return self._circuit_of(chosen, selection, needed)
         if self.graph is None or not self.over or not self._one_score_each:
             raise ValueError(
                 "A circuit needs one patching score for each site. Score single sites, with a single positions=."
@@ -112,7 +117,7 @@ class Scores(Means, HasMembers):
         about = {**self.provenance(), "settings": {**self.settings, "selection": selection, "ranking": ranking}}
         names = tuple(self.names[index] for index in chosen)
         shared: dict[str, Any] = {"orientation": self.orientation, "over": self.over, "graph": self.graph}
-        return Circuit(names, scores=self.values[torch.from_numpy(chosen)], **shared, **about)
+        return circuit_type(self.over)(names, scores=self.values[torch.from_numpy(chosen)], **shared, **about)
 
     def _table(self) -> pd.DataFrame:
         frame = self._with_served(super()._table())
@@ -234,7 +239,7 @@ class Scores(Means, HasMembers):
         return [self._bars("Largest scores, with 95% intervals"), *([grid] if grid else [])]
 
     def _overview(self, title: str) -> Figure | None:
-        if self.over == ("edges",) and self.members[0].position is None:
+        if spans_in(self.over) or (self.over == ("edges",) and self.members[0].position is None):
             return self.circuit(min(_DRAWN, len(self))).plot()
         sites = self.to_frame().iloc[: len(self) - len(self.terms)]
         return plots.heat_map(sites, title or "All scores", *self._axis)

@@ -1,7 +1,7 @@
 """A batch of pairs, with the plain runs that every intervention on it starts from."""
 
 from collections import ChainMap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Self
@@ -43,14 +43,17 @@ class PairBatch(CachedBatch):
         """Asks an engine for the metric's value on each pair."""
         return Readout(self.context.scoring.ids, lambda logits: self.metric.value(logits, self.context))
 
+    @property
+    def slots(self) -> Sequence[Mapping[str, range]]:
+        return [prompt.slots for prompt in self.prompts]
+
     @torch.no_grad()
     def value(self, logits: Float[Tensor, "read n"]) -> Float[Tensor, " pair"]:
         return self.metric.value(logits[None], self.context)[0]
 
     def at(self, *sets: PositionSet) -> Self:
         """The batch in which gates act at these positions alone."""
-        slots = [prompt.slots for prompt in self.prompts]
-        return self.only(np.any([each.mask(self.rows, slots) for each in sets], 0))
+        return self.only(np.any([each.mask(self.rows, self.slots) for each in sets], 0))
 
     def pairs_with(self, mask: Bool[np.ndarray, "row pos"]) -> Bool[np.ndarray, " pair"]:
         """Which pairs have a token in `mask`."""

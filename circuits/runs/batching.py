@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from circuits import processes
 from circuits.runs.batch import PairBatch, prepare, prepare_without_cache, static_shape
-from circuits.runs.run import Run
+from circuits.runs.run import Run, on_task
 from circuits.tasks.encoding import Pair, rows_of
 from interventions import memory, sources
 from interventions.batching import batched
@@ -111,6 +112,14 @@ def in_order(pairs: Iterable[Pair]) -> list[Pair]:
     return sorted(
         pairs, key=lambda p: (len(p.clean.tokens), p.clean.tokens, p.corrupt.tokens, p.answers, p.wrong_answers)
     )
+
+
+def samples(run: Run, size: int) -> list[Run]:
+    """The run on each of some random parts of its pairs, which together are all. None has more than `size`."""
+    if len(run.pairs) <= size:
+        return [run]
+    order = np.random.default_rng(run.seed).permutation([pair.index for pair in in_order(run.pairs)])
+    return [on_task(run, run.task[part.tolist()]) for part in np.array_split(order, -(-len(order) // size))]
 
 
 def cut(run: Run, cost: Bytes, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:

@@ -1,7 +1,8 @@
 """A circuit as an interactive graph: layers from the bottom up, heads in a row, and MLPs on a line of their own."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -38,14 +39,21 @@ def looks(scores: Iterable[float], orientation: int) -> Callable[[float], Look]:
     return look
 
 
-def draw(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
-    """Colour is an edge's sign, width its strength, and the dashes say which input it feeds."""
-    (rows, place), edges = layout(graph), list(graph.edges(keys=True, data=True))
+def draw(graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[str] = ()) -> go.Figure:
+    """Colour is an edge's sign, width its strength, and the dashes say which input it feeds.
+
+    With `spans`, each node has one, and those that have nodes are the columns.
+    """
+    edges, columns = list(graph.edges(keys=True, data=True)), _columns(graph, spans)
+    rows, place = _layout_by_span(graph, columns) if spans else layout(graph)
     look = looks([data["score"] for *_, data in edges], orientation)
     lines: dict[tuple[float, float, str, str], list[np.ndarray]] = defaultdict(list)
     middles, texts = [], []
     for source, target, key, data in edges:
-        score, curve = data["score"], _BEZIER @ controls(place[source], place[target], key)
+        score, curve = (
+            data["score"],
+            _BEZIER @ (_arch if data.get("attention") else controls)(place[source], place[target], key),
+        )
         lines[*look(score), key] += [curve, np.full((1, 2), np.nan)]
         middles.append(curve[len(curve) // 2])
         texts.append(_edge_text(data, "<br>", digits=4))
@@ -74,10 +82,17 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
     for node, (x, y) in place.items():
         fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
         box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
-        figure.add_annotation(x=x, y=y, text=node, hovertext=_described(graph, node), **box)
+        text = node.partition("@")[0].removeprefix("a").replace(".h", ".") if spans else node
+        figure.add_annotation(x=x, y=y, text=text, hovertext=_described(graph, node), **box)
 
     styled(figure, title, "", "", max(360, 150 + 40 * len(rows)))
     figure.update_xaxes(visible=False, range=[-0.12, 1.06])
+    if spans:
+        ticks = {"tickvals": list(map(np.mean, columns.values())), "ticktext": list(map(label, columns))}
+        figure.update_xaxes(visible=True, range=[0, 1], side="top", showgrid=False, zeroline=False, **ticks)
+        figure.update_layout(margin_t=100)
+        for left, right in list(columns.values())[::2]:
+            figure.add_vrect(left, right, fillcolor="#f4f4f4", line_width=0, layer="below")
     figure.update_yaxes(
         tickvals=list(range(len(rows))),
         ticktext=rows,
@@ -111,10 +126,45 @@ def layout(graph: nx.MultiDiGraph) -> tuple[list[str], dict[str, np.ndarray]]:
     return list(labelled), {node: np.array([x[node], y]) for y, row in enumerate(rows) for node in row}
 
 
+def _cells(graph: nx.MultiDiGraph) -> dict[tuple[int, str], list[str]]:
+    """The nodes of each layer and span, with the MLP before the heads."""
+    cells = defaultdict(list)
+    for node, data in sorted(graph.nodes(data=True), key=lambda item: item[1]["kind"] == "head"):
+        cells[data["layer"], data.get("span", "")].append(node)
+    return cells
+
+
+def _columns(graph: nx.MultiDiGraph, spans: Sequence[str]) -> dict[str, tuple[float, float]]:
+    """The left and right ends of each span that has nodes. It is as wide as its fullest layer."""
+    cells = _cells(graph).items()
+    widths = {span: max((len(nodes) for (_, own), nodes in cells if own == span), default=0) for span in spans}
+    widths = {span: max(2, width) for span, width in widths.items() if width}
+    ends = np.cumsum([0, *widths.values()]) / max(1, sum(widths.values()))
+    return dict(zip(widths, pairwise(ends), strict=True))
+
+
+def _layout_by_span(
+    graph: nx.MultiDiGraph, columns: dict[str, tuple[float, float]]
+) -> tuple[list[str], dict[str, np.ndarray]]:
+    """A row for each layer, in which the MLP stands a little above the heads."""
+    kinds, place = dict(graph.nodes(data="kind")), {}
+    rows = {layer: f"layer {layer}" if kinds[n] in ("head", "mlp") else " " for n, layer in graph.nodes(data="layer")}
+    for (layer, span), nodes in _cells(graph).items():
+        for x, node in zip(np.linspace(*columns[span], 2 * len(nodes) + 1)[1::2], nodes, strict=True):
+            place[node] = np.array([x, sorted(rows).index(layer) + 0.3 * (kinds[node] == "mlp")])
+    return [rows[layer] for layer in sorted(rows)], place
+
+
+def _arch(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 2"]:
+    """An attention edge stays within its layer. One within a span is a loop."""
+    height, width = {"q": 0.75, "k": 0.6, "v": 0.45}[key], 0.04 * np.array_equal(start, end)
+    return np.stack([start, start + np.array([-width, height]), end + np.array([width, height]), end])
+
+
 def controls(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 2"]:
     """A cubic Bézier curve that leaves and arrives upright. One between MLPs bows out to the side."""
     rise, port = end[1] - start[1], _PORTS[key]
-    bow = -0.03 * np.sqrt(rise - 1) if max(start[0], end[0]) == 0 else 2 * port
+    bow = -0.03 * np.sqrt(max(0, rise - 1)) if max(start[0], end[0]) == 0 else 2 * port
     return np.stack([start, start, end, end]) + np.array(
         [(0, 0), (bow, 0.3 * rise), (port + bow, -0.3 * rise), (port, 0)]
     )

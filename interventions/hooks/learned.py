@@ -17,43 +17,18 @@ from interventions.sites import Sites
 from interventions.spaces import Nodes, space_of
 
 
-class HardConcrete(nn.Module):
-    """A trainable mask z in [0, 1] on sites or edges, which is often exactly 0 or exactly 1.
-
-    z = clip(low + (high - low) sigmoid((logits + logistic noise) / temperature), 0, 1), with stretch = (low, high)
-
-    A site with z = 1 is kept and one with z = 0 is replaced by its source; `patches=True` reverses that, as in
-    DiffMask+. In evaluation mode z is binary. The model is not a submodule, so `parameters()` has only `logits`.
-
-        mask = hooks.HardConcrete(model, "heads")
-        loss = my_loss(model.run_with_hooks(tokens, fwd_hooks=mask.hooks())) + 0.01 * mask.expected_l0()
-    """
+class Concrete(nn.Module):
+    """The distribution of `HardConcrete`, for gates that are known only by their number."""
 
     def __init__(
-        self,
-        model: Model,
-        over: Sites = "heads",
-        *,
-        init: float | Float[Tensor, " site"] = 3.0,
-        temperature: float = 2 / 3,
-        stretch: tuple[float, float] = (-0.1, 1.1),
-        patches: bool = False,
+        self, logits: Float[Tensor, " site"], temperature: float = 2 / 3, stretch: tuple[float, float] = (-0.1, 1.1)
     ) -> None:
         super().__init__()
         if not (temperature > 0 and stretch[0] < 0 and stretch[1] >= 1):
             raise ValueError(
                 f"temperature must be above 0, and stretch from below 0 to at least 1. Got {temperature} and {stretch}."
             )
-        self.space, self._model = space_of(model, over), (model,)
-        self.temperature, self.stretch, self.patches = temperature, stretch, patches
-        values = torch.as_tensor(init, dtype=torch.float32, device=next(model.parameters()).device).detach().flatten()
-        if len(values) not in (1, len(self.space)):
-            raise ValueError(f"init has {len(values)} values for {len(self.space)} sites. Give one, or one for each.")
-        self.logits = nn.Parameter(values.expand(len(self.space)).clone())
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.space.names)
+        self.logits, self.temperature, self.stretch = nn.Parameter(logits), temperature, stretch
 
     @property
     def margin(self) -> float:
@@ -80,6 +55,40 @@ class HardConcrete(nn.Module):
         concrete = ((logits + upload(uniform, logits.device, logits.dtype).logit(1e-6)) / self.temperature).sigmoid()
         low, high = self.stretch
         return (low + (high - low) * concrete).clamp(0, 1)
+
+
+class HardConcrete(Concrete):
+    """A trainable mask z in [0, 1] on sites or edges, which is often exactly 0 or exactly 1.
+
+    z = clip(low + (high - low) sigmoid((logits + logistic noise) / temperature), 0, 1), with stretch = (low, high)
+
+    A site with z = 1 is kept and one with z = 0 is replaced by its source; `patches=True` reverses that, as in
+    DiffMask+. In evaluation mode z is binary. The model is not a submodule, so `parameters()` has only `logits`.
+
+        mask = hooks.HardConcrete(model, "heads")
+        loss = my_loss(model.run_with_hooks(tokens, fwd_hooks=mask.hooks())) + 0.01 * mask.expected_l0()
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        over: Sites = "heads",
+        *,
+        init: float | Float[Tensor, " site"] = 3.0,
+        temperature: float = 2 / 3,
+        stretch: tuple[float, float] = (-0.1, 1.1),
+        patches: bool = False,
+    ) -> None:
+        space = space_of(model, over)
+        values = torch.as_tensor(init, dtype=torch.float32, device=next(model.parameters()).device).detach().flatten()
+        if len(values) not in (1, len(space)):
+            raise ValueError(f"init has {len(values)} values for {len(space)} sites. Give one, or one for each.")
+        super().__init__(values.expand(len(space)).clone(), temperature, stretch)
+        self.space, self._model, self.patches = space, (model,), patches
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.space.names)
 
     def top(self, size: int) -> list[str]:
         """The names of the largest logits."""

@@ -49,7 +49,11 @@ def rewired(hf, tokens, gate=lambda edge: 0, sources=None, where=None):
         for writer, live in outputs.items():
             if not writer.startswith(f"a{skip}."):
                 opened = gate(f"{writer}->{reader}")
-                total = total + live + (opened * acts * (sources[writer] - live) if opened else 0)
+                total = (
+                    total
+                    + live
+                    + (opened * acts * (sources[writer] - live) if torch.is_tensor(opened) or opened else 0)
+                )
         return total[None]
 
     def attach(stack, layer, block):

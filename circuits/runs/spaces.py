@@ -1,0 +1,29 @@
+"""Start a run on the members that `over` and `positions` name together."""
+
+from circuits.runs.options import Options
+from circuits.runs.run import Run, start
+from circuits.tasks import Task
+from interventions.adapter import Model
+from interventions.spaces import Space, space_of
+from interventions.spans import over_for, span_of_tokens, spans_in
+
+
+def start_over(model: Model, task: Task, over: object, options: Options, at_once: bool = False) -> tuple[Run, Space]:
+    """With `positions="spans"`, each edge is a member once for each span, unless the task has a slot of that name."""
+    space, positions = space_of(model, over), options["positions"]
+    if isinstance(positions, str) and positions == "spans" and not any("spans" in each for each in task.slots):
+        if space.over != ("edges",):
+            raise ValueError("positions='spans' is for over='edges'. For other sites, use 'each' or a list of slots.")
+        run = start(model, task, {**options, "positions": "all"})
+        prompts = [run.sides(pair)[0] for pair in run.pairs]
+        return run, space_of(model, over_for([len(each.tokens) for each in prompts], [each.slots for each in prompts]))
+    run = start(model, task, options, at_once=at_once)
+    check_fits(run, space)
+    return run, space
+
+
+def check_fits(run: Run, space: Space) -> None:
+    """Raise if the space has spans that some prompt cannot be cut into."""
+    if spans := spans_in(space.over):
+        for prompt, _ in map(run.sides, run.pairs):
+            span_of_tokens(spans, len(prompt.tokens), prompt.slots)

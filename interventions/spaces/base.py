@@ -1,0 +1,118 @@
+"""A space is the list of things that a method gates: some sites, or some edges.
+
+Methods see only a vector of gates and the operations below, so each is written once for nodes and for edges.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from interventions.engines import kernels
+from interventions.engines.base import Engine
+from interventions.gates import CachedBatch, Readout
+from interventions.graph import Graph, Intact
+from interventions.paths import Paths
+from interventions.sites import Point, Shape
+
+Group = Sequence[int]  # indices into a space
+_CPU_BYTES = 2**26  # circuits that take more together are no faster than one by one
+
+
+class Space(ABC):
+    """`points` are where sources are needed. `over` names the space again, for `space_of`."""
+
+    names: Sequence[str]
+    points: list[Point]
+    over: tuple[str, ...]
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self.graph = shape, Graph.of(shape)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def token_bytes(self) -> int:
+        """About how much memory a run needs for each token, beyond the engine's own."""
+        return 0
+
+    @property
+    def written(self) -> list[Point]:
+        """The points at which the members are written, in forward order."""
+        return self.points
+
+    @property
+    def taps(self) -> set[Point]:
+        """Where attribution takes gradients."""
+        return set(self.points)
+
+    def find(self, names: object) -> list[int]:
+        """The indices of named members, in any spelling."""
+        index = {name: position for position, name in enumerate(self.names)}
+        spelled = self._spelled(names)
+        if outside := [name for name in spelled if name not in index]:
+            raise ValueError(f"{outside[0]} is not among over={self.over[:5]}. Leave it out, or widen over.")
+        return [index[name] for name in spelled]
+
+    @abstractmethod
+    def _spelled(self, names: object) -> list[str]: ...
+
+    @abstractmethod
+    def start(self, group: Group) -> Point:
+        """The first point that opening these gates changes."""
+
+    @abstractmethod
+    def run(
+        self,
+        engine: Engine,
+        batch: CachedBatch,
+        readout: Readout,
+        gates: Float[Tensor, "*row member"],
+        support: Bool[np.ndarray, " member"] | None = None,
+    ) -> Float[Tensor, "1 ..."]:
+        """The readout under these gates. It is differentiable in those below 1, or else in those of `support`."""
+
+    @abstractmethod
+    def sweep(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
+    ) -> Iterator[tuple[list[int], Float[Tensor, "variant ..."]]]:
+        """Open each group on its own. Yields indices into `groups` with their readouts."""
+
+    def run_each(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant member"]
+    ) -> Float[Tensor, "variant ..."]:
+        """The readout under each row of binary gates on the CPU. As many as fit are run at once."""
+        return torch.cat([self.run(engine, batch, readout, row) for row in gates])
+
+    def paths(self, intact: Intact) -> Paths | None:
+        """The members as the edges of a graph, if they are a whole one."""
+        return None
+
+    def toggle(
+        self,
+        engine: Engine,
+        batch: CachedBatch,
+        readout: Readout,
+        gates: Float[Tensor, " member"],
+        members: Sequence[int],
+    ) -> Iterator[tuple[list[int], Float[Tensor, "variant ..."]]]:
+        """Flip each of some binary gates on its own. Yields indices into `members` with their readouts."""
+        for index, member in enumerate(members):
+            flipped = gates.clone()
+            flipped[member] = 1 - gates[member]
+            yield [index], self.run(engine, batch, readout, flipped)
+
+    @abstractmethod
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
+        """The kernel that turns gradients into first-order effects."""
+
+
+def circuits_at_once(engine: Engine, batch: CachedBatch, space: Space) -> int:
+    """Each holds every writer's output for all tokens, twice."""
+    graph, tokens = space.graph, len(batch.packed)
+    size = engine.dtype.itemsize * 3 * (tokens * len(graph.writers) * graph.d_model + len(space))
+    return max(1, engine.budget.scaled(_CPU_BYTES if engine.device.type == "cpu" else engine.budget.bytes) // size)

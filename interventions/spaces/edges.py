@@ -1,0 +1,97 @@
+"""The edges of the graph as a space."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interventions.batching import batched
+from interventions.devices import upload
+from interventions.engines import kernels
+from interventions.engines.base import Engine
+from interventions.engines.span_wiring import SpanWiring
+from interventions.engines.wiring import FusedWiring
+from interventions.gates import CachedBatch, Readout
+from interventions.graph import Intact
+from interventions.paths import Paths
+from interventions.sites import Kind, Point, Shape
+from interventions.spaces.base import Group, Space, circuits_at_once
+
+
+class Edges(Space):
+    """Some or all of the graph's edges. Any others are always kept."""
+
+    def __init__(self, shape: Shape, edges: Int[np.ndarray, " member"], over: tuple[str, ...]) -> None:
+        super().__init__(shape)
+        self.edges, self.over = edges, over
+        self.names = tuple(map(self.graph.names.__getitem__, edges.tolist()))
+        self.points = list(self.graph.writers_at)
+        self.readers, self.writers = self.graph.ends[:, edges]
+
+    @property
+    def token_bytes(self) -> int:
+        return 4 * self.shape.d_model * (2 * len(self.graph.writers) + 8 * self.shape.n_heads)
+
+    @property
+    def taps(self) -> set[Point]:
+        return {*self.graph.readers_at, *self.shape.points(Kind.RESIDUAL)}
+
+    def _spelled(self, names: object) -> list[str]:
+        return [self.graph.names[edge] for edge in self.graph.find(names)]
+
+    def start(self, group: Group) -> Point:
+        return self.graph.readers[self.readers[list(group)].min()].point
+
+    def keep(self, gates: Float[Tensor, " member"]) -> Float[Tensor, "reader writer"]:
+        """The weight that each edge keeps under these gates."""
+        exists = upload(self.graph.exists, gates.device).to(gates.dtype)
+        return exists.index_put(tuple(upload(self.graph.ends[:, self.edges], gates.device)), 1 - gates)
+
+    def run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
+    ) -> Float[Tensor, "1 ..."]:
+        mask = None if support is None else self.graph.exists & ~self.graph.mask(self.edges[~support])
+        return engine.wiring(batch, readout).run(self.keep(gates), mask)
+
+    def run_each(self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor) -> Tensor:
+        wiring, keep = engine.wiring(batch, readout), torch.stack([self.keep(row) for row in gates])
+        at_once = circuits_at_once(engine, batch, self)
+        # On a CPU, one circuit on many tokens is better off alone, since it then skips all the nodes that it lacks.
+        if at_once == 1 or not isinstance(wiring, FusedWiring) or wiring.hooked or not batch.all_gated:
+            return torch.cat([wiring.run(each) for each in keep])
+        together, found = SpanWiring(wiring, np.zeros_like(batch.where, dtype=int)), []
+        for chunk in keep[:, None].split(at_once):
+            found.append(together.run(upload(chunk, engine.device), None, chunk.numpy().any((0, 2))))
+        return torch.cat(found)
+
+    def paths(self, intact: Intact) -> Paths | None:
+        return Paths.of(self.graph, intact) if self.over == ("edges",) else None
+
+    def sweep(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        closed = torch.zeros(len(self), device="cpu")
+        singles = [index for index, group in enumerate(groups) if len(group) == 1]
+        for chunk, values in self.toggle(engine, batch, readout, closed, [groups[index][0] for index in singles]):
+            yield [singles[index] for index in chunk], values
+        for index, group in enumerate(groups):
+            if len(group) > 1:
+                opened = closed.index_fill(0, torch.tensor(group, device="cpu"), 1)
+                yield [index], self.run(engine, batch, readout, opened)
+
+    def toggle(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, members: Sequence[int]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        wiring, keep = engine.wiring(batch, readout), self.keep(gates)
+        readers, writers = self.readers[list(members)], self.writers[list(members)]
+        for reader in np.unique(readers).tolist():
+            for chunk in batched((readers == reader).nonzero()[0].tolist(), engine.variants_at_once(batch)):
+                tried = writers[chunk].tolist()
+                rows = (keep[reader, tried] - torch.eye(len(chunk), device=keep.device)).abs()
+                yield chunk, wiring.probe(keep, reader, tried)(rows)
+
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
+        engine.check_edges(batch.rows, differentiated=True)
+        return kernels.EdgeScorer(batch, engine.structure, engine.scratch, self.edges)

@@ -1,0 +1,38 @@
+"""From a method's `over=` to a space."""
+
+from interventions.adapter import Model, shape_of
+from interventions.edges.probing import roles_of
+from interventions.graph import Graph, is_edge
+from interventions.sites import FAMILIES, listed, select
+from interventions.spaces.base import Space
+from interventions.spaces.edges import Edges
+from interventions.spaces.nodes import Nodes
+from interventions.spaces.span_edges import SpanEdges
+from interventions.spans import spans_in
+
+
+def space_of(model: Model, over: object) -> Space:
+    """The space that a method's `over=` means: families, sites, `"edges"`, or some edges."""
+    shape, items = shape_of(model), listed(over)
+    names = [part.strip() if isinstance(part, str) else part for item in items for part in parts(item)]
+    if not names:
+        raise ValueError(f"over is empty. Give {', '.join(FAMILIES)}, edges, or some sites.")
+    if spans_in(names):
+        roles_of(model)
+        return SpanEdges(shape, tuple(map(str, names)))
+    whole = all(isinstance(name, str) and name in (*FAMILIES, "edges") for name in names)
+    space: Space
+    if any(map(is_edge, names)):
+        if not all(map(is_edge, names)):
+            raise ValueError("over mixes edges with other sites. Score them in two calls.")
+        roles_of(model)  # raises if the model has no edges
+        space = Edges(shape, Graph.of(shape).find(names), ())
+    else:
+        space = Nodes(shape, select(names, shape), ())
+    space.over = tuple(map(str, names)) if whole else tuple(space.names)
+    return space
+
+
+def parts(name: object) -> list[object]:
+    """The members of a name such as `a9.h7+a10.h9`."""
+    return list(name.split("+")) if isinstance(name, str) else [name]

@@ -1,0 +1,67 @@
+"""Sites as a space: heads, MLPs, neurons and the like."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interventions.batching import batched
+from interventions.devices import selection, upload
+from interventions.engines import kernels
+from interventions.engines.base import Engine
+from interventions.gates import CachedBatch, GateLayout, Gates, Readout
+from interventions.sites import Point, Shape, Site, select
+from interventions.spaces.base import Group, Space
+
+
+class Nodes(Space):
+    def __init__(self, shape: Shape, sites: Sequence[Site], over: tuple[str, ...]) -> None:
+        super().__init__(shape)
+        self.sites, self.over, self.names = sites, over, tuple(map(str, sites))
+        self.members: dict[Point, tuple[list[int], list[int]]] = {}  # the members at each point, and their units
+        for member, site in enumerate(sites):
+            members, units = self.members.setdefault(site.point, ([], []))
+            members.append(member)
+            units.append(site.unit)
+        self.points = sorted(self.members)
+
+    @cached_property
+    def _layout(self) -> GateLayout:
+        return GateLayout(self.sites, self.shape)
+
+    def _spelled(self, names: object) -> list[str]:
+        return list(map(str, select(names, self.shape)))
+
+    def start(self, group: Group) -> Point:
+        return min(self.sites[member].point for member in group)
+
+    def run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
+    ) -> Float[Tensor, "1 ..."]:
+        return self._run(engine, batch, readout, torch.atleast_2d(gates)[None])
+
+    def run_each(self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor) -> Tensor:
+        chunks = gates[:, None].split(engine.variants_at_once(batch))
+        return torch.cat([self._run(engine, batch, readout, chunk) for chunk in chunks])
+
+    def _run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant row member"]
+    ) -> Float[Tensor, "variant ..."]:
+        gates = upload(gates, engine.device)
+        every = gates.new_zeros(*gates.shape[:2], self._layout.width)
+        every[..., selection(self._layout.columns, engine.device)] = gates
+        return engine.run(batch, Gates(self._layout.by_point(every), self.points[:1] * len(gates)), readout)
+
+    def sweep(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        order = sorted(range(len(groups)), key=lambda index: self.start(groups[index]))
+        for chunk in batched(order, engine.variants_at_once(batch)):
+            opened = [[self.sites[member] for member in groups[index]] for index in chunk]
+            yield chunk, engine.run(batch, Gates.opening(opened, self.shape, engine.device), readout)
+
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
+        return kernels.NodeScorer(batch, self.members, len(self))
