@@ -221,7 +221,7 @@ def _add_model(command: argparse.ArgumentParser, batches: bool = True) -> Any:
 
 
 def _add_shared(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--positions", nargs="+", help="all, last, each, token indices or slots")
+    command.add_argument("--positions", nargs="+", help="all, last, each, token indices or slots; for edges, spans")
     command.add_argument("--source", help="corrupt (default), zero, mean or position_mean")
     _add_task(command)
 

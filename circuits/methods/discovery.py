@@ -7,7 +7,7 @@
    measure again only those that came close, and spend the rest on members that are new.
 
 A circuit overfits a few dozen pairs, so more are better, and they cost little. Only the training sees them all, a batch
-at a time. Each round of swaps measures on a new sample, and must also gain on that together with the next.
+at a time. Each round of swaps measures on a new sample, and is judged on the next two.
 """
 
 from functools import lru_cache, partial
@@ -107,7 +107,7 @@ class _Swaps:
         self.objective, self.run, self.space = objective, objective.run, objective.space
         self.intact, self.worth = Intact.of(self.run.settings), np.full(len(self.space), np.nan)
         self.samples = samples(self.run, _SAMPLE)
-        self._sample = lru_cache(maxsize=2)(lambda n: gradient_batches(self.samples[n], self.space, reuse=True))
+        self._sample = lru_cache(maxsize=3)(lambda n: gradient_batches(self.samples[n], self.space, reuse=True))
         held_out = None if validation is None else on_task(self.run, validation)
         self.held_out = held_out and batches_of(held_out, self.space.points, self.space.token_bytes, reuse=True)
 
@@ -119,8 +119,8 @@ class _Swaps:
 
     def improved(self, kept: _Kept, done: int) -> _Kept | None:
         """A better circuit of the same size. A round that finds none tries again with many more proposals."""
-        self.judges = list(map(self._sample, dict.fromkeys(n % len(self.samples) for n in (done, done + 1))))
-        self.batches = self.judges[0]
+        own, *others = dict.fromkeys((done + n) % len(self.samples) for n in range(3))
+        self.batches, self.judges = self._sample(own), list(map(self._sample, others or [own]))
         attachable = choosing.attachable(self.space, kept, self.intact)
         slopes, tried = self._slopes(kept, kept | attachable), min(_TRIED, max(8, int(kept.sum()) // 5))
         measured = np.zeros_like(kept)

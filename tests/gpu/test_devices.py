@@ -72,6 +72,18 @@ def test_methods_give_the_result_of_the_cpu(placed, toy, name, request):
     same(CALLS[name](placed), CALLS[name](toy("llama")), 2e-3)
 
 
+def test_what_needs_the_fused_engine_gives_the_result_of_the_cpu(folder, toy, device):
+    def results(model):
+        scores = circuits.attribute(model, TASK[:2], "edges", positions="spans", method="gim")
+        yield scores
+        yield circuits.attribute(model, TASK[:2], "edges", method="relp")
+        yield circuits.completeness(model, TASK[:2], scores.circuit(30), subsets=1)
+        yield circuits.prune(model, TASK[:2], size=30, positions="spans", warm_start=scores, candidates=60, steps=2)
+
+    for ours, theirs in zip(results(circuits.load(folder("llama"), device=device)), results(toy("llama")), strict=True):
+        close(ours.values, theirs.values, 2e-3)
+
+
 def test_the_hooks_engine_runs_many_variants_at_once(folder, toy, device):
     model, runs = circuits.load(folder("llama"), device=device), []
     options = {"over": "heads", "positions": ["who", "last"], "engine": "hooks"}

@@ -50,6 +50,7 @@ CALLS = {
     "greedy": lambda m, **o: circuits.greedy(m, TASK, 2, "mlps", batch_size=3, **o),
     "path_patch": lambda m, **o: circuits.path_patch(m, TASK, "mlps", "a2.h1", batch_size=2, **o),
     "attribute": lambda m, **o: circuits.attribute(m, TASK, "edges", steps=2, batch_size=2, **o),
+    "expected": lambda m, **o: circuits.attribute(m, TASK, "mlps", method="expected", steps=2, batch_size=2, **o),
     "atp*": lambda m, **o: circuits.attribute(m, TASK, "qkv", method="atp*", batch_size=2, **o),
     "acdc": lambda m, **o: circuits.acdc(m, TASK[:3], 0.02, prefilter=25, batch_size=2, **o),
     "diffmask": lambda m, **o: circuits.diffmask(m, TASK, 2, **_STEPS, **o),
@@ -60,6 +61,9 @@ CALLS = {
     "discover": lambda m, **o: circuits.discover(m, TASK, 3, "nodes", swaps=1, **_STEPS, **o),
     "evaluate": lambda m, **o: circuits.evaluate(m, TASK, _edges(m), "kl", batch_size=2, **o),
     "faithfulness": lambda m, **o: circuits.faithfulness(m, TASK, circuits.Circuit.of(m, "mlps"), batch_size=2, **o),
+    "hypothesis_tests": lambda m, **o: circuits.hypothesis_tests(
+        m, TASK, ["a0.h1", "m1"], references=2, quantile=0.1, batch_size=2, **o
+    ),
     "family": _subnetworks,
     "interaction": _interaction,
     "sinks": lambda m, **o: circuits.sinks(m, TEXTS, batch_size=3, **o),
@@ -81,7 +85,7 @@ def contents(result):
 
 def numbers(result):
     """What was measured, without counts and choices."""
-    measured = "total", "values", "sums", "dots", "margins", "logit_diff"
+    measured = "total", "values", "sums", "dots", "margins", "logit_diff", "member_distances"
     found = [x for name, x in contents(result).items() if name in measured]
     return torch.cat([(x[1] if x.ndim == 4 else x).flatten() for x in found])
 

@@ -42,6 +42,8 @@ def every_kind(model, encoder, name="task"):
         circuits.faithfulness(model, task, edges, sizes=[4, 16, 64]),
         replace(found := circuits.explore(model, task, edges, sizes=[4, 30]), tokens=(name, *found.tokens[1:])),
         circuits.roc(edges, circuit),
+        circuits.attribute(model, task, "edges", positions="spans").circuit(14),
+        circuits.hypothesis_tests(model, task, circuit, references=8, quantile=0.5),
         circuits.compare(model, task, {name: edges, "b": circuit}),
         replace(found := circuits.sinks(model, texts), words=(name, *found.words[1:])),
         circuits.interference(model, {name: task, "b": task.swapped()}),
