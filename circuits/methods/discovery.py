@@ -6,8 +6,8 @@
    to drop, each is measured alone, and the pairs that gain are exchanged if they also gain together. Later rounds
    measure again only those that came close, and spend the rest on members that are new.
 
-A circuit overfits a few dozen pairs, so more are better, and they cost little. Only the training sees them all, a batch
-at a time. Each round of swaps measures on a new sample, and is judged on the next two.
+A large circuit overfits a few dozen pairs, so more are better. Beyond 64 they cost little, since only the training sees
+them all, a batch at a time. Each round of swaps measures on a new sample, and is judged on the next two.
 """
 
 from functools import lru_cache, partial
@@ -37,9 +37,9 @@ from interventions.memory import without_onednn
 from interventions.sites import Sites
 
 _CANDIDATES = 16  # times the size
-_RANKED = 64  # the most pairs on which they are chosen
+_FEW = 64  # so many pairs are all used at every stage
 _TRIED = 10  # the most additions, and removals, that a round measures at first
-_SAMPLE = 32  # pairs in a round of swaps
+_SAMPLE = 32  # pairs in a round of swaps, if there are more
 _Kept = Bool[np.ndarray, " member"]
 
 
@@ -61,7 +61,7 @@ def discover(
 ) -> Circuit:
     """A circuit of exactly `size` members. The keywords are those of `prune`.
 
-    Each member's score is the exact change in the metric when the circuit loses it, on the task's pairs.
+    Each member's score is the exact change in the metric when the circuit loses it, on up to 64 of the task's pairs.
 
     Args:
         candidates: By default the best sixteen times `size` by attribution, and at least 500.
@@ -76,7 +76,7 @@ def discover(
     if candidates is None:
         candidates = min(len(space), max(500, _CANDIDATES * size))
     objective, settings = fit_l0(
-        run, space, size, schedule, "discover", True, candidates, "held", _RANKED, swaps=int(swaps)
+        run, space, size, schedule, "discover", True, candidates, "held", _FEW, swaps=int(swaps)
     )
 
     search, checkpoint = _Swaps(objective, validation), objective.run.checkpoint
@@ -94,7 +94,7 @@ def discover(
             bar.update()
         kept = checkpoint.state["kept"].numpy()
         members = kept.nonzero()[0]
-        scores = torch.from_numpy(search.changes(kept, members, search.all_pairs())) * run.orientation
+        scores = torch.from_numpy(search.changes(kept, members, search.to_score())) * run.orientation
     about = Scores.scope(space) | provenance(run, "discover", **settings)
     names = tuple(space.names[member] for member in members)
     return circuit_type(space.over)(names, scores=scores, orientation=run.orientation, **about)
@@ -106,16 +106,16 @@ class _Swaps:
     def __init__(self, objective: Objective, validation: Task | None) -> None:
         self.objective, self.run, self.space = objective, objective.run, objective.space
         self.intact, self.worth = Intact.of(self.run.settings), np.full(len(self.space), np.nan)
-        self.samples = samples(self.run, _SAMPLE)
+        self.samples = samples(self.run, _SAMPLE if len(self.run.pairs) > _FEW else _FEW)
         self._sample = lru_cache(maxsize=3)(lambda n: gradient_batches(self.samples[n], self.space, reuse=True))
         held_out = None if validation is None else on_task(self.run, validation)
         self.held_out = held_out and batches_of(held_out, self.space.points, self.space.token_bytes, reuse=True)
 
-    def all_pairs(self) -> Batches:
+    def to_score(self) -> Batches:
         if len(self.samples) == 1:
             return self._sample(0)
         self._sample.cache_clear()
-        return batches_of(self.run, self.space.points, self.space.token_bytes)
+        return batches_of(samples(self.run, _FEW)[0], self.space.points, self.space.token_bytes)
 
     def improved(self, kept: _Kept, done: int) -> _Kept | None:
         """A better circuit of the same size. A round that finds none tries again with many more proposals."""

@@ -127,17 +127,17 @@ def layout(graph: nx.MultiDiGraph) -> tuple[list[str], dict[str, np.ndarray]]:
 
 
 def _cells(graph: nx.MultiDiGraph) -> dict[tuple[int, str], list[str]]:
-    """The nodes of each layer and span, with the MLP before the heads."""
-    cells = defaultdict(list)
-    for node, data in sorted(graph.nodes(data=True), key=lambda item: item[1]["kind"] == "head"):
-        cells[data["layer"], data.get("span", "")].append(node)
+    """The nodes of each layer and span, other than the MLP."""
+    cells: dict[tuple[int, str], list[str]] = defaultdict(list)
+    for node, data in graph.nodes(data=True):
+        cells[data["layer"], data.get("span", "")] += [node] * (data["kind"] != "mlp")
     return cells
 
 
 def _columns(graph: nx.MultiDiGraph, spans: Sequence[str]) -> dict[str, tuple[float, float]]:
-    """The left and right ends of each span that has nodes. It is as wide as its fullest layer."""
+    """The left and right ends of each span that has nodes. It is as wide as its fullest layer and an MLP."""
     cells = _cells(graph).items()
-    widths = {span: max((len(nodes) for (_, own), nodes in cells if own == span), default=0) for span in spans}
+    widths = {span: max((1 + len(nodes) for (_, own), nodes in cells if own == span), default=0) for span in spans}
     widths = {span: max(2, width) for span, width in widths.items() if width}
     ends = np.cumsum([0, *widths.values()]) / max(1, sum(widths.values()))
     return dict(zip(widths, pairwise(ends), strict=True))
@@ -146,12 +146,17 @@ def _columns(graph: nx.MultiDiGraph, spans: Sequence[str]) -> dict[str, tuple[fl
 def _layout_by_span(
     graph: nx.MultiDiGraph, columns: dict[str, tuple[float, float]]
 ) -> tuple[list[str], dict[str, np.ndarray]]:
-    """A row for each layer, in which the MLP stands a little above the heads."""
+    """A row for each layer, in which a span's MLP stands on the left, and a little above its heads."""
     kinds, place = dict(graph.nodes(data="kind")), {}
     rows = {layer: f"layer {layer}" if kinds[n] in ("head", "mlp") else " " for n, layer in graph.nodes(data="layer")}
-    for (layer, span), nodes in _cells(graph).items():
-        for x, node in zip(np.linspace(*columns[span], 2 * len(nodes) + 1)[1::2], nodes, strict=True):
-            place[node] = np.array([x, sorted(rows).index(layer) + 0.3 * (kinds[node] == "mlp")])
+    cells = _cells(graph)
+    for node, data in graph.nodes(data=True):
+        (left, right), beside = columns[data["span"]], cells[data["layer"], data["span"]]
+        slot = (right - left) / max(1 + len(nodes) for (_, span), nodes in cells.items() if span == data["span"])
+        x, y = left + slot / 2, sorted(rows).index(data["layer"]) + 0.3
+        if node in beside:
+            x, y = left + slot + (right - left - slot) * (beside.index(node) + 0.5) / len(beside), y - 0.3
+        place[node] = np.array([x, y])
     return [rows[layer] for layer in sorted(rows)], place
 
 

@@ -277,3 +277,23 @@ def test_a_comparison_of_methods(model, task, tmp_path):
     for index, result in enumerate([found, results["L0"]]):
         again = circuits.read(result.save(tmp_path / f"{index}.json"))
         assert again.to_frame().equals(result.to_frame()) and all(figure.data for figure in again.figures())
+
+
+def test_discover_on_many_pairs_takes_samples_and_resumes(toy, tmp_path, monkeypatch):
+    from circuits.methods import discovery
+
+    monkeypatch.setattr(discovery, "_FEW", 8)
+    monkeypatch.setattr(discovery, "_SAMPLE", 6)
+    model, task, seen, improved = toy("known"), toys.known_task(), [], discovery._Swaps.improved
+
+    def watched(self, kept, done):
+        better = improved(self, kept, done)
+        seen.append([set(each.run.task.clean) for each in (self.batches, *self.judges)])
+        return better
+
+    monkeypatch.setattr(discovery._Swaps, "improved", watched)
+    options = {"steps": 30, "checkpoint": tmp_path / "run.safetensors"}
+    first, again = (circuits.discover(model, task, 4, **options) for _ in range(2))
+    assert set(first) == toys.KNOWN_EDGES and first.scores.equal(again.scores) and first.pairs == len(task)
+    assert [len(part) for part in seen[0]] == [6, 6, 6] and len(set.union(*seen[0])) == 18
+    torch.testing.assert_close(circuits.discover(model, task[::-1], 4, steps=30).scores, first.scores)
