@@ -98,7 +98,7 @@ class SpanWiring:
             return (weights @ written[:, tokens]).add_(wiring.streams[graph.stream(point)][tokens, None])
 
         for point, own in list(graph.writers_at.items())[1:]:
-            units = used[:, own].any(0).nonzero()[0].tolist()
+            units = np.flatnonzero(used[:, own].any(0)).tolist()
             if not units:
                 continue
             if point.kind is Kind.MLP:
