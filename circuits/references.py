@@ -9,7 +9,7 @@ import torch
 from circuits.data import bundled
 from circuits.results import Circuit, Roc, Scores
 from circuits.results.base import unmeasured
-from circuits.results.circuit import check_same_model, unscored
+from circuits.results.circuit import check_ordinary, check_same_model, unscored
 from interventions.errors import check_choice
 from interventions.graph import Graph
 
@@ -38,7 +38,9 @@ def roc(found: Scores | Circuit | Iterable[Circuit], reference: Circuit | str) -
     results: list[Scores | Circuit] = [found] if isinstance(found, Scores | Circuit) else list(found)
     if not results or not len(reference):
         raise ValueError("ROC needs at least one circuit, and a reference that is not empty.")
+    check_ordinary(reference, "roc")
     for result in results:
+        check_ordinary(result, "roc")
         if result.graph is None or result.over != reference.over or any(m.position is not None for m in result.members):
             raise ValueError(f"The reference is over {reference.over[:3]}. Give results over the same, one score each.")
         check_same_model(result, reference.model, Graph.sized(**reference.graph))

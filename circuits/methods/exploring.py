@@ -12,6 +12,7 @@ from torch import Tensor
 from circuits.methods.evaluation import Evaluator, evaluates
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Explorer, Scores
+from circuits.results.circuit import check_ordinary
 from circuits.results.members import read_member
 from circuits.runs.options import OptionsWithoutMetric
 from circuits.runs.provenance import provenance
@@ -21,7 +22,6 @@ from circuits.tasks.tokenizing import token_labels
 from interventions.adapter import Model
 from interventions.errors import check_count
 from interventions.graph import is_edge
-from interventions.spans import spans_in
 
 _TOKENS = 64  # of the example. Of a longer one, the first and the last so many less one
 
@@ -47,8 +47,7 @@ def explore(
     """
     if not isinstance(found, Scores | Circuit):
         raise TypeError(f"Expected Scores or a Circuit, not a {type(found).__name__}. Use Circuit.of(model, names).")
-    if spans_in(found.over):
-        raise ValueError("The explorer draws ordinary edges. Use .plot(), or explore circuit.without_positions().")
+    check_ordinary(found, "explore")
     check_count("example + 1", example + 1, len(task))
     circuits = _circuits(found, sizes)
     names = tuple(dict.fromkeys(name for circuit in circuits for name in circuit))

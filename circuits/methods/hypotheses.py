@@ -213,6 +213,9 @@ class _Judge:
     def independence(self, seed: int) -> _Row:
         """What the rest adds to the fully ablated run is tested, since that run alone can follow the model's score."""
         rng, added = np.random.default_rng([seed, 3]), self._gaps(self.rest, self.empty)
+        if np.ptp(self.model) <= self.tie < np.ptp(added):
+            verdict = "The model's score is the same on every pair, so nothing can follow it. Use another metric."
+            return _Row(np.nan, np.nan, False, verdict)
         order = np.lexsort([added, self.model])  # so that the order of the task does not matter
         chosen = rng.permutation(order)[:_MOST_PAIRS]
         statistic, p = hsic(added[chosen], self.model[chosen], self.tie, rng)

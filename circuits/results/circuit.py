@@ -80,6 +80,7 @@ class Circuit(Result, HasMembers):
     @staticmethod
     def graph_of(result: Any, use: str) -> Graph:
         """The graph of a result about edges."""
+        check_ordinary(result, use)
         if result.graph is None or not result.over or not is_edge(result.over[0]) or not result._one_score_each:
             raise ValueError(f"{use} needs one value for each edge. Use over='edges', and a single positions=.")
         return Graph.sized(**result.graph)
@@ -249,6 +250,11 @@ def unscored(names: Iterable[str], over: tuple[str, ...], graph: dict[str, Any],
 
 def circuit_type(over: tuple[str, ...]) -> type[Circuit]:
     return cast(type[Circuit], Result.kinds["SpanCircuit"]) if spans_in(over) else Circuit
+
+
+def check_ordinary(result: Any, use: str) -> None:
+    if spans_in(result.over):
+        raise ValueError(f"{use} takes ordinary edges, and these are position-aware. Use circuit.without_positions().")
 
 
 def check_same_model(result: Any, name: str, graph: Graph) -> None:

@@ -6,7 +6,7 @@ from bisect import bisect_right
 import numpy as np
 from jaxtyping import Int
 
-from interventions.paths import Paths
+from interventions.paths import Kept, Paths
 
 Edges = Int[np.ndarray, " edge"]
 
@@ -32,11 +32,29 @@ def greedy(paths: Paths, order: Edges, size: int) -> Edges:
 
 
 def connected(paths: Paths, order: Edges, size: int) -> Edges:
-    """This gives fewer than `size` only if every edge that could join the circuit on its own is in it."""
+    """A new node needs up to three edges, so a very small circuit may end one or two short of `size`."""
     taken = bisect_right(range(len(order) + 1), size, key=lambda n: len(top(paths, order, n))) - 1
     kept = paths.mask(top(paths, order, taken))
-    kept[order[(paths.attachable(kept) & ~kept)[order]][: size - kept.sum()]] = True
+    while (room := size - kept.sum()) > 0:
+        added = order[(paths.attachable(kept) & ~kept)[order]][:room]
+        if not len(added) and not 0 < len(added := _new_path(paths, order, kept)) <= room:
+            break
+        kept[added] = True
     return order[kept[order]]
+
+
+def _new_path(paths: Paths, order: Edges, kept: Kept) -> Edges:
+    """The best edge into the circuit, with the best that feed it in turn. One that ends the path is preferred."""
+    (tails, heads), (fed, used), added = paths.edges[:, order], paths.alive(kept), kept.copy()
+    ways = used[heads] & ~kept[order]
+    while ways.any():
+        rank = (ways & fed[tails] if (ways & fed[tails]).any() else ways).argmax()
+        added[order[rank]] = True
+        if fed[tails[rank]]:
+            return np.flatnonzero(added & ~kept)
+        before, used = used, paths.alive(added)[1]
+        ways = (used & ~before)[heads]
+    return order[:0]
 
 
 RULES = {"connected": connected, "top": top, "greedy": greedy}

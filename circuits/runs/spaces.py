@@ -4,6 +4,7 @@ from circuits.runs.options import Options
 from circuits.runs.run import Run, start
 from circuits.tasks import Task
 from interventions.adapter import Model
+from interventions.positions import EVERYWHERE
 from interventions.spaces import Space, space_of
 from interventions.spans import over_for, span_of_tokens, spans_in
 
@@ -23,7 +24,9 @@ def start_over(model: Model, task: Task, over: object, options: Options, at_once
 
 
 def check_fits(run: Run, space: Space) -> None:
-    """Raise if the space has spans that some prompt cannot be cut into."""
+    """Raise if the space has spans that some prompt cannot be cut into, or the run has positions of its own."""
     if spans := spans_in(space.over):
+        if list(run.position_sets) != [EVERYWHERE]:
+            raise ValueError("Position-aware edges already say where they act. Leave positions= out.")
         for prompt, _ in map(run.sides, run.pairs):
             span_of_tokens(spans, len(prompt.tokens), prompt.slots)

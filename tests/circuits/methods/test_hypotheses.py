@@ -112,6 +112,11 @@ def test_walks_are_uniform_paths_along_the_allowed_edges():
     assert len(counts) == len(graph.readers) == 19 and abs(counts - 1000).max() < 120
 
 
+def test_independence_is_not_passed_for_want_of_a_score_that_varies(model, task):
+    row = circuits.hypothesis_tests(model, task, ELSEWHERE, "kl", tests="independence")["independence"]
+    assert not row["passed"] and "another metric" in row["verdict"]
+
+
 def test_the_whole_model_has_nothing_to_be_compared_with(model, task):
     found = circuits.hypothesis_tests(model, task, circuits.Circuit.of(model, "nodes"), references=30)
     assert found.passed.tolist() == [True, True, False, False, False] and found.p[3:].isnan().all()

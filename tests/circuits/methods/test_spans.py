@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import circuits
+from circuits.results import span_choosing
 from interventions import hooks
 from interventions.engines.span_kernels import _of_logit
 from interventions.errors import UnsupportedModel
+from interventions.spaces import space_of
 from tests.support import families, span_oracle, toys
 from tests.support.calls import same
 from tests.support.oracle import close
@@ -159,11 +161,18 @@ def test_every_chosen_edge_is_on_a_path(toy, family, task, selection):
     for size in 1, 7, 60, 400:
         circuit = scores.circuit(size, selection=selection)
         assert circuit.pruned() == circuit and len(circuit) <= size
-        assert selection != "connected" or size < 60 or len(circuit) == size
+        assert selection != "connected" or len(circuit) >= size - 2 * (size < 60)
     # An edge into a key is of no use without an attention edge that reads it.
     unread = circuits.Circuit.of(toy(family), ["input->a0.h0<k>@who", "a0.h0->logits@last"], OVER)
     read = unread | circuits.Circuit.of(toy(family), "a0.h0<k>->a0.h0@who>last", OVER)
     assert len(unread.pruned()) == 0 and len(read.pruned()) == 3 and "attention edges" in repr(read)
+
+
+def test_a_ranking_whose_top_holds_no_path_still_fills_a_circuit(toy, family):
+    paths, rng = space_of(toy(family), OVER).paths(None), np.random.default_rng(0)
+    for size in range(1, 40, 3):
+        chosen = span_choosing.connected(paths, rng.permutation(paths.edges.shape[1]), size)
+        assert size - 2 <= len(chosen) <= size and paths.pruned(paths.mask(chosen)).sum() == len(chosen)
 
 
 def test_curves_comparisons_and_minimality(model, task):
@@ -208,6 +217,9 @@ def test_refusals(model, task):
         (lambda: circuits.evaluate(model, task, circuit, positions="who"), "Leave positions= out"),
         (lambda: circuits.prune(model, task, size=5, positions="spans", validation=plain), "lacks who"),
         (lambda: circuits.prune(model, task, size=5, positions="spans", compile=True), "Leave compile out"),
+        (lambda: circuits.attribute(model, task, OVER, positions="each"), "Leave positions= out"),
+        (lambda: circuit.to_mib("unwritten.json"), "without_positions"),
+        (lambda: circuits.roc([circuit], circuit), "without_positions"),
         (lambda: circuits.explore(model, task, circuit), "without_positions"),
         (lambda: circuits.Circuit.of(model, "input->m0@whom", OVER), "with the spans start, who"),
         (lambda: circuit | circuit.without_positions(), "Use the same"),
