@@ -1,7 +1,7 @@
 """Edges as a directed graph without cycles, for questions about paths: which edges lie on one, and random ones."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -29,6 +29,7 @@ class Paths:
     links: Int[np.ndarray, "2 link"]
 
     @staticmethod
+    @lru_cache(maxsize=8)
     def of(graph: Graph, intact: Intact) -> "Paths":
         writers, readers = np.split(2 + np.arange(len(graph.writers) + len(graph.readers)), [len(graph.writers)])
         reading, served = graph.serves.nonzero()

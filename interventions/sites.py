@@ -139,7 +139,7 @@ FAMILIES = {
     "nodes": (Kind.HEAD, Kind.MLP),
     "neurons": (Kind.NEURON,),
     "residual": (Kind.RESIDUAL,),
-    "qkv": (Kind.Q, Kind.K, Kind.V),
+    "qkv": QKV,
     "patterns": (Kind.PATTERN,),
 }
 

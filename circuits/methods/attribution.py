@@ -154,19 +154,22 @@ def _integrate(
         weights = weights.new_zeros(len(weights), len(batch.packed)).index_copy(1, batch.packed.locate(scored), weights)
     engine, scorer = run.engine, space.scorer(run.engine, batch)
     # Each leg of the path moves one point some way towards its source, and scores some points there, as in the papers.
-    legs: list[tuple[Point | None, int, list[Point]]] = [(None, 0, space.written)]
+    legs: list[tuple[Point | None, int, list[Point]]] = [] if random else [(None, 0, space.points)]
+    first = 0 if random else 1  # a random point lies somewhere after the start of its step
     if path == "inputs":
-        legs = [(INPUT, step + (not random), space.written) for step in range(steps)]
+        legs = [(INPUT, step, space.points) for step in range(first, first + steps)]
     elif path == "activations":
-        legs = [] if random else legs
-        legs += [(point, step, [point]) for point in space.written for step in range(not random, steps)]
-    offsets = _offsets(run, batch) if random else np.zeros(1)
+        legs += [(point, step, [point]) for point in space.points for step in range(first, steps)]
+    offsets = upload(_offsets(run, batch), engine.device, weights.dtype)[None, :, None] if random else None
+
+    def gates_of(moved: Point, step: int) -> Gates:
+        if offsets is None:
+            return Gates.at([moved], step / steps, engine.device)
+        return Gates({moved: (step + offsets) / steps}, [moved])
+
     total, readouts = weights.new_zeros(len(weights), len(space)), []
     for moved, step, points in legs:
-        gates = None
-        if moved is not None:
-            distances = upload((step + offsets) / steps, engine.device, weights.dtype)
-            gates = Gates({moved: distances[None, :, None]}, [moved])
+        gates = None if moved is None else gates_of(moved, step)
         forward = engine.linearise(batch, gates, batch.readout, scorer.taps(points))
         readouts.append(forward.readout.detach())
         total += scorer(forward, forward.gradients(), weights, points)

@@ -120,21 +120,21 @@ class _Swaps:
     def improved(self, kept: _Kept, done: int) -> _Kept | None:
         """A better circuit of the same size. A round that finds none tries again with many more proposals."""
         own, *others = dict.fromkeys((done + n) % len(self.samples) for n in range(3))
-        self.batches, self.judges = self._sample(own), list(map(self._sample, others or [own]))
+        batches, judges = self._sample(own), list(map(self._sample, others or [own]))
         attachable = choosing.attachable(self.space, kept, self.intact)
-        slopes, tried = self._slopes(kept, kept | attachable), min(_TRIED, max(8, int(kept.sum()) // 5))
+        slopes, tried = self._slopes(kept, kept | attachable, batches), min(_TRIED, max(8, int(kept.sum()) // 5))
         measured = np.zeros_like(kept)
         for count in tried, 3 * tried:
             additions = _proposals(attachable & ~measured, self.worth, -slopes, count)
             removals = _proposals(kept & ~measured, -self.worth, slopes, count)
             members = np.concatenate([additions, removals])
-            self.worth[members] = self.changes(kept, members, self.batches) * np.where(kept[members], 1, -1)
+            self.worth[members] = self.changes(kept, members, batches) * np.where(kept[members], 1, -1)
             measured[members] = True
-            if (better := self._exchanged(kept, measured)) is not None:
+            if (better := self._exchanged(kept, measured, judges)) is not None:
                 return better
         return None
 
-    def _exchanged(self, kept: _Kept, measured: _Kept) -> _Kept | None:
+    def _exchanged(self, kept: _Kept, measured: _Kept, judges: list[Batches]) -> _Kept | None:
         additions, removals = (measured & ~kept).nonzero()[0], (measured & kept).nonzero()[0]
         gains, costs = self.worth[additions], self.worth[removals]
         states = [kept]
@@ -151,7 +151,7 @@ class _Swaps:
         if len(states) == 1:
             return None
         counts = sorted({(len(states) - 1) >> halving for halving in range(4)} | {0})
-        best = states[min(counts, key=lambda count: sum(self._loss(states[count], each) for each in self.judges))]
+        best = states[min(counts, key=lambda count: sum(self._loss(states[count], each) for each in judges))]
         if best is kept or (self.held_out and self._loss(best, self.held_out) >= self._loss(kept, self.held_out)):
             return None
         return best
@@ -177,7 +177,7 @@ class _Swaps:
         return mask_loss(self.objective, batches, torch.from_numpy(kept))
 
     @torch.enable_grad()
-    def _slopes(self, kept: _Kept, support: _Kept) -> Float[np.ndarray, " member"]:
+    def _slopes(self, kept: _Kept, support: _Kept, batches: Batches) -> Float[np.ndarray, " member"]:
         mask = torch.from_numpy(kept).to(self.run.engine.device, torch.float32).requires_grad_()
 
         def slopes(batch: PairBatch) -> Float[Tensor, " member"]:
@@ -185,7 +185,7 @@ class _Swaps:
             return torch.autograd.grad(losses.sum(), mask)[0].cpu().double()
 
         with without_onednn(next(self.run.model.parameters())):
-            return self.batches.total(slopes).numpy()
+            return batches.total(slopes).numpy()
 
 
 def _proposals(allowed: _Kept, known: np.ndarray, guessed: np.ndarray, count: int) -> Int[np.ndarray, " n"]:

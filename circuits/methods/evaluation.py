@@ -201,7 +201,7 @@ def minimality(
     kept = [member for member in evaluator.kept if member not in gone]
     if not kept:
         raise ValueError("The circuit has no members to test. Give a larger one.")
-    (values,) = evaluator.measure([kept, *([other for other in kept if other != member] for member in kept)])
+    (values,) = evaluator.measure([kept, *each_left_out(kept)])
     about = provenance(evaluator.run, "minimality", without=[evaluator.space.names[member] for member in gone])
     names = tuple(evaluator.space.names[member] for member in kept)
     about["graph"] = asdict(evaluator.space.graph)
@@ -295,6 +295,11 @@ class Evaluator:
         return Readout(
             batch.readout.ids, lambda logits: torch.stack([m.value(logits, batch.context) for m in metrics], 1)
         )
+
+
+def each_left_out(kept: Kept) -> list[Kept]:
+    """The circuit without each of its members in turn."""
+    return [[other for other in kept if other != member] for member in kept]
 
 
 def _check_found_everywhere(circuit: Circuit) -> None:

@@ -17,7 +17,7 @@ from jaxtyping import Float
 from scipy.spatial.distance import pdist
 from scipy.stats import binom
 
-from circuits.methods.evaluation import Evaluator, Kept, Without, as_circuit, evaluates
+from circuits.methods.evaluation import Evaluator, Kept, Without, as_circuit, each_left_out, evaluates
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Hypotheses, Learned
 from circuits.runs.options import OptionsWithoutMetric
@@ -90,7 +90,7 @@ def hypothesis_tests(
     if "necessity" in asked:
         groups["necessity"] = list(map(Without, draws.circuits(apart=True)))
     if "minimality" in asked:
-        groups["members"] = [[other for other in kept if other != member] for member in kept]
+        groups["members"] = each_left_out(kept)
         groups["minimality"] = draws.additions()
     (values,) = evaluator.measure([each for group in groups.values() for each in group])
     found = dict(zip(groups, map(np.asarray, values.split(list(map(len, groups.values())))), strict=True))

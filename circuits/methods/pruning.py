@@ -132,7 +132,7 @@ class _L0(Objective):
     ) -> None:
         super().__init__(run, space)
         self.size, self.held, self.steps, self.settles = size, held, schedule.steps, int(_SETTLES * schedule.steps)
-        self.mask = Concrete(torch.zeros(len(candidates), device=run.engine.device) + 3)
+        self.mask = Concrete(torch.full([len(candidates)], 3, dtype=torch.float32, device=run.engine.device))
         self.candidates = torch.from_numpy(candidates).to(run.engine.device)
         self.support = np.isin(np.arange(len(space)), candidates)
         self.first = max(size, 0.95 * len(candidates))

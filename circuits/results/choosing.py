@@ -3,14 +3,14 @@
 A circuit that acts at only some positions leaves the other tokens `intact`, and its paths may pass through those.
 """
 
-import heapq
 from bisect import bisect_right
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from circuits.results import span_choosing
+from circuits.results import path_choosing
 from interventions.graph import NOTHING_INTACT, Graph, Intact, Mask
+from interventions.paths import Paths
 from interventions.spaces import Space, SpanEdges
 
 Edges = Int[np.ndarray, " edge"]
@@ -18,22 +18,12 @@ Edges = Int[np.ndarray, " edge"]
 
 def top(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
     """Take the best `size` edges, and drop those that lie on no path from the input to the logits."""
-    return _among(graph, order, graph.pruned(graph.mask(order[:size]), intact))
+    return path_choosing.top(Paths.of(graph, intact), order, size)
 
 
 def greedy(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
     """Add the best edge into a node of the circuit until there are `size`, and then prune (Hanna et al. 2024)."""
-    readers, writers = graph.ends[:, order]
-    reached = graph.finishes(intact)
-    frontier = reached[readers].nonzero()[0].tolist()  # ranks, as a heap
-    chosen: list[int] = []
-    while len(chosen) < size:
-        chosen.append(heapq.heappop(frontier))
-        if (new := graph.serves[:, writers[chosen[-1]]] & ~reached).any():
-            reached |= new
-            for rank in new[readers].nonzero()[0].tolist():
-                heapq.heappush(frontier, rank)
-    return _among(graph, order, graph.pruned(graph.mask(order[chosen]), intact))
+    return path_choosing.greedy(Paths.of(graph, intact), order, size)
 
 
 def connected(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
@@ -60,7 +50,7 @@ def connected(graph: Graph, order: Edges, size: int, intact: Intact = NOTHING_IN
 def best(space: Space, order: Edges, size: int, intact: Intact = NOTHING_INTACT) -> Edges:
     """The first `size` members of any space. Of a whole graph's edges, they are connected."""
     if isinstance(space, SpanEdges):
-        return span_choosing.connected(space.paths(intact), order, size)
+        return path_choosing.connected(space.paths(intact), order, size)
     return connected(space.graph, order, size, intact) if space.over == ("edges",) else order[:size]
 
 

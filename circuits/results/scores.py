@@ -14,7 +14,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.io.files import PathLike
-from circuits.results import choosing, mib, span_choosing
+from circuits.results import choosing, mib, path_choosing
 from circuits.results.circuit import Circuit, circuit_type
 from circuits.results.estimates import Means
 from circuits.results.members import HasMembers
@@ -99,7 +99,7 @@ class Scores(Means, HasMembers):
         check_choice("selection", selection, choosing.RULES)
         if self.graph is not None and spans_in(self.over) and self.settings.get("positions") == "all":
             paths = SpanGraph.of(Graph.sized(**self.graph), self.over).paths
-            chosen = span_choosing.RULES[selection](paths, self.order(needed=needed).numpy(), size)
+            chosen = path_choosing.RULES[selection](paths, self.order(needed=needed).numpy(), size)
             return self._circuit_of(chosen, selection, needed)
         if self.graph is None or not self.over or not self._one_score_each:
             raise ValueError(

@@ -7,11 +7,12 @@ import networkx as nx
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from circuits.results import path_choosing
 from circuits.results.circuit import Circuit, unscored
 from circuits.results.members import Edge, Member
 from circuits.views import graphs
 from interventions.graph import is_edge
-from interventions.sites import Kind, Site, read_site
+from interventions.sites import QKV, Kind, Site, read_site
 from interventions.spans import SpanGraph, spelled
 
 
@@ -48,8 +49,8 @@ class SpanCircuit(Circuit):
         return any(wanted in (own, own.partition("@")[0]) for own in names)
 
     def pruned(self) -> Circuit:
-        members, paths = self._spans.find(self.names), self._spans.paths
-        return self._with(self._spans.names[member] for member in members[paths.pruned(paths.mask(members))[members]])
+        kept = path_choosing.top(self._spans.paths, self._spans.find(self.names), len(self))
+        return self._with(self._spans.names[member] for member in kept)
 
     def without_positions(self) -> Circuit:
         """The ordinary circuit that has each of these edges at all positions, and all attention edges."""
@@ -87,7 +88,7 @@ class SpanCircuit(Circuit):
             (edge,), (first, _, second) = member.parts, str(member.position).partition(">")
             assert isinstance(edge, Edge)
             fed = edge.writer if second else edge.reader
-            key = fed.point.kind.name.lower() if fed and fed.point.kind in (Kind.Q, Kind.K, Kind.V) else "in"
+            key = fed.point.kind.name.lower() if fed and fed.point.kind in QKV else "in"
             ends = node(edge.reader if second else edge.writer, first), node(edge.reader, second or first)
             links.append((*ends, key, {"name": name, "score": score, "attention": bool(second)}))
         for name, (index, span) in sorted(places.items(), key=lambda item: item[1]):

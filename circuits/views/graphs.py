@@ -44,16 +44,14 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[s
 
     With `spans`, each node has one, and those that have nodes are the columns.
     """
-    edges, columns = list(graph.edges(keys=True, data=True)), _columns(graph, spans)
-    rows, place = _layout_by_span(graph, columns) if spans else layout(graph)
+    edges = list(graph.edges(keys=True, data=True))
+    rows, place, columns = _layout_by_span(graph, spans) if spans else (*layout(graph), {})
     look = looks([data["score"] for *_, data in edges], orientation)
     lines: dict[tuple[float, float, str, str], list[np.ndarray]] = defaultdict(list)
     middles, texts = [], []
     for source, target, key, data in edges:
-        score, curve = (
-            data["score"],
-            _BEZIER @ (_arch if data.get("attention") else controls)(place[source], place[target], key),
-        )
+        bend = _arch if data.get("attention") else controls
+        score, curve = data["score"], _BEZIER @ bend(place[source], place[target], key)
         lines[*look(score), key] += [curve, np.full((1, 2), np.nan)]
         middles.append(curve[len(curve) // 2])
         texts.append(_edge_text(data, "<br>", digits=4))
@@ -126,38 +124,32 @@ def layout(graph: nx.MultiDiGraph) -> tuple[list[str], dict[str, np.ndarray]]:
     return list(labelled), {node: np.array([x[node], y]) for y, row in enumerate(rows) for node in row}
 
 
-def _cells(graph: nx.MultiDiGraph) -> dict[tuple[int, str], list[str]]:
-    """The nodes of each layer and span, other than the MLP."""
-    cells: dict[tuple[int, str], list[str]] = defaultdict(list)
-    for node, data in graph.nodes(data=True):
-        cells[data["layer"], data.get("span", "")] += [node] * (data["kind"] != "mlp")
-    return cells
-
-
-def _columns(graph: nx.MultiDiGraph, spans: Sequence[str]) -> dict[str, tuple[float, float]]:
-    """The left and right ends of each span that has nodes. It is as wide as its fullest layer and an MLP."""
-    cells = _cells(graph).items()
-    widths = {span: max((1 + len(nodes) for (_, own), nodes in cells if own == span), default=0) for span in spans}
-    widths = {span: max(2, width) for span, width in widths.items() if width}
-    ends = np.cumsum([0, *widths.values()]) / max(1, sum(widths.values()))
-    return dict(zip(widths, pairwise(ends), strict=True))
-
-
 def _layout_by_span(
-    graph: nx.MultiDiGraph, columns: dict[str, tuple[float, float]]
-) -> tuple[list[str], dict[str, np.ndarray]]:
-    """A row for each layer, in which a span's MLP stands on the left, and a little above its heads."""
-    kinds, place = dict(graph.nodes(data="kind")), {}
-    rows = {layer: f"layer {layer}" if kinds[n] in ("head", "mlp") else " " for n, layer in graph.nodes(data="layer")}
-    cells = _cells(graph)
+    graph: nx.MultiDiGraph, spans: Sequence[str]
+) -> tuple[list[str], dict[str, np.ndarray], dict[str, tuple[float, float]]]:
+    """The labels of the rows, each node's place, and the left and right ends of each span that has nodes.
+
+    A span is as wide as its fullest layer and an MLP. That MLP stands on the left, and a little above the heads.
+    """
+    rows, place = {}, {}
+    cells: dict[tuple[int, str], list[str]] = defaultdict(list)  # the nodes other than MLPs
+    slots: dict[str, int] = defaultdict(int)
+    for node, data in graph.nodes(data=True):
+        layer, span, kind = data["layer"], data["span"], data["kind"]
+        rows[layer] = f"layer {layer}" if kind in ("head", "mlp") else " "
+        cells[layer, span] += [node] * (kind != "mlp")
+        slots[span] = max(slots[span], 1 + len(cells[layer, span]))
+    widths = {span: max(2, slots[span]) for span in spans if span in slots}
+    ends = np.cumsum([0, *widths.values()]) / max(1, sum(widths.values()))
+    columns, layers = dict(zip(widths, pairwise(ends), strict=True)), sorted(rows)
     for node, data in graph.nodes(data=True):
         (left, right), beside = columns[data["span"]], cells[data["layer"], data["span"]]
-        slot = (right - left) / max(1 + len(nodes) for (_, span), nodes in cells.items() if span == data["span"])
-        x, y = left + slot / 2, sorted(rows).index(data["layer"]) + 0.3
+        slot, y = (right - left) / slots[data["span"]], layers.index(data["layer"])
         if node in beside:
-            x, y = left + slot + (right - left - slot) * (beside.index(node) + 0.5) / len(beside), y - 0.3
-        place[node] = np.array([x, y])
-    return [rows[layer] for layer in sorted(rows)], place
+            place[node] = np.array([left + slot + (right - left - slot) * (beside.index(node) + 0.5) / len(beside), y])
+        else:
+            place[node] = np.array([left + slot / 2, y + 0.3])
+    return [rows[layer] for layer in layers], place, columns
 
 
 def _arch(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 2"]:
@@ -169,7 +161,7 @@ def _arch(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 
 def controls(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 2"]:
     """A cubic Bézier curve that leaves and arrives upright. One between MLPs bows out to the side."""
     rise, port = end[1] - start[1], _PORTS[key]
-    bow = -0.03 * np.sqrt(max(0, rise - 1)) if max(start[0], end[0]) == 0 else 2 * port
+    bow = -0.03 * np.sqrt(rise - 1) if max(start[0], end[0]) == 0 else 2 * port
     return np.stack([start, start, end, end]) + np.array(
         [(0, 0), (bow, 0.3 * rise), (port + bow, -0.3 * rise), (port, 0)]
     )

@@ -16,9 +16,7 @@ from interventions.adapter.twins import Joined, linear_of, twin_of
 from interventions.adapter.weights import weights_of
 from interventions.errors import UnsupportedModel
 from interventions.layers import NO_NORM, Linear, Norm, widen
-from interventions.sites import Kind, Point
-
-QKV = Kind.Q, Kind.K, Kind.V
+from interventions.sites import QKV, Kind, Point
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,8 @@ from interventions.edges.structure import Roles, Structure
 from interventions.errors import UnsupportedModel
 from interventions.graph import Graph
 from interventions.layers import NO_NORM, Norm, distance, matches, multiples, precision_of, rounding
-from interventions.sites import Kind, Point, Shape
+from interventions.sites import QKV, Kind, Point, Shape
 
-_QKV = Kind.Q, Kind.K, Kind.V
 _verdicts: Verdicts[list[Roles]] = Verdicts()
 
 
@@ -69,7 +68,7 @@ def _check_shape(shape: Shape) -> None:
         if not shape.axes(Point(layer, Kind.HEAD))[0]:
             raise UnsupportedModel(f"layer {layer} has no attention, and the graph has no node for what replaces it")
     for point, (units, _) in sorted(shape.unusual.items()):
-        if point.kind in _QKV and not units:
+        if point.kind in QKV and not units:
             raise UnsupportedModel(f"the queries, keys and values of layer {point.layer} are no plain projections")
         if point.kind is not Kind.NEURON and units != replace(shape, unusual={}).axes(point)[0]:
             raise UnsupportedModel(f"layer {point.layer} does not have the same heads and MLP as the others")
@@ -80,7 +79,7 @@ class _Probe:
         self.runner, self.shape, self.blocks = Runner(model), shape_of(model), blocks
         self.graph, self.tokens = Graph.of(self.shape), probe_tokens(model)
         self.mlp_inputs = [name for block in blocks for name in block.mlp_inputs]
-        self.readers = self.names(self.shape.points(*_QKV)) + self.mlp_inputs
+        self.readers = self.names(self.shape.points(*QKV)) + self.mlp_inputs
         self.writers = self.names(self.shape.points(Kind.HEAD, Kind.MLP))
         streams = self.names({*map(self.graph.stream, self.graph.readers_at)})
         self.seen = self.run(self.tokens, [*self.readers, *self.writers, *streams], {})
@@ -137,7 +136,7 @@ class _Probe:
             f"after layer {layer} the residual stream is not the sum of the outputs of the heads and MLPs",
         )
         before_attention = best(
-            lambda norm: max(distance(projections[kind](norm(stream)), self.at(layer, kind)) for kind in _QKV),
+            lambda norm: max(distance(projections[kind](norm(stream)), self.at(layer, kind)) for kind in QKV),
             f"the heads of layer {layer} do not read the residual stream through a plain norm and projection",
         )
         before_mlp = None
@@ -165,7 +164,7 @@ class _Probe:
         """For each layer, whether a change to its first head's q, k and v reaches the heads that should not see it."""
         pinned = {name: self.seen[name].clone() for name in self.readers}
         grouped = self.shape.n_kv_heads > 1
-        for point in self.shape.points(*_QKV) if grouped else self.shape.points(Kind.Q):
+        for point in self.shape.points(*QKV) if grouped else self.shape.points(Kind.Q):
             first = pinned[hook_name(point, self.shape)][:, : self.shape.axes(point)[1]]
             first.copy_(first.roll(1, 0) * 4)
         points = self.shape.points(Kind.HEAD)

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -39,11 +38,6 @@ class Space(ABC):
     def token_bytes(self) -> int:
         """About how much memory a run needs for each token, beyond the engine's own."""
         return 0
-
-    @property
-    def written(self) -> list[Point]:
-        """The points at which the members are written, in forward order."""
-        return self.points
 
     @property
     def taps(self) -> set[Point]:
@@ -82,11 +76,11 @@ class Space(ABC):
     ) -> Iterator[tuple[list[int], Float[Tensor, "variant ..."]]]:
         """Open each group on its own. Yields indices into `groups` with their readouts."""
 
+    @abstractmethod
     def run_each(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant member"]
     ) -> Float[Tensor, "variant ..."]:
         """The readout under each row of binary gates on the CPU. As many as fit are run at once."""
-        return torch.cat([self.run(engine, batch, readout, row) for row in gates])
 
     def paths(self, intact: Intact) -> Paths | None:
         """The members as the edges of a graph, if they are a whole one."""

@@ -284,14 +284,19 @@ def test_discover_on_many_pairs_takes_samples_and_resumes(toy, tmp_path, monkeyp
 
     monkeypatch.setattr(discovery, "_FEW", 8)
     monkeypatch.setattr(discovery, "_SAMPLE", 6)
-    model, task, seen, improved = toy("known"), toys.known_task(), [], discovery._Swaps.improved
+    model, task, seen = toy("known"), toys.known_task(), []
+    slopes, exchanged = discovery._Swaps._slopes, discovery._Swaps._exchanged
 
-    def watched(self, kept, done):
-        better = improved(self, kept, done)
-        seen.append([set(each.run.task.clean) for each in (self.batches, *self.judges)])
-        return better
+    def measuring(self, kept, support, batches):
+        seen.append([set(batches.run.task.clean)])
+        return slopes(self, kept, support, batches)
 
-    monkeypatch.setattr(discovery._Swaps, "improved", watched)
+    def judging(self, kept, measured, judges):
+        seen[-1][1:] = [set(each.run.task.clean) for each in judges]
+        return exchanged(self, kept, measured, judges)
+
+    monkeypatch.setattr(discovery._Swaps, "_slopes", measuring)
+    monkeypatch.setattr(discovery._Swaps, "_exchanged", judging)
     options = {"steps": 30, "checkpoint": tmp_path / "run.safetensors"}
     first, again = (circuits.discover(model, task, 4, **options) for _ in range(2))
     assert set(first) == toys.KNOWN_EDGES and first.scores.equal(again.scores) and first.pairs == len(task)

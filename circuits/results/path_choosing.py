@@ -1,4 +1,7 @@
-"""The rules of `choosing`, for position-aware edges. Each takes and returns edge indices, best first."""
+"""Choose a circuit from a ranking of the edges of any `Paths`. Each rule takes and returns edge indices, best first.
+
+`choosing` says what the rules do. It has a `connected` of its own, which always reaches the size for ordinary edges.
+"""
 
 import heapq
 from bisect import bisect_right
