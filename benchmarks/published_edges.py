@@ -1,4 +1,4 @@
-"""Edge circuits of GPT-2 beside published figures: EAP-IG's on greater-than, and MIB's on IOI."""
+"""Edge circuits of GPT-2 beside EAP-IG's published figures on greater-than."""
 
 import circuits
 from benchmarks.timing import data, machine
@@ -22,13 +22,6 @@ def main():
             f"{found.mean:.3f} ({found.low:.3f} to {found.high:.3f}), published {published}"
         )
         print(f"    AUC against the reference circuit {circuits.roc(scores, 'greater_than').auc:.3f}", flush=True)
-
-    train, test = circuits.tasks.ioi(160, corruption="subject").split(128)
-    for label, steps, published in ("EAP", 1, "1.20 and .03"), ("EAP-IG", 5, "1.85 and .03"):
-        scores = circuits.attribute(model, train, "edges", steps=steps)
-        print(f"IOI, {label}; MIB has CPR and CMD of {published}, and .25 and .75 for random circuits")
-        print(circuits.faithfulness(model, test, scores).areas().round(3).to_string(index=False))
-        print(f"AUC against the reference circuit {circuits.roc(scores, 'ioi').auc:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,12 +14,23 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 DATA = Path(os.environ.get("CIRCUITS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+OUT = Path("out/benchmarks")
 
 
 def data(name):
     if not (DATA / name).exists():
         raise SystemExit(f"{DATA / name} is missing. Set CIRCUITS_DATA as docs/benchmarks.md describes.")
     return DATA / name
+
+
+def kept(name, find):
+    """The result that an earlier run saved under this name, or else a new one."""
+    import circuits  # the peers' virtualenvs have this module, but not our library
+
+    path = OUT / f"{name}.safetensors"
+    if not path.exists():
+        find().save(path)
+    return circuits.read(path)
 
 
 def chosen(description, *parts):
