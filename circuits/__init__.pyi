@@ -9,7 +9,9 @@ from . import (
     studies as studies,
     tasks as tasks,
 )
+from .dictionaries import Dictionary as Dictionary
 from .methods.acdc import acdc as acdc, acdc_sweep as acdc_sweep
+from .methods.aligning import Interchange as Interchange, Subspace as Subspace, align as align
 from .methods.attention import attention_targets as attention_targets
 from .methods.attribution import attribute as attribute
 from .methods.behaviour import behaviour as behaviour
@@ -24,6 +26,7 @@ from .methods.evaluation import (
     minimality as minimality,
 )
 from .methods.exploring import explore as explore
+from .methods.feature_edges import feature_edges as feature_edges
 from .methods.generating import generate as generate
 from .methods.greedy import greedy as greedy
 from .methods.hypotheses import hypothesis_tests as hypothesis_tests
@@ -51,10 +54,11 @@ from .results.base import read as read
 from .results.behaviour import Behaviour as Behaviour
 from .results.circuit import Circuit as Circuit
 from .results.curves import Comparison as Comparison, Faithfulness as Faithfulness, Roc as Roc
-from .results.description import Description as Description
+from .results.description import Description as Description, FeatureDescription as FeatureDescription
 from .results.estimates import Estimate as Estimate, Selection as Selection
 from .results.evaluation import Evaluation as Evaluation
 from .results.explorer import Explorer as Explorer
+from .results.feature_graph import FeatureGraph as FeatureGraph
 from .results.generation import Generation as Generation
 from .results.hypotheses import Hypotheses as Hypotheses
 from .results.learned import Learned as Learned, Stability as Stability
@@ -63,6 +67,7 @@ from .results.members import Member as Member
 from .results.scores import Scores as Scores
 from .results.span_circuit import SpanCircuit as SpanCircuit
 from .results.training import Finetuning as Finetuning, Interference as Interference
+from .runs.features import ReconstructionWarning as ReconstructionWarning
 from .runs.options import Options as Options
 from .runs.sanity import BehaviourWarning as BehaviourWarning
 from .studies.bias.mitigation import Mitigation as Mitigation

@@ -16,6 +16,9 @@ from interventions.devices import upload
 from interventions.rows import PackedTokens, Rows
 from interventions.sites import Point, Shape, Site, patterns_among
 
+# Gets some variants' activations, the number of the first variant, and their tokens. It returns their new values.
+Rewrite = Callable[[Float[Tensor, "variant token width"], int, PackedTokens], Float[Tensor, "variant token width"]]
+
 
 def mix(
     live: Float[Tensor, "... unit width"], source: Float[Tensor, "... unit width"], gate: Float[Tensor, "... unit"]
@@ -160,15 +163,28 @@ class Gates:
     `starts[variant]` is the first point that the variant changes, in ascending order. At a point in
     `sources`, those values replace the batch's source, and the gates act on all the batch's packed tokens.
     At a point in `opened`, only those variants have a gate that is not 0.
+
+    `rewrites` gate the parts of a point that are no slices of it, such as features and subspaces. They act after the
+    point's own gates. All variants of a run that has any must have the same start.
     """
 
     values: dict[Point, Float[Tensor, "variant row unit"]]
     starts: Sequence[Point]
     sources: dict[Point, Float[Tensor, "#variant token #unit width"]] = field(default_factory=dict)
     opened: dict[Point, slice] = field(default_factory=dict)
+    rewrites: dict[Point, Rewrite] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    def then(self, rewrites: Mapping[Point, Rewrite]) -> "Gates":
+        """The same gates, with these rewrites after their own."""
+
+        def both(first: Rewrite, second: Rewrite) -> Rewrite:
+            return lambda live, *where: second(first(live, *where), *where)
+
+        own = self.rewrites
+        return replace(self, rewrites=own | {p: both(own[p], new) if p in own else new for p, new in rewrites.items()})
 
     @classmethod
     def at(cls, points: Collection[Point], value: float, device: torch.device) -> "Gates":

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from numbers import Integral
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from interventions.errors import UnsupportedModel, check_key_value_head
 
@@ -29,10 +29,11 @@ class Kind(IntEnum):
     V = 3
     PATTERN = 4  # after the softmax; a query's width is the number of keys
     HEAD = 5  # z, before the output projection
-    MIDDLE = 6  # the residual stream with the attention output added
-    MLP_IN = 7  # the MLP's own copy of the stream that it reads
-    NEURON = 8
-    MLP = 9
+    ATTENTION = 6  # after the output projection. Only a dictionary stands here.
+    MIDDLE = 7  # the residual stream with the attention output added
+    MLP_IN = 8  # the MLP's own copy of the stream that it reads
+    NEURON = 9
+    MLP = 10
 
 
 QKV = (Kind.Q, Kind.K, Kind.V)
@@ -130,8 +131,14 @@ class Shape:
         return f"The MLP of layer {layer} has experts, so it has no single list of neurons. Use over='mlps'."
 
 
+class HasFeatures(Protocol):
+    """A sparse dictionary, which stands for all its features. `interventions.features` has those."""
+
+    site: str
+
+
 SiteLike = str | tuple[int, int] | Site
-Sites = SiteLike | Iterable[SiteLike]
+Sites = SiteLike | HasFeatures | Iterable[SiteLike | HasFeatures]
 
 FAMILIES = {
     "heads": (Kind.HEAD,),
@@ -145,7 +152,7 @@ FAMILIES = {
 
 _FORMATS = {Kind.HEAD: "a{}.h{}", Kind.MLP: "m{}", Kind.NEURON: "m{}.n{}", Kind.RESIDUAL: "r{}"}
 _FORMATS |= {Kind.Q: "a{}.h{}<q>", Kind.K: "a{}.h{}<k>", Kind.V: "a{}.h{}<v>", Kind.MLP_IN: "m{}"}
-_FORMATS |= {Kind.PATTERN: "a{}.h{}<pattern>"}
+_FORMATS |= {Kind.PATTERN: "a{}.h{}<pattern>", Kind.ATTENTION: "a{}"}
 _OF_A_HEAD = {"q>": Kind.Q, "k>": Kind.K, "v>": Kind.V, "pattern>": Kind.PATTERN}
 _SPELLINGS = [
     (kind, re.compile(pattern.replace("#", r"([0-9]{1,9})"), re.IGNORECASE))

@@ -16,8 +16,9 @@ os.environ["CIRCUITS_OFFLINE"] = "1"
 
 
 def pytest_configure(config):
-    """Most toys are random, so they do no task."""
+    """Most toys are random, so they do no task. So are most dictionaries, which reconstruct nothing."""
     config.addinivalue_line("filterwarnings", "ignore::circuits.runs.sanity.BehaviourWarning")
+    config.addinivalue_line("filterwarnings", "ignore::circuits.runs.features.ReconstructionWarning")
 
 
 def pytest_collection_finish():

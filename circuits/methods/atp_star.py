@@ -26,7 +26,7 @@ from interventions.spaces import Nodes, Space
 def estimator(run: Run, space: Space, drop: bool) -> Estimator:
     engine, shape = run.engine, space.shape
     if not isinstance(space, Nodes):
-        raise ValueError("AtP* is defined for nodes. Use over='nodes', 'neurons' or 'qkv', or steps=5 for edges.")
+        raise ValueError("AtP* is defined for nodes. Use over='nodes', 'neurons' or 'qkv', or else steps=5.")
     fixed = [point for point in space.points if point.kind in (Kind.Q, Kind.K)]
     linear = [point for point in space.points if point not in fixed]
     outputs = shape.points(Kind.HEAD, Kind.MLP)

@@ -42,7 +42,7 @@ from interventions.errors import check_choice, check_count
 from interventions.gates import Gates
 from interventions.positions import EVERYWHERE
 from interventions.sites import Kind, Point, Sites
-from interventions.spaces import Space
+from interventions.spaces import Scored, Space
 
 INPUT = Point(0, Kind.RESIDUAL)
 KL_STEPS = 5
@@ -100,7 +100,7 @@ def attribute(
 
 
 def integrated(
-    run: Run, space: Space, steps: int | None = None, path: str | None = None, random: bool = False
+    run: Run, space: Scored, steps: int | None = None, path: str | None = None, random: bool = False
 ) -> tuple[Estimator, dict[str, Any]]:
     """The estimator for these arguments of `attribute`, and the settings that they came to."""
     flat = _is_flat(run)
@@ -113,7 +113,7 @@ def integrated(
         _check_gradient(flat)
         path = None
     elif path is None:
-        path = "inputs" if run.source.name == "corrupt" and not _insertions(run) else "activations"
+        path = "inputs" if _moves_inputs(run) else "activations"
     elif path == "inputs":
         _check_inputs(run, flat)
     return partial(_integrate, run, space, int(steps), path, random), {"steps": int(steps), "path": path}
@@ -140,40 +140,46 @@ def was_noise(run: Run) -> bool:
 
 
 def strengths(run: Run, space: Space, label: str) -> Float[Tensor, " member"]:
-    """A ranking for other methods to start from: the mean over pairs of the absolute attribution."""
-    estimator, settings = integrated(run, space)
+    """A ranking for other methods to start from: the mean over pairs of the absolute attribution.
+
+    It takes five steps of integrated gradients, which agree best with exact patching. Where the embeddings cannot be
+    moved, each step would cost a pass for every layer, so it then takes only as many as the metric needs.
+    """
+    estimator, settings = integrated(run, space, KL_STEPS if _moves_inputs(run) else None)
     batches = gradient_batches(run, space, [INPUT], one_pass=settings["steps"] == 1 and run.where.everywhere)
     return estimate(batches, space, estimator, label, torch.abs).means
 
 
 def _integrate(
-    run: Run, space: Space, steps: int, path: str | None, random: bool, batch: PairBatch, weights: Tensor
+    run: Run, space: Scored, steps: int, path: str | None, random: bool, batch: PairBatch, weights: Tensor
 ) -> Estimates:
     if path == "inputs":  # the prompts may differ only at tokens other than those that are scored
         scored, batch = batch.packed, batch.at(EVERYWHERE)
         weights = weights.new_zeros(len(weights), len(batch.packed)).index_copy(1, batch.packed.locate(scored), weights)
     engine, scorer = run.engine, space.scorer(run.engine, batch)
     # Each leg of the path moves one point some way towards its source, and scores some points there, as in the papers.
-    legs: list[tuple[Point | None, int, list[Point]]] = [] if random else [(None, 0, space.points)]
+    legs: list[tuple[Point | None, int, list[Point]]] = [] if random else [(None, 0, space.written)]
     first = 0 if random else 1  # a random point lies somewhere after the start of its step
     if path == "inputs":
-        legs = [(INPUT, step, space.points) for step in range(first, first + steps)]
+        legs = [(INPUT, step, space.written) for step in range(first, first + steps)]
     elif path == "activations":
-        legs += [(point, step, [point]) for point in space.points for step in range(first, steps)]
+        legs += [(point, step, [point]) for point in space.written for step in range(first, steps)]
     offsets = upload(_offsets(run, batch), engine.device, weights.dtype)[None, :, None] if random else None
 
     def gates_of(moved: Point, step: int) -> Gates:
         if offsets is None:
-            return Gates.at([moved], step / steps, engine.device)
-        return Gates({moved: (step + offsets) / steps}, [moved])
+            gates = Gates.at([moved], step / steps, engine.device)
+        else:
+            gates = Gates({moved: (step + offsets) / steps}, [moved])
+        return space.towards_source(batch, gates)
 
+    scorer.reused = steps > 1
     total, readouts = weights.new_zeros(len(weights), len(space)), []
     for moved, step, points in legs:
         gates = None if moved is None else gates_of(moved, step)
-        forward = engine.linearise(batch, gates, batch.readout, scorer.taps(points))
-        readouts.append(forward.readout.detach())
-        total += scorer(forward, forward.gradients(), weights, points)
-        del forward
+        effects, readout = scorer.estimate(engine, gates, batch.readout, weights, points)
+        readouts.append(readout)
+        total += effects
     return Estimates(total / steps, torch.cat(readouts))
 
 
@@ -193,6 +199,11 @@ def _insertions(run: Run) -> list[int]:
             if aligned == prompt.tokens:
                 found.append(pair.index)
     return found
+
+
+def _moves_inputs(run: Run) -> bool:
+    """Whether moving the embeddings leads every pair towards its source."""
+    return run.source.name == "corrupt" and not _insertions(run)
 
 
 def _check_inputs(run: Run, flat: bool) -> None:

@@ -23,7 +23,8 @@ from circuits.results import Learned
 from circuits.runs.batch import PairBatch
 from circuits.runs.options import Options, takes_options
 from circuits.runs.provenance import resume
-from circuits.runs.run import Run, start
+from circuits.runs.run import Run
+from circuits.runs.spaces import start_on
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.engines.compiled import GatedRun
@@ -69,8 +70,8 @@ def diffmask(
     schedule = replace(schedule, steps=schedule.steps if steps is None else steps, lr=schedule.lr if lr is None else lr)
     metric = Metric("diffmask loss", partial(_loss, divergence, ratio), "probabilities", ("answers", "wrong_answers"))
     settings = {"k": int(k), "preset": preset, "divergence": divergence, "ratio": ratio, **schedule.settings()}
-    run = start(model, task, {**options, "metric": metric}, at_once=True)
-    schedule.check(run)
+    run = start_on(model, task, mask.space, {**options, "metric": metric}, at_once=True)
+    schedule.check(run, mask.space)
     run = resume(run, "diffmask", gradients=True, over=mask.space.over, **settings)
     objective = _DiffMask(run, mask, int(k), schedule, held=preset == "short")
     fit(objective, schedule, "DiffMask+")

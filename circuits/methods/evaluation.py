@@ -25,8 +25,7 @@ from circuits.runs.batch import PairBatch
 from circuits.runs.batching import batches_of
 from circuits.runs.options import OptionsWithoutMetric, takes_options
 from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import start
-from circuits.runs.spaces import check_fits
+from circuits.runs.spaces import start_on
 from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of, shape_of
@@ -233,8 +232,7 @@ class Evaluator:
         metric = resolve(metric)
         if with_kl and metric.reads == "answers":
             metric = replace(metric, reads="probabilities")
-        run = start(model, task, {**options, "metric": metric}, at_once=True)
-        check_fits(run, self.space)
+        run = start_on(model, task, self.space, {**options, "metric": metric}, at_once=True)
         self.run = resume(run, "evaluation", over=self.space.over, circuit=self.kept)
         self.batches = batches_of(self.run, self.space.points, self.space.token_bytes, reuse=with_kl)
 

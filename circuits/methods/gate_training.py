@@ -33,7 +33,7 @@ from interventions.errors import check_count
 from interventions.gates import CachedBatch, Readout
 from interventions.graph import Intact
 from interventions.memory import without_onednn
-from interventions.spaces import Space, SpanEdges
+from interventions.spaces import Features, Space, SpanEdges
 
 _CHECKS = 20  # validations in a run
 
@@ -130,6 +130,8 @@ class Schedule:
         """Raise if this run cannot be trained in this way."""
         if isinstance(space, SpanEdges) and self.compile:
             raise ValueError("compile=True needs shapes that do not depend on the prompts' spans. Leave compile out.")
+        if isinstance(space, Features) and self.compile:
+            raise ValueError("compile=True needs shapes that do not depend on the active features. Leave compile out.")
         if isinstance(space, SpanEdges) and self.validation is not None:
             check_fits(on_task(run, self.validation), space)
         if self.compile and (run.engine.name != "fused" or has_user_hooks(run.model)):

@@ -13,7 +13,7 @@ from circuits.results.statistics import PairMeans
 from circuits.runs.batching import batches_of
 from circuits.runs.options import Options, takes_options
 from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import start
+from circuits.runs.spaces import start_on
 from circuits.runs.sweeps import sweep
 from circuits.tasks import Task
 from interventions.adapter import Model
@@ -31,7 +31,7 @@ def greedy(model: Model, task: Task, k: int = 10, over: Sites = "heads", **optio
     """
     space = space_of(model, over)
     check_count("k", k, len(space))
-    run = resume(start(model, task, options, at_once=True), "greedy", over=space.over)
+    run = resume(start_on(model, task, space, options, at_once=True), "greedy", over=space.over)
     batches = batches_of(run, space.points, space.token_bytes, reuse=True)
     candidates, chosen = list(range(len(space))), list[int]()
     joint = PairMeans(k, len(task))

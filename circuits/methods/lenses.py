@@ -40,7 +40,7 @@ from interventions.errors import UnsupportedModel
 from interventions.layers import distance, precision_of, rounding, widen
 from interventions.rows import padded
 from interventions.sites import Kind, Point, Site, Sites
-from interventions.spaces import Nodes, space_of
+from interventions.spaces import Features, Nodes, space_of
 
 _INPUT = Point(0, Kind.RESIDUAL)
 _OF_INTERVENTIONS = "positions", "metric", "source", "direction", "reference"
@@ -123,6 +123,8 @@ def _split(
 def _writing_sites(model: Model, over: Sites) -> Nodes:
     """The sites of `over` without the input, which is always scored."""
     space = space_of(model, over)
+    if isinstance(space, Features):
+        raise ValueError("logit_attribution takes heads, MLPs and neurons. For what a feature writes, use describe.")
     if not isinstance(space, Nodes):
         raise ValueError("A site's logit attribution is already that of its edge to the logits. Use over='nodes'.")
     sites = [site for site in space.sites if site.point != _INPUT]

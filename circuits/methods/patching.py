@@ -21,12 +21,13 @@ from circuits.runs.batching import batches_of, gradient_batches
 from circuits.runs.options import Options, takes_options
 from circuits.runs.provenance import provenance, resume
 from circuits.runs.run import Run, start
+from circuits.runs.spaces import start_on
 from circuits.runs.sweeps import Chunk, Values, estimate, mean_over_pairs, score_names, sweep
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
 from interventions.sites import Sites, listed
-from interventions.spaces import Group, Space, parts, space_of
+from interventions.spaces import Features, Group, Space, parts, space_of
 
 
 @takes_options()
@@ -44,7 +45,8 @@ def patch(
 
     Args:
         over: `"heads"`, `"mlps"`, `"nodes"` (both), `"neurons"`, `"residual"`, `"qkv"`, `"patterns"`, `"edges"`,
-            or a list of sites or of edges. A name such as `"a9.h7+a10.h9"` patches those at once.
+            a `Dictionary`, or a list of sites, edges, dictionaries or features.
+            A name such as `"a9.h7+a10.h9"` patches those at once.
         effect: `"indirect"` is the effect through the site. `"direct"` is that through all else: the
             corrupt run with the site held at its clean value, against the clean run.
         together: Patch all of `over` at once, for one score.
@@ -64,11 +66,11 @@ def patch(
             raise ValueError(
                 "top= screens the indirect effects of single sites. Leave it out for sets or direct effects."
             )
-    run = start(model, task, {**options, "direction": "denoise"} if direct else options)
+    run = start_on(model, task, space, {**options, "direction": "denoise"} if direct else options)
     names = score_names(run, ("+".join(space.names[member] for member in group) for group in groups))
     settings: dict[str, Any] = {"effect": effect, "top": top and int(top)}
-    screens = top is not None
-    run = resume(run, "patch", gradients=screens, corrected=lambda: screens and was_noise(run), over=names, **settings)
+    screens, named = top is not None, (*names, *space.over) if isinstance(space, Features) else names
+    run = resume(run, "patch", gradients=screens, corrected=lambda: screens and was_noise(run), over=named, **settings)
     if top is None:
         batches = batches_of(run, space.points, space.token_bytes)
         means, exact = sweep(batches, space, groups, run.position_sets, "Patching", from_clean=direct), None

@@ -27,7 +27,7 @@ from interventions.adapter import Model, name_of
 from interventions.errors import check_choice, check_count
 from interventions.hooks.learned import Concrete, holding_shift, shift_for
 from interventions.sites import Sites
-from interventions.spaces import Nodes, Space
+from interventions.spaces import Features, Nodes, Space
 
 _SETTLES = 0.6  # the share of the steps over which the size falls
 _WARM_SIZE = 2  # a warm start begins at this many times the target
@@ -108,6 +108,8 @@ def fit_l0(
             if "ranking" not in run.checkpoint.state:
                 run.checkpoint.update(ranking=strengths(samples(run, ranked or len(run.pairs))[0], space, "Ranking"))
         ranking = run.checkpoint.state["ranking"]
+    if candidates is None and ranking is not None and isinstance(space, Features):
+        count = max(size, int(ranking.count_nonzero()))  # most features are active on no prompt
     if chosen is None:
         chosen = np.arange(len(space)) if ranking is None else np.sort(ranking.topk(count).indices.numpy())
 

@@ -1,4 +1,4 @@
-"""A circuit: the edges, or the sites, that are kept while all others are ablated."""
+"""A circuit: the edges, sites or features that are kept while all others are ablated."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -21,6 +21,7 @@ from circuits.results.base import Result, unmeasured
 from circuits.results.members import HasMembers
 from circuits.views import graphs, plots
 from interventions.adapter import Model, name_of, shape_of
+from interventions.features.selecting import bound, choose, is_feature
 from interventions.graph import Graph, Intact, edge_name, is_edge
 from interventions.sites import Kind, Sites, listed, read_site
 from interventions.spaces import space_of
@@ -55,15 +56,18 @@ class Circuit(Result, HasMembers):
     def of(cls, model: Model, members: Sites, over: Sites | None = None) -> "Circuit":
         """A circuit of named edges or sites. `Circuit.of(model, "edges")` is the whole model.
 
-        `over` is all that can be ablated: by default every edge, or for sites, every head and MLP. For position-aware
-        edges, give the `over` of their scores.
+        `over` is all that can be ablated: by default every edge, or for sites, every head and MLP. For features it is
+        all of their dictionaries. For position-aware edges, give the `over` of their scores.
         """
         given = listed(members)
         if over is None:
             over = "edges" if all(map(is_edge, given)) else "nodes"
+            if dictionaries := [each.dictionary for each in choose(given)]:
+                over = [*dictionaries, *["nodes"] * (not all(map(is_feature, given)))]
         space = space_of(model, over)
         names = tuple(space.names[member] for member in space.find(given))
-        return unscored(names, space.over, asdict(space.graph), unmeasured("circuit", name_of(model)))
+        settings = {"labels": labels} if (labels := {n: space.labels[n] for n in names if n in space.labels}) else {}
+        return unscored(names, space.over, asdict(space.graph), unmeasured("circuit", name_of(model), **settings))
 
     @classmethod
     def from_mib(cls, path: files.PathLike, *, model: Model = None, helpful: str | None = None) -> "Circuit":
@@ -110,7 +114,7 @@ class Circuit(Result, HasMembers):
         return len(self.names)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
+        return bound(self.names, self.over)
 
     def __contains__(self, name: object) -> bool:
         if isinstance(name, str) and is_edge(name):
@@ -175,7 +179,7 @@ class Circuit(Result, HasMembers):
             readers, writers = self._graph.ends[:, self._graph.find(self.names)]
             frame["writer"] = [self._graph.writer_names[writer] for writer in writers]
             frame["reader"] = [self._graph.reader_names[reader] for reader in readers]
-        return self._with_members(self._with_served(frame))
+        return self._with_members(self._annotated(frame))
 
     def to_networkx(self) -> nx.MultiDiGraph:
         """Nodes have a `layer` and a `kind`. Edges are keyed by `q`, `k`, `v` or `in`, and have a `name` and a `score`.
@@ -223,7 +227,7 @@ class Circuit(Result, HasMembers):
         return mib.write(path, graph, graph.find(self.names), self.scores * self.orientation, True, overwrite)
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
-        frame = self.to_frame().filter(["name", "score", "serves"])
+        frame = self.to_frame().filter(["name", "score", "serves", "label"])
         return frame.sort_values("score", key=abs, ascending=False, kind="stable")[:rows]
 
     def notes(self) -> list[str]:

@@ -1,7 +1,7 @@
-"""What one head, MLP or neuron does on a task."""
+"""What one head, MLP, neuron or feature does on a task."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import pandas as pd
 from jaxtyping import Float
@@ -9,7 +9,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.results.base import Result
-from circuits.views import description
+from circuits.views import description, features
 from circuits.views.pages import Section
 from interventions.errors import check_choice
 
@@ -29,6 +29,8 @@ class Description(Result):
         examples: The pairs where the site matters most and least, with their texts.
         missing: The reason for each part that this model cannot give.
     """
+
+    _PARTS: ClassVar[tuple[str, ...]] = (*PARTS, "pairs")
 
     site: str
     parts: Annotated[tuple[str, ...], "row"]
@@ -58,7 +60,7 @@ class Description(Result):
                 slot, and `"promotes"` and `"suppresses"` one for each token. `"inputs"` and `"outputs"` have the
                 edges, strongest first. `"pairs"` has the pairs where the site matters most and least.
         """
-        check_choice("part", part, (*PARTS, "pairs"))
+        check_choice("part", part, self._PARTS)
         if part == "pairs":
             frame = pd.DataFrame(list(self.examples))
             for column, (name, values) in enumerate(zip(("total", "direct"), self.per_pair.T, strict=False), 1):
@@ -94,5 +96,37 @@ class Description(Result):
         return "".join(section.cell() for section in self._page().sections())
 
     def _page(self) -> description.Page:
-        tables = {part: self.table(part) for part in (*PARTS, "pairs")}
+        tables = {part: self.table(part) for part in self._PARTS}
         return description.Page(self.title, self.site, tables, self.missing, self.orientation, self.provenance())
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FeatureDescription(Description):
+    """The page of a feature. It has the tables `"contexts"` and `"activation"` too, and no attention or edges.
+
+    Attributes:
+        contexts: The strongest ones. Each has its `tokens`, their `activations`, and the index of the strongest as
+            `peak`.
+        density: The share of the texts' tokens on which the feature is active.
+        label: The user's, if there is one.
+        link: To its page on Neuronpedia, if the dictionary has an id there.
+    """
+
+    _PARTS: ClassVar[tuple[str, ...]] = (*PARTS, "pairs", "activation", "contexts")
+
+    contexts: tuple[dict[str, Any], ...]
+    density: float
+    label: str
+    link: str
+
+    def table(self, part: str) -> pd.DataFrame:
+        if part != "contexts":
+            return super().table(part)
+        rows = [
+            (max(each["activations"]), each["tokens"][each["peak"]], features.marked(each)) for each in self.contexts
+        ]
+        return pd.DataFrame(rows, columns=["activation", "token", "context"])
+
+    def _page(self) -> description.Page:
+        own = {"contexts": self.contexts, "density": self.density, "label": self.label, "link": self.link}
+        return features.FeaturePage(**vars(super()._page()), **own)  # type: ignore[arg-type]

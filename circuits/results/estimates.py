@@ -97,7 +97,7 @@ class Selection(Means, HasMembers):
         return list(self.names)
 
     def _table(self) -> pd.DataFrame:
-        return self._with_served(super()._table())
+        return self._annotated(super()._table())
 
     def notes(self) -> list[str]:
         meaning = "Each score is the joint effect of that site and all above it."

@@ -1,25 +1,31 @@
-"""What a score is about: a site, an edge or a set of them, perhaps at a position.
+"""What a score is about: a site, an edge, a feature or a set of them, perhaps at a position.
 
 Names are how members are typed, shown and saved. A result reads its names once, here, and then works with `Member`s.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
+from circuits.io.labels import Labels, read_labels
+from interventions.features.names import ERROR, Feature, place_name, read_feature
 from interventions.graph import Graph
 from interventions.sites import Kind, Site, read_site
 
-_site = lru_cache(maxsize=2**16)(read_site)  # a model has few sites, and each is in many edges
+
+@lru_cache(maxsize=2**16)  # a model has few sites, and each is in many edges
+def _site(name: str) -> Site | Feature | None:
+    return read_feature(name) or read_site(name)
 
 
 class Edge(NamedTuple):
-    """`reader` is a head's query, key or value, or an MLP. It is None for the logits."""
+    """`reader` is a head's query, key or value, an MLP, or a feature. It is None for the logits."""
 
-    writer: Site
-    reader: Site | None
+    writer: Site | Feature
+    reader: Site | Feature | None
 
 
 class Member(NamedTuple):
@@ -31,24 +37,37 @@ class Member(NamedTuple):
         position: The token index or the name after the `@`, if the result has scores for several positions.
     """
 
-    parts: tuple[Site | Edge, ...]
+    parts: tuple[Site | Feature | Edge, ...]
     position: int | str | None = None
 
     @property
     def kind(self) -> str:
-        """This is `head`, `mlp`, `neuron`, `residual`, `q`, `k`, `v`, `pattern`, `edge` or `set`."""
+        """This is `head`, `mlp`, `neuron`, `residual`, `q`, `k`, `v`, `pattern`, `edge` or `set`.
+
+        The parts of a dictionary are a `feature` or its `error`.
+        """
         if len(self.parts) != 1:
             return "set"
-        return "edge" if isinstance(self.parts[0], Edge) else self.parts[0].point.kind.name.lower()
+        (part,) = self.parts
+        if isinstance(part, Feature):
+            return "error" if part.unit == ERROR else "feature"
+        return "edge" if isinstance(part, Edge) else part.point.kind.name.lower()
 
     @property
     def site(self) -> Site | None:
-        """The member's only site, or the reader of its only edge."""
+        """The member's only site, or the reader of its only edge. A feature is no site of the model itself."""
         return _read_at(self.parts[0]) if len(self.parts) == 1 else None
 
     @property
+    def feature(self) -> Feature | None:
+        """The member's only feature or error, or that which its only edge leads to."""
+        part = self.parts[0] if len(self.parts) == 1 else None
+        part = part.reader if isinstance(part, Edge) else part
+        return part if isinstance(part, Feature) else None
+
+    @property
     def layer(self) -> int | None:
-        return _layer(self.site)
+        return _layer(self.site or self.feature)
 
     @property
     def head(self) -> int | None:
@@ -64,7 +83,7 @@ class Member(NamedTuple):
 def read_member(name: str) -> Member:
     """The member that a result's name stands for, as in `a9.h7`, `m0->a9.h7<q>@last` or `m3+m4`."""
     names, at, position = name.partition("@")
-    parts: list[Site | Edge] = []
+    parts: list[Site | Feature | Edge] = []
     for part in names.split("+"):
         first, arrow, reader = part.partition("->")
         site = _site(first)
@@ -95,19 +114,23 @@ class HasMembers:
         positions = [everywhere if member.position is None else member.position for member in members]
         columns = {
             "kind": [member.kind for member in members],
-            "layer": _numbers(list(map(_layer, sites))),
+            "layer": _numbers([member.layer for member in members]),
             "head": _numbers(list(map(_head, sites))),
             "position": positions if all(isinstance(p, int) for p in positions) else list(map(str, positions)),
         }
         if "neuron" in columns["kind"]:
             columns["neuron"] = _numbers([member.neuron for member in members])
+        if {"feature", "error"} & set(columns["kind"]):
+            features = [member.feature for member in members]
+            columns["site"] = [each and place_name(each.point) for each in features]
+            columns["feature"] = _numbers([each.unit if each and each.unit != ERROR else None for each in features])
         if set(columns["kind"]) == {"edge"}:
             writers = [member.parts[0].writer for member in members if isinstance(member.parts[0], Edge)]
-            spelled = {
-                site: "input" if site.point.kind is Kind.RESIDUAL else str(site) for site in {*writers, *sites} if site
-            }
+            readers = [member.site or member.feature for member in members]
+            # A site and a feature with the same numbers are equal as tuples, but no result has edges of both.
+            spelled = {end: _spelled(end) for end in {*writers, *readers}}
             columns["writer"] = [spelled[site] for site in writers]
-            columns["reader"] = [spelled[site] if site else "logits" for site in sites]
+            columns["reader"] = [spelled[site] for site in readers]
             columns["writer_layer"] = _numbers([None if spelled[site] == "input" else _layer(site) for site in writers])
             columns["writer_head"] = _numbers(list(map(_head, writers)))
         if members[0].position is not None:
@@ -123,8 +146,29 @@ class HasMembers:
         served = [graph.served(map(_read_at, member.parts)) for member in self.members]
         return served if any(served) else None
 
-    def _with_served(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return frame.assign(serves=self._served) if self._served else frame
+    def _annotated(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Add the columns that help to read the names: the heads that a key or value serves, and the user's labels."""
+        frame = frame.assign(serves=self._served) if self._served else frame
+        labels = self.labels
+        return frame.assign(label=[labels.get(name.partition("@")[0], "") for name in self.names]) if labels else frame
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        """The user's words for some members."""
+        return self.settings.get("labels", {})
+
+    def labelled(self, labels: Labels) -> Self:
+        """The same result with your labels for its members, which then show in its tables and figures.
+
+        `labels` maps names to words. It may also be a table, or its file, with the columns `name` and `label`.
+        """
+        ends = {end for name in self.names for end in name.partition("@")[0].split("->")}
+        sites = {name.partition(".")[0] for name in ends}
+        given = read_labels(labels, sites.pop() if len(sites) == 1 else None)
+        given = {str(_site(name) or name): label for name, label in given.items()}
+        if given and ends.isdisjoint(given):
+            raise ValueError(f"None of these labels is for a member. Give names such as {self.names[0]!r}.")
+        return replace(self, settings={**self.settings, "labels": {**self.labels, **given}})  # type: ignore[type-var]
 
     def _served_notes(self) -> list[str]:
         note = "The number in a <k> or <v> name is that of a key-value head. The column serves has its query heads."
@@ -140,16 +184,24 @@ def _position(text: str) -> int | str:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
 
-def _read_at(part: Site | Edge) -> Site | None:
-    return part.reader if isinstance(part, Edge) else part
+def _spelled(end: Site | Feature | None) -> str:
+    """One end of an edge."""
+    if isinstance(end, Site) and end.point.kind is Kind.RESIDUAL:
+        return "input"
+    return "logits" if end is None else str(end)
 
 
-def _layer(site: Site | None) -> int | None:
+def _read_at(part: Site | Feature | Edge) -> Site | None:
+    found = part.reader if isinstance(part, Edge) else part
+    return found if isinstance(found, Site) else None
+
+
+def _layer(site: Site | Feature | None) -> int | None:
     return None if site is None else site.point.layer
 
 
-def _head(site: Site | None) -> int | None:
-    return site.unit if site and Kind.Q <= site.point.kind <= Kind.HEAD else None
+def _head(site: Site | Feature | None) -> int | None:
+    return site.unit if isinstance(site, Site) and Kind.Q <= site.point.kind <= Kind.HEAD else None
 
 
 def _numbers(values: Sequence[int | None]) -> Any:

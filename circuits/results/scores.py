@@ -22,6 +22,7 @@ from circuits.results.statistics import without_interval
 from circuits.views import plots
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
+from interventions.features.selecting import bound
 from interventions.graph import Graph, Intact, edge_name, is_edge
 from interventions.sites import SiteLike, read_site
 from interventions.spaces import Space
@@ -116,11 +117,13 @@ class Scores(Means, HasMembers):
         ranking = "importance" if self.importance else "needed first" if needed else "absolute score"
         about = {**self.provenance(), "settings": {**self.settings, "selection": selection, "ranking": ranking}}
         names = tuple(self.names[index] for index in chosen)
+        if self.labels:
+            about["settings"]["labels"] = {name: self.labels[name] for name in names if name in self.labels}
         shared: dict[str, Any] = {"orientation": self.orientation, "over": self.over, "graph": self.graph}
         return circuit_type(self.over)(names, scores=self.values[torch.from_numpy(chosen)], **shared, **about)
 
     def _table(self) -> pd.DataFrame:
-        frame = self._with_served(super()._table())
+        frame = self._annotated(super()._table())
         return frame if self.exact is None else frame.assign(exact=self.exact.numpy())
 
     def _with_members(self, frame: pd.DataFrame) -> pd.DataFrame:
@@ -133,7 +136,7 @@ class Scores(Means, HasMembers):
         return len(self.names)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
+        return bound(self.names, self.over)
 
     def __contains__(self, name: SiteLike) -> bool:
         return self._spelled(name) in self.lookup
@@ -195,7 +198,7 @@ class Scores(Means, HasMembers):
         which is the largest or the smallest values according to `orientation`. Importances are always ranked so.
         """
         check_count("k", k)
-        return [self.names[index] for index in self.order(signed, needed)[:k].tolist()]
+        return list(bound((self.names[index] for index in self.order(signed, needed)[:k].tolist()), self.over))
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
         terms = range(len(self) - len(self.terms), len(self))

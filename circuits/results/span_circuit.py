@@ -61,7 +61,7 @@ class SpanCircuit(Circuit):
 
     def to_frame(self) -> pd.DataFrame:
         frame = pd.DataFrame({"name": pd.Series(self.names, dtype=str), "score": self.scores.numpy()})
-        return self._with_members(self._with_served(frame)).assign(attention=list(map(_attends, self.members)))
+        return self._with_members(self._annotated(frame)).assign(attention=list(map(_attends, self.members)))
 
     def to_networkx(self) -> nx.MultiDiGraph:
         """Nodes have a `layer`, a `kind` and a `span`. Edges have a `name`, a `score` and the flag `attention`.
@@ -86,10 +86,10 @@ class SpanCircuit(Circuit):
         links = []
         for name, member, score in zip(self, self.members, self.scores.tolist(), strict=True):
             (edge,), (first, _, second) = member.parts, str(member.position).partition(">")
-            assert isinstance(edge, Edge)
-            fed = edge.writer if second else edge.reader
+            assert isinstance(edge, Edge) and isinstance(edge.writer, Site)
+            fed = edge.writer if second else member.site
             key = fed.point.kind.name.lower() if fed and fed.point.kind in QKV else "in"
-            ends = node(edge.reader if second else edge.writer, first), node(edge.reader, second or first)
+            ends = node(member.site if second else edge.writer, first), node(member.site, second or first)
             links.append((*ends, key, {"name": name, "score": score, "attention": bool(second)}))
         for name, (index, span) in sorted(places.items(), key=lambda item: item[1]):
             site = read_site(name.partition("@")[0]) if 0 < index < len(graph.writers) else None

@@ -17,7 +17,7 @@ from interventions import memory, sources
 from interventions.batching import batched
 from interventions.engines.compiled import with_static_shapes
 from interventions.sites import Kind, Point, Site, patterns_among
-from interventions.spaces import Space
+from interventions.spaces import Scored, Space
 
 T = TypeVar("T")
 Bytes = Callable[[Pair], int]
@@ -71,7 +71,7 @@ def batches_of(run: Run, points: Collection[Point], token_bytes: int = 0, reuse:
 
 
 def gradient_batches(
-    run: Run, space: Space | None, points: Collection[Point] = (), reuse: bool = False, one_pass: bool = False
+    run: Run, space: Scored | None, points: Collection[Point] = (), reuse: bool = False, one_pass: bool = False
 ) -> Batches:
     """Batches that are small enough for a backward pass, and for each pair's scores of `space`.
 
@@ -80,7 +80,7 @@ def gradient_batches(
     token_bytes, pair_bytes, taps = 0, 0, set[Point]()
     if space is not None:
         points, token_bytes = {*space.points, *points}, space.token_bytes // 2
-        pair_bytes, taps = 32 * len(space) * len(run.position_sets), space.taps if one_pass else taps
+        pair_bytes, taps = space.member_bytes * len(space) * len(run.position_sets), space.taps if one_pass else taps
     cost = bytes_of_a_pair(run, points, token_bytes, pair_bytes, backward=True)
     take_means(run, points)
     return Batches(run, cost, partial(prepare, run, points=points, taps=taps), run.engine.budget.bytes * reuse)

@@ -17,7 +17,7 @@ from circuits.tasks.texts import digest
 from interventions.adapter import name_of
 
 # These fields of a result may differ between two runs that are the same, or follow from the others.
-_NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced", "folded"}
+_NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced", "folded", "labels"}
 
 
 def provenance(run: Run, method: str, /, **settings: object) -> dict[str, Any]:

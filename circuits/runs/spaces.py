@@ -1,11 +1,12 @@
 """Start a run on the members that `over` and `positions` name together."""
 
+from circuits.runs.features import prepare_features
 from circuits.runs.options import Options
 from circuits.runs.run import Run, start
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.positions import EVERYWHERE
-from interventions.spaces import Space, space_of
+from interventions.spaces import Features, Space, space_of
 from interventions.spans import over_for, span_of_tokens, spans_in
 
 
@@ -18,9 +19,16 @@ def start_over(model: Model, task: Task, over: object, options: Options, at_once
         run = start(model, task, {**options, "positions": "all"})
         prompts = [run.sides(pair)[0] for pair in run.pairs]
         return run, space_of(model, over_for([len(each.tokens) for each in prompts], [each.slots for each in prompts]))
+    return start_on(model, task, space, options, at_once), space
+
+
+def start_on(model: Model, task: Task, space: Space, options: Options, at_once: bool = False) -> Run:
+    """Start a run, check that the space suits it, and give the space what it needs of the run."""
     run = start(model, task, options, at_once=at_once)
     check_fits(run, space)
-    return run, space
+    if isinstance(space, Features):
+        prepare_features(run, space)
+    return run
 
 
 def check_fits(run: Run, space: Space) -> None:

@@ -13,6 +13,7 @@ from circuits.results import Scores
 from circuits.results.statistics import PairMeans
 from circuits.runs.batch import PairBatch
 from circuits.runs.batching import Batches, batches_of, cut, gradient_batches, in_order
+from circuits.runs.features import ActiveSweep
 from circuits.runs.map_reduce import Advance, map_reduce
 from circuits.runs.provenance import provenance, resume
 from circuits.runs.run import Run
@@ -22,7 +23,7 @@ from interventions.batching import batched
 from interventions.devices import upload
 from interventions.layers import widen
 from interventions.positions import PositionSet
-from interventions.spaces import Group, Space
+from interventions.spaces import Features, Group, Scored, Space
 
 
 class Estimates(NamedTuple):
@@ -171,8 +172,11 @@ def sweep(
 ) -> PairMeans:
     """The exact effect of patching each group of members, at each set of positions."""
     engine = batches.run.engine
+    active = ActiveSweep(engine, space) if isinstance(space, Features) else None
 
     def patched(where: PositionSet, some: Sequence[Group], batch: PairBatch) -> Values:
+        if active is not None:
+            return active(batch.at(where), some)
         return space.sweep(engine, batch.at(where), batch.readout, some)
 
     def effects(where: PositionSet, batch: PairBatch, values: Tensor) -> Tensor:
@@ -190,7 +194,7 @@ def sweep(
 
 
 def estimate(
-    batches: Batches, space: Space, estimator: Estimator, label: str, report: Callable[[Tensor], Tensor]
+    batches: Batches, space: Scored, estimator: Estimator, label: str, report: Callable[[Tensor], Tensor]
 ) -> PairMeans:
     """The estimated effect of each member at each position set. `report` makes a score of a change in the metric."""
     engine, sets = batches.run.engine, batches.run.position_sets

@@ -224,6 +224,12 @@ class Task:
         columns["slots"] = list(map(_shared, self.spans("clean"), others.spans("clean")))
         return self._with(columns)
 
+    def with_answers(
+        self, answers: Iterable[Answer] | str, wrong_answers: Iterable[Answer] | str | None = None
+    ) -> "Task":
+        """The same prompts with other answers, and with no wrong answers unless those are given too."""
+        return self._with(self._columns() | {"answers": answers, "wrong_answers": wrong_answers})
+
     def swapped(self) -> "Task":
         """The task with its clean and corrupt prompts exchanged, and its answers and wrong answers too."""
         if self.corrupt is None:

@@ -85,10 +85,11 @@ def gate_training(history: pd.DataFrame) -> go.Figure:
 
 
 def finetuning(frame: pd.DataFrame, title: str) -> go.Figure:
-    """The loss of each step, and that of validation."""
-    checks = frame.dropna()
+    """The loss of each step, and any of validation."""
     figure = go.Figure(go.Scatter(x=frame["step"], y=frame["loss"], name="batch", line={"color": BLUE, "width": 1}))
-    figure.add_scatter(x=checks["step"], y=checks["validation"], name="validation", line_color=RED)
+    if "validation" in frame:
+        checks = frame.dropna()
+        figure.add_scatter(x=checks["step"], y=checks["validation"], name="validation", line_color=RED)
     return styled(figure, title, "step", "loss")
 
 

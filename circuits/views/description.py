@@ -22,6 +22,8 @@ _SOURCES = {
 }
 _NO_TABLE = pd.DataFrame()
 
+Panel = tuple[str, pd.DataFrame, str, int]  # its title, its bars, the label of its axis, and its orientation
+
 
 @dataclass(frozen=True)
 class Page:
@@ -34,8 +36,7 @@ class Page:
     orientation: int
     about: Mapping[str, Any]
 
-    def findings(self) -> list[str]:
-        """The main numbers, in sentences."""
+    def _effect_findings(self) -> list[str]:
         effects = self.tables["effect"].set_index("name")
         total, low, high = effects.loc["total"]
         direct = f", and by {_signed(effects.loc['direct', 'score'])} directly" if "direct" in effects.index else ""
@@ -44,6 +45,11 @@ class Page:
             found.append("It supports the behaviour." if total * self.orientation > 0 else "It opposes the behaviour.")
         elif low <= high:
             found.append("The interval of the total includes 0.")
+        return found
+
+    def findings(self) -> list[str]:
+        """The main numbers, in sentences."""
+        found = self._effect_findings()
         if len(attention := self.tables["attention"]):
             most = attention.loc[attention["score"].idxmax()]
             found.append(f"From {self._token}, {most['score']:.0%} of its attention goes to {_named(most['name'])}.")
@@ -56,9 +62,16 @@ class Page:
 
     def sections(self, rows: int = 10, figures: Sequence[go.Figure] = ()) -> list[Section]:
         """The page, with at most so many `rows` of tokens and of edges."""
-        intervals = "In the tables, a score is a mean over pairs, and low and high bound its 95% interval."
-        first = Section(self.title, _NO_TABLE, [*self.findings(), intervals], figures)
+        first = self._opening(figures)
         return [first, self._effect(), *self._attention(), *self._tokens(rows), *self._edges(rows), *self._pairs()]
+
+    def _opening(self, figures: Sequence[go.Figure]) -> Section:
+        intervals = "In the tables, a score is a mean over pairs, and low and high bound its 95% interval."
+        return Section(self.title, _NO_TABLE, [*self.findings(), intervals], figures)
+
+    @property
+    def _writer(self) -> str:
+        return self.site
 
     @property
     def _token(self) -> str:
@@ -75,6 +88,8 @@ class Page:
         source = _SOURCES[self.about["source"]]
         total = f"total is the change in {self.about['metric']} when {self.site} is set to {source}, {where}."
         direct = "direct is the change with all later heads and MLPs frozen, and indirect is total minus direct."
+        if len(self.tables["effect"]) == 1 and "direct" not in self.missing:
+            return Section("Its effect", self.tables["effect"], [total, self._sign])
         notes = [total, self.missing.get("direct", direct), self._sign]
         return Section("Its direct and total effect", self.tables["effect"], notes)
 
@@ -96,7 +111,7 @@ class Page:
         if "tokens" in self.missing:
             return [Section(title, _NO_TABLE, [self.missing["tokens"]])]
         meaning = [
-            f"The score is what {self.site} adds directly to a token's logit at {self._token} of the clean prompt, "
+            f"The score is what {self._writer} adds directly to a token's logit at {self._token} of the clean prompt, "
             "less its mean over the vocabulary. Above 0 it promotes the token."
         ]
         if settings["soft_cap"]:
@@ -164,11 +179,10 @@ class Page:
             Section("The prompts of those pairs", pd.DataFrame(prompts, columns=["pair", "prompt", "text"])),
         ]
 
-    def figure(self, title: str) -> go.Figure:
-        """Blue supports the behaviour or promotes a token, and red does the opposite."""
+    def _panels(self) -> list[Panel]:
         metric, tables = self.about["metric"], self.tables
         tokens = _quoted(pd.concat([tables["promotes"].head(_TOKENS), tables["suppresses"].head(_TOKENS)[::-1]]))
-        panels = [
+        return [
             ("effect of patching it", tables["effect"], f"change in {metric}", self.orientation),
             ("what it attends to", tables["attention"], "attention", 1),
             ("each pair's own tokens", tables["writes"], "added to the logit", 1),
@@ -176,7 +190,10 @@ class Page:
             ("what feeds it", tables["inputs"].head(_EDGES), f"estimated change in {metric}", self.orientation),
             ("what it feeds", tables["outputs"].head(_EDGES), f"estimated change in {metric}", self.orientation),
         ]
-        panels = [panel for panel in panels if len(panel[1])]
+
+    def figure(self, title: str) -> go.Figure:
+        """Blue supports the behaviour or promotes a token, and red does the opposite."""
+        panels = [panel for panel in self._panels() if len(panel[1])]
         figure, cells = plots.panels([name for name, *_ in panels], title, gap=0.15)
         for (_, table, unit, orientation), cell in zip(panels, cells, strict=True):
             figure.add_trace(plots.bars(table, "", unit, orientation).data[0], **cell)

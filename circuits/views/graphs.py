@@ -1,5 +1,6 @@
 """A circuit as an interactive graph: layers from the bottom up, heads in a row, and MLPs on a line of their own."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
@@ -9,6 +10,7 @@ import networkx as nx
 import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
+from plotly.colors import sample_colorscale
 from scipy.stats import binom
 
 from circuits.views.plots import BLUE, GREY, RED, label, styled
@@ -44,8 +46,74 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[s
 
     With `spans`, each node has one, and those that have nodes are the columns.
     """
-    edges = list(graph.edges(keys=True, data=True))
     rows, place, columns = _layout_by_span(graph, spans) if spans else (*layout(graph), {})
+    figure = _edges_drawn(graph, place, orientation)
+    for node, (x, y) in place.items():
+        fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
+        box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
+        text = node.partition("@")[0].removeprefix("a").replace(".h", ".") if spans else node
+        figure.add_annotation(x=x, y=y, text=text, hovertext=_described(graph, node), **box)
+
+    styled(figure, title, "", "", max(360, 150 + 40 * len(rows)))
+    figure.update_xaxes(visible=False, range=[-0.12, 1.06])
+    if spans:
+        ticks = {"tickvals": list(map(np.mean, columns.values())), "ticktext": list(map(label, columns))}
+        figure.update_xaxes(visible=True, range=[0, 1], side="top", showgrid=False, zeroline=False, **ticks)
+        figure.update_layout(margin_t=100)
+        for left, right in list(columns.values())[::2]:
+            figure.add_vrect(left, right, fillcolor="#f4f4f4", line_width=0, layer="below")
+    return _with_rows(figure, rows)
+
+
+def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
+    """A row for each site, from the bottom up, in the graph's order. A node's shade is its own score."""
+    sites: dict[str, list[str]] = defaultdict(list)
+    for node, site in graph.nodes(data="site"):
+        sites[site].append(node)
+    links, x = nx.Graph(graph), dict.fromkeys(graph, 0.5)
+    widest = max(map(len, sites.values()))
+    for _ in range(8):  # each node moves towards those that it is linked with
+        for index, row in enumerate(sites.values()):
+            row.sort(key=lambda node: np.mean([x[node], *(x[other] for other in links[node])]))
+            gap = min(0.9 / len(row), 1.6 / widest)
+            x.update(
+                {node: 0.55 + gap * (i - (len(row) - 1) / 2 + 0.2 * (index % 3 - 1)) for i, node in enumerate(row)}
+            )
+    place = {node: np.array([x[node], y]) for y, row in enumerate(sites.values()) for node in row}
+
+    figure = _edges_drawn(graph, place, orientation, inputs=False)
+    largest = max(abs(score) for _, score in graph.nodes(data="score", default=0)) or 1
+    for node, data in graph.nodes(data=True):
+        score, hover = data.get("score", 0), _described(graph, node)
+        shade = np.sign(score * orientation) * (abs(score) / largest) ** 0.5
+        (fill,) = sample_colorscale("RdBu", [0.5 + 0.25 * shade])
+        words = textwrap.wrap(data["label"], 16, max_lines=2, placeholder="…")
+        if "score" in data:
+            hover = hover.replace("</b>", f"</b>  {score:.3g}" + f"<br>{label(data['label'])}" * bool(words), 1)
+        box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
+        text = "<br>".join([node.rpartition(".")[2], *map(label, words)])
+        figure.add_annotation(x=place[node][0], y=place[node][1], text=text, hovertext=hover, **box)
+    tall = any(words for _, words in graph.nodes(data="label"))
+    styled(figure, title, "", "site", max(360, 150 + (72 if tall else 52) * len(sites)))
+    return _with_rows(figure.update_xaxes(visible=False, range=[0.04, 1.06]), list(sites))
+
+
+def _with_rows(figure: go.Figure, rows: list[str]) -> go.Figure:
+    figure.update_yaxes(
+        tickvals=list(range(len(rows))),
+        ticktext=rows,
+        range=[-0.6, len(rows) - 0.4],
+        showgrid=False,
+        zeroline=False,
+    )
+    return figure.update_layout(legend={"orientation": "h", "y": -0.01, "yanchor": "top"}, hovermode="closest")
+
+
+def _edges_drawn(
+    graph: nx.MultiDiGraph, place: dict[str, np.ndarray], orientation: int, inputs: bool = True
+) -> go.Figure:
+    """A figure of the edges alone. Its legend explains their colours, and perhaps the dashes of their `inputs`."""
+    edges = list(graph.edges(keys=True, data=True))
     look = looks([data["score"] for *_, data in edges], orientation)
     lines: dict[tuple[float, float, str, str], list[np.ndarray]] = defaultdict(list)
     middles, texts = [], []
@@ -68,7 +136,7 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[s
         figure.add_scatter(x=[None], y=[None], mode="lines", line=line, name=name, legendgroup=group)
 
     for key, name in _INPUTS.items():
-        if any(key == drawn for *_, drawn in lines):
+        if inputs and any(key == drawn for *_, drawn in lines):
             legend(name, {"color": GREY, "dash": _DASHES[key]}, key)
     for colour, name in (BLUE, "helps"), (RED, "works against"):
         if any(colour == drawn for *_, drawn, _ in lines):
@@ -77,28 +145,7 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[s
         x, y = np.stack(middles).T
         marker = {"size": 8, "opacity": 0, "color": GREY}
         figure.add_scatter(x=x, y=y, mode="markers", marker=marker, hovertext=texts, hoverinfo="text", showlegend=False)
-    for node, (x, y) in place.items():
-        fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
-        box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
-        text = node.partition("@")[0].removeprefix("a").replace(".h", ".") if spans else node
-        figure.add_annotation(x=x, y=y, text=text, hovertext=_described(graph, node), **box)
-
-    styled(figure, title, "", "", max(360, 150 + 40 * len(rows)))
-    figure.update_xaxes(visible=False, range=[-0.12, 1.06])
-    if spans:
-        ticks = {"tickvals": list(map(np.mean, columns.values())), "ticktext": list(map(label, columns))}
-        figure.update_xaxes(visible=True, range=[0, 1], side="top", showgrid=False, zeroline=False, **ticks)
-        figure.update_layout(margin_t=100)
-        for left, right in list(columns.values())[::2]:
-            figure.add_vrect(left, right, fillcolor="#f4f4f4", line_width=0, layer="below")
-    figure.update_yaxes(
-        tickvals=list(range(len(rows))),
-        ticktext=rows,
-        range=[-0.6, len(rows) - 0.4],
-        showgrid=False,
-        zeroline=False,
-    )
-    return figure.update_layout(legend={"orientation": "h", "y": -0.01, "yanchor": "top"}, hovermode="closest")
+    return figure
 
 
 def layout(graph: nx.MultiDiGraph) -> tuple[list[str], dict[str, np.ndarray]]:

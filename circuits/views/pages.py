@@ -17,7 +17,7 @@ from circuits.io.spreadsheets import write_table
 from circuits.tasks import Task
 from interventions.errors import check_choice
 
-_NESTED = ("settings", "versions")
+_UNLISTED = ("settings", "versions", "labels")
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.45em } h2 { font-size: 1.15em; margin-top: 1.8em }
@@ -84,13 +84,14 @@ class Viewable(ABC):
 
 @dataclass(frozen=True)
 class Section:
-    """A part of a report, or of a result that has several tables."""
+    """A part of a report, or of a result that has several tables. Where `html` is given, it shows the table."""
 
     title: str
     table: pd.DataFrame
     notes: Sequence[str] = ()
     figures: Sequence[Figure] = ()
     widget: str = ""
+    html: str = ""
 
     def text(self) -> str:
         tables = [self.table.to_string(index=False, float_format=number)] if len(self.table.columns) else []
@@ -99,7 +100,7 @@ class Section:
     def cell(self) -> str:
         """The title, table and notes as a notebook shows them."""
         table = self.table.to_html(index=False, float_format=number, border=0) if len(self.table.columns) else ""
-        notes = escape(" ".join(self.notes))
+        table, notes = self.html or table, escape(" ".join(self.notes))
         body = f"{table}<p><small>{notes}</small></p>" if table else f"<p>{notes}</p>"
         # Without these classes a notebook would typeset what stands between two dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.title)}</b></p>{body}</div>'
@@ -119,7 +120,7 @@ def report(path: files.PathLike, *parts: Viewable | Section, task: Task | None =
         body += ["<h2>The first pairs</h2>", _table(examples)]
     about = results[0].provenance()
     about |= about["settings"] | about["versions"]
-    rows = [(name.replace("_", " "), str(value)) for name, value in about.items() if name not in _NESTED]
+    rows = [(name.replace("_", " "), str(value)) for name, value in about.items() if name not in _UNLISTED]
     body += ["<h2>How this was made</h2>", _table(pd.DataFrame(rows, columns=["setting", "value"]))]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
@@ -137,7 +138,7 @@ def _section(part: Section, heading: str) -> str:
     }
     figures = "".join(figure.to_html(**options) for figure in part.figures)
     notes = f'<p class="note">{escape(" ".join(part.notes))}</p>'
-    return f"<{heading}>{escape(part.title)}</{heading}>{part.widget}{_table(part.table)}{notes}{figures}"
+    return f"<{heading}>{escape(part.title)}</{heading}>{part.widget}{part.html or _table(part.table)}{notes}{figures}"
 
 
 def _table(frame: pd.DataFrame) -> str:

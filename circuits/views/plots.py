@@ -25,6 +25,11 @@ def label(text: object) -> str:
     return escape(str(text), quote=False)
 
 
+def with_label(name: str, words: str, most: int = 36) -> str:
+    """A member's name, and the beginning of the user's label for it if it has one."""
+    return f"{name}: {words if len(words) <= most else f'{words[: most - 1]}…'}" if words else name
+
+
 def styled(figure: go.Figure, title: str, x: str, y: str, height: int = 440) -> go.Figure:
     return figure.update_yaxes(ticklabelstandoff=4).update_layout(
         template="plotly_white",
@@ -70,6 +75,8 @@ def _details(frame: pd.DataFrame) -> np.ndarray:
     names = frame["name"]
     if "serves" in frame:
         names = names.where(frame["serves"] == "", names + " (serves " + frame["serves"] + ")")
+    if "label" in frame:
+        names = names.where(frame["label"] == "", names + ": " + frame["label"])
     return frame.assign(name=names.map(label))[["name", "score", "low", "high"]].to_numpy(object)
 
 
@@ -87,6 +94,8 @@ def heat_map(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1)
     kinds = set(frame.get("kind", ()))
     if "member" in frame:
         x, y, columns, rows = "position", "site", frame["position"].astype(str), frame["member"]
+        if "label" in frame:
+            rows = pd.Series(map(with_label, rows, frame["label"]), frame.index)
         strength = frame["score"].abs().groupby(rows, sort=False).max()
         row_order = list(strength.index[strength.rank(ascending=False, method="first") <= _MOST_ROWS])
         if len(row_order) < len(strength):
@@ -137,8 +146,9 @@ def shaded(heads: pd.DataFrame, column: str, title: str, unit: str) -> go.Figure
 
 def bars(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1) -> go.Figure:
     """One bar for each row, with its interval."""
+    names = [name if len(name) <= 40 else f"{name[:30]}... ({row + 1})" for row, name in enumerate(frame["name"])]
     names = [
-        label(name if len(name) <= 40 else f"{name[:30]}... ({row + 1})") for row, name in enumerate(frame["name"])
+        label(with_label(name, words)) for name, words in zip(names, frame.get("label", [""] * len(frame)), strict=True)
     ]
     trace = go.Bar(
         x=frame["score"],

@@ -23,7 +23,7 @@ def token_map(
     across = min(_ACROSS, max(map(len, texts)))
     shades, cells, hovers = [], [], []
     for index, start in lines:
-        words = [_visible(word) for word in texts[index][start : start + across]]
+        words = [visible(word) for word in texts[index][start : start + across]]
         blanks = across - len(words)
         shades.append([*probabilities[index][start : start + len(words)], *[None] * blanks])
         cells.append([plots.label(_cut(word, _WORD)) for word in words] + [""] * blanks)
@@ -53,13 +53,14 @@ def token_map(
     return figure.update_yaxes(tickvals=firsts, ticktext=names, autorange="reversed", showgrid=False, zeroline=False)
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
+    """The text with line breaks and other unprintable characters spelled out."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _names(prompts: Sequence[str]) -> list[str]:
     """Short forms of the prompts. Long ones that share a template are shown from just before where they differ."""
-    texts = list(map(_visible, prompts))
+    texts = list(map(visible, prompts))
     longest = max(texts, key=len)
     shared = min(common_prefix(longest, text) for text in texts)
     start = min(shared - _PROMPT // 3, len(longest) - _PROMPT + 1)

@@ -29,6 +29,7 @@ _HOOKS = {
     Kind.V: "attn.hook_v",
     Kind.PATTERN: "attn.hook_pattern",
     Kind.HEAD: "attn.hook_z",
+    Kind.ATTENTION: "hook_attn_out",
     Kind.MIDDLE: "hook_resid_mid",  # on a bridge this can be read, but a change reaches the MLP alone
     Kind.NEURON: "mlp.hook_post",
     Kind.MLP: "hook_mlp_out",
@@ -167,7 +168,7 @@ def _refined(shape: Shape, bridge: Model) -> Shape:
                 Kind.NEURON: (layer.mlp.neurons, 1),
                 Kind.MLP: (1, shape.d_model),
             }
-        for kind in set(Kind) - {Kind.RESIDUAL, Kind.PATTERN, Kind.MIDDLE}:
+        for kind in set(Kind) - {Kind.RESIDUAL, Kind.PATTERN, Kind.ATTENTION, Kind.MIDDLE}:
             axes[Point(index, kind)] = found.get(kind, (0, 1))
     mlps = [layer.mlp for layer in anatomy.layers if layer.mlp]
     heads = next(layer.heads.axes for layer in anatomy.layers if layer.heads)

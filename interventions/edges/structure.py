@@ -102,9 +102,13 @@ class Structure:
             self._readers[point] = found
         return found
 
+    def mlp_norm(self, layer: int) -> Norm:
+        """The norm through which an MLP reads the stream."""
+        return self._norms[layer][self.roles[layer].before_mlp]()
+
     def mlp_inputs(self, layer: int) -> dict[str, Callable[[Tensor], Tensor]]:
         """The hooks through which an MLP reads the stream, each with its activation as a function of the stream."""
-        norm = self._norms[layer][self.roles[layer].before_mlp]()
+        norm = self.mlp_norm(layer)
         return {name: partial(_read, norm, then) for name, then in self.blocks[layer].mlp_inputs.items()}
 
     def stream(self, reader: Point) -> Point:

@@ -83,6 +83,12 @@ class Writer:
         rows = linear.weight.unflatten(0, values.shape[1:])[unit]
         return self._held(linear, values)(own @ rows.to(own)) * self.scale
 
+    def added(self, change: Float[Tensor, "token d_in"], values: Values) -> Stream:
+        """What a change to all the units together adds, with any norm held as it is on `values`."""
+        assert self.projection is not None
+        linear = self.projection()
+        return self._held(linear, values)(change @ linear.weight.to(change)) * self.scale
+
     def along(self, values: Values, direction: Stream) -> tuple[Float[Tensor, "token unit"], Float[Tensor, " token"]]:
         """How much each unit writes along a direction, and how much the biases do."""
         if self.projection is None:

@@ -153,8 +153,8 @@ class FusedEngine(Engine):
             assert gates is None
             taps, value = {point: batch.tape.taps[point] for point in points}, readout.score(batch.tape.logits)
         else:
-            taps, values = {}, {} if gates is None else gates.values
-            gates = Gates(values, [_entry(min([*points, *values]))])
+            taps, gates = {}, Gates({}, []) if gates is None else gates
+            gates = replace(gates, starts=[_entry(min([*points, *gates.values, *gates.rewrites]))])
             final = self._resume(batch, gates, partial(_tap, points, taps), points)
             value = self.read(final, readout)
         return ForwardPass(value, taps, lambda point, x: self._packed(batch, point, x)[0], self.rules is not None)
@@ -206,11 +206,12 @@ class FusedEngine(Engine):
     ) -> Float[Tensor, "variant read d_model"]:
         """Each variant joins at its first point. `after` sees the `watched` points once the gates have acted."""
         starts = [min(start, Point(self.stack.latest_start, Kind.RESIDUAL)) for start in gates.starts]
+        changed = {*gates.values, *gates.rewrites}
 
         def visit(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:
             if point.kind is Kind.RESIDUAL:
                 live = _joined(live, bisect_right(starts, point), batch.base, point, packed)
-            elif point.kind is Kind.HEAD or (point.kind > Kind.HEAD and point in gates.values):
+            elif point.kind is Kind.HEAD or (point.kind > Kind.HEAD and point in changed):
                 live = _joined(live, bisect_right(starts, Point(point.layer, Kind.MLP)), batch.base, point, packed)
             if not len(live):
                 return live
@@ -229,10 +230,12 @@ class FusedEngine(Engine):
                 else:
                     by_unit = mix(by_unit, source, gate)
                 live = by_unit.flatten(2)
+            if point in gates.rewrites:
+                live = gates.rewrites[point](live, 0, packed)
             return after(point, live, packed) if after else live
 
         nothing = torch.empty(0, len(batch.packed), self.shape.d_model, device=self.device, dtype=self.dtype)
-        rows, watched = batch.rows, {*watched, *gates.values}
+        rows, watched = batch.rows, {*watched, *changed}
         return self.forward(
             nothing, starts[0].layer, rows, batch.packed, rows.reads, batch.base, visit, starts, watched=watched
         )
@@ -253,7 +256,7 @@ class FusedEngine(Engine):
         """The final residual stream of the `needed` tokens, given that of `packed` at layer `first`.
 
         There may be no variants at first: `visit` adds them at the points in `starts`. It sees every point,
-        except for the attention patterns that are not `watched`.
+        except for attention's patterns and outputs that are not `watched`.
         """
         shape, attention = self.shape, Attention(packed, packed)
         visit = self._with_hooks(visit, rows, base, recording)
@@ -272,8 +275,8 @@ class FusedEngine(Engine):
                 x = _joined(x, bisect_right(starts, Point(layer, Kind.MLP)), base, entry, packed)
             if layer == last and drops:
                 attention = Attention(needed, packed)
-            shows_pattern = Point(layer, Kind.PATTERN) in watched
-            step = Step(layer, rows, attention, base, visit, attending, feeding, recording, shows_pattern, following)
+            pattern, output = (Point(layer, kind) in watched for kind in (Kind.PATTERN, Kind.ATTENTION))
+            step = Step(layer, rows, attention, base, visit, attending, feeding, recording, pattern, following, output)
             if following is None:
                 x = self.stack.layer(x, step)
             else:

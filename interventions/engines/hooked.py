@@ -53,7 +53,7 @@ class HooksEngine(Engine):
         return Activations(values, index), logits
 
     def run(self, batch: CachedBatch, gates: Gates, readout: Readout) -> Float[Tensor, "variant ..."]:
-        count = 1 if gates.sources or not self._stacks_variants else len(gates)
+        count = 1 if gates.sources or gates.rewrites or not self._stacks_variants else len(gates)
         scores = []
         for first in range(0, len(gates), count):
             hooks = self._hooks(batch.rows, self._gating(batch, gates, first, count), count)
@@ -129,6 +129,8 @@ class HooksEngine(Engine):
         for point, function in sorted(edits, key=lambda edit: edit[0]):
             if point.kind is Kind.PATTERN:
                 hooks += at_pattern(self._for_patterns.model, point.layer, function, rows.real.repeat(copies, 1))
+            elif point.kind is Kind.MLP_IN:  # it is only read
+                hooks.append(at_point(self.structure.stream(point), self.shape, function))
             else:
                 hooks.append(at_point(point, self.shape, function))
         return hooks
@@ -145,7 +147,15 @@ class HooksEngine(Engine):
             mixed = mix(self._packed(batch, live), source, gate.expand(len(live), -1)[packed.row])
             return live.to(self.device).index_put((packed.row, packed.pos), mixed).to(live.device)
 
-        return [(point, partial(gated, point)) for point in gates.values]
+        def rewritten(point: Point, live: Activation) -> Activation | None:
+            own, packed = self._packed(batch, live), batch.packed
+            changed = gates.rewrites[point](own.flatten(1)[None], variant, packed).view_as(own)
+            if point.kind is Kind.MLP_IN:
+                return None
+            return live.to(self.device).index_put((packed.row, packed.pos), changed).to(live.device)
+
+        edits: list[Edit] = [(point, partial(gated, point)) for point in gates.values]
+        return edits + [(point, partial(rewritten, point)) for point in gates.rewrites]
 
     def logits(
         self,

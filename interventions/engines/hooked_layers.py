@@ -45,7 +45,9 @@ class HookedLayers(Stack):
         if step.attending:
             q, k, v = (part.unflatten(-1, (-1, self.shape.d_head)) for part in (q, k, v))
             z = self.heads(q, k, v, None, step).flatten(2)
-        middle = block.after_attention(x + block.out_norm(block.out(step.at(Kind.HEAD, z))))
+        output = block.out(step.at(Kind.HEAD, z))
+        output = step.at(Kind.ATTENTION, output) if step.shows_output else output
+        middle = block.after_attention(x + block.out_norm(output))
         if block.mlp is None:
             return middle
         return block.after_mlp(middle + self.mlp((x if self.shape.parallel else middle)[: step.feeding], step))

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from interventions.devices import selection, upload
 from interventions.edges.structure import Structure
-from interventions.engines.base import ForwardPass
-from interventions.gates import CachedBatch
+from interventions.engines.base import Engine, ForwardPass
+from interventions.gates import CachedBatch, Gates, Readout
 from interventions.layers import Scratch, widen
 from interventions.sites import Kind, Point
 
@@ -29,9 +29,32 @@ _CPU_TOKENS = 128
 _READERS = 60
 
 
-class Scorer(ABC):
+class Kernel(ABC):
+    """The first-order effects of some members on one batch. It is `reused` if it will be asked more than once."""
+
     def __init__(self, batch: CachedBatch) -> None:
-        self.batch = batch
+        self.batch, self.reused = batch, False
+
+    @abstractmethod
+    def estimate(
+        self,
+        engine: Engine,
+        gates: Gates | None,
+        readout: Readout,
+        weights: Float[Tensor, "n token"],
+        points: Collection[Point],
+    ) -> tuple[Float[Tensor, "n member"], Float[Tensor, "1 batch"]]:
+        """The effects of what is written at `points`, by the gradient under `gates`. Also the readout of that run."""
+
+
+class Scorer(Kernel):
+    """A kernel that needs a single backward pass."""
+
+    def estimate(
+        self, engine: Engine, gates: Gates | None, readout: Readout, weights: Tensor, points: Collection[Point]
+    ) -> tuple[Tensor, Tensor]:
+        forward = engine.linearise(self.batch, gates, readout, self.taps(points))
+        return self(forward, forward.gradients(), weights, points), forward.readout.detach()
 
     def shift(self, point: Point) -> Float[Tensor, "token unit width"]:
         batch = self.batch

@@ -192,7 +192,7 @@ class _Block:
             vars(self.module.get_submodule(heads.path))["attend"] = self._attend
             for path, parts in heads.projections.items():
                 self._wrap(path, partial(self._projection, parts))
-            self._wrap(heads.out, partial(self._on_input, Kind.HEAD))
+            self._wrap(heads.out, self._output_projection)
         for path in self.anatomy.mixers:
             self._wrap(path, partial(self._mixer, path))
         if mlp := self.anatomy.mlp:
@@ -277,6 +277,10 @@ class _Block:
 
     def _on_input(self, kind: Kind, forward: Callable[..., Any], /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return forward(self._shown(kind, x), *args, **kwargs)
+
+    def _output_projection(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = self._on_input(Kind.HEAD, forward, *args, **kwargs)
+        return self._shown(Kind.ATTENTION, output) if self.step.shows_output else output
 
     def _attention(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         rows, variants = len(main_input(args, kwargs)), self.step.attending

@@ -39,6 +39,7 @@ class Step:
         recording: Whether this is the unpatched run itself, so that `base` is to be filled.
         shows_pattern: Whether `visit` sees the attention pattern, which is otherwise never held in memory.
         following: The changed backward rules that are in force, if any are.
+        shows_output: Whether `visit` sees attention's output, which few runs need.
     """
 
     layer: int
@@ -51,6 +52,7 @@ class Step:
     recording: bool = False
     shows_pattern: bool = False
     following: Following | None = None
+    shows_output: bool = False
 
     def at(self, kind: Kind, live: Packed) -> Packed:
         packed = self.attention.keys if kind in (Kind.K, Kind.V) else self.attention.queries

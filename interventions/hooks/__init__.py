@@ -17,6 +17,7 @@ from interventions.hooks.gating import ablate, gate, patch, silence
 from interventions.hooks.learned import HardConcrete
 from interventions.hooks.recording import Cache, Recorder, record
 from interventions.hooks.steering import project_out, steer
+from interventions.hooks.subspaces import interchange
 from interventions.hooks.targets import TargetMeter, attention_targets
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "attention_targets",
     "drain",
     "gate",
+    "interchange",
     "patch",
     "project_out",
     "record",

@@ -1,4 +1,4 @@
-"""Hook functions that gate heads, their attention patterns, MLPs, neurons, the residual stream and edges."""
+"""Hook functions that gate heads, their attention patterns, MLPs, neurons, the stream, edges and features."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,8 +16,11 @@ from interventions.edges.rewiring import Pass, Rewiring
 from interventions.edges.stream_hooks import warn_of_stream_hooks
 from interventions.engines.likelihood import Silence
 from interventions.errors import UnsupportedModel, check_count
+from interventions.features.dictionary import Dictionary
+from interventions.features.selecting import choose, is_feature
 from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch
+from interventions.hooks.features import Opened, feature_hooks
 from interventions.hooks.point_gates import Entry, Gate, PatternGate
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
@@ -80,6 +83,7 @@ def gate(
     A site's gate is a number, or a tensor of shape `[]`, `[batch]` or `[batch, pos]`. A family takes one
     gate for all its sites, or a tensor with one for each: `{"heads": gates}` with shape `[layer, head]`,
     or `{"edges": gates}` in the order of `Graph.names`. An edge's gate is one number for the whole batch.
+    A dictionary is a family too, whose last gate is that of its error.
     Tensors are read at each forward pass, and gradients flow to them. `source` is a cache, as in `patch`,
     or an ablation with its `cache`, as in `ablate`.
     """
@@ -99,14 +103,15 @@ def _gated(
     as_indices(positions)  # refuses a bad value before the model runs
     shape, graph, shared = source.shape, Graph.of(source.shape), Pass.of(model)
     nodes: dict[Point, dict[int, float | Tensor | Entry]] = {}
-    edges = []
+    edges, features = [], dict[Point, tuple[Dictionary, list[Opened]]]()
     for names, value in gates:
         items = listed(names)
-        sites = select([name for name in items if not is_edge(name)], shape)
+        sites = select([name for name in items if not (is_edge(name) or is_feature(name))], shape)
         found = graph.find(list(filter(is_edge, items))) if any(map(is_edge, items)) else ()
-        count = len(sites) + len(found)
+        chosen = choose(items, [dictionary for dictionary, _ in features.values()])
+        count = len(sites) + len(found) + sum(len(each.units) for each in chosen)
         several = isinstance(value, Tensor) and value.ndim > 0 and (count > 1 or len(found) > 0)
-        if isinstance(value, Tensor) and several and (value.numel() != count or (sites and len(found))):
+        if isinstance(value, Tensor) and several and (value.numel() != count or 0 < len(found) < count):
             raise ValueError(
                 f"{names!r} has {count} sites, but its gates have shape {tuple(value.shape)}. Give one for each."
             )
@@ -114,6 +119,12 @@ def _gated(
             nodes.setdefault(site.point, {})[site.unit] = (
                 (value, index) if isinstance(value, Tensor) and several else value
             )
+        first = len(sites)
+        for dictionary, units in chosen:
+            features.setdefault(dictionary.point, (dictionary, []))[1].append(
+                Opened(units, value, first if several else None)
+            )
+            first += len(units)
         if len(found):
             edges.append((np.asarray(found), value))
 
@@ -135,6 +146,8 @@ def _gated(
         return [(name, function)]
 
     hooks = [hook for point in sorted(nodes) for hook in node_hooks(point)]
+    for _, (dictionary, some) in sorted(features.items()):
+        hooks += feature_hooks(model, dictionary, some, source, positions, given)
     if not edges:
         return hooks
     structure = structure_of(model)
@@ -150,10 +163,10 @@ def _gated(
         return matrix
 
     opened = graph.mask(np.concatenate([indices for indices, _ in edges]))
-    first = next(point for point, columns in graph.writers_at.items() if opened[:, columns].any())
+    earliest = next(point for point, columns in graph.writers_at.items() if opened[:, columns].any())
 
     def shift(point: Point, live: Activation) -> Activation:
-        if point == first:  # once in each pass, since other hooks may be added at any time
+        if point == earliest:  # once in each pass, since other hooks may be added at any time
             warn_of_stream_hooks(model)
         return whole[point](live) - live
 

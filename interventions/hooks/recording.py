@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,10 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, hook_name, shape_of
 from interventions.adapter.hook_points import Activation, at_point, by_unit, watching_hook
 from interventions.adapter.tokens import Part
+from interventions.devices import upload
+from interventions.features.attached import Attached
+from interventions.features.names import ERROR
+from interventions.features.selecting import choose, is_feature
 from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch
 from interventions.hooks.pattern_keys import check_whole
@@ -25,7 +30,8 @@ class Cache(Mapping[str, Tensor]):
     Keys are TransformerLens's hook names. A site works as a key too, and gives that site alone:
     `cache["a9.h7"]` is `[batch, pos, d_head]`. If only some `indices` were recorded, `pos` runs over those.
     `real` says which entries of `[batch, pos]` are tokens, and not padding. `cache["a9.h7<pattern>"]` is
-    `[batch, pos, key]`, and always has all the keys.
+    `[batch, pos, key]`, and always has all the keys. A recorded dictionary gives its features as `[batch, pos,
+    feature]`, and the name of one gives `[batch, pos]`.
     """
 
     shape: Shape
@@ -33,12 +39,15 @@ class Cache(Mapping[str, Tensor]):
     prompts: Prompts | None = field(default=None, repr=False)
     activations: dict[str, Tensor] = field(default_factory=dict, repr=False)
     real: Bool[Tensor, "batch pos"] = field(default_factory=lambda: torch.ones(0, 0, dtype=torch.bool), repr=False)
+    dictionaries: dict[Point, Attached] = field(default_factory=dict, repr=False)
 
     @property
     def indices(self) -> list[int] | None:
         return as_indices(self.positions)
 
     def __getitem__(self, key: object) -> Tensor:
+        if is_feature(key):
+            return self._features(key)
         site = read_site(key)
         name = str(key) if site is None else hook_name(site.point, self.shape)
         if name not in self.activations:
@@ -47,6 +56,21 @@ class Cache(Mapping[str, Tensor]):
         if site and site.point.kind is Kind.PATTERN:
             return value[:, site.unit]
         return value[:, :, site.unit] if site and site.point.kind not in (Kind.MLP, Kind.RESIDUAL) else value
+
+    def _features(self, key: object) -> Tensor:
+        ((dictionary, units),) = choose([key], [each.dictionary for each in self.dictionaries.values()])
+        if dictionary.point not in self.dictionaries:
+            raise KeyError(f"The dictionary at {dictionary.site} was not recorded. Give it to hooks.record.")
+        attached = self.dictionaries[dictionary.point]
+        site, read = (
+            self[hook_name(point, self.shape)].flatten(2) for point in (attached.point, attached.hooked_input)
+        )
+        read = attached.read(read)
+        if len(units) > 1:
+            return dictionary.encode(read)
+        if units[0] == ERROR:
+            return site - dictionary.decode(dictionary.encode(read), read)
+        return dictionary.encode(read, upload(units, read.device))[..., 0]
 
     def per_prompt(self, key: object) -> list[Float[Tensor, "pos ..."]]:
         """Each prompt's activations at a site, without padding, and without any steps after its text has ended."""
@@ -145,8 +169,11 @@ def record(
         vars(hook[1])["records"] = True
         return hook
 
-    points, graph = set(), Graph.of(shape)
-    for name in listed(sites):  # an edge is patched from its writer's output
+    points, graph = set[Point](), Graph.of(shape)
+    for dictionary, _ in choose(listed(sites)):
+        cache.dictionaries[dictionary.point] = attached = Attached(model, dictionary)
+        points |= {attached.point, attached.hooked_input}
+    for name in filterfalse(is_feature, listed(sites)):  # an edge is patched from its writer's output
         writers = [graph.writers[w] for w in set(graph.ends[1, graph.find([name])])] if is_edge(name) else None
         points |= {site.point for site in writers or select([name], shape)}
     recorder = Recorder(map(keeper, sorted(points)))

@@ -7,6 +7,7 @@ Both are computed in at least float32, and then rounded to the activation's type
 """
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 
 import torch
@@ -18,6 +19,9 @@ from interventions.adapter import Hook, Model, shape_of
 from interventions.adapter.hook_points import Activation, at_point
 from interventions.edges.rewiring import Pass
 from interventions.errors import unknown
+from interventions.features.attached import Attached
+from interventions.features.names import ERROR
+from interventions.features.selecting import choose, is_feature
 from interventions.graph import is_edge
 from interventions.hooks.batches import Batch, Step
 from interventions.layers import widen
@@ -32,7 +36,7 @@ _DEPENDENT = 1e-5  # a direction that is this close to the span of the others is
 def steer(
     model: Model,
     site: Sites,
-    vector: Float[Tensor, " width"],
+    vector: Float[Tensor, " width"] | None = None,
     scale: float | Tensor = 1.0,
     *,
     positions: Positions = "all",
@@ -41,22 +45,43 @@ def steer(
 ) -> list[Hook]:
     """Add `scale * vector` to a site, or to each of several. The vector has `d_model` entries, or `d_head` for a head.
 
+    A feature brings its own direction, as in `steer(model, features[123], scale=8)`, where the scale is an activation.
+
     `"all"` positions take in generated tokens. `"prompt"` and `"generated"` are the two parts of that, and indices
     count within the prompt. `scale` is a number, or a tensor of shape `[]`, `[batch]` or `[batch, pos]`. Tensors are
     read at each forward pass, and gradients flow to them.
     """
-    shape = shape_of(model)
-    sites = vector_sites(site, shape)
-    vector = _checked(vector, sites, shape, several=False)
+    shape, given = shape_of(model), Batch(model, tokens, attention_mask)
+    if any(map(is_feature, listed(site))):
+        if vector is not None:
+            raise ValueError("A feature has a direction of its own. Leave the vector out, and give scale= by name.")
+        additions = _directions(model, site)
+    else:
+        sites = vector_sites(site, shape)
+        additions = [(sites, _checked(vector, sites, shape, several=False))]
     if not isinstance(scale, Real | Tensor):
         raise TypeError(f"scale must be a number or a tensor, not {scale!r:.80}. For one per prompt, give a tensor.")
     if not torch.as_tensor(scale, device=getattr(scale, "device", "cpu")).isfinite().all():
         raise ValueError(f"scale must be finite, not {scale!r:.80}.")
 
-    def added(live: Activation) -> Float[Tensor, " width"]:
-        return vector.to(live).flatten()
+    def added(vector: Tensor, live: Activation) -> Float[Tensor, "#unit width"]:
+        return vector.to(live).reshape(-1, live.shape[-1])
 
-    return _hooks(model, sites, added, scale, positions, Batch(model, tokens, attention_mask))
+    each = (_hooks(model, sites, partial(added, vector), scale, positions, given) for sites, vector in additions)
+    return [hook for hooks in each for hook in hooks]
+
+
+def _directions(model: Model, names: Sites) -> list[tuple[list[Site], Float[Tensor, " d_out"]]]:
+    """For each dictionary of these features: all units of its point, and the sum of the features' directions."""
+    chosen = choose(listed(names))
+    if not all(map(is_feature, listed(names))) or any(ERROR in units for _, units in chosen):
+        raise ValueError("Only single features have a direction of their own. Give some, such as features[123].")
+    found = []
+    for dictionary, units in chosen:
+        point = Attached(model, dictionary).point
+        sites = [Site(point, unit) for unit in range(shape_of(model).axes(point)[0])]
+        found.append((sites, torch.stack([dictionary.direction(unit) for unit in units.tolist()]).sum(0)))
+    return found
 
 
 def project_out(
@@ -96,7 +121,7 @@ def project_out(
 
 def vector_sites(names: Sites, shape: Shape) -> list[Site]:
     """The sites with these names, each of which must hold one vector for each token."""
-    others = [name for name in listed(names) if is_edge(name)]
+    others = [name for name in listed(names) if is_edge(name) or is_feature(name)]
     sites = [] if others else select(names, shape)
     others += [site for site in sites if site.point.kind not in _KINDS]
     if others or not sites:

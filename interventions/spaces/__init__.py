@@ -1,7 +1,9 @@
-"""The things that a method gates: some sites, some edges, or edges by span."""
+"""The things that a method gates: some sites, some edges, edges by span, or features."""
 
-from interventions.spaces.base import Group, Space
+from interventions.spaces.base import Group, Scored, Space
 from interventions.spaces.edges import Edges
+from interventions.spaces.feature_edges import FeatureEdges
+from interventions.spaces.features import Features
 from interventions.spaces.naming import parts, space_of
 from interventions.spaces.nodes import Nodes
 from interventions.spaces.span_edges import SpanEdges

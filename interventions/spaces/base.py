@@ -1,10 +1,11 @@
-"""A space is the list of things that a method gates: some sites, or some edges.
+"""A space is the list of things that a method gates: some sites, edges or features.
 
 Methods see only a vector of gates and the operations below, so each is written once for nodes and for edges.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.gates import CachedBatch, Readout
+from interventions.gates import CachedBatch, Gates, Readout
 from interventions.graph import Graph, Intact
 from interventions.paths import Paths
 from interventions.sites import Point, Shape
@@ -21,8 +22,11 @@ Group = Sequence[int]  # indices into a space
 _CPU_BYTES = 2**26  # circuits that take more together are no faster than one by one
 
 
-class Space(ABC):
-    """`points` are where sources are needed. `over` names the space again, for `space_of`."""
+class Scored(ABC):
+    """Members that attribution can score.
+
+    `points` are where sources are needed. `over` names the space again, for `space_of`.
+    """
 
     names: Sequence[str]
     points: list[Point]
@@ -40,14 +44,44 @@ class Space(ABC):
         return 0
 
     @property
+    def member_bytes(self) -> int:
+        """About how much memory one pair's score of one member needs, until it is added to the means."""
+        return 32
+
+    @property
+    def written(self) -> list[Point]:
+        """Where the members' activations are."""
+        return self.points
+
+    @property
     def taps(self) -> set[Point]:
         """Where attribution takes gradients."""
-        return set(self.points)
+        return set(self.written)
+
+    def towards_source(self, batch: CachedBatch, gates: Gates) -> Gates:
+        """The gates that move all members at one point towards their source, as far as `gates` would move the point."""
+        return gates
+
+    @abstractmethod
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Kernel:
+        """The kernel that turns gradients into first-order effects."""
+
+
+class Space(Scored):
+    """Members that can also be gated."""
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        """The user's words for some of `names`."""
+        return {}
+
+    @cached_property
+    def lookup(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.names)}
 
     def find(self, names: object) -> list[int]:
         """The indices of named members, in any spelling."""
-        index = {name: position for position, name in enumerate(self.names)}
-        spelled = self._spelled(names)
+        index, spelled = self.lookup, self._spelled(names)
         if outside := [name for name in spelled if name not in index]:
             raise ValueError(f"{outside[0]} is not among over={self.over[:5]}. Leave it out, or widen over.")
         return [index[name] for name in spelled]
@@ -101,8 +135,7 @@ class Space(ABC):
             yield [index], self.run(engine, batch, readout, flipped)
 
     @abstractmethod
-    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
-        """The kernel that turns gradients into first-order effects."""
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer: ...
 
 
 def circuits_at_once(engine: Engine, batch: CachedBatch, space: Space) -> int:

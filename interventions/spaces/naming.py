@@ -2,21 +2,31 @@
 
 from interventions.adapter import Model, shape_of
 from interventions.edges.probing import roles_of
+from interventions.features.selecting import is_feature
 from interventions.graph import Graph, is_edge
 from interventions.sites import FAMILIES, listed, select
 from interventions.spaces.base import Space
 from interventions.spaces.edges import Edges
+from interventions.spaces.features import Features
 from interventions.spaces.nodes import Nodes
 from interventions.spaces.span_edges import SpanEdges
 from interventions.spans import spans_in
 
 
 def space_of(model: Model, over: object) -> Space:
-    """The space that a method's `over=` means: families, sites, `"edges"`, or some edges."""
+    """The space that a method's `over=` means: families, sites, `"edges"`, some edges, or features."""
     shape, items = shape_of(model), listed(over)
-    names = [part.strip() if isinstance(part, str) else part for item in items for part in parts(item)]
+    names = [
+        part.strip() if isinstance(part, str) and not is_feature(part) else part
+        for item in items
+        for part in parts(item)
+    ]
     if not names:
         raise ValueError(f"over is empty. Give {', '.join(FAMILIES)}, edges, or some sites.")
+    if any(map(is_feature, names)):
+        if any(map(is_edge, names)):
+            raise ValueError("over mixes edges with features. For the edges between features, use feature_edges.")
+        return Features(model, names)
     if spans_in(names):
         roles_of(model)
         return SpanEdges(shape, tuple(map(str, names)))
@@ -35,4 +45,4 @@ def space_of(model: Model, over: object) -> Space:
 
 def parts(name: object) -> list[object]:
     """The members of a name such as `a9.h7+a10.h9`."""
-    return list(name.split("+")) if isinstance(name, str) else [name]
+    return list(name.split("+")) if isinstance(name, str) and "+" in name else [name]

@@ -50,10 +50,18 @@ class Nodes(Space):
     def _run(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant row member"]
     ) -> Float[Tensor, "variant ..."]:
-        gates = upload(gates, engine.device)
+        return engine.run(batch, Gates(self.by_point(gates, engine.device), self.points[:1] * len(gates)), readout)
+
+    def by_point(
+        self, gates: Float[Tensor, "variant row member"], device: torch.device
+    ) -> dict[Point, Float[Tensor, "variant row unit"]]:
+        """The members' gates among those of all units at their points."""
+        if not self.sites:
+            return {}
+        gates = upload(gates, device)
         every = gates.new_zeros(*gates.shape[:2], self._layout.width)
-        every[..., selection(self._layout.columns, engine.device)] = gates
-        return engine.run(batch, Gates(self._layout.by_point(every), self.points[:1] * len(gates)), readout)
+        every[..., selection(self._layout.columns, device)] = gates
+        return self._layout.by_point(every)
 
     def sweep(
         self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]

@@ -10,7 +10,7 @@ import torch
 import circuits
 from circuits import evals
 from circuits.studies import reserve
-from tests.support import language, toys
+from tests.support import feature_oracle, language, toys
 
 TASK, TEXTS = toys.mixed_task()[:5], language.texts(7, 9)
 TEXTS += TEXTS[:1]
@@ -21,6 +21,8 @@ TEXTS += TEXTS[:1]
 exec(NEW_METHOD, _defined := {})
 activation_change = _defined["activation_change"]
 _STEPS = {"steps": 4, "batch_size": 3}
+
+_FEATURES = [feature_oracle.random_dictionary(site, count=6, k=2) for site in ("r1", "m2")]
 
 
 def _edges(model):
@@ -64,6 +66,9 @@ CALLS = {
     "hypothesis_tests": lambda m, **o: circuits.hypothesis_tests(
         m, TASK, ["a0.h1", "m1"], references=2, quantile=0.1, batch_size=2, **o
     ),
+    "features": lambda m, **o: circuits.patch(m, TASK, _FEATURES, source="mean", batch_size=3, **o),
+    "feature_edges": lambda m, **o: circuits.feature_edges(m, TASK, _FEATURES, batch_size=3, **o),
+    "align": lambda m, **o: circuits.align(m, TASK, "r2", 2, **_STEPS, **o),
     "family": _subnetworks,
     "interaction": _interaction,
     "sinks": lambda m, **o: circuits.sinks(m, TEXTS, batch_size=3, **o),
@@ -85,7 +90,7 @@ def contents(result):
 
 def numbers(result):
     """What was measured, without counts and choices."""
-    measured = "total", "values", "sums", "dots", "margins", "logit_diff", "member_distances"
+    measured = "total", "values", "sums", "dots", "margins", "logit_diff", "member_distances", "bases"
     found = [x for name, x in contents(result).items() if name in measured]
     return torch.cat([(x[1] if x.ndim == 4 else x).flatten() for x in found])
 

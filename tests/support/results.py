@@ -9,7 +9,7 @@ from circuits.methods.training.weights import Recipe
 from circuits.studies import reserve
 from circuits.studies.bias.mitigation import Mitigation
 from circuits.studies.reserve.study import combined
-from tests.support import language, toys
+from tests.support import feature_oracle, language, toys
 
 QUICK = Settings(Recipe(0.01, 1, 8), Recipe(0.01, 1, 8), max_length=16)
 SPLITS = [Split(*[circuits.Labelled(language.SENTENCES[::4], "ab" * 6, name=name)] * 2) for name in "ab"]
@@ -28,7 +28,15 @@ def every_kind(model, encoder, name="task"):
     classes = reserve.classify(model, corpus, shares=[0.5])
     curves = reserve.degradation({name: model}, corpus, kinds=["top", "random"], shares=[0.5, 0.8], prompt=name)
     labelled = [circuits.Labelled(texts, "ab" * 6, name=each) for each in (name, "b")]
+    features = feature_oracle.random_dictionary("r1", model.cfg.d_model, k=3).labelled({0: name, 1: name})
     found = [
+        circuits.feature_edges(model, task, [*features[:6], features.error]),
+        replace(
+            found := circuits.describe(model, task, features[0]),
+            contexts=({"tokens": [name, " b"], "activations": [0.0, 1.5], "peak": 1},),
+        ),
+        subspace := circuits.align(model, task, "r1", steps=3),
+        subspace.accuracy(model, task),
         heads,
         circuit,
         circuits.total_effect(model, task),

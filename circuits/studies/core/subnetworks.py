@@ -33,7 +33,8 @@ from circuits.runs.batching import batches_of, take_means
 from circuits.runs.checkpoints import Checkpoint, beside
 from circuits.runs.map_reduce import Advance, map_reduce
 from circuits.runs.provenance import identity, provenance, resume
-from circuits.runs.run import Run, at_positions, on_task, start, with_options
+from circuits.runs.run import Run, at_positions, on_task, with_options
+from circuits.runs.spaces import start_on
 from circuits.runs.sweeps import Chunk, Values, in_chunks, mean_over_pairs
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction
@@ -68,9 +69,10 @@ class Subnetworks:
         progress: bool = True,
     ) -> None:
         self.space = space_of(model, over)
-        self.run = start(
+        self.run = start_on(
             model,
             task,
+            self.space,
             {"metric": "kl", "source": source, "reference": reference, "engine": engine, "progress": progress},
         )
 

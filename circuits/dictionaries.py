@@ -1,0 +1,165 @@
+"""Sparse autoencoders and transcoders, from files, the hub, or other libraries' objects."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub
+
+from circuits.io import dictionaries as files
+from circuits.io.files import PathLike
+from circuits.io.labels import Labels, read_labels
+from circuits.runs.features import Reconstruction, reconstructions
+from circuits.runs.run import start
+from circuits.tasks import Task
+from interventions.adapter import Model
+from interventions.features import dictionary
+from interventions.features.attached import Attached
+from interventions.features.names import read_feature, read_place
+
+_LISTED = 6  # folders in a message
+
+
+class Dictionary(dictionary.Dictionary):
+    """A sparse autoencoder or a transcoder at one site of a model. `Dictionary.load` opens one.
+
+    Give it as `over=` for all its features and its error. `dictionary[123]` is the name of one feature,
+    `dictionary[[1, 5]]` a list of names, and `dictionary.error` the name of what the features leave out.
+
+    For weights of your own, a feature is `encoder . x + bias` wherever that is above `threshold`, and else zero. The
+    reconstruction is `features . decoder + offset`. The weights are copied, in at least float32.
+
+    Args:
+        site: `"r6"` for the stream, `"m3"` for an MLP's output, `"a3"` for attention's, or `"z3"` for all heads'
+            outputs.
+        skip: A matrix whose product with the input is added to the reconstruction.
+        k: Keep only the `k` largest features of a token, or with `grouped`, the largest in each of `k` equal stretches.
+        normalise: How SAELens scales each token before encoding: `"constant_norm_rescale"` or `"layer_norm"`.
+        centred: Take each token's mean over the width away first, as TransformerLens's `center_writing_weights` does.
+        reads: Makes it a transcoder of the MLP at `site`. It reads the `"mlp_input"` after the norm, that norm's
+            `"normalised"` value before its gain and bias, or the `"stream"` before the norm.
+        neuronpedia: Its id there, such as `"gpt2-small/6-res-jb"`.
+    """
+
+    @classmethod
+    def load(
+        cls,
+        source: PathLike | Any,
+        site: str | None = None,
+        *,
+        centred: bool | None = None,
+        reads: str | None = None,
+        neuronpedia: str | None = None,
+        labels: Labels | None = None,
+        revision: str | None = None,
+    ) -> Self:
+        """Open a dictionary of SAELens, sparsify or Gemma Scope. Options that are given replace what its files say.
+
+        Args:
+            source: Its folder, its place on the hub such as `"EleutherAI/sae-pythia-70m-32k/layers.3"`, or a SAELens
+                `SAE` or sparsify `SparseCoder`.
+            site: Ours, such as `"r4"`, or a TransformerLens hook or Hugging Face module. Needed where the files name
+                none.
+            labels: What `labelled` takes.
+            revision: The branch or commit on the hub.
+        """
+        is_path = isinstance(source, str | os.PathLike)
+        folder = _folder(source, revision) if is_path else None
+        try:
+            found = files.read_object(source) if folder is None else files.read_folder(folder, str(folder.absolute()))
+            given = {"site": site, "centred": centred, "reads": reads, "neuronpedia": neuronpedia}
+            found |= {name: value for name, value in given.items() if value is not None}
+            found["site"] = _site(found["site"])
+            if found.get("reads") == "unknown":
+                raise ValueError("it is a transcoder, but names no input of an MLP. Say what it reads, with reads=.")
+            loaded = cls(**found)
+        except ValueError as error:
+            raise ValueError(f"{source if is_path else f'The {type(source).__name__}'}: {error}") from error
+        return loaded if labels is None else loaded.labelled(labels)
+
+    @classmethod
+    def load_all(cls, folder: PathLike, **options: Any) -> list[Self]:
+        """The dictionaries in all the folders under this one, in forward order. The options are those of `load`."""
+        folders = _folders_under(Path(folder).expanduser()) or [_folder(folder, None)]
+        return sorted((cls.load(each, **options) for each in folders), key=lambda each: each.point)
+
+    def labelled(self, labels: Labels) -> Self:
+        """The same dictionary with your labels, which then show in tables and figures.
+
+        `labels` maps features' numbers or names to words. It may also be a table, or its file, with a column `feature`,
+        `index` or `name` and a column `label`, `description` or `explanation`. Rows for other sites are left out.
+        """
+        given = read_labels(labels, self.site)
+        features = {name: read_feature(name) for name in given}
+        own = {name: feature for name, feature in features.items() if feature and feature.point == self.point}
+        if beyond := [name for name, feature in own.items() if feature.unit >= len(self)]:
+            raise ValueError(
+                f"There is a label for {beyond[0]}, but the dictionary has only {len(self):,} features. "
+                "Use its own labels."
+            )
+        if given and not any(features.values()):
+            raise ValueError(f"{next(iter(given))!r:.80} is no feature. Give numbers, or names such as {self[0]}.")
+        return self.with_labels({str(feature): given[name] for name, feature in own.items()})
+
+    def reconstruction(self, model: Model, task: Task) -> Reconstruction:
+        """Its `variance_explained` on the task's clean prompts, and how many features are `active` on a token.
+
+        Each prompt's first token is left out, since its huge activations would be most of the variance.
+        """
+        attached = Attached(model, self)
+        run = start(model, task, {"metric": "kl", "source": "zero"}, warn=False)
+        return reconstructions(run, [attached], run.pairs)[0]
+
+
+def _site(name: object) -> str:
+    if isinstance(name, str) and (site := name if read_place(name) else files.site_named(name)):
+        return site
+    raise ValueError(
+        f"{f'{name!r:.80} is no site that a dictionary can stand at' if name else 'it does not name its site'}. Give "
+        "site='r6' for the stream that enters layer 6, 'm6' or 'a6' for its MLP's or attention's output, "
+        "or 'z6' for its heads."
+    )
+
+
+def _folders_under(folder: Path) -> list[Path]:
+    return sorted({path.parent for name in files.WEIGHT_FILES for path in folder.rglob(name)})
+
+
+def _folder(source: PathLike, revision: str | None) -> Path:
+    """The local folder that holds a dictionary's files. From the hub, only that dictionary is downloaded."""
+    path = Path(source).expanduser()
+    if not path.exists():
+        path = _downloaded(source, revision)
+    if path.is_file() and path.name in (*files.WEIGHT_FILES, files.CONFIG):
+        path = path.parent
+    if any((path / name).is_file() for name in files.WEIGHT_FILES):
+        return path
+    if inner := [each.relative_to(path).as_posix() for each in _folders_under(path)]:
+        more = ", ..." * (len(inner) > _LISTED)
+        raise ValueError(
+            f"{source} holds its dictionaries in the folders {', '.join(inner[:_LISTED])}{more}. Give one of those, or "
+            "use Dictionary.load_all."
+        )
+    raise FileNotFoundError(
+        f"{source} has none of {', '.join(files.WEIGHT_FILES)}. Give the folder of one dictionary. For another layout, "
+        "load it with SAELens, and give that object."
+    )
+
+
+def _downloaded(source: PathLike, revision: str | None) -> Path:
+    match = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?", source) if isinstance(source, str) else None
+    if match is None:
+        raise FileNotFoundError(
+            f"There is no folder {source}. Give one, or an id on the hub: 'owner/repository/folder'."
+        )
+    inner = Path(match[2].lstrip("/"))
+    inner = inner.parent if inner.name in (*files.WEIGHT_FILES, files.CONFIG) else inner
+    wanted = [(inner / name).as_posix() for name in (*files.WEIGHT_FILES, files.CONFIG)]
+    try:
+        return Path(huggingface_hub.snapshot_download(match[1], revision=revision, allow_patterns=wanted)) / inner
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(
+            f"There is no folder {source}, and the hub did not give {match[1]} ({type(error).__name__}). Check the "
+            "path or the id, and for a private or gated repository, log in with `hf auth login`."
+        ) from error

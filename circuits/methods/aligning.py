@@ -1,0 +1,278 @@
+"""Distributed alignment search, or DAS (Geiger et al. 2023, arXiv 2303.02536): find the subspace that holds a variable.
+
+An interchange gives a subspace of a site its value on the corrupt prompt: x + (x' - x) R R^T. With the model frozen,
+the orthonormal columns of R are trained so that the clean run then gives the target answer. The interchange accuracy is
+the share of pairs whose top token is the target. A step costs a forward and a backward pass of the layers after the
+site.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Annotated, Any, Unpack
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from plotly.graph_objects import Figure
+from torch import Tensor, nn
+
+from circuits import metrics
+from circuits.methods.gate_training import Schedule
+from circuits.results import Estimate
+from circuits.results.base import Result
+from circuits.results.circuit import check_same_model
+from circuits.runs.batch import PairBatch
+from circuits.runs.batching import batches_of, in_order, training_batches
+from circuits.runs.options import Options, takes_options
+from circuits.runs.provenance import provenance, resume
+from circuits.runs.run import Run, start
+from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
+from circuits.runs.training import Trainer, checked, train
+from circuits.tasks import Task
+from circuits.tasks.cells import Answer
+from circuits.tasks.texts import digest
+from circuits.views import curves, plots
+from interventions.adapter import Hook, Model, name_of, shape_of
+from interventions.errors import check_choice, check_count
+from interventions.gates import Gates
+from interventions.graph import Graph
+from interventions.hooks.steering import vector_sites
+from interventions.hooks.subspaces import Bases, interchange, within
+from interventions.layers import widen
+from interventions.memory import without_onednn
+from interventions.rows import PackedTokens
+from interventions.sites import Point, Sites
+from interventions.spaces import Nodes
+
+Target = str | Iterable[Answer]
+_FIXED = ["metric", "source", "direction", "reference"]
+_ROWS = "learned subspace", "random subspace", "whole site", "no patch"
+
+
+def _is_top(logits: metrics.Logits, batch: metrics.Batch) -> metrics.Values:
+    hits = torch.stack([batch.scoring.ranks(variant) == 1 for variant in logits]).to(logits)
+    return hits + 0 * metrics.METRICS["log_prob"].value(logits, batch)  # so that NaN logits are noticed
+
+
+_ACCURACY = metrics.Metric("interchange accuracy", _is_top, "probabilities", ("answers",), differentiable=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Interchange(Estimate):
+    """The interchange accuracy of a learned subspace, which is its `mean`, and those of three controls."""
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        return self._table().drop(columns="count")
+
+    def notes(self) -> list[str]:
+        meaning = (
+            "A score is the share of pairs whose top token is the target, once that part has its value on the corrupt "
+            "prompt. The random subspace has as many dimensions as the learned one."
+        )
+        return [meaning, *super().notes()]
+
+    def plot(self) -> Figure:
+        return plots.bars(self._table(), self.title, self.metric).update_xaxes(range=[0, 1])
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Subspace(Result):
+    """A learned subspace of each of some sites. `accuracy` tests it on other pairs, and `hooks` patches it.
+
+    Attributes:
+        bases: For each site, orthonormal columns that span its subspace.
+        losses: The cross-entropy of the target in each step of training.
+    """
+
+    sites: Annotated[tuple[str, ...], "site"]
+    bases: Float[Tensor, "site width k"]
+    losses: Float[Tensor, " step"]
+    graph: dict[str, Any]
+
+    @property
+    def basis(self) -> Float[Tensor, "width k"]:
+        """The basis of a subspace of one site."""
+        if len(self.sites) > 1:
+            raise ValueError(f"There are {len(self.sites)} sites, each with a basis of its own. Use .bases.")
+        return self.bases[0]
+
+    @takes_options(without=_FIXED, positions=None)
+    def accuracy(
+        self, model: Model, task: Task, *, target: Target | None = None, **options: Unpack[Options]
+    ) -> Interchange:
+        """The interchange accuracy on a task, which should be held out, beside that of a random subspace.
+
+        The positions are those of training. So is the target, unless that was a list: it is then the wrong answers.
+        """
+        check_same_model(self, name_of(model), Graph.of(shape_of(model)))
+        if options["positions"] is None:
+            options["positions"] = self.settings["positions"]
+        if target is None:
+            target = self.settings["target"] or "wrong_answers"
+        space, run = _space(model, self.sites), _start(model, task, target, {**options, "metric": _ACCURACY})
+        count, width, k = self.bases.shape
+        # The stream differs from that of training, so the control is not the subspace that training began with.
+        bases = [
+            self.bases,
+            _random(count, width, k, [run.seed, 1]),
+            torch.eye(width, device="cpu").expand(count, -1, -1),
+        ]
+        run = resume(run, "interchange", sites=self.sites, bases=digest(self.bases.tolist()))
+
+        def measure(batch: PairBatch) -> Values:
+            batch = batch.at(run.where)
+            yield slice(None), torch.stack([*(_patched(run, space, batch, each) for each in bases), batch.unpatched])
+
+        chunk = Chunk(range(len(_ROWS)), measure, finish=PairBatch.checked)
+        means = mean_over_pairs(batches_of(run, space.points), [chunk], "interchange", "Interchanging")
+        return Interchange(_ROWS, **means.fields(), **provenance(run, "interchange", sites=list(self.sites), k=k))
+
+    def hooks(self, model: Model, source: str | Mapping[str, Tensor], **options: Any) -> list[Hook]:
+        """Hook functions that patch the subspace. `source` and the options are those of `hooks.interchange`."""
+        check_same_model(self, name_of(model), Graph.of(shape_of(model)))
+        return interchange(model, self.sites, self.bases, source, **options)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The bases, with a row for each coordinate of each site, and a column for each direction."""
+        index = pd.MultiIndex.from_product([self.sites, range(self.bases.shape[1])], names=["site", "coordinate"])
+        columns = [f"direction {n}" for n in range(self.bases.shape[2])]
+        return pd.DataFrame(self.bases.flatten(0, 1).numpy(), index, columns).reset_index()
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        return pd.DataFrame({"site": self.sites, "k": self.bases.shape[2], "width": self.bases.shape[1]})
+
+    def notes(self) -> list[str]:
+        tenth = max(1, len(self.losses) // 10)
+        first, last = self.losses[:tenth].mean(), self.losses[-tenth:].mean()
+        return [
+            f"In {len(self.losses):,} steps at positions={self.settings['positions']!r}, the cross-entropy of the "
+            f"target went from {first:.3g} to {last:.3g}. Test it on other pairs with .accuracy(model, test)."
+        ]
+
+    def plot(self) -> Figure:
+        """The loss at each step of training."""
+        return curves.finetuning(
+            pd.DataFrame({"step": range(1, len(self.losses) + 1), "loss": self.losses.numpy()}), self.title
+        )
+
+
+@takes_options(without=_FIXED, positions="last", batch_size=20)
+def align(
+    model: Model,
+    task: Task,
+    sites: Sites,
+    k: int = 1,
+    *,
+    target: Target = "wrong_answers",
+    steps: int = 100,
+    lr: float = 0.01,
+    **options: Unpack[Options],
+) -> Subspace:
+    """Learn the `k` directions of a site that make the clean run give the target, once they have their corrupt value.
+
+    Args:
+        sites: The stream, an MLP or a head, such as `"r9"`. Of several, each gets `k` directions of its own.
+        target: What each pair should give after the interchange. By default that is its wrong answer, which is what the
+            corrupt prompt should give. It may be `"answers"`, or a list with an answer for each pair.
+        lr: Adam's first rate, which falls linearly to a tenth.
+    """
+    schedule, space = Schedule.of(options, steps, lr, None, None, False), _space(model, sites)
+    width = space.shape.axes(space.points[0])[1]
+    check_count("k", k, width)
+    run = _start(model, task, target, {**options, "metric": "log_prob"})
+    settings: dict[str, Any] = {
+        "k": int(k),
+        "steps": int(steps),
+        "lr": float(lr),
+        "batch_size": int(schedule.batch_size),
+    }
+    run = resume(run, "align", gradients=True, sites=space.names, **settings)
+    bases, losses = _fit(run, space, _random(len(space), width, k, [run.seed, 0]), schedule)
+
+    settings["target"] = target if isinstance(target, str) else None
+    if not isinstance(options["positions"], str):  # so that `accuracy` can read them back
+        settings["positions"] = "+".join(map(str, run.where.parts))
+    about: dict[str, Any] = provenance(run, "align", **settings) | {"task_hash": task.digest}
+    return Subspace(sites=tuple(space.names), bases=bases, losses=losses, graph=asdict(space.graph), **about)
+
+
+def _fit(run: Run, space: Nodes, first: Bases, schedule: Schedule) -> tuple[Bases, Float[Tensor, " step"]]:
+    """Train the bases. After each step of Adam they are made orthonormal again."""
+    bases = nn.Parameter(first.to(torch.promote_types(run.engine.dtype, torch.float32)).to(run.engine.device))
+    optimiser = torch.optim.Adam([bases], schedule.lr, fused=True)
+    batches, pairs = training_batches(run, space, recomputes_all=False, static=False), in_order(run.pairs)
+    # The pairs are put into random groups only once, so that each group's plain runs can be kept.
+    order = np.random.default_rng(run.seed).permutation(len(pairs))
+    groups = [[pairs[i] for i in part] for part in np.array_split(order, -(-len(pairs) // schedule.batch_size))]
+
+    def loss_and_gradient(batch: PairBatch) -> Float[Tensor, " 1+number"]:
+        loss = -_patched(run, space, batch, _orthonormal(bases)).sum()
+        return torch.cat([loss.view(1), torch.autograd.grad(loss, bases)[0].flatten()]).detach()
+
+    def backward(step: int, chosen: Int[np.ndarray, " 1"], rng: np.random.Generator) -> dict[str, Tensor]:
+        with without_onednn(next(run.model.parameters())):
+            found = batches.total(loss_and_gradient, groups[chosen[0]]).to(bases) / len(groups[chosen[0]])
+        bases.grad = found[1:].view_as(bases)
+        return {"losses": checked(found[0], found)}
+
+    @torch.no_grad()
+    def update(step: int) -> None:
+        optimiser.param_groups[0]["lr"] = schedule.lr * (1 - 0.9 * step / schedule.steps)
+        optimiser.step()
+        bases.copy_(_orthonormal(bases))
+
+    how: dict[str, Any] = {"validation": None, "checkpoint": run.checkpoint, "label": run.label("Aligning")}
+    with run.checkpoint.saving():
+        trainer = Trainer({"bases": bases}, optimiser, backward, update)
+        curves = train(trainer, schedule.steps, len(groups), 1, seed=[run.seed], keep_state=True, **how)
+    return bases.detach().cpu().contiguous(), torch.tensor(curves["losses"], dtype=torch.float64, device="cpu")
+
+
+def _patched(run: Run, space: Nodes, batch: PairBatch, bases: Bases) -> Float[Tensor, " pair"]:
+    """The metric after the interchange. The batch is at the run's positions."""
+
+    def rewrite(point: Point, live: Tensor, first: int, tokens: PackedTokens) -> Tensor:
+        source = widen(batch.source.at(point, tokens))
+        change = (source - widen(live).unflatten(-1, source.shape[1:])) * batch.gated[
+            tokens.row, tokens.pos, None, None
+        ]
+        return (live + within(change, bases, list(space.sites), point).flatten(2)).to(live.dtype)
+
+    rewrites: dict[Point, Any] = {point: partial(rewrite, point) for point in space.points}
+    return run.engine.run(batch, Gates({}, space.points[:1], rewrites=rewrites), batch.readout)[0]
+
+
+def _space(model: Model, names: Sites) -> Nodes:
+    shape = shape_of(model)
+    sites = vector_sites(names, shape)
+    if len(widths := {shape.axes(site.point)[1] for site in sites}) > 1:
+        raise ValueError(f"These sites have the widths {sorted(widths)}. Align sites of one width, such as only heads.")
+    return Nodes(shape, sites, ())
+
+
+def _start(model: Model, task: Task, target: Target, options: Options) -> Run:
+    """A run of the task with the target as its answers."""
+    if isinstance(target, str):
+        check_choice("target", target, ("wrong_answers", "answers"))
+    if isinstance(task, Task):
+        if task.corrupt is None:
+            raise ValueError(
+                "An interchange takes its values from the corrupt prompts, but the task has none. Add them."
+            )
+        answers = getattr(task, target) if isinstance(target, str) else target
+        if answers is None:
+            raise ValueError(f"The target is the task's {target}, but it has none. Add them, or give target= a list.")
+        task = task.with_answers(answers)
+    return start(model, task, options, at_once=True, warn=False)
+
+
+def _random(sites: int, width: int, k: int, seed: Sequence[int]) -> Bases:
+    return _orthonormal(torch.from_numpy(np.random.default_rng(seed).normal(size=(sites, width, k))))
+
+
+def _orthonormal(columns: Bases) -> Bases:
+    """Gram and Schmidt's basis of the columns. Unlike a plain QR, it flips no column's sign."""
+    q, r = torch.linalg.qr(columns)
+    return q * r.diagonal(dim1=-2, dim2=-1).detach().sign()[..., None, :]

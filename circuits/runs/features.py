@@ -1,0 +1,219 @@
+"""What a run over features needs beyond other runs: a check of each dictionary, mean features, and a sparse sweep."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from copy import copy
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuits import processes
+from circuits.runs.batch import PairBatch
+from circuits.runs.batching import cut, in_order
+from circuits.runs.run import Run
+from circuits.tasks.encoding import Pair, rows_of
+from interventions import sources
+from interventions.adapter import name_of
+from interventions.batching import batched
+from interventions.devices import upload
+from interventions.engines.base import Engine
+from interventions.features.active import Active
+from interventions.features.attached import Attached
+from interventions.features.dictionary import Dictionary
+from interventions.features.names import ERROR
+from interventions.gates import Activations, Gates
+from interventions.layers import widen
+from interventions.rows import PackedTokens, Rows
+from interventions.sites import Kind
+from interventions.spaces import Features, Group
+from interventions.spaces.features import Part
+
+_CHECKED = 8  # prompts on which each dictionary is tried before a run
+_POOR = 0.5  # a share of the variance
+_CLEARLY = 0.05  # by so much more of it, the other centring is the better one
+
+
+class ReconstructionWarning(UserWarning):
+    """A dictionary reconstructs its site badly, so its features may mean little in this model."""
+
+
+class Reconstruction(NamedTuple):
+    """The share of a site's variance that a dictionary explains, and how many features are active on a token."""
+
+    variance_explained: float
+    active: float
+
+
+def prepare_features(run: Run, space: Features) -> None:
+    """Warn of dictionaries that do not suit the model, and tell each what the run's source is."""
+    pairs = in_order(run.pairs)
+    _warn_unless_good(run, space.parts, pairs[:: -(-len(pairs) // _CHECKED)])
+    for part in space.parts:
+        part.source = run.source.name
+    if "mean" in run.source.name:
+        _take_means(run, space.parts)
+    if space.labels:
+        run.settings["labels"] = dict(space.labels)
+
+
+@torch.no_grad()
+def _summed(
+    run: Run, pairs: Sequence[Pair], parts: Collection[Attached], terms: Callable[[Rows, Activations], Tensor]
+) -> Tensor:
+    """The sum of `terms` over the unpatched runs of the clean prompts."""
+    engine, points = run.engine, {point for part in parts for point in part.points}
+    token_bytes = engine.token_bytes(points) + 8 * max(len(part.dictionary) for part in parts)
+
+    def work(some: Sequence[Pair]) -> list[Tensor]:
+        rows = rows_of([pair.clean for pair in some], engine.device)
+        cache, _ = engine.record(rows, points, torch.zeros_like(rows.tokens[:, :1]))
+        return [terms(rows, cache).cpu().double()]
+
+    batches = cut(run, lambda pair: len(pair.clean.tokens) * token_bytes, processes.share(pairs))
+    return processes.total(engine.budget.each(batches, work))
+
+
+def reconstructions(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Reconstruction]:
+    """How well each dictionary does on the clean prompts.
+
+    A prompt's first token is left out. Its activations are often so large that they would be most of the variance.
+    """
+
+    def terms(rows: Rows, cache: Activations) -> Tensor:
+        tokens = rows.between(np.minimum(1, rows.lengths - 1), rows.lengths)
+        return torch.cat([_moments(part, cache, tokens) for part in parts])
+
+    found = []
+    sizes = [4 + part.dictionary.weights.decoder.shape[1] for part in parts]
+    for sums in _summed(run, pairs, parts, terms).split(sizes):
+        (count, active, errors, squares), total = sums[:4], sums[4:]
+        variance = squares - total.square().sum() / count
+        explained = 1 - errors / variance if variance > 1e-9 * squares else torch.nan  # the tokens may be all alike
+        found.append(Reconstruction(float(explained), float(active / count)))
+    return found
+
+
+def _moments(part: Attached, cache: Activations, tokens: PackedTokens) -> Float[Tensor, " 4+width"]:
+    """The numbers of tokens and of active features, the squared error, the site's squares, and its sum."""
+    dictionary = part.dictionary
+    site, read = widen(cache.at(part.point, tokens)).flatten(1), part.read(cache.at(part.input, tokens).flatten(1))
+    features = dictionary.active(read)
+    error = site - dictionary.written(features) - dictionary.rest(read)
+    if dictionary.centred:
+        site, error = (x - x.mean(1, keepdim=True) for x in (site, error))
+    site, error, active = (x.cpu().double() for x in (site, error, features.values.count_nonzero()))
+    return torch.cat(
+        [torch.stack([active * 0 + len(site), active, error.square().sum(), site.square().sum()]), site.sum(0)]
+    )
+
+
+def _warn_unless_good(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> None:
+    others = {
+        part: _other_centring(part) for part in parts if part.point.kind is not Kind.HEAD and part.input == part.point
+    }
+    every = [*parts, *others.values()]
+    found = dict(zip(every, reconstructions(run, every, pairs), strict=True))
+    for part in parts:
+        explained, active = found[part]
+        otherwise = found[others.get(part, part)].variance_explained
+        remedy = "Check that it was trained on this model and at this site, and give another with site=."
+        if better := otherwise > max(explained + _CLEARLY, _POOR):
+            remedy = f"It explains {otherwise:.0%} with centred={not part.dictionary.centred}, so load it with that."
+        if better or explained < _POOR:
+            warnings.warn(
+                f"The dictionary at {part.dictionary.site} reconstructs {name_of(run.model)} badly: its variance "
+                f"explained is {explained:.0%} on these prompts, with {active:,.0f} active features a token. {remedy}",
+                ReconstructionWarning,
+                stacklevel=2,
+            )
+
+
+def _other_centring(part: Attached) -> Attached:
+    other = copy(part)
+    dictionary: Dictionary = copy(part.dictionary)
+    dictionary.centred, other.dictionary = not dictionary.centred, dictionary
+    return other
+
+
+def _take_means(run: Run, parts: Sequence[Part]) -> None:
+    """The means of the features, which are not the features of the mean."""
+    width = run.source.width
+
+    def terms(rows: Rows, cache: Activations) -> Float[Tensor, "mean 1+feature"]:
+        tokens, found = rows.packed(), []
+        positions = sources.mean_index(rows, width)[tokens.row, tokens.pos]
+        for part in parts:
+            active = part.dictionary.active(part.read(cache.at(part.input, tokens).flatten(1)))
+            sums = sources.summed_by_position(active.values, positions, width)
+            found.append(sums.new_zeros(width + 1, len(part.dictionary)).index_copy_(1, active.features, sums[:, 1:]))
+        return torch.cat([sums[:, :1], *found], 1)
+
+    means = sources.averaged(_summed(run, in_order(run.source.reference), parts, terms))
+    means = means.to(torch.promote_types(run.engine.dtype, torch.float32)).to(run.engine.device)
+    for part, own in zip(parts, means.split([len(part.dictionary) for part in parts], 1), strict=True):
+        part.means = Active.of(own)
+
+
+class ActiveSweep:
+    """Patches features one at a time, but only in the pairs where that changes them.
+
+    Each pair has a list of its own features, and one run patches the next feature of every pair. So the cost follows
+    the features that are active in a pair, and all others score exactly 0.
+    """
+
+    def __init__(self, engine: Engine, space: Features) -> None:
+        self.engine, self.space = engine, space
+        self._latest: tuple[Rows, Part, PackedTokens, Active, Tensor] | None = None
+
+    def __call__(self, batch: PairBatch, groups: Sequence[Group]) -> Iterator[tuple[list[int], Tensor]]:
+        """What `Space.sweep` gives for the batch's own metric."""
+        space = self.space
+        parts = [space.part_of(group[0]) if len(group) == 1 else None for group in groups]
+        for part, found in groupby(range(len(groups)), key=parts.__getitem__):
+            indices = list(found)
+            if part is None:
+                for some, values in space.sweep(self.engine, batch, batch.readout, [groups[i] for i in indices]):
+                    yield [indices[i] for i in some], values
+            else:
+                members = np.array([groups[index][0] for index in indices])
+                yield indices, self._patched(batch, part, part.units[members - part.members.start])
+
+    def _shifts(self, batch: PairBatch, part: Part) -> tuple[Active, Float[Tensor, "token d_out"]]:
+        """The shifts of the features and of the error. They are encoded only once for all sets of positions."""
+        if self._latest is None or self._latest[0] is not batch.rows or self._latest[1] is not part:
+            whole = batch.only(batch.rows.filled)
+            features, site = part.shifts(whole)
+            self._latest = batch.rows, part, whole.packed, features, site - part.dictionary.written(features)
+        *_, everywhere, features, error = self._latest
+        tokens = batch.packed
+        at, acting = (
+            everywhere.locate(tokens),
+            upload(batch.effective(), self.engine.device)[tokens.row, tokens.pos, None],
+        )
+        return features.at(at).times(acting), error[at] * acting
+
+    def _patched(self, batch: PairBatch, part: Part, units: Int[np.ndarray, " unit"]) -> Float[Tensor, "unit pair"]:
+        engine, tokens, pairs = self.engine, batch.packed, len(batch.pairs)
+        features, error = self._shifts(batch, part)
+        chosen, is_error = upload(np.maximum(units, 0), engine.device), upload(units == ERROR, engine.device)
+        shifts = torch.where(is_error, error.abs().sum(1, keepdim=True), features.columns(chosen))
+        owner = upload(batch.owner, engine.device)[tokens.row]
+        changes = shifts.new_zeros(pairs, len(units)).index_add_(0, owner, shifts.abs()) > 0
+        # Row n has each pair's nth unit. A pair that has run out of its own gets one that changes nothing.
+        table = (~changes).argsort(dim=1, stable=True).T[: int(changes.sum(1).max())]
+
+        base, decoder = batch.base.at(part.point, tokens), part.dictionary.like(error).decoder
+        values = batch.unpatched.repeat(len(units), 1)
+        for some in batched(range(len(table)), engine.variants_at_once(batch)):
+            by_pair = table[some[0] : some[-1] + 1]
+            unit: Int[Tensor, "variant token"] = by_pair[:, owner]
+            moved = shifts.T.gather(0, unit)[..., None] * decoder[chosen[unit]]
+            moved = torch.where(is_error[unit, None], error, moved)
+            opened = {part.point: base.new_ones(len(some), 1, 1)}
+            gates = Gates(opened, [part.point] * len(some), {part.point: base + moved.unflatten(-1, base.shape[1:])})
+            values.scatter_(0, by_pair, engine.run(batch, gates, batch.readout).to(values))
+        return torch.where(changes.T, values, batch.unpatched)

@@ -1,0 +1,1 @@
+"""Sparse dictionaries, whose features are one more kind of site."""
