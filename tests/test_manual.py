@@ -1,7 +1,8 @@
 """The examples of the README and the docs run, their commands parse, and their links lead somewhere.
 
 The README's Python runs as it stands. In the docs a model is a narrow random one with the real one's layers, heads and
-tokenizer. Training is cut to two steps, and `discover` to a small circuit. Each page starts with the names of `given`.
+tokenizer, and a dictionary is random too. Training is cut to two steps, and `discover` to a small circuit. Each page
+starts with the names of `given`.
 """
 
 import re
@@ -15,10 +16,11 @@ import transformers
 
 import circuits
 from circuits.cli.arguments import parser
+from circuits.io.dictionaries import site_named
 from circuits.methods.gate_training import Schedule
 from docs import build_api
 from interventions import hooks
-from tests.support import language
+from tests.support import feature_oracle, language
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -80,6 +82,10 @@ def narrow(tmp_path_factory):
     return made
 
 
+def narrow_dictionary(source, **options):
+    return feature_oracle.random_dictionary(site_named(Path(source).name), 12, 200, k=4, **options)
+
+
 @pytest.fixture
 def given(narrow, toy_data, tmp_path, monkeypatch):
     """The names and the files that the docs take for granted."""
@@ -95,6 +101,7 @@ def given(narrow, toy_data, tmp_path, monkeypatch):
     monkeypatch.setattr(circuits, "discover", lambda *given, **o: discover(*given, **{**o, "size": 10, "swaps": 1}))
     monkeypatch.setattr(circuits.Behaviour, "passes", lambda self, **_: self.ranks[:, 0] > 0)  # it knows no answer
     monkeypatch.setattr(circuits.references, "check_same_model", lambda *_: None)  # the stand-in is not as wide
+    monkeypatch.setattr(circuits.Dictionary, "load", narrow_dictionary)
     Path("bert-base-cased").symlink_to(narrow("bert"))
     task, texts, labels = ioi(3), language.SENTENCES[::4], ("entailment", "neutral", "contradiction")
     task.to_table("pairs.xlsx")

@@ -7,7 +7,7 @@ site.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Unpack
 
@@ -48,6 +48,7 @@ from interventions.spaces import Nodes
 
 Target = str | Iterable[Answer]
 _FIXED = ["metric", "source", "direction", "reference"]
+_RARELY = 0.2
 _ROWS = "learned subspace", "random subspace", "whole site", "no patch"
 
 
@@ -67,11 +68,15 @@ class Interchange(Estimate):
         return self._table().drop(columns="count")
 
     def notes(self) -> list[str]:
-        meaning = (
-            "A score is the share of pairs whose top token is the target, once that part has its value on the corrupt "
-            "prompt. The random subspace has as many dimensions as the learned one."
-        )
-        return [meaning, *super().notes()]
+        forced = self.settings["forced_choice"]
+        wins = "beats the other answer" if forced else "is the top token"
+        notes = [
+            f"A score is the share of pairs in which the target {wins}, once that part has its value on the "
+            "corrupt prompt. The random subspace has as many dimensions as the learned one."
+        ]
+        if not forced and self.values.max() < _RARELY:
+            notes.append("The target is rarely the top token. To compare only the two answers, use forced_choice=True.")
+        return [*notes, *super().notes()]
 
     def plot(self) -> Figure:
         return plots.bars(self._table(), self.title, self.metric).update_xaxes(range=[0, 1])
@@ -100,18 +105,32 @@ class Subspace(Result):
 
     @takes_options(without=_FIXED, positions=None)
     def accuracy(
-        self, model: Model, task: Task, *, target: Target | None = None, **options: Unpack[Options]
+        self,
+        model: Model,
+        task: Task,
+        *,
+        target: Target | None = None,
+        forced_choice: bool = False,
+        **options: Unpack[Options],
     ) -> Interchange:
         """The interchange accuracy on a task, which should be held out, beside that of a random subspace.
 
         The positions are those of training. So is the target, unless that was a list: it is then the wrong answers.
+
+        Args:
+            forced_choice: Ask only that the target beats the task's other answer, and not that it is the top token. Use
+                it where neither answer is the likeliest word, as with the verbs in agreement.
         """
         check_same_model(self, name_of(model), Graph.of(shape_of(model)))
         if options["positions"] is None:
             options["positions"] = self.settings["positions"]
         if target is None:
             target = self.settings["target"] or "wrong_answers"
-        space, run = _space(model, self.sites), _start(model, task, target, {**options, "metric": _ACCURACY})
+        metric = replace(metrics.METRICS["accuracy"], name=_ACCURACY.name) if forced_choice else _ACCURACY
+        space, run = (
+            _space(model, self.sites),
+            _start(model, task, target, {**options, "metric": metric}, forced_choice),
+        )
         count, width, k = self.bases.shape
         # The stream differs from that of training, so the control is not the subspace that training began with.
         bases = [
@@ -119,7 +138,9 @@ class Subspace(Result):
             _random(count, width, k, [run.seed, 1]),
             torch.eye(width, device="cpu").expand(count, -1, -1),
         ]
-        run = resume(run, "interchange", sites=self.sites, bases=digest(self.bases.tolist()))
+        run = resume(
+            run, "interchange", forced_choice=forced_choice, sites=self.sites, bases=digest(self.bases.tolist())
+        )
 
         def measure(batch: PairBatch) -> Values:
             batch = batch.at(run.where)
@@ -127,7 +148,11 @@ class Subspace(Result):
 
         chunk = Chunk(range(len(_ROWS)), measure, finish=PairBatch.checked)
         means = mean_over_pairs(batches_of(run, space.points), [chunk], "interchange", "Interchanging")
-        return Interchange(_ROWS, **means.fields(), **provenance(run, "interchange", sites=list(self.sites), k=k))
+        return Interchange(
+            _ROWS,
+            **means.fields(),
+            **provenance(run, "interchange", sites=list(self.sites), k=k, forced_choice=bool(forced_choice)),
+        )
 
     def hooks(self, model: Model, source: str | Mapping[str, Tensor], **options: Any) -> list[Hook]:
         """Hook functions that patch the subspace. `source` and the options are those of `hooks.interchange`."""
@@ -252,10 +277,12 @@ def _space(model: Model, names: Sites) -> Nodes:
     return Nodes(shape, sites, ())
 
 
-def _start(model: Model, task: Task, target: Target, options: Options) -> Run:
-    """A run of the task with the target as its answers."""
+def _start(model: Model, task: Task, target: Target, options: Options, with_foils: bool = False) -> Run:
+    """A run of the task with the target as its answers, and perhaps the task's other answers as the wrong ones."""
     if isinstance(target, str):
         check_choice("target", target, ("wrong_answers", "answers"))
+    elif with_foils:
+        raise ValueError("A forced choice is between the task's two answers. Use target='wrong_answers' or 'answers'.")
     if isinstance(task, Task):
         if task.corrupt is None:
             raise ValueError(
@@ -264,7 +291,8 @@ def _start(model: Model, task: Task, target: Target, options: Options) -> Run:
         answers = getattr(task, target) if isinstance(target, str) else target
         if answers is None:
             raise ValueError(f"The target is the task's {target}, but it has none. Add them, or give target= a list.")
-        task = task.with_answers(answers)
+        foils = (task.wrong_answers if target == "answers" else task.answers) if with_foils else None
+        task = task.with_answers(answers, foils)
     return start(model, task, options, at_once=True, warn=False)
 
 

@@ -72,7 +72,8 @@ class FeatureGraph(Scores):
     def notes(self) -> list[str]:
         meaning = (
             f"These are the edges among {len(self.nodes):,} features and errors. A score estimates the change in "
-            f"{self.metric} when one feature's effect on another is patched, along paths through no other dictionary."
+            f"{self.metric} when one feature's effect on another is patched, along paths through no other dictionary. "
+            "In the graph, a box is darker as its own score is larger, and an edge is wider."
         )
         return [meaning, *super().notes()]
 

@@ -117,19 +117,25 @@ def _warn_unless_good(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]
     }
     every = [*parts, *others.values()]
     found = dict(zip(every, reconstructions(run, every, pairs), strict=True))
+    poor, remedies = [], []
     for part in parts:
-        explained, active = found[part]
+        (explained, active), dictionary = found[part], part.dictionary
         otherwise = found[others.get(part, part)].variance_explained
-        remedy = "Check that it was trained on this model and at this site, and give another with site=."
         if better := otherwise > max(explained + _CLEARLY, _POOR):
-            remedy = f"It explains {otherwise:.0%} with centred={not part.dictionary.centred}, so load it with that."
-        if better or explained < _POOR:
-            warnings.warn(
-                f"The dictionary at {part.dictionary.site} reconstructs {name_of(run.model)} badly: its variance "
-                f"explained is {explained:.0%} on these prompts, with {active:,.0f} active features a token. {remedy}",
-                ReconstructionWarning,
-                stacklevel=2,
+            remedies.append(
+                f"{dictionary.site} explains {otherwise:.0%} with centred={not dictionary.centred}, so load it so."
             )
+        if better or explained < _POOR:
+            poor.append(f"{explained:.0%} at {dictionary.site} ({active:,.0f} active features a token)")
+    if len(remedies) < len(poor):
+        remedies.append("Check that each was trained on this model, at that site (site=), and on texts like these.")
+    if poor:
+        warnings.warn(
+            f"Some dictionaries reconstruct {name_of(run.model)} badly on these prompts, so their errors "
+            f"carry much of the site. The variance explained is {', '.join(poor)}. {' '.join(remedies)}",
+            ReconstructionWarning,
+            stacklevel=2,
+        )
 
 
 def _other_centring(part: Attached) -> Attached:

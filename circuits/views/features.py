@@ -58,7 +58,8 @@ class FeaturePage(Page):
         return Section(title, self.tables["contexts"].head(rows), notes, html=html)
 
     def _panels(self) -> list[Panel]:
-        return [("where it is active", self.tables["activation"], "activation", 1), *super()._panels()]
+        _effect, *others = super()._panels()  # a single bar would say nothing
+        return [("where it is active", self.tables["activation"], "activation", 1), *others]
 
 
 def marked(context: Mapping[str, Any]) -> str:

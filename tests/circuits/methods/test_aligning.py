@@ -39,6 +39,9 @@ def test_the_loss_and_the_accuracy_equal_brute_force(toy, oracle, family, engine
     target = [*log_probs.argmax(1)[:4].tolist(), *log_probs.argmin(1)[4:].tolist()]
     accuracy = subspace.accuracy(model, TASK, target=target, engine=engine)
     assert accuracy.per_pair[:, 0].tolist() == [1, 1, 1, 1, 0, 0]
+    right = [toys.VOCABULARY.index(word) for word in TASK.answers]
+    flipped = log_probs[range(len(TASK)), wrong] > log_probs[range(len(TASK)), right]
+    close(subspace.accuracy(model, TASK, forced_choice=True).per_pair[:, 0], flipped)
 
 
 def test_the_whole_width_is_ordinary_patching(model):

@@ -326,7 +326,7 @@ def test_a_dictionary_that_does_not_suit_the_model_is_named_with_its_variance_ex
     error = x - features @ STREAM.raw["decoder"] - STREAM.raw["offset"]
     explained = 1 - error.square().sum() / (x - x.mean(0)).square().sum()
     close(tuple(STREAM.reconstruction(model, TASK)), [explained, (features > 0).sum(1).double().mean()])
-    with pytest.warns(circuits.ReconstructionWarning, match=f"at r1 .* variance explained is {explained:.0%}"):
+    with pytest.warns(circuits.ReconstructionWarning, match=f"variance explained is {explained:.0%} at r1"):
         circuits.attribute(model, TASK, STREAM)
     with pytest.warns(circuits.ReconstructionWarning, match="explains 100% with centred=True"):
         circuits.attribute(model, TASK, circuits.Dictionary("r1", both + torch.eye(64)[0, :, None], both))
