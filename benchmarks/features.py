@@ -50,10 +50,10 @@ def cost():
                     ACTIVE, sorted=False
                 )
 
-    def ours():
-        circuits.attribute(model, task, dictionaries, progress=False)
+    def ours(seed):  # on new prompts, so that each round also checks the dictionaries
+        circuits.attribute(model, circuits.tasks.ioi(PAIRS, seed), dictionaries, progress=False)
 
-    rounds = [(timed(ours)[0], timed(encode)[0], plain(repeats=1)) for _ in range(ROUNDS)]
+    rounds = [(timed(ours, 1 + n)[0], timed(encode)[0], plain(repeats=1)) for n in range(ROUNDS)]
     for name, seconds in zip(("Attribution", "Encoding", "A plain pass"), zip(*rounds, strict=True), strict=True):
         print(f"{name}: {spread(seconds)} s")
     print(f"Over twice the encoding and four plain passes: {spread([a / (2 * b + 4 * c) for a, b, c in rounds], 2)}")

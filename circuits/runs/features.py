@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import copy
 from itertools import groupby
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from circuits.runs.batching import cut, in_order
 from circuits.runs.run import Run
 from circuits.tasks.encoding import Pair, rows_of
 from interventions import sources
-from interventions.adapter import name_of
+from interventions.adapter import Model, name_of
 from interventions.batching import batched
 from interventions.devices import upload
 from interventions.engines.base import Engine
@@ -46,6 +47,10 @@ class Reconstruction(NamedTuple):
 
     variance_explained: float
     active: float
+
+
+# For each model, how its dictionaries did: by their hash, their centring, and the hash of the prompts.
+_tried: WeakKeyDictionary[Model, dict[tuple[str, bool, int], Reconstruction]] = WeakKeyDictionary()
 
 
 def prepare_features(run: Run, space: Features) -> None:
@@ -116,7 +121,11 @@ def _warn_unless_good(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]
         part: _other_centring(part) for part in parts if part.point.kind is not Kind.HEAD and part.input == part.point
     }
     every = [*parts, *others.values()]
-    found = dict(zip(every, reconstructions(run, every, pairs), strict=True))
+    known, prompts = _tried.setdefault(run.model, {}), hash(tuple(pair.clean.tokens for pair in pairs))
+    keys = {part: (part.dictionary.digest, part.dictionary.centred, prompts) for part in every}
+    if new := [part for part in every if keys[part] not in known]:
+        known.update(zip(map(keys.__getitem__, new), reconstructions(run, new, pairs), strict=True))
+    found = {part: known[keys[part]] for part in every}
     poor, remedies = [], []
     for part in parts:
         (explained, active), dictionary = found[part], part.dictionary

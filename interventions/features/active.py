@@ -17,9 +17,14 @@ class Active:
 
     @staticmethod
     def of(values: Float[Tensor, "token feature"]) -> "Active":
-        least, most = values.aminmax(dim=0)
-        (features,) = ((least != 0) | (most != 0)).nonzero(as_tuple=True)
+        (features,) = values.abs().sum(0).nonzero(as_tuple=True)
         return Active(features, values.index_select(1, features))
+
+    @staticmethod
+    def of_largest(indices: Int[Tensor, "token k"], values: Float[Tensor, "token k"]) -> "Active":
+        """From each token's own list of features."""
+        features, columns = indices.unique(return_inverse=True)
+        return Active(features, values.new_zeros(len(values), len(features)).scatter_(1, columns, values))
 
     @staticmethod
     def stacked(parts: Sequence["Active"]) -> "Active":

@@ -151,7 +151,11 @@ class Dictionary:
         self, x: Float[Tensor, "... d_in"], among: Int[Tensor, " some"] | None = None
     ) -> Float[Tensor, "... feature"]:
         """The activations of all features, or of those whose numbers are `among`."""
-        return self._kept(self._normalised(x)[0], among)
+        normalised = self._normalised(x)[0]
+        if self.k is None:
+            return self._above_threshold(normalised, among)
+        found = normalised.new_zeros(*x.shape[:-1], len(self)).scatter_(-1, *self._largest(normalised, self.k))
+        return found if among is None else found[..., among]
 
     def decode(
         self, features: Float[Tensor, "... feature"], x: Float[Tensor, "... d_in"] | None = None
@@ -174,13 +178,14 @@ class Dictionary:
     def active(self, x: Float[Tensor, "token d_in"], among: Int[Tensor, " some"] | None = None) -> Active:
         """How much of each feature's direction the tokens have, with any normalisation undone.
 
-        It is differentiable in `x`, and only the active features are kept for the backward pass.
+        It is differentiable in `x`, and only the active features are kept for the backward pass. `among` limits them
+        to some numbers, in ascending order.
         """
         normalised, scale, _ = self._normalised(x)
         with torch.no_grad():
             pieces = normalised.split(max(1, _NUMBERS // len(self)))
-            found = Active.stacked([Active.of(self._kept(piece, among)) for piece in pieces])
-        features, values = found.features if among is None else among[found.features], found.values
+            found = Active.stacked([self._active(piece, among) for piece in pieces])
+        features, values = found.features, found.values
         if normalised.requires_grad:
             weights = self.like(normalised)
             values = F.linear(normalised, weights.encoder[features], weights.bias[features]) * (values != 0)
@@ -218,21 +223,28 @@ class Dictionary:
             normalised = x / scale
         return (normalised, one, 0.0) if self.reads else (normalised, scale, shift)
 
-    def _kept(self, normalised: Tensor, among: Int[Tensor, " some"] | None = None) -> Float[Tensor, "... feature"]:
-        """All features or those `among`, after the threshold and the choice of the largest."""
+    def _active(self, normalised: Float[Tensor, "token d_in"], among: Int[Tensor, " some"] | None) -> Active:
+        if self.k is not None:
+            found = Active.of_largest(*self._largest(normalised, self.k))
+            return found if among is None else found.among(among)
+        found = Active.of(self._above_threshold(normalised, among))
+        return found if among is None else Active(among[found.features], found.values)
+
+    def _above_threshold(self, normalised: Tensor, among: Int[Tensor, " some"] | None) -> Float[Tensor, "... feature"]:
+        weights, some = self.like(normalised), slice(None) if among is None else among
+        found = F.linear(normalised, weights.encoder[some], weights.bias[some])
+        return found.masked_fill_(found <= weights.threshold[some], 0)
+
+    def _largest(self, normalised: Tensor, k: int) -> tuple[Int[Tensor, "... k"], Float[Tensor, "... k"]]:
+        """Each token's k largest features, and their values."""
         weights = self.like(normalised)
-        if self.k is None:
-            some = slice(None) if among is None else among
-            found = F.linear(normalised, weights.encoder[some], weights.bias[some])
-            return found.masked_fill_(found <= weights.threshold[some], 0)
         found = F.linear(normalised, weights.encoder, weights.bias)
         if self.grouped:
-            values, indices = found.unflatten(-1, (self.k, -1)).max(-1)
-            indices = indices + torch.arange(0, len(self), len(self) // self.k, device=indices.device)
+            values, indices = found.unflatten(-1, (k, -1)).max(-1)
+            indices = indices + torch.arange(0, len(self), len(self) // k, device=indices.device)
         else:
-            values, indices = found.topk(self.k, sorted=False)
-        found = torch.zeros_like(found).scatter_(-1, indices, values * (values > weights.threshold[indices]))
-        return found if among is None else found[..., among]
+            values, indices = found.topk(k, sorted=False)
+        return indices, values * (values > weights.threshold[indices])
 
 
 @torch.inference_mode(False)
