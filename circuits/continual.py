@@ -1,6 +1,7 @@
 """Continual learning: an encoder learns classification tasks one after another (Bai et al. 2024, arXiv 2410.05648)."""
 
 from circuits.methods.training.weights import Recipe
+from circuits.studies.continual.comparators import Comparators, Steady
 from circuits.studies.continual.learner import Example, Learner, Prescale
 from circuits.studies.continual.methods import METHODS, Settings, learn
 from circuits.studies.continual.sequences import SEQUENCES, Split, read_sequence
@@ -8,12 +9,14 @@ from circuits.studies.continual.sequences import SEQUENCES, Split, read_sequence
 __all__ = [
     "METHODS",
     "SEQUENCES",
+    "Comparators",
     "Example",
     "Learner",
     "Prescale",
     "Recipe",
     "Settings",
     "Split",
+    "Steady",
     "learn",
     "read_sequence",
 ]

@@ -48,6 +48,13 @@ def toy(folder):
 
 
 @pytest.fixture(scope="session")
+def encoders(tmp_path_factory):
+    """The folders of a BERT and a RoBERTa that can be trained."""
+    kinds = "bert", "roberta"
+    return {kind: toys.save_encoder(tmp_path_factory.mktemp(kind), kind, scrambled=False) for kind in kinds}
+
+
+@pytest.fixture(scope="session")
 def chat_folder(tmp_path_factory):
     """The Llama toy with a chat template that writes a BOS and a default system turn, and strips texts."""
     folder, tokenizer = toys.save(toys.random_model("llama"), tmp_path_factory.mktemp("chat")), toys.tokenizer(True)

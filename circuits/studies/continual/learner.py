@@ -23,7 +23,7 @@ from circuits.io.files import PathLike
 from circuits.studies.continual.sequences import Split
 from interventions.adapter import Classifier, FirstToken, encoder_inputs, load, load_trainable, quietly
 from interventions.batching import batched
-from interventions.errors import check_choice
+from interventions.errors import UnsupportedModel, check_choice
 from interventions.hooks.attention import common_ids
 from interventions.memory import Budget
 from interventions.rows import Tokens
@@ -42,7 +42,14 @@ class Example:
 
 
 class Learner(nn.Module):
-    """`pooling` is one of `Prescale`'s, or None for a linear classifier of the first token."""
+    """`pooling` is one of `Prescale`'s, or None for a linear classifier of the first token.
+
+    Attributes:
+        needs_task: Whether it must be told each text's task, so that it has no accuracy among all classes.
+        is_plain: Whether it is only an encoder under a head, which `classifier` needs.
+    """
+
+    needs_task, is_plain = False, True
 
     def __init__(self, encoder: Any, tokenizer: Any, tasks: Sequence[Split], pooling: str | None, seed: int) -> None:
         super().__init__()
@@ -75,9 +82,7 @@ class Learner(nn.Module):
         return self.head(hidden, inputs["input_ids"], inputs["attention_mask"].bool())
 
     def loss(self, examples: Sequence[Example]) -> Float[Tensor, ""]:
-        """The cross-entropy over each example's own task's classes."""
-        logits = _within(self(examples), examples)
-        return F.cross_entropy(logits, torch.tensor([example.target for example in examples], device=logits.device))
+        return own_class_loss(self(examples), examples)
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Float[Tensor, ""]]:
         """`loss` in parts that sum to it. There is one part, unless memory has run out."""
@@ -85,16 +90,22 @@ class Learner(nn.Module):
             yield self.loss(part) * (len(part) / len(examples))
 
     @torch.no_grad()
+    def predict(self, examples: Sequence[Example]) -> Float[Tensor, "batch label"]:
+        """The logits by which texts are classified in a test."""
+        return self(examples)
+
+    @torch.no_grad()
     def accuracy(self, examples: Sequence[Example]) -> Float[Tensor, " 2"]:
         """The percentage right among the task's classes, and among all."""
 
         def right(batch: Sequence[Example]) -> Iterator[Bool[Tensor, "2 batch"]]:
-            logits = self(batch).cpu()
+            logits = self.predict(batch).cpu()
             guesses = torch.stack([_within(logits, batch), logits]).argmax(-1)
             yield guesses == guesses.new_tensor([example.target for example in batch])
 
         ordered = sorted(examples, key=lambda example: len(example.tokens))
-        return 100 * torch.cat(list(self.budget.each(batched(ordered, _BATCH), right)), 1).double().mean(1)
+        found = 100 * torch.cat(list(self.budget.each(batched(ordered, _BATCH), right)), 1).double().mean(1)
+        return found * found.new_tensor([1, torch.nan]) if self.needs_task else found
 
     @torch.no_grad()
     def with_features(self, examples: Sequence[Example]) -> list[Example]:
@@ -108,6 +119,11 @@ class Learner(nn.Module):
 
     def classifier(self) -> Classifier:
         """The encoder as it now is, copied into TransformerLens under the same head, for any method to analyse."""
+        if not self.is_plain:
+            raise UnsupportedModel(
+                "This method puts prompts or modules inside its encoder, which a Classifier cannot hold. Analyse a "
+                "method that changes only the weights, such as 'finetune' or 'idbr'."
+            )
         with tempfile.TemporaryDirectory() as folder, quietly():
             self.encoder.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
@@ -117,6 +133,25 @@ class Learner(nn.Module):
 
     def _inputs(self, examples: Sequence[Example]) -> dict[str, Int[Tensor, "batch pos"]]:
         return encoder_inputs(self.encoder, self.tokenizer, [example.tokens for example in examples])
+
+
+@torch.no_grad()
+def first_tokens(
+    encoder: Any, tokenizer: Any, examples: Sequence[Example], budget: Budget
+) -> Float[Tensor, "example d_model"]:
+    """An encoder's output at each text's first token, on the CPU."""
+
+    def encoded(batch: Sequence[Example]) -> list[Tensor]:
+        inputs = encoder_inputs(encoder, tokenizer, [example.tokens for example in batch])
+        return [encoder(**inputs).last_hidden_state[:, 0].cpu()]
+
+    return torch.cat(list(budget.each(batched(examples, _BATCH), encoded)))
+
+
+def own_class_loss(logits: Float[Tensor, "batch label"], examples: Sequence[Example]) -> Float[Tensor, ""]:
+    """The cross-entropy over each example's own task's classes."""
+    targets = torch.tensor([example.target for example in examples], device=logits.device)
+    return F.cross_entropy(_within(logits, examples), targets)
 
 
 def _within(logits: Float[Tensor, "batch label"], examples: Sequence[Example]) -> Float[Tensor, "batch label"]:

@@ -1,7 +1,7 @@
 """Learn tasks in sequence, by each method and in each order, and test on every task after every one.
 
 A method is a head, and stages for each task: `probe` trains the head alone, and `tune` trains everything. Each stage
-has a new optimiser. The softmax is over a text's own task's classes.
+has a new optimiser. The softmax is over a text's own task's classes. A comparator has a training of its own instead.
 """
 
 import copy
@@ -22,6 +22,16 @@ from circuits.methods.training.weights import Recipe, fit
 from circuits.runs.checkpoints import Checkpoint, beside, weights_identity
 from circuits.runs.map_reduce import progress_bar
 from circuits.runs.provenance import text_provenance
+from circuits.studies.continual.comparators import (
+    Comparator,
+    Comparators,
+    Ctr,
+    Idbr,
+    IdbrWithoutReplay,
+    L2p,
+    Mbpa,
+    Training,
+)
 from circuits.studies.continual.learner import Example, Learner
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split
@@ -38,6 +48,7 @@ class Method:
     pooling: str | None = None
     memory: str | None = None
     tasks: str = "in turn"
+    comparator: type[Comparator] | None = None
 
 
 _SAVE_EVERY = 300  # seconds
@@ -51,6 +62,11 @@ METHODS = {
     "sink": Method(_BOTH, "sink"),
     "replay": Method(memory="replay"),
     "agem": Method(memory="project"),
+    "mbpa": Method(comparator=Mbpa),
+    "idbr": Method(comparator=Idbr),
+    "idbr_no_replay": Method(comparator=IdbrWithoutReplay),
+    "ctr": Method(comparator=Ctr),
+    "l2p": Method(comparator=L2p),
     "separate": Method(tasks="apart"),
     "multitask": Method(tasks="at once"),
 }
@@ -68,6 +84,7 @@ class Settings:
     max_length: int = 128
     cache_features: bool = False
     memory: int = 64
+    comparators: Comparators = field(default=Comparators())
 
 
 @torch.inference_mode(False)
@@ -104,7 +121,10 @@ def learn(
     check_count("max_length", settings.max_length, context_of(encoder))
     train, test, cut = _examples(tokenizer, tasks, settings.max_length)
     data = digest([[task.train.digest, task.test.digest] for task in tasks])
-    identity = {"methods": names, "orders": sequences, "seed": seed, "data": data, **asdict(settings)}
+    used = asdict(settings)
+    if not any(METHODS[name].comparator for name in names):
+        del used["comparators"]
+    identity = {"methods": names, "orders": sequences, "seed": seed, "data": data, **used}
     processes.agree(identity)
     if processes.count() > 1:
         checkpoint = beside(checkpoint, f".{processes.rank() + 1}-of-{processes.count()}")
@@ -114,6 +134,8 @@ def learn(
 
     shape = len(names), len(sequences), len(tasks), len(tasks), 2
     accuracy = saved.state.get("accuracy", torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")).clone()
+    # For each run: the seconds of training and of testing, and the texts that are stored at the end.
+    costs = saved.state.get("costs", accuracy.new_zeros(len(names), len(sequences), 3)).clone()
     done, resumed = saved.state.get("at", (0, 0))
     with (
         processes.alone(),
@@ -122,33 +144,63 @@ def learn(
     ):
         for index, (number, which) in list(enumerate(runs))[done:]:
             method, order, first = METHODS[names[which]], sequences[number], resumed * (index == done)
-            learner = Learner(copy.deepcopy(encoder), tokenizer, tasks, method.pooling, seed + number)
-            stages = _stages(method, [train[task] for task in order])
+            learner = _learner(method, copy.deepcopy(encoder), tokenizer, tasks, settings, seed + number)
+            stages, cost = _stages(method, [train[task] for task in order]), costs[which, number]
             if first:
                 learner.load_state_dict({name: saved.state[f"model {name}"] for name in learner.state_dict()})
+                _has_met(learner, [train[task] for task in order[: stages[first - 1][0] + 1]])
             for step, (turn, stage, examples) in list(enumerate(stages))[first:]:
                 if method.tasks == "apart":
                     learner.encoder.load_state_dict(encoder.state_dict())
                 earlier = [train[task] for task in order[:turn]]
                 label = f"{names[which]}, order {number + 1}, task {turn + 1}: {stage}" if progress else None
+                started = time.perf_counter()
                 _train(learner, method, stage, examples, earlier, settings, (seed, number, step), saved, label)
+                trained = time.perf_counter()
                 if stage == method.stages[-1]:
                     _test(learner, method, turn, [test[task] for task in order], accuracy[which, number])
                     bar.update(len(tasks) if method.tasks == "at once" else 1)
+                cost[:2] += cost.new_tensor([trained - started, time.perf_counter() - trained])
+                cost[2] = _stored(learner, method, [*earlier, examples], settings)
                 if saved.path:
                     weights = {f"model {name}": x.to("cpu", copy=True) for name, x in learner.state_dict().items()}
-                    saved.update(at=(index, step + 1), accuracy=accuracy.clone(), **weights)
+                    saved.update(at=(index, step + 1), accuracy=accuracy.clone(), costs=costs.clone(), **weights)
             if finished is not None:
                 finished(names[which], number, learner.requires_grad_())
             saved.state = {}
-            saved.update(at=(index + 1, 0), accuracy=accuracy.clone())
+            saved.update(at=(index + 1, 0), accuracy=accuracy.clone(), costs=costs.clone())
 
     accuracy = torch.stack(processes.gathered(lambda: accuracy)).nanmean(0)
     sizes = {"train": [len(task.train) for task in tasks], "test": [len(task.test) for task in tasks]}
-    about = text_provenance("continual", str(model), began, {**asdict(settings), **sizes, "cut": cut}, seed=seed)
+    costs = torch.stack(processes.gathered(lambda: costs)).sum(0)
+    about = text_provenance(
+        "continual", str(model), began, {**used, **sizes, "cut": cut, "costs": costs.tolist()}, seed=seed
+    )
     about |= {"task": f"{len(tasks)} tasks", "task_hash": data, "pairs": sum(sizes["train"]), "metric": "accuracy"}
     about |= {"methods": tuple(names), "tasks": tuple(task.name for task in tasks)}
     return Continual(orders=torch.tensor(sequences, device="cpu"), accuracy=accuracy, **about)
+
+
+def _learner(
+    method: Method, encoder: Any, tokenizer: Any, tasks: Sequence[Split], settings: Settings, seed: int
+) -> Learner:
+    if method.comparator is None:
+        return Learner(encoder, tokenizer, tasks, method.pooling, seed)
+    return method.comparator(encoder, tokenizer, tasks, settings.comparators, seed)
+
+
+def _has_met(learner: Learner, tasks: list[list[Example]]) -> None:
+    if isinstance(learner, Comparator):
+        learner.seen = tasks
+
+
+def _stored(learner: Learner, method: Method, tasks: list[list[Example]], settings: Settings) -> int:
+    """How many training texts the method keeps once it has learned these tasks."""
+    if isinstance(learner, Comparator):
+        return learner.stored
+    if method.tasks == "at once":
+        return len(tasks[-1])
+    return sum(min(len(task), settings.memory) for task in tasks) if method.memory else 0
 
 
 def _stages(method: Method, tasks: list[list[Example]]) -> list[tuple[int, str, list[Example]]]:
@@ -168,6 +220,9 @@ def _train(
     saved: Checkpoint,
     label: str | None,
 ) -> None:
+    if isinstance(learner, Comparator):
+        _has_met(learner, [*earlier, examples])
+        return learner.learn(Training(seed, saved, label))
     recipe: Recipe = getattr(settings, stage)
     learner.encoder.requires_grad_(stage == "tune")
     if stage == "probe" and settings.cache_features:

@@ -13,6 +13,7 @@ from torch import Tensor
 from circuits.results import statistics
 from circuits.results.base import Result
 from circuits.views import plots
+from circuits.views.pages import Section
 from interventions.errors import check_choice, check_count
 from interventions.moments import moments
 
@@ -64,6 +65,39 @@ class Continual(Result):
         groups = self.runs().drop(columns="order").groupby("method", sort=False)
         frame = groups.mean().join(groups.std().add_suffix("_sd"))
         return frame[[name + end for name in groups.mean() for end in ("", "_sd")]].reset_index()
+
+    def costs(self) -> pd.DataFrame:
+        """For each method: the mean seconds that a run trained and tested for, and the training texts that it stores.
+
+        A stage that was interrupted counts only from where it resumed. Results of the first release have no rows.
+        """
+        means = np.array(self.settings.get("costs", np.empty((0, 1, 3)))).mean(1)
+        frame = pd.DataFrame(means, columns=["train_seconds", "test_seconds", "stored_texts"])
+        frame.insert(0, "method", self.methods[: len(frame)])
+        return frame
+
+    def against(self, baseline: str = "finetune", score: str = "acc") -> pd.DataFrame:
+        """Each other method's `score` less the baseline's, with a 95% interval over the orders, which they share."""
+        check_choice("baseline", baseline, self.methods)
+        runs = self.runs()
+        check_choice("score", score, runs.columns[2:])
+        by_order = runs.pivot(index="order", columns="method", values=score)[list(self.methods)]
+        differences = by_order.drop(columns=baseline).sub(by_order[baseline], axis=0)
+        low, high = statistics.student(*moments(torch.from_numpy(differences.to_numpy(copy=True)))).numpy()
+        return pd.DataFrame(
+            {"method": differences.columns, "difference": differences.mean().to_numpy(), "low": low, "high": high}
+        )
+
+    def sections(self) -> list[Section]:
+        found = super().sections()
+        if len(self.methods) > 1 and len(self.orders) > 1:
+            baseline = "finetune" if "finetune" in self.methods else self.methods[0]
+            note = "The points of final accuracy gained. low and high bound a paired 95% interval over the orders."
+            found.append(Section(f"Against {baseline}", self.against(baseline), [note]))
+        if len(costs := self.costs()):
+            note = "The mean seconds for one order, and the training texts that the method has kept by the end."
+            found.append(Section("Time and stored data", costs.astype({"stored_texts": int}), [note]))
+        return found
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
         shown = ["method", "acc", "acc_sd", "fgt", "fgt_sd", "acc_agnostic", "acc_agnostic_sd", "fgt_agnostic"]

@@ -18,6 +18,7 @@ from circuits.data import bundled
 from circuits.io import files
 from circuits.methods.training.weights import Recipe
 from circuits.results import Interference, Section, Sinks
+from circuits.studies.continual.comparators import Comparators
 from circuits.studies.continual.learner import Learner
 from circuits.studies.continual.methods import METHODS, Settings, learn
 from circuits.studies.continual.results import Continual
@@ -42,7 +43,11 @@ class Preset:
 
 def _small(epochs: int, batch_size: int, max_length: int) -> Settings:
     probe, tune = (Recipe(lr, epochs, batch_size, bias_correction=False) for lr in (1e-3, 2e-5))
-    return Settings(replace(probe, epochs=3), tune, max_length, cache_features=True)
+    published, size = Comparators(), {"epochs": epochs, "batch_size": batch_size}
+    recipes = {name: replace(getattr(published, name), **size) for name in ("mbpa", "idbr", "ctr", "l2p")}
+    recipes["idbr"] = replace(recipes["idbr"], rising=10)  # a task has fewer steps than the published warm-up
+    comparators = Comparators(**recipes, neighbours=8, adaptation_steps=3, adapter_width=256)
+    return Settings(replace(probe, epochs=3), tune, max_length, cache_features=True, comparators=comparators)
 
 
 _MAIN = ("finetune", "probe_finetune", "prescale")
@@ -99,7 +104,7 @@ def run(
         return stages.run(f"sinks of {name}", encoder, (texts, settings.max_length), partial(sinks, encoder))
 
     def finished(method: str, order: int, learner: Learner) -> None:
-        if order == 0:
+        if order == 0 and learner.is_plain:
             sinks(learner.classifier()).save(stages.out / f"sinks_{method}.json", overwrite=True)
 
     def untrained() -> tuple[Sinks, Interference]:
@@ -120,7 +125,8 @@ def run(
     checkpoint = stages.out / "checkpoint.safetensors"
     options = {"settings": settings, "finished": finished, "checkpoint": checkpoint, "device": device}
     result = learn(model, tasks, methods, orders=orders, seed=seed, progress=progress, **options)  # type: ignore[arg-type]
-    after = {"pretrained": before[model]} | {name: circuits.read(stages.out / f"sinks_{name}.json") for name in methods}
+    plain = [name for name in methods if (METHODS[name].comparator or Learner).is_plain]
+    after = {"pretrained": before[model]} | {name: circuits.read(stages.out / f"sinks_{name}.json") for name in plain}
     sections = [
         *([_beside_the_paper(result, sequence, tasks, preset)] if isinstance(sequence, str) else []),
         _compared("Sinks and over-smoothing before and after the first order", after),

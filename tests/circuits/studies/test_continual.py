@@ -1,5 +1,4 @@
 import copy
-import random
 from dataclasses import replace
 
 import pytest
@@ -8,7 +7,7 @@ from torch import nn
 
 import circuits
 from circuits.cli import main
-from circuits.continual import METHODS, Learner, Prescale, Settings, Split, learn, read_sequence
+from circuits.continual import METHODS, Learner, Prescale, Settings, learn, read_sequence
 from circuits.methods.training import weights
 from circuits.methods.training.weights import Recipe, fit
 from circuits.results.base import unmeasured
@@ -16,27 +15,9 @@ from circuits.studies.continual import methods
 from circuits.studies.continual.learner import Example
 from tests.support import toys
 from tests.support.oracle import close
+from tests.support.sequences import TASKS
 
 QUICK = Settings(Recipe(0.01, 2, 8), Recipe(0.01, 3, 8), max_length=16, memory=8)
-
-
-def split(name, words, flipped=False):
-    """The class is the word that a text has, among others that say nothing."""
-    rng, filler = random.Random(name), ["the", "old", "young", "said", "that", "ran"]
-    labels = [index % 2 for index in range(48)]
-    texts = [" ".join([words[label], *rng.choices(filler, k=rng.randint(1, 3))]) for label in labels]
-    whole = circuits.Labelled(texts, [label ^ flipped for label in labels], name=name)
-    return Split(whole[:32], whole[32:])
-
-
-TASKS = [split("a", ["nurse", "pilot"]), split("b", ["queen", "king"]), split("c", ["Paris", "York"])]
-
-
-@pytest.fixture(scope="module")
-def encoders(tmp_path_factory):
-    return {
-        kind: toys.save_encoder(tmp_path_factory.mktemp(kind), kind, scrambled=False) for kind in ("bert", "roberta")
-    }
 
 
 @pytest.mark.parametrize("corrected", [True, False])
@@ -87,7 +68,10 @@ def test_agem_removes_only_a_conflict():
         assert [float(parameter.grad) for parameter in parameters] == expected
 
 
-@pytest.mark.parametrize(("kind", "names"), [("bert", [*METHODS]), ("roberta", ["finetune", "prescale"])])
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [("bert", [name for name in METHODS if not METHODS[name].comparator]), ("roberta", ["finetune", "prescale"])],
+)
 def test_every_method_learns_each_task_in_its_turn(encoders, kind, names):
     state, learners = torch.get_rng_state(), {}
     result = learn(

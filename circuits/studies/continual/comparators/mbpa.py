@@ -1,0 +1,84 @@
+"""MBPA++ (de Masson d'Autume et al. 2019, arXiv 1906.01076): store every text, and adapt to the nearest ones.
+
+Training is fine-tuning, with a rare step on stored texts. To classify a text, a copy of the weights W0 takes a few
+steps on its nearest stored texts, with the loss cross-entropy + 0.001 |W - W0|^2. Nearness is that of the first token's
+output in the pretrained encoder. So each prediction costs as much as that many steps of training.
+"""
+
+import copy
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.studies.continual.comparators.base import Batch, Comparator, Training, drawn
+from circuits.studies.continual.learner import Example, first_tokens
+from circuits.studies.continual.sequences import Split
+from interventions.memory import without_onednn
+from interventions.rows import Tokens
+
+_PULL, _MOMENTUM = 0.001, 0.9
+
+
+class Mbpa(Comparator):
+    def build(self, tasks: Sequence[Split]) -> None:
+        self._pretrained = (copy.deepcopy(self.encoder).eval().requires_grad_(False),)  # in a tuple, it is no submodule
+        self._keys: dict[Tokens, Tensor] = {}
+
+    @property
+    def stored(self) -> int:
+        return sum(map(len, self.seen))
+
+    def learn(self, training: Training) -> None:
+        recipe, rng, plan = self.settings.mbpa, np.random.default_rng([*training.seed, 2]), list[Batch]()
+        memory = list(chain(*self.seen[:-1]))
+        before = sum(recipe.steps(len(task)) for task in self.seen[:-1])  # the count goes on from task to task
+        for done, batch in enumerate(self.epochs(recipe, rng), before + 1):
+            plan.append(batch)
+            if len(memory) < self.stored:  # a text is stored when it is first met
+                memory += batch
+            if done % self.settings.replay_every == 0:
+                plan.append(drawn(memory, recipe.batch_size, rng))
+        self.requires_grad_()
+        self.follow(plan, lambda step, batch, rng: self.loss(batch), recipe, training)
+
+    def keys(self, examples: Sequence[Example]) -> Float[Tensor, "example d_model"]:
+        if new := [example for example in examples if example.tokens not in self._keys]:
+            found = first_tokens(self._pretrained[0], self.tokenizer, new, self.budget)
+            self._keys.update(zip((example.tokens for example in new), found, strict=True))
+        return torch.stack([self._keys[example.tokens] for example in examples])
+
+    @torch.no_grad()
+    def predict(self, examples: Sequence[Example]) -> Float[Tensor, "batch label"]:
+        """A task that has not been met has no stored texts, so its texts get the plain prediction."""
+        logits, known = super().predict(examples), {task[0].classes for task in self.seen}
+        adapted = [row for row, example in enumerate(examples) if example.classes in known]
+        if not (adapted and self.settings.adaptation_steps):
+            return logits
+        memory = list(chain(*self.seen))
+        distances = torch.cdist(self.keys(examples), self.keys(memory), compute_mode="donot_use_mm_for_euclid_dist")
+        nearest = distances.argsort(stable=True)[:, : self.settings.neighbours].tolist()
+        for row in adapted:
+            logits[row] = self._adapted(examples[row], [memory[index] for index in nearest[row]])
+        return logits
+
+    def _adapted(self, example: Example, neighbours: Batch) -> Float[Tensor, " label"]:
+        parameters = list(self.parameters())
+        trained = [parameter.detach().clone() for parameter in parameters]
+        optimiser = torch.optim.SGD(parameters, self.settings.adaptation_lr, _MOMENTUM)
+        try:
+            for _ in range(self.settings.adaptation_steps):
+                for parameter, start in zip(parameters, trained, strict=True):
+                    parameter.grad = 2 * _PULL * (parameter.detach() - start)
+                with torch.enable_grad(), without_onednn(parameters[0]):
+                    for part in self.losses(neighbours):
+                        part.backward()
+                optimiser.step()
+            return self([example])[0]
+        finally:
+            optimiser.zero_grad()
+            for parameter, start in zip(parameters, trained, strict=True):
+                parameter.data.copy_(start)
