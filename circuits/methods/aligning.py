@@ -225,6 +225,8 @@ def align(
 
 def _fit(run: Run, space: Nodes, first: Bases, schedule: Schedule) -> tuple[Bases, Float[Tensor, " step"]]:
     """Train the bases. After each step of Adam they are made orthonormal again."""
+    # A QR is laid out by column, and fused Adam would pair its entries with the wrong ones of the gradient.
+    first = first.contiguous()
     bases = nn.Parameter(first.to(torch.promote_types(run.engine.dtype, torch.float32)).to(run.engine.device))
     optimiser = torch.optim.Adam([bases], schedule.lr, fused=True)
     batches, pairs = training_batches(run, space, recomputes_all=False, static=False), in_order(run.pairs)
@@ -252,7 +254,7 @@ def _fit(run: Run, space: Nodes, first: Bases, schedule: Schedule) -> tuple[Base
     with run.checkpoint.saving():
         trainer = Trainer({"bases": bases}, optimiser, backward, update)
         curves = train(trainer, schedule.steps, len(groups), 1, seed=[run.seed], keep_state=True, **how)
-    return bases.detach().cpu().contiguous(), torch.tensor(curves["losses"], dtype=torch.float64, device="cpu")
+    return bases.detach().cpu(), torch.tensor(curves["losses"], dtype=torch.float64, device="cpu")
 
 
 def _patched(run: Run, space: Nodes, batch: PairBatch, bases: Bases) -> Float[Tensor, " pair"]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -136,6 +137,24 @@ class Space(Scored):
 
     @abstractmethod
     def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer: ...
+
+
+class InPlace(Space):
+    """Members that are gated where they are computed, so that one run takes many variants. Edges are not."""
+
+    def run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
+    ) -> Float[Tensor, "1 ..."]:
+        return self._run(engine, batch, readout, torch.atleast_2d(gates)[None])
+
+    def run_each(self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor) -> Tensor:
+        chunks = gates[:, None].split(engine.variants_at_once(batch))
+        return torch.cat([self._run(engine, batch, readout, chunk) for chunk in chunks])
+
+    @abstractmethod
+    def _run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant row member"]
+    ) -> Float[Tensor, "variant ..."]: ...
 
 
 def circuits_at_once(engine: Engine, batch: CachedBatch, space: Space) -> int:

@@ -16,7 +16,6 @@ from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -34,7 +33,7 @@ from interventions.gates import CachedBatch, Gates, Readout, Rewrite
 from interventions.layers import widen
 from interventions.rows import PackedTokens, Rows
 from interventions.sites import Point, listed, select
-from interventions.spaces.base import Group, Space
+from interventions.spaces.base import Group, InPlace
 from interventions.spaces.nodes import Nodes
 
 _USUALLY_ACTIVE = 8192  # on at least one token of a batch. It serves only to estimate memory.
@@ -141,7 +140,7 @@ class Part(Attached):
         return self._sources[batch.rows][1]
 
 
-class Features(Space):
+class Features(InPlace):
     """Any ordinary sites come first, and then the members of each dictionary."""
 
     def __init__(self, model: Model, names: Sequence[object]) -> None:
@@ -186,15 +185,6 @@ class Features(Space):
     def start(self, group: Group) -> Point:
         parts = zip(group, map(self.part_of, group), strict=True)
         return min(self.nodes.sites[member].point if part is None else part.input for member, part in parts)
-
-    def run(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
-    ) -> Float[Tensor, "1 ..."]:
-        return self._run(engine, batch, readout, torch.atleast_2d(gates)[None])
-
-    def run_each(self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor) -> Tensor:
-        chunks = gates[:, None].split(engine.variants_at_once(batch))
-        return torch.cat([self._run(engine, batch, readout, chunk) for chunk in chunks])
 
     def _run(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant row member"]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -14,10 +13,10 @@ from interventions.engines import kernels
 from interventions.engines.base import Engine
 from interventions.gates import CachedBatch, GateLayout, Gates, Readout
 from interventions.sites import Point, Shape, Site, select
-from interventions.spaces.base import Group, Space
+from interventions.spaces.base import Group, InPlace
 
 
-class Nodes(Space):
+class Nodes(InPlace):
     def __init__(self, shape: Shape, sites: Sequence[Site], over: tuple[str, ...]) -> None:
         super().__init__(shape)
         self.sites, self.over, self.names = sites, over, tuple(map(str, sites))
@@ -37,15 +36,6 @@ class Nodes(Space):
 
     def start(self, group: Group) -> Point:
         return min(self.sites[member].point for member in group)
-
-    def run(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
-    ) -> Float[Tensor, "1 ..."]:
-        return self._run(engine, batch, readout, torch.atleast_2d(gates)[None])
-
-    def run_each(self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor) -> Tensor:
-        chunks = gates[:, None].split(engine.variants_at_once(batch))
-        return torch.cat([self._run(engine, batch, readout, chunk) for chunk in chunks])
 
     def _run(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant row member"]

@@ -44,6 +44,16 @@ def test_the_loss_and_the_accuracy_equal_brute_force(toy, oracle, family, engine
     close(subspace.accuracy(model, TASK, forced_choice=True).per_pair[:, 0], flipped)
 
 
+def test_the_first_step_follows_the_gradient_of_brute_force(toy, oracle):
+    model, sites = toy("gpt2", torch.float64), ["r1", "m1"]
+    start, stepped = (circuits.align(model, TASK, sites, 3, steps=1, lr=lr) for lr in (1e-12, 0.01))
+    raw = start.bases.clone().requires_grad_()
+    log_probs = interchanged(oracle(), TASK, replace(start, bases=torch.linalg.qr(raw).Q), last=True)
+    log_probs[range(len(TASK)), [toys.VOCABULARY.index(word) for word in TASK.wrong_answers]].sum().backward()
+    expected = torch.linalg.qr(raw.detach() + 0.01 * raw.grad.sign()).Q  # Adam's first step is the gradient's sign
+    close(stepped.bases @ stepped.bases.mT, expected @ expected.mT, 1e-4)
+
+
 def test_the_whole_width_is_ordinary_patching(model):
     subspace = circuits.align(model, TASK, "r2", 32, steps=1, target="answers")
     before = circuits.evaluate(model, TASK, "nodes", "log_prob").mean

@@ -136,7 +136,7 @@ class Comparator(Learner, ABC):
                 yield loss(step, part, rng) * (len(part) / len(batch))
 
         how = {"stepped": stepped, "adjust": lambda *_: adjust(step), "budget": self.budget, **training._asdict()}
-        fit(self, losses, len(plan), replace(recipe, epochs=1, batch_size=1), **how)  # type: ignore[arg-type]
+        fit(self, losses, len(plan), replace(recipe, epochs=1, batch_size=1), **how)
 
 
 def shuffled(examples: Batch, size: int, rng: np.random.Generator) -> list[Batch]:
