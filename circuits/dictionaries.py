@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -84,13 +85,14 @@ class Dictionary(dictionary.Dictionary):
         folders = _folders_under(Path(folder).expanduser()) or [_folder(folder, None)]
         return sorted((cls.load(each, **options) for each in folders), key=lambda each: each.point)
 
-    def labelled(self, labels: Labels) -> Self:
+    def labelled(self, labels: Labels, columns: Mapping[str, str] | None = None) -> Self:
         """The same dictionary with your labels, which then show in tables and figures.
 
         `labels` maps features' numbers or names to words. It may also be a table, or its file, with a column `feature`,
         `index` or `name` and a column `label`, `description` or `explanation`. Rows for other sites are left out.
+        `columns={"label": "my notes"}` takes other columns.
         """
-        given = read_labels(labels, self.site)
+        given = read_labels(labels, self.site, columns)
         features = {name: read_feature(name) for name in given}
         own = {name: feature for name, feature in features.items() if feature and feature.point == self.point}
         if beyond := [name for name, feature in own.items() if feature.unit >= len(self)]:
@@ -98,8 +100,6 @@ class Dictionary(dictionary.Dictionary):
                 f"There is a label for {beyond[0]}, but the dictionary has only {len(self):,} features. "
                 "Use its own labels."
             )
-        if given and not any(features.values()):
-            raise ValueError(f"{next(iter(given))!r:.80} is no feature. Give numbers, or names such as {self[0]}.")
         return self.with_labels({str(feature): given[name] for name, feature in own.items()})
 
     def reconstruction(self, model: Model, task: Task) -> Reconstruction:

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from circuits.io.tables import Origin, Source
+from interventions.features.names import read_feature
+from interventions.sites import read_site
 
 Labels = Origin | Mapping[Any, str]
 
 _COLUMNS = {"feature": ("name", "feature", "index", "id"), "label": ("label", "description", "explanation")}
 
 
-def read_labels(labels: Labels, site: str | None = None) -> dict[str, str]:
+def read_labels(labels: Labels, site: str | None = None, columns: Mapping[str, str] | None = None) -> dict[str, str]:
     """Each name's label. A feature may be given by its number, if it is of the dictionary at `site`.
 
     An empty label is left out, and of several for one name, the first is taken.
@@ -19,7 +21,7 @@ def read_labels(labels: Labels, site: str | None = None) -> dict[str, str]:
     if isinstance(labels, Mapping):
         return _by_name(labels.items(), site)
     with Source(labels).named() as source:
-        table = source.columns(_COLUMNS, {}, _COLUMNS)
+        table = source.columns(_COLUMNS, columns or {}, _COLUMNS)
         return _by_name(zip(table["feature"], table["label"], strict=True), site)
 
 
@@ -31,6 +33,10 @@ def _by_name(rows: Iterable[tuple[object, object]], site: str | None) -> dict[st
             if site is None:
                 raise ValueError(f"the number {name} does not say whose feature it is. Give names such as r6.f{name}.")
             name = f"{site}.f{int(number[1])}"
+        if not (read_feature(name) or (site is None and read_site(name))):
+            raise ValueError(
+                f"{name!r:.80} names no feature. Give a name such as r6.f123, or a number in plain digits."
+            )
         if text:
             found.setdefault(name, text)
     return found

@@ -157,14 +157,15 @@ class HasMembers:
         """The user's words for some members."""
         return self.settings.get("labels", {})
 
-    def labelled(self, labels: Labels) -> Self:
+    def labelled(self, labels: Labels, columns: Mapping[str, str] | None = None) -> Self:
         """The same result with your labels for its members, which then show in its tables and figures.
 
-        `labels` maps names to words. It may also be a table, or its file, with the columns `name` and `label`.
+        `labels` maps names to words. It may also be a table, or its file, with the columns `name` and `label`, or those
+        that `columns={"feature": ..., "label": ...}` names.
         """
         ends = {end for name in self.names for end in name.partition("@")[0].split("->")}
-        sites = {name.partition(".")[0] for name in ends}
-        given = read_labels(labels, sites.pop() if len(sites) == 1 else None)
+        sites = {name.partition(".")[0] if read_feature(name) else None for name in ends - {"logits"}}
+        given = read_labels(labels, sites.pop() if len(sites) == 1 else None, columns)
         given = {str(_site(name) or name): label for name, label in given.items()}
         if given and ends.isdisjoint(given):
             raise ValueError(f"None of these labels is for a member. Give names such as {self.names[0]!r}.")

@@ -289,6 +289,9 @@ def test_labels_show_in_tables_and_figures_and_are_saved(model, tmp_path):
     assert "r1.f1: nurses, mostly" in scores.plot().data[0].y and "nurses" in scores.circuit(5).text()
     with pytest.raises(ValueError, match=r"label for r1.f9, but the dictionary has only 4"):
         STREAM.labelled({9: "a"})
+    for key in "1,200", "1.200", "#DIV/0!":
+        with pytest.raises(ValueError, match="names no feature"):
+            scores.labelled({1: "a", key: "b"})
 
 
 def test_a_saved_circuit_finds_its_own_dictionary_and_no_other(model, tmp_path):
