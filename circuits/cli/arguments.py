@@ -185,7 +185,9 @@ def _add_reserve(command: argparse.ArgumentParser) -> None:
 
 
 def _add_core(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--task", help="mnli (default), tested on HANS; or qqp, tested on PAWS")
+    command.add_argument(
+        "--task", help="mnli (default), tested on HANS; qqp, tested on PAWS; or qqp-overlap, on a stand-in"
+    )
     command.add_argument("--model", help="the BERT or RoBERTa to fine-tune (default: the preset's)")
     command.add_argument("--seeds", type=int, help="subnetworks at each sparsity (default: the preset's)")
     command.add_argument("--sparsities", nargs="+", type=float, help="shares removed (default: the paper's two)")

@@ -1,5 +1,6 @@
 """The texts that the heuristic-core study trains, prunes and tests on."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from circuits.tasks import Labelled, Task
 Texts = Labelled | Task
 Given = Texts | PathLike
 
+STAND_IN = "QQP high-overlap non-duplicates"
 HEADLINE = {
     "ln_preposition": "Prep",
     "ln_subject/object_swap": "Swap",
@@ -48,6 +50,7 @@ def gather(
     """The user's own texts, with the task's public ones in place of any that are not given."""
     if train is not None and not (test and ood):
         raise ValueError("With your own training texts, give in-domain and out-of-domain ones too (--test, --ood).")
+    stands_in, task = task == "qqp-overlap", task.removesuffix("-overlap")
     read, dev = (tasks.read_mnli, "dev_matched.tsv") if task == "mnli" else (tasks.read_qqp, "dev.tsv")
     if train is None:
         (path,) = locate(task, "train.tsv", data=data)
@@ -60,9 +63,15 @@ def gather(
         if task == "mnli" and scale.tested is None:
             names["MNLI mismatched"] = "dev_mismatched.tsv"
         tested = {name: read(*locate(task, file, data=data)) for name, file in names.items()}
+    hard = None
+    if stands_in and not ood:
+        first = next(iter(tested))
+        hard, tested[first] = _most_overlapping(tested[first], scale.shifted)
     found = Material(
         at_most(_own(train), scale.train, seed), {n: at_most(t, scale.tested, seed) for n, t in tested.items()}, {}
     )
+    if hard is not None:
+        return replace(found, shifted={STAND_IN: hard})
     if not ood and task == "qqp":
         paws = tasks.read_paws(*locate("paws", "dev_and_test.tsv", data=data))
         shifted = at_most(paws.only(paws.classes[:1]), scale.shifted, seed)
@@ -75,6 +84,22 @@ def gather(
         return _with_hans(found, Path(ood[0]), replace(scale, mixed=0), seed)  # type: ignore[arg-type]
     shifted_sets = _named(map(_own, ood), tested)
     return replace(found, shifted={name: at_most(texts, scale.tested, seed) for name, texts in shifted_sets.items()})
+
+
+def _most_overlapping(texts: Texts, most: int | None) -> tuple[Labelled, Labelled]:
+    """The tenth of the non-duplicates with the highest word overlap, cut to `most`, and all the other pairs."""
+    rows = zip(texts.texts, texts.labels, strict=True) if isinstance(texts, Labelled) else ()
+    overlaps = {}
+    for index, (pair, label) in enumerate(rows):
+        if label == "not_duplicate" and isinstance(pair, tuple):
+            first, second = (set(re.findall(r"\w+", question.casefold())) for question in pair)
+            overlaps[index] = len(first & second) / max(1, len(first | second))
+    if not isinstance(texts, Labelled) or len(overlaps) < 10:
+        raise ValueError(
+            f"{texts.name} has under ten pairs labelled not_duplicate. Give a QQP file as --test, or use --ood."
+        )
+    chosen = sorted(overlaps, key=overlaps.__getitem__, reverse=True)[: len(overlaps) // 10][:most]
+    return texts[chosen], texts[sorted(set(range(len(texts))) - set(chosen))]
 
 
 def _with_hans(found: Material, path: Path, scale: Preset, seed: int) -> Material:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-SPARSITIES = {"mnli": (0.5, 0.7), "qqp": (0.3, 0.6)}
+SPARSITIES = {"mnli": (0.5, 0.7), "qqp": (0.3, 0.6), "qqp-overlap": (0.3, 0.6)}
 
 
 @dataclass(frozen=True)

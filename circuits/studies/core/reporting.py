@@ -9,7 +9,7 @@ from circuits.data import bundled
 from circuits.results import AttentionTargets, Finetuning, Result, Section
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction
-from circuits.studies.core.material import Material
+from circuits.studies.core.material import STAND_IN, Material
 from circuits.views import plots
 
 Growth = Mapping[str, tuple[Generalisation, AttentionTargets]]
@@ -52,6 +52,11 @@ def _differences(texts: Material, record: Finetuning | None) -> list[str]:
     notes = []
     if record is not None and "sentence-transformers/all-" in record.model:
         notes.append(f"{record.model} saw NLI data, MNLI's among it, before it was fine-tuned here.")
+    if STAND_IN in texts.shifted:
+        notes.append(
+            f"The {STAND_IN} are a stand-in for PAWS-QQP. They are QQP's own test pairs of highest word overlap, "
+            "so they are like the training pairs, and their accuracy cannot be compared with the paper's."
+        )
     if texts.mixed is not None:
         notes.append(
             f"Unlike the paper, fine-tuning added {len(texts.mixed):,} HANS rows to its {len(texts.train):,} pairs, "

@@ -90,7 +90,7 @@ def run(
         grid = at.pruned(f"effective size {number}", scale.grid, scale.grid_seeds, [*texts.tested, *texts.shifted])[1]
         growth[f"{number}: {name}"] = grid, at.attention(f"attention {number}")
     family = replace(family, settings={**family.settings, "preset": preset_name})
-    published = task if train is None and not (test or ood) else None
+    published = task.removesuffix("-overlap") if train is None and not (test or ood) else None
     return stages.finish(family, *reporting.sections(family, accuracy, interaction, growth, texts, record, published))
 
 

@@ -115,6 +115,14 @@ def test_the_command_asks_for_a_label_order_that_it_cannot_read(folder, encoder,
     assert "2: step-2" in (tmp_path / "out/report.html").read_text()
 
 
+def test_the_stand_in_for_paws_is_the_non_duplicates_of_highest_overlap(data):
+    pairs = [("Is A taller than B?", "is b taller than a"), ("Why is it so?", "Why is it so?")]
+    pairs += [(f"Who is {n}?", f"Where is {n + 1}?") for n in range(12)]
+    texts = circuits.Labelled(pairs, ["not_duplicate", "duplicate", *["not_duplicate"] * 12], name="mine")
+    found = material.gather("qqp-overlap", None, [texts], [], core.PRESETS["cpu"], data, 0)
+    assert found.shifted[material.STAND_IN].texts == pairs[:1] and found.tested["mine"].texts == pairs[1:]
+
+
 def test_paws_as_its_script_writes_it(tmp_path):
     (tmp_path / "paws.tsv").write_text(
         "id\tsentence1\tsentence2\tlabel\n1\tb'caf\\xc3\\xa9 ?'\tb\"it's\"\t0\n2\ta\t\t1\n"
