@@ -136,10 +136,11 @@ def without_onednn(like: torch.Tensor) -> Iterator[None]:
     """Keep memory flat on a CPU, for work in the type and on the device of `like`.
 
     Torch gives the exact GELU of BERT and Pythia to oneDNN, which caches a kernel for each new shape, and each of those
-    pins a freed block of the heap. Torch's own GELU is about as fast. Half precision keeps oneDNN, for its products.
+    pins a freed block of the heap. Torch's own GELU is about as fast. Half precision keeps oneDNN for its products,
+    and so does mixed precision.
     """
     before = torch.backends.mkldnn.enabled
-    if like.device.type == "cpu" and like.dtype == torch.float32:
+    if like.device.type == "cpu" and like.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
         yield

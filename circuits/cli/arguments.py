@@ -145,7 +145,8 @@ def _add_sinks(command: argparse.ArgumentParser) -> None:
 def _add_continual(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", help="a BERT or RoBERTa (default: bert-base-cased)")
     command.add_argument("--sequence", nargs="+", help="db (default), news, yahoo, or a file or folder for each task")
-    command.add_argument("--methods", nargs="+", help="default: the preset's")
+    command.add_argument("--methods", nargs="+", help="their names, or all (default: the preset's)")
+    command.add_argument("--rivals", nargs="*", metavar="MODEL", help="encoders that learn the same tasks too")
     command.add_argument("--orders", type=int, help="how many orders of the tasks (default: the preset's)")
     command.add_argument("--compare", nargs="*", metavar="MODEL", help="for their sinks (default: roberta-base)")
     _add_study(command, "continual")
@@ -168,6 +169,7 @@ def _add_reserve(command: argparse.ArgumentParser) -> None:
     command.add_argument("--models", "--model", nargs="+", help="causal language models (default: the preset's)")
     command.add_argument("--kinds", nargs="+", help="of curves: bidirectional, top, bottom, random, embedding (all)")
     command.add_argument("--shares", nargs="+", type=float, help="from 0 to 1 (default: the preset's)")
+    command.add_argument("--draws", type=int, help="how many random masks (default: the preset's)")
     command.add_argument("--running-sum", action="store_true", help="rank heads as the authors' code does")
     command.add_argument("--prompt", help="what the damaged models continue")
     own = command.add_argument_group("your own texts, in place of the stand-in")
@@ -191,6 +193,7 @@ def _add_core(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", help="the BERT or RoBERTa to fine-tune (default: the preset's)")
     command.add_argument("--seeds", type=int, help="subnetworks at each sparsity (default: the preset's)")
     command.add_argument("--sparsities", nargs="+", type=float, help="shares removed (default: the paper's two)")
+    command.add_argument("--checkpoints", type=int, help="of fine-tuning, for effective sizes (default: the preset's)")
     own = command.add_argument_group("your own classifier and files")
     own.add_argument("--classifier", nargs="+", metavar="FOLDER", help="already trained; several are its checkpoints")
     own.add_argument("--labels", nargs="+", help="the names of its outputs, in order, if it does not say")
@@ -201,7 +204,7 @@ def _add_core(command: argparse.ArgumentParser) -> None:
 
 
 def _add_study(command: argparse.ArgumentParser, name: str) -> None:
-    command.add_argument("--preset", help="smoke (default), cpu or paper")
+    command.add_argument("--preset", help="smoke (default), cpu, reported or paper")
     command.add_argument(
         "--data", metavar="DIR", help="the folder of public data (default: CIRCUITS_DATA, or download)"
     )

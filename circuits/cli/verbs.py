@@ -8,6 +8,7 @@ from circuits import processes
 from circuits.cli import generating, inputs, outputs
 from circuits.results import Circuit, Learned, Result, Scores, mib
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
+from circuits.studies import claims
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_count
@@ -36,6 +37,8 @@ def _run_study(given: dict[str, Any]) -> None:
         options["columns"] = inputs.columns(options["columns"])
     result = getattr(circuits.studies, given["study"]).run(**options)
     if processes.is_first():
+        if rows := result.settings["claims"]:
+            print(claims.section(rows).text(), end="\n\n")
         print(result, f"Wrote {given['out'] / RESULTS_FILE} and {given['out'] / REPORT_FILE}", sep="\n")
 
 

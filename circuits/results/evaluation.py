@@ -30,8 +30,9 @@ _MEANINGS = {
 class Evaluation(Result):
     """`mean`, `low` and `high` are those of the first measure in `names`, and `to_frame()` has every item.
 
-    A measure is a mean of `values` under `weights`. The bootstrap draws whole `clusters` of related items, and whole
-    runs if there are several. With a `baseline`, every measure is the change from it, on the same draws.
+    A measure is a mean of `values` under `weights`. The bootstrap draws whole `clusters` of related items. If there
+    are several runs, each draw is also moved by their standard error times a draw from Student's t. With a
+    `baseline`, every measure is the change from it, on the same items.
     """
 
     names: Annotated[tuple[str, ...], "measure"]
@@ -107,9 +108,11 @@ class Evaluation(Result):
         sums = pd.DataFrame(weighted).groupby(self.clusters.numpy()[items]).sum().to_numpy()
         sums = statistics.resampled_means(sums, self.seed)
         means = (sums[:, 1:] / sums[:, :1]).reshape(len(sums), len(values), -1)
-        runs = np.random.default_rng([self.seed, side]).integers(len(values), size=means.shape[:2])
-        runs[0] = range(len(values))
-        frame = pd.DataFrame(np.take_along_axis(means, runs[..., None], 1).mean(1), columns=self.names)
+        samples = means.mean(1)
+        if (runs := len(values)) > 1:  # resampling so few runs would give an interval that is far too narrow
+            draws = np.random.default_rng([self.seed, side]).standard_t(runs - 1, (len(samples) - 1, 1))
+            samples[1:] += draws * means[0].std(0, ddof=1) / runs**0.5
+        frame = pd.DataFrame(samples, columns=self.names)
         if "nll" in frame:
             frame.insert(0, "perplexity", np.exp(frame["nll"]))
         if "lm" in frame:

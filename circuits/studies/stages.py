@@ -1,7 +1,7 @@
 """A study's folder. Each stage's result is kept there, so that repeating an interrupted command resumes it."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from circuits.results import Result, Section, read, report
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.runs.checkpoints import Fingerprint, weights_identity
 from circuits.runs.fingerprints import of_texts
+from circuits.studies.claims import Claim, section
 from circuits.tasks.texts import digest
 from interventions.adapter import Model, probe_tokens
 from interventions.errors import check_choice
@@ -64,10 +65,15 @@ class Stages:
             raise FileExistsError(f"{path} {cause}, or pass overwrite=True (--overwrite).")
         return None
 
-    def finish(self, result: R, *more: Result | Section) -> R:
+    def finish(self, result: R, *more: Result | Section, claims: Iterable[Claim] = (), notes: Sequence[str] = ()) -> R:
+        """Write the result and its report, which opens with the `claims` and the `notes` on them."""
+        rows = [list(claim) for claim in claims]
+        result = replace(result, settings={**result.settings, "claims": rows})
+        opening = [section(rows, notes)] if rows else []
+
         def write() -> None:
             with files.undone_on_failure(self.out / REPORT_FILE):
-                report(self.out / REPORT_FILE, result, *more, overwrite=True)
+                report(self.out / REPORT_FILE, *opening, result, *more, overwrite=True)
                 result.save(self.out / RESULTS_FILE, overwrite=True)
 
         processes.once(write)

@@ -17,7 +17,7 @@ from circuits.io.spreadsheets import write_table
 from circuits.tasks import Task
 from interventions.errors import check_choice
 
-_UNLISTED = ("settings", "versions", "labels", "costs")
+_UNLISTED = ("settings", "versions", "labels", "costs", "claims")
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.45em } h2 { font-size: 1.15em; margin-top: 1.8em }

@@ -272,6 +272,14 @@ def check_causal(name: str) -> None:
         load(name, device="cpu")
 
 
+def size_of(name: str) -> tuple[str, int] | None:
+    """A model's architecture, and roughly how many weights a token meets, from its configuration if it has one."""
+    if (config := _config(name, trust_remote_code=False)) is None:
+        return None
+    text = config.get_text_config()
+    return config.model_type, text.hidden_size * (12 * text.num_hidden_layers * text.hidden_size + text.vocab_size)
+
+
 @contextlib.contextmanager
 def unannounced() -> Iterator[None]:
     """TransformerLens draws initial weights before it overwrites them, and announces every load and short name."""

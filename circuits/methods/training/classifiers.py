@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def finetune_classifier(
     out: files.PathLike,
     *,
     labels: Sequence[str] | None = None,
-    keep: int = 1,
+    keep: int | Sequence[float] = 1,
     epochs: int = 3,
     lr: float = 2e-5,
     batch_size: int = 32,
@@ -47,18 +48,18 @@ def finetune_classifier(
 ) -> Finetuning:
     """Train every weight, and write `keep` evenly spaced checkpoints to `out/step-N`, the last being the final model.
 
-    `circuits.load` and Hugging Face open each, and the result's `.folders` lists them. `labels` are the outputs, by
-    default the texts' classes. A text labelled non-entailment raises the sum of neutral and contradiction. Repeating
-    an interrupted call resumes it.
+    `keep` may instead list the shares of training after which to write one, such as `[0.1, 0.5, 1]`. `circuits.load`
+    and Hugging Face open each, and the result's `.folders` lists them. `labels` are the outputs, by default the
+    texts' classes. A text labelled non-entailment raises the sum of neutral and contradiction. Repeating an
+    interrupted call resumes it.
     """
     began, recipe, out = time.perf_counter(), Recipe(lr, epochs, batch_size), Path(out).expanduser()
     outputs, steps = list(texts.classes if labels is None else labels), recipe.steps(len(texts))
-    check_count("keep", keep, steps)
     right = {label: outputs_for(label, outputs) for label in dict.fromkeys(texts.labels)}
     for label in right:
         if not 0 < len(right[label]) < len(outputs):
             raise unknown("label", label, outputs, ", of which there must be at least two")
-    folders = {step: out / f"step-{step}" for step in (steps * (index + 1) // keep for index in range(keep))}
+    folders = {step: out / f"step-{step}" for step in _kept_steps(keep, steps)}
     state = files.check_writable(out / "checkpoint.safetensors", overwrite=True)
     if not (overwrite or state.exists()) and any(out.glob("step-*")):
         raise FileExistsError(f"{out} holds a trained classifier. Choose another folder, or pass overwrite=True.")
@@ -105,3 +106,12 @@ def finetune_classifier(
     about = text_provenance("finetune_classifier", str(model), began, settings, metric="loss", **about)
     curve = torch.tensor(losses, dtype=torch.float64, device="cpu")
     return Finetuning(losses=curve, validation=curve[:0], **about)
+
+
+def _kept_steps(keep: int | Sequence[float], steps: int) -> list[int]:
+    if not isinstance(keep, Sequence):
+        check_count("keep", keep, steps)
+        return [steps * (index + 1) // keep for index in range(keep)]
+    if not all(isinstance(share, Real) and 0 < share <= 1 for share in keep):
+        raise ValueError(f"keep is a count, or shares of the training above 0 and at most 1, not {keep!r}.")
+    return sorted({steps, *(max(1, round(share * steps)) for share in keep)})

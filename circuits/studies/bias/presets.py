@@ -46,6 +46,20 @@ PRESETS = {
         1e-3,
         {"perplexity": {"n": 16, "window": 512, "stride": 512}, "blimp": {"n": 1005}, "winobias": {"n": 800}},
     ),
+    "reported": Preset(
+        Search(512, 128, 1024, None, "short", 32, 0.05),
+        ("nie", "diffmask", "random", "all"),
+        3,
+        (4096, 64),
+        {"epochs": 1, "batch_size": 8, "lr": 1e-4},
+        1e-3,
+        {
+            "perplexity": {"n": 8, "window": 512, "stride": 512},
+            "blimp": {"n": 402},
+            "winobias": {"n": 400},
+            "professions": {"n": 1000},
+        },
+    ),
     "paper": Preset(
         Search(None, None, None, None, "paper", 128, 0.05),
         VARIANTS,

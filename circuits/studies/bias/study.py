@@ -13,7 +13,8 @@ from circuits import processes
 from circuits.data import locate
 from circuits.io.files import PathLike
 from circuits.results import Circuit, Evaluation, Finetuning
-from circuits.studies.bias import discovery, material
+from circuits.studies import forecast
+from circuits.studies.bias import claims, discovery, material
 from circuits.studies.bias.mitigation import Mitigation, sections
 from circuits.studies.bias.presets import EVALUATIONS, HEADS, PRESETS, VARIANTS, Preset
 from circuits.studies.stages import Stages, checked_choices, chosen_preset
@@ -21,6 +22,17 @@ from circuits.tasks import Task
 from circuits.tasks.texts import digest
 from interventions.adapter import Model, shape_of
 from interventions.errors import check_count
+
+# For the estimate of the time: roughly how many items each evaluation has, and the tokens that an item takes.
+_TEST_SIZES = {
+    "perplexity": (550, 1024),
+    "blimp": (67_000, 16),
+    "crows_pairs": (320, 28),
+    "winobias": (1584, 20),
+    "winogender": (240, 24),
+    "professions": (5083, 6),
+    "stereoset": (253, 30),
+}
 
 
 def run(
@@ -73,6 +85,8 @@ def run(
     Circuit.of(model, "edges")
     inputs = {name: test(model, **shared, n=1, progress=False).task_hash for name, test in tests.items()}
     circuits.finetune(model, train[:1], "a0.h0", epochs=1, progress=False)
+    if progress:
+        forecast.announce(lambda: _seconds(model, scale, len(task), train, chosen * runs, list(tests)))
 
     def measured(label: str, identity: object, subject: Callable[[], Model]) -> dict[str, Evaluation]:
         def one(name: str) -> Evaluation:
@@ -111,8 +125,27 @@ def run(
         records.setdefault(variant, []).append(record)
         results.setdefault(variant, []).append(measures)
     about = {"preset": preset_name, "runs": runs, "heads": found.heads}
-    result = Mitigation.of(_pooled(results), {name: rs[0].settings["values"] for name, rs in records.items()}, **about)
-    return stages.finish(result, *sections(result, found, records, own is None and corpus is None))
+    pooled, as_published = _pooled(results), own is None and corpus is None
+    sizes = {variant: runs[0].settings["values"] for variant, runs in records.items()}
+    result = Mitigation.of({variant: list(each.values()) for variant, each in pooled.items()}, sizes, **about)
+    parts = sections(result, found, records, as_published)
+    return stages.finish(result, *parts, claims=claims.claims(pooled, as_published), notes=claims.NOTES)
+
+
+def _seconds(model: Model, scale: Preset, pairs: int, texts: list[str], runs: list[str], tests: list[str]) -> float:
+    """`runs` has the variant of each fine-tune. Early stopping may end those sooner."""
+    search, heads = scale.search, len(Circuit.of(model, "heads"))
+    nie = 0.3 * heads * (min(pairs, search.nie or pairs) + 3 * min(pairs, search.other or pairs))
+    steps = search.diffmask_steps or (200 * pairs / 32 if search.diffmask_preset == "paper" else 700)
+    discovery = nie + 2 * 32 * steps + 10 * heads * search.acdc
+    tokens = scale.training["epochs"] * len(texts) * forecast.mean_length(model, texts)
+    training = tokens * sum(3 if variant == "all" else 2.3 for variant in runs)
+    evaluation = 0
+    for name in tests:
+        items, length = _TEST_SIZES.get(name, (0, 0))
+        sizes = scale.sizes.get(name, {})
+        evaluation += min(items, sizes.get("n", items)) * sizes.get("window", length)
+    return (discovery + training + (len(runs) + 1) * evaluation) * forecast.seconds_per_token(model)
 
 
 def _options(variant: str, model: Model, found: discovery.Found, scale: Preset, seed: int) -> dict[str, Any]:
@@ -136,8 +169,8 @@ def _options(variant: str, model: Model, found: discovery.Found, scale: Preset, 
     }
 
 
-def _pooled(results: Mapping[str, Any]) -> dict[str, list[Evaluation]]:
+def _pooled(results: Mapping[str, Any]) -> dict[str, dict[str, Evaluation]]:
     return {
-        variant: [Evaluation.pooled([run[name] for run in runs]) for name in runs[0]]
+        variant: {name: Evaluation.pooled([run[name] for run in runs]) for name in runs[0]}
         for variant, runs in results.items()
     }

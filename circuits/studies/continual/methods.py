@@ -76,7 +76,8 @@ METHODS = {
 class Settings:
     """The defaults are the paper's for BERT, except for `memory`, the examples stored of each task, which it omits.
 
-    With `cache_features`, probing runs the encoder once and without dropout, instead of in every epoch.
+    With `cache_features`, probing runs the encoder once and without dropout, instead of in every epoch. Without
+    `test_ahead`, a task is not tested before it has been learned. No score needs that part of the matrix.
     """
 
     probe: Recipe = field(default=Recipe(1e-3, bias_correction=False))
@@ -85,6 +86,7 @@ class Settings:
     cache_features: bool = False
     memory: int = 64
     comparators: Comparators = field(default=Comparators())
+    test_ahead: bool = True
 
 
 @torch.inference_mode(False)
@@ -122,6 +124,8 @@ def learn(
     train, test, cut = _examples(tokenizer, tasks, settings.max_length)
     data = digest([[task.train.digest, task.test.digest] for task in tasks])
     used = asdict(settings)
+    if settings.test_ahead:  # settings that change nothing are left out, so that older checkpoints still match
+        del used["test_ahead"]
     if not any(METHODS[name].comparator for name in names):
         del used["comparators"]
     identity = {"methods": names, "orders": sequences, "seed": seed, "data": data, **used}
@@ -158,7 +162,8 @@ def learn(
                 _train(learner, method, stage, examples, earlier, settings, (seed, number, step), saved, label)
                 trained = time.perf_counter()
                 if stage == method.stages[-1]:
-                    _test(learner, method, turn, [test[task] for task in order], accuracy[which, number])
+                    tested = order if settings.test_ahead else order[: turn + 1]
+                    _test(learner, method, turn, [test[task] for task in tested], accuracy[which, number])
                     bar.update(len(tasks) if method.tasks == "at once" else 1)
                 cost[:2] += cost.new_tensor([trained - started, time.perf_counter() - trained])
                 cost[2] = _stored(learner, method, [*earlier, examples], settings)
@@ -263,7 +268,7 @@ def _test(learner: Learner, method: Method, turn: int, tasks: list[list[Example]
     if method.tasks == "apart":
         matrix[turn:, turn, 0] = learner.accuracy(tasks[turn])[0]
     else:
-        matrix[turn] = torch.stack([learner.accuracy(examples) for examples in tasks])
+        matrix[turn, : len(tasks)] = torch.stack([learner.accuracy(examples) for examples in tasks])
 
 
 def _examples(

@@ -6,67 +6,37 @@ Its sinks and over-smoothing are measured before and after, and the tasks' gradi
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
-
 import circuits
 from circuits import processes
-from circuits.data import bundled
 from circuits.io import files
-from circuits.methods.training.weights import Recipe
-from circuits.results import Interference, Section, Sinks
-from circuits.studies.continual.comparators import Comparators
+from circuits.results import Interference, Result, Section, Sinks
+from circuits.studies import forecast
+from circuits.studies.continual import reporting
 from circuits.studies.continual.learner import Learner
 from circuits.studies.continual.methods import METHODS, Settings, learn
+from circuits.studies.continual.presets import MAIN, PRESETS, Preset, work
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split, read_sequence
-from circuits.studies.stages import Stages, chosen_preset
-from interventions.adapter import Model
-from interventions.errors import UnsupportedModel, check_choice, check_count
-
-
-@dataclass(frozen=True)
-class Preset:
-    """`train` is the texts for each class, `test` for each task, and `measured` those of each task for sinks."""
-
-    methods: tuple[str, ...]
-    tasks: int | None
-    orders: int
-    train: int
-    test: int | None
-    measured: int
-    settings: Settings
-
-
-def _small(epochs: int, batch_size: int, max_length: int) -> Settings:
-    probe, tune = (Recipe(lr, epochs, batch_size, bias_correction=False) for lr in (1e-3, 2e-5))
-    published, size = Comparators(), {"epochs": epochs, "batch_size": batch_size}
-    recipes = {name: replace(getattr(published, name), **size) for name in ("mbpa", "idbr", "ctr", "l2p")}
-    recipes["idbr"] = replace(recipes["idbr"], rising=10)  # a task has fewer steps than the published warm-up
-    comparators = Comparators(**recipes, neighbours=8, adaptation_steps=3, adapter_width=256)
-    return Settings(replace(probe, epochs=3), tune, max_length, cache_features=True, comparators=comparators)
-
-
-_MAIN = ("finetune", "probe_finetune", "prescale")
-PRESETS = {
-    "smoke": Preset(_MAIN, 2, 1, 12, 16, 4, _small(1, 8, 20)),
-    "cpu": Preset(_MAIN, 4, 2, 200, 100, 32, _small(3, 8, 32)),
-    "paper": Preset(tuple(METHODS), None, 5, 1245, None, 200, Settings()),
-}
+from circuits.studies.stages import Stages, checked_choices, chosen_preset
+from interventions.adapter import Model, load_trainable
+from interventions.errors import UnsupportedModel, check_count
+from interventions.sites import listed
 
 
 def run(
     out: files.PathLike,
-    preset: str = "smoke",
+    preset: str | Preset = "smoke",
     *,
     model: str = "bert-base-cased",
     sequence: str | Sequence[files.PathLike] = "db",
     methods: Iterable[str] | None = None,
     orders: int | None = None,
     compare: Iterable[str] = ("roberta-base",),
+    rivals: Iterable[str] | None = None,
     data: files.PathLike | None = None,
     device: str | None = None,
     seed: int = 0,
@@ -77,21 +47,25 @@ def run(
 
     `sequence` and `data` are those of `read_sequence`. The presets take only the first tasks of a named sequence,
     and all of the user's own. `compare` names other pretrained encoders, whose sinks are shown beside the model's.
+    `rivals` also learn the tasks, in the same orders, by those of the three main methods that the model uses.
+    `methods=["all"]` is every method.
     """
     preset, scale = chosen_preset(preset, PRESETS)
-    methods, orders = list(scale.methods if methods is None else methods), scale.orders if orders is None else orders
-    for method in methods:
-        check_choice("method", method, METHODS)
-    check_count("orders", orders)
+    methods = listed(scale.methods if methods is None else methods)
+    methods = checked_choices("method", METHODS if methods == ["all"] else methods, METHODS)
+    check_count("orders", orders := scale.orders if orders is None else orders)
+    shared = [method for method in methods if method in MAIN]
+    if rivals and not shared:
+        raise ValueError(f"Rivals learn by {', '.join(MAIN)}. Add one of those to the methods.")
+    rivals = [name for name in listed(scale.rivals if rivals is None else rivals) if shared and name != model]
+    for name in rivals:  # a model that cannot be trained should show now
+        load_trainable(name, "cpu")
     stages = Stages(out, overwrite)
     tasks = read_sequence(sequence, data)[: scale.tasks if isinstance(sequence, str) else None]
     tasks = [task.sample(scale.train, scale.test, seed, balanced=sequence != "news") for task in tasks]
     count = min(scale.measured, *(len(task.test) for task in tasks))
     measured = [task.test.sample(count, seed) for task in tasks]
-    settings = scale.settings
-    if preset == "paper" and "roberta" in model.lower():
-        settings = replace(settings, tune=replace(settings.tune, lr=1e-5, epochs=5))
-
+    settings = _settings(model, scale, preset)
     texts = [text for part in measured for text in part.texts]
 
     def sinks(encoder: Model, checkpoint: Path | None = None) -> Sinks:
@@ -109,6 +83,9 @@ def run(
 
     def untrained() -> tuple[Sinks, Interference]:
         start = Learner.of(model, tasks, pooling="uniform", device=device, seed=seed).classifier()
+        if progress:
+            runs = [(m, settings) for m in methods] + [(m, _settings(r, scale, preset)) for r in rivals for m in shared]
+            forecast.announce(lambda: orders * _seconds(start, tasks, runs))
         with _counted():
             cut = {part.name: part.task(start.tokenizer, settings.max_length, f"{part.name}: ") for part in measured}
         gradients, key = partial(circuits.interference, start, cut, progress=progress), [t.digest for t in cut.values()]
@@ -123,20 +100,46 @@ def run(
             warnings.warn(f"The sinks of {other} are left out. {error}", stacklevel=2)
 
     checkpoint = stages.out / "checkpoint.safetensors"
-    options = {"settings": settings, "finished": finished, "checkpoint": checkpoint, "device": device}
-    result = learn(model, tasks, methods, orders=orders, seed=seed, progress=progress, **options)  # type: ignore[arg-type]
+    train = partial(learn, tasks=tasks, orders=orders, device=device, seed=seed, progress=progress)
+    result = train(model, methods=methods, settings=settings, finished=finished, checkpoint=checkpoint)
+
+    def rival(name: str) -> Continual:
+        own = _settings(name, scale, preset)
+        key = name, shared, orders, seed, result.task_hash, asdict(own)
+        return stages.run(f"learning of {name}", None, key, partial(train, name, methods=shared, settings=own))
+
+    others = {name: rival(name) for name in rivals}
     plain = [name for name in methods if (METHODS[name].comparator or Learner).is_plain]
     after = {"pretrained": before[model]} | {name: circuits.read(stages.out / f"sinks_{name}.json") for name in plain}
-    sections = [
-        *([_beside_the_paper(result, sequence, tasks, preset)] if isinstance(sequence, str) else []),
-        _compared("Sinks and over-smoothing before and after the first order", after),
-        _compared("The pretrained models", before),
+    public = sequence if isinstance(sequence, str) else None
+    sections: list[Result | Section] = [
+        *([reporting.beside_the_paper(result, public, tasks, preset)] if public else []),
+        *others.values(),
+        reporting.compared_sinks("Sinks and over-smoothing before and after the first order", after),
+        reporting.compared_sinks("The pretrained models", before),
     ]
     for name, part in {"sinks_pretrained": before[model], "interference": overlap}.items():
         processes.once(partial(part.save, stages.out / f"{name}.json", overwrite=True))
-    stages.finish(result, *sections, overlap)
-    processes.once(lambda: files.remove(checkpoint, *stages.out.glob("checkpoint.*-of-*.safetensors")))
+    claims = reporting.claims(result, others, after, public)
+    result = stages.finish(result, *sections, overlap, claims=claims, notes=reporting.CLAIM_NOTES)
+    shares = [*stages.out.glob("checkpoint.*-of-*.safetensors"), *stages.out.glob("stages/learning*.safetensors")]
+    processes.once(lambda: files.remove(checkpoint, *shares))
     return result
+
+
+def _settings(model: str, scale: Preset, preset: str) -> Settings:
+    """The paper trains RoBERTa longer and more slowly than BERT."""
+    if preset == "paper" and "roberta" in model.lower():
+        return replace(scale.settings, tune=replace(scale.settings.tune, lr=1e-5, epochs=5))
+    return scale.settings
+
+
+def _seconds(model: Model, tasks: Sequence[Split], runs: Sequence[tuple[str, Settings]]) -> float:
+    """For one order of each run. A rival is taken to be of the model's size."""
+    texts = [text for task in tasks for text in task.train.texts]
+    sizes = len(tasks), len(texts), sum(len(task.test) for task in tasks)
+    length = forecast.mean_length(model, texts, runs[0][1].max_length)
+    return forecast.seconds_per_token(model) * sum(work(*run, *sizes, length) for run in runs)
 
 
 @contextmanager
@@ -145,24 +148,3 @@ def _counted() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* texts were cut")
         yield
-
-
-def _beside_the_paper(result: Continual, sequence: str, tasks: Sequence[Split], preset: str) -> Section:
-    published = pd.DataFrame(bundled("published_continual")[sequence], columns=["method", "paper acc", "paper fgt"])
-    table = result.to_frame()[["method", "acc", "acc_sd", "fgt"]].merge(published, how="left")
-    tune = Recipe(**result.settings["tune"])
-    note = (
-        f"The paper's rows are for bert-base-cased, on the whole sequence with 1,245 texts of each class, 128 tokens "
-        f"and five orders. This is the {preset} preset: {len(tasks)} tasks, {tune.steps(len(tasks[0].train))} steps of "
-        f"fine-tuning on the first, {result.settings['max_length']} tokens and {len(result.orders)} order(s)."
-    )
-    return Section("Beside Bai et al. 2024", table.dropna(axis="columns", how="all"), [note])
-
-
-def _compared(title: str, results: dict[str, Sinks]) -> Section:
-    first, *others = results.values()
-    measures = [name + end for name in ("deviation", "similarity") for end in ("", "_low", "_high")]
-    table = pd.concat([found.to_frame("layer")[measures].tail(1) for found in results.values()])
-    table.insert(0, "model", list(results))
-    notes = [f"The last layer, on {first.pairs} test texts, with 95% intervals.", *first.notes()[1:]]
-    return Section(title, table, notes, [first.plot(*others, labels=list(results))])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from circuits.results.base import Result
 from circuits.results.estimates import Means
+from circuits.studies.claims import Estimate
 from circuits.views import plots
 from interventions.errors import check_choice
 from interventions.sites import listed
@@ -66,29 +67,46 @@ class Generalisation(Result):
     def notes(self) -> list[str]:
         return ["Mean accuracy over the seeds, with its range."]
 
+    def _columns(self, sets: str | Iterable[str] | None) -> list[int]:
+        for name in (names := list(self.sets) if sets is None else listed(sets)):
+            check_choice("set", name, self.sets)
+        return [self.sets.index(str(name)) for name in names]
+
+    @property
+    def resolution(self) -> float:
+        """Half the mean gap between the sizes that were tried, in points. No effective size is known more exactly."""
+        return 50 * max(self.achieved) / len(set(self.achieved))
+
+    def effective_sizes(self, sets: str | Iterable[str] | None = None, tolerance: float = 0.03) -> pd.Series:
+        """Each seed's own effective size."""
+        full, *others = self.accuracy[:, self._columns(sets)].mean(1).tolist()
+        passed = np.array(others) > full - tolerance + 1e-12
+        return 100 * (1 - pd.Series(self.achieved * passed).groupby(np.array(self.seeds)).max())
+
     def effective_size(self, sets: str | Iterable[str] | None = None, tolerance: float = 0.03) -> dict[str, Any]:
         """The smallest percentage of members whose mean accuracy on `sets` is within `tolerance` of the full model's.
 
         It is found for each seed from the achieved sparsities, is 100 if none passes, and is averaged over the seeds.
-        `flag` says why it means nothing, or that it is only an upper bound.
+        `low` and `high` bound a 95% interval over the seeds, which is widened by the grid's `resolution`. `flag` says
+        why the size means nothing, or that it is only an upper bound.
         """
-        for name in (names := list(self.sets) if sets is None else listed(sets)):
-            check_choice("set", name, self.sets)
-        columns = [self.sets.index(str(name)) for name in names]
-        full, *others = self.accuracy[:, columns].mean(1).tolist()
-        runs = pd.DataFrame({"achieved": self.achieved, "passed": np.array(others) > full - tolerance + 1e-12})
-        best = (runs["achieved"] * runs["passed"]).groupby(np.array(self.seeds)).max()
+        columns = self._columns(sets)
+        sizes = self.effective_sizes([self.sets[column] for column in columns], tolerance)
+        full = float(self.accuracy[0, columns].mean())
+        smallest = 100 * (1 - pd.Series(self.achieved).groupby(np.array(self.seeds)).max())
         guess = float(np.mean([self.majority[column] for column in columns]))
         flag = ""
         if full < tolerance:
             flag = "means nothing: the full model scores under the tolerance, so every subnetwork passes"
         elif all(self.majority[column] < 1 for column in columns) and full < guess + tolerance:
             flag = "means nothing: the full model is no better than always giving the commonest answer"
-        elif (best == runs["achieved"].groupby(np.array(self.seeds)).max()).any():
+        elif (sizes == smallest).any():
             flag = "an upper bound: the sparsest subnetwork that was tried passes"
-        sizes = 100 * (1 - best)
+        size, low, high = np.clip(Estimate.over_runs(sizes, self.resolution), 0, 100).tolist()
         return {
-            "size": float(sizes.mean()),
+            "size": size,
+            "low": low,
+            "high": high,
             "min": float(sizes.min()),
             "max": float(sizes.max()),
             "full": full,

@@ -81,7 +81,7 @@ def gather(
     if not ood:
         return _with_hans(found, locate("hans", data=data)[0], scale, seed)
     if len(ood) == 1 and _is_hans(ood[0]):
-        return _with_hans(found, Path(ood[0]), replace(scale, mixed=0), seed)  # type: ignore[arg-type]
+        return _with_hans(found, Path(ood[0]), replace(scale, mixed=0, skipped=0), seed)  # type: ignore[arg-type]
     shifted_sets = _named(map(_own, ood), tested)
     return replace(found, shifted={name: at_most(texts, scale.tested, seed) for name, texts in shifted_sets.items()})
 
@@ -108,6 +108,7 @@ def _with_hans(found: Material, path: Path, scale: Preset, seed: int) -> Materia
     mixed = joined([pairs[: scale.mixed] for pairs in subcases.values()], "HANS") if scale.mixed else None
     seen = set(() if mixed is None else mixed.texts)
     rest = {name: pairs[[text not in seen for text in pairs.texts]] for name, pairs in subcases.items()}
+    rest = {name: pairs[scale.skipped :] for name, pairs in rest.items()}
     headline = {short: name for name, short in HEADLINE.items() if name in rest} or {name: name for name in rest}
     whole = joined(list(rest.values()), "HANS")
     sides = {"HANS entailed": "entailment", "HANS non-entailed": "non-entailment"}

@@ -13,6 +13,7 @@ class Preset:
     Attributes:
         train, mixed: Texts to fine-tune on, and rows of each HANS subcase that are added to them and never tested on.
         repeats: How often an epoch has each of those rows. Seen once, they do not teach word order.
+        skipped: Further rows of each subcase that are not tested on either, because the recipe was chosen on them.
         pruned, averaged: Training texts to prune on, and to take the means from.
         tested, shifted: Texts of each in-domain set, and of each out-of-domain set.
         tuning, pruning, interaction: Keywords of `finetune_classifier`, and of the methods of `Subnetworks`.
@@ -33,6 +34,7 @@ class Preset:
     pruning: dict[str, Any]
     interaction: dict[str, Any]
     repeats: int = 1
+    skipped: int = 0
 
 
 PRESETS = {
@@ -65,6 +67,23 @@ PRESETS = {
         grid_seeds=1,
         tuning={"keep": 3, "epochs": 1, "lr": 1e-4, "batch_size": 16, "max_length": 96},
         pruning={"steps": 200, "batch_size": 8},
+        interaction={"pairs": 6, "controls": 2},
+    ),
+    "reported": Preset(
+        model="sentence-transformers/all-MiniLM-L6-v2",
+        train=8000,
+        mixed=60,
+        repeats=3,
+        skipped=80,
+        pruned=600,
+        averaged=256,
+        tested=400,
+        shifted=60,
+        seeds=4,
+        grid=(0.1, 0.25, 0.4, 0.55, 0.7),
+        grid_seeds=3,
+        tuning={"keep": (0.1, 0.25, 0.5, 1), "epochs": 1, "lr": 1e-4, "batch_size": 16, "max_length": 96},
+        pruning={"steps": 150, "batch_size": 8},
         interaction={"pairs": 6, "controls": 2},
     ),
     "paper": Preset(

@@ -1,18 +1,16 @@
 """The sections of the heuristic-core study's report."""
 
-from collections.abc import Mapping
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from circuits.data import bundled
-from circuits.results import AttentionTargets, Finetuning, Result, Section
+from circuits.results import Finetuning, Result, Section
+from circuits.studies.core.claims import Growth
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction
 from circuits.studies.core.material import STAND_IN, Material
 from circuits.views import plots
-
-Growth = Mapping[str, tuple[Generalisation, AttentionTargets]]
 
 
 def sections(
@@ -96,13 +94,15 @@ def _effective_sizes(growth: Growth, texts: Material) -> Section:
         marker = {"size": 18 - 5 * series, "symbol": ["circle-open" if flag else "circle" for flag in part["flag"]]}
         where = {"x": part["checkpoint"].map(plots.label), "y": part["size"], "text": part["flag"]}
         line = {"color": plots.SERIES[series], "dash": ("solid", "solid", "dot")[series]}
-        figure.add_scatter(**where, mode="lines+markers", marker=marker, line=line, name=kind)
+        bars = plots.error_bars(part["size"], part["low"], part["high"], thickness=1, width=4 + 4 * series)
+        figure.add_scatter(**where, mode="lines+markers", marker=marker, line=line, error_y=bars, name=kind)
     plots.styled(figure, "Effective size. Open circles are flagged", "checkpoint", "% of heads and MLPs")
     grid = next(iter(growth.values()))[0]
     tried = ", ".join(f"{share:.0%}" for share in dict.fromkeys(grid.achieved))
     note = (
         "The smallest percentage of heads and MLPs that stays within 0.03 of the full model's mean accuracy, over "
-        f"{len(set(grid.seeds))} seed(s). The sparsities tried were {tried}."
+        f"{len(set(grid.seeds))} seed(s). The sparsities tried were {tried}. low and high bound a 95% interval over "
+        "the seeds, widened by half the gap between two sparsities. full is the whole model's accuracy."
     )
     return Section("Effective size", table, [note], [figure.update_yaxes(range=[0, 105])])
 

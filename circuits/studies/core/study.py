@@ -12,7 +12,8 @@ from circuits import processes
 from circuits.io.files import PathLike
 from circuits.results import AttentionTargets, Finetuning
 from circuits.runs.checkpoints import weights_identity
-from circuits.studies.core import material, reporting
+from circuits.studies import forecast
+from circuits.studies.core import claims, material, reporting
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation
 from circuits.studies.core.material import Given, Material
@@ -38,6 +39,7 @@ def run(
     ood: Given | Sequence[Given] = (),
     sparsities: Iterable[float] | None = None,
     seeds: int | None = None,
+    checkpoints: int | None = None,
     data: PathLike | None = None,
     device: str | None = None,
     seed: int = 0,
@@ -48,7 +50,8 @@ def run(
 
     With `overwrite=True` and more `seeds`, only the new subnetworks are pruned. `classifier` is a trained model or its
     folder, or its checkpoints in order; otherwise `model` is fine-tuned into `out/classifier`. `train`, `test` and
-    `ood` are files or `Labelled` texts, or for a model that is no classifier, tasks.
+    `ood` are files or `Labelled` texts, or for a model that is no classifier, tasks. `checkpoints` is how many evenly
+    spaced checkpoints of the fine-tuning get an effective size.
     """
     preset_name, scale = chosen_preset(preset, PRESETS)
     check_choice("task", task, SPARSITIES)
@@ -58,8 +61,19 @@ def run(
         raise ValueError(f"A sparsity is the share that is removed, between 0 and 1, such as 0.5. Got {shares}.")
     if (model is not None and classifier is not None) or (labels is not None and classifier is None):
         raise ValueError("Give either a model to fine-tune, or a trained classifier and perhaps its labels.")
+    if checkpoints is not None:
+        check_count("checkpoints", checkpoints)
+        scale = replace(scale, tuning={**scale.tuning, "keep": checkpoints})
     stages, scale = Stages(out, overwrite), scale if classifier is None else replace(scale, mixed=0)
     texts = material.gather(task, train, _several(test), _several(ood), scale, data, seed)
+
+    def loaded(given: Model | PathLike) -> Model:
+        return circuits.load(given, device=device, labels=labels) if isinstance(given, str | os.PathLike) else given
+
+    if progress:
+        trained = [] if classifier is None else _several(classifier)
+        first = trained[0] if trained else model or scale.model
+        forecast.announce(lambda: _seconds(loaded(first), texts, scale, len(shares) * seeds, len(trained)))
     record = None
     if classifier is None:
         record = _fine_tuned(str(model or scale.model), texts, scale, stages, device, seed, progress)
@@ -67,9 +81,7 @@ def run(
     *earlier, final = _several(classifier)
 
     def studied(given: Model | PathLike) -> _Checkpoint:
-        folder = isinstance(given, str | os.PathLike)
-        loaded = circuits.load(given, device=device, labels=labels) if folder else given
-        return _Checkpoint(loaded, texts, scale, stages, seed, progress)
+        return _Checkpoint(loaded(given), texts, scale, stages, seed, progress)
 
     for given in earlier:  # any error shows before the pruning
         studied(given)
@@ -91,7 +103,21 @@ def run(
         growth[f"{number}: {name}"] = grid, at.attention(f"attention {number}")
     family = replace(family, settings={**family.settings, "preset": preset_name})
     published = task.removesuffix("-overlap") if train is None and not (test or ood) else None
-    return stages.finish(family, *reporting.sections(family, accuracy, interaction, growth, texts, record, published))
+    found = family, accuracy, interaction, growth, texts
+    sections = reporting.sections(*found, record, published)
+    return stages.finish(family, *sections, claims=claims.claims(*found, published), notes=claims.NOTES)
+
+
+def _seconds(model: Model, texts: Material, scale: Preset, runs: int, trained: int) -> float:
+    """`runs` counts the family's subnetworks, and `trained` the checkpoints that were given, if any."""
+    train, keep = texts.train, scale.tuning["keep"]
+    prompts = train.texts if isinstance(train, Labelled) else list(map(str, train.clean))
+    checkpoints = trained or (keep if isinstance(keep, int) else len(keep))
+    tuned = 0 if trained else scale.tuning["epochs"] * (len(train) + scale.repeats * len(texts.mixed or ()))
+    tested = sum(map(len, {**texts.tested, **texts.shifted}.values()))
+    one_run = 2.5 * scale.pruning["steps"] * scale.pruning["batch_size"] + tested
+    work = 4 * tuned + (runs + checkpoints * len(scale.grid) * scale.grid_seeds) * one_run
+    return work * forecast.mean_length(model, prompts, scale.tuning["max_length"]) * forecast.seconds_per_token(model)
 
 
 def _several(given: Any) -> list[Any]:

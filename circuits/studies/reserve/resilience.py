@@ -39,6 +39,11 @@ from interventions.sites import listed
 PROMPT = "The boy is reaching for the cookie jar, and"
 
 
+def kind_of(mask: str) -> str:
+    """Further random masks are called "random 2" and so on."""
+    return mask.split()[0]
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Degradation(Result):
     """Each text's perplexity. The first share is 0. `written` has a model, a share and what it then generated."""
@@ -80,13 +85,18 @@ class Degradation(Result):
         columns = np.vstack([means[:1], statistics.percentiles(means[1:])]).reshape(3, -1).T
         return pd.DataFrame(columns, index, ["perplexity", "low", "high"]).reset_index()
 
+    def areas(self) -> Float[np.ndarray, "sample model mask"]:
+        """The area under the log of each curve's rise: on the texts, and then on resamples of them."""
+        means = self._means()
+        return trapezoid(np.log(means / means[..., :1]), self.shares)
+
     def summary(self, rows: int = 10) -> pd.DataFrame:
         """Each curve's intact perplexity, point of collapse and area."""
         means = self._means()
         rise = np.log(means / means[..., :1])
         collapse = np.where(rise >= np.log(self.settings["factor"]), self.shares, np.inf).min(-1)
         columns = {"intact": means[0, ..., 0]}
-        for name, values in {"collapse": collapse, "area": trapezoid(rise, self.shares)}.items():
+        for name, values in {"collapse": collapse, "area": self.areas()}.items():
             low, high = statistics.percentiles(values[1:], "nearest") * (1 if self.pairs > 1 else np.nan)
             columns |= {name: values[0], f"{name}_low": low, f"{name}_high": high}
         index = pd.MultiIndex.from_product([self.models, self.masks], names=["model", "mask"])
@@ -100,16 +110,21 @@ class Degradation(Result):
         return [
             f"collapse is the first share at which the mean perplexity is {self.settings['factor']:g} times the intact "
             "one, or inf. area is under the log of that ratio: smaller is more resilient.",
-            "Intervals are 95% bootstraps over texts, for one ranking and one random order.",
+            "Intervals are 95% bootstraps over texts, for one ranking. Each random mask has a row of its own.",
         ]
 
     def plot(self) -> go.Figure:
-        frame, (figure, cells) = self.to_frame(), plots.panels(self.masks, self.title, shared=True)
+        frame, kinds = self.to_frame(), list(dict.fromkeys(map(kind_of, self.masks)))
+        figure, cells = plots.panels(kinds, self.title, shared=True)
         for series, place in np.ndindex(len(self.models), len(self.masks)):
             part = frame.iloc[(series * len(self.masks) + place) * len(self.shares) :][: len(self.shares)]
             lines = part["perplexity"], part["low"], part["high"]
             traces = plots.band(self.shares, *lines, name=self.models[series], series=series, legend=not place)
-            figure.add_traces(traces, cells[place]["row"], cells[place]["col"])
+            kind = kind_of(self.masks[place])
+            if kind == "random" and "random 2" in self.masks:  # a thin line for each draw, without its band
+                traces = [traces[1].update(mode="lines", line_width=1)]
+            cell = cells[kinds.index(kind)]
+            figure.add_traces(traces, cell["row"], cell["col"])
         figure.update_xaxes(title_text="share masked", tickformat=".0%")
         return figure.update_yaxes(plots.log_axis(frame["perplexity"])).update_yaxes(title="mean perplexity", col=1)
 
@@ -140,6 +155,7 @@ def degradation(
     *,
     kinds: str | Iterable[str] = "bidirectional",
     shares: Iterable[float] = SHARES,
+    draws: int = 1,
     factor: float = 10,
     prompt: str | None = PROMPT,
     engine: str = "auto",
@@ -152,6 +168,7 @@ def degradation(
 
     Args:
         ranking: Scores from `rank_heads`, or the texts to rank each model's heads on. By default they are `texts`.
+        draws: How many random masks, each from a seed of its own.
         factor: A model has collapsed once its mean perplexity is this many times the intact one.
         prompt: Continued under the first kind of mask, at up to five of the shares.
         checkpoint: For a single model. `Degradation.joined` puts the results of several together.
@@ -165,21 +182,25 @@ def degradation(
         Passages.of(each, texts, **reading)
         for kind in names:
             mask(each, "heads", grid[-1], kind)
+    check_count("draws", draws)
+    seeds = dict.fromkeys(names, seed)
+    if "random" in names:
+        seeds |= {f"random {draw + 1}": seed + draw for draw in range(1, draws)}
 
     def curves(name: str, model: Model) -> Degradation:
         began, order = time.perf_counter(), ranking
         if not isinstance(order, Scores) and set(names) - {"random", "embedding"}:
             order = rank_heads(model, texts if order is None else order, seed=seed, progress=progress, **reading)
-        masks = [mask(model, order, share, kind, seed=seed) for kind in names for share in grid]  # type: ignore[arg-type]
+        masks = [mask(model, order, share, kind_of(m), seed=seeds[m]) for m in seeds for share in grid]  # type: ignore[arg-type]
         values = perplexities(model, texts, masks, engine=engine, checkpoint=checkpoint, progress=progress, **reading)
         shown = sorted({round(step * (len(grid) - 1) / 8) for step in (0, 1, 2, 4, 6)}) if prompt else []
         written = [[name, grid[index], generate(model, str(prompt), masks[index])] for index in shown]
         about = text_provenance("degradation", name, began, {"factor": float(factor), "prompt": prompt, **reading})
         about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(list(texts)), "seed": int(seed)}
         about |= {"pairs": values.shape[1], "metric": "perplexity", "source": "zero"}
-        perplexity = torch.from_numpy(values).view(1, len(names), len(grid), -1)
+        perplexity = torch.from_numpy(values).view(1, len(seeds), len(grid), -1)
         return Degradation(
-            models=(name,), masks=(*names,), shares=(*grid,), perplexity=perplexity, written=(*written,), **about
+            models=(name,), masks=(*seeds,), shares=(*grid,), perplexity=perplexity, written=(*written,), **about
         )
 
     return Degradation.joined([curves(name, each) for name, each in models.items()])

@@ -12,6 +12,8 @@ from circuits.data import bundled, locate
 from circuits.io.decoding import read_text
 from circuits.io.files import PathLike
 from circuits.results import Scores, Section
+from circuits.studies import forecast
+from circuits.studies.reserve import claims
 from circuits.studies.reserve.classification import Classification
 from circuits.studies.reserve.classifying import classify
 from circuits.studies.reserve.measuring import KINDS, SHARES, Reading, checked_shares, rank_heads
@@ -19,8 +21,8 @@ from circuits.studies.reserve.resilience import PROMPT, Degradation, Resilience,
 from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
-from interventions.adapter import check_causal
-from interventions.errors import check_choice
+from interventions.adapter import Model, check_causal, size_of
+from interventions.errors import check_choice, check_count
 from interventions.sites import listed
 
 STAND_IN = "A stand-in for clinical speech: OneStopEnglish's articles at two reading levels, split by article"
@@ -28,19 +30,25 @@ STAND_IN = "A stand-in for clinical speech: OneStopEnglish's articles at two rea
 
 @dataclass(frozen=True)
 class Preset:
-    """`articles` and `tokens` cut the stand-in corpus, and never your own. `curve` is the most texts of a curve."""
+    """`articles` and `tokens` cut the stand-in corpus, and never your own.
+
+    `curve` is the most texts of a curve, and `draws` the number of random masks.
+    """
 
     models: tuple[str, ...]
     shares: tuple[float, ...]
     articles: int
     tokens: int
     curve: int | None
+    draws: int = 1
 
 
+_TWO_PAIRS = "EleutherAI/pythia-70m", "EleutherAI/pythia-160m", "distilgpt2", "gpt2"
 PRESETS = {
     "smoke": Preset(("distilgpt2",), (0, 0.3, 0.6, 0.9), 8, 16, 2),
     "cpu": Preset(("distilgpt2", "gpt2"), (0, 0.03, 0.06, *SHARES[3:19:3], 0.69, 0.84, 0.99), 100, 100, 16),
-    "paper": Preset(("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), SHARES, 100, 256, None),
+    "reported": Preset(_TWO_PAIRS, (0, 0.06, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9), 30, 64, 12, 5),
+    "paper": Preset(("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), SHARES, 100, 256, None, 5),
 }
 
 
@@ -53,6 +61,7 @@ def run(
     test: Corpus | PathLike | None = None,
     kinds: Iterable[str] = KINDS,
     shares: Iterable[float] | None = None,
+    draws: int | None = None,
     running_sum: bool = False,
     long: str = "window",
     prompt: str = PROMPT,
@@ -76,6 +85,8 @@ def run(
     if not (names and kinds) or (texts is None and (test is not None or files)):
         raise ValueError("Give at least one model and kind, and texts= (--texts) with any option that describes them.")
     check_choice("long", long, ("window", "truncate"))
+    check_count("draws", draws := scale.draws if draws is None else draws)
+    stand_in = texts is None
     stages, reading = Stages(out, overwrite), Reading(long=long)
     if texts is None:
         texts, reading = _stand_in(scale.articles, data), Reading(long="truncate", max_length=scale.tokens)
@@ -86,27 +97,48 @@ def run(
     controls = [text for _, text, label, *_ in held_out if label == train.classes[0]][: scale.curve]
     for name in names:
         check_causal(name)
+    sizes = {name: size for name in names if (size := size_of(name))}
+    count = len(kinds) + (draws - 1) * ("random" in kinds)
+    passes = 3 * len(train) + 0.8 * len(grid) * (len(train) + len(held_out) + count * len(controls))
+
+    def seconds(model: Model) -> float:
+        """The other models take longer in proportion to their size."""
+        length = forecast.mean_length(model, train.texts, reading.get("max_length"))
+        times = sum(sizes[name][1] / sizes[names[0]][1] if {name, names[0]} <= {*sizes} else 1 for name in names)
+        return times * passes * length * forecast.seconds_per_token(model)
 
     def studied(name: str) -> tuple[Scores, Classification, Degradation]:
         model, key = circuits.load(name, device=device), (train.digest, running_sum, reading, seed)
+        if progress and name == names[0]:
+            forecast.announce(partial(seconds, model))
         shared: dict[str, Any] = {"seed": seed, "progress": progress, **reading}
         rank = partial(rank_heads, model, train, running_sum=running_sum, **shared)
         ranking = stages.run(f"ranking of {name}", model, key, rank)
         sort = partial(classify, model, train, held_out, shares=grid, ranking=ranking, **shared)
         curves = partial(
-            degradation, {name: model}, controls, ranking, kinds=kinds, shares=grid, prompt=prompt, **shared
+            degradation,
+            {name: model},
+            controls,
+            ranking,
+            kinds=kinds,
+            shares=grid,
+            draws=draws,
+            prompt=prompt,
+            **shared,
         )
+        drawn = (draws,) if draws > 1 else ()
         return (
             ranking,
             stages.run(f"classes by {name}", model, (key, grid, held_out.digest), sort),
-            stages.run(f"curves of {name}", model, (key, grid, controls, kinds, prompt), curves),
+            stages.run(f"curves of {name}", model, (key, grid, controls, kinds, prompt, *drawn), curves),
         )
 
     rankings, classified, parts = zip(*map(studied, names), strict=True)
     title = STAND_IN + f" and cut to {scale.tokens} tokens" if "max_length" in reading else "Held-out classification"
     result = combined(Degradation.joined(parts), classified, preset=preset_name, classified=title)
     shown = [*train.texts, *held_out.texts] if show_text else None
-    return stages.finish(result, *sections(result, classified, shown), *rankings)
+    found = claims.claims(result, sizes, stand_in)
+    return stages.finish(result, *sections(result, classified, shown), *rankings, claims=found, notes=claims.NOTES)
 
 
 def _stand_in(articles: int, data: PathLike | None) -> Corpus:

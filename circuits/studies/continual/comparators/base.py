@@ -39,6 +39,8 @@ class Comparators:
     Attributes:
         replay_every: MBPA++ takes a step on stored texts after so many others.
         neighbours: How many stored texts MBPA++ adapts to before each prediction, for `adaptation_steps`.
+        adapted_texts: If set, MBPA++ adapts to only so many test texts of each task. What it gains on those is added
+            to its plain accuracy on all, which estimates the whole test without bias.
         stored_share: How much of each task IDBR keeps.
         adapter_width: The inner width of CTR's adapters.
         dissimilar: Whether L2P trains prompts of its own for each task, as its authors do for unrelated tasks.
@@ -55,10 +57,13 @@ class Comparators:
     adapter_width: int = 2000
     l2p: Recipe = field(default=Steady(0.03 * 16 / 256, 5, 16, weight_decay=0))
     dissimilar: bool = False
+    adapted_texts: int | None = None
 
     def __post_init__(self) -> None:
         for name in "replay_every", "neighbours", "adapter_width":
             check_count(name, getattr(self, name))
+        if self.adapted_texts is not None:
+            check_count("adapted_texts", self.adapted_texts)
         if self.adaptation_steps != 0:
             check_count("adaptation_steps, unless it is 0,", self.adaptation_steps)
         if not (0 < self.stored_share <= 1 and self.adaptation_lr > 0):

@@ -27,6 +27,7 @@ class Mbpa(Comparator):
     def build(self, tasks: Sequence[Split]) -> None:
         self._pretrained = (copy.deepcopy(self.encoder).eval().requires_grad_(False),)  # in a tuple, it is no submodule
         self._keys: dict[Tokens, Tensor] = {}
+        self._adapts = True
 
     @property
     def stored(self) -> int:
@@ -51,12 +52,23 @@ class Mbpa(Comparator):
             self._keys.update(zip((example.tokens for example in new), found, strict=True))
         return torch.stack([self._keys[example.tokens] for example in examples])
 
+    def accuracy(self, examples: Sequence[Example]) -> Float[Tensor, " 2"]:
+        count = self.settings.adapted_texts
+        if count is None or count >= len(examples):
+            return super().accuracy(examples)
+        sample = [examples[index] for index in np.random.default_rng(0).permutation(len(examples))[:count]]
+        adapted, self._adapts = super().accuracy(sample), False
+        try:
+            return (super().accuracy(examples) + adapted - super().accuracy(sample)).clamp(0, 100)
+        finally:
+            self._adapts = True
+
     @torch.no_grad()
     def predict(self, examples: Sequence[Example]) -> Float[Tensor, "batch label"]:
         """A task that has not been met has no stored texts, so its texts get the plain prediction."""
         logits, known = super().predict(examples), {task[0].classes for task in self.seen}
         adapted = [row for row, example in enumerate(examples) if example.classes in known]
-        if not (adapted and self.settings.adaptation_steps):
+        if not (adapted and self._adapts and self.settings.adaptation_steps):
             return logits
         memory = list(chain(*self.seen))
         distances = torch.cdist(self.keys(examples), self.keys(memory), compute_mode="donot_use_mm_for_euclid_dist")
@@ -68,11 +80,11 @@ class Mbpa(Comparator):
     def _adapted(self, example: Example, neighbours: Batch) -> Float[Tensor, " label"]:
         parameters = list(self.parameters())
         trained = [parameter.detach().clone() for parameter in parameters]
-        optimiser = torch.optim.SGD(parameters, self.settings.adaptation_lr, _MOMENTUM)
+        optimiser = torch.optim.SGD(parameters, self.settings.adaptation_lr, _MOMENTUM, fused=True)
         try:
             for _ in range(self.settings.adaptation_steps):
                 for parameter, start in zip(parameters, trained, strict=True):
-                    parameter.grad = 2 * _PULL * (parameter.detach() - start)
+                    parameter.grad = (parameter.detach() - start).mul_(2 * _PULL)
                 with torch.enable_grad(), without_onednn(parameters[0]):
                     for part in self.losses(neighbours):
                         part.backward()

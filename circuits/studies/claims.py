@@ -1,0 +1,75 @@
+"""A paper's claims, beside what a study measured. Every study's report opens with this table."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
+
+from circuits.results import Section
+from circuits.results.statistics import LEVEL
+
+HOLDS, FAILS, UNCLEAR = "holds", "doesn't hold", "can't tell at this scale"
+
+
+class Estimate(NamedTuple):
+    """A figure and its 95% interval, whose ends are NaN if there is none."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def over_runs(cls, values: ArrayLike, noise: float = 0.0) -> "Estimate":
+        """The mean of several runs, with Student's interval.
+
+        `noise` is the half-width from an error that the runs share, such as the choice of test texts. One run gives
+        no interval. Nor do runs that agree exactly, which happens by chance on a few test texts.
+        """
+        runs = np.asarray(values, dtype=float)
+        mean = float(runs.mean())
+        if len(runs) < 2:
+            return cls(mean, math.nan, math.nan)
+        spread = stdtrit(len(runs) - 1, (1 + LEVEL) / 2) * runs.std(ddof=1) / math.sqrt(len(runs))
+        half = math.hypot(spread, noise)
+        return cls(mean, mean - half, mean + half) if half > 1e-9 else cls(mean, math.nan, math.nan)
+
+    def less(self, other: "Estimate") -> "Estimate":
+        """The difference from an independent estimate."""
+        value = self.value - other.value
+        below = math.hypot(self.value - self.low, other.high - other.value)
+        above = math.hypot(self.high - self.value, other.value - other.low)
+        return Estimate(value, value - below, value + above)
+
+    def times(self, factor: float) -> "Estimate":
+        """The same in other units. A negative factor swaps the ends."""
+        low, high = (self.low, self.high) if factor > 0 else (self.high, self.low)
+        return Estimate(factor * self.value, factor * low, factor * high)
+
+    def text(self, form: str) -> str:
+        interval = "no interval" if math.isnan(self.low) else f"{self.low:{form}} to {self.high:{form}}"
+        return f"{self.value:{form}} ({interval})"
+
+
+class Claim(NamedTuple):
+    """One row of the table, as text."""
+
+    claim: str
+    paper: str
+    ours: str
+    verdict: str
+
+
+def above(claim: str, paper: float | str | None, ours: Estimate, form: str = "+.1f", level: float = 0) -> Claim:
+    """The claim that a figure is above `level`. It holds, or doesn't, only if the whole interval is on one side."""
+    verdict = HOLDS if ours.low > level else FAILS if ours.high < level else UNCLEAR
+    published = paper if isinstance(paper, str) else "" if paper is None else f"{paper:{form}}"
+    return Claim(claim, published, ours.text(form), verdict)
+
+
+def section(claims: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> Section:
+    rule = "A claim holds, or doesn't, only where our whole 95% interval is on one side. Each row is judged alone."
+    return Section("The paper's claims", pd.DataFrame(list(claims), columns=Claim._fields), [rule, *notes])

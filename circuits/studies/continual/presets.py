@@ -1,0 +1,71 @@
+"""The scales of the continual-learning study, and the work that each takes."""
+
+from dataclasses import dataclass, replace
+
+from circuits.methods.training.weights import Recipe
+from circuits.studies.continual.comparators import Comparators
+from circuits.studies.continual.methods import METHODS, Settings
+
+MAIN = "finetune", "probe_finetune", "prescale"
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`train` is the texts for each class, `test` for each task, and `measured` those of each task for sinks.
+
+    `rivals` are other encoders that learn the same tasks, by the three main methods.
+    """
+
+    methods: tuple[str, ...]
+    tasks: int | None
+    orders: int
+    train: int
+    test: int | None
+    measured: int
+    settings: Settings
+    rivals: tuple[str, ...] = ()
+
+
+def _small(epochs: int, batch_size: int, max_length: int) -> Settings:
+    probe, tune = (Recipe(lr, epochs, batch_size, bias_correction=False) for lr in (1e-3, 2e-5))
+    published, size = Comparators(), {"epochs": epochs, "batch_size": batch_size}
+    recipes = {name: replace(getattr(published, name), **size) for name in ("mbpa", "idbr", "ctr", "l2p")}
+    recipes["idbr"] = replace(recipes["idbr"], rising=10)  # a task has fewer steps than the published warm-up
+    comparators = Comparators(**recipes, neighbours=8, adaptation_steps=3, adapter_width=256)
+    return Settings(replace(probe, epochs=3), tune, max_length, cache_features=True, comparators=comparators)
+
+
+def _reported() -> Settings:
+    """Each method trains for about a third of the epochs that its authors give it."""
+    settings = _small(1, 8, 48)
+    small = settings.comparators
+    longer = {"ctr": replace(small.ctr, epochs=3), "l2p": replace(small.l2p, epochs=2)}
+    return replace(settings, test_ahead=False, comparators=replace(small, **longer, adapted_texts=24))
+
+
+PRESETS = {
+    "smoke": Preset(MAIN, 2, 1, 12, 16, 4, _small(1, 8, 20)),
+    "cpu": Preset(MAIN, 4, 2, 200, 100, 32, _small(3, 8, 32)),
+    "reported": Preset(MAIN, 4, 3, 150, 200, 16, _reported()),
+    "paper": Preset(tuple(METHODS), None, 5, 1245, None, 200, Settings(), ("roberta-base",)),
+}
+
+
+def work(name: str, settings: Settings, tasks: int, train: int, test: int, length: float) -> float:
+    """The forward tokens of one method in one order. `train` and `test` count the texts of all tasks."""
+    method, own = METHODS[name], settings.comparators
+    stages = {"probe": 1 if settings.cache_features else settings.probe.epochs, "tune": 3 * settings.tune.epochs}
+    prompted = 1 + 40 / length  # L2P puts 40 vectors before each text
+    passes = {
+        "mbpa": 3 * own.mbpa.epochs + 1,
+        "idbr": 8 * own.idbr.epochs + 2,
+        "idbr_no_replay": 6 * own.idbr.epochs + 1,
+        "ctr": 4 * own.ctr.epochs,
+        "l2p": 2 * prompted * own.l2p.epochs + 1,
+    }.get(name, sum(stages[stage] for stage in method.stages) * (2 if method.memory else 1))
+    rounds = 1 if method.tasks != "in turn" else tasks if settings.test_ahead else (tasks + 1) / 2
+    texts = passes * train + rounds * test * (prompted if name == "l2p" else 1)
+    if name == "mbpa":
+        adapted = min(test, tasks * (own.adapted_texts or test)) * (tasks + 1) / 2
+        texts += adapted * 3 * own.adaptation_steps * min(own.neighbours, train)
+    return texts * length
