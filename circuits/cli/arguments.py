@@ -204,7 +204,7 @@ def _add_core(command: argparse.ArgumentParser) -> None:
 
 
 def _add_study(command: argparse.ArgumentParser, name: str) -> None:
-    command.add_argument("--preset", help="smoke (default), cpu, reported or paper")
+    command.add_argument("--preset", help=f"smoke (default), cpu, {'tiny, ' * (name == 'continual')}reported or paper")
     command.add_argument(
         "--data", metavar="DIR", help="the folder of public data (default: CIRCUITS_DATA, or download)"
     )

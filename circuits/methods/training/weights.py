@@ -1,8 +1,8 @@
 """Train weights with AdamW, warm-up, linear decay and clipping, on `accelerate`."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from numbers import Real
@@ -14,6 +14,7 @@ from accelerate import Accelerator
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from circuits import processes
 from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.training import Trainer, Validation, Values, checked, train
 from interventions import memory
@@ -125,6 +126,13 @@ def fit(
             return train(trainer, steps, examples, recipe.batch_size, seed=seed, **how)["losses"]
         finally:
             module.eval().zero_grad()
+
+
+@contextmanager
+def mixed_precision() -> Iterator[None]:
+    """Run a forward pass in the precision that `accelerate` is set to train in. By default that changes nothing."""
+    with processes.alone(), Accelerator(device_placement=False).autocast():
+        yield
 
 
 def _keeping_the_users_seed(device: torch.device) -> AbstractContextManager[None]:

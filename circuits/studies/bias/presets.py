@@ -50,8 +50,8 @@ PRESETS = {
         Search(512, 128, 1024, None, "short", 32, 0.05),
         ("nie", "diffmask", "random", "all"),
         3,
-        (4096, 64),
-        {"epochs": 1, "batch_size": 8, "lr": 1e-4},
+        (2048, 64),
+        {"epochs": 1, "batch_size": 4, "lr": 1e-4},
         1e-3,
         {
             "perplexity": {"n": 8, "window": 512, "stride": 512},

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits.io.files import PathLike
+from circuits.methods.training.weights import mixed_precision
 from circuits.studies.continual.sequences import Split
 from interventions.adapter import Classifier, FirstToken, encoder_inputs, load, load_trainable, quietly
 from interventions.batching import batched
@@ -92,7 +93,8 @@ class Learner(nn.Module):
     @torch.no_grad()
     def predict(self, examples: Sequence[Example]) -> Float[Tensor, "batch label"]:
         """The logits by which texts are classified in a test."""
-        return self(examples)
+        with mixed_precision():
+            return self(examples).to(self.encoder.dtype)
 
     @torch.no_grad()
     def accuracy(self, examples: Sequence[Example]) -> Float[Tensor, " 2"]:
@@ -112,7 +114,8 @@ class Learner(nn.Module):
         """The examples with the encoder's present output, without dropout."""
 
         def encoded(batch: Sequence[Example]) -> list[Example]:
-            hidden = self.encoder(**self._inputs(batch)).last_hidden_state.cpu()
+            with mixed_precision():
+                hidden = self.encoder(**self._inputs(batch)).last_hidden_state.to("cpu", self.encoder.dtype)
             return [replace(each, features=x[: len(each.tokens)]) for each, x in zip(batch, hidden, strict=True)]
 
         return list(self.budget.each(batched(examples, _BATCH), encoded))

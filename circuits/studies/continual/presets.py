@@ -35,18 +35,21 @@ def _small(epochs: int, batch_size: int, max_length: int) -> Settings:
     return Settings(replace(probe, epochs=3), tune, max_length, cache_features=True, comparators=comparators)
 
 
-def _reported() -> Settings:
-    """Each method trains for about a third of the epochs that its authors give it."""
-    settings = _small(1, 8, 48)
+def _tiny() -> Settings:
+    """For an encoder of two narrow layers. It needs higher rates, so every rate of fine-tuning is five times its own."""
+    settings = _small(3, 32, 64)
     small = settings.comparators
-    longer = {"ctr": replace(small.ctr, epochs=3), "l2p": replace(small.l2p, epochs=2)}
-    return replace(settings, test_ahead=False, comparators=replace(small, **longer, adapted_texts=24))
+    recipes = {name: getattr(small, name) for name in ("mbpa", "idbr", "ctr")}
+    faster = {name: replace(recipe, lr=5 * recipe.lr) for name, recipe in recipes.items()}
+    comparators = replace(small, **faster, adaptation_steps=5, adapted_texts=100)
+    return replace(settings, tune=replace(settings.tune, lr=1e-4), test_ahead=False, comparators=comparators)
 
 
 PRESETS = {
     "smoke": Preset(MAIN, 2, 1, 12, 16, 4, _small(1, 8, 20)),
     "cpu": Preset(MAIN, 4, 2, 200, 100, 32, _small(3, 8, 32)),
-    "reported": Preset(MAIN, 4, 3, 150, 200, 16, _reported()),
+    "tiny": Preset(tuple(METHODS), 4, 3, 400, None, 32, _tiny()),
+    "reported": Preset(MAIN, 4, 3, 100, 150, 16, replace(_small(1, 8, 40), test_ahead=False), ("roberta-base",)),
     "paper": Preset(tuple(METHODS), None, 5, 1245, None, 200, Settings(), ("roberta-base",)),
 }
 

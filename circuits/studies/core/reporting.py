@@ -1,6 +1,5 @@
 """The sections of the heuristic-core study's report."""
 
-
 import pandas as pd
 import plotly.graph_objects as go
 
