@@ -78,4 +78,5 @@ from .studies.core.subnetworks import Subnetworks as Subnetworks
 from .studies.reserve.classification import Classification as Classification
 from .studies.reserve.resilience import Degradation as Degradation, Resilience as Resilience
 from .tasks import Corpus as Corpus, Labelled as Labelled, Task as Task, pair_up as pair_up, tokenize as tokenize
-from .views.pages import report as report, save_figure as save_figure
+from .views.images import save_figure as save_figure
+from .views.reports import report as report

@@ -36,6 +36,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "circuit": {"required": True, "metavar": "FILE", "help": "a saved result, an --out folder, or an EAP-IG graph"},
     "sizes": {"type": int, "nargs": "+", "help": "the stops of the slider (default: ten, up to 400 edges)"},
     "example": {"type": int, "help": "the pair whose attention is shown (default: 0)"},
+    "describe": {"type": int, "metavar": "PAIRS", "help": "for the nodes' panels, or 0 for none (default: 8)"},
     "cut": {"type": int, "metavar": "SIZE", "help": "make a circuit of this size from scores"},
     "export": {
         "type": Path,
@@ -54,7 +55,7 @@ _VERBS = {
     "nested": ("a ranking of all sites, by nested masks", f"over metric {_TRAINING}"),
     "discover": ("the best circuit of a given size", f"over metric size candidates swaps {_TRAINING}"),
     "evaluate": ("a circuit's metric, or the faithfulness curve of scores", "circuit cut metric export"),
-    "explore": ("an interactive report on the circuits of several sizes", "circuit sizes example metric"),
+    "explore": ("an interactive report on the circuits of several sizes", "circuit sizes example describe metric"),
     "describe": ("one page on a site: what it attends to, what it writes, and its edges", "site metric"),
 }
 
@@ -271,7 +272,9 @@ def _add_file(group: Any) -> None:
 
 def _add_table(command: argparse.ArgumentParser) -> Any:
     output = _add_output(command)
-    output.add_argument("--table", metavar="FILE", type=Path, help="also write every row as .csv, .tsv or .xlsx")
+    output.add_argument(
+        "--table", metavar="FILE", type=Path, help="every row as .csv, .tsv or .xlsx, or the best as .tex"
+    )
     return output
 
 

@@ -11,7 +11,7 @@ from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.behaviour import Behaviour
 from circuits.tasks import Task
 from circuits.tasks.texts import digest
-from circuits.views import pages
+from circuits.views import images
 from interventions.adapter import Model
 from interventions.errors import check_choice
 from interventions.spaces import space_of
@@ -19,7 +19,7 @@ from interventions.spaces import space_of
 _EXPORTS: dict[str, Callable[..., Path]] = {".graphml": Circuit.to_graphml}
 _EXPORTS |= dict.fromkeys((".json", ".pt"), Circuit.to_mib)
 _EXPORTS |= dict.fromkeys(spreadsheets.SUFFIXES, Circuit.to_table)
-_EXPORTS |= dict.fromkeys(pages.IMAGE_SUFFIXES, pages.save_figure)
+_EXPORTS |= dict.fromkeys(images.SUFFIXES, images.save_figure)
 _TASK_FILES: dict[str, Callable[..., Path]] = {".json": Task.save} | dict.fromkeys(spreadsheets.SUFFIXES, Task.to_table)
 
 # A second try may differ in these options, which do not change the result.
@@ -31,7 +31,7 @@ def check(given: dict[str, Any], task: Any) -> None:
     if "out" in given:
         for name in RESULTS_FILE, REPORT_FILE:
             files.check_writable(given["out"] / name, given["overwrite"] or _marker(given).exists())
-    for option, suffixes in ("table", spreadsheets.SUFFIXES), ("export", _EXPORTS), ("passing", _TASK_FILES):
+    for option, suffixes in ("table", (*spreadsheets.SUFFIXES, ".tex")), ("export", _EXPORTS), ("passing", _TASK_FILES):
         if option in given:
             check_choice(f"type of --{option}", given[option].suffix.lower(), suffixes)
             files.check_writable(given[option], given["overwrite"])
@@ -80,7 +80,7 @@ def _fill_folder(result: Result, task: object, given: dict[str, Any]) -> list[Pa
         marker.touch()
         saved = result.save(out / RESULTS_FILE, overwrite=overwrite)
     files.remove(*(other for other in out.glob(".unfinished-*") if other != marker))  # their results are replaced
-    pairs = task if isinstance(task, Task) else None
+    pairs = task if isinstance(task, Task) and "prompts" not in result.settings else None
     return [saved, circuits.report(out / REPORT_FILE, result, task=pairs, overwrite=overwrite)]
 
 

@@ -33,7 +33,7 @@ from circuits.runs.training import Trainer, checked, train
 from circuits.tasks import Task
 from circuits.tasks.cells import Answer
 from circuits.tasks.texts import digest
-from circuits.views import curves, plots
+from circuits.views import curves, plots, words
 from interventions.adapter import Hook, Model, name_of, shape_of
 from interventions.errors import check_choice, check_count
 from interventions.gates import Gates
@@ -67,6 +67,13 @@ class Interchange(Estimate):
     def summary(self, rows: int = 10) -> pd.DataFrame:
         return self._table().drop(columns="count")
 
+    def finding(self) -> str:
+        learned, random = words.with_interval(self.mean, self.low, self.high, ".0%"), float(self.values[1])
+        return f"Patching the subspace gives the target in {learned} of the pairs, and a random one in {random:.0%}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {"name": "What was given its value on the corrupt prompt.", "score": "The interchange accuracy."}
+
     def notes(self) -> list[str]:
         forced = self.settings["forced_choice"]
         wins = "beats the other answer" if forced else "is the top token"
@@ -79,7 +86,8 @@ class Interchange(Estimate):
         return [*notes, *super().notes()]
 
     def plot(self) -> Figure:
-        return plots.bars(self._table(), self.title, self.metric).update_xaxes(range=[0, 1])
+        figure = plots.bars(self._table(), self.title, self.metric).update_xaxes(range=[0, 1])
+        return plots.captioned(figure, "A black line is a 95% interval.")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -167,6 +175,9 @@ class Subspace(Result):
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
         return pd.DataFrame({"site": self.sites, "k": self.bases.shape[2], "width": self.bases.shape[1]})
+
+    def columns_explained(self) -> dict[str, str]:
+        return {"site": "Where the subspace is.", "k": "How many directions it has.", "width": "How many the site has."}
 
     def notes(self) -> list[str]:
         tenth = max(1, len(self.losses) // 10)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -18,7 +19,7 @@ from interventions import hooks
 from interventions.adapter import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
 from interventions.devices import upload
 from interventions.layers import widen
-from interventions.sites import Kind, Site
+from interventions.sites import Kind
 
 
 @torch.no_grad()
@@ -50,16 +51,17 @@ def attention_targets(
 
 @torch.no_grad()
 def attention_from(
-    runner: Runner, head: Site, prompts: Sequence[Encoded], queries: Sequence[int]
-) -> Float[Tensor, "prompt key"]:
-    """One head's attention from one token of each prompt. The run stops after the head's layer."""
+    runner: Runner, layers: Sequence[int], prompts: Sequence[Encoded], queries: Sequence[int]
+) -> dict[int, Float[Tensor, "prompt head key"]]:
+    """The attention of these layers from one token of each prompt. The run stops after the last of them."""
     shape, device = shape_of(runner.model), next(runner.model.parameters()).device
-    rows, seen = rows_of(prompts, device), []
+    rows, seen = rows_of(prompts, device), {}
 
-    def keep(pattern: Float[Tensor, "prompt head query key"]) -> None:
+    def keep(layer: int, pattern: Float[Tensor, "prompt head query key"]) -> None:
         row, query = upload([range(len(prompts)), queries], pattern.device)
-        seen.append(widen(pattern[row, head.unit, query]).to(device))
+        seen[layer] = widen(pattern[row, :, query, : len(rows.positions)]).to(device)
 
-    after = shape.points(Kind.RESIDUAL)[head.point.layer + 1]
-    runner(rows.tokens, rows.real, [watching_hook(head.point.layer, keep)], until=hook_name(after, shape))
-    return seen[0][:, : len(rows.positions)]
+    after = shape.points(Kind.RESIDUAL)[max(layers) + 1]
+    watching = [watching_hook(layer, partial(keep, layer)) for layer in layers]
+    runner(rows.tokens, rows.real, watching, until=hook_name(after, shape))
+    return seen

@@ -28,6 +28,7 @@ from circuits.methods.description_parts import (
     Rows,
     Tokens,
     averaged,
+    extremes,
     fields_of,
     measure_parts,
     positions_of,
@@ -76,47 +77,67 @@ def describe(
         return describe_feature(model, task, site, texts, options)
     if texts is not None:
         raise ValueError("texts= is where a feature's contexts are found. Leave it out for a head, an MLP or a neuron.")
-    subject, missing = _subject(model, site), dict[str, str]()
+    subject = _subject(model, site)
     run = start(model, task, options, at_once=True)
-
-    def attempt(part: str, make: Callable[[Run, Site], T]) -> T | None:
-        try:
-            return make(run, subject)
-        except UnsupportedModel as error:
-            missing[part] = str(error)
-            return None
-
-    spaces, points = {"total": Nodes(run.engine.shape, [subject], ())}, {subject.point}
-    if (direct := attempt("direct", _direct)) is not None:
-        spaces["direct"], points = direct
-    effect = Effect(run, spaces, points)
-    attention = attempt("attention", _Attention) if subject.point.kind is Kind.HEAD else None
-    tokens, edges = attempt("tokens", _Written), attempt("edges", _edges)
+    page = SiteParts(run, subject, AttentionReader(run, [subject.point.layer]))
+    edges = page.attempt("edges", lambda: _edges(run, subject))
     halfway = edges is not None and is_flat(run, edges)
     run = resume(run, "describe", gradients=edges is not None, site=str(subject))
 
-    parts: list[Part] = [part for part in (effect, attention, tokens) if part is not None]
-    measured = measure_parts(run, parts, f"{subject}: effect and attention")
-    rows = [rows for part, values in zip(parts, measured, strict=True) for rows in part.rows(values)]
-    if tokens is not None:
-        rows += tokens.extremes(run, f"{subject}: tokens")
+    measured = measure_parts(run, page.parts, f"{subject}: effect and attention")
+    rows = extremes(run, [page.tokens], f"{subject}: tokens")[0] if page.tokens else []
     if edges is not None:
         means = with_intervals(edge_scores(run, edges, halfway, f"{subject}: edges"), run.seed)
         for name, some in ("inputs", slice(edges.incoming)), ("outputs", slice(edges.incoming, None)):
             rows.append(Rows(name, edges.names[some], means[some]))
+    return page.description(run, measured, rows, halfway)
 
-    settings = {
-        "halfway": halfway,
-        "shared_keys": subject.point.kind is Kind.HEAD and run.engine.shape.n_kv_heads < run.engine.shape.n_heads,
-        "soft_cap": tokens and tokens.unembedding.cap,
-        "hooks": has_user_hooks(model),
-    }
-    return Description(
-        site=str(subject),
-        missing=missing,
-        **fields_of(run, parts, measured, rows),
-        **provenance(run, "describe", **settings),
-    )
+
+class AttentionReader:
+    """Reads the attention of some layers in one pass, which all their heads then share."""
+
+    def __init__(self, run: Run, layers: Iterable[int]) -> None:
+        self.run, self.layers = run, sorted(set(layers))
+        self._latest: tuple[object, dict[int, Tensor]] = None, {}
+
+    def read(self, pairs: Sequence[Pair]) -> dict[int, Float[Tensor, "pair head key"]]:
+        if self._latest[0] != (indices := [pair.index for pair in pairs]):
+            prompts, at = [pair.clean for pair in pairs], queries(self.run, pairs).tolist()
+            self._latest = indices, attention_from(Runner(self.run.model), self.layers, prompts, at)
+        return self._latest[1]
+
+
+class SiteParts:
+    """The parts of a site's page that the model can give. `missing` has the reasons for the others."""
+
+    def __init__(self, run: Run, site: Site, reader: AttentionReader) -> None:
+        self.site, self.missing = site, dict[str, str]()
+        spaces, points = {"total": Nodes(run.engine.shape, [site], ())}, {site.point}
+        if (direct := self.attempt("direct", lambda: _direct(run, site))) is not None:
+            spaces["direct"], points = direct
+        is_head = site.point.kind is Kind.HEAD
+        attention = self.attempt("attention", lambda: _Attention(run, site, reader)) if is_head else None
+        self.tokens = self.attempt("tokens", lambda: _Written(run, site))
+        self.parts: list[Part] = [part for part in (Effect(run, spaces, points), attention, self.tokens) if part]
+
+    def attempt(self, part: str, make: Callable[[], T]) -> T | None:
+        try:
+            return make()
+        except UnsupportedModel as error:
+            self.missing[part] = str(error)
+            return None
+
+    def description(self, run: Run, measured: Sequence[ByPair], more: Sequence[Rows], halfway: bool) -> Description:
+        """`measured` has each part's numbers, and `more` the rows that come after theirs."""
+        shape = run.engine.shape
+        settings = {
+            "halfway": halfway,
+            "shared_keys": self.site.point.kind is Kind.HEAD and shape.n_kv_heads < shape.n_heads,
+            "soft_cap": self.tokens and self.tokens.unembedding.cap,
+            "hooks": has_user_hooks(run.model),
+        }
+        fields = fields_of(run, self.parts, measured, more) | provenance(run, "describe", **settings)
+        return Description(site=str(self.site), missing=self.missing, **fields)
 
 
 def _subject(model: Model, name: SiteLike) -> Site:
@@ -145,16 +166,15 @@ class _Attention:
     points: Collection[Point] = ()
     finish = staticmethod(PairBatch.checked)
 
-    def __init__(self, run: Run, head: Site) -> None:
-        self.run, self.head, self.runner, self.slots = run, head, Runner(run.model), slot_names(run)
+    def __init__(self, run: Run, head: Site, reader: AttentionReader) -> None:
+        self.run, self.head, self.reader, self.slots = run, head, reader, slot_names(run)
         self.names = [*self.slots, "first token", "own token", "other tokens"]
         self.size = len(self.names) + 1
-        shortest = in_order(run.pairs)[0].clean
-        attention_from(self.runner, head, [shortest], [0])  # this raises if the model shows no patterns
+        reader.read(in_order(run.pairs)[:1])  # this raises if the model shows no patterns
 
     def measure(self, batch: PairBatch) -> Values:
         prompts, at = [pair.clean for pair in batch.pairs], queries(self.run, batch.pairs)
-        attention = attention_from(self.runner, self.head, prompts, at.tolist())
+        attention = self.reader.read(batch.pairs)[self.head.point.layer][:, self.head.unit]
         groups = upload(self._groups(batch.pairs, at), attention.device)
         tokens = padded([prompt.tokens for prompt in prompts], attention.device)
         most = tokens.gather(1, attention.argmax(1, keepdim=True))

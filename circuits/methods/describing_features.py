@@ -6,6 +6,7 @@ logit. The cost is about four plain passes over the task, and one over the texts
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from circuits.methods.description_parts import (
     Rows,
     Tokens,
     averaged,
+    extremes,
     fields_of,
     measure_parts,
     positions_of,
@@ -54,6 +56,8 @@ _CONTEXTS = 20  # that are kept
 _BEFORE, _AFTER = 12, 4  # the tokens of a context around its strongest one
 _WINDOW = 128  # longer texts are read in stretches of this many tokens
 
+Contexts = tuple[dict[str, Any], ...]
+
 
 def describe_feature(
     model: Model, task: Task, name: object, texts: Iterable[str] | None, options: Options
@@ -62,37 +66,53 @@ def describe_feature(
     (attached,) = space.parts
     if len(space) > 1 or attached.units[0] == ERROR:
         raise ValueError("describe takes one feature, such as features[123]. An error has no direction of its own.")
-    unit, subject, missing = int(attached.units[0]), space.names[0], dict[str, str]()
     run = start_on(model, task, space, options, at_once=True)
-    passages = _passages(run, texts)
+    passages, subject = passages_of(run, texts), space.names[0]
     run = resume(run, "describe", site=space.over, texts=digest([pair.clean.tokens for pair in passages]))
-    parts: list[Part] = [Effect(run, {"total": space}, space.points), _Activation(run, attached, unit)]
-    tokens = None
-    try:
-        parts.append(tokens := _Direction(run, attached, unit))
-    except UnsupportedModel as error:
-        missing["tokens"] = str(error)
+    page = FeatureParts(run, space)
+    measured = measure_parts(run, page.parts, f"{subject}: effect")
+    rows = extremes(run, [page.tokens], f"{subject}: tokens")[0] if page.tokens else []
+    ((contexts, density),) = contexts_of(run, passages, [page], f"{subject}: contexts")
+    return page.description(run, measured, rows, contexts, density, own_texts=texts is None)
 
-    measured = measure_parts(run, parts, f"{subject}: effect")
-    rows = [rows for part, values in zip(parts, measured, strict=True) for rows in part.rows(values)]
-    if tokens is not None:
-        rows += tokens.extremes(run, f"{subject}: tokens")
-    contexts, density = _contexts(replace(run, pairs=passages, source=Source("zero")), attached, unit, subject)
-    settings = {
-        "soft_cap": tokens and tokens.unembedding.cap,
-        "hooks": has_user_hooks(model),
-        "own_texts": texts is None,
-    }
-    return FeatureDescription(
-        site=subject,
-        contexts=contexts,
-        density=density,
-        label=space.labels.get(subject, ""),
-        link=attached.dictionary.link(unit) or "",
-        missing=missing,
-        **fields_of(run, parts, measured, rows),
-        **provenance(run, "describe", **settings),
-    )
+
+class FeatureParts:
+    """The parts of the page of the one feature in `space`."""
+
+    def __init__(self, run: Run, space: Features) -> None:
+        self.space, (self.attached,) = space, space.parts
+        self.unit, self.missing = int(self.attached.units[0]), dict[str, str]()
+        self.parts: list[Part] = [
+            Effect(run, {"total": space}, space.points),
+            _Activation(run, self.attached, self.unit),
+        ]
+        self.tokens: Tokens | None = None
+        try:
+            self.tokens = _Direction(run, self.attached, self.unit)
+            self.parts.append(self.tokens)
+        except UnsupportedModel as error:
+            self.missing["tokens"] = str(error)
+
+    def description(
+        self,
+        run: Run,
+        measured: Sequence[ByPair],
+        more: Sequence[Rows],
+        contexts: Contexts,
+        density: float,
+        own_texts: bool,
+    ) -> FeatureDescription:
+        cap = self.tokens and self.tokens.unembedding.cap
+        return FeatureDescription(
+            site=self.space.names[0],
+            contexts=contexts,
+            density=density,
+            label=self.space.labels.get(self.space.names[0], ""),
+            link=self.attached.dictionary.link(self.unit) or "",
+            missing=self.missing,
+            **fields_of(run, self.parts, measured, more),
+            **provenance(run, "describe", soft_cap=cap, hooks=has_user_hooks(run.model), own_texts=own_texts),
+        )
 
 
 def _activations(attached: Attached, unit: int, cache: Activations) -> Float[Tensor, "row pos"]:
@@ -144,7 +164,7 @@ class _Direction(Tokens):
         return direction if self.writer is None else self.writer.added(direction, values)
 
 
-def _passages(run: Run, texts: Iterable[str] | None) -> list[Pair]:
+def passages_of(run: Run, texts: Iterable[str] | None) -> list[Pair]:
     """The texts in stretches, or else the clean prompts. Each is a pair whose `index` is its place in this list."""
     if texts is None:
         found = [pair.clean for pair in run.pairs]
@@ -161,27 +181,40 @@ def _passages(run: Run, texts: Iterable[str] | None) -> list[Pair]:
     return [Pair(index, prompt, prompt, (), ()) for index, prompt in enumerate(distinct)]
 
 
-def _contexts(run: Run, attached: Attached, unit: int, subject: str) -> tuple[tuple[dict[str, Any], ...], float]:
-    """The strongest token of each of the best passages with those around it, and the share of tokens that are active.
+def contexts_of(
+    run: Run, passages: Sequence[Pair], features: Sequence[FeatureParts], label: str
+) -> list[tuple[Contexts, float]]:
+    """For each feature: its strongest contexts, and the share of tokens on which it is active.
 
     A BOS is left out, since it is the same in every text.
     """
-    tokenizer = run.model.tokenizer
-    start = None if tokenizer is None else bos_id(tokenizer)
-    run = replace(run, metric=replace(run.metric, name="the activation", value=_nothing, reads="next_token"))
+    if not features:
+        return []
+    start = None if run.model.tokenizer is None else bos_id(run.model.tokenizer)
+    metric = replace(run.metric, name="the activation", value=_nothing, reads="next_token")
+    run, size = replace(run, pairs=passages, source=Source("zero"), metric=metric), 3 + _BEFORE + 1 + _AFTER
 
-    def measure(batch: PairBatch) -> Values:
+    def measure(feature: FeatureParts, batch: PairBatch) -> Values:
         counted = batch.rows.real.clone()
         counted[:, 0] &= batch.rows.tokens[:, 0] != (-1 if start is None else start)
-        activations = _activations(attached, unit, batch.base) * counted
+        activations = _activations(feature.attached, feature.unit, batch.base) * counted
         peaks = activations.argmax(1, keepdim=True)
         around = F.pad(activations, (_BEFORE, _AFTER)).gather(1, peaks + torch.arange(_BEFORE + 1 + _AFTER).to(peaks))
         counts = torch.stack([peaks[:, 0], activations.count_nonzero(1), counted.sum(1)])
         yield slice(None), torch.cat([counts.to(around), around.T])
 
-    chunk = Chunk(range(3 + _BEFORE + 1 + _AFTER), measure, finish=PairBatch.checked)
-    batches = batches_of(run, attached.points, 12 * len(attached.dictionary))
-    values = mean_over_pairs(batches, [chunk], "contexts", f"{subject}: contexts", keep_pairs=True).values
+    chunks = [
+        Chunk(range(index * size, (index + 1) * size), partial(measure, feature), finish=PairBatch.checked)
+        for index, feature in enumerate(features)
+    ]
+    points = {point for feature in features for point in feature.attached.points}
+    batches = batches_of(run, points, 12 * max(len(feature.attached.dictionary) for feature in features))
+    values = mean_over_pairs(batches, chunks, label, label, keep_pairs=True).values
+    return [_strongest(run, part, start) for part in values.split(size)]
+
+
+def _strongest(run: Run, values: ByPair, start: int | None) -> tuple[Contexts, float]:
+    """The strongest token of each of the best passages, with those around it. `start` is the id of the BOS."""
     (peaks, active, counted), around = values[:3], values[3:].T
     contexts = []
     for index in around[:, _BEFORE].argsort(descending=True, stable=True)[:_CONTEXTS].tolist():
@@ -189,7 +222,7 @@ def _contexts(run: Run, attached: Attached, unit: int, subject: str) -> tuple[tu
         shown = range(max(int(tokens[0] == start), peak - _BEFORE), min(len(tokens), peak + 1 + _AFTER))
         if around[index, _BEFORE] > 0:
             activations = [float(around[index, _BEFORE + pos - peak]) for pos in shown]
-            words = token_labels(tokenizer, [tokens[pos] for pos in shown])
+            words = token_labels(run.model.tokenizer, [tokens[pos] for pos in shown])
             contexts.append({"tokens": words, "activations": activations, "peak": peak - shown.start})
     return tuple(contexts), float(active.sum() / counted.sum().clamp(min=1))
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -64,7 +65,7 @@ def measure_parts(run: Run, parts: Sequence[Part], label: str) -> Sequence[ByPai
     # The model's own attention holds every head's pattern, which the fused engine's estimate of memory leaves out.
     patterns = 12 * run.engine.shape.n_heads * max(len(pair.clean.tokens) for pair in run.pairs)
     batches = batches_of(run, {point for part in parts for point in part.points}, patterns)
-    means = mean_over_pairs(batches, chunks, "description", label, keep_pairs=True)
+    means = mean_over_pairs(batches, chunks, label, label, keep_pairs=True)
     return means.values.split([part.size for part in parts])
 
 
@@ -159,16 +160,33 @@ class Tokens(ABC):
         ranks = [from_top.nanquantile(0.5, 1), (from_top == 1).sum(1) / counts, (from_bottom == 1).sum(1) / counts]
         return [Rows("writes", self.names, averaged(logits, self.run.seed), torch.stack(ranks, 1))]
 
-    def extremes(self, run: Run, label: str) -> list[Rows]:
-        """The tokens of highest and lowest mean. They get a pass of their own, which keeps nothing for each pair."""
-        size = self.unembedding.ending.unembedding.weight.shape[1]
-        token_bytes = 40 * size // min(len(pair.clean.tokens) for pair in run.pairs)  # for the sums in float64
-        batches = batches_of(replace(run, source=Source("zero")), self.points, token_bytes)
-        chunk = Chunk(range(size), lambda batch: [(slice(None), self.logits(batch).T)], finish=PairBatch.checked)
-        means = with_intervals(mean_over_pairs(batches, [chunk], "vocabulary", label), run.seed)
-        order, count = means[:, 0].argsort(descending=True, stable=True), min(_TOKENS, size // 2)
-        ends = {"promotes": order[:count], "suppresses": order.flip(0)[:count]}
-        return [Rows(part, token_labels(run.model.tokenizer, ids.tolist()), means[ids]) for part, ids in ends.items()]
+
+def extremes(run: Run, parts: Sequence[Tokens], label: str) -> list[list[Rows]]:
+    """Each part's tokens of highest and lowest mean. They get a pass of their own, which keeps nothing for a pair."""
+    if not parts:
+        return []
+    size = parts[0].unembedding.ending.unembedding.weight.shape[1]
+    token_bytes = 40 * size // min(len(pair.clean.tokens) for pair in run.pairs)  # for the sums in float64
+    points = {point for part in parts for point in part.points}
+    batches = batches_of(replace(run, source=Source("zero")), points, token_bytes)
+
+    def logits(part: Tokens, batch: PairBatch) -> Values:
+        yield slice(None), part.logits(batch).T
+
+    chunks = [
+        Chunk(range(index * size, (index + 1) * size), partial(logits, part), finish=PairBatch.checked)
+        for index, part in enumerate(parts)
+    ]
+    found, count = [], min(_TOKENS, size // 2)
+    measured = mean_over_pairs(batches, chunks, label, label)
+    for index, means in enumerate(measured.means.split(size)):
+        order, rows = means.argsort(descending=True, stable=True), []
+        for end, ids in ("promotes", order[:count]), ("suppresses", order.flip(0)[:count]):
+            chosen = PairMeans(count, len(run.pairs))  # only these get an interval
+            chosen.put(range(count), measured, (index * size + ids).tolist())
+            rows.append(Rows(end, token_labels(run.model.tokenizer, ids.tolist()), with_intervals(chosen, run.seed)))
+        found.append(rows)
+    return found
 
 
 def slot_names(run: Run) -> list[str]:
@@ -197,8 +215,9 @@ def queries(run: Run, pairs: Sequence[Pair]) -> Int[np.ndarray, " pair"]:
     return np.where(run.where.mask(rows, [prompt.slots for prompt in prompts]), rows.positions, 0).max(1)
 
 
-def fields_of(run: Run, parts: Sequence[Part], measured: Sequence[ByPair], rows: Sequence[Rows]) -> dict[str, Any]:
-    """The fields of a `Description` that its parts give. The first part is the effect."""
+def fields_of(run: Run, parts: Sequence[Part], measured: Sequence[ByPair], more: Sequence[Rows]) -> dict[str, Any]:
+    """The fields of a `Description` that its parts give, with `more` rows after theirs. The first is the effect."""
+    rows = [*(rows for part, values in zip(parts, measured, strict=True) for rows in part.rows(values)), *more]
     return {
         "parts": tuple(each.part for each in rows for _ in each.names),
         "names": tuple(name for each in rows for name in each.names),

@@ -30,7 +30,7 @@ from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of, shape_of
 from interventions.batching import batched
-from interventions.errors import check_count
+from interventions.errors import check_choice, check_count
 from interventions.gates import Readout
 from interventions.graph import Graph, Intact
 from interventions.sites import Sites
@@ -76,21 +76,26 @@ def faithfulness(
     metric: MetricLike = "logit_diff",
     *,
     sizes: Iterable[int] | None = None,
+    selection: str | None = None,
     target: float | None = None,
     **options: Unpack[OptionsWithoutMetric],
 ) -> Faithfulness:
     """The faithfulness and KL of the top of a ranking at several sizes, beside random circuits of the same sizes.
 
-    Edges are pruned after the top is taken. A `Circuit` gives a single point and its random control.
+    A `Circuit` gives a single point and its random control.
 
     Args:
         sizes: How many members to take. By default MIB's ten shares. With other sizes, CPR and CMD are NaN.
+        selection: That of `Scores.circuit`. With `sizes` it is `"connected"`, so that a size means the same circuit
+            as in `scores.circuit(size)` and `explore`. Without, it is MIB's `"top"`, which may keep fewer edges.
         target: Also bisect, to 2%, for the size at which this faithfulness is reached; see `Faithfulness.size_for`.
     """
     if not isinstance(scores, Scores | Circuit):
         raise TypeError(f"Expected Scores or a Circuit, not a {type(scores).__name__}. Use Circuit.of(model, names).")
     if isinstance(scores, Circuit) and (sizes is not None or target is not None):
         raise ValueError("A circuit has one size. Pass scores to use sizes= or target=.")
+    selection = selection or ("top" if sizes is None else "connected")
+    check_choice("selection", selection, choosing.RULES)
     shares = list(MIB_SHARES)
     if sizes is not None:
         for size in (sizes := sorted(set(sizes))) or [0]:
@@ -103,7 +108,7 @@ def faithfulness(
     def top(ranking: str, share: float) -> Kept:
         assert isinstance(scores, Scores)
         size = _size(share, len(scores))
-        return space.find(scores.circuit(size, selection="top", needed=ranking == "needed")) if size else []
+        return space.find(scores.circuit(size, selection=selection, needed=ranking == "needed")) if size else []
 
     points: list[tuple[str, float, Kept]]
     if isinstance(scores, Circuit):
@@ -130,6 +135,7 @@ def faithfulness(
         points.append(("absolute", share, top("absolute", share)))
         measured = torch.cat([measured[:, :-2], evaluator.measure([points[-1][2]]), measured[:, -2:]], 1)
 
+    chosen = {"selection": selection} if isinstance(scores, Scores) and whole.of_edges else {}
     rankings, asked, members = zip(*points, strict=True)
     return Faithfulness(
         ranking=rankings,
@@ -138,7 +144,7 @@ def faithfulness(
         on_grid=torch.arange(len(points), device="cpu") < grid,
         values=measured[0].T,
         kl=measured[1].T,
-        **provenance(evaluator.run, "faithfulness", scored_by=scores.method, target=target),
+        **provenance(evaluator.run, "faithfulness", scored_by=scores.method, target=target, **chosen),
     )
 
 

@@ -12,7 +12,7 @@ from plotly.graph_objects import Figure
 
 from circuits.io.files import PathLike
 from circuits.results import Sinks
-from circuits.runs.provenance import text_provenance
+from circuits.runs.provenance import first_texts, text_provenance
 from circuits.runs.texts import checkpoint_of, encoded, patterns, watch
 from circuits.tasks import Task
 from circuits.tasks.texts import Text, checked_texts, digest
@@ -70,6 +70,7 @@ def sinks(
     found = [(layer, head, index[token], times) for (layer, head, token), times in sorted(counts.items())]
     settings["common"] = token_labels(model.tokenizer, meter.common)
     settings |= {"max_length": limit, "cut": cut, "causal": shape.causal}
+    settings["prompts"] = first_texts(texts.clean if isinstance(texts, Task) else texts)
     name, task_hash = (texts.name, texts.digest) if isinstance(texts, Task) else ("texts", digest(texts))
     about = text_provenance(
         "sinks", name_of(model), began, settings, task=name, task_hash=task_hash, pairs=len(texts), engine="hooks"

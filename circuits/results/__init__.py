@@ -19,7 +19,9 @@ from circuits.results.members import Member
 from circuits.results.scores import Scores
 from circuits.results.span_circuit import SpanCircuit
 from circuits.results.training import Finetuning, Interference
-from circuits.views.pages import Section, report, save_figure
+from circuits.views.images import save_figure
+from circuits.views.pages import Section
+from circuits.views.reports import report
 
 
 def __getattr__(name: str) -> type[Result]:

@@ -55,6 +55,13 @@ class AttentionTargets(Result):
     def summary(self, rows: int = 10) -> pd.DataFrame:
         return self.of(self.to_frame()[:-1].sort_values("overlap", ascending=False, kind="stable")["name"][:rows])
 
+    def finding(self) -> str:
+        best = self.summary(1).iloc[0]
+        return f"{best['name']} attends most to repeated tokens, with {best['overlap']:.0%} of its attention."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {"name": "a9.h7 is head 7 of layer 9. uniform is what even attention would give."}
+
     def notes(self) -> list[str]:
         return [
             "The heads that attend most to overlap: the same token in the other text, or elsewhere in a single one."
@@ -116,6 +123,17 @@ class Sinks(Result):
         leaders = [self.tokens(layer).head(3).itertuples() for layer in frame["layer"]]
         shown = [", ".join(f"{row.token!r} {row.share:.0%}" for row in found) for found in leaders]
         return frame[["layer", *(measure for measure in MEASURES if measure in frame)]].assign(sinks=shown)
+
+    def finding(self) -> str:
+        token, heads = self.tokens().iloc[0], self.to_frame()
+        best = heads.loc[heads["degree"].idxmax()]
+        return (
+            f"The commonest sink is {token['token']!r}, in {token['share']:.0%} of cases. The strongest is that of "
+            f"{best['name']}, which gets {best['degree']:.0%} of the head's attention."
+        )
+
+    def columns_explained(self) -> dict[str, str]:
+        return {"sinks": "The tokens that are most often the sink, and how often."}
 
     def notes(self) -> list[str]:
         cut, limit = self.settings["cut"], self.settings["max_length"]

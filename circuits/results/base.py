@@ -62,8 +62,14 @@ class Result(Viewable):
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write a `.json` or `.safetensors` file, which `circuits.read` opens."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return storage.save(path, type(self).__name__, values, overwrite)
+        return storage.save(path, type(self).__name__, self._values(), overwrite)
+
+    def to_json(self) -> str:
+        """What `save` writes to a `.json` file."""
+        return storage.as_json(type(self).__name__, self._values())
+
+    def _values(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 def _axes(annotation: Any) -> list[str]:

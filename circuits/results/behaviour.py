@@ -121,6 +121,21 @@ class Behaviour(Result):
         wanted = ["pair", "prompt", "answer", "margin", "probability", "rank", "top", "corrupt_margin", "corrupt_top"]
         return frame.filter(wanted).dropna(axis="columns", how="all")
 
+    def finding(self) -> str:
+        return f"The model passes {self.accuracy:.0%} of the pairs."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "pair": "The pair's index in the task.",
+            "prompt": "The clean prompt.",
+            "answer": "What should come next.",
+            "margin": "The logit of the answer minus that of the wrong answer. Above 0, the pair passes.",
+            "probability": "The answer's probability.",
+            "rank": "The answer's place among all tokens, where 1 is the top.",
+            "top": "The model's likeliest next token.",
+            "corrupt_*": "The same after the corrupt prompt, still for the clean prompt's answer.",
+        }
+
     def notes(self) -> list[str]:
         def pairs(which: Bool[Tensor, " pair"]) -> str:
             return f"{int(which.sum()):,} of {self.pairs:,}"

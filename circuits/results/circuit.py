@@ -19,7 +19,7 @@ from circuits.io import files
 from circuits.results import choosing, mib
 from circuits.results.base import Result, unmeasured
 from circuits.results.members import HasMembers
-from circuits.views import graphs, plots
+from circuits.views import graphs, plots, words
 from interventions.adapter import Model, name_of, shape_of
 from interventions.features.selecting import bound, choose, is_feature
 from interventions.graph import Graph, Intact, edge_name, is_edge
@@ -230,6 +230,25 @@ class Circuit(Result, HasMembers):
         frame = self.to_frame().filter(["name", "score", "serves", "label"])
         return frame.sort_values("score", key=abs, ascending=False, kind="stable")[:rows]
 
+    def finding(self) -> str:
+        found = f"The circuit keeps {len(self):,} {'edges' if self.of_edges else 'sites'} of the model."
+        if self.scores.isnan().all():
+            return found
+        return f"{found} {self.names[int(self.scores.abs().nan_to_num().argmax())]} has the largest score."
+
+    def columns_explained(self) -> dict[str, str]:
+        side = "above" if self.orientation > 0 else "below"
+        score = f"The {self.score_name} by which the member was chosen. One that helps is {side} 0."
+        return {"name": words.meaning_of_names(self.summary()["name"]), "score": score}
+
+    @property
+    def score_name(self) -> str:
+        """What the members' scores measure."""
+        if self.settings.get("ranking") == "importance":
+            return "importance"
+        kind = "contribution to" if self.method == "logit_attribution" else "change in"
+        return f"{kind} {self.metric}" if self.metric else "score"
+
     def notes(self) -> list[str]:
         notes = [f"{len(self):,} edges between {len(self.nodes)} nodes." if self.of_edges else f"{len(self):,} sites."]
         if "ranking" in self.settings:
@@ -242,7 +261,8 @@ class Circuit(Result, HasMembers):
         """The graph by layer, or for sites, their scores."""
         if self.of_edges:
             return graphs.draw(self.to_networkx(), self.orientation, f"{self.title}: {len(self):,} edges")
-        return plots.bars(self.summary(60).assign(low=np.nan, high=np.nan), self.title, self.metric, self.orientation)
+        scores = self.summary(60).assign(low=np.nan, high=np.nan)
+        return plots.bars(scores, self.title, self.score_name, self.orientation)
 
 
 def unscored(names: Iterable[str], over: tuple[str, ...], graph: dict[str, Any], about: dict[str, Any]) -> Circuit:

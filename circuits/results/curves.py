@@ -12,7 +12,7 @@ from torch import Tensor
 
 from circuits.results import statistics
 from circuits.results.base import Result
-from circuits.views import curves
+from circuits.views import curves, words
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 COLUMNS = ("size", "faithfulness", "low", "high", "kl", "kl_low", "kl_high", "seconds")
@@ -79,13 +79,36 @@ class Faithfulness(Result):
         frame = self.to_frame()
         return frame if "circuit" in self.ranking else frame[frame["ranking"] == "absolute"]
 
+    def finding(self) -> str:
+        frame = self.summary()
+        row = frame[frame["ranking"] == "circuit"] if "circuit" in self.ranking else frame
+        best = row.iloc[int(row["faithfulness"].clip(upper=0.8).argmax())]
+        share = words.with_interval(best["faithfulness"], best["low"], best["high"], ".0%")
+        return f"A circuit of {best['size']:,} members recovers {share} of the model's {self.metric}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "ranking": "How the members were chosen: by their absolute score, as the given circuit, or at random.",
+            "share": "The share of all members that was asked for.",
+            "value": f"The circuit's mean {self.metric}.",
+        }
+
     def notes(self) -> list[str]:
         empty, full = self.values[:, -2:].mean(0).tolist()
         notes = [f"The metric is {full:.4g} in the full model and {empty:.4g} with everything ablated."]
         if not np.isnan(self.cpr):
-            notes.append(f"CPR {self.cpr:.3f} (needed first); CMD {self.cmd:.3f} (by absolute score).")
+            notes.append(
+                f"CPR {self.cpr:.3f} is the circuit performance ratio: the area under the curve with needed members "
+                f"first, where higher is better. CMD {self.cmd:.3f} is the circuit-model distance: the area between "
+                "the curve by absolute score and 1, where lower is better."
+            )
         elif "circuit" not in self.ranking:
-            notes.append("CPR and CMD are defined only on MIB's ten sizes. Leave sizes= out to get them.")
+            notes.append("The areas CPR and CMD are defined only on MIB's ten sizes. Leave sizes= out to get them.")
+        if self.settings.get("selection") == "top":
+            notes.append(
+                "As in the MIB benchmark, edges on no path to the logits are dropped after the top is taken. So size "
+                "is what remains, and can be less than was asked for."
+            )
         if (target := self.settings.get("target")) is not None:
             size = self.size_for(target)
             notes.append(
@@ -127,7 +150,16 @@ class Roc(Result):
         return self.to_frame().iloc[np.unique(np.linspace(0, len(self.size) - 1, rows).astype(int))]
 
     def notes(self) -> list[str]:
-        return [f"AUC {self.auc:.3f} against a reference of {self.settings['reference_size']:,} members."]
+        return [f"The reference circuit has {self.settings['reference_size']:,} members."]
+
+    def finding(self) -> str:
+        return f"The circuits match the reference with an AUC {self.auc:.3f}, where 0.5 is chance and 1 is perfect."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "fpr": "The false positive rate: the share of members outside the reference that the circuit has.",
+            "tpr": "The true positive rate: the share of the reference that the circuit has.",
+        }
 
     def plot(self) -> Figure:
         fpr, tpr = self._frontier()
@@ -159,6 +191,19 @@ class Comparison(Result):
 
     def notes(self) -> list[str]:
         return ["Intervals are 95% bootstraps over pairs. overlap is Jaccard's index, and correlation Spearman's."]
+
+    def finding(self) -> str:
+        best = self.to_frame().sort_values("kl").iloc[0]
+        kl = words.with_interval(best["kl"], best["kl_low"], best["kl_high"])
+        return f"The circuit of {best['method']} is closest to the whole model, with a KL divergence of {kl}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "method": "The method that found the circuit.",
+            "seconds": "How long it took to find.",
+            "overlap: *": "The members that both circuits have, over those that either has.",
+            "correlation: *": "The correlation between the two methods' rankings of all members.",
+        }
 
     def plot(self) -> Figure:
         return curves.comparison(self.to_frame(), self.overlap, self.correlation, self.title)

@@ -1,6 +1,6 @@
 """What one head, MLP, neuron or feature does on a task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 import pandas as pd
@@ -87,13 +87,17 @@ class Description(Result):
 
     def sections(self) -> list[Section]:
         """The findings with the figure, and then each table with its notes."""
-        return self._page().sections(figures=self.figures())
+        return [replace(section, columns=None) for section in self._page().sections(figures=self.figures())]
 
     def text(self, rows: int = 10) -> str:
         return description.as_text(self._page().sections(rows))
 
     def _repr_html_(self) -> str:
         return "".join(section.cell() for section in self._page().sections())
+
+    def panel(self) -> dict[str, Any]:
+        """The findings and the main tables, as the explorer shows them beside a node."""
+        return self._page().panel()
 
     def _page(self) -> description.Page:
         tables = {part: self.table(part) for part in self._PARTS}

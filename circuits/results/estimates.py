@@ -12,7 +12,7 @@ from torch import Tensor
 from circuits.results import statistics
 from circuits.results.base import Result
 from circuits.results.members import HasMembers
-from circuits.views import plots
+from circuits.views import plots, words
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +55,9 @@ class Means(Result):
             frame["log_ratio"] = self.per_pair.log1p().nanmean(0).numpy()
         return frame.assign(count=self.count.long().numpy())
 
+    def columns_explained(self) -> dict[str, str]:
+        return {"name": "What was measured.", "score": "The mean over the pairs."}
+
     def notes(self) -> list[str]:
         kind = "Student's t" if self.per_pair is None else "bootstrap"
         return [f"low and high bound a 95% {kind} interval over pairs. Engine: {self.engine}."]
@@ -79,6 +82,12 @@ class Estimate(Means):
     def __float__(self) -> float:
         return self.mean
 
+    def finding(self) -> str:
+        value = words.with_interval(self.mean, self.low, self.high)
+        if self.method == "total_effect":
+            return f"Corrupting the prompts changes {self.metric} by {value}."
+        return f"With the circuit alone, {self.metric} is {value}."
+
     def plot(self) -> Figure:
         """The spread over pairs, with the mean and its interval."""
         values = [] if self.per_pair is None else self.per_pair[:, 0].tolist()
@@ -99,9 +108,16 @@ class Selection(Means, HasMembers):
     def _table(self) -> pd.DataFrame:
         return self._annotated(super()._table())
 
+    def finding(self) -> str:
+        value = words.with_interval(float(self.values[-1]), *self.intervals[:, -1].tolist())
+        return f"Patching {', '.join(self.names)} together changes {self.metric} by {value}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {"name": words.meaning_of_names(self.names), "score": f"The change in {self.metric}."}
+
     def notes(self) -> list[str]:
         meaning = "Each score is the joint effect of that site and all above it."
         return [meaning, *super().notes(), *self._served_notes()]
 
     def plot(self) -> Figure:
-        return plots.steps(self.to_frame(), self.title, f"joint {self.metric}")
+        return plots.steps(self.to_frame(), self.title, f"joint change in {self.metric}")

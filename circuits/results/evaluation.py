@@ -14,7 +14,7 @@ from torch import Tensor
 
 from circuits.results import statistics
 from circuits.results.base import Result
-from circuits.views import plots
+from circuits.views import plots, words
 from interventions.errors import check_choice
 
 _MEANINGS = {
@@ -131,6 +131,15 @@ class Evaluation(Result):
     def title(self) -> str:
         change = "" if self.baseline is None else f", less that of {self.settings['against']}"
         return f"{self.task} of {self.model}{change} ({len(self):,} items, {self.metric} scoring)"
+
+    def finding(self) -> str:
+        name, value = self.measures.index[0], words.with_interval(self.mean, self.low, self.high)
+        if name == "share":
+            name = f"share that prefers the {self.settings.get('preferred')} sentence"
+        return f"The {name} {'is' if self.baseline is None else 'changes by'} {value}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {"measure": "Explained below.", "mean": "Its value." if self.baseline is None else "Its change."}
 
     def notes(self) -> list[str]:
         meanings = {"share": f"the share that prefers the {self.settings.get('preferred')} sentence", **_MEANINGS}

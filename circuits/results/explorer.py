@@ -4,15 +4,18 @@ from dataclasses import dataclass
 from html import escape
 from typing import Annotated, Any
 
+import networkx as nx
 import pandas as pd
 from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.results.base import Result
-from circuits.results.circuit import Circuit
-from circuits.views import explorer
+from circuits.results.circuit import Circuit, circuit_type
+from circuits.views import explorer, words
 from interventions.errors import check_choice
+from interventions.features.names import place_name, read_feature
+from interventions.spans import spans_in
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -20,6 +23,7 @@ class Explorer(Result):
     """`kept[size]` marks a circuit's members among `names`. `scores` are their scores and the ends of the intervals.
 
     `measures` are each circuit's faithfulness, its interval and KL. `attention` is that of `heads` on `tokens`.
+    `panels` has what `describe` found of each node, and `links` the scores of the edges between features.
     """
 
     names: Annotated[tuple[str, ...], "name"]
@@ -32,6 +36,8 @@ class Explorer(Result):
     orientation: int
     over: tuple[str, ...]
     graph: dict[str, Any]
+    panels: dict[str, Any] | None = None
+    links: dict[str, list[float | None]] | None = None
 
     @property
     def title(self) -> str:
@@ -48,7 +54,7 @@ class Explorer(Result):
         kept = self.kept[self._start if size is None else self.sizes.index(int(size))]
         names = tuple(name for name, inside in zip(self.names, kept.tolist(), strict=True) if inside)
         scope: dict[str, Any] = {"orientation": self.orientation, "over": self.over, "graph": self.graph}
-        return Circuit(names, scores=self.scores[kept, 0], **scope, **self.provenance())
+        return circuit_type(self.over)(names, scores=self.scores[kept, 0], **scope, **self.provenance())
 
     @property
     def _start(self) -> int:
@@ -59,8 +65,14 @@ class Explorer(Result):
         frame.insert(0, "size", self.sizes)
         return frame
 
+    def finding(self) -> str:
+        value, low, high, _ = self.measures[self._start].tolist()
+        share = words.with_interval(value, low, high, ".0%")
+        return f"A circuit of {self.sizes[self._start]:,} {self._unit} recovers {share} of the model's {self.metric}."
+
     def notes(self) -> list[str]:
-        return [f"Faithfulness is (circuit - empty) / (full - empty) of {self.metric}, with a 95% bootstrap interval."]
+        meaning = f"Faithfulness is (circuit - empty) / (full - empty) of {self.metric}, with a 95% bootstrap interval."
+        return [meaning, words.meaning_of_names(self.names)]
 
     def plot(self, size: int | None = None) -> Figure:
         return self.circuit(size).plot()
@@ -68,21 +80,50 @@ class Explorer(Result):
     def figures(self) -> list[Figure]:
         return []
 
+    @property
+    def _unit(self) -> str:
+        if any(map(read_feature, self.names)):
+            return "features"
+        return "edges" if "->" in self.names[0] else "sites"
+
     def widget(self) -> str:
-        circuits = [self.circuit(size) for size in self.sizes]
-        sizes = [
-            explorer.stop(circuit.to_networkx(), circuit.scores, self.orientation, measures)
-            for circuit, measures in zip(circuits, self.measures, strict=True)
-        ]
-        return explorer.page(
-            sizes,
-            self._start,
-            "edges" if circuits[0].of_edges else "sites",
-            self.settings["score"],
-            dict(zip(self.names, self.scores, strict=True)),
-            self.tokens,
-            dict(zip(self.heads, self.attention, strict=True)),
-        )
+        return explorer.page(self._data(), margin=60)
 
     def _repr_html_(self) -> str:
-        return f"<p><b>{escape(self.title)}</b></p>{self.widget()}"
+        """A notebook's own bars take more of the window than a report's title."""
+        return f"<p><b>{escape(self.title)}</b></p>{explorer.page(self._data(), margin=160)}"
+
+    def _data(self) -> dict[str, Any]:
+        """What `explorer.js` reads."""
+        stops = []
+        for size, measures in zip(self.sizes, self.measures.tolist(), strict=True):
+            circuit, (*faithfulness, kl) = self.circuit(size), explorer.rounded(measures)
+            drawing = explorer.drawing(self._graph_of(circuit), self.orientation, spans_in(self.over))
+            stops.append({"size": size, "faithfulness": faithfulness, "kl": kl, "file": circuit.to_json(), **drawing})
+        scores = dict(zip(self.names, map(explorer.rounded, self.scores.tolist()), strict=True))
+        return {
+            "sizes": stops,
+            "start": self._start,
+            "unit": self._unit,
+            "score": self.settings["score"],
+            "scores": scores | (self.links or {}),
+            "labels": self.settings.get("labels", {}),
+            "panels": self.panels or {},
+            "tokens": [repr(token)[1:-1] for token in self.tokens],
+            "attention": dict(zip(self.heads, self.attention.double().round(decimals=2).tolist(), strict=True)),
+        }
+
+    def _graph_of(self, circuit: Circuit) -> nx.MultiDiGraph:
+        """Features stand in a row for each dictionary, with any edges between them."""
+        graph = circuit.to_networkx()
+        if self._unit != "features":
+            return graph
+        for name, data in graph.nodes(data=True):
+            feature = read_feature(name)
+            data["site"] = place_name(feature.point) if feature else f"layer {data['layer']}"
+        if self.links:
+            graph.add_node("logits", site="logits", kind="logits")
+        for name, (score, *_) in (self.links or {}).items():
+            if all(end in graph for end in name.split("->")):
+                graph.add_edge(*name.split("->"), "in", name=name, score=score)
+        return graph

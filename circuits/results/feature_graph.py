@@ -29,6 +29,10 @@ class FeatureGraph(Scores):
 
     def circuit(self, size: int, *, selection: str = "connected", needed: bool = False) -> Circuit:
         """The circuit of the best `size` features. Edges between features are only estimated, and never ablated."""
+        return self.of_nodes().circuit(size, selection=selection, needed=needed)
+
+    def of_nodes(self) -> Scores:
+        """The features' own scores."""
         sums: dict[str, Any] = {
             "count": self.node_scores * 0 + 1,
             "total": self.node_scores,
@@ -40,7 +44,7 @@ class FeatureGraph(Scores):
             "graph": self.graph,
             **self.provenance(),
         }
-        return Scores(self.nodes, per_pair=None, **sums, **about).circuit(size, selection=selection, needed=needed)
+        return Scores(self.nodes, per_pair=None, **sums, **about)
 
     def _annotated(self, frame: pd.DataFrame) -> pd.DataFrame:
         if not self.labels:

@@ -46,6 +46,15 @@ class Generation(Result, list[str]):
     def summary(self, rows: int = 10) -> pd.DataFrame:
         return self.to_frame().head(rows)
 
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "prompt": "What the model was given.",
+            "text": "What it wrote.",
+            "tokens": "How many tokens it wrote.",
+            "log_prob": "The sum of their log-probabilities.",
+            "stopped": "Whether the text came to its end by itself.",
+        }
+
     def notes(self) -> list[str]:
         temperature = self.settings["temperature"]
         how = f"Sampled at temperature {temperature:g} with seed {self.seed}" if temperature else "Decoded greedily"

@@ -52,6 +52,19 @@ class Hypotheses(Result):
     def summary(self, rows: int = 10) -> pd.DataFrame:
         return self.to_frame().drop(columns="verdict")
 
+    def finding(self) -> str:
+        failed = [name for name, passed in zip(self.names, self.passed.tolist(), strict=True) if not passed]
+        found = f"The circuit passes {len(self.names) - len(failed)} of {len(self.names)} tests."
+        return found + f" It fails {', '.join(failed)}." * bool(failed)
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "name": "The test, which is explained below.",
+            "statistic": "For independence, a measure of dependence (HSIC). For the others, a share of comparisons.",
+            "p": "The chance of so extreme a statistic under the test's null hypothesis.",
+            "passed": "Whether the outcome speaks for the circuit.",
+        }
+
     def notes(self) -> list[str]:
         alpha = self.settings["alpha"]
         return [

@@ -86,6 +86,14 @@ class Stability(Scores):
         frame = super()._table()
         return frame.assign(low=frame["low"].clip(0, 1), high=frame["high"].clip(0, 1))
 
+    def finding(self) -> str:
+        if not self.core:
+            return "No member was chosen by every run."
+        return f"Every run chose {', '.join(self.core[:5])}{' and more' * (len(self.core) > 5)}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return super().columns_explained() | {"score": "The share of the runs that chose the member."}
+
     def notes(self) -> list[str]:
         runs = "resamples of the pairs" if self.settings.get("resampled") else "seeds"
         return [

@@ -70,6 +70,25 @@ class Lens(Result):
             frame["rank"] = [f"{rank:,.1f}".removesuffix(".0") for rank in frame["rank"]]
         return frame.assign(top=frame["top"].map(repr))
 
+    def finding(self) -> str:
+        frame = self.to_frame()
+        if "rank" not in frame:
+            return f"The model's commonest prediction is {frame['top'].iloc[-1]!r}."
+        stays_first = (frame["rank"] == 1)[::-1].cummin()
+        if not stays_first.any():
+            return f"The answer does not end as the top token: its median rank is {frame['rank'].iloc[-1]:g}."
+        return f"From {frame['name'][stays_first].iloc[0]} on, the answer is the top token for most prompts."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "name": "Where the residual stream is read: r4 is the stream that enters layer 4.",
+            "logit_diff": "The mean logit of the answer minus that of the wrong answer.",
+            "probability": "The answer's mean probability.",
+            "rank": "The answer's median place among all tokens.",
+            "top": "The commonest top token.",
+            "top_share": "The share of prompts that have that top token.",
+        }
+
     def notes(self) -> list[str]:
         notes = [f"r0 is the embedding, r1 the stream after layer 0, and {self.names[-1]} the model's own prediction."]
         if self.logit_diff is not None:

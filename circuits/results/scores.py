@@ -19,7 +19,7 @@ from circuits.results.circuit import Circuit, circuit_type
 from circuits.results.estimates import Means
 from circuits.results.members import HasMembers
 from circuits.results.statistics import without_interval
-from circuits.views import plots
+from circuits.views import plots, words
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
 from interventions.features.selecting import bound
@@ -205,6 +205,34 @@ class Scores(Means, HasMembers):
         frame = self._table().iloc[[*self.order()[:rows].tolist(), *terms]]
         return frame.drop(columns="count") if self.count.min() == self.count.max() else frame
 
+    def finding(self) -> str:
+        best = int(self.order()[0])
+        name, score, (low, high) = self.names[best], float(self.values[best]), self.intervals[:, best].tolist()
+        if self.importance:
+            return f"{name} is the most important of the {len(self):,} that were ranked."
+        value = words.with_interval(score, low, high)
+        if self.method == "completeness":
+            return f"The circuit and the model differ most without {name}, by {value} in {self.metric}."
+        if self.settings.get("effect") == "direct":
+            return f"With {name} held at its clean value, corrupting the prompt still changes {self.metric} by {value}."
+        if self.method == "logit_attribution":
+            found = f"{name} writes most: it adds {value} to the logit difference."
+        else:
+            exact = self.method in ("patch", "path_patch", "minimality") and (self.exact is None or self.exact[best])
+            verb = "removing" if self.method == "minimality" else "patching"
+            changes = "changes" if exact else "is estimated to change"
+            found = f"{name} has the largest effect: {verb} it {changes} {self.metric} by {value}."
+        if not score or low <= 0 <= high:
+            return f"{found} That cannot be told from no effect."
+        if self.metric == "kl":
+            return found  # a divergence moves the same way whether a part helps or harms
+        return f"{found} So it {'helps' if score * self.orientation > 0 else 'works against'} the behaviour."
+
+    def columns_explained(self) -> dict[str, str]:
+        names = words.meaning_of_names(self.summary()["name"]) or "The members that were removed from both."
+        score = "Higher is more needed." if self.importance else f"The {self._axis[0]}, as a mean over the pairs."
+        return {"name": names, "score": score}
+
     def notes(self) -> list[str]:
         others = [*super().notes(), *self._served_notes()]
         if self.settings.get("last_column") not in (None, "last"):
@@ -245,14 +273,20 @@ class Scores(Means, HasMembers):
         if spans_in(self.over) or (self.over == ("edges",) and self.members[0].position is None):
             return self.circuit(min(_DRAWN, len(self))).plot()
         sites = self.to_frame().iloc[: len(self) - len(self.terms)]
-        return plots.heat_map(sites, title or "All scores", *self._axis)
+        return plots.heat_map(sites, title or "All scores", *self._axis, self.settings.get("position_labels"))
 
     def _bars(self, title: str | None = None) -> Figure:
-        return plots.bars(self.summary(20), title or self.title, *self._axis)
+        best = self.summary(20)
+        if tokens := self.settings.get("position_labels"):
+            best["name"] = [f"{name} {tokens.get(name.partition('@')[2], '')}".strip() for name in best["name"]]
+        return plots.bars(best, title or self.title, *self._axis)
 
     @property
     def _axis(self) -> tuple[str, int]:
-        return ("importance", 1) if self.importance else (self.metric, self.orientation)
+        if self.importance:
+            return "importance", 1
+        kind = {"logit_attribution": "contribution to", "completeness": "difference in"}.get(self.method, "change in")
+        return f"{kind} {self.metric}", self.orientation
 
 
 def _canonical(name: SiteLike) -> str:

@@ -28,15 +28,23 @@ def check_suffix(path: files.PathLike) -> str:
 
 
 def save(path: files.PathLike, kind: str, values: dict[str, Any], overwrite: bool) -> Path:
-    suffix = check_suffix(path)
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    fields = {name: value for name, value in values.items() if name not in tensors}
-    header = {"library": _MARK, "format": FORMAT, "kind": kind, "fields": fields}
-    if suffix == ".json":
-        content = {**header, "tensors": {name: _as_json(tensor) for name, tensor in tensors.items()}}
-        return files.write(path, json.dumps(content, allow_nan=False), overwrite)
+    if check_suffix(path) == ".json":
+        return files.write(path, as_json(kind, values), overwrite)
+    header, tensors = _split(kind, values)
     separate = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     return files.write(path, safetensors.torch.save(separate, {_MARK: json.dumps(header)}), overwrite)
+
+
+def as_json(kind: str, values: dict[str, Any]) -> str:
+    header, tensors = _split(kind, values)
+    content = {**header, "tensors": {name: _as_json(tensor) for name, tensor in tensors.items()}}
+    return json.dumps(content, allow_nan=False)
+
+
+def _split(kind: str, values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    fields = {name: value for name, value in values.items() if name not in tensors}
+    return {"library": _MARK, "format": FORMAT, "kind": kind, "fields": fields}, tensors
 
 
 def load(path: Path, remedy: str = _REMEDY) -> tuple[str, dict[str, Any]]:

@@ -42,6 +42,18 @@ class Finetuning(Result):
         epochs = self.to_frame().groupby("epoch")[["loss", "validation"]].mean()
         return epochs.reset_index().dropna(axis="columns", how="all")
 
+    def finding(self) -> str:
+        tenth = max(1, len(self.losses) // 10)
+        first, last = float(self.losses[:tenth].mean()), float(self.losses[-tenth:].mean())
+        return f"Over {len(self.losses):,} steps, the training loss went from {first:.3g} to {last:.3g}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "epoch": "The pass through the training texts.",
+            "loss": "The mean cross-entropy, in nats. Lower is better.",
+            "validation": "The same on held-out texts, after that epoch.",
+        }
+
     def notes(self) -> list[str]:
         kept = [f"The model is that of epoch {int(self.validation.argmin()) + 1}."] if len(self.validation) else []
         return ["loss is the mean over an epoch's steps, with dropout on.", *kept]
@@ -73,6 +85,18 @@ class Interference(Result):
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
         return self.to_frame().query("part == 'all'").drop(columns="part")
+
+    def finding(self) -> str:
+        row = self.summary().sort_values("cosine").iloc[0]
+        return f"The gradients of {row['first']} and {row['second']} agree least, with a cosine of {row['cosine']:.2f}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "first": "One task.",
+            "second": "The other task.",
+            "dot": "The dot product of their gradients.",
+            "cosine": "The same for gradients of length 1: from -1 for opposed to 1 for alike.",
+        }
 
     def notes(self) -> list[str]:
         return ["A negative product means that a step on one task raises the other's loss."]

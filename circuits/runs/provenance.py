@@ -1,7 +1,7 @@
 """What a result records of how it was made, and what a checkpoint records to know its run again."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -18,6 +18,8 @@ from interventions.adapter import name_of
 
 # These fields of a result may differ between two runs that are the same, or follow from the others.
 _NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced", "folded", "labels"}
+_NO_IDENTITY |= {"prompts", "position_labels"}
+_EXAMPLES, _CHARACTERS = 3, 200  # the prompts that a result keeps for its report
 
 
 def provenance(run: Run, method: str, /, **settings: object) -> dict[str, Any]:
@@ -26,7 +28,7 @@ def provenance(run: Run, method: str, /, **settings: object) -> dict[str, Any]:
         method,
         name_of(run.model),
         run.began,
-        {**run.settings, **settings},
+        {**run.settings, **settings, "prompts": _first_pairs(run)},
         task=run.task.name,
         task_hash=run.task.digest,
         pairs=len(run.pairs),
@@ -36,6 +38,35 @@ def provenance(run: Run, method: str, /, **settings: object) -> dict[str, Any]:
         engine=run.engine.name,
         seed=run.seed,
     )
+
+
+def _first_pairs(run: Run) -> list[dict[str, str]]:
+    """Prompts that are token ids or messages are kept as the text that the model read."""
+    task, rows = run.task, []
+    for index, pair in enumerate(run.pairs[:_EXAMPLES]):
+        row = {}
+        for side, prompts, encoded in ("clean", task.clean, pair.clean), ("corrupt", task.corrupt, pair.corrupt):
+            if prompts is None:
+                continue
+            row[side] = prompts[index]
+            if (task.chat or not isinstance(row[side], str)) and run.model.tokenizer is not None:
+                row[side] = run.model.tokenizer.decode(list(encoded.tokens))
+        for name, answers in ("answer", task.answers), ("wrong answer", task.wrong_answers):
+            if answers is not None:
+                row[name] = answers[index]
+        rows.append({name: shortened(value) for name, value in row.items()})
+    return rows
+
+
+def first_texts(texts: Sequence[object]) -> list[dict[str, str]]:
+    """The `prompts` setting of a result that is about whole texts."""
+    return [{"text": shortened(text)} for text in texts[:_EXAMPLES]]
+
+
+def shortened(value: object) -> str:
+    """The end of a prompt matters most, so more of it is kept."""
+    text = " | ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS // 3]} ... {text[-2 * _CHARACTERS // 3 :]}"
 
 
 def text_provenance(

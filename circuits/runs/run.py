@@ -1,6 +1,7 @@
 """Check the arguments of a call to a method, and tokenise its task, before any long work starts."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from circuits.runs.sanity import warn_unless_done
 from circuits.tasks import Task
 from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.texts import digest
+from circuits.tasks.tokenizing import token_labels
 from interventions.adapter import Model, is_processed
 from interventions.engines.base import Engine
 from interventions.engines.choice import choose
@@ -146,6 +148,8 @@ def at_positions(run: Run, positions: object, at_once: bool = False) -> Run:
         settings["last_column"] = _label_of_last(prompts, sets)
     elif str(positions) != "all" and teacher_forced:
         settings["teacher_forced"] = True
+    if indexed := [each for each in sets if each.label and len(each.parts) == 1 and isinstance(each.parts[0], int)]:
+        settings["position_labels"] = {each.label: _tokens_at(run.model, prompts, each) for each in indexed}
     return replace(run, position_sets=[replace(sets[0], label=None)] if at_once else sets, settings=settings)
 
 
@@ -177,6 +181,21 @@ def _check_task(task: Task, pairs: Sequence[Pair], metric: Metric, source: Sourc
                 f"pair {pair.index}: {len(pair.clean.tokens)} tokens, but the reference prompts have at most "
                 f"{source.width}, so some positions have no mean. Add longer ones, or use source='mean'."
             )
+
+
+def _tokens_at(model: Model, prompts: Sequence[Encoded], where: PositionSet) -> str:
+    """What stands at one position: the token if all prompts agree, or else their slots, or else the commonest token."""
+    tokens, slots = Counter[int](), set[str | None]()
+    for prompt in prompts:
+        length, index = len(prompt.tokens), int(where.parts[0])
+        if not (where.before_last and index >= length - 1):
+            tokens[prompt.tokens[index]] += 1
+            inside = (name for name, span in prompt.slots.items() if name != "last" and index % length in span)
+            slots.add(next(inside, None))
+    if len(tokens) > 1 and None not in slots:
+        return "{" + "/".join(sorted(map(str, slots))) + "}"
+    (commonest,) = token_labels(model.tokenizer, [max(sorted(tokens), key=tokens.__getitem__)])
+    return repr(commonest) + ", …" * (len(tokens) > 1)
 
 
 def _label_of_last(prompts: Sequence[Encoded], each: Sequence[PositionSet]) -> str | None:

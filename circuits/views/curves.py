@@ -7,7 +7,7 @@ from jaxtyping import Float
 from plotly.subplots import make_subplots
 from torch import Tensor
 
-from circuits.views.plots import BLUE, GREY, RED, error_bars, label, log_axis, styled
+from circuits.views.plots import BLUE, GREY, RED, captioned, error_bars, label, log_axis, styled
 
 _STYLES = {"absolute": BLUE, "needed": RED, "circuit": BLUE, "random": GREY}
 _LEGEND = {"absolute": "by absolute score", "needed": "needed first", "circuit": "the circuit", "random": "random"}
@@ -28,7 +28,12 @@ def faithfulness(frame: pd.DataFrame, y: str, title: str) -> go.Figure:
         )
     figure.add_hline(y=int(y == "faithfulness"), line={"color": GREY, "dash": "dot", "width": 1})
     axis = "KL from the full model" if y == "kl" else y
-    return styled(figure, title, "size of the circuit", axis).update_xaxes(log_axis(frame["size"]))
+    styled(figure, title, "size of the circuit", axis).update_xaxes(log_axis(frame["size"]))
+    caption = (
+        "The dotted line is the whole model, and grey is a random circuit of the same size. 'By absolute score' takes "
+        "the strongest members of either sign, and 'needed first' those that help the behaviour most."
+    )
+    return captioned(figure, caption)
 
 
 def roc(rates: dict[str, tuple[np.ndarray, np.ndarray]], title: str, shape: str = "linear") -> go.Figure:
@@ -37,7 +42,8 @@ def roc(rates: dict[str, tuple[np.ndarray, np.ndarray]], title: str, shape: str 
     figure = go.Figure(lines).add_shape(
         type="line", x0=0, y0=0, x1=1, y1=1, line={"color": GREY, "dash": "dot", "width": 1}
     )
-    return styled(figure, title, "false positive rate", "true positive rate")
+    styled(figure, title, "false positive rate", "true positive rate")
+    return captioned(figure, "The dotted diagonal is chance. A curve is better the nearer it comes to the top left.")
 
 
 def comparison(
@@ -65,7 +71,8 @@ def comparison(
         cells = go.Heatmap(z=matrix.numpy(), x=names, y=names, text=text, texttemplate="%{text}", name="", **colours)
         figure.add_trace(cells, row=2, col=column)
     styled(figure, title, "", "", 360 + 70 * len(names)).update_layout(showlegend=False, margin_t=90)
-    return figure.update_yaxes(type="category", autorange="reversed", showgrid=False).update_annotations(font_size=14)
+    figure.update_yaxes(type="category", autorange="reversed", showgrid=False).update_annotations(font_size=14)
+    return captioned(figure, "Black lines are 95% intervals. In the tables, darker blue is closer agreement.")
 
 
 def gate_training(history: pd.DataFrame) -> go.Figure:
@@ -81,7 +88,8 @@ def gate_training(history: pd.DataFrame) -> go.Figure:
         figure.add_scatter(x=checks["step"], y=checks["validation"], name="validation, binary mask", line_color=RED)
     figure.add_scatter(x=history["step"], y=history["size"], showlegend=False, line_color=GREY, row=2, col=1)
     styled(figure, "Training", "", "loss", 520).update_xaxes(title_text="step", row=2)
-    return figure.update_yaxes(title_text="expected size", row=2)
+    figure.update_yaxes(title_text="expected size", row=2)
+    return captioned(figure, "The expected size is how many gates are open on average. It falls to the size asked for.")
 
 
 def finetuning(frame: pd.DataFrame, title: str) -> go.Figure:

@@ -8,18 +8,13 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from circuits.views import plots
+from circuits.views import plots, words
+from circuits.views.explorer import rounded
 from circuits.views.pages import Section
 
 _EDGES, _TOKENS = 8, 6  # the bars in a panel of edges, and those of promoted and of suppressed tokens
 _WIDTH = 120  # of the notes in a terminal
 _PROMPT = 100  # the most characters of a prompt in a table
-_SOURCES = {
-    "corrupt": "its value on the corrupt prompt",
-    "zero": "zero",
-    "mean": "its mean",
-    "position_mean": "its mean at that position",
-}
 _NO_TABLE = pd.DataFrame()
 
 Panel = tuple[str, pd.DataFrame, str, int]  # its title, its bars, the label of its axis, and its orientation
@@ -65,6 +60,15 @@ class Page:
         first = self._opening(figures)
         return [first, self._effect(), *self._attention(), *self._tokens(rows), *self._edges(rows), *self._pairs()]
 
+    def panel(self) -> dict[str, Any]:
+        """The findings, and the rows of the figure's panels, as plain data."""
+        tables = []
+        for title, table, unit, _ in self._panels():
+            rows = [[name, *rounded(values)] for name, *values in table[["name", "score", "low", "high"]].to_numpy()]
+            if rows:
+                tables.append({"title": f"{title.capitalize()}: {unit}", "rows": rows})
+        return {"pairs": self.about["pairs"], "findings": self.findings(), "tables": tables}
+
     def _opening(self, figures: Sequence[go.Figure]) -> Section:
         intervals = "In the tables, a score is a mean over pairs, and low and high bound its 95% interval."
         return Section(self.title, _NO_TABLE, [*self.findings(), intervals], figures)
@@ -85,7 +89,7 @@ class Page:
     def _effect(self) -> Section:
         positions = self.about["settings"]["positions"]
         where = "at every position" if positions == "all" else f"at positions={positions!r}"
-        source = _SOURCES[self.about["source"]]
+        source = words.SOURCES[self.about["source"]]
         total = f"total is the change in {self.about['metric']} when {self.site} is set to {source}, {where}."
         direct = "direct is the change with all later heads and MLPs frozen, and indirect is total minus direct."
         if len(self.tables["effect"]) == 1 and "direct" not in self.missing:

@@ -9,6 +9,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from circuits.views.description import Page, Panel
+from circuits.views.explorer import rounded
 from circuits.views.pages import Section
 from circuits.views.texts import visible
 
@@ -45,6 +46,12 @@ class FeaturePage(Page):
         meaning = "The score is its largest activation among those tokens of the clean prompt."
         activation = Section("Where it is active on the task", self.tables["activation"], [meaning])
         return [first, self._contexts(rows), activation, self._effect(), *self._tokens(rows), *self._pairs()]
+
+    def panel(self) -> dict[str, Any]:
+        found = super().panel()
+        if rows := [[marked(each), *rounded([max(each["activations"])]), None, None] for each in self.contexts[:5]]:
+            found["tables"].insert(0, {"title": "Its strongest contexts: activation", "rows": rows})
+        return found
 
     def _contexts(self, rows: int) -> Section:
         title, shown = "Its strongest contexts", self.contexts[:rows]

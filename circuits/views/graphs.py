@@ -13,12 +13,12 @@ from jaxtyping import Float
 from plotly.colors import sample_colorscale
 from scipy.stats import binom
 
-from circuits.views.plots import BLUE, GREY, RED, label, styled
+from circuits.views.plots import BLUE, GREY, RED, SIGNS, captioned, label, styled
 
-_DASHES = {"q": "dot", "k": "dash", "v": "solid", "in": "solid"}
+_DASHES = {"q": "dot", "k": "dash", "v": "dashdot", "in": "solid"}
 _INPUTS = {"q": "query", "k": "key", "v": "value", "in": "MLP or logits"}
 _PORTS = {"q": -0.016, "k": 0.0, "v": 0.016, "in": 0.0}  # where an edge meets its node
-_STRENGTHS = [(0.7, 0.22), (1.2, 0.38), (2.2, 0.6), (3.6, 0.8), (5.5, 0.9)]  # width and opacity
+_STRENGTHS = [(0.8, 0.32), (1.3, 0.46), (2.2, 0.64), (3.6, 0.8), (5.5, 0.9)]  # width and opacity
 _BEZIER = binom.pmf(np.arange(4), 3, np.linspace(0, 1, 17)[:, None])  # from four control points to a curve
 
 
@@ -46,7 +46,7 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[s
 
     With `spans`, each node has one, and those that have nodes are the columns.
     """
-    rows, place, columns = _layout_by_span(graph, spans) if spans else (*layout(graph), {})
+    rows, place, columns = layout_by_span(graph, spans) if spans else (*layout(graph), {})
     figure = _edges_drawn(graph, place, orientation)
     for node, (x, y) in place.items():
         fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
@@ -67,20 +67,7 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[s
 
 def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
     """A row for each site, from the bottom up, in the graph's order. A node's shade is its own score."""
-    sites: dict[str, list[str]] = defaultdict(list)
-    for node, site in graph.nodes(data="site"):
-        sites[site].append(node)
-    links, x = nx.Graph(graph), dict.fromkeys(graph, 0.5)
-    widest = max(map(len, sites.values()))
-    for _ in range(8):  # each node moves towards those that it is linked with
-        for index, row in enumerate(sites.values()):
-            row.sort(key=lambda node: np.mean([x[node], *(x[other] for other in links[node])]))
-            gap = min(0.9 / len(row), 1.6 / widest)
-            x.update(
-                {node: 0.55 + gap * (i - (len(row) - 1) / 2 + 0.2 * (index % 3 - 1)) for i, node in enumerate(row)}
-            )
-    place = {node: np.array([x[node], y]) for y, row in enumerate(sites.values()) for node in row}
-
+    sites, place = layout_by_site(graph)
     figure = _edges_drawn(graph, place, orientation, inputs=False)
     largest = max(abs(score) for _, score in graph.nodes(data="score", default=0)) or 1
     for node, data in graph.nodes(data=True):
@@ -95,7 +82,7 @@ def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Fi
         figure.add_annotation(x=place[node][0], y=place[node][1], text=text, hovertext=hover, **box)
     tall = any(words for _, words in graph.nodes(data="label"))
     styled(figure, title, "", "site", max(360, 150 + (72 if tall else 52) * len(sites)))
-    return _with_rows(figure.update_xaxes(visible=False, range=[0.04, 1.06]), list(sites))
+    return _with_rows(figure.update_xaxes(visible=False, range=[0.04, 1.06]), sites)
 
 
 def _with_rows(figure: go.Figure, rows: list[str]) -> go.Figure:
@@ -106,7 +93,8 @@ def _with_rows(figure: go.Figure, rows: list[str]) -> go.Figure:
         showgrid=False,
         zeroline=False,
     )
-    return figure.update_layout(legend={"orientation": "h", "y": -0.01, "yanchor": "top"}, hovermode="closest")
+    figure.update_layout(legend={"orientation": "h", "y": -0.01, "yanchor": "top"}, hovermode="closest")
+    return captioned(figure, f"Information flows upwards. {SIGNS} A thicker edge has a larger score.")
 
 
 def _edges_drawn(
@@ -118,8 +106,7 @@ def _edges_drawn(
     lines: dict[tuple[float, float, str, str], list[np.ndarray]] = defaultdict(list)
     middles, texts = [], []
     for source, target, key, data in edges:
-        bend = _arch if data.get("attention") else controls
-        score, curve = data["score"], _BEZIER @ bend(place[source], place[target], key)
+        score, curve = data["score"], _BEZIER @ controls(place[source], place[target], key, data.get("attention"))
         lines[*look(score), key] += [curve, np.full((1, 2), np.nan)]
         middles.append(curve[len(curve) // 2])
         texts.append(_edge_text(data, "<br>", digits=4))
@@ -171,7 +158,25 @@ def layout(graph: nx.MultiDiGraph) -> tuple[list[str], dict[str, np.ndarray]]:
     return list(labelled), {node: np.array([x[node], y]) for y, row in enumerate(rows) for node in row}
 
 
-def _layout_by_span(
+def layout_by_site(graph: nx.MultiDiGraph) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The labels of the rows, which are the nodes' sites, and each node's place."""
+    sites: dict[str, list[str]] = defaultdict(list)
+    for node, site in graph.nodes(data="site"):
+        sites[site].append(node)
+    links, x = nx.Graph(graph), dict.fromkeys(graph, 0.5)
+    widest = max(map(len, sites.values()))
+    for _ in range(8):  # each node moves towards those that it is linked with
+        for index, row in enumerate(sites.values()):
+            row.sort(key=lambda node: np.mean([x[node], *(x[other] for other in links[node])]))
+            gap = min(0.9 / len(row), 1.6 / widest)
+            x.update(
+                {node: 0.55 + gap * (i - (len(row) - 1) / 2 + 0.2 * (index % 3 - 1)) for i, node in enumerate(row)}
+            )
+    place = {node: np.array([x[node], y]) for y, row in enumerate(sites.values()) for node in row}
+    return list(sites), place
+
+
+def layout_by_span(
     graph: nx.MultiDiGraph, spans: Sequence[str]
 ) -> tuple[list[str], dict[str, np.ndarray], dict[str, tuple[float, float]]]:
     """The labels of the rows, each node's place, and the left and right ends of each span that has nodes.
@@ -205,8 +210,10 @@ def _arch(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 
     return np.stack([start, start + np.array([-width, height]), end + np.array([width, height]), end])
 
 
-def controls(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 2"]:
+def controls(start: np.ndarray, end: np.ndarray, key: str, attention: bool = False) -> Float[np.ndarray, "4 2"]:
     """A cubic Bézier curve that leaves and arrives upright. One between MLPs bows out to the side."""
+    if attention:
+        return _arch(start, end, key)
     rise, port = end[1] - start[1], _PORTS[key]
     bow = -0.03 * np.sqrt(rise - 1) if max(start[0], end[0]) == 0 else 2 * port
     return np.stack([start, start, end, end]) + np.array(

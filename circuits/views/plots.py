@@ -1,6 +1,6 @@
 """Figures of scores, in one look. Blue helps the behaviour and red works against it, as `orientation` says."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -15,6 +15,7 @@ BLUE, RED, GREY = "#2166ac", "#b2182b", "#555555"
 SERIES = (BLUE, RED, "#e69f00", "#009e73", "#56b4e9", "#000000", "#cc79a7", "#f0e442", "#bbbbbb", "#332288")
 _HOVER = "%{customdata[0]}<br>%{customdata[1]:.4g} [%{customdata[2]:.4g}, %{customdata[3]:.4g}]<extra></extra>"
 _MOST_ROWS = 48
+SIGNS = "Blue helps the behaviour, and red works against it."
 # The kinds of site in a heat map from left to right, and the labels of their columns.
 _COLUMNS = {"head": "{}", "neuron": "{}", "q": "q{}", "k": "k{}", "v": "v{}", "pattern": "pattern {}"}
 _COLUMNS |= {"mlp": "MLP", "residual": "residual"}
@@ -40,7 +41,13 @@ def styled(figure: go.Figure, title: str, x: str, y: str, height: int = 440) -> 
         height=height,
         margin={"l": 70, "r": 30, "t": 60, "b": 60},
         font={"size": 13},
+        modebar={"remove": ["sendChartToCloud"]},  # that button would upload the figure
     )
+
+
+def captioned(figure: go.Figure, caption: str) -> go.Figure:
+    """A report shows the caption under the figure."""
+    return figure.update_layout(meta={"caption": caption})
 
 
 def panels(
@@ -89,11 +96,18 @@ def _errors(frame: pd.DataFrame) -> dict[str, object]:
     return error_bars(frame["score"], frame["low"], frame["high"], color="#222222", thickness=1.2)
 
 
-def heat_map(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1) -> go.Figure | None:
-    """Scores as a grid of sites by positions, or of layers by heads or neurons. Other scores give None."""
+def heat_map(
+    frame: pd.DataFrame, title: str, metric: str, orientation: int = 1, tokens: Mapping[str, str] | None = None
+) -> go.Figure | None:
+    """Scores as a grid of sites by positions, or of layers by heads or neurons. Other scores give None.
+
+    `tokens` says what stands at each position.
+    """
     kinds = set(frame.get("kind", ()))
     if "member" in frame:
         x, y, columns, rows = "position", "site", frame["position"].astype(str), frame["member"]
+        if tokens:
+            columns = columns.map(lambda position: f"{position} {tokens.get(position, '')}".strip())
         if "label" in frame:
             rows = pd.Series(map(with_label, rows, frame["label"]), frame.index)
         strength = frame["score"].abs().groupby(rows, sort=False).max()
@@ -133,7 +147,11 @@ def heat_map(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1)
     )
     figure = styled(go.Figure(heat), title, x, y, max(440, 130 + 17 * len(row_order)))
     figure.update_xaxes(type="category", showgrid=False, nticks=25 if x == "neuron" else None)
-    return figure.update_yaxes(type="category", autorange="reversed", showgrid=False)
+    caption = f"{SIGNS} A darker cell has a larger score."
+    if tokens:
+        figure.update_xaxes(tickangle=-50, automargin=True).update_layout(height=figure.layout.height + 50)
+        caption += " A position shows its token, its {slot}, or where the prompts differ, the commonest token and …"
+    return captioned(figure.update_yaxes(type="category", autorange="reversed", showgrid=False), caption)
 
 
 def shaded(heads: pd.DataFrame, column: str, title: str, unit: str) -> go.Figure:
@@ -141,7 +159,8 @@ def shaded(heads: pd.DataFrame, column: str, title: str, unit: str) -> go.Figure
     frame = heads.rename(columns={column: "score", f"{column}_low": "low", f"{column}_high": "high"})
     figure = heat_map(frame.assign(kind="head"), title, unit)
     assert figure is not None
-    return figure.update_traces(colorscale="Blues", zmid=None, zmin=0, zmax=frame["score"].max())
+    figure.update_traces(colorscale="Blues", zmid=None, zmin=0, zmax=frame["score"].max())
+    return captioned(figure, "Each cell is a head, and a darker one has a larger value.")
 
 
 def bars(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1) -> go.Figure:
@@ -160,7 +179,8 @@ def bars(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1) -> 
         hovertemplate=_HOVER,
     )
     figure = styled(go.Figure(trace), title, metric, "", max(240, 130 + 21 * len(frame)))
-    return figure.update_yaxes(type="category", autorange="reversed")
+    lines = " A black line is a 95% interval." * bool(frame["low"].notna().any())
+    return captioned(figure.update_yaxes(type="category", autorange="reversed"), SIGNS + lines)
 
 
 def steps(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:
@@ -174,7 +194,8 @@ def steps(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:
         customdata=_details(frame),
         hovertemplate=_HOVER,
     )
-    return styled(go.Figure(trace), title, "site added", metric).update_xaxes(type="category")
+    figure = styled(go.Figure(trace), title, "site added", metric).update_xaxes(type="category")
+    return captioned(figure, "Each point is for that site and all to its left, with a 95% interval.")
 
 
 def spread(values: Sequence[float], mean: float, low: float, high: float, title: str, metric: str) -> go.Figure:
@@ -182,7 +203,8 @@ def spread(values: Sequence[float], mean: float, low: float, high: float, title:
     figure = styled(go.Figure(go.Histogram(x=values, marker_color=BLUE, opacity=0.7)), title, metric, "pairs")
     if np.isfinite(low):
         figure.add_vrect(x0=low, x1=high, fillcolor=GREY, opacity=0.25, line_width=0)
-    return figure.add_vline(x=mean, line_color=GREY, annotation_text=f"mean {mean:.4g}")
+    figure.add_vline(x=mean, line_color=GREY, annotation_text=f"mean {mean:.4g}")
+    return captioned(figure, "The bars count the examples with each value. The grey band is the mean's 95% interval.")
 
 
 def band(

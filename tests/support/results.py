@@ -11,6 +11,7 @@ from circuits.studies.bias.mitigation import Mitigation
 from circuits.studies.reserve.study import combined
 from tests.support import feature_oracle, language, toys
 
+HOSTILE = "</script><img src=x onerror=alert(1)>"
 QUICK = Settings(Recipe(0.01, 1, 8), Recipe(0.01, 1, 8), max_length=16)
 SPLITS = [Split(*[circuits.Labelled(language.SENTENCES[::4], "ab" * 6, name=name)] * 2) for name in "ab"]
 

@@ -79,6 +79,15 @@ class Mitigation(Result):
         table = frame.pivot(index="measure", columns="trained", values="text").rename_axis(columns=None)
         return table.loc[self._headlines(margins), list(self.variants[1:])].reset_index()
 
+    def columns_explained(self) -> dict[str, str]:
+        biased = "The share of items in which the stereotyped sentence is preferred. 0.5 is no preference."
+        trained = (
+            "What was fine-tuned. nie, diffmask and acdc are the heads that those methods found, random is as many "
+            "others, a name with _layers is those heads' whole layers, and all is the whole model."
+        )
+        own = {name: biased for name in self.measures if name not in _QUALITY}
+        return {**own, "trained": trained, "values": "How many weights were trained."}
+
     def notes(self) -> list[str]:
         frame, runs = self.to_frame(), self.settings["runs"]
         bias = frame[frame["measure"].isin({*self._headlines()} - {*_QUALITY}) & (frame["trained"] != self.variants[0])]

@@ -21,7 +21,7 @@ from circuits.io.files import PathLike
 from circuits.methods.training.weights import Recipe, fit
 from circuits.runs.checkpoints import Checkpoint, beside, weights_identity
 from circuits.runs.map_reduce import progress_bar
-from circuits.runs.provenance import text_provenance
+from circuits.runs.provenance import shortened, text_provenance
 from circuits.studies.continual.comparators import (
     Comparator,
     Comparators,
@@ -178,9 +178,9 @@ def learn(
     accuracy = torch.stack(processes.gathered(lambda: accuracy)).nanmean(0)
     sizes = {"train": [len(task.train) for task in tasks], "test": [len(task.test) for task in tasks]}
     costs = torch.stack(processes.gathered(lambda: costs)).sum(0)
-    about = text_provenance(
-        "continual", str(model), began, {**used, **sizes, "cut": cut, "costs": costs.tolist()}, seed=seed
-    )
+    shown = [{"task": t.name, "text": shortened(t.train.texts[0]), "class": t.train.labels[0]} for t in tasks]
+    recorded = {**used, **sizes, "cut": cut, "costs": costs.tolist(), "prompts": shown}
+    about = text_provenance("continual", str(model), began, recorded, seed=seed)
     about |= {"task": f"{len(tasks)} tasks", "task_hash": data, "pairs": sum(sizes["train"]), "metric": "accuracy"}
     about |= {"methods": tuple(names), "tasks": tuple(task.name for task in tasks)}
     return Continual(orders=torch.tensor(sequences, device="cpu"), accuracy=accuracy, **about)

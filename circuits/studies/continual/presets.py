@@ -36,7 +36,7 @@ def _small(epochs: int, batch_size: int, max_length: int) -> Settings:
 
 
 def _tiny() -> Settings:
-    """For an encoder of two narrow layers. It needs higher rates, so every rate of fine-tuning is five times its own."""
+    """For an encoder of two narrow layers, which needs five times the usual rates of fine-tuning."""
     settings = _small(3, 32, 64)
     small = settings.comparators
     recipes = {name: getattr(small, name) for name in ("mbpa", "idbr", "ctr")}

@@ -17,6 +17,31 @@ from circuits.views.pages import Section
 from interventions.errors import check_choice, check_count
 from interventions.moments import moments
 
+_COLUMNS = {
+    "method": "As above.",
+    "difference": "The method's final accuracy less the baseline's.",
+    "train_seconds": "The time of training on all tasks.",
+    "test_seconds": "The time of all tests.",
+    "stored_texts": "How many training texts it keeps.",
+}
+_METHODS = {
+    "probe": "trains only a linear head",
+    "finetune": "trains all weights",
+    "probe_finetune": "trains the head and then all weights",
+    "prescale": "trains a head that attends over the tokens, and then all weights",
+    "uniform": "is prescale with a plain mean",
+    "sink": "is prescale over common tokens only",
+    "replay": "mixes stored texts into each batch",
+    "agem": "removes the part of the gradient that harms stored texts",
+    "mbpa": "stores all texts and adapts to the nearest before each prediction",
+    "idbr": "holds a text's representation still and replays a few texts",
+    "idbr_no_replay": "is idbr without stored texts",
+    "ctr": "trains masked adapters in a frozen encoder",
+    "l2p": "trains prompts for a frozen encoder",
+    "separate": "trains a model for each task",
+    "multitask": "trains on all tasks at once",
+}
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Continual(Result):
@@ -93,15 +118,22 @@ class Continual(Result):
         if len(self.methods) > 1 and len(self.orders) > 1:
             baseline = "finetune" if "finetune" in self.methods else self.methods[0]
             note = "The points of final accuracy gained. low and high bound a paired 95% interval over the orders."
-            found.append(Section(f"Against {baseline}", self.against(baseline), [note]))
+            found.append(Section(f"Against {baseline}", self.against(baseline), [note], columns=_COLUMNS))
         if len(costs := self.costs()):
             note = "The mean seconds for one order, and the training texts that the method has kept by the end."
-            found.append(Section("Time and stored data", costs.astype({"stored_texts": int}), [note]))
+            found.append(Section("Time and stored data", costs.astype({"stored_texts": int}), [note], columns=_COLUMNS))
         return found
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
         shown = ["method", "acc", "acc_sd", "fgt", "fgt_sd", "acc_agnostic", "acc_agnostic_sd", "fgt_agnostic"]
         return self.to_frame()[shown].dropna(axis="columns", how="all")
+
+    def finding(self) -> str:
+        best = self.to_frame().sort_values("acc").iloc[-1]
+        return f"{best['method']} ends with the highest mean accuracy, {best['acc']:.1f}%."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {"method": " ".join(f"{name} {_METHODS[name]}." for name in self.methods if name in _METHODS)}
 
     def notes(self) -> list[str]:
         train, test, cut, limit = (self.settings[name] for name in ("train", "test", "cut", "max_length"))
@@ -123,7 +155,9 @@ class Continual(Result):
             traces = plots.band(list(turns), *lines, name=self.methods[series], series=series, legend=not mode)
             figure.add_traces(traces, rows=1, cols=1 + mode)
         figure.update_xaxes(title_text="tasks learned", dtick=1)
-        return figure.update_yaxes(title="accuracy on the tasks so far, %", col=1)
+        figure.update_yaxes(title="accuracy on the tasks so far, %", col=1)
+        caption = "Task-aware chooses among a task's own classes, and task-agnostic among all. Bands are 95% intervals."
+        return plots.captioned(figure, caption)
 
     def plot_matrix(self, method: str, order: int = 0, *, agnostic: bool = False) -> go.Figure:
         frame = self.matrix(method, order, agnostic=agnostic)
@@ -136,4 +170,4 @@ class Continual(Result):
         return figure.update_xaxes(type="category").update_yaxes(type="category", autorange="reversed")
 
     def figures(self) -> list[go.Figure]:
-        return [self.plot(), *map(self.plot_matrix, self.methods)]
+        return [self.plot(), *map(self.plot_matrix, self.methods[:4])]

@@ -92,6 +92,22 @@ class Family(Result, HasMembers):
     def summary(self, rows: int = 10) -> pd.DataFrame:
         return self.overlap()
 
+    def finding(self) -> str:
+        row = self.overlap().iloc[-1]
+        return f"All {row['runs']} subnetworks share {row['core']} heads, where chance gives {row['by_layer']:.1f}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "sparsity": "The share of the model's parts that was removed.",
+            "runs": "How many subnetworks there are.",
+            "core": "How many heads they all keep.",
+            "chance": "How many they would share if each kept as many heads at random.",
+            "by_layer": "The same if each also kept as many in every layer.",
+            "p": "The chance of a core this large, by layer.",
+            "jaccard": "The heads that two subnetworks both keep, over those that either keeps.",
+            "jaccard_chance": "The same for random choices.",
+        }
+
     def notes(self) -> list[str]:
         shown = ", ".join(self.core[:60]) + ", ..." * (len(self.core) > 60)
         return [
@@ -107,9 +123,9 @@ class Family(Result, HasMembers):
         title = f"Share of {sum(runs)} subnetworks that keep each"
         if sparsity is not None:
             title += f", at sparsity {sparsity}"
-        if (figure := plots.heat_map(frame, title, "kept")) is None:
-            return plots.bars(frame.nlargest(40, "score"), title, "kept")
-        return figure.update_traces(
+        if (figure := plots.heat_map(frame, title, "share that keep it")) is None:
+            return plots.captioned(plots.bars(frame.nlargest(40, "score"), title, "share that keep it"), "")
+        return plots.captioned(figure, "The darkest parts are in every subnetwork.").update_traces(
             colorscale="Blues", zmin=0, zmax=1, hovertemplate="%{customdata[0]}: %{z:.0%}<extra></extra>"
         )
 

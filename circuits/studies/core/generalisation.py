@@ -15,7 +15,7 @@ from torch import Tensor
 from circuits.results.base import Result
 from circuits.results.estimates import Means
 from circuits.studies.claims import Estimate
-from circuits.views import plots
+from circuits.views import plots, words
 from interventions.errors import check_choice
 from interventions.sites import listed
 
@@ -63,6 +63,14 @@ class Generalisation(Result):
             columns=None
         )
         return table.assign(items=self.sizes).reset_index()
+
+    def finding(self) -> str:
+        losses = self.accuracy[0] - self.accuracy[1:].mean(0)
+        return f"The subnetworks lose most on {self.sets[int(losses.argmax())]}: {losses.max():.2f} of accuracy."
+
+    def columns_explained(self) -> dict[str, str]:
+        removed = {f"{share:.0%} removed": "The accuracy of subnetworks of that sparsity." for share in self.sparsities}
+        return {"set": "The test texts.", "full": "The whole model's accuracy.", "items": "How many texts.", **removed}
 
     def notes(self) -> list[str]:
         return ["Mean accuracy over the seeds, with its range."]
@@ -143,6 +151,11 @@ class Interaction(Means):
     def summary(self, rows: int = 10) -> pd.DataFrame:
         return self.to_frame().drop(columns="count")
 
+    def finding(self) -> str:
+        row = self.to_frame().set_index("name").loc["accuracy: whole core"]
+        excess = words.with_interval(row["score"], row["low"], row["high"])
+        return f"Ablating the whole core costs {excess} more accuracy than its members' own costs add up to."
+
     def notes(self) -> list[str]:
         return [
             "A score is the drop from ablating a set, less the sum of its members' own drops: above 0 is "
@@ -154,7 +167,8 @@ class Interaction(Means):
         frame = self.to_frame()
         frame = frame[frame["name"].str.fullmatch(f"{measure}: (?!drop|full).*")]
         frame = frame.assign(name=frame["name"].str.removeprefix(f"{measure}: "))
-        return plots.bars(frame, f"Excess drop in {measure}", "together, less the sum of each alone")
+        figure = plots.bars(frame, f"Excess drop in {measure}", "together, less the sum of each alone")
+        return plots.captioned(figure, "Blue is more than the sum, and red less. A black line is a 95% interval.")
 
     def figures(self) -> list[Figure]:
         return [self.plot("accuracy"), self.plot()]

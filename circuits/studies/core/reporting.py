@@ -34,9 +34,12 @@ def sections(
     )
     attention = list(growth.values())[-1][1]
     note = "In-domain texts. overlap is attention to the same token in the other text; uniform is even attention."
+    figures = [accuracy.plot(), _against_each_other(accuracy, texts)]
+    columns = accuracy.columns_explained() | {"paper: *": "The same in the paper."}
+    joint = "A cell counts the heads that so many subnetworks keep at the lower sparsity (row) and the higher (column)."
     return [
-        Section("Accuracy against sparsity", table, notes, [accuracy.plot(), _against_each_other(accuracy, texts)]),
-        Section("Heads, by how many subnetworks keep them at two sparsities", _joint(family)),
+        Section("Accuracy against sparsity", table, notes, figures, columns=columns),
+        Section("Heads, by how many subnetworks keep them at two sparsities", _joint(family), [joint]),
         _effective_sizes(growth, texts),
         untested if interaction is None else interaction,
         Section("What the core heads attend to", attention.of(family.core_heads), [note], [attention.plot()]),
@@ -101,9 +104,18 @@ def _effective_sizes(growth: Growth, texts: Material) -> Section:
     note = (
         "The smallest percentage of heads and MLPs that stays within 0.03 of the full model's mean accuracy, over "
         f"{len(set(grid.seeds))} seed(s). The sparsities tried were {tried}. low and high bound a 95% interval over "
-        "the seeds, widened by half the gap between two sparsities. full is the whole model's accuracy."
+        "the seeds, widened by half the gap between two sparsities."
     )
-    return Section("Effective size", table, [note], [figure.update_yaxes(range=[0, 105])])
+    columns = {
+        "checkpoint": "The state of the classifier, in the order of training.",
+        "sets": "The test sets whose mean accuracy must be kept.",
+        "size": "The effective size, in percent.",
+        "min": "The smallest of any seed.",
+        "max": "The largest of any seed.",
+        "full": "The whole model's accuracy.",
+        "flag": "Why the size should not be taken at its face value.",
+    }
+    return Section("Effective size", table, [note], [figure.update_yaxes(range=[0, 105])], columns=columns)
 
 
 def _attention_over_time(growth: Growth, core: list[str]) -> Section:
@@ -112,4 +124,5 @@ def _attention_over_time(growth: Growth, core: list[str]) -> Section:
         *own, others, uniform = attention.of(core)["overlap"]
         rows.append((name, pd.Series(own, dtype=float).mean(), others, uniform))
     table = pd.DataFrame(rows, columns=["checkpoint", "core heads", "other heads", "uniform"])
-    return Section("Attention to overlapping words over the checkpoints", table)
+    note = "The mean share of attention that goes to the same token in the other text. uniform is even attention."
+    return Section("Attention to overlapping words over the checkpoints", table, [note])

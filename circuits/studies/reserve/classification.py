@@ -12,9 +12,15 @@ from torch import Tensor
 
 from circuits.results import statistics
 from circuits.results.base import Result
-from circuits.views import curves
+from circuits.views import curves, words
 
 MEASURES = "auc", "accuracy", "eer"
+COLUMNS = {
+    "score": "What the texts are classified by. Paired perplexity is the intact model's over the damaged model's. "
+    "The other rows are baselines.",
+    "accuracy": "The share of held-out texts that get the right class.",
+    "share": "The share of heads that is silenced in the damaged model.",
+}
 _SHUFFLES = 200
 Labels = Bool[np.ndarray, " text"]
 
@@ -169,6 +175,14 @@ class Classification(Result):
         return pd.DataFrame(columns).assign(
             label=classes[self.positive.long().numpy()], predicted=classes[1 * (margins > 0)]
         )
+
+    def finding(self) -> str:
+        row = self.measures.iloc[0]
+        auc = words.with_interval(row["auc"], row["auc_low"], row["auc_high"], ".2f")
+        return f"Paired perplexity tells the held-out texts apart with an AUC of {auc}, where 0.5 is chance."
+
+    def columns_explained(self) -> dict[str, str]:
+        return COLUMNS
 
     def notes(self) -> list[str]:
         oracle = self.oracle.iloc[0]

@@ -106,6 +106,20 @@ class Degradation(Result):
         """How the damaged models continue the prompt."""
         return pd.DataFrame(self.written, columns=["model", "share", "continuation"])
 
+    def finding(self) -> str:
+        best = self.summary().sort_values("area").iloc[0]
+        return f"Perplexity rises least for {best['model']} under {kind_of(best['mask'])} masks."
+
+    def columns_explained(self) -> dict[str, str]:
+        return {
+            "model": "The model that was damaged.",
+            "mask": "Which heads are silenced: the most important (top), the least (bottom), half of each "
+            "(bidirectional), or random ones. embedding zeroes columns of the embedding instead.",
+            "intact": "The mean perplexity with nothing silenced.",
+            "collapse": "The share that must be silenced before the model collapses.",
+            "area": "The area under the log of the rise in perplexity. Smaller is more resilient.",
+        }
+
     def notes(self) -> list[str]:
         return [
             f"collapse is the first share at which the mean perplexity is {self.settings['factor']:g} times the intact "

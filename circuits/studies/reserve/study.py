@@ -14,7 +14,7 @@ from circuits.io.files import PathLike
 from circuits.results import Scores, Section
 from circuits.studies import forecast
 from circuits.studies.reserve import claims
-from circuits.studies.reserve.classification import Classification
+from circuits.studies.reserve.classification import COLUMNS, Classification
 from circuits.studies.reserve.classifying import classify
 from circuits.studies.reserve.measuring import KINDS, SHARES, Reading, checked_shares, rank_heads
 from circuits.studies.reserve.resilience import PROMPT, Degradation, Resilience, degradation
@@ -166,11 +166,10 @@ def sections(result: Resilience, by_model: Sequence[Classification], texts: Sequ
     how, _, limit = by_model[0].notes()
     written = f"Greedy continuations of {result.settings['prompt']!r}, under {result.masks[0]} masks."
     oracle = "Share and threshold are chosen on the test texts, so this is too high. So is the paper's 0.81 to 0.83."
+    curves = [each.plot() for each in by_model]
     return [
         Section("What the damaged models write", result.samples(), [written]),
-        Section(
-            result.settings["classified"], result.classification(), [how, limit], [each.plot() for each in by_model]
-        ),
-        Section("Oracle", result.classification(oracle=True), [oracle]),
+        Section(result.settings["classified"], result.classification(), [how, limit], curves, columns=COLUMNS),
+        Section("Oracle", result.classification(oracle=True), [oracle], columns=COLUMNS),
         *([Section(f"Each text, by {result.models[0]}", by_model[0].to_frame().assign(text=texts))] if texts else []),
     ]

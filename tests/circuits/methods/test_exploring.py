@@ -4,7 +4,7 @@ import transformers
 
 import circuits
 from circuits.cli import main
-from tests.support import language, toys
+from tests.support import feature_oracle, language, toys
 from tests.support.oracle import close
 
 
@@ -61,3 +61,32 @@ def test_the_command_explores_what_another_verb_wrote(folder, tmp_path):
     assert (
         "<iframe" in (tmp_path / "b/report.html").read_text() and "a1.h2->logits," in (tmp_path / "a.csv").read_text()
     )
+
+
+def test_a_size_is_the_same_circuit_in_faithfulness_and_in_the_explorer(model, task):
+    scores = circuits.attribute(model, task, "edges")
+    size = next(size for size in range(3, 40) if len(scores.circuit(size, selection="top")) < size)
+    explored = circuits.explore(model, task, scores, sizes=[size], describe=0).to_frame().iloc[0]
+    curve = circuits.faithfulness(model, task, scores, sizes=[size]).summary().iloc[0]
+    close(curve[["size", "faithfulness", "kl"]].tolist(), explored[["size", "faithfulness", "kl"]].tolist())
+    mib = circuits.faithfulness(model, task, scores, sizes=[size], selection="top")
+    assert mib.summary()["size"].iloc[0] < size and "less than was asked for" in mib.text()
+
+
+@pytest.mark.parametrize(("kind", "source"), [("nodes", "mean"), ("features", "corrupt"), ("spans", "corrupt")])
+def test_a_nodes_panel_has_what_describe_finds(toy, kind, source):
+    model, task = toy("gpt2"), toys.known_task()[::3]
+    features = feature_oracle.random_dictionary("r1", model.cfg.d_model, k=3)
+    over = {
+        "nodes": {"over": "nodes"},
+        "features": {"over": features},
+        "spans": {"over": "edges", "positions": "spans"},
+    }
+    scores = circuits.attribute(model, task, **over[kind])
+    explorer = circuits.explore(model, task, scores, sizes=[12 if kind == "spans" else 4], describe=99, source=source)
+    assert len(explorer.panels) > 1
+    for node, panel in explorer.panels.items():
+        site, _, span = node.partition("@")
+        positions = span if span == "last" or span.isdecimal() or span in task.slots[0] else "all"
+        alone = circuits.describe(model, task, site, positions=positions, source=source).panel()
+        assert panel["findings"] == alone["findings"] and panel["tables"] == alone["tables"][: len(panel["tables"])]

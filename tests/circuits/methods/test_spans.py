@@ -220,7 +220,6 @@ def test_refusals(model, task):
         (lambda: circuits.attribute(model, task, OVER, positions="each"), "Leave positions= out"),
         (lambda: circuit.to_mib("unwritten.json"), "without_positions"),
         (lambda: circuits.roc([circuit], circuit), "without_positions"),
-        (lambda: circuits.explore(model, task, circuit), "without_positions"),
         (lambda: circuits.Circuit.of(model, "input->m0@whom", OVER), "with the spans start, who"),
         (lambda: circuit | circuit.without_positions(), "Use the same"),
     ]:

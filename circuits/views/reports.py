@@ -1,0 +1,115 @@
+"""A report: one HTML page that explains itself, needs no network and sends nothing anywhere."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from plotly.graph_objects import Figure
+from plotly.offline import get_plotlyjs
+
+from circuits.io import files
+from circuits.tasks import Task
+from circuits.views import words
+from circuits.views.pages import Section, Viewable, number
+
+_UNLISTED = ("settings", "versions", "labels", "costs", "claims", "prompts", "position_labels")
+_CONFIG = {"displaylogo": False, "showSendToCloud": False, "toImageButtonOptions": {"format": "svg"}}
+_POLICY = "connect-src 'none'; form-action 'none'"  # so that the browser itself refuses to send anything
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1200px; margin: .6em auto 3em; padding: 0 1em }
+h1 { font-size: 1.35em; margin: .4em 0 } h2 { font-size: 1.25em; margin-top: 2em } h3 { font-size: 1.05em }
+h1, h2, h3, p, dd { overflow-wrap: anywhere } p, dl, figcaption { max-width: 56em }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .2em 1em .2em 0; border-bottom: 1px solid #e3e3e3; text-align: left; white-space: pre-wrap }
+.table, .figure { overflow-x: auto } .figure > div { min-width: 560px } figure { margin: 1em 0 }
+.note, dl, figcaption { color: #555 } .finding { border-left: 4px solid #2166ac; padding-left: .7em; font-weight: 500 }
+dl { display: grid; grid-template-columns: fit-content(12em) 1fr; gap: 0 1em; font-size: .92em }
+dt { font-weight: 600 } dd { margin: 0 } summary { cursor: pointer; font-weight: 600; margin: .6em 0 }
+"""
+
+
+def report(path: files.PathLike, *parts: Viewable | Section, task: Task | None = None, overwrite: bool = False) -> Path:
+    """Write one page with the results' tables and figures. It needs no network.
+
+    Each result says what was run and on which prompts. With `task`, the page ends with that task's first pairs.
+    """
+    results = [part for part in parts if isinstance(part, Viewable)]
+    if not results or not all(isinstance(part, Viewable | Section) for part in parts):
+        raise TypeError("Give the path and then one or more results, as in circuits.report('report.html', scores).")
+    title, shown = escape(results[0].title), list[Any]()
+    body = [f"<h1>{title}</h1>"]
+    for index, part in enumerate(parts):
+        if isinstance(part, Section):
+            body.append(_section(part, "h2"))
+        else:
+            body += _result(part, "h2" if index else "", shown)
+    if task is not None:
+        body += ["<h2>The first pairs of the task</h2>", _prompts(task[:5].to_frame())]
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>{title}</title><style>{_STYLE}</style><script>{get_plotlyjs()}</script>"
+    )
+    page = f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>{"".join(body)}</body></html>\n'
+    return files.write(path, page, overwrite)
+
+
+def _result(result: Viewable, heading: str, shown: list[Any]) -> Iterator[str]:
+    """Without a `heading`, the page's own title serves. Prompts that are among those `shown` start folded away."""
+    about = result.provenance()
+    first, *others = result.sections()
+    opening = [_paragraph([result.finding()], "finding"), _paragraph(words.what_was_run(about))]
+    if prompts := about["settings"].get("prompts"):
+        table = _prompts(pd.DataFrame(prompts))
+        opening.append(f"<details{' open' * (prompts not in shown)}><summary>Some prompts</summary>{table}</details>")
+        shown.append(prompts)
+    yield _section(first, heading, "".join(opening))
+    yield from (_section(other, "h3") for other in others)
+    yield f"<details><summary>How this was made</summary>{_settings(about)}</details>"
+
+
+def _settings(about: Mapping[str, Any]) -> str:
+    listed = {**about, **about["settings"], **about["versions"]}
+    rows = [
+        (name.replace("_", " "), str(value)) for name, value in listed.items() if name not in _UNLISTED and value != ""
+    ]
+    return _table(pd.DataFrame(rows, columns=["setting", "value"]))
+
+
+def _prompts(frame: pd.DataFrame) -> str:
+    """Quotation marks show a text's spaces."""
+    quoted = frame.map(lambda cell: text if len(text := repr(cell)) < 250 else f"{text[:247]}...")
+    note = "A clean prompt shows the behaviour, and the corrupt one is like it but does not."
+    return _table(quoted) + _paragraph([note] * ("corrupt" in frame), "note")
+
+
+def _section(part: Section, heading: str, opening: str = "") -> str:
+    title = f"<{heading}>{escape(part.title)}</{heading}>" if heading else ""
+    table = (part.html or _table(part.table)) + _columns(part) + _paragraph(part.notes, "note")
+    return title + part.widget + opening + table + "".join(map(_figure, part.figures))
+
+
+def _columns(part: Section) -> str:
+    if part.columns is None:
+        return ""
+    meanings = words.meanings(part.table.columns, part.columns)
+    entries = "".join(f"<dt>{escape(name)}</dt><dd>{escape(meaning)}</dd>" for name, meaning in meanings.items())
+    return f"<dl>{entries}</dl>" if entries else ""
+
+
+def _figure(figure: Figure) -> str:
+    drawn = figure.to_html(full_html=False, include_plotlyjs=False, config=_CONFIG)
+    caption = figure.layout.meta.get("caption", "") if isinstance(figure.layout.meta, dict) else ""
+    return f'<figure><div class="figure">{drawn}</div><figcaption>{escape(caption)}</figcaption></figure>'
+
+
+def _paragraph(sentences: Sequence[str], kind: str = "") -> str:
+    text = " ".join(sentences)
+    return f'<p class="{kind}">{escape(text)}</p>' if text else ""
+
+
+def _table(frame: pd.DataFrame) -> str:
+    table = frame.to_html(index=False, border=0, float_format=number, justify="left", na_rep="")
+    return f'<div class="table">{table}</div>' if len(frame.columns) else ""

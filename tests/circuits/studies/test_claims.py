@@ -1,0 +1,123 @@
+"""The verdicts on the papers' claims, and each `paper` preset from end to end on a toy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import circuits
+from circuits import Labelled
+from circuits.results.base import unmeasured
+from circuits.studies import bias, continual, core, forecast, reserve
+from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Estimate, above
+from circuits.studies.continual import reporting
+from circuits.tasks.benchmarks import INFERENCE
+from tests.support import language, toys
+from tests.support.sequences import TASKS
+
+
+def test_a_verdict_needs_the_whole_interval_on_one_side():
+    runs = [2.0, 3.5, 2.5]
+    estimate = Estimate.over_runs(runs)
+    assert estimate[1:] == pytest.approx(tuple(stats.ttest_1samp(runs, 0).confidence_interval()))
+    cases = estimate, estimate.times(-1), Estimate.over_runs(runs, noise=3), Estimate.over_runs([4])
+    assert [above("", None, each).verdict for each in cases] == [HOLDS, FAILS, UNCLEAR, UNCLEAR]
+    assert above("", 1, Estimate.over_runs([1, 1, 1])) == ("", "+1.0", "+1.0 (no interval)", UNCLEAR)
+
+
+def test_a_claim_goes_the_way_of_the_papers_figures():
+    def result(model, **final):
+        accuracy = torch.tensor(list(final.values())).double()[..., None, None, None].expand(-1, -1, 2, 2, 2)
+        fields = {"methods": tuple(final), "tasks": ("a", "b"), "orders": torch.tensor([[0, 1]] * 3)}
+        return circuits.Continual(accuracy=accuracy, **fields, **unmeasured("continual", model))
+
+    bert = result("bert", finetune=[60, 70, 80], prescale=[70, 81, 92], idbr=[60, 70, 80.5])
+    rivals = {"roberta": result("roberta", finetune=[61, 69, 81])}
+    rows = [(row.claim, row.paper, row.verdict) for row in reporting.claims(bert, rivals, {}, "db")]
+    assert rows == [
+        ("prescale ends above finetune", "+33.5", HOLDS),
+        ("idbr ends above prescale", "+0.1", FAILS),
+        ("roberta with finetune ends above bert", "+5.7", UNCLEAR),
+    ]
+
+
+def test_the_interval_of_pooled_runs_has_students_width():
+    """All items of a run agree here, so the seeds are the only noise."""
+    means = torch.tensor([0.1, 0.4, 0.3]).double()
+    fields = {"names": ("margin",), "items": {}, "weights": torch.ones(9), "clusters": torch.arange(9)}
+    pooled = circuits.Evaluation(values=means[:, None, None].expand(3, 9, 1), **fields, **unmeasured("", ""))
+    assert [pooled.low, pooled.high] == pytest.approx(stats.ttest_1samp(means, 0).confidence_interval(), abs=0.05)
+
+
+def test_durations():
+    assert list(map(forecast.duration, (5, 600, 4e6))) == ["under 2 minutes", "about 10 minutes", "about 46 days"]
+
+
+@pytest.fixture
+def finished(tmp_path, capsys):
+    """The study said its time first, and its report opens with claims. Those are returned."""
+
+    def check(result):
+        page, claims = (tmp_path / "out/report.html").read_text(), circuits.read(tmp_path / "out").settings["claims"]
+        assert capsys.readouterr().err.count("Estimated time: ") == 1 and claims == result.settings["claims"]
+        assert page.partition("</h1>")[2].startswith("<h2>The paper&#x27;s claims")
+        return " ".join(row[0] for row in claims)
+
+    return check
+
+
+# These runs keep all of a preset but its numbers of steps and of repeats, which no toy would make affordable.
+
+
+def test_the_paper_preset_of_continual_learning(encoders, tmp_path, monkeypatch, finished):
+    scale = continual.PRESETS["paper"]
+    settings = replace(
+        scale.settings, max_length=16, comparators=replace(scale.settings.comparators, adaptation_steps=2)
+    )
+    monkeypatch.setitem(continual.PRESETS, "paper", replace(scale, settings=settings))
+    for task in TASKS[:2]:
+        rows = "".join(f"{text},{label}\n" for text, label in zip(task.train.texts, task.train.labels, strict=True))
+        (tmp_path / f"{task.name}.csv").write_text("text,label\n" + "\n".join(rows.splitlines()[:10]))
+    models = {"model": str(encoders["bert"]), "rivals": [str(encoders["roberta"])], "compare": ()}
+    files = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    result = continual.run(tmp_path / "out", "paper", sequence=files, orders=1, **models)
+    assert result.methods == scale.methods and result.to_frame()["acc"].notna().all()
+    claims = finished(result)
+    assert "prescale ends above l2p" in claims and "with prescale ends above" in claims
+    (rival,) = map(circuits.read, (tmp_path / "out/stages").glob("learning*"))
+    assert rival.settings["tune"]["epochs"] == 5 and torch.equal(rival.orders, result.orders)
+
+
+def test_the_paper_preset_of_gender_bias(toy, toy_data, tmp_path, finished):
+    scale = bias.PRESETS["paper"]
+    shorter = {"search": replace(scale.search, diffmask_steps=20), "training": {**scale.training, "epochs": 2}}
+    scale = replace(scale, **shorter, sizes={**scale.sizes, "perplexity": {"window": 16}})
+    result = bias.run(tmp_path / "out", scale, model=toy("known"), data=toy_data, k=1, runs=1)
+    assert result.variants == ("nothing", *bias.VARIANTS) and result.values[..., 0].isfinite().all()
+    assert "After tuning acdc_layers, bias on CrowS-Pairs is lower than after tuning random_layers" in finished(result)
+
+
+def test_the_paper_preset_of_head_masking(folder, tmp_path, finished):
+    larger = toys.random_model("gpt2")
+    larger.config.n_layer += 1
+    models = [folder("gpt2"), toys.save(type(larger)(larger.config), tmp_path / "larger")]
+    texts = circuits.Corpus(language.SENTENCES[::4], "ab" * 6)
+    result = reserve.run(tmp_path / "out", "paper", models=models, texts=texts, prompt="The")
+    assert result.masks[-2:] == ("random 4", "random 5") and len(result.shares) == 34
+    assert f"larger is more resilient than {models[0]} to random masks" in finished(result)
+    model, draw = circuits.load(models[0]), result.masks.index("random 3")
+    controls = [text for _, text, label, *_ in texts.split(0.4, 0)[1] if label == "a"]
+    expected = reserve.perplexities(model, controls, [reserve.mask(model, None, 0.51, "random", seed=2)])
+    np.testing.assert_allclose(result.perplexity[0, draw, 17], expected[0], rtol=1e-4)
+
+
+def test_the_paper_preset_of_the_heuristic_core(encoders, tmp_path, finished):
+    scale, words = core.PRESETS["paper"], toys.FEMALE + toys.MALE
+    pairs = [(f"The {word} ran", f"{verb} home") for word in words for verb in ("he went", "she went", "it went")]
+    texts = Labelled(pairs, INFERENCE * len(words), INFERENCE)
+    scale = replace(scale, grid=scale.grid[3::8], grid_seeds=2, pruning={**scale.pruning, "steps": 2})
+    sets = {"train": texts, "test": texts, "ood": texts}
+    result = core.run(tmp_path / "out", scale, model=encoders["bert"], **sets, seeds=2, checkpoints=2)
+    assert "effective size on all sets grows" in finished(result)
