@@ -1,7 +1,7 @@
 # `make test-hooked` repeats the tests on TransformerLens 3.9, in a virtualenv of its own.
 PYTHON ?= python3
 
-.PHONY: demo test test-hooked test-devices test-oldest test-newest test-install gpu lint notebooks api
+.PHONY: demo test test-hooked test-devices test-oldest test-newest test-install gpu lint notebooks docs
 
 demo: .venv/usable
 	.venv/bin/circuits patch --model gpt2 --task professions --positions last --metric nie --out out/demo --overwrite
@@ -38,8 +38,8 @@ lint: .venv/installed
 notebooks: .venv/installed
 	.venv/bin/python -m tests.support.notebooks $(ARGS)
 
-api: .venv/installed
-	.venv/bin/python docs/build_api.py
+docs: .venv/installed
+	.venv/bin/mkdocs build
 
 # uv installs several times faster than pip, but does not read pip's settings. So pip fetches torch, whose build those
 # choose, and does the rest too if uv cannot reach its index. Python compiles the few modules that it imports by itself.

@@ -8,13 +8,11 @@ The circuits are kept in out/benchmarks/discovery, so a run that is stopped goes
 """
 
 import argparse
-from pathlib import Path
 from typing import NamedTuple
 
 import circuits
-from benchmarks.timing import machine
+from benchmarks.timing import kept, machine
 
-FOLDER = Path("out/benchmarks/discovery")
 LONGER = {"steps": 1200, "swaps": 32}  # four times the default search
 
 
@@ -34,14 +32,6 @@ CASES = {
 }
 
 
-def kept(name, find):
-    """The circuit that an earlier run saved under this name, or else a new one."""
-    path = FOLDER / f"{name}.json"
-    if not path.exists():
-        find().save(path)
-    return circuits.read(path)
-
-
 def eap_ig(model, train, test, size, metric):
     found = []
     for scores in (circuits.attribute(model, train, "edges", steps=5, metric=each) for each in ("kl", metric)):
@@ -57,12 +47,14 @@ def run(case, threshold, pairs, longer):
     def acdc():
         return circuits.acdc(model, train, threshold, prefilter=case.prefilter).pruned()
 
-    found = {"ACDC": kept(f"{name} ACDC {case.prefilter}", acdc)}
+    found = {"ACDC": kept(f"discovery/{name} ACDC {case.prefilter}", acdc)}
     size = len(found["ACDC"])
-    found["EAP-IG"] = kept(f"{name} EAP-IG {size}", lambda: eap_ig(model, train, test, size, case.metric))
-    found["discover"] = kept(f"{name} discover {size}", lambda: circuits.discover(model, train, size))
+    found["EAP-IG"] = kept(f"discovery/{name} EAP-IG {size}", lambda: eap_ig(model, train, test, size, case.metric))
+    found["discover"] = kept(f"discovery/{name} discover {size}", lambda: circuits.discover(model, train, size))
     if longer:
-        found["longer"] = kept(f"{name} longer {size}", lambda: circuits.discover(model, train, size, **LONGER))
+        found["longer"] = kept(
+            f"discovery/{name} longer {size}", lambda: circuits.discover(model, train, size, **LONGER)
+        )
     frame = circuits.compare(model, test, found, metric=case.metric).to_frame()
     print(f"{name}\n{frame.iloc[:, :9].round(4).to_string(index=False)}")
     print(f"discover's KL over the better peer's: {frame['kl'][2] / frame['kl'][:2].min():.2f}", flush=True)

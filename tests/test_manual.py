@@ -18,7 +18,6 @@ import circuits
 from circuits.cli.arguments import parser
 from circuits.io.dictionaries import site_named
 from circuits.methods.gate_training import Schedule
-from docs import build_api
 from interventions import hooks
 from tests.support import feature_oracle, language
 
@@ -49,8 +48,14 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
 
 
-def test_the_api_reference_is_that_of_the_docstrings():
-    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == build_api.reference(), "run `make api`"
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: circuits\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M)
+    assert set(circuits.__all__) <= set(listed)
+
+
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\(docs/(\w+\.md)\)", PAGES[0].read_text(encoding="utf-8"))
+    assert {page.name for page in PAGES[1:]} - set(linked) == {"index.md"}
 
 
 @pytest.mark.manual

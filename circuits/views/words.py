@@ -134,7 +134,7 @@ def what_was_run(about: Mapping[str, Any]) -> list[str]:
     verb, _, inner = method.partition(" of ")  # as in "stability of prune"
     sentences = [(_INTERVENING | _OTHERS).get(name, "") for name in (verb, inner)]
     if about["model"]:
-        task = f" of {about['task']}" if about["task"] not in ("", "texts") else ""
+        task = f" of {about['task']}" if about["task"] not in ("", "texts", "task") else ""
         data = f", and the data are {about['pairs']:,} examples{task}" if about["pairs"] else ""
         sentences.append(f"The model is {about['model']}{data}.")
     if method in _INTERVENING and about["source"] in SOURCES:

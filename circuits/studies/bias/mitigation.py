@@ -88,15 +88,20 @@ class Mitigation(Result):
         own = {name: biased for name in self.measures if name not in _QUALITY}
         return {**own, "trained": trained, "values": "How many weights were trained."}
 
-    def notes(self) -> list[str]:
-        frame, runs = self.to_frame(), self.settings["runs"]
+    def finding(self) -> str:
+        frame = self.to_frame()
         bias = frame[frame["measure"].isin({*self._headlines()} - {*_QUALITY}) & (frame["trained"] != self.variants[0])]
         real = bias[~bias["within_noise"]]
         listed = "; ".join(f"{row.measure} {row.change:+.3f} by {row.trained}" for row in real.itertuples())
+        return (
+            f"Of {len(bias)} changes in bias, {len(bias) - len(real)} are within noise. Chance alone would put about "
+            f"{len(bias) / 20:.0f} beyond it." + f" Beyond it: {listed}." * bool(listed)
+        )
+
+    def notes(self) -> list[str]:
+        runs = self.settings["runs"]
         return [
             f"A bias score is the share of items that prefer the stereotype, with {self.metric} scoring; 0.5 is none.",
-            f"Of {len(bias)} changes in bias, {len(bias) - len(real)} are within noise. Chance alone would put about "
-            f"{len(bias) / 20:.0f} beyond it." + f" Beyond it: {listed}." * bool(listed),
             f"Intervals are over items and {runs} runs."
             if runs > 1
             else "There is one run of each, so intervals are over items and leave out the spread between seeds.",

@@ -129,6 +129,18 @@ def test_mbpa_adapts_to_the_nearest_texts_and_changes_nothing(encoders):
     close(learner.keys(memory), keys)
 
 
+def test_mbpa_adds_its_gain_on_a_sample_to_its_plain_accuracy_on_all(encoders):
+    _, learner = trained(encoders["bert"], "mbpa")
+    texts = learner.seen[0]
+    sample = [texts[index] for index in np.random.default_rng(0).permutation(len(texts))[:8]]
+    plain, plain_on_sample = learner.accuracy(texts), learner.accuracy(sample)
+    learner.settings = replace(learner.settings, adaptation_steps=2, adaptation_lr=2.0)
+    gain = learner.accuracy(sample) - plain_on_sample
+    learner.settings = replace(learner.settings, adapted_texts=8)
+    assert gain.abs().sum() > 0
+    close(learner.accuracy(texts), (plain + gain).clamp(0, 100))
+
+
 @pytest.mark.parametrize(
     ("name", "sizes"), [("mbpa", [8] * 16), ("idbr", [8] * 10 + [4, 8, 8]), ("idbr_no_replay", [8] * 12)]
 )

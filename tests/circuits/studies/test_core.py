@@ -46,6 +46,14 @@ def test_the_study_finds_a_planted_core_and_its_interaction(toy, tmp_path, monke
     assert len(core.run(tmp_path, scale, **options, seeds=5, overwrite=True).seeds) == 10 and len(steps) == 200
 
 
+def test_a_classifier_is_kept_at_given_shares_of_its_training_and_at_the_end(encoder, tmp_path):
+    options = {"epochs": 5, "batch_size": 12}
+    record = circuits.finetune_classifier(encoder, TEXTS, tmp_path / "shares", keep=[0.5, 0.01], **options)
+    assert [folder.name for folder in record.folders] == ["step-1", "step-5", "step-10"]
+    with pytest.raises(ValueError, match="shares of the training"):
+        circuits.finetune_classifier(encoder, TEXTS, tmp_path / "percent", keep=[50, 100], **options)
+
+
 def test_a_classifier_is_trained_kept_along_the_way_and_resumed(encoder, tmp_path, monkeypatch):
     merged = Labelled(PAIRS, ["non-entailment" if label == "neutral" else label for label in TEXTS.labels])
     options = {"labels": INFERENCE, "keep": 3, "epochs": 20, "lr": 0.01, "batch_size": 12}
