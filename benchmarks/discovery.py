@@ -8,6 +8,7 @@ The circuits are kept in out/benchmarks/discovery, so a run that is stopped goes
 """
 
 import argparse
+from pathlib import Path
 from typing import NamedTuple
 
 import circuits

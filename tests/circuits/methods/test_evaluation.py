@@ -28,7 +28,7 @@ def test_the_curve_and_its_areas_follow_mib(model, task, over):
     close(found.cpr, trapezoid(curves["needed"], MIB_SHARES), 1e-3)
     close(found.cmd, trapezoid(abs(1 - np.array(curves["absolute"])), MIB_SHARES), 1e-3)
     assert frame.loc["random", "size"].tolist() == frame.loc["absolute", "size"].tolist()
-    assert "needed first" in repr(found) and "by absolute score" in repr(found)
+    assert "needed members first" in repr(found) and "by absolute score" in repr(found)
 
 
 def test_the_known_circuit_is_faithful_complete_and_minimal(toy, engine):
