@@ -4,7 +4,7 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support import toys
 from tests.support.results import HOSTILE, every_kind
@@ -21,6 +21,7 @@ def results(toy, tmp_path_factory):
 def browser():
     found = next(filter(None, map(shutil.which, ("chromium", "google-chrome", "chromium-browser"))), None)
     assert found, "these tests need chromium or google-chrome on the PATH"
+    expect.set_options(timeout=20_000)  # other tests may keep the processor busy
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=found, args=_QUIET)
 

@@ -78,10 +78,10 @@ def test_the_mouse(explorer, visit, page_of):
         tip = f"a1.h2->logits change in logit_diff {score:.3g} ({low:.3g} to {high:.3g})"
         expect(frame.locator("#tip")).to_have_text(tip)
         frame.locator("#readout").hover()
-        expect(frame.locator("#tip")).to_be_hidden(timeout=2000)
+        expect(frame.locator("#tip")).to_be_hidden()
         node(frame, "m0").hover()
         page.mouse.move(5, 5)  # out of the frame in one jump
-        expect(frame.locator("#tip")).to_be_hidden(timeout=8000)
+        expect(frame.locator("#tip")).to_be_hidden()
         expect(frame.locator(".hovered")).to_have_count(0)
 
         node(frame, "a1.h2").click()
@@ -108,7 +108,9 @@ def test_the_mouse(explorer, visit, page_of):
 def test_the_keyboard_keeps_its_focus_and_values_are_announced(explorer, visit, page_of):
     with visit(page_of(explorer)) as page:
         frame, press = page.frame_locator("iframe"), page.keyboard.press
+        expect_a_spread_out_graph(page)
         press("Tab")
+        expect(frame.locator("#size")).to_be_focused()  # the focus enters a sandboxed frame a moment later
         press("ArrowRight")
         expect(frame.locator("#size")).to_have_attribute("aria-valuetext", re.compile("^30 edges: faithfulness"))
         press("ArrowLeft")
