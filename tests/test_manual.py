@@ -2,7 +2,7 @@
 
 The README's Python runs as it stands. In the docs a model is a narrow random one with the real one's layers, heads and
 tokenizer, and a dictionary is random too. Training is cut to two steps, `discover` to a small circuit, and the random
-circuits of the hypothesis tests to a few. Each page starts with the names of `given`.
+circuits of the hypothesis tests to the fewest. Each page starts with the names of `given`.
 """
 
 import re
@@ -104,7 +104,7 @@ def given(narrow, toy_data, tmp_path, monkeypatch):
     monkeypatch.setattr(circuits, "load", load_narrow)
     monkeypatch.setattr(Schedule, "__post_init__", lambda self: (check(self), vars(self).update(steps=2)))
     monkeypatch.setattr(circuits, "discover", lambda *given, **o: discover(*given, **{**o, "size": 10, "swaps": 1}))
-    monkeypatch.setattr(circuits, "hypothesis_tests", partial(circuits.hypothesis_tests, references=4))
+    monkeypatch.setattr(circuits, "hypothesis_tests", partial(circuits.hypothesis_tests, references=29))
     monkeypatch.setattr(circuits.Behaviour, "passes", lambda self, **_: self.ranks[:, 0] > 0)  # it knows no answer
     monkeypatch.setattr(circuits.references, "check_same_model", lambda *_: None)  # the stand-in is not as wide
     monkeypatch.setattr(circuits.Dictionary, "load", narrow_dictionary)

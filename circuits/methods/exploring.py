@@ -147,7 +147,7 @@ def _panels(run: Run, circuits: Sequence[Circuit], metric: MetricLike, pairs: in
             writes = not at or not all(attention for *_, attention in graph.out_edges(node, data="attention"))
             if kind in _DESCRIBED and writes:
                 groups[span if span in slots or span.isdecimal() else ""][node] = site if at else node
-    panels = {}
+    panels: dict[str, Any] = {}
     for span, nodes in groups.items():
         part = start(run.model, sample, options | {"positions": span or options["positions"]}, at_once=True, warn=False)
         part = replace(part, checkpoint=run.checkpoint)

@@ -44,7 +44,7 @@ def _first_pairs(run: Run) -> list[dict[str, str]]:
     """Prompts that are token ids or messages are kept as the text that the model read."""
     task, rows = run.task, []
     for index, pair in enumerate(run.pairs[:_EXAMPLES]):
-        row = {}
+        row: dict[str, Any] = {}
         for side, prompts, encoded in ("clean", task.clean, pair.clean), ("corrupt", task.corrupt, pair.corrupt):
             if prompts is None:
                 continue

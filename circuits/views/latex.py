@@ -45,6 +45,6 @@ def _cell(value: object, digits: int) -> str:
         return str(value).translate(_ESCAPES)
     if isinstance(value, Integral):
         return f"${value}$"
-    text = f"{value:.0f}" if 10**digits <= abs(value) < 1e6 else f"{value:#.{digits}g}".removesuffix(".")
+    text = f"{value:.0f}" if 10**digits <= abs(float(value)) < 1e6 else f"{value:#.{digits}g}".removesuffix(".")
     mantissa, _, power = text.replace("inf", r"\infty").partition("e")
     return f"${mantissa}" + (rf" \times 10^{{{int(power)}}}" if power else "") + "$"

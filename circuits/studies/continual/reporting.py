@@ -24,7 +24,7 @@ def claims(
 ) -> Iterator[Claim]:
     """`sequence` is the name of the paper's sequence, if the tasks were its."""
     published = bundled("published_continual")
-    bert = {method: acc for method, acc, _ in published.get(sequence, ())}
+    bert = {method: acc for method, acc, _ in published.get(sequence or "", ())}
     roberta = published["roberta"].get(sequence, {})
     compared = [("probe_finetune", "finetune"), *(("prescale", m) for m in result.methods if m not in _NO_RIVALS)]
     for first, second in compared:

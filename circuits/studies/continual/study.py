@@ -51,13 +51,14 @@ def run(
     `methods=["all"]` is every method.
     """
     preset, scale = chosen_preset(preset, PRESETS)
-    methods = listed(scale.methods if methods is None else methods)
+    methods = [str(name) for name in listed(scale.methods if methods is None else methods)]
     methods = checked_choices("method", METHODS if methods == ["all"] else methods, METHODS)
     check_count("orders", orders := scale.orders if orders is None else orders)
     shared = [method for method in methods if method in MAIN]
     if rivals and not shared:
         raise ValueError(f"Rivals learn by {', '.join(MAIN)}. Add one of those to the methods.")
-    rivals = [name for name in listed(scale.rivals if rivals is None else rivals) if shared and name != model]
+    named = map(str, listed(scale.rivals if rivals is None else rivals))
+    rivals = [name for name in named if shared and name != str(model)]
     for name in rivals:  # a model that cannot be trained should show now
         load_trainable(name, "cpu")
     stages = Stages(out, overwrite)

@@ -30,7 +30,7 @@ def claims(
     published: str | None,
 ) -> Iterator[Claim]:
     """`published` is the paper's task, if the texts were that task's."""
-    paper = bundled("published_core").get(published, {})
+    paper = bundled("published_core").get(published or "", {})
     tested, shifted = list(texts.tested), list(texts.shifted)
     for sparsity in dict.fromkeys(accuracy.sparsities):
         (inside, first), (outside, second) = (_drops(accuracy, sets, sparsity) for sets in (tested, shifted))
