@@ -122,7 +122,10 @@ class Behaviour(Result):
         return frame.filter(wanted).dropna(axis="columns", how="all")
 
     def finding(self) -> str:
-        return f"The model passes {self.accuracy:.0%} of the pairs."
+        writes = f"The model would write the answer in {self.top_accuracy:.0%} of the pairs"
+        if self._task.wrong_answers is None:
+            return f"{writes}."
+        return f"{writes}, and prefers it to the wrong answer in {self.accuracy:.0%}."
 
     def columns_explained(self) -> dict[str, str]:
         return {
