@@ -14,7 +14,7 @@ from circuits.runs import fingerprints
 from circuits.runs.checkpoints import Checkpoint, weights_identity
 from circuits.runs.run import Run
 from circuits.tasks.texts import digest
-from interventions.adapter import name_of
+from interventions.adapter import name_of, shape_of
 
 # These fields of a result may differ between two runs that are the same, or follow from the others.
 _NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced", "folded", "labels"}
@@ -41,8 +41,9 @@ def provenance(run: Run, method: str, /, **settings: object) -> dict[str, Any]:
 
 
 def _first_pairs(run: Run) -> list[dict[str, str]]:
-    """Prompts that are token ids or messages are kept as the text that the model read."""
+    """Prompts that are token ids or messages are kept as the text that the model read, and labels by their names."""
     task, rows = run.task, []
+    labels: dict[object, str] = dict(enumerate(shape_of(run.model).labels))
     for index, pair in enumerate(run.pairs[:_EXAMPLES]):
         row: dict[str, Any] = {}
         for side, prompts, encoded in ("clean", task.clean, pair.clean), ("corrupt", task.corrupt, pair.corrupt):
@@ -53,7 +54,8 @@ def _first_pairs(run: Run) -> list[dict[str, str]]:
                 row[side] = run.model.tokenizer.decode(list(encoded.tokens))
         for name, answers in ("answer", task.answers), ("wrong answer", task.wrong_answers):
             if answers is not None:
-                row[name] = answers[index]
+                answer = answers[index]
+                row[name] = [labels.get(each, each) for each in (answer if isinstance(answer, list) else [answer])]
         rows.append({name: shortened(value) for name, value in row.items()})
     return rows
 

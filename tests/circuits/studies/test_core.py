@@ -72,6 +72,8 @@ def test_a_classifier_is_trained_kept_along_the_way_and_resumed(encoder, tmp_pat
         and (guesses[:, 1] > 0).all()
         and (guesses[:, 2] == 2).all()
     )
+    shown = circuits.behaviour(model, circuits.tasks.for_classifier(model, merged)).settings["prompts"][0]
+    assert (shown["answer"], shown["wrong answer"]) == ("entailment", "neutral | contradiction")
     with pytest.raises(FileExistsError):
         circuits.finetune_classifier(encoder, merged, tmp_path / "whole", **options)
 
