@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from scipy.stats import f as fisher
 
 from circuits.data import bundled
@@ -44,9 +45,7 @@ def claims(
     verdict = HOLDS if overlap["p"] < 0.025 else UNCLEAR
     yield Claim("All subnetworks share a core of heads", f"{paper['core']} heads" if paper else "", found, verdict)
     if interaction is not None:
-        excess = interaction.to_frame().set_index("name").loc["accuracy: whole core less random"]
-        claim = "Ablating the core costs more than the sum of its heads, and more so than for random heads"
-        yield above(claim, None, Estimate(*excess[["score", "low", "high"]]), "+.2f")
+        yield super_additive(interaction.to_frame())
 
     (early, _), (late, attention) = next(iter(growth.values())), list(growth.values())[-1]
     if len(family.core_heads) > 1:
@@ -57,6 +56,22 @@ def claims(
         rise = late.effective_sizes([*tested, *shifted]) - early.effective_sizes([*tested, *shifted])
         claim = "The effective size on all sets grows from the first checkpoint to the last, in points"
         yield above(claim, paper.get("growth"), Estimate.over_runs(rise, math.sqrt(2) * late.resolution), "+.0f")
+
+
+def super_additive(interaction: pd.DataFrame) -> Claim:
+    """There is a verdict only if ablating the core costs accuracy at all.
+
+    On a shifted set with one label, a broken classifier may always give that label, and so gain accuracy.
+    """
+    rows = interaction.set_index("name")[["score", "low", "high"]]
+    excess = Estimate(*rows.loc["accuracy: whole core less random"])
+    drop = Estimate(*rows.loc["accuracy: drop of the whole core"])
+    text = "Ablating the core costs more than the sum of its heads, and more so than for random heads"
+    claim = above(text, None, excess, "+.2f")
+    if drop.low > 0:
+        return claim
+    ours = f"{claim.ours}, but ablating it changes accuracy by {drop.times(-1).text('+.2f')}"
+    return claim._replace(ours=ours, verdict=UNCLEAR)
 
 
 def _drops(accuracy: Generalisation, sets: Sequence[str], sparsity: float) -> tuple[np.ndarray, float]:

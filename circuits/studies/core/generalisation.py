@@ -152,9 +152,12 @@ class Interaction(Means):
         return self.to_frame().drop(columns="count")
 
     def finding(self) -> str:
-        row = self.to_frame().set_index("name").loc["accuracy: whole core"]
-        excess = words.with_interval(row["score"], row["low"], row["high"])
-        return f"Ablating the whole core costs {excess} more accuracy than its members' own costs add up to."
+        rows = self.to_frame().set_index("name")[["score", "low", "high"]]
+        drop = rows.loc["accuracy: drop of the whole core", "score"]
+        if drop < 0:
+            return f"Ablating the whole core raises accuracy by {-drop:.3g}, so read the margin instead."
+        excess = words.with_interval(*rows.loc["accuracy: whole core"])
+        return f"Ablating the whole core costs {drop:.3g} of accuracy. Its excess over its members' costs is {excess}."
 
     def notes(self) -> list[str]:
         return [

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -13,6 +14,7 @@ from circuits.results.base import unmeasured
 from circuits.studies import bias, continual, core, forecast, reserve
 from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Estimate, above
 from circuits.studies.continual import reporting
+from circuits.studies.core.claims import super_additive
 from circuits.tasks.benchmarks import INFERENCE
 from tests.support import language, toys
 from tests.support.sequences import TASKS
@@ -121,3 +123,10 @@ def test_the_paper_preset_of_the_heuristic_core(encoders, tmp_path, finished):
     sets = {"train": texts, "test": texts, "ood": texts}
     result = core.run(tmp_path / "out", scale, model=encoders["bert"], **sets, seeds=2, checkpoints=2)
     assert "effective size on all sets grows" in finished(result)
+
+
+@pytest.mark.parametrize(("drop", "verdict"), [(0.3, HOLDS), (0.05, UNCLEAR), (-0.3, UNCLEAR)])
+def test_a_core_whose_ablation_costs_nothing_is_not_called_super_additive(drop, verdict):
+    rows = [("whole core less random", 0.3, 0.2, 0.4), ("drop of the whole core", drop, drop - 0.1, drop + 0.1)]
+    frame = pd.DataFrame(rows, columns=["name", "score", "low", "high"])
+    assert super_additive(frame.assign(name="accuracy: " + frame["name"])).verdict == verdict
