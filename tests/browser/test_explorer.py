@@ -181,4 +181,4 @@ def test_it_works_in_jupyterlab(explorer, browser, tmp_path):
             assert saved_from(page) == explorer.circuit()
             page.close()
         finally:
-            server.terminate()
+            server.kill()  # its orderly shutdown can hang, and the kernel ends with its parent
