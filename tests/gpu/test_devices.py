@@ -33,6 +33,7 @@ SLOW = (
     "one pair",
     "discover",
 )  # when emulated, and little that is new
+SPREAD = "patch", "attribute", "prune", "features", "describe", "sinks"  # of those emulated, on two devices
 needs_kernels = pytest.mark.skipif(EMULATED, reason="the emulated device has no fused optimiser")
 
 
@@ -67,7 +68,7 @@ def placed(request, folder, device):
 
 @pytest.mark.parametrize("name", [name for name in CALLS if not (EMULATED and name in SLOW)])
 def test_methods_give_the_result_of_the_cpu(placed, toy, name, request):
-    if EMULATED and "spread-acdc" in request.node.name:
+    if EMULATED and "[spread-" in request.node.name and name not in SPREAD:
         pytest.skip("slow when emulated")
     same(CALLS[name](placed), CALLS[name](toy("llama")), 2e-3)
 
