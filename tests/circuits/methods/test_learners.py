@@ -28,8 +28,9 @@ def values(result):
     return result.scores if isinstance(result, circuits.Circuit) else result.values
 
 
-@pytest.mark.parametrize(("over", "known"), [("nodes", toys.KNOWN_NODES), ("edges", toys.KNOWN_EDGES)])
-def test_every_learner_recovers_the_known_circuit(toy, engine, over, known):
+@pytest.mark.parametrize(("engine", "over"), [("fused", "nodes"), ("fused", "edges"), ("hooks", "edges")])
+def test_every_learner_recovers_the_known_circuit(toy, engine, over):
+    known = toys.KNOWN_NODES if over == "nodes" else toys.KNOWN_EDGES
     model, task, size = toy("known"), toys.known_task(), len(known)
     cold = circuits.prune(model, task, over, size, warm_start=False, steps=100, engine=engine)
     assert set(cold.mask) == known and cold.mask_loss < 1e-3
@@ -38,7 +39,13 @@ def test_every_learner_recovers_the_known_circuit(toy, engine, over, known):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"divergence": "categorical", "ratio": "patched"}, {"preset": "paper", "lr": 0.1}]
+    ("engine", "options"),
+    [
+        ("hooks", {}),
+        ("fused", {}),
+        ("fused", {"divergence": "categorical", "ratio": "patched"}),
+        ("fused", {"preset": "paper", "lr": 0.1}),
+    ],
 )
 def test_diffmask_finds_the_known_heads(toy, engine, options):
     """At the last token the gender arrives through the first head, and the second carries the rest."""

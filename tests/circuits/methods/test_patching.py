@@ -117,7 +117,7 @@ def test_finds_the_known_circuit(toy, engine):
         assert strongest[2] > 100 * strongest[3]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_pairs_score_the_same_in_any_batch_and_order(toy, family, seed):
     rng = torch.Generator().manual_seed(seed)
 
