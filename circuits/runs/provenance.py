@@ -13,6 +13,7 @@ from circuits.results.base import unmeasured
 from circuits.runs import fingerprints
 from circuits.runs.checkpoints import Checkpoint, weights_identity
 from circuits.runs.run import Run
+from circuits.tasks.encoding import answer_set
 from circuits.tasks.texts import digest
 from interventions.adapter import name_of, shape_of
 
@@ -54,8 +55,7 @@ def _first_pairs(run: Run) -> list[dict[str, str]]:
                 row[side] = run.model.tokenizer.decode(list(encoded.tokens))
         for name, answers in ("answer", task.answers), ("wrong answer", task.wrong_answers):
             if answers is not None:
-                answer = answers[index]
-                row[name] = [labels.get(each, each) for each in (answer if isinstance(answer, list) else [answer])]
+                row[name] = [labels.get(each, each) for each in answer_set(answers, index)]
         rows.append({name: shortened(value) for name, value in row.items()})
     return rows
 

@@ -82,7 +82,7 @@ def encode(model: Model, task: Task) -> list[Pair]:
     outputs = len(shape.labels) or output_count(model)
 
     def answers(column: list[Answer] | None, index: int) -> tuple[Tokens, ...]:
-        return tuple(dict.fromkeys(map(tokenizer.continuation, _members(column, index))))
+        return tuple(dict.fromkeys(map(tokenizer.continuation, answer_set(column, index))))
 
     pairs = []
     for index, sides in enumerate(zip(clean, corrupt, strict=True)):
@@ -131,7 +131,7 @@ def _in_template(model: Model, task: Task, side: str) -> tuple[list[Any], list[d
     return [text for text, _ in found], [spans for _, spans in found]
 
 
-def _members(column: list[Answer] | None, index: int) -> list[str | int]:
+def answer_set(column: list[Answer] | None, index: int) -> list[str | int]:
     answer = [] if column is None else column[index]
     return answer if isinstance(answer, list) else [answer]
 
@@ -170,7 +170,7 @@ def _warn_of_spaces(task: Task, sides: Sequence[Sequence[_Read]], tokenizer: Tok
     prompts = [[prompt.whole for prompt in side] for side in sides]
     problems: dict[str, dict[int, str]] = {"trailing": {}, "missing": {}, "uneven": {}, "opening": {}}
     for index, pair in enumerate(zip(*prompts, strict=True)):
-        members = _members(task.answers, index) + _members(task.wrong_answers, index)
+        members = answer_set(task.answers, index) + answer_set(task.wrong_answers, index)
         answers = [answer for answer in members if isinstance(answer, str)]
         texts = {side: text for side, text in zip(("clean", "corrupt"), pair, strict=False) if isinstance(text, str)}
         opens_turn = task.prefill is not None and not task.prefill[index]  # the template alone says how the text ends

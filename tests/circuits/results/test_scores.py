@@ -66,7 +66,7 @@ def test_the_heat_map_is_layer_by_head(model, task, scores):
     close(np.array(scores.plot().data[0].z), scores.values.view(3, 4))
     assert circuits.patch(model, task, "nodes").plot().data[0].x == ("0", "1", "2", "3", "MLP")
     slot, last = circuits.patch(model, task, "residual", positions=["who", "last"]).plot().data[0].x
-    assert slot == "who" and last.startswith("last ' because'")
+    assert (slot, last) == ("who", "last ' because', …")
     assert circuits.patch(model, task, "mlps").plot().data[0].type == "bar"
 
 
