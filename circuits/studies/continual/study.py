@@ -14,6 +14,7 @@ import circuits
 from circuits import processes
 from circuits.io import files
 from circuits.results import Interference, Result, Section, Sinks
+from circuits.runs.sanity import BehaviourWarning
 from circuits.studies import forecast
 from circuits.studies.continual import reporting
 from circuits.studies.continual.learner import Learner
@@ -90,7 +91,9 @@ def run(
         with _counted():
             cut = {part.name: part.task(start.tokenizer, settings.max_length, f"{part.name}: ") for part in measured}
         gradients, key = partial(circuits.interference, start, cut, progress=progress), [t.digest for t in cut.values()]
-        return pretrained(model, start), stages.run("interference", start, key, gradients)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", BehaviourWarning)  # the head is untrained, so it cannot do the tasks yet
+            return pretrained(model, start), stages.run("interference", start, key, gradients)
 
     own, overlap = untrained()
     before = {model: own}

@@ -73,7 +73,9 @@ def finished(tmp_path, capsys):
 # These runs keep all of a preset but its numbers of steps and of repeats, which no toy would make affordable.
 
 
+@pytest.mark.filterwarnings("error::circuits.runs.sanity.BehaviourWarning")
 def test_the_paper_preset_of_continual_learning(encoders, tmp_path, monkeypatch, finished):
+    monkeypatch.setattr("circuits.runs.sanity._problem", lambda *_: "An untrained head fails, which is no news.")
     scale = continual.PRESETS["paper"]
     settings = replace(
         scale.settings, max_length=16, comparators=replace(scale.settings.comparators, adaptation_steps=2)
