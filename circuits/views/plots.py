@@ -210,10 +210,11 @@ def spread(values: Sequence[float], mean: float, low: float, high: float, title:
 def band(
     x: Sequence[object], y: pd.Series, low: pd.Series, high: pd.Series, *, name: str, series: int, legend: bool = True
 ) -> list[go.Scatter]:
-    """A line in the colour of its `series`, over a band for its interval."""
+    """A line in the colour of its `series`, over a band for its interval. Once the colours repeat, lines are broken."""
     colour, shared = SERIES[series % len(SERIES)], {"legendgroup": str(series), "name": label(name)}
     around = {"x": [*x, *list(x)[::-1]], "y": [*high, *list(low)[::-1]], "fill": "toself", "fillcolor": colour}
+    line = {"color": colour, "dash": ("solid", "dash", "dot")[series // len(SERIES) % 3]}
     return [
         go.Scatter(**around, mode="none", opacity=0.18, hoverinfo="skip", showlegend=False, **shared),
-        go.Scatter(x=x, y=y, mode="lines+markers", line_color=colour, marker_size=5, showlegend=legend, **shared),
+        go.Scatter(x=x, y=y, mode="lines+markers", line=line, marker_size=5, showlegend=legend, **shared),
     ]

@@ -17,6 +17,8 @@ from circuits.views.pages import Section
 from interventions.errors import check_choice, check_count
 from interventions.moments import moments
 
+_MODES = "task-aware", "task-agnostic"
+_MOST_BANDS = 4  # more bands than this hide each other in one panel
 _COLUMNS = {
     "method": "As above.",
     "difference": "The method's final accuracy less the baseline's.",
@@ -144,16 +146,23 @@ class Continual(Result):
         ]
 
     def plot(self) -> go.Figure:
-        """The mean accuracy on the tasks seen so far, with 95% intervals over the orders."""
-        figure, _ = plots.panels(["task-aware", "task-agnostic"], self.title)
+        """The mean accuracy on the tasks seen so far, with 95% intervals over the orders.
+
+        A few methods share a panel. With more than four, each has its own.
+        """
+        apart = len(self.methods) > _MOST_BANDS
+        figure, cells = plots.panels(self.methods if apart else _MODES, self.title, shared=apart)
         turns = range(1, len(self.tasks) + 1)
         seen = torch.stack([self.accuracy[:, :, turn - 1, :turn].mean(2) for turn in turns], 2)
-        for series, mode in np.ndindex(len(self.methods), 2):
-            values = seen[series, :, :, mode]
+        for method, mode in np.ndindex(len(self.methods), 2):
+            values = seen[method, :, :, mode]
             bounds = statistics.student(*moments(values))
             lines = (pd.Series(line.numpy()) for line in (values.mean(0), *bounds.clamp(0, 100)))
-            traces = plots.band(list(turns), *lines, name=self.methods[series], series=series, legend=not mode)
-            figure.add_traces(traces, rows=1, cols=1 + mode)
+            panel, series, name = (method, mode, _MODES[mode]) if apart else (mode, method, self.methods[method])
+            traces = plots.band(list(turns), *lines, name=name, series=series, legend=not panel)
+            figure.add_traces(traces, rows=cells[panel]["row"], cols=cells[panel]["col"])
+        if apart:
+            figure.update_yaxes(range=[0, 100])
         figure.update_xaxes(title_text="tasks learned", dtick=1)
         figure.update_yaxes(title="accuracy on the tasks so far, %", col=1)
         caption = "Task-aware chooses among a task's own classes, and task-agnostic among all. Bands are 95% intervals."

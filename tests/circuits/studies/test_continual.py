@@ -155,6 +155,18 @@ def test_the_scores_of_a_matrix(tmp_path):
     assert again.matrix("m").loc["a", "c"] == 96 and list(again.plot().data[1].y) == [90, 88, 230 / 3]
 
 
+def test_many_methods_get_a_panel_each():
+    about = unmeasured("continual", "bert", train=[1], test=[1], cut=0, max_length=9)
+    accuracy = torch.arange(10.0).view(5, 1, 1, 1, 2).expand(5, 1, 2, 2, 2)
+    orders = torch.tensor([[0, 1]])
+    figure = circuits.Continual(
+        methods=tuple("vwxyz"), tasks=("a", "b"), orders=orders, accuracy=accuracy, **about
+    ).plot()
+    assert [title.text for title in figure.layout.annotations] == list("vwxyz")
+    lines = {line.name: list(line.y) for line in figure.select_traces({"mode": "lines+markers"}, row=2, col=1)}
+    assert lines == {"task-aware": [6, 6], "task-agnostic": [7, 7]}
+
+
 def test_the_study_runs_on_the_users_files(encoders, tmp_path, capsys):
     for task in TASKS[:2]:
         rows = "".join(f"{text};<b>{label}\n" for text, label in zip(task.train.texts, task.train.labels, strict=True))
