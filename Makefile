@@ -4,7 +4,7 @@ PYTHON ?= python3
 .PHONY: demo test test-hooked test-devices test-oldest test-newest test-install gpu lint notebooks docs
 
 demo: .venv/usable
-	.venv/bin/circuits patch --model gpt2 --task professions --positions last --metric nie --out out/demo --overwrite
+	.venv/bin/circuits patch --model gpt2 --task professions --positions last --metric nie --out out/demo --overwrite $(ARGS)
 
 test: .venv/installed
 	.venv/bin/pytest -q $(ARGS)

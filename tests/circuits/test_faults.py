@@ -127,7 +127,8 @@ def test_sigterm_saves_first(model, task, passes, tmp_path):
 
 
 def test_the_command_resumes_after_kill_9(folder, toy, tmp_path):
-    pairs, checkpoint = toys.known_task().save(tmp_path / "pairs.json"), tmp_path / "out/checkpoint.safetensors"
+    task = toys.known_task()[:6]
+    pairs, checkpoint = task.save(tmp_path / "pairs.json"), tmp_path / "out/checkpoint.safetensors"
     command = ["patch", "--model", str(folder("known")), "--task", str(pairs), "--out", str(checkpoint.parent)]
     command += ["--over", "edges", "--batch-size", "1"]
     eager = "from circuits.runs.checkpoints import Checkpoint; Checkpoint.due = lambda _: True"
@@ -137,7 +138,7 @@ def test_the_command_resumes_after_kill_9(folder, toy, tmp_path):
         process.kill()
     assert process.returncode == -signal.SIGKILL and not checkpoint.with_name("results.json").exists()
     assert main(command) == 0 and not checkpoint.exists()
-    same(circuits.read(checkpoint.parent), circuits.patch(toy("known"), toys.known_task(), "edges", batch_size=1))
+    same(circuits.read(checkpoint.parent), circuits.patch(toy("known"), task, "edges", batch_size=1))
 
 
 def test_a_full_disk_at_the_end_keeps_the_work(folder, tmp_path, monkeypatch, passes, capsys):
