@@ -6,6 +6,7 @@ has a new optimiser. The softmax is over a text's own task's classes. A comparat
 
 import copy
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import accumulate, chain, product
@@ -179,7 +180,8 @@ def learn(
     sizes = {"train": [len(task.train) for task in tasks], "test": [len(task.test) for task in tasks]}
     costs = torch.stack(processes.gathered(lambda: costs)).sum(0)
     shown = [{"task": t.name, "text": shortened(t.train.texts[0]), "class": t.train.labels[0]} for t in tasks]
-    recorded = {**used, **sizes, "cut": cut, "costs": costs.tolist(), "prompts": shown}
+    majority = [100 * max(Counter(task.test.labels).values()) / len(task.test) for task in tasks]
+    recorded = {**used, **sizes, "cut": cut, "majority": majority, "costs": costs.tolist(), "prompts": shown}
     about = text_provenance("continual", str(model), began, recorded, seed=seed)
     about |= {"task": f"{len(tasks)} tasks", "task_hash": data, "pairs": sum(sizes["train"]), "metric": "accuracy"}
     about |= {"methods": tuple(names), "tasks": tuple(task.name for task in tasks)}

@@ -1,5 +1,6 @@
 """The accuracy matrices of continual learning, and the scores that follow from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -143,7 +144,22 @@ class Continual(Result):
             f"acc is the final accuracy in %, and fgt the points forgotten; _sd is over {len(self.orders)} order(s).",
             "Each is among a task's own classes, or if agnostic, among all.",
             f"Of {sum(train):,} training and {sum(test):,} test texts, {cut:,} were cut to {limit} tokens.",
+            *self.collapses(),
         ]
+
+    def collapses(self) -> Iterator[str]:
+        """A warning for each method with a run that ends no better than guessing. A lead over it means little."""
+        if "majority" not in self.settings:  # results of the first release do not have it
+            return
+        guessed = self.accuracy.new_tensor(self.settings["majority"])[self.orders]
+        failed = (self.accuracy[:, :, -1, :, 0] <= guessed + 1e-9).all(2).sum(1)
+        for method, count in zip(self.methods, failed.tolist(), strict=True):
+            if count:
+                yield (
+                    f"Warning: in {count} of {len(self.orders)} order(s), {self.model} with {method} ends no better on "
+                    "any task than always answering the commonest class. Its training has probably collapsed or was "
+                    "too short. Try a lower learning rate, a larger batch or more texts."
+                )
 
     def plot(self) -> go.Figure:
         """The mean accuracy on the tasks seen so far, with 95% intervals over the orders.

@@ -90,6 +90,18 @@ def test_every_method_learns_each_task_in_its_turn(encoders, kind, names):
         if name != "probe":
             assert min(matrix[-1] if name == "multitask" else matrix.diagonal()) > 90, name
     assert not (result.accuracy[..., 1] > result.accuracy[..., 0]).any()
+    assert "with prescale" not in " ".join(result.collapses())
+
+
+def test_a_learner_that_gives_every_text_one_class_is_named(encoders, monkeypatch):
+    monkeypatch.setattr(Learner, "predict", lambda self, examples: torch.zeros(len(examples), len(self.labels)))
+    tasks = [TASKS[0].sample(2, 5), TASKS[1].sample(2, 7)]  # odd sizes, so that each has its own commonest share
+    result = learn(encoders["bert"], tasks, "finetune", orders=2, settings=QUICK)
+    assert f"in 2 of 2 order(s), {result.model} with finetune ends no better on any task" in repr(result)
+    for order in 0, 1:
+        better = result.accuracy.clone()
+        better[0, order, -1, 0, 0] = result.settings["majority"][result.orders[order, 0]] + 1
+        assert "in 1 of 2 order(s)" in repr(replace(result, accuracy=better))
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("finetune", [8]), ("replay", [14]), ("agem", [8, 6])])
