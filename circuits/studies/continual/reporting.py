@@ -14,7 +14,8 @@ from circuits.studies.continual.sequences import Split
 CLAIM_NOTES = [
     "Accuracies are the points of final accuracy by which the first leads, with a paired interval over the orders. "
     "All orders use the same texts. Over-smoothing is from the first order, with an interval over the texts.",
-    "The paper's figures are for BERT and RoBERTa. Its RoBERTa probably numbers its positions wrongly.",
+    "The paper's figures are RoBERTa's for a RoBERTa, and otherwise BERT's. "
+    "Its RoBERTa probably numbers its positions wrongly.",
 ]
 _NO_RIVALS = "prescale", "probe", "separate", "multitask"  # the last two do not learn in sequence
 
@@ -23,24 +24,34 @@ def claims(
     result: Continual, rivals: Mapping[str, Continual], after: Mapping[str, Sinks], sequence: str | None
 ) -> Iterator[Claim]:
     """`sequence` is the name of the paper's sequence, if the tasks were its."""
-    published = bundled("published_continual")
-    bert = {method: acc for method, acc, _ in published.get(sequence or "", ())}
-    roberta = published["roberta"].get(sequence, {})
+    own = _published_accuracies(result.model, sequence)
     compared = [("probe_finetune", "finetune"), *(("prescale", m) for m in result.methods if m not in _NO_RIVALS)]
     for first, second in compared:
         if {first, second} <= set(result.methods):
             lead = _final(result, first) - _final(result, second)
-            yield _leads(first, second, lead, bert.get(first), bert.get(second))
+            yield _leads(first, second, lead, own.get(first), own.get(second))
     for name, rival in rivals.items():
-        as_published = "roberta" in name.lower() and "roberta" not in result.model.lower()
+        theirs = _published_accuracies(name, sequence) if family(name) != family(result.model) else {}
         for method in rival.methods:
             lead = _final(rival, method) - _final(result, method)
-            theirs = roberta.get(method) if as_published else None
-            yield _leads(f"{name} with {method}", result.model, lead, theirs, bert.get(method))
+            yield _leads(f"{name} with {method}", result.model, lead, theirs.get(method), own.get(method))
     if {"finetune", "prescale"} <= set(after):
         fall = _similarity(after["finetune"]).less(_similarity(after["prescale"]))
         claim = "Tokens' vectors are less alike after prescale than after finetune (less over-smoothing)"
-        yield above(claim, published["less_similar"].get(sequence), fall, "+.2f")
+        published = bundled("published_continual")["less_similar"][family(result.model)]
+        yield above(claim, published.get(sequence), fall, "+.2f")
+
+
+def family(model: str) -> str:
+    """Which of the paper's two models a model is set beside."""
+    return "roberta" if "roberta" in model.lower() else "bert"
+
+
+def _published_accuracies(model: str, sequence: str | None) -> dict[str, float]:
+    published = bundled("published_continual")
+    if family(model) == "roberta":
+        return published["roberta"].get(sequence, {})
+    return {method: acc for method, acc, _ in published.get(sequence or "", ())}
 
 
 def _final(result: Continual, method: str) -> pd.Series:

@@ -125,17 +125,19 @@ def run(
     for name, part in {"sinks_pretrained": before[model], "interference": overlap}.items():
         processes.once(partial(part.save, stages.out / f"{name}.json", overwrite=True))
     claims = reporting.claims(result, others, after, public)
-    result = stages.finish(result, *sections, overlap, claims=claims, notes=reporting.CLAIM_NOTES)
+    notes = [*reporting.CLAIM_NOTES, *(note for each in (result, *others.values()) for note in each.collapses())]
+    result = stages.finish(result, *sections, overlap, claims=claims, notes=notes)
     shares = [*stages.out.glob("checkpoint.*-of-*.safetensors"), *stages.out.glob("stages/learning*.safetensors")]
     processes.once(lambda: files.remove(checkpoint, *shares))
     return result
 
 
 def _settings(model: str, scale: Preset, preset: str) -> Settings:
-    """The paper trains RoBERTa longer and more slowly than BERT."""
-    if preset == "paper" and "roberta" in model.lower():
-        return replace(scale.settings, tune=replace(scale.settings.tune, lr=1e-5, epochs=5))
-    return scale.settings
+    """The paper trains RoBERTa longer than BERT, and at half the rate. At BERT's rate, it can collapse."""
+    if preset not in ("reported", "paper") or reporting.family(model) != "roberta":
+        return scale.settings
+    epochs = 5 if preset == "paper" else scale.settings.tune.epochs
+    return replace(scale.settings, tune=replace(scale.settings.tune, lr=1e-5, epochs=epochs))
 
 
 def _seconds(model: Model, tasks: Sequence[Split], runs: Sequence[tuple[str, Settings]]) -> float:

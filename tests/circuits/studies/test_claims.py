@@ -43,6 +43,12 @@ def test_a_claim_goes_the_way_of_the_papers_figures():
         ("idbr ends above prescale", "+0.1", FAILS),
         ("roberta with finetune ends above bert", "+5.7", UNCLEAR),
     ]
+    roberta = result("roberta", finetune=[61, 69, 81], prescale=[70, 80, 90])
+    rivals = {"bert": result("bert", finetune=[60, 70, 80])}
+    assert [(row.claim, row.paper) for row in reporting.claims(roberta, rivals, {}, "db")] == [
+        ("prescale ends above finetune", "+27.8"),
+        ("roberta ends above bert with finetune", "+5.7"),
+    ]
 
 
 def test_the_interval_of_pooled_runs_has_students_width():
