@@ -20,11 +20,13 @@ from circuits import processes
 from circuits.io import files
 from circuits.results import storage
 from circuits.tasks.texts import digest
+from interventions.adapter import unused_parameters
 
 Numbers = dict[str, list[float]]  # by what they measure
 
 GRADIENTS = "the model's gradients"  # they round about four times as much as other numbers
 _OPTIONAL = {"checksum", "metric_source"}  # a checkpoint without these is known by the rest
+_EARLIER = "earlier"  # the entries of an identity for which earlier versions had other values
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ class Checkpoint:
         self._numbers: Numbers | None = None  # only the process that writes has them
         if identity is None or (self.path is None and processes.count() == 1):
             return
-        self.identity = {key: _short(value) for key, value in identity().items()}
+        self._accepted = [{key: _short(value) for key, value in each.items()} for each in accepted(identity())]
+        self.identity = self._accepted[0]
         processes.agree({**self.identity, "checkpoint": self.path is None})
         self.state = processes.once(lambda: self._opened(fingerprint, corrected))
 
@@ -118,7 +121,7 @@ class Checkpoint:
             raise ValueError(f"{path} holds a {kind}, not a checkpoint. Give another path.")
         theirs = state.pop("identity", {})
         for key in sorted({*theirs, *(self.identity.keys() - _OPTIONAL)}):
-            if theirs.get(key) != self.identity.get(key):
+            if theirs.get(key) not in [each.get(key) for each in self._accepted]:
                 raise ValueError(
                     f"{path} is the checkpoint of another run: its {key} is {theirs.get(key)!r}, not "
                     f"{self.identity.get(key)!r}. Repeat that run's arguments, or give another path."
@@ -174,13 +177,26 @@ def _short(value: object) -> object:
     return json.loads(text) if len(text) < 200 else hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def weights_identity(model: nn.Module) -> dict[str, str]:
+def accepted(identity: dict[str, Any]) -> list[dict[str, Any]]:
+    """The identity to save, and after it any other by which earlier versions knew the same run."""
+    now = {key: value for key, value in identity.items() if key != _EARLIER}
+    return [now, {**now, **identity[_EARLIER]}] if _EARLIER in identity else [now]
+
+
+def weights_identity(model: nn.Module) -> dict[str, Any]:
     """Tells a model from a fine-tuned one of the same name.
 
     `checksum` covers the bits of every value that is in memory, so it sees a single tuned head. `weights` is from a
     few values of each parameter, and is all that a checkpoint without a checksum is known by.
+    Both leave out an encoder's unused head, which may be random. Earlier versions counted it, so see `accepted`.
     """
-    parameters = [parameter.detach() for parameter in model.parameters() if not parameter.is_meta]
+    parameters = [parameter for parameter in model.parameters() if not parameter.is_meta]
+    unused = {id(parameter) for parameter in unused_parameters(model)}
+    found = _summary([parameter.detach() for parameter in parameters if id(parameter) not in unused])
+    return {**found, _EARLIER: _summary([parameter.detach() for parameter in parameters])} if unused else found
+
+
+def _summary(parameters: list[torch.Tensor]) -> dict[str, str]:
     samples = (p[(slice(8),) * p.ndim].cpu().double().abs().sum() for p in parameters)
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     sums = [int(part.sum()) for p in parameters for part in torch.atleast_1d(p).view(integers[p.itemsize]).split(4096)]

@@ -19,7 +19,7 @@ from circuits.runs.batch import PairBatch
 from circuits.runs.batching import batches_of, gradient_batches, in_order
 from circuits.runs.checkpoints import GRADIENTS, Fingerprint
 from circuits.runs.run import Run, Source
-from interventions.adapter import Model, Runner, has_user_hooks, hook_name, shape_of
+from interventions.adapter import Model, Runner, has_user_hooks, hook_name, is_headless, shape_of
 from interventions.devices import full_precision
 from interventions.engines.base import Engine
 from interventions.gates import Gates, Readout
@@ -118,6 +118,8 @@ def of_texts(model: Model, texts: Iterable[Tokens], gradients: bool = False) -> 
     """The model's logits on the beginnings of a few texts, and with `gradients`, a gradient at their embeddings."""
     runner, shape, weight = Runner(model), shape_of(model), next(model.parameters())
     embeddings: list[Tensor] = []
+    until = hook_name(shape.final, shape) if is_headless(model) else None  # such an encoder's logits are random
+    name = "the model's hidden states" if until else "the model's logits"
 
     def tap(activation: Tensor, hook: object) -> Tensor:
         embeddings.append(activation.detach().requires_grad_())
@@ -128,10 +130,10 @@ def of_texts(model: Model, texts: Iterable[Tokens], gradients: bool = False) -> 
         tokens = torch.tensor([text[: min(_TOKENS, shape.n_ctx)]], device=weight.device)
         hooks = [(hook_name(_INPUT, shape), tap)] if gradients else []
         with torch.set_grad_enabled(gradients), without_onednn(weight):
-            logits = _sketch(runner(tokens, tokens >= 0, hooks)[0])
-            parts.append({"the model's logits": logits.detach()})
+            outputs = _sketch(runner(tokens, tokens >= 0, hooks, until=until)[0])
+            parts.append({name: outputs.detach()})
             if gradients:
-                (slopes,) = torch.autograd.grad(logits.sum(), embeddings.pop())
+                (slopes,) = torch.autograd.grad(outputs.sum(), embeddings.pop())
                 parts[-1][GRADIENTS] = _sketch(slopes)
     return _joined(parts, model)
 

@@ -10,7 +10,7 @@ from circuits import processes
 from circuits.io import files
 from circuits.results import Result, Section, read, report
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
-from circuits.runs.checkpoints import Fingerprint, weights_identity
+from circuits.runs.checkpoints import Fingerprint, accepted, weights_identity
 from circuits.runs.fingerprints import of_texts
 from circuits.studies.claims import Claim, section
 from circuits.tasks.texts import digest
@@ -32,11 +32,17 @@ class Stages:
     def path(self, name: str, suffix: str = ".json") -> Path:
         return self.out / "stages" / (re.sub(r"[^\w.-]+", "_", name) + suffix)
 
+    def begun(self, name: str, keys: Sequence[str]) -> str:
+        """The key under which `name` has a checkpoint, or else the first. The others are those of earlier versions."""
+        patterns = {key: self.path(f"{name}.{key}", "*") for key in keys}
+        return next((key for key, path in patterns.items() if any(path.parent.glob(path.name))), keys[0])
+
     def run(self, name: str, model: Model | None, inputs: object, make: Callable[..., R]) -> R:
         """Return the saved result of the same model and `inputs`, or else run `make(checkpoint=...)` and save that."""
-        path, key = self.path(name), digest(None if model is None else weights_identity(model), inputs)
+        keys = [digest(None, inputs)] if model is None else keys_of(model, inputs)
+        path, key = self.path(name), self.begun(name, keys)
         fingerprint = processes.once(lambda: _fingerprint(model))
-        if (found := processes.once(lambda: self._kept(path, key, fingerprint))) is not None:
+        if (found := processes.once(lambda: self._kept(path, keys, fingerprint))) is not None:
             return found
         checkpoint = self.path(f"{name}.{key}", ".safetensors")
         result = make(checkpoint=checkpoint)
@@ -46,14 +52,14 @@ class Stages:
         processes.once(lambda: files.remove(checkpoint))
         return result
 
-    def _kept(self, path: Path, key: str, fingerprint: Fingerprint | None) -> Any:
+    def _kept(self, path: Path, keys: Sequence[str], fingerprint: Fingerprint | None) -> Any:
         if not path.exists():
             return None
         try:
             found = read(path)
             earlier = found.settings.pop("fingerprint", None)
             changed = fingerprint and fingerprint.change_from(earlier)
-            if found.settings.get("stage") == key and not changed:
+            if found.settings.get("stage") in keys and not changed:
                 return found
             cause = (
                 "is from a run with another model, data or settings. Repeat that run's arguments and hooks, choose "
@@ -78,6 +84,11 @@ class Stages:
 
         processes.once(write)
         return result
+
+
+def keys_of(model: Model, *inputs: object) -> list[str]:
+    """The hash of a model's weights and these inputs, and after it any that earlier versions made of them."""
+    return [digest(identity, *inputs) for identity in accepted(weights_identity(model))]
 
 
 def _fingerprint(model: Model | None) -> Fingerprint | None:

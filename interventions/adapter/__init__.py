@@ -1,6 +1,13 @@
 """The only code that knows how `HookedTransformer`, `HookedEncoder` and `TransformerBridge` differ."""
 
-from interventions.adapter.encoders import Classifier, FirstToken, is_bridge, is_headless, second_text
+from interventions.adapter.encoders import (
+    Classifier,
+    FirstToken,
+    is_bridge,
+    is_headless,
+    second_text,
+    unused_parameters,
+)
 from interventions.adapter.hook_points import editing_hooks, watching_hook
 from interventions.adapter.layouts import layout_of, output_axis
 from interventions.adapter.loading import check_causal, load, quietly, size_of

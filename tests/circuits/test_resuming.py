@@ -1,12 +1,15 @@
 """A checkpoint resumes only while the model and the metric compute what they did."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
+import transformers
 
 import circuits
 from circuits.results import storage
+from circuits.runs import checkpoints
 from circuits.studies import reserve
 from circuits.studies.stages import Stages
 from tests.support import toys
@@ -115,3 +118,55 @@ def test_work_that_the_first_release_got_wrong_is_redone(model, tmp_path, call):
     without_fingerprint(options["checkpoint"], torch.ones_like)
     with pytest.warns(UserWarning, match="computed this run wrongly"):
         same(call(model, **options), expected)
+
+
+def loaded_after(seed, folder, kind):
+    """Hugging Face draws the masked-word head that these models lack, and each new process has another seed."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        if kind == "folder":
+            return circuits.load(folder)
+        auto = transformers.AutoModelForSequenceClassification if kind == "object" else transformers.AutoModel
+        options = {} if kind == "object" else {"add_pooling_layer": False}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        return circuits.load(auto.from_pretrained(folder, **options), tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["folder", "object", "headless"])
+@pytest.mark.parametrize("earlier", [False, True])
+def test_an_encoder_resumes_whatever_was_drawn_for_its_unused_head(tmp_path, monkeypatch, kind, earlier):
+    folder = toys.save_encoder(tmp_path / "model", toys.ENCODERS[-1], classifies=True)
+
+    def stage(model):
+        measure = partial(circuits.sinks, model, ["he said that", "she said"])
+        return measure(checkpoint=tmp_path / "sinks.json"), Stages(tmp_path, False).run("sinks", model, (), measure)
+
+    with monkeypatch.context() as patched:
+        if earlier:  # that head was part of the identity, so only a script that set a seed could resume
+            patched.setattr(checkpoints, "unused_parameters", lambda model: [])
+        first = stage(loaded_after(1, folder, kind))
+    model = loaded_after(1 if earlier else 2, folder, kind)
+    for again, expected in zip(stage(model), first, strict=True):
+        assert torch.equal(again.sums, expected.sums) and again.settings.get("stage") == expected.settings.get("stage")
+    with scaling(model, 0.5), pytest.raises(ValueError, match=CHANGED):
+        stage(model)
+    with torch.no_grad():
+        next(weight for weight in model.parameters() if weight.ndim == 2)[5, 0] += 1
+    with pytest.raises(ValueError, match="checkpoint of another run: its checksum"):
+        stage(model)
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_classifiers_family_is_extended_in_a_new_process(tmp_path, monkeypatch, earlier):
+    folder = toys.save_encoder(tmp_path, toys.ENCODERS[-1], classifies=True)
+
+    def family(seed, seeds, **options):
+        model = loaded_after(seed, folder, "folder")
+        task = circuits.tasks.for_classifier(model, circuits.tasks.Labelled(["he said", "she said"], ["yes", "no"]))
+        return circuits.Subnetworks(model, task).family([0.5], seeds, steps=2, **options)
+
+    with monkeypatch.context() as patched:
+        if earlier:
+            patched.setattr(checkpoints, "unused_parameters", lambda model: [])
+        first = family(1, [0])
+    assert sorted(family(1 if earlier else 2, [1], extend=first).seeds) == [0, 1]

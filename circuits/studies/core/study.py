@@ -11,17 +11,15 @@ import circuits
 from circuits import processes
 from circuits.io.files import PathLike
 from circuits.results import AttentionTargets, Finetuning
-from circuits.runs.checkpoints import weights_identity
 from circuits.studies import forecast
 from circuits.studies.core import claims, material, reporting
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation
 from circuits.studies.core.material import Given, Material
 from circuits.studies.core.presets import PRESETS, SPARSITIES, Preset
-from circuits.studies.stages import Stages, at_most, chosen_preset
+from circuits.studies.stages import Stages, at_most, chosen_preset, keys_of
 from circuits.tasks import Labelled, Task, for_classifier
 from circuits.tasks.benchmarks import outputs_for
-from circuits.tasks.texts import digest
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
 
@@ -166,7 +164,7 @@ class _Checkpoint:
             task(texts.train.name, at_most(texts.train, most, seed)) for most in (scale.pruned, scale.averaged)
         )
         self.subnetworks = circuits.Subnetworks(model, train, reference=averaged, progress=progress)
-        self.identity = digest(weights_identity(model), train.digest, averaged.digest, scale.pruning)
+        self.identity = stages.begun("family", keys_of(model, train.digest, averaged.digest, scale.pruning))
 
     def pruned(
         self, name: str, sparsities: Iterable[float], seeds: int, sets: Sequence[str]

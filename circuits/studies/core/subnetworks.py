@@ -30,7 +30,7 @@ from circuits.results.statistics import PairMeans
 from circuits.runs import fingerprints
 from circuits.runs.batch import PairBatch
 from circuits.runs.batching import batches_of, take_means
-from circuits.runs.checkpoints import Checkpoint, beside
+from circuits.runs.checkpoints import Checkpoint, accepted, beside
 from circuits.runs.map_reduce import Advance, map_reduce
 from circuits.runs.provenance import identity, provenance, resume
 from circuits.runs.run import Run, at_positions, on_task, with_options
@@ -100,10 +100,11 @@ class Subnetworks:
         same_run = identity(self.run, "subnetworks", **settings)
         fingerprint = processes.once(partial(fingerprints.of_run, self.run, gradients=True))
         saved = Checkpoint(checkpoint, lambda: same_run, every=0, fingerprint=lambda: fingerprint)
-        about["settings"]["identity"] = digest(same_run)
+        keys = [digest(each) for each in accepted(same_run)]
+        about["settings"]["identity"] = keys[0]
         done = {}
         if extend is not None:
-            if extend.settings["identity"] != about["settings"]["identity"]:
+            if extend.settings["identity"] not in keys:
                 raise ValueError("extend= was pruned with another model, task or settings. Repeat its arguments.")
             if change := fingerprint.change_from(extend.fingerprint):
                 raise ValueError(f"extend= was pruned under other hooks: {change}. Restore the hooks of that run.")
