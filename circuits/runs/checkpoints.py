@@ -190,14 +190,19 @@ def weights_identity(model: nn.Module) -> dict[str, Any]:
     few values of each parameter, and is all that a checkpoint without a checksum is known by.
     Both leave out an encoder's unused head, which may be random. Earlier versions counted it, so see `accepted`.
     """
-    parameters = [parameter for parameter in model.parameters() if not parameter.is_meta]
+    totals = {id(parameter): _totals(parameter.detach()) for parameter in model.parameters() if not parameter.is_meta}
     unused = {id(parameter) for parameter in unused_parameters(model)}
-    found = _summary([parameter.detach() for parameter in parameters if id(parameter) not in unused])
-    return {**found, _EARLIER: _summary([parameter.detach() for parameter in parameters])} if unused else found
+    found = _summary([each for key, each in totals.items() if key not in unused])
+    return {**found, _EARLIER: _summary(list(totals.values()))} if unused else found
 
 
-def _summary(parameters: list[torch.Tensor]) -> dict[str, str]:
-    samples = (p[(slice(8),) * p.ndim].cpu().double().abs().sum() for p in parameters)
+def _totals(weight: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+    """The summed size of its first few values, and sums over the bits of all."""
+    sample = weight[(slice(8),) * weight.ndim].cpu().double().abs().sum()
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    sums = [int(part.sum()) for p in parameters for part in torch.atleast_1d(p).view(integers[p.itemsize]).split(4096)]
+    return sample, [int(part.sum()) for part in torch.atleast_1d(weight).view(integers[weight.itemsize]).split(4096)]
+
+
+def _summary(totals: list[tuple[torch.Tensor, list[int]]]) -> dict[str, str]:
+    samples, sums = [sample for sample, _ in totals], [part for _, parts in totals for part in parts]
     return {"weights": f"{float(sum(samples)):.12g}", "checksum": digest(sums)}

@@ -1,17 +1,20 @@
 """The only code that knows how `HookedTransformer`, `HookedEncoder` and `TransformerBridge` differ."""
 
-from interventions.adapter.encoders import (
-    Classifier,
-    FirstToken,
-    is_bridge,
-    is_headless,
-    second_text,
-    unused_parameters,
-)
+from interventions.adapter.encoders import Classifier, FirstToken, is_bridge, is_headless, second_text
 from interventions.adapter.hook_points import editing_hooks, watching_hook
 from interventions.adapter.layouts import layout_of, output_axis
 from interventions.adapter.loading import check_causal, load, quietly, size_of
-from interventions.adapter.model import Hook, Model, Verdicts, body_of, hook_name, name_of, probe_tokens, shape_of
+from interventions.adapter.model import (
+    Hook,
+    Model,
+    Verdicts,
+    body_of,
+    hook_name,
+    name_of,
+    probe_tokens,
+    shape_of,
+    unused_parameters,
+)
 from interventions.adapter.modules import context_of, encoder_inputs, load_trainable, model_of, module_of, tokenizer_of
 from interventions.adapter.parts import BlockParts, parts_of
 from interventions.adapter.runner import Runner

@@ -57,15 +57,6 @@ def is_headless(model: Any) -> bool:
     return bool(vars(model).get(HEADLESS))
 
 
-def unused_parameters(model: Any) -> list[nn.Parameter]:
-    """The masked-word head of a classifier or a headless encoder. Where none was saved, each load draws another."""
-    encoder = model.encoder if isinstance(model, Classifier) else model
-    if not is_bridge(encoder) or (encoder is model and not is_headless(model)):
-        return []
-    used = {id(parameter) for parameter in encoder.original_model.base_model.parameters()}
-    return [parameter for parameter in encoder.parameters() if id(parameter) not in used]
-
-
 class FirstToken(nn.Module):
     """A linear classifier of the first token. Hugging Face's classifiers put a `pooler` and tanh before it."""
 

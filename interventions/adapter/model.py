@@ -11,7 +11,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from interventions.adapter.anatomy import Anatomy, dissected
-from interventions.adapter.encoders import Classifier, is_bridge, is_encoder
+from interventions.adapter.encoders import Classifier, is_bridge, is_encoder, is_headless
 from interventions.adapter.rotary import scaled_by_length
 from interventions.errors import UnsupportedModel
 from interventions.sites import Kind, Point, Shape
@@ -84,6 +84,15 @@ def shape_of(model: Model) -> Shape:
         output_hook="hook_resid_post" if causal or is_bridge(model) else "hook_normalized_resid_post",
     )
     return _refined(shape, model) if is_bridge(model) else shape
+
+
+def unused_parameters(model: Model) -> list[torch.nn.Parameter]:
+    """The masked-word head of a classifier or a headless encoder. Where none was saved, each load draws another."""
+    encoder = body_of(model)
+    if not is_bridge(encoder) or (encoder is model and not is_headless(model)):
+        return []
+    used = {id(parameter) for parameter in encoder.original_model.base_model.parameters()}
+    return [parameter for parameter in encoder.parameters() if id(parameter) not in used]
 
 
 def hook_name(point: Point, shape: Shape) -> str:
