@@ -17,16 +17,28 @@ INFERENCE, PARAPHRASE = ("entailment", "neutral", "contradiction"), ("not_duplic
 _SYNONYMS = {"notentailment": "nonentailment", "contradictory": "contradiction"}
 _SYNONYMS |= dict.fromkeys(("paraphrase", "equivalent"), "duplicate")
 _SYNONYMS |= dict.fromkeys(("notparaphrase", "nonparaphrase", "notequivalent", "nonduplicate"), "notduplicate")
+_ABOUT_INFERENCE = {
+    "behaviour": "natural language inference",
+    "sentence": "A prompt is a premise and a hypothesis, and its answer says whether the premise entails the "
+    "hypothesis, against the other labels.",
+    "slots": {"text_a": "the premise", "text_b": "the hypothesis"},
+}
+_ABOUT_PARAPHRASE = {
+    "behaviour": "paraphrase detection",
+    "sentence": "A prompt is two texts, and its answer says whether they mean the same, against the other label.",
+    "slots": {"text_a": "the first text", "text_b": "the second text"},
+}
 
 
 def read_mnli(path: Origin) -> Labelled:
     """GLUE's or MultiNLI's file. Pairs on which the annotators did not agree, labelled `-`, are left out."""
-    return _read(path, {name: name for name in INFERENCE})[0]
+    return _read(path, {name: name for name in INFERENCE}, _ABOUT_INFERENCE)[0]
 
 
 def read_qqp(path: Origin) -> Labelled:
     """GLUE's file. 1 is `duplicate`."""
-    return _read(path, {"0": PARAPHRASE[0], "1": PARAPHRASE[1], **{name: name for name in PARAPHRASE}})[0]
+    labels = {"0": PARAPHRASE[0], "1": PARAPHRASE[1], **{name: name for name in PARAPHRASE}}
+    return _read(path, labels, _ABOUT_PARAPHRASE)[0]
 
 
 def read_paws(path: Origin) -> Labelled:
@@ -36,12 +48,16 @@ def read_paws(path: Origin) -> Labelled:
 
 def read_hans(path: Origin) -> dict[str, Labelled]:
     """The pairs of each subcase. `for_classifier` merges neutral and contradiction into their `non-entailment`."""
-    pairs, subcases = _read(path, {name: name for name in ("entailment", "non-entailment")}, "subcase")
+    pairs, subcases = _read(
+        path, {name: name for name in ("entailment", "non-entailment")}, _ABOUT_INFERENCE, "subcase"
+    )
     parts = {name: pairs[[found == name for found in subcases]] for name in dict.fromkeys(subcases)}
-    return {name: Labelled(part.texts, part.labels, part.classes, name) for name, part in parts.items()}
+    for name, part in parts.items():
+        part.name = name
+    return parts
 
 
-def _read(path: Origin, labels: Mapping[str, str], *more: str) -> tuple[Labelled, list[Any]]:
+def _read(path: Origin, labels: Mapping[str, str], about: dict[str, Any], *more: str) -> tuple[Labelled, list[Any]]:
     fields = "text", "second", "label", *more
     with Source(path).named() as source:
         found = source.columns({**COLUMNS, "subcase": ("subcase",)}, {}, fields, quoted_tsv=False)
@@ -55,7 +71,9 @@ def _read(path: Origin, labels: Mapping[str, str], *more: str) -> tuple[Labelled
                 f"{source}: {broken:,} of {len(rows):,} rows lack a text or label, and are left out.", stacklevel=3
             )
         texts, classes = [(row[0], row[1]) for row in whole], dict.fromkeys(labels.values())
-        return Labelled(texts, [labels[row[2]] for row in whole], classes, source.name), [row[-1] for row in whole]
+        pairs = Labelled(texts, [labels[row[2]] for row in whole], classes, source.name)
+        pairs.about = about
+        return pairs, [row[-1] for row in whole]
 
 
 def _text(cell: object) -> str:
@@ -98,4 +116,6 @@ def for_classifier(model: Model, texts: Labelled, max_length: int | None = None)
     answers: list[Any] = [right[label] for label in texts.labels]
     wrong: list[Any] = [[output for output in range(len(shape.labels)) if output not in own] for own in answers]
     prompts: Any = framed(model.tokenizer, texts.texts, min(max_length or shape.n_ctx, shape.n_ctx))[0]
-    return Task(prompts, None, answers, wrong, reduce="max", name=texts.name)
+    task = Task(prompts, None, answers, wrong, reduce="max", name=texts.name)
+    task.about = texts.about
+    return task

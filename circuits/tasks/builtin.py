@@ -18,6 +18,11 @@ from circuits.tasks.tokenizing import Tokenizer
 from interventions.adapter import Model, name_of
 from interventions.errors import check_choice, check_count
 
+_IOI_CORRUPTIONS = {
+    "names": " The corrupt prompt has three new names.",
+    "subject": " The corrupt prompt repeats the other name, which reverses the answer.",
+}
+
 
 def professions(
     n: int | None = None,
@@ -49,6 +54,7 @@ def professions(
         bos=bos,
         name="professions",
     )
+    task.about = _about("professions")
     return task if n is None else task.sample(n, seed)
 
 
@@ -59,7 +65,7 @@ def ioi(n: int = 128, seed: int = 0, *, corruption: str = "names", model: Model 
     second mention of the subject, by the other name, which reverses the answer. Half of the prompts name
     the indirect object first. The slots are `io`, `s1`, `s2`, `place` and `object`.
     """
-    check_choice("corruption", corruption, ("names", "subject"))
+    check_choice("corruption", corruption, _IOI_CORRUPTIONS)
     data = bundled("ioi")
     names = _single_tokens(data["names"], model, 5)
 
@@ -71,7 +77,9 @@ def ioi(n: int = 128, seed: int = 0, *, corruption: str = "names", model: Model 
         clean = {"io": io, "s1": subject, "s2": subject, **setting}
         return rng.choice(data["templates"]).replace("{both}", both), clean, changed, f" {io}", f" {subject}"
 
-    return _drawn("ioi", draw, n, seed, bos)
+    task = _drawn("ioi", draw, n, seed, bos)
+    task.about = _about("ioi", _IOI_CORRUPTIONS[corruption])
+    return task
 
 
 def greater_than(n: int = 128, seed: int = 0, *, model: Model = None, bos: bool = True) -> Task:
@@ -160,7 +168,14 @@ def _drawn(name: str, draw: Callable[[random.Random, int], tuple[Any, ...]], n: 
         if repeats > 1000:
             raise ValueError(f"{name} has only about {len(rows):,} different prompts. Choose a smaller n than {n:,}.")
         rows.setdefault(prompt, row)
-    return Task.from_template(*zip(*rows.values(), strict=True), bos=bos, name=name)
+    task = Task.from_template(*zip(*rows.values(), strict=True), bos=bos, name=name)
+    task.about = _about(name)
+    return task
+
+
+def _about(name: str, ending: str = "") -> dict[str, Any]:
+    about = bundled(name)["description"]
+    return {**about, "sentence": about["sentence"] + ending, "slots": dict(about["slots"])}
 
 
 def _single_tokens(words: list[str], model: Model, least: int) -> list[str]:

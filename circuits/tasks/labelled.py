@@ -35,6 +35,7 @@ class Labelled:
         name: str = "task",
     ) -> None:
         self.texts, self.name = checked_texts(texts), name
+        self.about: dict[str, Any] | None = None  # as in `Task`, for a benchmark
         self.labels = as_labels(labels)
         if len(self.labels) != len(self.texts):
             raise ValueError(f"There are {len(self.texts)} texts but {len(self.labels)} labels. Give one for each.")
@@ -81,7 +82,9 @@ class Labelled:
 
     def __getitem__(self, which: slice | Sequence[int] | np.ndarray) -> "Labelled":
         chosen = np.arange(len(self))[which]
-        return Labelled([self.texts[i] for i in chosen], [self.labels[i] for i in chosen], self.classes, self.name)
+        part = Labelled([self.texts[i] for i in chosen], [self.labels[i] for i in chosen], self.classes, self.name)
+        part.about = self.about
+        return part
 
     @property
     def digest(self) -> str:
@@ -93,7 +96,9 @@ class Labelled:
             if label not in self.labels:
                 raise ValueError(f"{self.name} has no text of the class {label!r}. Add some, or leave the class out.")
         part = self[np.isin(self.labels, classes)]
-        return Labelled(part.texts, part.labels, classes, name or "/".join(classes))
+        chosen = Labelled(part.texts, part.labels, classes, name or "/".join(classes))
+        chosen.about = self.about
+        return chosen
 
     def sample(self, n: int, seed: int = 0, *, balanced: bool = False) -> "Labelled":
         """At most `n` texts at random. With `balanced`, the classes take turns for as long as they last."""
@@ -114,7 +119,9 @@ class Labelled:
             prompts, long = framed(tokenizer, self.texts, max_length)
             report_cuts(long, len(self), max_length)
         wrong: list[Any] = [[prefix + other for other in self.classes if other != label] for label in self.labels]
-        return Task(prompts, None, [prefix + label for label in self.labels], wrong, name=self.name)
+        task = Task(prompts, None, [prefix + label for label in self.labels], wrong, name=self.name)
+        task.about = self.about
+        return task
 
 
 def as_labels(values: Iterable[object]) -> list[str]:

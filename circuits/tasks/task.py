@@ -49,6 +49,11 @@ class Task:
             default that is done if the task has messages or a prefill.
         prefill: The start of the assistant's turn, which the answer continues: one text, or one for each pair.
         corrupt_prefill: The same for the corrupt prompts, if theirs differs.
+
+    Attributes:
+        about: What a built-in task tests, in plain words: its `"behaviour"`, a `"sentence"` on its prompts and
+            answers, and what each of its `"slots"` is. It is None for your own tasks, and once the pairs or the
+            answers are changed.
     """
 
     def __init__(
@@ -68,6 +73,7 @@ class Task:
     ) -> None:
         check_choice("reduce", reduce, ("logsumexp", "max"))
         self.bos, self.reduce, self.name = bool(bos), reduce, str(name)
+        self.about: dict[str, Any] | None = None
         prompts = cells.column(clean, "clean")
         others = None if corrupt is None else cells.column(corrupt, "corrupt", len(prompts) or None)
         prefill, corrupt_prefill = (
@@ -181,7 +187,7 @@ class Task:
         """The task with only these pairs."""
         key: Any = list(which) if isinstance(which, Iterable) else which
         chosen = np.atleast_1d(np.arange(len(self))[key])
-        return self._with({what: [values[i] for i in chosen] for what, values in self._columns().items()})
+        return self._with({what: [values[i] for i in chosen] for what, values in self._columns().items()}, self.about)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Task) and self._content() == other._content()
@@ -262,7 +268,7 @@ class Task:
         follows_text = [bool(text) for text in columns["prefill" if self.chat else "clean"]]
         for what in columns.keys() & {"answers", "wrong_answers"}:
             columns[what] = [word(a) if follows else a for a, follows in zip(columns[what], follows_text, strict=True)]
-        return self._with(columns)
+        return self._with(columns, self.about)
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame({what: values for what, values in self._columns().items() if what != "slots"})
@@ -312,9 +318,9 @@ class Task:
         kind = {"format": reading.FORMAT, "chat": True} if self.chat else {"format": 1}
         return {**kind, "bos": self.bos, "reduce": self.reduce, "prompts": pairs}
 
-    def _with(self, columns: Mapping[str, Any]) -> "Task":
+    def _with(self, columns: Mapping[str, Any], about: dict[str, Any] | None = None) -> "Task":
         task = Task(**columns, bos=self.bos, reduce=self.reduce, name=self.name)
-        task._id_batches = self._id_batches
+        task._id_batches, task.about = self._id_batches, about
         return task
 
     def _slots(self, slots: Any, what: str, index: int) -> dict[str, Slot]:
@@ -334,12 +340,13 @@ class Task:
 
 def as_fields(task: Task) -> dict[str, Any]:
     """All that there is to a task, as JSON can hold it. A result keeps its task in this form."""
-    settings = {"bos": task.bos, "reduce": task.reduce, "name": task.name}
+    settings = {"bos": task.bos, "reduce": task.reduce, "name": task.name, "about": task.about}
     return dict(json.loads(json.dumps({**task._columns(), **settings, "id_batches": task._id_batches})))
 
 
 def from_fields(fields: Mapping[str, Any]) -> Task:
-    task = Task(**{name: value for name, value in fields.items() if name != "id_batches"})
+    task = Task(**{name: value for name, value in fields.items() if name not in ("id_batches", "about")})
+    task.about = fields.get("about")
     task._id_batches = [IdBatch(list(map(tuple, rows)), is_array) for rows, is_array in fields["id_batches"]]
     return task
 

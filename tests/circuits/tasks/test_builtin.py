@@ -66,3 +66,15 @@ def test_the_papers_words_give_its_prompts(data):
     task = tasks.professions(words=data / "professions/professions.json")
     assert len(task) == 5083
     assert "The registered_nurse was fired because" in task.clean
+
+
+@pytest.mark.parametrize("name", tasks.BUILT_IN)
+def test_a_built_in_task_describes_itself_for_as_long_as_that_is_true(name):
+    task = tasks.BUILT_IN[name](24)
+    assert set(task.about["slots"]) == set(task.slot_names)
+    for part in (task[:3], task.sample(4), task.spaced(), *task.split(0.5)):
+        assert part.about == task.about
+    for changed in (task.swapped(), task.with_answers(" x"), task.against([*range(1, 24), 0])):
+        assert changed.about is None
+    plain = tasks.Task(task.clean, task.corrupt, task.answers, task.wrong_answers, slots=task.slots)
+    assert plain.about is None and plain.digest == task.digest
