@@ -6,13 +6,15 @@ in NumPy, and send it over with the functions here.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
+
+from interventions.turns import own_turn
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -41,29 +43,25 @@ def picked(x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Compute float32 products in float32, even if the user allows TF32 or bfloat16 for them.
+    """Compute float32 products in float32, even if the user allows TF32 or bfloat16 for them, or autocasts.
 
     The probes that find a model's structure need this, since they tell a wrong sum from a right one by its error.
     """
-    backends: tuple[Any, Any] = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
-    each = {backend: backend.fp32_precision for backend in backends if _has_own_setting(backend)}
-    try:
-        overall = torch.get_float32_matmul_precision()
-    except RuntimeError:  # the user has given each backend a precision of its own
-        overall = None
-    try:
-        if overall is not None:
+    with own_turn(), ExitStack() as stack:
+        backends: tuple[Any, Any] = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
+        settable = [backend for backend in backends if hasattr(backend, "fp32_precision")]  # since torch 2.9
+        for backend in settable:
+            stack.callback(_restore, backend, backend.fp32_precision)
+        with suppress(RuntimeError):  # there is no overall setting if each backend has been given its own
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
-        for backend in each:
+        for backend in settable:
             backend.fp32_precision = "ieee"
         yield
-    finally:
-        if overall is not None:
-            torch.set_float32_matmul_precision(overall)
-        for backend, precision in each.items():
-            backend.fp32_precision = precision
 
 
-def _has_own_setting(backend: object) -> bool:
-    """They have had one since torch 2.9."""
-    return hasattr(backend, "fp32_precision")
+def _restore(backend: Any, precision: str) -> None:
+    """A backend that took its precision from `torch.backends.fp32_precision` must go on following that."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision

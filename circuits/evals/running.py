@@ -24,6 +24,7 @@ from circuits.tasks.tokenizing import Tokenizer
 from interventions.adapter import Hook, Model, name_of, shape_of
 from interventions.engines.likelihood import Passage, scorer
 from interventions.errors import check_choice, check_count
+from interventions.turns import own_turn
 
 
 class Options(RunOptions, total=False):
@@ -63,6 +64,7 @@ class TextRun:
     progress: bool = True
     checkpoint: PathLike | None = None
 
+    @own_turn()
     def __post_init__(self) -> None:
         check_choice("scoring", self.scoring, ("summed", "published"))
         if self.n is not None:
@@ -104,6 +106,7 @@ class TextRun:
         sums = self.log_probabilities(passages + starts).reshape(-1, len(passages)).sum(0)
         return sums / [passage.scored + first_token for passage in passages]
 
+    @own_turn()
     def compared(self, evaluate: Callable[["TextRun"], Evaluation]) -> Evaluation:
         result = evaluate(self)
         return result if self.against is None else result - (evaluate(self.other) if self.other else self.against)

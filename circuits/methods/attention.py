@@ -20,8 +20,10 @@ from interventions.adapter import Hook, Model, Runner, hook_name, name_of, shape
 from interventions.devices import upload
 from interventions.layers import widen
 from interventions.sites import Kind
+from interventions.turns import own_turn
 
 
+@own_turn()
 @torch.no_grad()
 def attention_targets(
     model: Model,

@@ -30,8 +30,10 @@ from interventions.adapter import Classifier, Model
 from interventions.gates import Gates
 from interventions.memory import without_onednn
 from interventions.sites import Kind, Point
+from interventions.turns import own_turn
 
 
+@own_turn()
 @torch.inference_mode(False)
 def interference(
     model: Model,

@@ -1,5 +1,6 @@
 """What all results have: a record of how they were made, and a file that they are saved in."""
 
+import textwrap
 from dataclasses import dataclass, fields
 from importlib import import_module
 from pathlib import Path
@@ -52,9 +53,17 @@ class Result(Viewable):
 
     @property
     def title(self) -> str:
-        if not self.pairs:
-            return f"{self.method}: {self.model}".removesuffix(": ")
-        return f"{self.method}: {self.metric} of {self.model} on {self.task} ({self.pairs:,} pairs)"
+        if self.pairs:
+            return f"{self.method}: {self.metric} of {self.subject} on {self.task} ({self.pairs:,} pairs)"
+        return f"{self.method}: {self.subject}".removesuffix(": ")
+
+    @property
+    def subject(self) -> str:
+        """The model, and any hooks that it ran under."""
+        hooks = self.settings.get("hooks")
+        if not hooks or not isinstance(hooks, list | tuple):  # an evaluation may have saved only their number
+            return self.model
+        return f"{self.model} under {textwrap.shorten(' and '.join(hooks), 100, placeholder=' ...')}"
 
     def provenance(self) -> dict[str, Any]:
         """The fields that say how the result was made."""
@@ -69,7 +78,19 @@ class Result(Viewable):
         return storage.as_json(type(self).__name__, self._values())
 
     def _values(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return values | {"settings": shareable(self.settings)}
+
+
+def shareable(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings without the prompts that a report shows, and without the tokens that label a figure's positions.
+
+    Whoever shares a file of scores does not expect it to hold their text. A position that is labelled by its slot,
+    as in `{subject}`, keeps that label.
+    """
+    kept = {name: value for name, value in settings.items() if name not in ("prompts", "position_labels")}
+    slots = {at: label for at, label in settings.get("position_labels", {}).items() if label.startswith("{")}
+    return {**kept, "position_labels": slots} if slots else kept
 
 
 def _axes(annotation: Any) -> list[str]:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -120,6 +120,8 @@ class Checkpoint:
         if kind != "Checkpoint":
             raise ValueError(f"{path} holds a {kind}, not a checkpoint. Give another path.")
         theirs = state.pop("identity", {})
+        if "model" in theirs and "model" in self.identity and _same_name(theirs["model"], self.identity["model"]):
+            theirs["model"] = self.identity["model"]
         for key in sorted({*theirs, *(self.identity.keys() - _OPTIONAL)}):
             if theirs.get(key) not in [each.get(key) for each in self._accepted]:
                 raise ValueError(
@@ -177,6 +179,11 @@ def _short(value: object) -> object:
     return json.loads(text) if len(text) < 200 else hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def _same_name(one: str, other: str) -> bool:
+    """A file may name a model by its whole path."""
+    return PureWindowsPath(one).name == PureWindowsPath(other).name
+
+
 def accepted(identity: dict[str, Any]) -> list[dict[str, Any]]:
     """The identity to save, and after it any other by which earlier versions knew the same run."""
     now = {key: value for key, value in identity.items() if key != _EARLIER}
@@ -200,7 +207,10 @@ def _totals(weight: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
     """The summed size of its first few values, and sums over the bits of all."""
     sample = weight[(slice(8),) * weight.ndim].cpu().double().abs().sum()
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    return sample, [int(part.sum()) for part in torch.atleast_1d(weight).view(integers[weight.itemsize]).split(4096)]
+    parts = torch.atleast_1d(weight).view(integers[weight.itemsize]).split(4096)
+    if weight.device.type == "cpu" and type(weight) is torch.Tensor:  # torch would first copy them into int64
+        return sample, [int(part.numpy().sum(dtype=np.int64)) for part in parts]
+    return sample, [int(part.sum()) for part in parts]
 
 
 def _summary(totals: list[tuple[torch.Tensor, list[int]]]) -> dict[str, str]:

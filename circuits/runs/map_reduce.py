@@ -1,8 +1,10 @@
 """The one loop over batches that can be resumed, and the progress bar that it and the training loop show."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from tqdm import std
 from tqdm.auto import tqdm
 
 from circuits import processes
@@ -12,6 +14,8 @@ from interventions.memory import Budget
 Item = TypeVar("Item")
 Part = TypeVar("Part")
 Advance = Callable[[float], object]  # moves the progress bar on by so much work
+
+_LOG_EVERY = 60  # seconds
 
 
 def map_reduce(
@@ -57,7 +61,23 @@ def map_reduce(
 
 
 def progress_bar(label: str | None, total: float, done: float = 0) -> tqdm:
-    """A bar with the time left, or none without a label. It appears only once the work has taken a second."""
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{postfix}"
-    options = {"bar_format": layout, "delay": 1, "leave": False, "mininterval": 0.5, "smoothing": 0.05}
-    return tqdm(desc=label, total=total, initial=done, disable=label is None or not processes.is_first(), **options)
+    """A bar with the time left, or none without a label. It appears only once the work has taken a second.
+
+    Where the output goes to a file, a line is written every minute instead.
+    """
+    options = {"desc": label, "total": total, "initial": done, "leave": False, "smoothing": 0.05}
+    options["disable"] = label is None or not processes.is_first()
+    times = "{elapsed} done, {remaining} left{postfix}"
+    if "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()):
+        return tqdm(bar_format="{desc}: {percentage:3.0f}%|{bar}| " + times, delay=1, mininterval=0.5, **options)
+    layout = "{desc}: {percentage:.0f}%, " + times
+    return _Lines(bar_format=layout, delay=_LOG_EVERY, mininterval=_LOG_EVERY, miniters=0, **options)
+
+
+class _Lines(std.tqdm):
+    """Progress for a log, where a line cannot be drawn over."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None:  # a message is given only to wipe the bar
+            print(self, file=self.fp, flush=True)
+        return False

@@ -11,6 +11,7 @@ from circuits.io.files import PathLike
 from circuits.metrics import MetricLike
 from circuits.tasks import Task
 from interventions.errors import unknown
+from interventions.turns import own_turn
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -76,8 +77,8 @@ def takes_options(
     """Decorate a method whose signature ends in `**options: Unpack[Options]`.
 
     The method then gets a value for every option, from `defaults` or `DEFAULTS` where the user gives none. Its
-    signature lists them, so `help` and notebooks show them, and it refuses the options in `without`. It can take
-    gradients even if it is called in inference mode.
+    signature lists them, so `help` and notebooks show them, and it refuses the options in `without`. It waits for
+    its `own_turn`, and can take gradients even if it is called in inference mode.
     """
 
     def decorate(method: Callable[P, R]) -> Callable[P, R]:
@@ -92,7 +93,7 @@ def takes_options(
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
             for name in keywords.keys() - valid:
                 raise TypeError(f"{method.__name__}: {unknown('keyword', name, valid)}")
-            with torch.inference_mode(False):
+            with own_turn(), torch.inference_mode(False):
                 return method(*arguments, **{**shared, **keywords})
 
         vars(call)["__signature__"] = signature.replace(parameters=own + listed)

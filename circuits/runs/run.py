@@ -118,6 +118,8 @@ def start(model: Model, task: Task, options: Options, *, at_once: bool = False, 
     if reference is not None and "mean" not in source.name:
         raise ValueError("reference= gives the prompts for means. Pass source='mean' or 'position_mean' too.")
     _check_task(task, pairs, metric, source)
+    if reference is None:
+        _check_means(source)
 
     engine = choose(model, given["engine"], [side.tokens for pair in pairs for side in (pair.clean, pair.corrupt)])
     run = Run(model, task, pairs, metric, source, engine, given, began)
@@ -181,6 +183,19 @@ def _check_task(task: Task, pairs: Sequence[Pair], metric: Metric, source: Sourc
                 f"pair {pair.index}: {len(pair.clean.tokens)} tokens, but the reference prompts have at most "
                 f"{source.width}, so some positions have no mean. Add longer ones, or use source='mean'."
             )
+
+
+def _check_means(source: Source) -> None:
+    """Refuse a mean that equals the very activations that it would replace, since every effect would be rounding."""
+    prompts = {pair.clean.tokens for pair in source.reference}
+    if "mean" not in source.name or len(prompts) > 1:
+        return
+    if source.name == "position_mean" or len(prompts.pop()) == 1:
+        raise ValueError(
+            f"source={source.name!r} takes its means from the task's clean prompts, but there is only one distinct "
+            "prompt, which is its own mean. Nothing would be patched. Give other prompts as reference=, add corrupt "
+            "prompts, or use source='zero'. If you do mean it, pass reference=task."
+        )
 
 
 def _tokens_at(model: Model, prompts: Sequence[Encoded], where: PositionSet) -> str:

@@ -26,6 +26,7 @@ from interventions.layers import widen
 from interventions.memory import Budget
 from interventions.rows import Rows, Tokens
 from interventions.sites import SiteLike, select, site
+from interventions.turns import own_turn
 
 T = TypeVar("T", Tokens, Passage)
 TableRows = Iterable[tuple[int | slice, Float[Tensor, "*row passage"]]]
@@ -81,6 +82,7 @@ def _length(text: Tokens | Passage) -> int:
     return len(text.tokens if isinstance(text, Passage) else text)
 
 
+@own_turn()
 def measure_passages(
     passages: Sequence[Passage],
     rows: int,
@@ -154,6 +156,7 @@ def encoded(
     return sequences, len(long), int(limit)
 
 
+@own_turn()
 def watch(
     model: Model,
     sequences: Sequence[Tokens],

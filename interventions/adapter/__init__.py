@@ -9,11 +9,13 @@ from interventions.adapter.model import (
     Model,
     Verdicts,
     body_of,
+    check_finite,
     hook_name,
     name_of,
     probe_tokens,
     shape_of,
     unused_parameters,
+    without_path,
 )
 from interventions.adapter.modules import context_of, encoder_inputs, load_trainable, model_of, module_of, tokenizer_of
 from interventions.adapter.parts import BlockParts, parts_of

@@ -1,8 +1,11 @@
 """Describe a TransformerLens model: its name, its dimensions, and the names of its hooks."""
 
+import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import PureWindowsPath
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -15,6 +18,7 @@ from interventions.adapter.encoders import Classifier, is_bridge, is_encoder, is
 from interventions.adapter.rotary import scaled_by_length
 from interventions.errors import UnsupportedModel
 from interventions.sites import Kind, Point, Shape
+from interventions.turns import own_turn
 
 Model = Any  # TransformerLens's classes and our Classifier, which share no base class across versions
 Hook = tuple[str, Callable[..., Tensor | None]]
@@ -22,6 +26,8 @@ T = TypeVar("T")
 
 REVISION = "_loaded_revision"  # where `load` notes the revision that it was asked for
 
+_HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-][\w.@-]*")
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # quantised types are not checked
 _HOOKS = {
     Kind.RESIDUAL: "hook_resid_pre",
     Kind.Q: "attn.hook_q",
@@ -37,8 +43,17 @@ _HOOKS = {
 
 
 def name_of(model: Model) -> str:
-    revision = vars(model).get(REVISION)
-    return f"{model.cfg.model_name}@{revision}" if revision else str(model.cfg.model_name)
+    """The name by which results and messages call a model."""
+    name, revision = without_path(model.cfg.model_name), vars(model).get(REVISION)
+    return f"{name}@{revision}" if revision else name
+
+
+def without_path(source: object) -> str:
+    """A hub name as it is, and a folder by its own name alone, since results are shared and paths are private."""
+    name = str(source)
+    if _HUB_NAME.fullmatch(name) and not os.path.exists(name):
+        return name
+    return PureWindowsPath(os.path.abspath(name)).name if name else ""  # this kind of path knows both separators
 
 
 def body_of(model: Model) -> Model:
@@ -120,12 +135,14 @@ class Verdicts(Generic[T]):
     def __init__(self) -> None:
         self._known: WeakKeyDictionary[Model, tuple[object, T | UnsupportedModel]] = WeakKeyDictionary()
 
+    @own_turn()
     def get(self, model: Model, probe: Callable[[], T]) -> T:
         state: list[object] = []
         for module in modules_of(model):
             weights = [weight for weight in module._parameters.values() if weight is not None]
             state += [id(module), *((w.data_ptr(), w.dtype, 0 if w.is_inference() else w._version) for w in weights)]
         if model not in self._known or self._known[model][0] != state:
+            check_finite(model)
             try:
                 self._known[model] = state, probe()
             except UnsupportedModel as error:  # a new one, since the old one's traceback would keep the model alive
@@ -134,6 +151,20 @@ class Verdicts(Generic[T]):
         if isinstance(outcome, UnsupportedModel):
             raise UnsupportedModel(*outcome.args)
         return outcome
+
+
+def check_finite(model: Model) -> None:
+    """Raise if a weight is not a finite number. A probe would fail on it, and blame the architecture."""
+    module = body_of(model).original_model if is_bridge(body_of(model)) else model
+    for name, weight in module.named_parameters():
+        if weight.dtype not in _FLOATS or weight.is_meta or not weight.numel() or type(weight.data) is not Tensor:
+            continue
+        if not torch.stack(weight.detach().aminmax()).isfinite().all():
+            name = name.replace("._original_component", "")
+            raise FloatingPointError(
+                f"The weight {name} of {name_of(model)} is not finite: it holds NaN or infinity. Load the model again, "
+                "or take a checkpoint from before its training diverged."
+            )
 
 
 def modules_of(model: Model) -> list[nn.Module]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from threading import get_ident
 from typing import Any
 
 from jaxtyping import Bool, Float, Int
@@ -15,6 +16,7 @@ from interventions.adapter.tokens import ForwardCall, declaring
 from interventions.adapter.verifying import faithful
 from interventions.errors import Reached, UnsupportedModel
 from interventions.memory import without_onednn
+from interventions.turns import own_turn
 
 
 def _stop(activation: Tensor, hook: object) -> None:
@@ -35,6 +37,7 @@ class Runner:
         self._modules = modules_of(model)
         self._padding = None if shape.causal else getattr(model.tokenizer, "pad_token_id", None)
 
+    @own_turn()
     def __call__(
         self,
         tokens: Int[Tensor, "batch pos"],
@@ -85,13 +88,15 @@ class Runner:
     def _attached(
         self, name: str, function: Callable[..., Tensor | None], prepend: bool, fired: dict[str, bool]
     ) -> Iterator[None]:
-        fired[name] = False
+        fired[name], thread = False, get_ident()
         if name not in self._points:
             raise UnsupportedModel(
                 f"{name_of(self.model)} has no hook {name}. Choose other sites, such as the residual stream."
             )
 
         def tracked(activation: Tensor, hook: object) -> Tensor | None:
+            if get_ident() != thread:  # the user runs the model directly, in another thread
+                return None
             fired[name] = True
             return function(activation, hook=hook)
 

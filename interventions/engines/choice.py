@@ -12,6 +12,7 @@ from interventions.adapter import (
     Model,
     Verdicts,
     agree,
+    check_finite,
     faithful,
     logit_gap,
     name_of,
@@ -117,6 +118,7 @@ def _obstacle(fused: FusedEngine, prompts: Sequence[Tokens], patched: bool = Tru
         return f"its layers do not run on packed tokens ({type(error).__name__}: {error!s:.100})"
     for found, expected in zip(ours, theirs, strict=True):
         if not agree(found, expected, fused.model):
+            check_finite(fused.model)
             return f"on a probe its logits differ from the model's by {logit_gap(found, expected):.2g} of their spread"
     return None
 
