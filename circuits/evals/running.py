@@ -21,7 +21,7 @@ from circuits.runs.texts import checkpoint_of, log_probabilities
 from circuits.tasks.passages import starts_with_bos, tokenized
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import Tokenizer
-from interventions.adapter import Hook, Model, name_of, shape_of
+from interventions.adapter import Hook, Model, shape_of
 from interventions.engines.likelihood import Passage, scorer
 from interventions.errors import check_choice, check_count
 from interventions.turns import own_turn
@@ -121,9 +121,7 @@ class TextRun:
         **settings: Any,
     ) -> Evaluation:
         """`identity` is what a result must share with another to be compared with it."""
-        about = text_provenance(
-            "evaluation", name_of(self.model), self.began, {"hooks": len(self.hooks or ()), **settings}
-        )
+        about = text_provenance("evaluation", self.model, self.began, {"hooks": len(self.hooks or ()), **settings})
         about |= {"task": self.name, "task_hash": digest(identity), "pairs": len(items), "metric": self.scoring}
         about |= {"engine": self.scorer.engine.name, "seed": int(self.seed)}
         return Evaluation(

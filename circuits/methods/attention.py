@@ -16,7 +16,7 @@ from circuits.tasks import Task
 from circuits.tasks.encoding import Encoded, encode, rows_of
 from circuits.tasks.texts import Text, checked_texts, digest
 from interventions import hooks
-from interventions.adapter import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
+from interventions.adapter import Hook, Model, Runner, hook_name, shape_of, watching_hook
 from interventions.devices import upload
 from interventions.layers import widen
 from interventions.sites import Kind
@@ -47,7 +47,7 @@ def attention_targets(
     saved = checkpoint_of(checkpoint, model, sequences, [fwd_hooks], method="attention_targets")
     sums, _ = watch(model, sequences, meter, fwd_hooks, None, "Measuring attention" if progress else None, saved)
     data = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
-    about = text_provenance("attention_targets", name_of(model), began, {}, engine="hooks", **data)
+    about = text_provenance("attention_targets", model, began, {}, engine="hooks", **data)
     return AttentionTargets(sums=sums, **about)
 
 

@@ -15,21 +15,22 @@ from circuits.runs.checkpoints import Checkpoint, weights_identity
 from circuits.runs.run import Run
 from circuits.tasks.encoding import answer_set
 from circuits.tasks.texts import digest
-from interventions.adapter import name_of, shape_of
+from interventions.adapter import Model, name_of, shape_of, without_path
 
 # These fields of a result may differ between two runs that are the same, or follow from the others.
 _NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced", "folded", "labels"}
-_NO_IDENTITY |= {"prompts", "position_labels"}
+_NO_IDENTITY |= {"prompts", "position_labels", "about", "hooks", "revision", "weights_hash"}
 _EXAMPLES, _CHARACTERS = 3, 200  # the prompts that a result keeps for its report
 
 
 def provenance(run: Run, method: str, /, **settings: object) -> dict[str, Any]:
     """The fields that every result has. `settings` are the method's own arguments."""
+    about = {"about": run.task.about} if run.task.about else {}
     return text_provenance(
         method,
-        name_of(run.model),
+        run.model,
         run.began,
-        {**run.settings, **settings, "prompts": _first_pairs(run)},
+        {**run.settings, **settings, **about, "prompts": _first_pairs(run)},
         task=run.task.name,
         task_hash=run.task.digest,
         pairs=len(run.pairs),
@@ -72,16 +73,30 @@ def shortened(value: object) -> str:
 
 
 def text_provenance(
-    method: str, model: str, began: float, settings: Mapping[str, object], /, **fields: object
+    method: str, model: Model | str, began: float, settings: Mapping[str, object], /, **fields: object
 ) -> dict[str, Any]:
-    """The same for a method that has no `Run`. Any `fields` that it leaves out are blank."""
-    versions = {name: _version(name) for name in ("lens-circuits", "transformer-lens", "transformers", "torch")}
+    """The same for a method that has no `Run`. Any `fields` that it leaves out are blank.
+
+    Of a model that is given by its name, only that name is recorded.
+    """
+    if isinstance(model, str):
+        name = without_path(model)
+    else:
+        name, settings = name_of(model), {**_state_of(model), **settings}
+    versions = {
+        package: _version(package) for package in ("lens-circuits", "transformer-lens", "transformers", "torch")
+    }
     seconds = round(time.perf_counter() - began, 3)
     return (
-        unmeasured(method, model)
+        unmeasured(method, name)
         | {"settings": _plain(settings), "versions": versions, "seconds": seconds}
         | _plain(fields)
     )
+
+
+def _state_of(model: Model) -> dict[str, object]:
+    """What a reader needs, besides the model's name, to run the very same model."""
+    return {"weights_hash": weights_identity(model)["checksum"]}
 
 
 def identity(run: Run, method: str, /, **settings: object) -> dict[str, Any]:

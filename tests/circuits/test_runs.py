@@ -2,11 +2,13 @@
 
 import inspect
 import random
+import sys
 from itertools import pairwise
 
 import pytest
 
 import circuits
+from circuits.runs.map_reduce import progress_bar
 from interventions.batching import batched
 from tests.support import calls, toys
 from tests.support.oracle import close
@@ -46,3 +48,28 @@ def test_the_manuals_new_method_is_short_and_right(model, engine):
     low, high = scores.interval("m1@all")
     assert low < scores["m1@all"] < high and scores.importance
     assert len(calls.NEW_METHOD.splitlines()) < 60
+
+
+def test_a_prompt_is_not_patched_with_its_own_mean(model, task):
+    for alone in task[0], task[[0, 0]]:
+        with pytest.raises(ValueError, match="is its own mean"):
+            circuits.patch(model, alone, "mlps", source="position_mean")
+    assert circuits.patch(model, task[0], "mlps", source="position_mean", reference=task[0]).values.abs().max() < 1e-4
+    assert circuits.patch(model, task[0], "mlps", source="position_mean", reference=task).values.abs().max() > 1e-2
+    assert circuits.patch(model, task[0], "mlps", source="mean").values.abs().max() > 1e-2
+
+
+def test_a_log_gets_a_line_of_progress_each_minute(capsys, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("tqdm.std.time", lambda: now[0])
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    with progress_bar("Patching", 200) as bar:
+        for _ in range(200):
+            now[0] += 1
+            bar.update()
+    assert capsys.readouterr().err.split("\n") == [
+        "Patching: 30%, 01:00 done, 02:20 left",
+        "Patching: 60%, 02:00 done, 01:20 left",
+        "Patching: 90%, 03:00 done, 00:20 left",
+        "",
+    ]

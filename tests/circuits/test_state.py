@@ -1,6 +1,8 @@
 """A call leaves the model as it found it, and its result does not depend on how the model was left."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 import circuits
 from circuits import Task
 from interventions import hooks
-from tests.support import toys
+from tests.support import calls, toys
 from tests.support.oracle import close
 
 
@@ -133,3 +135,52 @@ def test_onednn_gets_no_shape_to_cache(toy, task, engine, capfd):
     assert not kernels(lambda: circuits.attribute(model, task, "edges", engine=engine))
     assert not kernels(lambda: circuits.discover(model, task, 5, steps=2, swaps=1, engine=engine))
     assert not kernels(lambda: circuits.sinks(model, task.clean))
+
+
+def test_calls_from_two_threads_take_turns(model, task):
+    """The steered call stops in the middle of a forward pass, and gives the other thread time to run."""
+    inside, finished = threading.Event(), threading.Event()
+
+    def waiting(activation, hook):
+        if not inside.is_set():
+            inside.set()
+            finished.wait(0.5)
+
+    def written(*steering):
+        return circuits.generate(model, task.clean[:1], *steering, max_new_tokens=3).log_probs
+
+    vector, tokens = 3.0 * torch.arange(model.cfg.d_model), model.to_tokens(task.clean[0])
+    steering = [*hooks.steer(model, "r1", vector), ("blocks.2.hook_resid_pre", waiting)]
+    expected = model(tokens), written(), circuits.patch(model, task).values
+    with ThreadPoolExecutor(1) as pool:
+        steered = pool.submit(written, steering)
+        assert inside.wait(30)
+        found = model(tokens), written(), circuits.patch(model, task).values
+        finished.set()
+    torch.testing.assert_close(found, expected)
+    close(steered.result(), written(steering))
+    assert not torch.allclose(steered.result(), expected[1])
+
+
+def test_autocast_changes_no_result_and_leaves_no_verdict(folder, toy):
+    names = "attribute", "logit_lens", "nested_masks", "interaction", "sinks", "interference", "rank_heads"
+    names += "attention_targets", "minimal_pairs", "perplexities"
+    with torch.autocast("cpu", torch.bfloat16):
+        fresh = circuits.load(folder("llama"), device="cpu")
+        assert circuits.support(fresh).why_not == {}
+        found = {name: calls.CALLS[name](fresh) for name in names}
+        assert torch.is_autocast_enabled("cpu")
+    for name, result in found.items():
+        calls.same(result, calls.CALLS[name](toy("llama")), 1e-6)
+    assert circuits.patch(fresh, calls.TASK, "m0").engine == "fused"
+
+
+@pytest.mark.parametrize(("value", "over"), [(torch.nan, "heads"), (torch.inf, "edges")])
+def test_a_weight_that_is_not_finite_is_named_and_forgotten_once_mended(model, task, value, over):
+    weight = next(each for each in model.blocks[1].mlp.parameters() if each.ndim == 2)
+    before = weight.data[0, 0].clone()
+    weight.data[0, 0] = value  # through .data, which torch does not count as a change
+    with pytest.raises(FloatingPointError, match=r"The weight \S*1\.mlp\S* of .* is not finite"):
+        circuits.attribute(model, task, over)
+    weight.data[0, 0] = before
+    assert circuits.support(model).why_not == {}

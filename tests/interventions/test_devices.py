@@ -39,3 +39,19 @@ def test_attention_is_cut_into_launches_that_cuda_takes(model, task, monkeypatch
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
     close(circuits.patch(model, task).values, whole.values)
     assert 0 < max(heads) <= 9
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="the setting came with torch 2.9")
+def test_after_a_probe_the_backends_still_follow_the_general_precision():
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    for backend in backends:
+        backend.fp32_precision = "none"
+    torch.backends.fp32_precision = "tf32"
+    try:
+        with full_precision():
+            assert [backend.fp32_precision for backend in backends] == ["ieee", "ieee"]
+        assert [backend.fp32_precision for backend in backends] == ["tf32", "tf32"]
+        torch.backends.fp32_precision = "ieee"
+        assert [backend.fp32_precision for backend in backends] == ["ieee", "ieee"]
+    finally:
+        torch.backends.fp32_precision = "none"
