@@ -28,6 +28,7 @@ from interventions.adapter import Hook, Model, hooked_modules, name_of, shape_of
 from interventions.adapter.decoding import end_tokens
 from interventions.adapter.state import hook_functions
 from interventions.errors import UnsupportedModel, check_choice, check_count
+from interventions.hooks.descriptions import described
 from interventions.hooks.stages import STAGES, confined
 from interventions.rows import Tokens
 
@@ -109,7 +110,7 @@ def generate(
             "generate",
             name_of(model),
             began,
-            {**settings, "hooks": len(given) + len(carried), "key_value_cache": writer.mode.cached},
+            {**settings, "hooks": described(model, given), "key_value_cache": writer.mode.cached},
             engine="hooks",
             seed=sampling.seed,
         ),

@@ -99,7 +99,8 @@ class _Recomputed:
     def hooks(self) -> list[Hook]:
         noted = {_name(self.layer, part): part for part in "qkv"} | ({} if self.causal else {"embed.hook_in": "tokens"})
         noting = [(name, partial(self._note, key)) for name, key in noted.items()]
-        return [*noting, (_name(self.layer, "z"), self._attend), (_name(self.layer), self._show)]
+        # Unlike a bound method, a partial can hold the description of its hook function.
+        return [*noting, (_name(self.layer, "z"), partial(self._attend)), (_name(self.layer), partial(self._show))]
 
     def _note(self, key: str, value: Tensor, hook: object) -> None:
         self.inputs[key] = value

@@ -13,6 +13,7 @@ They add up with `+`, mix with your own, and work in `run_with_hooks`, `model.ho
 
 from interventions.engines.likelihood import Silence
 from interventions.hooks.attention import SinkMeter, SinkSums, drain, sinks
+from interventions.hooks.descriptions import described
 from interventions.hooks.gating import ablate, gate, patch, silence
 from interventions.hooks.learned import HardConcrete
 from interventions.hooks.recording import Cache, Recorder, record
@@ -30,6 +31,7 @@ __all__ = [
     "TargetMeter",
     "ablate",
     "attention_targets",
+    "described",
     "drain",
     "gate",
     "interchange",

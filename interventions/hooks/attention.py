@@ -13,11 +13,12 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, editing_hooks, hook_name, shape_of, watching_hook
 from interventions.errors import check_count, unknown
 from interventions.hooks.batches import Batch, Step
+from interventions.hooks.descriptions import labelled
 from interventions.layers import widen
 from interventions.moments import RunningMean, moments
 from interventions.patterns import Columns, Pattern, attended, drained, similarity
 from interventions.positions import Positions, as_indices
-from interventions.sites import Kind, Point, Shape, Sites, select
+from interventions.sites import Kind, Point, Shape, Sites, listed, select
 
 MEASURES = ("degree", "top_degree", "deviation", "cst", "bound", "eigenvalue", "similarity")
 
@@ -135,7 +136,7 @@ def sinks(
     meter = SinkMeter(
         model, int(top), int(count), common_ids(model.tokenizer, shape_of(model).causal, common), places, eigenvalues
     )
-    return meter.expect(tokens, attention_mask)
+    return labelled(meter, "sinks").expect(tokens, attention_mask)
 
 
 def drain(
@@ -162,7 +163,8 @@ def drain(
     if positions is not None:
         as_indices(positions)
     chosen = torch.zeros(shape.n_layers, shape.n_heads, device="cpu")
-    for site in select(heads, shape):
+    names = listed(heads)
+    for site in select(names, shape):
         if site.point.kind is not Kind.HEAD:
             raise ValueError(f"{site} is not a head, so it has no attention. Give heads, such as 'a9.h7'.")
         chosen[site.point.layer, site.unit] = strength
@@ -184,9 +186,10 @@ def drain(
         share = torch.nn.functional.pad(share, (0, max(step.past + pattern.shape[-2], keys) - share.shape[-1]))
         return drained(pattern, share[..., -keys:])  # a sliding window's cache keeps only the latest keys
 
-    layers = sorted({site.point.layer for site in select(heads, shape)})
+    layers = sorted({site.point.layer for site in select(names, shape)})
     mask = None if batch.described is None else batch.described.real
-    return [hook for at in layers for hook in editing_hooks(model, at, partial(edit, at), mask)]
+    hooks = [hook for at in layers for hook in editing_hooks(model, at, partial(edit, at), mask)]
+    return labelled(hooks, "drain", names, count=count, positions=positions, strength=strength)
 
 
 def _step(batch: Batch, pattern: Pattern) -> Step:

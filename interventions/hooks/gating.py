@@ -1,6 +1,7 @@
 """Hook functions that gate heads, their attention patterns, MLPs, neurons, the stream, edges and features."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from interventions.features.dictionary import Dictionary
 from interventions.features.selecting import choose, is_feature
 from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch
+from interventions.hooks.descriptions import labelled
 from interventions.hooks.features import Opened, feature_hooks
 from interventions.hooks.point_gates import Entry, Gate, PatternGate
 from interventions.hooks.recording import Cache
@@ -47,7 +49,9 @@ def patch(
     if positions is None:
         positions = cache.positions if isinstance(cache, Cache) else "all"
     source = Source(None, cache, model, Batch(model, cache_tokens).described)
-    return _gated(model, [(sites, 1.0)], source, positions, Batch(model, tokens, attention_mask))
+    names = listed(sites)
+    hooks = _gated(model, [(names, 1.0)], source, positions, Batch(model, tokens, attention_mask))
+    return labelled(hooks, "patch", names, cache=cache, positions=positions)
 
 
 def ablate(
@@ -64,8 +68,9 @@ def ablate(
 
     Means are those of `cache`, or without one, those of the batch that is running.
     """
-    rule = Source(source, cache, model)
-    return _gated(model, [(sites, 1.0)], rule, positions, Batch(model, tokens, attention_mask))
+    names, rule = listed(sites), Source(source, cache, model)
+    hooks = _gated(model, [(names, 1.0)], rule, positions, Batch(model, tokens, attention_mask))
+    return labelled(hooks, "ablate", names, source=source, cache=cache, positions=positions)
 
 
 def gate(
@@ -90,7 +95,8 @@ def gate(
     if not isinstance(gates, Mapping):
         raise TypeError(f"gates must map sites to values, as in {{'a9.h7': 0.5}}, not be a {type(gates).__name__}.")
     origin = Source(source, cache, model) if isinstance(source, str) else Source(None, source, model)
-    return _gated(model, gates.items(), origin, positions, Batch(model, tokens, attention_mask))
+    hooks = _gated(model, gates.items(), origin, positions, Batch(model, tokens, attention_mask))
+    return labelled(hooks, "gate", dict(gates), source=source, cache=cache, positions=positions)
 
 
 def _gated(
@@ -190,15 +196,16 @@ def silence(model: Model, heads: Sites = (), *, columns: int = 0) -> Silence:
     check_unfolded(model)
     hooks = ablate(model, sites) if sites else []
     if columns == 0:
-        return Silence(hooks, sites)
+        return labelled(Silence(hooks, sites), "silence", sites)
     check_count("columns", columns, shape.d_model)
     if is_processed(model):
         raise UnsupportedModel(
             f"The weights of {name_of(model)} are processed, which mixes the embedding's columns. Use circuits.load."
         )
 
-    def zeroed(x: Tensor, hook: object) -> Tensor:
+    def zeroed(x: Tensor, hook: object) -> Tensor:  # each of its hooks is a copy, to be labelled by itself
         return torch.cat([x[..., :-columns], torch.zeros_like(x[..., -columns:])], -1)
 
     tied = ties_embeddings(model)
-    return Silence([("hook_embed", zeroed), *hooks, *[("unembed.hook_in", zeroed)] * tied], sites, columns, tied)
+    hooks = [("hook_embed", partial(zeroed)), *hooks, *[("unembed.hook_in", partial(zeroed))] * tied]
+    return labelled(Silence(hooks, sites, columns, tied), "silence", sites, columns=columns)

@@ -18,6 +18,7 @@ from interventions.features.names import ERROR
 from interventions.features.selecting import choose, is_feature
 from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch
+from interventions.hooks.descriptions import labelled
 from interventions.hooks.pattern_keys import check_whole
 from interventions.positions import Positions, Prompts, as_indices
 from interventions.sites import Kind, Point, Shape, Sites, listed, read_site, select
@@ -169,16 +170,16 @@ def record(
         vars(hook[1])["records"] = True
         return hook
 
-    points, graph = set[Point](), Graph.of(shape)
-    for dictionary, _ in choose(listed(sites)):
+    points, graph, names = set[Point](), Graph.of(shape), listed(sites)
+    for dictionary, _ in choose(names):
         cache.dictionaries[dictionary.point] = attached = Attached(model, dictionary)
         points |= {attached.point, attached.hooked_input}
-    for name in filterfalse(is_feature, listed(sites)):  # an edge is patched from its writer's output
+    for name in filterfalse(is_feature, names):  # an edge is patched from its writer's output
         writers = [graph.writers[w] for w in set(graph.ends[1, graph.find([name])])] if is_edge(name) else None
         points |= {site.point for site in writers or select([name], shape)}
     recorder = Recorder(map(keeper, sorted(points)))
     recorder.result = cache
-    return recorder
+    return labelled(recorder, "record", names, positions=positions)
 
 
 class _WholeList:

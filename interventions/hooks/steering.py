@@ -24,6 +24,7 @@ from interventions.features.names import ERROR
 from interventions.features.selecting import choose, is_feature
 from interventions.graph import is_edge
 from interventions.hooks.batches import Batch, Step
+from interventions.hooks.descriptions import labelled
 from interventions.layers import widen
 from interventions.positions import Positions, as_indices
 from interventions.sites import Kind, Point, Shape, Site, Sites, listed, select
@@ -52,13 +53,15 @@ def steer(
     read at each forward pass, and gradients flow to them.
     """
     shape, given = shape_of(model), Batch(model, tokens, attention_mask)
-    if any(map(is_feature, listed(site))):
+    names = listed(site)
+    if any(map(is_feature, names)):
         if vector is not None:
             raise ValueError("A feature has a direction of its own. Leave the vector out, and give scale= by name.")
-        additions = _directions(model, site)
+        additions = _directions(model, names)
     else:
-        sites = vector_sites(site, shape)
-        additions = [(sites, _checked(vector, sites, shape, several=False))]
+        sites = vector_sites(names, shape)
+        vector = _checked(vector, sites, shape, several=False)
+        additions = [(sites, vector)]
     if not isinstance(scale, Real | Tensor):
         raise TypeError(f"scale must be a number or a tensor, not {scale!r:.80}. For one per prompt, give a tensor.")
     if not torch.as_tensor(scale, device=getattr(scale, "device", "cpu")).isfinite().all():
@@ -68,13 +71,14 @@ def steer(
         return vector.to(live).reshape(-1, live.shape[-1])
 
     each = (_hooks(model, sites, partial(added, vector), scale, positions, given) for sites, vector in additions)
-    return [hook for hooks in each for hook in hooks]
+    hooks = [hook for some in each for hook in some]
+    return labelled(hooks, "steer", names, vector=vector, scale=scale, positions=positions)
 
 
-def _directions(model: Model, names: Sites) -> list[tuple[list[Site], Float[Tensor, " d_out"]]]:
+def _directions(model: Model, names: list[object]) -> list[tuple[list[Site], Float[Tensor, " d_out"]]]:
     """For each dictionary of these features: all units of its point, and the sum of the features' directions."""
-    chosen = choose(listed(names))
-    if not all(map(is_feature, listed(names))) or any(ERROR in units for _, units in chosen):
+    chosen = choose(names)
+    if not all(map(is_feature, names)) or any(ERROR in units for _, units in chosen):
         raise ValueError("Only single features have a direction of their own. Give some, such as features[123].")
     found = []
     for dictionary, units in chosen:
@@ -98,8 +102,8 @@ def project_out(
     A matrix has a direction in each row, and their whole span is removed. They need not be orthogonal or independent.
     `positions` and gradients are as in `steer`.
     """
-    shape = shape_of(model)
-    chosen = vector_sites(sites, shape)
+    shape, names = shape_of(model), listed(sites)
+    chosen = vector_sites(names, shape)
     vector = _checked(vector, chosen, shape, several=True)
     if not vector.ne(0).any(-1).all():
         raise ValueError(
@@ -116,10 +120,10 @@ def project_out(
     hooks = _hooks(model, chosen, removed, 1.0, positions, Batch(model, tokens, attention_mask))
     for _, function in hooks:
         vars(function)["rewrites"] = True  # in the stream, this leaves edges undefined
-    return hooks
+    return labelled(hooks, "project_out", names, vector=vector, positions=positions)
 
 
-def vector_sites(names: Sites, shape: Shape) -> list[Site]:
+def vector_sites(names: object, shape: Shape) -> list[Site]:
     """The sites with these names, each of which must hold one vector for each token."""
     others = [name for name in listed(names) if is_edge(name) or is_feature(name)]
     sites = [] if others else select(names, shape)

@@ -13,6 +13,7 @@ from interventions.adapter import Hook, Model, shape_of
 from interventions.adapter.hook_points import Activation, at_point
 from interventions.edges.rewiring import Pass
 from interventions.hooks.batches import Batch
+from interventions.hooks.descriptions import labelled
 from interventions.hooks.point_gates import Gate
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
@@ -70,7 +71,8 @@ def interchange(
         vars(function)["by_token"] = origin.rule == "zero" or origin.cache is not None
         return name, function
 
-    return [hook_at(point) for point in sorted({site.point for site in chosen})]
+    hooks = [hook_at(point) for point in sorted({site.point for site in chosen})]
+    return labelled(hooks, "interchange", chosen, basis=basis, source=source, cache=cache, positions=positions)
 
 
 def _check(basis: object, sites: list[Site], widths: list[int]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, second_text, shape_of, watching_hook
 from interventions.errors import check_choice
 from interventions.hooks.batches import Batch
+from interventions.hooks.descriptions import labelled
 from interventions.layers import widen
 from interventions.moments import RunningMean, moments
 from interventions.patterns import Pattern
@@ -112,5 +113,5 @@ def attention_targets(
     separator parts a pair; otherwise `segments` marks its second text with 1. In a causal model the separators are
     BOS and EOS, and `next` is NaN. For a further batch, call `.expect(tokens)`.
     """
-    meter = TargetMeter(model)
+    meter = labelled(TargetMeter(model), "attention_targets")
     return meter if tokens is None else meter.expect(tokens, attention_mask, segments)
