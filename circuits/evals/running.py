@@ -121,7 +121,7 @@ class TextRun:
         **settings: Any,
     ) -> Evaluation:
         """`identity` is what a result must share with another to be compared with it."""
-        about = text_provenance("evaluation", self.model, self.began, {"hooks": len(self.hooks or ()), **settings})
+        about = text_provenance("evaluation", self.model, self.began, settings, self.hooks or ())
         about |= {"task": self.name, "task_hash": digest(identity), "pairs": len(items), "metric": self.scoring}
         about |= {"engine": self.scorer.engine.name, "seed": int(self.seed)}
         return Evaluation(

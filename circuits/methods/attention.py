@@ -47,7 +47,7 @@ def attention_targets(
     saved = checkpoint_of(checkpoint, model, sequences, [fwd_hooks], method="attention_targets")
     sums, _ = watch(model, sequences, meter, fwd_hooks, None, "Measuring attention" if progress else None, saved)
     data = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
-    about = text_provenance("attention_targets", model, began, {}, engine="hooks", **data)
+    about = text_provenance("attention_targets", model, began, {}, fwd_hooks, engine="hooks", **data)
     return AttentionTargets(sums=sums, **about)
 
 

@@ -47,7 +47,7 @@ from circuits.runs.run import Run, start
 from circuits.runs.sweeps import Values
 from circuits.tasks import Task
 from circuits.tasks.encoding import Pair, rows_of
-from interventions.adapter import Model, Runner, has_user_hooks, shape_of
+from interventions.adapter import Model, Runner, shape_of
 from interventions.devices import upload
 from interventions.edges.writing import writers_of
 from interventions.errors import UnsupportedModel
@@ -134,7 +134,6 @@ class SiteParts:
             "halfway": halfway,
             "shared_keys": self.site.point.kind is Kind.HEAD and shape.n_kv_heads < shape.n_heads,
             "soft_cap": self.tokens and self.tokens.unembedding.cap,
-            "hooks": has_user_hooks(run.model),
         }
         fields = fields_of(run, self.parts, measured, more) | provenance(run, "describe", **settings)
         return Description(site=str(self.site), missing=self.missing, **fields)

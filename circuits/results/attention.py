@@ -30,7 +30,7 @@ class AttentionTargets(Result):
 
     @property
     def title(self) -> str:
-        return f"What the heads of {self.model} attend to ({self.pairs:,} texts)"
+        return f"What the heads of {self.subject} attend to ({self.pairs:,} texts)"
 
     def to_frame(self) -> pd.DataFrame:
         """Each head's mean attention to each target, with its interval."""
@@ -90,7 +90,7 @@ class Sinks(Result):
 
     @property
     def title(self) -> str:
-        return f"Attention sinks of {self.model} on {self.pairs:,} texts"
+        return f"Attention sinks of {self.subject} on {self.pairs:,} texts"
 
     def to_frame(self, by: str = "head") -> pd.DataFrame:
         """A row for each `"head"` or `"layer"`. Each measure has its 95% interval over texts, as `_low` and `_high`."""

@@ -92,7 +92,7 @@ class Behaviour(Result):
     @property
     def title(self) -> str:
         shares = f"accuracy {self.accuracy:.1%}, top choice {self.top_accuracy:.1%}"
-        return f"behaviour: {self.model} on {self.task} ({self.pairs:,} pairs), {shares}"
+        return f"behaviour: {self.subject} on {self.task} ({self.pairs:,} pairs), {shares}"
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each pair: its number, the task's columns, whether it `passes`, and what the model predicts.

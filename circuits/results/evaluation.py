@@ -130,7 +130,7 @@ class Evaluation(Result):
     @property
     def title(self) -> str:
         change = "" if self.baseline is None else f", less that of {self.settings['against']}"
-        return f"{self.task} of {self.model}{change} ({len(self):,} items, {self.metric} scoring)"
+        return f"{self.task} of {self.subject}{change} ({len(self):,} items, {self.metric} scoring)"
 
     def finding(self) -> str:
         name, value = self.measures.index[0], words.with_interval(self.mean, self.low, self.high)

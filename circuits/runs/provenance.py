@@ -15,7 +15,8 @@ from circuits.runs.checkpoints import Checkpoint, weights_identity
 from circuits.runs.run import Run
 from circuits.tasks.encoding import answer_set
 from circuits.tasks.texts import digest
-from interventions.adapter import Model, name_of, shape_of, without_path
+from interventions.adapter import Hook, Model, name_of, shape_of, without_path
+from interventions.hooks import described
 
 # These fields of a result may differ between two runs that are the same, or follow from the others.
 _NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced", "folded", "labels"}
@@ -73,16 +74,22 @@ def shortened(value: object) -> str:
 
 
 def text_provenance(
-    method: str, model: Model | str, began: float, settings: Mapping[str, object], /, **fields: object
+    method: str,
+    model: Model | str,
+    began: float,
+    settings: Mapping[str, object],
+    /,
+    hooks: Sequence[Hook] = (),
+    **fields: object,
 ) -> dict[str, Any]:
     """The same for a method that has no `Run`. Any `fields` that it leaves out are blank.
 
-    Of a model that is given by its name, only that name is recorded.
+    Of a model that is given by its name, only that name is recorded. `hooks` are those that the call was given.
     """
     if isinstance(model, str):
         name = without_path(model)
     else:
-        name, settings = name_of(model), {**_state_of(model), **settings}
+        name, settings = name_of(model), {**_state_of(model, hooks), **settings}
     versions = {
         package: _version(package) for package in ("lens-circuits", "transformer-lens", "transformers", "torch")
     }
@@ -94,9 +101,10 @@ def text_provenance(
     )
 
 
-def _state_of(model: Model) -> dict[str, object]:
+def _state_of(model: Model, hooks: Sequence[Hook]) -> dict[str, object]:
     """What a reader needs, besides the model's name, to run the very same model."""
-    return {"weights_hash": weights_identity(model)["checksum"]}
+    state = {"hooks": described(model, hooks), "weights_hash": weights_identity(model)["checksum"]}
+    return {name: value for name, value in state.items() if value}
 
 
 def identity(run: Run, method: str, /, **settings: object) -> dict[str, Any]:

@@ -7,6 +7,8 @@ plain runs. A model that fails runs in batches of equal length, or without the c
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +66,7 @@ class Decoding:
         call = ForwardCall(self.tokens[:, past:], self.real[:, past:], past, self._prompt_width, self.part)
         # Hugging Face wants the mask of the cached tokens too. A HookedTransformer keeps that in its cache.
         mask = self.real if is_bridge(model) else self.real[:, past:]
-        with model.unembed.register_forward_pre_hook(_last_token):
+        with model.unembed.register_forward_pre_hook(partial(_last_token, get_ident())):
             return self.runner(self.tokens[:, past:], mask, hooks, call=call, caching=caching)[:, -1]
 
     def append(self, tokens: Int[Tensor, " batch"], running: Sequence[bool] = ()) -> None:
@@ -80,9 +82,9 @@ def _is_recurrent(model: Model) -> bool:
     return shape_of(model).hybrid or (is_bridge(model) and getattr(model.original_model, "_is_stateful", False))
 
 
-def _last_token(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _last_token(thread: int, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """The logits of a whole prompt would take more time and memory than the rest of a small model."""
-    return tuple(x[:, -1:] for x in inputs)
+    return tuple(x[:, -1:] for x in inputs) if get_ident() == thread else inputs
 
 
 def _empty_cache(model: Model, rows: int) -> dict[str, Any]:
