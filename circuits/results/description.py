@@ -44,7 +44,7 @@ class Description(Result):
 
     @property
     def title(self) -> str:
-        return f"{self.site} of {self.model} on {self.task} ({self.pairs:,} pairs)"
+        return f"{self.site} of {self.subject} on {self.task} ({self.pairs:,} pairs)"
 
     def to_frame(self) -> pd.DataFrame:
         """Every part's rows, with the columns `part`, `name`, `score`, `low`, `high`, `rank`, `top` and `bottom`."""

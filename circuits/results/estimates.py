@@ -12,7 +12,7 @@ from torch import Tensor
 from circuits.results import statistics
 from circuits.results.base import Result
 from circuits.results.members import HasMembers
-from circuits.views import plots, words
+from circuits.views import effects, plots, words
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,7 +85,8 @@ class Estimate(Means):
     def finding(self) -> str:
         value = words.with_interval(self.mean, self.low, self.high)
         if self.method == "total_effect":
-            return f"Corrupting the prompts changes {self.metric} by {value}."
+            doubt = effects.doubt(self.mean, self.low, self.high, self.provenance())
+            return f"Corrupting the prompts changes {self.metric} by {value}. {doubt}".strip()
         return f"With the circuit alone, {self.metric} is {value}."
 
     def plot(self) -> Figure:
@@ -109,8 +110,9 @@ class Selection(Means, HasMembers):
         return self._annotated(super()._table())
 
     def finding(self) -> str:
-        value = words.with_interval(float(self.values[-1]), *self.intervals[:, -1].tolist())
-        return f"Patching {', '.join(self.names)} together changes {self.metric} by {value}."
+        score, (low, high) = float(self.values[-1]), self.intervals[:, -1].tolist()
+        value, doubt = words.with_interval(score, low, high), effects.doubt(score, low, high, self.provenance())
+        return f"Patching {', '.join(self.names)} together changes {self.metric} by {value}. {doubt}".strip()
 
     def columns_explained(self) -> dict[str, str]:
         return {"name": words.meaning_of_names(self.names), "score": f"The change in {self.metric}."}

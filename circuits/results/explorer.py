@@ -41,7 +41,7 @@ class Explorer(Result):
 
     @property
     def title(self) -> str:
-        return f"Circuits of {self.model} on {self.task} ({self.pairs:,} pairs)"
+        return f"Circuits of {self.subject} on {self.task} ({self.pairs:,} pairs)"
 
     @property
     def sizes(self) -> list[int]:
@@ -98,7 +98,7 @@ class Explorer(Result):
         stops = []
         for size, measures in zip(self.sizes, self.measures.tolist(), strict=True):
             circuit, (*faithfulness, kl) = self.circuit(size), explorer.rounded(measures)
-            drawing = explorer.drawing(self._graph_of(circuit), self.orientation, spans_in(self.over))
+            drawing = explorer.drawing(self._graph_of(circuit), self.orientation, circuit.rounding, spans_in(self.over))
             stops.append({"size": size, "faithfulness": faithfulness, "kl": kl, "file": circuit.to_json(), **drawing})
         scores = dict(zip(self.names, map(explorer.rounded, self.scores.tolist()), strict=True))
         return {

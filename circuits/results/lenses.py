@@ -1,11 +1,11 @@
 """What the logit lens reads at each layer."""
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
@@ -16,6 +16,7 @@ from circuits.views import lenses
 from interventions.errors import check_count
 
 MEASURES = "logit_diff", "probability", "rank", "top", "top_probability"
+_UNSAVED = "(not saved)"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -27,6 +28,7 @@ class Lens(Result):
         probability: That of the answer, with all of its tokens. It is None if the task has no answers.
         rank: That of the answer's first token, where 1 is the top. A set of answers has that of its best member.
         top: The most likely next token, as an index into `tokens`.
+        tokens: Their texts. Early layers repeat the prompt, so a file keeps only those in the table or the figure.
     """
 
     names: Annotated[tuple[str, ...], "name"]
@@ -38,10 +40,11 @@ class Lens(Result):
     tokens: tuple[str, ...]
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each stream, with the columns `name`, `logit_diff`, `probability`, `rank` and `top`.
+        """A row for each stream: its `name`, `logit_diff`, `probability`, `rank`, `answer_on_top` and `top`.
 
-        The first two measures are means, with 95% intervals in `_low` and `_high`. `rank` is the median. `top` is the
-        token that comes first in the most pairs, and `top_share` is the share of those pairs.
+        The first two measures are means, with 95% intervals in `_low` and `_high`. `rank` is the median, and
+        `answer_on_top` the share of pairs in which it is 1. `top` is the token that comes first in the most pairs, or
+        missing where several tie, and `top_share` is the share of those pairs.
         """
         frame = pd.DataFrame({"name": self.names})
         for name, values in ("logit_diff", self.logit_diff), ("probability", self.probability):
@@ -50,8 +53,19 @@ class Lens(Result):
                 frame[f"{name}_low"], frame[f"{name}_high"] = statistics.bootstrap(values, self.seed).numpy()
         if self.rank is not None:
             frame["rank"] = np.median(self.rank.numpy(), axis=0)
-        counts = torch.stack([column.bincount(minlength=len(self.tokens)) for column in self.top.T]).numpy()
-        return frame.assign(top=[self.tokens[i] for i in counts.argmax(1)], top_share=counts.max(1) / len(self.top))
+            frame["answer_on_top"] = (self.rank == 1).double().mean(0).numpy()
+        commonest = self._commonest()
+        frame["top"] = [None if token is None else self.tokens[token] for token, _ in commonest]
+        return frame.assign(top_share=[count / len(self.top) for _, count in commonest])
+
+    def _commonest(self) -> list[tuple[int | None, int]]:
+        """For each stream, the commonest top token, or None if several tie, and in how many pairs it is on top."""
+        found = []
+        for tokens in self.top.T.tolist():
+            (token, count), *others = Counter(tokens).most_common(2)
+            tied = bool(others) and others[0][1] == count
+            found.append((None if tied else token, count))
+        return found
 
     def pair(self, index: int) -> pd.DataFrame:
         """The table of one pair, with the probability of its own top token."""
@@ -68,16 +82,22 @@ class Lens(Result):
         frame = frame.rename(columns={"logit_diff_low": "low", "logit_diff_high": "high"})
         if "rank" in frame:
             frame["rank"] = [f"{rank:,.1f}".removesuffix(".0") for rank in frame["rank"]]
-        return frame.assign(top=frame["top"].map(repr))
+        return frame.assign(top=["(tie)" if pd.isna(token) else repr(token) for token in frame["top"]])
 
     def finding(self) -> str:
         frame = self.to_frame()
+        last = frame.iloc[-1]
         if "rank" not in frame:
-            return f"The model's commonest prediction is {frame['top'].iloc[-1]!r}."
-        stays_first = (frame["rank"] == 1)[::-1].cummin()
+            if pd.isna(last["top"]):
+                return "Several tokens tie as the model's commonest prediction."
+            return f"The model's commonest prediction is {last['top']!r}."
+        in_the_end = f"In the model's own prediction, the answer is on top for {last['answer_on_top']:.0%} of prompts"
+        stays_first = (frame["answer_on_top"] > 0.5)[::-1].cummin()
         if not stays_first.any():
-            return f"The answer does not end as the top token: its median rank is {frame['rank'].iloc[-1]:g}."
-        return f"From {frame['name'][stays_first].iloc[0]} on, the answer is the top token for most prompts."
+            return f"{in_the_end}, and its median rank is {last['rank']:g}."
+        return (
+            f"From {frame['name'][stays_first].iloc[0]} on, the answer is the top token for most prompts. {in_the_end}."
+        )
 
     def columns_explained(self) -> dict[str, str]:
         return {
@@ -85,7 +105,8 @@ class Lens(Result):
             "logit_diff": "The mean logit of the answer minus that of the wrong answer.",
             "probability": "The answer's mean probability.",
             "rank": "The answer's median place among all tokens.",
-            "top": "The commonest top token.",
+            "answer_on_top": "The share of prompts whose own answer is the top token.",
+            "top": "The commonest top token, unless several tie. Where the answers differ, it says little.",
             "top_share": "The share of prompts that have that top token.",
         }
 
@@ -95,9 +116,15 @@ class Lens(Result):
             notes.append("logit_diff is above 0 where the answer leads. low and high bound its 95% bootstrap interval.")
         if self.rank is not None:
             notes.append("probability is the answer's mean. rank is the median of its first token, and 1 is the top.")
+            notes.append("answer_on_top is the share of pairs whose own answer comes first.")
         return [*notes, "top is the token that comes first in the most pairs, and top_share the share of those pairs."]
 
     def plot(self) -> Figure:
         """The answer's logit difference, probability and rank by layer, above the top tokens of the first pairs."""
         shown = [self.pair(index) for index in range(min(len(self.top), lenses.PAIRS))]
         return lenses.by_layer(self.to_frame(), shown, self.title)
+
+    def _values(self) -> dict[str, Any]:
+        shown = {*self.top[: lenses.PAIRS].flatten().tolist(), *(token for token, _ in self._commonest())}
+        tokens = tuple(token if index in shown else _UNSAVED for index, token in enumerate(self.tokens))
+        return super()._values() | {"tokens": tokens}

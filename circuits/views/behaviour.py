@@ -47,9 +47,7 @@ def overview(frame: pd.DataFrame, title: str) -> go.Figure:
 
 
 def _points(pairs: pd.DataFrame, x: str, y: str) -> go.Scatter:
-    texts = [
-        f"pair {row.pair}: {label(row.prompt)}<br>answer {label(row.answer)}, rank {row.rank:,}; top {label(row.top)}"
-        for row in pairs.itertuples()
-    ]
+    """A point names its pair by number. Its text would put every prompt into a page that shows only a few."""
+    texts = [f"pair {row.pair}, whose answer has rank {row.rank:,}" for row in pairs.itertuples()]
     hover = f"%{{text}}<br>{x} %{{x:.3g}}, {y} %{{y:.3g}}<extra></extra>"
     return go.Scatter(x=pairs[x], y=pairs[y], mode="markers", marker_opacity=0.7, text=texts, hovertemplate=hover)

@@ -3,12 +3,12 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from circuits.views import plots, words
+from circuits.views import effects, plots, words
 from circuits.views.explorer import rounded
 from circuits.views.pages import Section
 
@@ -17,7 +17,13 @@ _WIDTH = 120  # of the notes in a terminal
 _PROMPT = 100  # the most characters of a prompt in a table
 _NO_TABLE = pd.DataFrame()
 
-Panel = tuple[str, pd.DataFrame, str, int]  # its title, its bars, the label of its axis, and its orientation
+
+class Panel(NamedTuple):
+    title: str
+    bars: pd.DataFrame
+    unit: str
+    orientation: int = 1
+    rounding: float = 0
 
 
 @dataclass(frozen=True)
@@ -32,14 +38,13 @@ class Page:
     about: Mapping[str, Any]
 
     def _effect_findings(self) -> list[str]:
-        effects = self.tables["effect"].set_index("name")
-        total, low, high = effects.loc["total"]
-        direct = f", and by {_signed(effects.loc['direct', 'score'])} directly" if "direct" in effects.index else ""
-        found = [f"Patching {self.site} changes {self.about['metric']} by {_signed(total)} in total{direct}."]
-        if low * high > 0:
-            found.append("It supports the behaviour." if total * self.orientation > 0 else "It opposes the behaviour.")
-        elif low <= high:
-            found.append("The interval of the total includes 0.")
+        table = self.tables["effect"].set_index("name")
+        total, low, high = table.loc["total"]
+        found = [f"Patching {self.site} changes {self.about['metric']} by {_signed(total)} in total."]
+        if verdict := effects.verdict(total, low, high, self.orientation, self.about):
+            found.append(verdict)
+        if "direct" in table.index:
+            found.append(f"Its direct effect is {_signed(table.loc['direct', 'score'])}.")
         return found
 
     def findings(self) -> list[str]:
@@ -50,6 +55,8 @@ class Page:
             found.append(f"From {self._token}, {most['score']:.0%} of its attention goes to {_named(most['name'])}.")
         if len(writes := self.tables["writes"]):
             strongest = writes.loc[writes["score"].abs().idxmax()]
+            if abs(strongest["score"]) <= effects.logit_rounding(self.about):
+                return [*found, "What it adds to the logits of each pair's own tokens is within rounding."]
             found.append(f"Among each pair's own tokens, it {_writing(strongest)}.")
             if strongest["name"] != "answer" == writes["name"][0]:
                 found.append(f"It adds {writes['score'][0]:+.3g} to the answer's logit.")
@@ -63,7 +70,7 @@ class Page:
     def panel(self) -> dict[str, Any]:
         """The findings, and the rows of the figure's panels, as plain data."""
         tables = []
-        for title, table, unit, _ in self._panels():
+        for title, table, unit, *_ in self._panels():
             rows = [[name, *rounded(values)] for name, *values in table[["name", "score", "low", "high"]].to_numpy()]
             if rows:
                 tables.append({"title": f"{title.capitalize()}: {unit}", "rows": rows})
@@ -84,7 +91,8 @@ class Page:
 
     @property
     def _sign(self) -> str:
-        return f"What supports the behaviour scores {'above' if self.orientation > 0 else 'below'} 0."
+        side = "above" if self.orientation > 0 else "below"
+        return f"What contributes to {effects.behaviour(self.about)} scores {side} 0."
 
     def _effect(self) -> Section:
         positions = self.about["settings"]["positions"]
@@ -120,7 +128,7 @@ class Page:
         ]
         if settings["soft_cap"]:
             meaning.append(f"That is before the model's soft cap of {settings['soft_cap']:g} on its logits.")
-        if settings["hooks"]:
+        if settings.get("hooks"):
             meaning.append("Any later change that your hooks make to the stream is left out.")
         ends = "promotes", "suppresses"
         both = [_quoted(self.tables[end].head(rows)).rename(columns={"name": end}) for end in ends]
@@ -186,26 +194,29 @@ class Page:
     def _panels(self) -> list[Panel]:
         metric, tables = self.about["metric"], self.tables
         tokens = _quoted(pd.concat([tables["promotes"].head(_TOKENS), tables["suppresses"].head(_TOKENS)[::-1]]))
+        patched = f"change in {metric}", self.orientation, effects.rounding(self.about)
+        written = "added to the logit", 1, effects.logit_rounding(self.about)
+        estimated = f"estimated change in {metric}", self.orientation, effects.rounding(self.about, estimated=True)
         return [
-            ("effect of patching it", tables["effect"], f"change in {metric}", self.orientation),
-            ("what it attends to", tables["attention"], "attention", 1),
-            ("each pair's own tokens", tables["writes"], "added to the logit", 1),
-            ("tokens over all pairs", tokens, "added to the logit", 1),
-            ("what feeds it", tables["inputs"].head(_EDGES), f"estimated change in {metric}", self.orientation),
-            ("what it feeds", tables["outputs"].head(_EDGES), f"estimated change in {metric}", self.orientation),
+            Panel("effect of patching it", tables["effect"], *patched),
+            Panel("what it attends to", tables["attention"], "attention"),
+            Panel("each pair's own tokens", tables["writes"], *written),
+            Panel("tokens over all pairs", tokens, *written),
+            Panel("what feeds it", tables["inputs"].head(_EDGES), *estimated),
+            Panel("what it feeds", tables["outputs"].head(_EDGES), *estimated),
         ]
 
     def figure(self, title: str) -> go.Figure:
-        """Blue supports the behaviour or promotes a token, and red does the opposite."""
-        panels = [panel for panel in self._panels() if len(panel[1])]
+        """Blue helps the behaviour or promotes a token, and red does the opposite."""
+        panels = [panel for panel in self._panels() if len(panel.bars)]
         figure, cells = plots.panels([name for name, *_ in panels], title, gap=0.15)
-        for (_, table, unit, orientation), cell in zip(panels, cells, strict=True):
-            figure.add_trace(plots.bars(table, "", unit, orientation).data[0], **cell)
+        for (_, table, unit, orientation, rounding), cell in zip(panels, cells, strict=True):
+            figure.add_trace(plots.bars(table, "", unit, orientation, rounding).data[0], **cell)
             figure.update_xaxes(title_text=plots.label(unit), **cell)
         figure.update_yaxes(type="category", autorange="reversed", dtick=1, tickfont_size=12)
-        legend = "Blue supports the behaviour or promotes a token, and red does the opposite."
-        figure.add_annotation(text=legend, x=0.5, y=0, xref="paper", yref="paper", yshift=-80, showarrow=False)
-        return figure.update_layout(showlegend=False, margin_b=90, height=figure.layout.height + 40)
+        legend = "Blue helps the behaviour or promotes a token,<br>red does the opposite, and grey is within rounding."
+        figure.add_annotation(text=legend, x=0.5, y=0, xref="paper", yref="paper", yshift=-95, showarrow=False)
+        return figure.update_layout(showlegend=False, margin_b=105, height=figure.layout.height + 55)
 
 
 def as_text(sections: Sequence[Section]) -> str:

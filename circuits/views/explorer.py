@@ -32,20 +32,20 @@ def page(data: Mapping[str, Any], margin: int) -> str:
     )
 
 
-def drawing(graph: nx.MultiDiGraph, orientation: int, spans: Sequence[str] = ()) -> dict[str, Any]:
+def drawing(graph: nx.MultiDiGraph, orientation: int, rounding: float, spans: Sequence[str] = ()) -> dict[str, Any]:
     """One circuit as the page draws it, with the strongest edges last."""
     columns: dict[str, tuple[float, float]] = {}
     if spans:
         rows, place, columns = graphs.layout_by_span(graph, spans)
     else:
         rows, place = graphs.layout_by_site(graph) if nx.get_node_attributes(graph, "site") else graphs.layout(graph)
-    look = graphs.looks(nx.get_node_attributes(graph, "score").values(), orientation)
+    look = graphs.looks(nx.get_node_attributes(graph, "score").values(), orientation, rounding)
     nodes = []
     for name, data in graph.nodes(data=True):
         border = look(data["score"])._asdict() if "score" in data else {"colour": plots.GREY, "width": 1}
         nodes.append({"name": name, "kind": data["kind"], "place": place[name].round(3).tolist(), **border})
 
-    look = graphs.looks(nx.get_edge_attributes(graph, "score").values(), orientation)
+    look = graphs.looks(nx.get_edge_attributes(graph, "score").values(), orientation, rounding)
     edges = []
     links = sorted(graph.edges(keys=True, data=True), key=lambda link: abs(np.nan_to_num(link[3]["score"])))
     for source, target, key, data in links:

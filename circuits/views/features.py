@@ -66,7 +66,7 @@ class FeaturePage(Page):
 
     def _panels(self) -> list[Panel]:
         _effect, *others = super()._panels()  # a single bar would say nothing
-        return [("where it is active", self.tables["activation"], "activation", 1), *others]
+        return [Panel("where it is active", self.tables["activation"], "activation"), *others]
 
 
 def marked(context: Mapping[str, Any]) -> str:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from plotly.colors import sample_colorscale
 from scipy.stats import binom
 
-from circuits.views.plots import BLUE, GREY, RED, SIGNS, captioned, label, styled
+from circuits.views.plots import BLUE, GREY, RED, SIGNS, captioned, colour_of, label, styled
 
 _DASHES = {"q": "dot", "k": "dash", "v": "dashdot", "in": "solid"}
 _INPUTS = {"q": "query", "k": "key", "v": "value", "in": "MLP or logits"}
@@ -28,7 +28,7 @@ class Look(NamedTuple):
     colour: str
 
 
-def looks(scores: Iterable[float], orientation: int) -> Callable[[float], Look]:
+def looks(scores: Iterable[float], orientation: int, rounding: float) -> Callable[[float], Look]:
     """Return a function that gives a score's width, opacity and colour, relative to the largest of these."""
     largest = max((abs(score) for score in scores if np.isfinite(score)), default=0) or 1
 
@@ -36,18 +36,20 @@ def looks(scores: Iterable[float], orientation: int) -> Callable[[float], Look]:
         if np.isnan(score):
             return Look(*_STRENGTHS[1], GREY)
         strength = min(int(len(_STRENGTHS) * (abs(score) / largest) ** 0.5), len(_STRENGTHS) - 1)
-        return Look(*_STRENGTHS[strength], BLUE if score * orientation >= 0 else RED)
+        return Look(*_STRENGTHS[strength], colour_of(score, orientation, rounding))
 
     return look
 
 
-def draw(graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[str] = ()) -> go.Figure:
+def draw(
+    graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[str] = (), rounding: float = 0
+) -> go.Figure:
     """Colour is an edge's sign, width its strength, and the dashes say which input it feeds.
 
     With `spans`, each node has one, and those that have nodes are the columns.
     """
     rows, place, columns = layout_by_span(graph, spans) if spans else (*layout(graph), {})
-    figure = _edges_drawn(graph, place, orientation)
+    figure = _edges_drawn(graph, place, orientation, rounding)
     for node, (x, y) in place.items():
         fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
         box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
@@ -65,14 +67,14 @@ def draw(graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[s
     return _with_rows(figure, rows)
 
 
-def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str) -> go.Figure:
+def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str, rounding: float = 0) -> go.Figure:
     """A row for each site, from the bottom up, in the graph's order. A node's shade is its own score."""
     sites, place = layout_by_site(graph)
-    figure = _edges_drawn(graph, place, orientation, inputs=False)
+    figure = _edges_drawn(graph, place, orientation, rounding, inputs=False)
     largest = max(abs(score) for _, score in graph.nodes(data="score", default=0)) or 1
     for node, data in graph.nodes(data=True):
         score, hover = data.get("score", 0), _described(graph, node)
-        shade = np.sign(score * orientation) * (abs(score) / largest) ** 0.5
+        shade = np.sign(score * orientation) * (abs(score) / largest) ** 0.5 * (abs(score) > rounding)
         (fill,) = sample_colorscale("RdBu", [0.5 + 0.25 * shade])
         words = textwrap.wrap(data["label"], 16, max_lines=2, placeholder="…")
         if "score" in data:
@@ -98,11 +100,11 @@ def _with_rows(figure: go.Figure, rows: list[str]) -> go.Figure:
 
 
 def _edges_drawn(
-    graph: nx.MultiDiGraph, place: dict[str, np.ndarray], orientation: int, inputs: bool = True
+    graph: nx.MultiDiGraph, place: dict[str, np.ndarray], orientation: int, rounding: float, inputs: bool = True
 ) -> go.Figure:
     """A figure of the edges alone. Its legend explains their colours, and perhaps the dashes of their `inputs`."""
     edges = list(graph.edges(keys=True, data=True))
-    look = looks([data["score"] for *_, data in edges], orientation)
+    look = looks([data["score"] for *_, data in edges], orientation, rounding)
     lines: dict[tuple[float, float, str, str], list[np.ndarray]] = defaultdict(list)
     middles, texts = [], []
     for source, target, key, data in edges:

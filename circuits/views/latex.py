@@ -1,9 +1,10 @@
-"""Tables for a paper. They need only `\\usepackage{booktabs}`."""
+"""Tables for a paper. They need the package `booktabs`, and if they are longer than a page, `longtable`."""
 
 from numbers import Integral, Real
 
 import pandas as pd
 
+_PAGE = 40  # the rows that surely fit on one
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -13,7 +14,10 @@ _ESCAPES = str.maketrans(
 
 
 def table(frame: pd.DataFrame, digits: int = 3) -> str:
-    """A `tabular`, in which each interval stands in brackets after its value."""
+    """A table in which each interval stands in brackets after its value.
+
+    A long one is a `longtable`, since the rows of a `tabular` that pass the end of the page are lost.
+    """
     columns, names = {}, list(frame.columns)
     ends = {name: pair for name in names if (pair := _interval_of(name, names))}
     for name in names:
@@ -27,8 +31,10 @@ def table(frame: pd.DataFrame, digits: int = 3) -> str:
     layout = "".join("r" if pd.api.types.is_numeric_dtype(frame[name]) else "l" for name in columns)
     header = [_cell(f"{name}{' (95% interval)' * (name in ends)}", digits) for name in columns]
     rows = [" & ".join(row) + r" \\" for row in (header, *zip(*columns.values(), strict=True))]
-    lines = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", rows[0], r"\midrule", *rows[1:], r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}", ""])
+    kind, head = "tabular", [r"\toprule", rows[0], r"\midrule"]
+    if len(frame) > _PAGE:
+        kind, head = "longtable", [*head, r"\endhead"]
+    return "\n".join([rf"\begin{{{kind}}}{{{layout}}}", *head, *rows[1:], r"\bottomrule", rf"\end{{{kind}}}", ""])
 
 
 def _interval_of(name: str, names: list[str]) -> tuple[str, str] | None:

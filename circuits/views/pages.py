@@ -13,7 +13,7 @@ from plotly.graph_objects import Figure
 from circuits.io import files
 from circuits.io.files import PathLike
 from circuits.io.spreadsheets import write_table
-from circuits.views import latex
+from circuits.views import effects, latex
 
 
 class Viewable(ABC):
@@ -34,6 +34,11 @@ class Viewable(ABC):
     @abstractmethod
     def plot(self) -> Figure:
         """The result as a plotly figure."""
+
+    @property
+    def rounding(self) -> float:
+        """The largest score that rounding alone explains. No page says that such a score helps or harms."""
+        return effects.rounding(self.provenance())
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
         """The part of the table that is shown in a notebook or terminal."""
@@ -65,13 +70,12 @@ class Viewable(ABC):
         return [Section(self.title, *parts, columns=self.columns_explained())]
 
     def to_table(self, path: PathLike, *, overwrite: bool = False) -> Path:
-        """Write `to_frame()` as `.csv`, `.tsv` or `.xlsx`, in which no text runs as a formula.
-
-        A `.tex` file gets the shorter table of `to_latex()`.
-        """
-        if Path(path).suffix.lower() == ".tex":
-            return files.write(path, self.to_latex(), overwrite)
-        return write_table(self.to_frame(), path, overwrite)
+        """Write every row of `to_frame()` as `.csv`, `.tsv`, `.xlsx` or `.tex`. No text runs as a formula."""
+        frame = self.to_frame()
+        if Path(path).suffix.lower() != ".tex":
+            return write_table(frame, path, overwrite)
+        narrow = self.summary(len(frame))  # its fewer columns fit on a page, but it may group the rows
+        return files.write(path, latex.table(narrow if len(narrow) == len(frame) else frame), overwrite)
 
     def to_latex(self, rows: int = 10, *, digits: int = 3) -> str:
         """The summary as a LaTeX table for a paper, with so many significant `digits`. It needs `booktabs`."""

@@ -21,6 +21,13 @@ _COLUMNS = {"head": "{}", "neuron": "{}", "q": "q{}", "k": "k{}", "v": "v{}", "p
 _COLUMNS |= {"mlp": "MLP", "residual": "residual"}
 
 
+def colour_of(score: float, orientation: int, rounding: float = 0) -> str:
+    """A score that is NaN, or no larger than `rounding`, has no sign to show."""
+    if not abs(score) > rounding:
+        return GREY
+    return BLUE if score * orientation > 0 else RED
+
+
 def label(text: object) -> str:
     """Users' text as plotly must get it, since it reads some HTML."""
     return escape(str(text), quote=False)
@@ -97,11 +104,16 @@ def _errors(frame: pd.DataFrame) -> dict[str, object]:
 
 
 def heat_map(
-    frame: pd.DataFrame, title: str, metric: str, orientation: int = 1, tokens: Mapping[str, str] | None = None
+    frame: pd.DataFrame,
+    title: str,
+    metric: str,
+    orientation: int = 1,
+    tokens: Mapping[str, str] | None = None,
+    rounding: float = 0,
 ) -> go.Figure | None:
     """Scores as a grid of sites by positions, or of layers by heads or neurons. Other scores give None.
 
-    `tokens` says what stands at each position.
+    `tokens` says what stands at each position. A score within `rounding` is shaded as 0.
     """
     kinds = set(frame.get("kind", ()))
     if "member" in frame:
@@ -131,8 +143,9 @@ def heat_map(
     cells = np.full((len(row_order), len(column_order), 4), None, dtype=object)
     row, column = pd.Index(row_order).get_indexer(rows), pd.Index(column_order).get_indexer(columns)
     cells[row[row >= 0], column[row >= 0]] = _details(frame)[row >= 0]
+    scores = cells[..., 1].astype(float)
     heat = go.Heatmap(
-        z=cells[..., 1].astype(float),
+        z=np.where(abs(scores) <= rounding, 0, scores),
         x=list(map(label, column_order)),
         y=list(map(label, row_order)),
         customdata=cells,
@@ -163,24 +176,26 @@ def shaded(heads: pd.DataFrame, column: str, title: str, unit: str) -> go.Figure
     return captioned(figure, "Each cell is a head, and a darker one has a larger value.")
 
 
-def bars(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1) -> go.Figure:
-    """One bar for each row, with its interval."""
+def bars(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1, rounding: float = 0) -> go.Figure:
+    """One bar for each row, with its interval. One within `rounding` is grey."""
     names = [name if len(name) <= 40 else f"{name[:30]}... ({row + 1})" for row, name in enumerate(frame["name"])]
     names = [
         label(with_label(name, words)) for name, words in zip(names, frame.get("label", [""] * len(frame)), strict=True)
     ]
+    colours = [colour_of(score, orientation, rounding) for score in frame["score"]]
     trace = go.Bar(
         x=frame["score"],
         y=names,
         orientation="h",
-        marker={"color": np.where(frame["score"] * orientation > 0, BLUE, RED), "opacity": 0.8},
+        marker={"color": colours, "opacity": 0.8},
         error_x=_errors(frame),
         customdata=_details(frame),
         hovertemplate=_HOVER,
     )
     figure = styled(go.Figure(trace), title, metric, "", max(240, 130 + 21 * len(frame)))
     lines = " A black line is a 95% interval." * bool(frame["low"].notna().any())
-    return captioned(figure.update_yaxes(type="category", autorange="reversed"), SIGNS + lines)
+    grey = " Grey is within rounding." * (GREY in colours)
+    return captioned(figure.update_yaxes(type="category", autorange="reversed"), SIGNS + grey + lines)
 
 
 def steps(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:

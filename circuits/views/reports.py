@@ -14,7 +14,7 @@ from circuits.tasks import Task
 from circuits.views import words
 from circuits.views.pages import Section, Viewable, number
 
-_UNLISTED = ("settings", "versions", "labels", "costs", "claims", "prompts", "position_labels")
+_UNLISTED = ("labels", "costs", "claims", "prompts", "position_labels", "about")
 _CONFIG = {"displaylogo": False, "showSendToCloud": False, "toImageButtonOptions": {"format": "svg"}}
 _POLICY = "connect-src 'none'; form-action 'none'"  # so that the browser itself refuses to send anything
 _STYLE = """
@@ -38,7 +38,7 @@ def report(path: files.PathLike, *parts: Viewable | Section, task: Task | None =
     results = [part for part in parts if isinstance(part, Viewable)]
     if not results or not all(isinstance(part, Viewable | Section) for part in parts):
         raise TypeError("Give the path and then one or more results, as in circuits.report('report.html', scores).")
-    title, shown = escape(results[0].title), list[Any]()
+    title, shown = escape(_heading(results[0])), list[Any]()
     body = [f"<h1>{title}</h1>"]
     for index, part in enumerate(parts):
         if isinstance(part, Section):
@@ -56,11 +56,23 @@ def report(path: files.PathLike, *parts: Viewable | Section, task: Task | None =
     return files.write(path, page, overwrite)
 
 
+def _heading(result: Viewable) -> str:
+    """The result's title, after the behaviour if its task names one."""
+    if not (task := result.provenance()["settings"].get("about")):
+        return result.title
+    behaviour = task["behaviour"]
+    return f"{behaviour[:1].upper()}{behaviour[1:]}. {result.title}"
+
+
 def _result(result: Viewable, heading: str, shown: list[Any]) -> Iterator[str]:
-    """Without a `heading`, the page's own title serves. Prompts that are among those `shown` start folded away."""
+    """Without a `heading`, the page's own title serves. What is among those `shown` is folded away or left out."""
     about = result.provenance()
     first, *others = result.sections()
-    opening = [_paragraph([result.finding()], "finding"), _paragraph(words.what_was_run(about))]
+    opening = [_paragraph([result.finding()], "finding")]
+    if (tested := words.what_is_tested(about)) not in shown:
+        opening.append(_paragraph(tested))
+        shown.append(tested)
+    opening.append(_paragraph(words.what_was_run(about)))
     if prompts := about["settings"].get("prompts"):
         table = _prompts(pd.DataFrame(prompts))
         opening.append(f"<details{' open' * (prompts not in shown)}><summary>Some prompts</summary>{table}</details>")
@@ -71,11 +83,21 @@ def _result(result: Viewable, heading: str, shown: list[Any]) -> Iterator[str]:
 
 
 def _settings(about: Mapping[str, Any]) -> str:
-    listed = {**about, **about["settings"], **about["versions"]}
-    rows = [
-        (name.replace("_", " "), str(value)) for name, value in listed.items() if name not in _UNLISTED and value != ""
-    ]
-    return _table(pd.DataFrame(rows, columns=["setting", "value"]))
+    return _table(pd.DataFrame(_setting_rows(about), columns=["setting", "value"]))
+
+
+def _setting_rows(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """A row for each setting. A group of them, such as those of the scores behind a circuit, gets its name in front."""
+    for key, value in values.items():
+        name = prefix + str(key).replace("_", " ")
+        if key in _UNLISTED or value == "":
+            continue
+        if isinstance(value, Mapping):
+            yield from _setting_rows(value, prefix if key in ("settings", "versions") else f"{name}: ")
+        elif isinstance(value, list | tuple):
+            yield name, "; ".join(map(str, value)) or "none"
+        else:
+            yield name, str(value)
 
 
 def _prompts(frame: pd.DataFrame) -> str:

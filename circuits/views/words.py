@@ -128,6 +128,16 @@ _NAMES = {
 }
 
 
+def what_is_tested(about: Mapping[str, Any]) -> list[str]:
+    """The task's behaviour and slots, from a result's provenance. Only some tasks name them."""
+    if not (task := about["settings"].get("about")):
+        return []
+    sentences = [f"The task tests {task['behaviour']}.", task["sentence"]]
+    if slots := [f"{{{name}}} is {meaning}" for name, meaning in task.get("slots", {}).items()]:
+        sentences.append(f"In its prompts, {'; '.join(slots)}.")
+    return sentences
+
+
 def what_was_run(about: Mapping[str, Any]) -> list[str]:
     """The method, model, data, intervention and metric, from a result's provenance."""
     method, settings = about["method"], about["settings"]
@@ -137,6 +147,8 @@ def what_was_run(about: Mapping[str, Any]) -> list[str]:
         task = f" of {about['task']}" if about["task"] not in ("", "texts", "task") else ""
         data = f", and the data are {about['pairs']:,} examples{task}" if about["pairs"] else ""
         sentences.append(f"The model is {about['model']}{data}.")
+    if isinstance(hooks := settings.get("hooks"), list | tuple) and hooks:
+        sentences.append(f"It ran under these hooks: {'; '.join(hooks)}.")
     if method in _INTERVENING and about["source"] in SOURCES:
         sentences.append(_intervention(about["source"], about["direction"], settings))
     if about["metric"] in METRICS:

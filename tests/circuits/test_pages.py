@@ -1,11 +1,15 @@
 """What a page says of a result. `tests/browser` looks at pages in a browser."""
 
 import html
+import re
+from dataclasses import replace
 
 import pandas as pd
+import pytest
+import torch
 
 import circuits
-from circuits.views import latex
+from circuits.views import latex, plots
 from tests.support import toys
 
 
@@ -44,5 +48,54 @@ def test_a_latex_table_joins_intervals_and_keeps_text_as_text(model, task, tmp_p
         r"{*} & $2.00 \times 10^{-7}$ & $4$ \\",
     ]
     scores = circuits.patch(model, task)
-    assert scores.to_table(tmp_path / "heads.tex").read_text() == scores.to_latex()
     assert f"\n{scores.top(1)[0]} & " in scores.to_latex(1) and scores.to_latex(1).count("&") == 2
+
+
+@pytest.mark.parametrize(("over", "environment"), [("heads", "tabular"), ("edges", "longtable")])
+def test_a_tex_file_has_every_row(model, task, tmp_path, over, environment):
+    scores = circuits.attribute(model, task, over)
+    lines = scores.to_table(tmp_path / "all.tex").read_text().splitlines()
+    assert sum("&" in line for line in lines) == 1 + len(scores) > 11 and lines[-1] == rf"\end{{{environment}}}"
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 2e-5), ("bfloat16", 0.01)])
+def test_a_description_gives_rounding_no_sign(toy, dtype, size):
+    """The effect is the same in every pair, so its interval leaves out 0."""
+    page = circuits.describe(toy("known"), toys.known_task()[:3], "a1.h2")
+    page = replace(page, settings={**page.settings, "dtype": dtype})
+    assert "So it contributes to" in repr(page)
+    tiny = replace(page, values=torch.full_like(page.values, size))
+    assert f"within the rounding of {dtype}" in repr(tiny)
+    assert not re.search("So it|it promotes the|it suppresses the", " ".join(tiny.notes()))
+    assert set(tiny.plot().data[0].marker.color) == {plots.GREY}
+
+
+@pytest.fixture
+def lens(toy):
+    """Each of nine pairs has a top token of its own, and in the last stream, five have their answer on top."""
+    found = circuits.logit_lens(toy("known"), toys.known_task()[:9])
+    rank = torch.full_like(found.rank, 7)
+    rank[:5, -1] = 1
+    tokens = tuple(f" name{index}" for index in range(9))
+    return replace(found, top=torch.arange(9)[:, None].repeat(1, 3), tokens=tokens, rank=rank)
+
+
+def test_the_lens_picks_no_token_from_a_tie(lens):
+    assert lens.to_frame()["top"].isna().all() and "name0" not in repr(lens)
+    assert lens.summary()["answer_on_top"].tolist() == [0, 0, 5 / 9] and "on top for 56%" in lens.finding()
+    assert "tie" in replace(lens, rank=None).finding()
+
+
+def test_a_saved_lens_holds_the_tokens_that_its_page_shows(lens, tmp_path):
+    page, file = circuits.report(tmp_path / "lens.html", lens), lens.save(tmp_path / "lens.json")
+    shown, saved = (set(re.findall(r" name\d", path.read_text())) for path in (page, file))
+    assert shown == saved == set(lens.tokens[:6])
+    assert circuits.read(file).to_frame().equals(lens.to_frame())
+
+
+def test_a_report_embeds_only_the_prompts_in_its_tables(toy, tmp_path):
+    task = toys.known_task()
+    page = circuits.report(tmp_path / "page.html", circuits.behaviour(toy("known"), task)).read_text()
+    text = re.sub("<script.*?</script>", "", page, flags=re.DOTALL)
+    embedded, shown = ({prompt for prompt in task.clean if prompt in part} for part in (page, text))
+    assert embedded == shown and 0 < len(shown) < len(set(task.clean))

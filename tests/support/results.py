@@ -13,7 +13,9 @@ from tests.support import feature_oracle, language, toys
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 QUICK = Settings(Recipe(0.01, 1, 8), Recipe(0.01, 1, 8), max_length=16)
-SPLITS = [Split(*[circuits.Labelled(language.SENTENCES[::4], "ab" * 6, name=name)] * 2) for name in "ab"]
+SPLITS = [
+    Split(*(circuits.Labelled(language.SENTENCES[first::4], "ab" * 6, name=name) for first in (0, 1))) for name in "ab"
+]
 
 
 def every_kind(model, encoder, name="task"):
@@ -57,7 +59,9 @@ def every_kind(model, encoder, name="task"):
         replace(found := circuits.sinks(model, texts), words=(name, *found.words[1:])),
         circuits.interference(model, {name: task, "b": task.swapped()}),
         circuits.attention_targets(model, texts),
-        learn(encoder, [Split(each, each) for each in labelled], ["probe", "finetune"], orders=2, settings=QUICK),
+        learn(
+            encoder, [Split(each[:8], each[8:]) for each in labelled], ["probe", "finetune"], orders=2, settings=QUICK
+        ),
         after - before,
         tuned.finetuning,
         Mitigation.of({"nothing": [before], "nie": [after]}, {"nie": 792}, runs=1),

@@ -142,7 +142,7 @@ def test_the_page_of_a_known_head(toy):
     page = circuits.describe(toy("known"), task, (1, 2))
     answer, wrong = (page.table("writes").iloc[row] for row in (0, 1))
     assert answer["top"] == wrong["bottom"] == 1 and answer["bottom"] == wrong["top"] == 0
-    assert "It supports the behaviour" in (notes := " ".join(page.notes())) and "token in 100% of the pairs" in notes
+    assert "So it contributes to" in (notes := " ".join(page.notes())) and "token in 100% of the pairs" in notes
     pairs, sizes = page.table("pairs"), page.per_pair[:, 0].abs().sort(descending=True).values
     close(pairs["total"].abs().tolist(), torch.cat([sizes[:5], sizes[-5:]]))
     assert pairs["clean"].tolist() == [task.clean[index] for index in pairs["pair"]]

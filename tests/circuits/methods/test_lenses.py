@@ -1,6 +1,9 @@
 """The logit lens and logit attribution, against brute force on the Hugging Face model."""
 
+from statistics import multimode
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -138,7 +141,9 @@ def test_ranks_and_top_tokens(model, oracle, task):
     close(lens.top_probability[:, 1], logits.softmax(1).amax(1))
     row = lens.to_frame().set_index("name").loc["r1"]
     assert lens.rank[:, 1].tolist() == ranks and row["rank"] == np.median(ranks)
-    assert row["top_share"] == max(map(tops.count, tops)) / 6 == tops.count(row["top"].partition(" (id")[0]) / 6
+    commonest = multimode(tops)
+    assert row["top_share"] == tops.count(commonest[0]) / 6 and row["answer_on_top"] == ranks.count(1) / 6
+    assert pd.isna(row["top"]) if len(commonest) > 1 else row["top"].partition(" (id")[0] == commonest[0]
     assert row["logit_diff_low"] < row["logit_diff"] < row["logit_diff_high"]
 
 
