@@ -20,7 +20,7 @@ from interventions.hooks import described
 
 # These fields of a result may differ between two runs that are the same, or follow from the others.
 _NO_IDENTITY = {"versions", "task", "seconds", "last_column", "teacher_forced", "folded", "labels"}
-_NO_IDENTITY |= {"prompts", "position_labels", "about", "hooks", "revision", "weights_hash"}
+_NO_IDENTITY |= {"prompts", "position_labels", "about", "hooks", "revision", "weights_hash", "variance_explained"}
 _EXAMPLES, _CHARACTERS = 3, 200  # the prompts that a result keeps for its report
 
 

@@ -153,8 +153,11 @@ class Verdicts(Generic[T]):
         return outcome
 
 
-def check_finite(model: Model) -> None:
-    """Raise if a weight is not a finite number. A probe would fail on it, and blame the architecture."""
+def check_finite(model: Model, called: str | None = None) -> None:
+    """Raise if a weight is not a finite number. A probe would fail on it, and blame the architecture.
+
+    For a plain Hugging Face model, say what it is `called`.
+    """
     module = body_of(model).original_model if is_bridge(body_of(model)) else model
     for name, weight in module.named_parameters():
         if weight.dtype not in _FLOATS or weight.is_meta or not weight.numel() or type(weight.data) is not Tensor:
@@ -162,8 +165,8 @@ def check_finite(model: Model) -> None:
         if not torch.stack(weight.detach().aminmax()).isfinite().all():
             name = name.replace("._original_component", "")
             raise FloatingPointError(
-                f"The weight {name} of {name_of(model)} is not finite: it holds NaN or infinity. Load the model again, "
-                "or take a checkpoint from before its training diverged."
+                f"The weight {name} of {called or name_of(model)} is not finite. Load the model again, or "
+                "take a checkpoint from before its training diverged."
             )
 
 
