@@ -131,6 +131,7 @@ def _add_sinks(command: argparse.ArgumentParser) -> None:
     command.add_argument("--task", "--texts", required=True, metavar="NAME_OR_FILE", help=texts)
     command.add_argument("--n", type=int, help="how many texts (default: all of a file; 128 built in)")
     command.add_argument("--column", help="the column of a table that holds the texts")
+    command.add_argument("--as-written", action="store_true", help="use a table whose rows look shifted or merged")
     command.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
     command.add_argument("--top", type=int, help="the keys in the top degree (default: 5)")
     command.add_argument("--count", type=int, help="the sinks of each head in each text (default: 1)")
@@ -243,11 +244,11 @@ def _add_task(command: argparse.ArgumentParser, required: bool = True) -> None:
         help="professions, ioi, greater_than, agreement, induction, or a CSV, TSV, Excel, Parquet or JSON file",
     )
     task.add_argument("--n", type=int, help="how many pairs (default: all of a file; 128 built in, or 16 for acdc)")
-    task.add_argument("--part", choices=("train", "test"), help="use one half of a file's pairs, the same at any seed")
+    task.add_argument("--part", choices=("train", "test"), help="use one half of the pairs, the same at any seed")
     task.add_argument(
         "--group",
         action=argparse.BooleanOptionalAction,
-        help="for --part and --validation: keep pairs that share a prompt in one part (default: no, with a warning)",
+        help="for --part and --validation: keep pairs that share a prompt in one part (default: yes)",
     )
     task.add_argument("--pair-up", action="store_true", help="make pairs of a file's prompts, which have only answers")
     task.add_argument(
@@ -257,6 +258,7 @@ def _add_task(command: argparse.ArgumentParser, required: bool = True) -> None:
     )
     task.add_argument("--prefill", metavar="TEXT", help="the start of the assistant's turn, which the answer continues")
     task.add_argument("--spaced", action="store_true", help="put a space before each answer, and none after a prompt")
+    task.add_argument("--as-written", action="store_true", help="use a file whose rows, spaces or answers look wrong")
     task.add_argument("--words", metavar="FILE", help="the word list for professions")
     task.add_argument("--corruption", help="for ioi: names (default) or subject")
     task.add_argument("--bos", action=argparse.BooleanOptionalAction, help="start with a BOS token (default: yes)")
@@ -266,7 +268,7 @@ def _add_task(command: argparse.ArgumentParser, required: bool = True) -> None:
 
 
 def _add_file(group: Any) -> None:
-    group.add_argument("--encoding", help="of a text file, if it is detected wrongly")
+    group.add_argument("--encoding", help="of a text file that is not Unicode, such as cp1252")
     group.add_argument("--sheet", help="of a workbook, if several have such a table")
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import circuits
 from circuits import processes
 from circuits.cli import inputs, outputs
-from circuits.tasks.labelled import read_texts
 from interventions import hooks
 from interventions.adapter import Hook, Model
 from interventions.errors import check_count
@@ -17,9 +16,7 @@ _OF_THE_DIRECTION = "task", "n", "words", "corruption", "columns", "part", "grou
 
 def run(given: dict[str, Any]) -> None:
     _check(given)
-    prompts = given.get("prompts") or read_texts(
-        given["texts"], given.get("column"), given.get("encoding"), given.get("sheet")
-    )
+    prompts = given.get("prompts") or inputs.file_texts(given["texts"], given)
     if "task" in given:
         inputs.task(given)  # a file is checked before the model loads
     processes.once(lambda: outputs.check(given, None))

@@ -26,8 +26,9 @@ OPTIONS: tuple[str, ...] = (
     "part",
     "spaced",
 )
-OPTIONS += "chat", "prefill", "group", "pair_up"
-_SETTINGS = "words", "corruption", "bos", "chat", "prefill"  # those that go to whatever builds the task
+OPTIONS += "chat", "prefill", "group", "pair_up", "as_written"
+_SETTINGS = "words", "corruption", "bos", "chat", "prefill", "as_written"  # those that go to whatever builds the task
+_POOL = 2048  # the pairs of a built-in task that --part halves, whatever --n and --seed are
 
 
 def columns(pairs: Iterable[str]) -> dict[str, Any]:
@@ -37,9 +38,13 @@ def columns(pairs: Iterable[str]) -> dict[str, Any]:
 def texts(given: dict[str, Any], model: Model = None) -> list[Any]:
     if given["task"].replace("-", "_") in BUILT_IN or not Path(given["task"]).expanduser().is_file():
         return task(given).clean
-    found = read_texts(given["task"], given.get("column"), given.get("encoding"), given.get("sheet"))
+    found = file_texts(given["task"], given)
     check_count("--n", given.get("n", 1), len(found))
     return random.Random(given["seed"]).sample(found, given["n"]) if "n" in given else found
+
+
+def file_texts(path: str, given: dict[str, Any]) -> list[Any]:
+    return read_texts(path, given.get("column"), given.get("encoding"), given.get("sheet"), "as_written" in given)
 
 
 def task(given: dict[str, Any], model: Model = None) -> Task:
@@ -53,15 +58,15 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
     options = {option: value for option, value in given.items() if option in _SETTINGS}
     reading = {option: given[option] for option in ("columns", "encoding", "sheet") if option in given}
     if builder is not None:
-        for option in sorted(given.keys() & {*reading, "part", "spaced", "chat", "prefill", "pair_up"})[:1]:
+        for option in sorted(given.keys() & {*reading, "spaced", "chat", "prefill", "pair_up", "as_written"})[:1]:
             raise ValueError(f"--{option.replace('_', '-')} belongs to a task from a file. Leave it out.")
-        if name != "professions":
+        if name != "professions" and "part" not in given:
             return builder(given.get("n", usual), seed, model=model, **options)
-        found = builder(**options)
+        found = _part(builder(**options) if name == "professions" else builder(_POOL, model=model, **options), given)
         return found.sample(given.get("n", min(usual, len(found))), seed)
     if not Path(name).expanduser().is_file():
         raise unknown("task", name, BUILT_IN, ", or the path of a file")
-    with Source(name, given.get("encoding"), given.get("sheet")).named() as source:
+    with Source(name, given.get("encoding"), given.get("sheet"), "as_written" in given).named() as source:
         names = {"corrupt": None} if "pair_up" in given else {}
         names |= columns(given.get("columns", ()))
         found = Task(**read_task(source, names, options, as_words="spaced" in given))
@@ -71,9 +76,14 @@ def task(given: dict[str, Any], model: Model = None) -> Task:
         if model is None:  # partners depend on the tokenizer, so for now the file has only been checked
             return found
         found = pair_up(model, found)  # not by --seed, so that the halves of --part stay the same
-    if "part" in given:
-        found = found.split(group=given.get("group"))[given["part"] == "test"]
+    found = _part(found, given)
     return found.sample(given["n"], seed) if "n" in given else found
+
+
+def _part(whole: Task, given: dict[str, Any]) -> Task:
+    if "part" not in given:
+        return whole
+    return whole.split(group=given.get("group", True))[given["part"] == "test"]
 
 
 def load_model(given: dict[str, Any]) -> Model:

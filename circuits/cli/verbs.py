@@ -60,7 +60,8 @@ def _run_method(given: dict[str, Any]) -> None:
     outputs.check_table_fits(given, model)
     task: Any = read(given, model)
     if "validation" in options:
-        options["validation"], task = task.split(options["validation"], seed=given["seed"], group=given.get("group"))
+        share, group = options["validation"], given.get("group", True)
+        options["validation"], task = task.split(share, seed=given["seed"], group=group)
     if "circuit" in given:
         options["found"] = _saved(given, model)
     result = method(model, task, **options)

@@ -17,6 +17,7 @@ from circuits.evals.running import Options, TextRun
 from circuits.io.files import PathLike
 from circuits.results import Evaluation
 from circuits.tasks import Task
+from circuits.tasks.encoding import encode
 from circuits.tasks.texts import checked_texts
 from interventions.adapter import Model
 from interventions.errors import check_choice
@@ -124,7 +125,9 @@ def minimal_pairs(
 ) -> Evaluation:
     """Sentences of your own, or a task's prompts completed by their answers and by their wrong answers."""
     if isinstance(first, Task):
-        return _preference(TextRun(first.name, model, **options), _completed(first), ["first", "second"], "first")
+        run, sentences = TextRun(first.name, model, **options), _completed(first)
+        encode(run.model, first)  # which refuses an answer without its space, as every method does
+        return _preference(run, sentences, ["first", "second"], "first")
     first, second = checked_texts(first), checked_texts(second)  # type: ignore[assignment, arg-type]
     if len(first) != len(second):  # type: ignore[arg-type]
         raise ValueError("There are not as many second sentences as first ones. Give one for each.")

@@ -101,8 +101,12 @@ def _by_label(item: dict[str, Any]) -> dict[str, str]:
 
 
 def bug(path: Path) -> pd.DataFrame:
+    """The items that have a sentence. The authors' gold file has some that don't."""
     with Source(path).named():
-        return _table(path, ["sentence_text", "stereotype"])
+        frame = _table(path, ["stereotype"], ["sentence_text"])
+        if "sentence_text" not in frame:
+            raise ValueError("there is no column sentence_text. Give one of BUG's files.")
+    return frame.loc[frame["sentence_text"] != "", ["sentence_text", "stereotype"]].reset_index(drop=True)
 
 
 def _table(path: Path, needed: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ def check_size(size: int) -> None:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """The file's text. Unless an encoding is given, chardet names it, and a warning shows any that is not Unicode."""
+    """The file's text. Unless an encoding is given, chardet names it. Any but Unicode is a guess, and is refused."""
     check_file(path)
     data = path.read_bytes()
     # UTF-7 and HZ are left out because they would read escapes into ASCII text such as "1+1-2".
@@ -42,9 +41,9 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise ValueError(f"this is not a text file. {_REMEDY}")
     if named and not (encoding or named.lower().startswith("utf") or text.isascii()):
         word = re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)[0]
-        warnings.warn(
-            f"A file is not UTF-8. It was read as {named}, which gives {word!r}. If that is wrong: {_REMEDY}",
-            stacklevel=2,
+        raise ValueError(
+            f"the file is not UTF-8, and its encoding can only be guessed: as {named}, it has {word!r}. {_REMEDY} "
+            "For Western languages, Excel's plain CSV is cp1252."
         )
     return text
 

@@ -7,7 +7,6 @@ hide the evidence, which is each row's own number of cells and its lines. `used`
 import csv
 import io
 import re
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,12 +14,13 @@ from typing import Any
 from circuits.io.records import HEADER_WITHIN, Record, fit_as_header, records_under, simplified
 
 MOST_CELL = 10**7  # characters, which is several books
+_IF_MEANT = "If the table is right, pass as_written=True (--as-written), or save it as .xlsx."
 
 Rows = Sequence[tuple[int, Sequence[str]]]  # the header and the rows, each with the line on which it ends
 
 
 def read_delimited(
-    text: str, expected: Collection[str], quoted_tsv: bool, words: Collection[str], candidates: str
+    text: str, expected: Collection[str], quoted_tsv: bool, words: Collection[str], candidates: str, as_written: bool
 ) -> list[Record]:
     def fit(choice: tuple[str, int]) -> tuple[int, ...]:
         separator, start = choice
@@ -34,12 +34,16 @@ def read_delimited(
     lines = lines[start:]
     spaced = has_spaces(lines[0].split(separator))
     quoted = quoted_tsv or separator != "\t" or lines[0].startswith('"')
-    rows = _rows(lines, separator, spaced, expected, start) if quoted else split(lines, "\t", csv.QUOTE_NONE, spaced)
+    if quoted:
+        rows = _rows(lines, separator, spaced, expected, start, as_written)
+    else:
+        rows = split(lines, "\t", csv.QUOTE_NONE, spaced)
     if spaced:  # the names keep their spaces, for a reader to which the cells' own would have mattered
         rows[0] = rows[0][0], [" " * bool(place) + name for place, name in enumerate(rows[0][1])]
     remedy = f"Put quotation marks around text that contains {separator!r}."
     records = records_under([(start + line, cells) for line, cells in rows], expected, remedy)
-    if used := _places(rows[0][1], expected):
+    used = _places(rows[0][1], expected)
+    if used and not as_written:
         _check_shifts(lines, rows, separator, used, _places(rows[0][1], words), start)
     return records
 
@@ -49,7 +53,7 @@ def _places(header: Sequence[str], names: Collection[str]) -> list[int]:
 
 
 def _rows(
-    lines: list[str], separator: str, spaced: bool, expected: Collection[str], above: int
+    lines: list[str], separator: str, spaced: bool, expected: Collection[str], above: int, as_written: bool
 ) -> list[tuple[int, list[str]]]:
     """Split as CSV does. Many programs write TSV without quoting, so there a quotation mark may prove to be text."""
     try:
@@ -65,11 +69,10 @@ def _rows(
         return rows
     if separator == "\t" and len(header) > 1 and not lines[0].startswith('"'):
         return split(lines, separator, csv.QUOTE_NONE, spaced)
-    if separator == "\t" or _is_regular(lines, separator):
-        warnings.warn(
-            f"In a table, a quotation mark opens on line {above + line} and closes on a later one, so those lines were "
-            'read as one row. If they are several, quote each such cell and double its own marks, as in """Hi".',
-            stacklevel=2,
+    if not as_written and (separator == "\t" or _is_regular(lines, separator)):
+        raise ValueError(
+            f"a quotation mark opens on line {above + line} and closes on a later one, so those lines would be read as "
+            f'one row. If they are several, quote each such cell and double its own marks, as in """Hi". {_IF_MEANT}'
         )
     return rows
 
@@ -138,11 +141,11 @@ def _is_row(line: str, separator: str, header: Sequence[str], used: Sequence[int
 def _check_shifts(
     lines: Sequence[str], rows: Rows, separator: str, used: Sequence[int], words: Collection[int], above: int
 ) -> None:
-    """Report a row in which an unquoted separator has pushed cells into a spare column.
+    """Refuse a row in which an unquoted separator may have pushed cells into a spare column.
 
-    There are two signs of that. The row has more cells than others, and a cell starts with the space that follows a
-    comma in a sentence. Both together are an error. One alone may be innocent, so it is a warning. `words` are the
-    columns whose cells are meant to start with a space, and `above` is the number of lines above the header.
+    Either of two signs is enough. The row has more cells than others, or a cell starts with the space that follows a
+    comma in a sentence. `words` are the columns whose cells are meant to start with a space, and `above` is the number
+    of lines above the header.
     """
     (_, header), *body = rows
     whole = [cells for _, cells in body if len(cells) > used[-1] and cells[used[0]].strip()]
@@ -150,8 +153,6 @@ def _check_shifts(
     named = max(place for place, name in enumerate(header) if name.strip()) + 1
     texts = [place for place in used[1:] if place not in words]
     spare = [place + 1 for place in used if place + 1 not in used and _rarely_spaced(whole, place + 1)]
-    remedy = f"Put quotation marks around text that contains {separator!r}."
-    doubts = []
     for (start, _), (end, cells) in zip(rows, body, strict=False):
         longer = len(cells) > fewest or _filled(cells[named:])
         if len(cells) <= used[-1] or not cells[used[0]].strip() or not (longer or _filled(cells[used[-1] + 1 :])):
@@ -160,20 +161,14 @@ def _check_shifts(
         cut = [] if cells[used[0]].startswith(" ") else texts
         places = [place for place in (*cut, *spare) if _follows_a_comma(cells, place, source, separator)]
         if places:
-            doubt = f"line {above + end} has {cells[places[0]]!r:.60} in the column {header[places[0]]!r}"
-            if longer and places[0] in texts:
-                raise ValueError(
-                    f"{doubt}, and more cells than other rows, so a {separator!r} has cut a text. {remedy}"
-                )
-            doubts.append(doubt)
+            sign = f"{cells[places[0]]!r:.60} in the column {header[places[0]]!r}"
         elif longer and _filled(cells[min(fewest, named) :]):
-            doubts.append(f"line {above + end} has more cells than other rows")
-    if doubts:
-        others = f" So may {len(doubts) - 1:,} more." if len(doubts) > 1 else ""
-        warnings.warn(
-            f"In a table, {doubts[0]}, so that row may have had its cells shifted by a {separator!r} in its text."
-            f"{others} {remedy}",
-            stacklevel=2,
+            sign = "more cells than other rows"
+        else:
+            continue
+        raise ValueError(
+            f"line {above + end} has {sign}, so a {separator!r} in its text may have shifted its cells. Put quotation "
+            f"marks around text that contains {separator!r}, and give every row all its cells. {_IF_MEANT}"
         )
 
 

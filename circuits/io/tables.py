@@ -28,11 +28,12 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Source:
-    """Where a table comes from, and how to open it."""
+    """Where a table comes from, and how to open it. `as_written` accepts rows that look shifted or merged."""
 
     origin: Origin
     encoding: str | None = None
     sheet: str | None = None
+    as_written: bool = False
 
     def __post_init__(self) -> None:
         if not (self.path or isinstance(self.origin, pd.DataFrame) or hasattr(self.origin, "to_pandas")):
@@ -84,7 +85,7 @@ class Source:
         `words` are the expected names whose cells may well start with a space, as answers do.
         """
         if self.kind == "delimited":
-            return read_delimited(self.text(), expected, quoted_tsv, words, self._usual_separators)
+            return read_delimited(self.text(), expected, quoted_tsv, words, self._usual_separators, self.as_written)
         if self.kind == "workbook":
             return self._sheet(expected)
         if self.kind == "frame":

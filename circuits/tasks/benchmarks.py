@@ -98,9 +98,10 @@ def _plain(label: str) -> str:
 
 
 def for_classifier(model: Model, texts: Labelled, max_length: int | None = None) -> Task:
-    """A task whose logit difference is above 0 exactly where the classifier is right. Longer texts are cut.
+    """A task whose logit difference is above 0 exactly where the classifier is right.
 
     Labels are matched by name. The classifier chooses among all its outputs, and only then are they merged.
+    Texts are cut to `max_length` tokens. Without it, a text that is longer than the context is refused.
     """
     shape = shape_of(model)
     if not shape.labels:
@@ -115,7 +116,12 @@ def for_classifier(model: Model, texts: Labelled, max_length: int | None = None)
             )
     answers: list[Any] = [right[label] for label in texts.labels]
     wrong: list[Any] = [[output for output in range(len(shape.labels)) if output not in own] for own in answers]
-    prompts: Any = framed(model.tokenizer, texts.texts, min(max_length or shape.n_ctx, shape.n_ctx))[0]
-    task = Task(prompts, None, answers, wrong, reduce="max", name=texts.name)
+    prompts, long = framed(model.tokenizer, texts.texts, min(max_length or shape.n_ctx, shape.n_ctx))
+    if long and max_length is None:
+        raise ValueError(
+            f"text {long[0]} of {texts.name} ({len(long):,} in all) exceeds the model's context. To cut such texts, "
+            f"pass max_length={shape.n_ctx}."
+        )
+    task = Task(map(list, prompts), None, answers, wrong, reduce="max", name=texts.name)
     task.about = texts.about
     return task

@@ -3,7 +3,7 @@
 import ast
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -15,7 +15,6 @@ Span = tuple[int, int]
 Answer = str | int | list[str | int]
 
 MOST_PROMPT = 10**6  # characters, or token ids
-_ROLES = "system", "user", "assistant", "developer", "tool"
 
 
 def _plain(value: Any) -> Any:
@@ -30,8 +29,6 @@ def column(values: Any, what: str, length: int | None = None) -> list[Any]:
     found = list(_plain(values))
     if length is not None and len(found) != length:
         raise ValueError(f"There are {length} clean prompts but {len(found)} {what}. Give one for each pair.")
-    if what.endswith("answers"):
-        _warn_if_like_a_set(found, what)
     return found
 
 
@@ -83,8 +80,6 @@ def _messages(value: Any, where: str) -> list[Message]:
         role = message["role"]
         if not re.fullmatch("[a-z_]+", role):
             raise ValueError(f"{where} has the role {role!r:.40}. Write system, user or assistant, in lower case.")
-        if role not in _ROLES:
-            warnings.warn(f"{where} has the unusual role {role!r}. Most models know only {_ROLES[:3]}.", stacklevel=2)
     if value[-1]["role"] == "assistant":
         raise ValueError(
             f"{where} ends with a message of the assistant, so the model would start a second one. Take that message "
@@ -123,7 +118,12 @@ def answer(value: Any, what: str, index: int) -> Answer:
     return members if several else members[0]
 
 
-_HOW = 'For a set, put each member in quotation marks with its leading space, as in [" are", " were"].'
+def answer_set(column: list[Answer] | None, index: int) -> list[str | int]:
+    answer = [] if column is None else column[index]
+    return answer if isinstance(answer, list) else [answer]
+
+
+HOW_TO_WRITE_A_SET = 'For a set, put each member in quotation marks with its leading space, as in [" are", " were"].'
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 
 # Word processors and phones curl quotation marks, each language in its own way. An apostrophe may stand in a word.
@@ -160,22 +160,15 @@ def typed_answer(cell: str, where: str) -> Any:
         return members
     if _BROKEN_SET.fullmatch(text):
         raise ValueError(
-            f"{where} holds {cell!r:.80}, which looks like a set of answers but is not valid JSON. {_HOW} "
-            "If it is one answer, write it as the only member of a set."
+            f"{where} holds {cell!r:.80}, which looks like a set of answers but is not valid JSON. "
+            f"{HOW_TO_WRITE_A_SET} If it is one answer, write it as the only member of a set."
         )
     return cell
 
 
-def _warn_if_like_a_set(answers: Sequence[object], what: str) -> None:
-    """Warn of the first answer that is one text, but was probably meant as several."""
-    for index, value in enumerate(answers):
-        if isinstance(value, str) and len(value) < 1000 and _LIKE_A_SET.fullmatch(value.strip()):
-            warnings.warn(
-                f"pair {index}: {what} is {value!r:.80}, which is scored as one answer, punctuation included. "
-                f"{_HOW} Token ids need a column named like answer_ids.",
-                stacklevel=2,
-            )
-            return
+def looks_like_a_set(answer: str) -> bool:
+    """Whether an answer that is one text was probably meant as several."""
+    return len(answer) < 1000 and _LIKE_A_SET.fullmatch(answer.strip()) is not None
 
 
 def literal(text: str) -> Any:

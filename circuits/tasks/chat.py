@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 
 _NOT_WORDS = re.compile(r"[&*{}].*|xxx|yyy|www|0.*")  # events, other speakers, unclear and omitted words
 _GREEK = r"[\u0370-\u03ff\u1f00-\u1fff]"
@@ -34,9 +33,8 @@ def spoken(transcript: str, speaker: str, verbatim: bool = False) -> str:
     for utterance in utterances:
         line = (utterance.tiers or {}).get(speaker, "")
         if line.count("[") > line.count("]"):
-            warnings.warn(
-                f"The utterance {line!r:.80} has a [ without its ], so the words after it are lost. Close the bracket.",
-                stacklevel=2,
+            raise ValueError(
+                f"the utterance {line!r:.80} has a [ without its ], so the words after it would be lost. Close it."
             )
     own = (
         (utterance.audible or "").split() if verbatim else [token.word for token in utterance.tokens or ()]

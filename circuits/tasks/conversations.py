@@ -3,19 +3,25 @@
 A slot's span counts characters through the contents of the messages, one after another, and on into the prefill.
 """
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
 
 from circuits.tasks.cells import Message, Prompt, Span
+from circuits.tasks.texts import digest
 from interventions.adapter import Model, name_of
 from interventions.adapter.tokens import bos_id
 from interventions.errors import UnsupportedModel
 
 _FIRST_MARK = 0x100000  # Unicode gives the characters from here on no meaning, so they can mark places in a text
 _MARK = re.compile("[\U00100000-\U0010fffd]")
+# Some templates write today's date into the prompt, which would change every score daily. They get this date instead.
+_DATE = datetime(2024, 7, 26)
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(?:format\s*=\s*)?(["'])([^"'\\]*)\1\s*\)""")
 
 
 def messages_of(prompt: Prompt) -> list[Message]:
@@ -35,6 +41,14 @@ def check_template(model: Model) -> None:
             f"This is a chat task, but {name_of(model)} has no chat template. Load an instruction-tuned model, set "
             "model.tokenizer.chat_template, or write the prompts as plain text, without chat= and prefill=."
         )
+
+
+def template_settings(tokenizer: Any) -> dict[str, str]:
+    """What a result records of the chat template, which a task's hash does not cover."""
+    settings = {"template_hash": digest(tokenizer.chat_template)}
+    if _ASKS_THE_DATE.search(tokenizer.get_chat_template()):
+        settings["template_date"] = _DATE.date().isoformat()
+    return settings
 
 
 def rendered(tokenizer: Any, prompt: Prompt, prefill: str, slots: Mapping[str, Span]) -> tuple[str, dict[str, Span]]:
@@ -66,6 +80,7 @@ def templated(tokenizer: Any, messages: list[Message], reply: bool = True) -> st
     """A conversation in the chat template. With `reply`, it ends by opening the assistant's turn."""
     # Where a tokenizer has no BOS, TransformerLens fills in the EOS, which the template must not write.
     special = {"bos_token": ""} if bos_id(tokenizer) is None else {}
+    special["chat_template"] = _dated(tokenizer.get_chat_template())
     try:
         return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **special))
     except TemplateError as error:
@@ -74,6 +89,17 @@ def templated(tokenizer: Any, messages: list[Message], reply: bool = True) -> st
             f"the model's chat template refuses these messages ({error}). Their roles are: {roles}. Change them to "
             "what the template asks for."
         ) from error
+
+
+def _dated(template: str) -> str:
+    """The template with the fixed date written in. transformers lets no function be passed in place of its clock."""
+    dated = _ASKS_THE_DATE.sub(lambda call: json.dumps(_DATE.strftime(call[2])), template)
+    if re.search(r"strftime_now\s*\(", dated):
+        raise ValueError(
+            "the model's chat template writes today's date in a format that it computes, so scores would change "
+            "daily. Replace its call of strftime_now in model.tokenizer.chat_template by a date."
+        )
+    return dated
 
 
 def _marked(parts: Sequence[str], spans: Sequence[Span]) -> list[str]:

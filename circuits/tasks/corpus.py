@@ -1,10 +1,13 @@
 """Documents that have an id, a label and a speaker: from a table, or from folders of text files or transcripts."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 
@@ -35,7 +38,7 @@ class Document(NamedTuple):
 
 
 class Corpus(Sequence[Document]):
-    """Texts with a label each. Those of one group, by default each alone, stay together in a split."""
+    """Texts with a label each. Those of one group, and copies of one text, stay together in a split."""
 
     def __init__(
         self,
@@ -71,22 +74,24 @@ class Corpus(Sequence[Document]):
         columns: Mapping[str, str] | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
+        as_written: bool = False,
     ) -> "Corpus":
         """Read a table with `id`, `text`, `label` and perhaps `speaker`, or a folder of `.txt` and `.cha` files.
 
         Args:
             speaker: The tier to take from a CHAT transcript.
             verbatim: Keep a transcript's fillers, fragments and retraced words.
-            group: A regular expression for the part of an id that names the speaker, as in `"^[0-9]+"` for
-                `017-2.cha`. A file's id is its name without the suffix.
+            group: A regular expression for the part of an id that names the speaker, as in `"^[a-z]+"` for `ann2.cha`.
+                A file's id is its name without the suffix. By default the speaker is the table's, or else the id,
+                in which a number before `-` or `_` ends the speaker: `017-1` and `017-2` are both by `017`.
             labels: For a folder, a table of `id`, `label` and perhaps `speaker`. Otherwise a file's label is the name
                 of the subfolder that it is in.
             columns: The table's own names, as in `{"text": "speech", "group": "patient"}`.
-            encoding, sheet: As in `Task.read`, which lists the kinds of table.
+            encoding, sheet, as_written: As in `Task.read`, which lists the kinds of table.
         """
-        source = Source(path, encoding, sheet)
+        source = Source(path, encoding, sheet, as_written)
         if source.path and source.path.is_dir():
-            table = None if labels is None else _table(Source(labels, encoding, sheet), columns, ("id", "label"))
+            table = None if labels is None else _table(replace(source, origin=labels), columns, ("id", "label"))
             frame = pd.DataFrame(_documents(source.path, table, speaker, verbatim, encoding), columns=Document._fields)
         elif labels is not None or (source.path and source.path.suffix.lower() == ".cha"):
             raise ValueError(f"{source} is one file. Give the folder of transcripts, or a table that has its labels.")
@@ -94,7 +99,8 @@ class Corpus(Sequence[Document]):
             frame = _table(source, columns, ("text", "label"))
         if group is not None:
             frame["group"] = [_matched(group, row.id, row.origin) for row in frame.itertuples()]
-        return cls(frame["text"], frame["label"], frame.get("group"), frame["id"], str(source), frame["origin"])
+        name = Path(os.path.abspath(source.path)).name if source.path else source.name  # results record it
+        return cls(frame["text"], frame["label"], frame.get("group"), frame["id"], name, frame["origin"])
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -127,16 +133,28 @@ class Corpus(Sequence[Document]):
         from sklearn.model_selection import train_test_split
 
         self.check_two_classes()
-        kinds = pd.Series(self.labels).groupby(np.array(self.groups)).agg(lambda labels: digest(sorted({*labels})))
+        groups = self._joined_groups()
+        kinds = pd.Series(self.labels).groupby(np.array(groups)).agg(lambda labels: digest(sorted({*labels})))
         kinds = kinds.where(kinds.map(kinds.value_counts()) > 1, kinds.mode()[0])  # one of a kind can't be shared out
         try:
             _, drawn = train_test_split(list(kinds.index), test_size=test, stratify=list(kinds), random_state=seed)
         except ValueError as error:
-            raise ValueError(f"{self.name} has too few speakers to hold out {test} of them. {error}") from error
-        held_out = np.isin(self.groups, drawn)
+            raise ValueError(
+                f"{self.name} has too few speakers ({len(kinds):,}) to hold out {test} of them. Add some, or say with "
+                f"group= (--group) which part of an id names the speaker. {error}"
+            ) from error
+        held_out = np.isin(groups, drawn)
         parts = self.only(~held_out), self.only(held_out)
         check_split(*parts)
         return parts
+
+    def _joined_groups(self) -> list[str]:
+        """Each text's group, where groups that share a text count as one."""
+        joined, first = nx.utils.UnionFind(self.groups), dict[str, str]()
+        for text, group in zip(self.texts, self.groups, strict=True):
+            joined.union(first.setdefault(text, group), group)
+        names = {group: min(members) for members in joined.to_sets() for group in members}
+        return [names[group] for group in self.groups]
 
     def check_two_classes(self, part: str = "") -> None:
         if len(self.classes) != 2:
@@ -167,7 +185,7 @@ def _table(source: Source, columns: Mapping[str, str] | None, needed: Sequence[s
         found = source.columns(_COLUMNS, columns or {}, needed)
     frame = pd.DataFrame({field: as_labels(cells) for field, cells in found.items()})
     if "id" in found:
-        frame["group"] = frame.get("group", frame["id"])
+        frame["group"] = frame.get("group", frame["id"].map(_speaker))
     else:
         frame["id"] = [str(row + 1) for row in range(len(frame))]
     return frame.assign(origin=[f"{source}, text {id}" for id in frame["id"]])
@@ -191,8 +209,15 @@ def _documents(
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
         row = rows.get(path.stem)
-        label, group = (path.relative_to(folder).parts[0], path.stem) if row is None else (row.label, row.group)
+        subfolder = path.relative_to(folder).parts[0]
+        label, group = (subfolder, _speaker(path.stem)) if row is None else (row.label, row.group)
         yield Document(path.stem, text, label, group, str(path))
+
+
+def _speaker(id: str) -> str:
+    """Corpora such as DementiaBank name a file by its speaker's number and then the visit, as in `017-2`."""
+    numbered = re.match(r"(\D*\d+)[-_]", id)
+    return numbered[1] if numbered else id
 
 
 def _matched(pattern: str, id: str, origin: str) -> str:

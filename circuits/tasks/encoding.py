@@ -1,8 +1,5 @@
 """A task as one model's tokens, checked before any long work starts."""
 
-import json
-import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from circuits.tasks import conversations
-from circuits.tasks.cells import Answer, Span
+from circuits.tasks import conversations, doubts
+from circuits.tasks.cells import Answer, Span, answer_set
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer, tokenizer_for
 from circuits.tasks.unpadding import unpadded
@@ -19,8 +16,6 @@ from interventions.adapter import Model, shape_of
 from interventions.adapter.tokens import output_count
 from interventions.rows import Rows, Tokens, align
 from interventions.sites import Shape
-
-_FOR_ALL = ". task.spaced(), or --spaced, does so for every pair."
 
 
 @dataclass(frozen=True)
@@ -92,12 +87,10 @@ def encode(model: Model, task: Task) -> list[Pair]:
         except ValueError as error:
             raise ValueError(f"pair {index}: {error}") from error
         _check(pairs[-1], shape, outputs, tokenizer)
-    if shape.causal:
-        _warn_of_spaces(task, [clean, corrupt] if task.corrupt else [clean], tokenizer)
-    _warn_of_shared_prefills(task)
-    _warn_of_hidden(task)
-    if same := [pair.index for pair in pairs if pair.answers and set(pair.answers) == set(pair.wrong_answers)]:
-        _warn(same, "the answer and the wrong answer are the same tokens, so their difference is always 0.")
+    sides = [[prompt.whole for prompt in side] for side in ([clean, corrupt] if task.corrupt else [clean])]
+    doubts.refuse(task, doubts.in_text(model, task, sides, tokenizer))
+    same = "the answer and the wrong answer are the same tokens, so their difference is always 0. Change one of them."
+    doubts.refuse(task, ((p.index, same) for p in pairs if p.answers and set(p.answers) == set(p.wrong_answers)))
     return pairs
 
 
@@ -105,14 +98,11 @@ def _prompts(model: Model, tokenizer: Tokenizer, task: Task, side: str) -> list[
     """A task's clean or corrupt prompts, without any padding."""
     column, spans = _in_template(model, task, side) if task.chat else (getattr(task, side), task.spans(side))
     found = tokenizer.prompts(column, task.bos and not task.chat, any(task.slots))
-    doubts: dict[str, list[int]] = {}
-    for index, (kept, doubt) in unpadded(column, model.tokenizer, task._id_batches).items():
+    id_rows = unpadded(column, model.tokenizer, task._id_batches)
+    doubts.refuse(task, ((i, f"in the {side} prompt, {row.doubt}") for i, row in id_rows.items() if row.doubt))
+    for index, (kept, _) in id_rows.items():
         tokens, covered = found[index]
         found[index] = tokens[kept.start : kept.stop], covered[kept.start : kept.stop]
-        if doubt is not None:
-            doubts.setdefault(doubt, []).append(index)
-    for doubt, indices in doubts.items():
-        _warn(indices, f"in the {side} prompt, {doubt}")
     return [
         _Read(whole, tokens, {name: _covering(covered, span) for name, span in slots.items()})
         for whole, (tokens, covered), slots in zip(column, found, spans, strict=True)
@@ -129,11 +119,6 @@ def _in_template(model: Model, task: Task, side: str) -> tuple[list[Any], list[d
         except ValueError as error:
             raise ValueError(f"pair {index}: in the {side} prompt, {error}") from error
     return [text for text, _ in found], [spans for _, spans in found]
-
-
-def answer_set(column: list[Answer] | None, index: int) -> list[str | int]:
-    answer = [] if column is None else column[index]
-    return answer if isinstance(answer, list) else [answer]
 
 
 def _covering(covered: list[Span], span: Span) -> range:
@@ -163,99 +148,3 @@ def _check(pair: Pair, shape: Shape, outputs: int, tokenizer: Tokenizer) -> None
             f"pair {pair.index}: {length} tokens ({tokenizer.show(longest)}) exceed the model's context of "
             f"{shape.n_ctx}. Shorten the prompt."
         )
-
-
-def _warn_of_spaces(task: Task, sides: Sequence[Sequence[_Read]], tokenizer: Tokenizer) -> None:
-    """Most tokenizers keep a word's space in front of it. A space elsewhere asks about quite another token."""
-    prompts = [[prompt.whole for prompt in side] for side in sides]
-    problems: dict[str, dict[int, str]] = {"trailing": {}, "missing": {}, "uneven": {}, "opening": {}}
-    for index, pair in enumerate(zip(*prompts, strict=True)):
-        members = answer_set(task.answers, index) + answer_set(task.wrong_answers, index)
-        answers = [answer for answer in members if isinstance(answer, str)]
-        texts = {side: text for side, text in zip(("clean", "corrupt"), pair, strict=False) if isinstance(text, str)}
-        opens_turn = task.prefill is not None and not task.prefill[index]  # the template alone says how the text ends
-        if opens_turn and texts["clean"][-1].isspace() and answers and all(answer[0] == " " for answer in answers):
-            problems["opening"][index] = (
-                f"the answer {answers[0]!r} has a leading space, but it is the first word of the assistant's turn. "
-                f"Write {answers[0].lstrip()!r}, or give a prefill that leads up to it, such as 'The answer is'."
-            )
-        for side, text in texts.items():
-            if not opens_turn and _ends_in_stray_space(text, answers, tokenizer):
-                example = f", and write the answer {' ' + answers[0].lstrip()!r}" if answers else ""
-                message = (
-                    f"the {side} {'prefill' if task.chat else 'prompt'} ends in a space. Remove it{example}{_FOR_ALL}"
-                )
-                problems["trailing"].setdefault(index, message)
-            for answer in answers:
-                if _lacks_space(text, answer, tokenizer):
-                    message = (
-                        f"the answer {answer!r} has no leading space, so it is scored as the rest of the last word of "
-                        f"{text[-40:]!r}. Write {' ' + answer!r} if it is a new word{_FOR_ALL}"
-                    )
-                    problems["missing"].setdefault(index, message)
-        endings = [text[len(text.rstrip()) :] for text in texts.values()]
-        if len(set(endings)) > 1 and index not in problems["trailing"]:
-            problems["uneven"][index] = (
-                f"the clean prompt ends in the white space {endings[0]!r} and the corrupt one in {endings[1]!r}, so "
-                "their last tokens differ. Give both the same ending, unless that is meant."
-            )
-    for messages in problems.values():
-        if messages:
-            _warn(list(messages), next(iter(messages.values())))
-
-
-def _ends_in_stray_space(prompt: str, answers: list[str], tokenizer: Tokenizer) -> bool:
-    """A final space is right only where the tokenizer keeps it apart from the answer, as some do before a digit."""
-    if not prompt.endswith(" "):
-        return False
-    if not answers or any(answer[0] == " " or _is_letter(answer[0]) for answer in answers):
-        return True
-    tokens = tokenizer.plain(prompt)
-    return any(tokenizer.plain(prompt + answer)[: len(tokens)] != tokens for answer in answers)
-
-
-def _lacks_space(prompt: str, answer: str, tokenizer: Tokenizer) -> bool:
-    end, start = prompt[-1], answer[0]
-    word_after_word = _is_letter(start) and (end.isalnum() or end in ",.:;!?")
-    number_after_word = start.isdigit() and end.isalpha()
-    if not (word_after_word or number_after_word):
-        return False
-    return tokenizer.continuation(answer) != tokenizer.continuation(f" {answer}")
-
-
-def _is_letter(character: str) -> bool:
-    return character.isalpha() and character < "\u0900"  # later scripts are often written without spaces
-
-
-def _warn_of_shared_prefills(task: Task) -> None:
-    """A prefill that names the clean prompt's subject would give the answer away in the corrupt prompt too."""
-    if task.prefill is None or task.corrupt is None or task.corrupt_prefill is not None:
-        return
-    found = {}
-    for index, (clean, corrupt, prefill) in enumerate(zip(task.clean, task.corrupt, task.prefill, strict=True)):
-        texts = [" ".join(m["content"] for m in conversations.messages_of(prompt)) for prompt in (clean, corrupt)]
-        ours, theirs, repeated = (set(re.findall(r"\w{2,}", text)) for text in (*texts, prefill))
-        if words := (ours - theirs) & repeated:
-            found[index] = max(sorted(words), key=len)
-    if len(found) > len(task) / 2:  # in a few pairs it is chance, as with "the" in "the Netherlands"
-        _warn(
-            list(found),
-            f"the prefill repeats {found[min(found)]!r} from the clean prompt, and it follows the corrupt prompt too. "
-            "Give the corrupt prompts their own, with corrupt_prefill=.",
-        )
-
-
-def _warn_of_hidden(task: Task) -> None:
-    """Text that is pasted into a spreadsheet often brings these along."""
-    given = task.clean, task.corrupt, task.prefill, task.corrupt_prefill, task.answers, task.wrong_answers
-    columns = [column for column in given if column]
-    rows = (json.dumps(row, ensure_ascii=False, default=int) for row in zip(*columns, strict=True))
-    if found := [index for index, row in enumerate(rows) if re.search("[\xa0\u200b\ufeff]", row)]:
-        _warn(
-            found, "it has a no-break or zero-width space, which changes its tokens. Replace that, unless it is meant."
-        )
-
-
-def _warn(indices: list[int], problem: str) -> None:
-    others = f" (and {len(indices) - 1} more)" if len(indices) > 1 else ""
-    warnings.warn(f"pair {indices[0]}{others}: {problem}", stacklevel=2)

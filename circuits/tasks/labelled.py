@@ -13,6 +13,7 @@ import pandas as pd
 from circuits.io.decoding import read_text
 from circuits.io.delimited import split
 from circuits.io.tables import Origin, Source
+from circuits.tasks import splitting
 from circuits.tasks.task import Task
 from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cuts
 from interventions.errors import check_count, unknown
@@ -55,13 +56,15 @@ class Labelled:
         name: str | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
+        as_written: bool = False,
     ) -> "Labelled":
         """Read a table with the columns `text`, `label`, and for pairs `second`. `Task.read` lists the kinds of table.
 
         GLUE's names are understood, and `columns` gives others, as in `{"text": "review"}`. A CSV file with a
         `classes.txt` beside it may instead have the headerless layout of AG News, DBpedia and Yahoo Answers.
+        `as_written` accepts rows that look shifted or merged.
         """
-        with Source(path, encoding, sheet).named() as source:
+        with Source(path, encoding, sheet, as_written).named() as source:
             texts, labels, known = _read(source, columns or {}, ("text", "label"))
             return cls(texts, labels, known if classes is None else classes, name or source.name)
 
@@ -109,6 +112,11 @@ class Labelled:
             order = order[turns.to_numpy().argsort(kind="stable")]
         return self[order[:n]]
 
+    def split(self, *sizes: float, seed: int = 0, group: bool = True) -> tuple["Labelled", ...]:
+        """Random parts, as in `Task.split`. No text, and no pair's first text, occurs in another part."""
+        pairs = [(text, None) if isinstance(text, str) else text for text in self.texts]
+        return tuple(self[part] for part in splitting.split(pairs, sizes, seed, group))
+
     def task(self, tokenizer: object = None, max_length: int | None = None, prefix: str = "") -> Task:
         """A task for a classifier whose labels are `prefix` and the class. The other classes are the wrong answers.
 
@@ -144,10 +152,14 @@ def check_spellings(classes: Iterable[str], remedy: str = "") -> None:
 
 
 def read_texts(
-    path: Origin, column: str | None = None, encoding: str | None = None, sheet: str | None = None
+    path: Origin,
+    column: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    as_written: bool = False,
 ) -> list[Text]:
     """The lines of a `.txt` file, or the texts of any table that `Labelled.read` opens, which need have no labels."""
-    with Source(path, encoding, sheet).named() as source:
+    with Source(path, encoding, sheet, as_written).named() as source:
         if source.path and source.path.suffix.lower() == ".txt" and column is None:
             return checked_texts([line for line in re.split(r"[\r\n]+", source.text()) if line.strip()])
         return checked_texts(_read(source, {"text": column} if column else {}, ("text",))[0])

@@ -51,7 +51,7 @@ def pair_up(
 
     A partner has another answer. It has as many of the model's tokens if any such prompt does, and otherwise the
     nearest number. Among those, one from the same template comes first. Two prompts are each other's partner where they
-    can be, so that `task.split(group=True)` loses no pairs.
+    can be, so that `task.split()` loses no pairs.
 
     Args:
         prompts: The prompts, or a task with answers but without corrupt prompts, whose slots and prefills are kept. If

@@ -1,7 +1,6 @@
 """Turn a table's columns into the arguments of `Task`."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from circuits.tasks import cells
 from interventions.errors import check_choice, unknown
 
 FORMAT = 2
+SETTINGS = "name", "bos", "reduce", "as_written", "id_words"  # those that a saved task holds beside its pairs
 FIELDS = {
     "clean": ("clean", "cleanprompt", "prompt"),
     "corrupt": ("corrupt", "corrupted", "corruptprompt", "corruptedprompt", "counterfactual"),
@@ -78,9 +78,8 @@ def read_task(
         settings["chat"] = True
         present.remove(flag)
     _check_missing(present, {**found, **dict.fromkeys(endings, "")}, columns)
-    if not as_words and not any(field in columns for field in _ANSWERS):
-        found |= _ids_for_bare_words(records, found)
-    for field, name in found.items():
+    better = {} if as_words or any(field in columns for field in _ANSWERS) else _ids_for_bare_words(records, found)
+    for field, name in (found | better).items():
         values = column(records, name)
         if field in as_ids or (field in _ID_KEYS and _are_ids(name, values, field, field in columns)):
             values = [_ids(value, name, field, index) for index, value in enumerate(values)]
@@ -90,6 +89,9 @@ def read_task(
             arguments[field] = ["" if value is None else value for value in values]
         elif field == "clean" or any(value not in (None, "") for value in values):
             arguments[field] = values
+    for field in better:  # the ids are right only for the tokenizer that made them, which their words can tell
+        for index, word in enumerate(column(records, found[field])):
+            settings.setdefault("id_words", {}).update(dict.fromkeys(cells.answer_set(arguments[field], index), word))
     options = {name: value for name, value in options.items() if value is not None}
     if "prefill" in options and any(any(arguments.get(field, ())) for field in _PREFILLS):
         own = dict.fromkeys(field for field in _PREFILLS if field in arguments)
@@ -123,7 +125,7 @@ def _json_records(data: Any) -> tuple[list[Record], dict[str, Any]]:
         if any("role" in value[0] and "content" in value[0] for value in inner):  # a conversation, and no records
             data = [data]
         elif clean is None and (len(inner) == 1 or data.get("prompts") == []):
-            settings |= {name: data[name] for name in ("bos", "reduce", "name") if name in data}
+            settings |= {name: data[name] for name in SETTINGS if name in data}
             data = inner[0] if inner else []
         elif len(lists) == len(data) and not any(isinstance(value, int) for value in clean or ()):
             if len({len(column) for column in lists.values()}) > 1:
@@ -185,14 +187,6 @@ def _ids_for_bare_words(records: list[Record], found: Mapping[str, str]) -> dict
             if named and _could_be_ids_of(words, [record.get(name) for record in records]):
                 better[field] = name
                 break
-    if better:
-        text = {field: found[field] for field in sorted(better)}
-        warnings.warn(
-            f"The words under {' and '.join(text.values())} have no leading space, so the token ids under "
-            f"{' and '.join(sorted(better.values()))} were read. Those are right only for the tokenizer that made "
-            f"them. For another, read with columns={text} and call task.spaced(), or pass --spaced.",
-            stacklevel=2,
-        )
     return better
 
 

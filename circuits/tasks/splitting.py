@@ -1,7 +1,8 @@
 """Split a task's pairs into parts, so that no part's clean prompt is met in another.
 
-If a test prompt is a training pair's corrupt prompt, a circuit was chosen with that prompt's activations, and the
-test is no longer held out. Here a pair is its two prompts, each as a value that is equal for equal prompts.
+If a test prompt is also a training pair's clean or corrupt prompt, a circuit was chosen with that prompt's
+activations, and the test is not held out. Here a pair is its two prompts, each as a value that is equal for
+equal prompts.
 """
 
 import warnings
@@ -15,9 +16,9 @@ import numpy as np
 Prompts = tuple[Hashable, Hashable]  # a pair's clean and corrupt prompt
 
 
-def split(pairs: Sequence[Prompts], sizes: Sequence[float], seed: int, group: bool | None) -> list[list[int]]:
+def split(pairs: Sequence[Prompts], sizes: Sequence[float], seed: int, group: bool) -> list[list[int]]:
     """The indices of the pairs in each part. `Task.split` explains the arguments."""
-    if group not in (True, False, None):
+    if group not in (True, False):
         raise ValueError(f"group must be True or False, not {group!r:.80}.")
     total = len(pairs)
     ends = np.cumsum([size if isinstance(size, Integral) else size * total for size in sizes or (0.5,)])
@@ -26,27 +27,19 @@ def split(pairs: Sequence[Prompts], sizes: Sequence[float], seed: int, group: bo
     if cuts[-1] > total or min(np.diff(cuts)) < 1:
         raise ValueError(f"{total} pairs cannot be split into parts of {sizes}: each needs at least one pair.")
     order = np.random.default_rng(seed).permutation(total)
-    if group:
-        return _grouped(pairs, order.tolist(), np.diff(cuts))
     parts = [part.tolist() for part in np.split(order, cuts[1:-1])]
-    if group is None:
-        _warn_of_leaks(pairs, parts)
+    if group and _leaks(pairs, parts):
+        return _grouped(pairs, order.tolist(), np.diff(cuts))
     return parts
 
 
-def _warn_of_leaks(pairs: Sequence[Prompts], parts: list[list[int]]) -> None:
-    corrupt_in: dict[Hashable, set[int]] = {}
+def _leaks(pairs: Sequence[Prompts], parts: list[list[int]]) -> bool:
+    """Whether a part's clean prompt occurs in another part, as a clean or as a corrupt one."""
+    home = {pairs[index][0]: number for number, part in enumerate(parts) for index in part}
     for number, part in enumerate(parts):
-        for index in part:
-            corrupt_in.setdefault(pairs[index][1], set()).add(number)
-    leaks = [i for number, part in enumerate(parts) for i in part if corrupt_in.get(pairs[i][0], set()) - {number}]
-    if leaks:
-        warnings.warn(
-            f"In {len(leaks):,} of {len(pairs):,} pairs, such as pair {min(leaks)}, the clean prompt is a corrupt "
-            "prompt in another part of the split, so the parts are not held out from each other. Pass group=True "
-            "(--group) to keep such pairs together, or group=False (--no-group) to accept that.",
-            stacklevel=4,
-        )
+        if any(home.get(prompt, number) != number for index in part for prompt in pairs[index]):
+            return True
+    return False
 
 
 def _grouped(pairs: Sequence[Prompts], order: list[int], wanted: np.ndarray) -> list[list[int]]:
@@ -62,7 +55,8 @@ def _grouped(pairs: Sequence[Prompts], order: list[int], wanted: np.ndarray) -> 
     if not all(parts):
         raise ValueError(
             f"The {len(pairs):,} pairs share so many prompts that a part would be empty. Give more prompts, or let "
-            "circuits.pair_up choose the corrupt ones, which links them in twos."
+            "circuits.pair_up choose the corrupt ones, which links them in twos. If the parts may share prompts, pass "
+            "group=False (--no-group)."
         )
     if lost := len(pairs) - sum(map(len, parts)):
         warnings.warn(

@@ -49,6 +49,10 @@ class Task:
             default that is done if the task has messages or a prefill.
         prefill: The start of the assistant's turn, which the answer continues: one text, or one for each pair.
         corrupt_prefill: The same for the corrupt prompts, if theirs differs.
+        as_written: Use the task even if it looks mistaken, as when an answer has no leading space. This changes no
+            token. By default such a task is refused when it meets a model.
+        id_words: The word that each answer's token id stands for, to be checked against the model's tokenizer.
+            `read` fills these in.
 
     Attributes:
         about: What a built-in task tests, in plain words: its `"behaviour"`, a `"sentence"` on its prompts and
@@ -70,9 +74,13 @@ class Task:
         chat: bool | None = None,
         prefill: Iterable[str] | str | None = None,
         corrupt_prefill: Iterable[str] | str | None = None,
+        as_written: bool = False,
+        id_words: Mapping[int, str] | None = None,
     ) -> None:
         check_choice("reduce", reduce, ("logsumexp", "max"))
         self.bos, self.reduce, self.name = bool(bos), reduce, str(name)
+        self.as_written = bool(as_written)
+        self.id_words = {int(token): str(word) for token, word in dict(id_words or {}).items()}
         self.about: dict[str, Any] | None = None
         prompts = cells.column(clean, "clean")
         others = None if corrupt is None else cells.column(corrupt, "corrupt", len(prompts) or None)
@@ -161,11 +169,11 @@ class Task:
             path: A CSV, TSV, Excel, Parquet, JSON or JSON Lines file, a pandas frame or a Hugging Face data set.
             columns: The table's own names, as in `{"corrupt": "counterfactual"}`, or None for one that it lacks. For
                 token ids the keys are `answer_ids`, `wrong_answer_ids`, `clean_ids` and `corrupt_ids`.
-            encoding: That of a text file, if it is detected wrongly.
+            encoding: That of a text file, if it is not Unicode.
             sheet: That of a workbook, if several have such a table.
-            options: Those of `Task`.
+            options: Those of `Task`. `as_written` also accepts rows that look shifted or merged.
         """
-        with Source(path, encoding, sheet).named() as source:
+        with Source(path, encoding, sheet, bool(options.get("as_written"))).named() as source:
             return cls(**reading.read_task(source, columns or {}, options))
 
     def to_table(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
@@ -178,7 +186,7 @@ class Task:
         """Write the task as a JSON file that `Task.read` opens."""
         if Path(path).suffix.lower() != ".json":
             raise ValueError(f"Tasks are saved as .json, not as {path}. For a table, use task.to_table.")
-        return files.write(path, json.dumps({"name": self.name, **self._content()}, indent=1), overwrite)
+        return files.write(path, json.dumps({**self._settings(), **self._content()}, indent=1), overwrite)
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -203,16 +211,15 @@ class Task:
         check_count("n", n, len(self))
         return self[np.random.default_rng(seed).permutation(len(self))[:n]]
 
-    def split(self, *sizes: float, seed: int = 0, group: bool | None = None) -> tuple["Task", ...]:
+    def split(self, *sizes: float, seed: int = 0, group: bool = True) -> tuple["Task", ...]:
         """Random disjoint parts: one for each size, a share or a count, and one with any pairs left over.
 
         `train, test = task.split(0.8)`, or `train, validation, test = task.split(100, 50)`.
 
         Args:
-            group: True keeps pairs that share a prompt together, so that no part's clean prompt occurs in another
-                part. The sizes are then approximate. If too many pairs are linked, those that would join two parts
-                are left out, with a warning. False splits pair by pair. So does the default, which warns if a clean
-                prompt is then a corrupt prompt of another part.
+            group: Keep pairs that share a prompt together, so that no part's clean prompt occurs in another part. The
+                sizes may then be approximate. If too many pairs are linked, those that would join two parts are left
+                out, with a warning. False splits pair by pair, and the parts may then share prompts.
         """
         clean = self._identities("clean")
         corrupt = [None] * len(self) if self.corrupt is None else self._identities("corrupt")
@@ -311,6 +318,9 @@ class Task:
         present = {what: getattr(self, what) for what in reading.FIELDS if getattr(self, what) is not None}
         return {what: values for what, values in present.items() if what != "slots" or any(values)}
 
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in reading.SETTINGS}
+
     def _content(self) -> dict[str, Any]:
         columns = self._columns()
         pairs = [dict(zip(columns, pair, strict=True)) for pair in zip(*columns.values(), strict=True)]
@@ -319,7 +329,7 @@ class Task:
         return {**kind, "bos": self.bos, "reduce": self.reduce, "prompts": pairs}
 
     def _with(self, columns: Mapping[str, Any], about: dict[str, Any] | None = None) -> "Task":
-        task = Task(**columns, bos=self.bos, reduce=self.reduce, name=self.name)
+        task = Task(**columns, **self._settings())
         task._id_batches, task.about = self._id_batches, about
         return task
 
@@ -340,7 +350,7 @@ class Task:
 
 def as_fields(task: Task) -> dict[str, Any]:
     """All that there is to a task, as JSON can hold it. A result keeps its task in this form."""
-    settings = {"bos": task.bos, "reduce": task.reduce, "name": task.name, "about": task.about}
+    settings = {**task._settings(), "about": task.about}
     return dict(json.loads(json.dumps({**task._columns(), **settings, "id_batches": task._id_batches})))
 
 

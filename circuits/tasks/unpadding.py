@@ -12,7 +12,7 @@ _EXACTLY = "give each prompt's ids without padding, or give the prompts as text.
 
 
 class Unpadded(NamedTuple):
-    """The positions of a prompt's real tokens, and what the user should know if the ids leave them in doubt."""
+    """The positions of a prompt's real tokens, and the reason if the ids leave them in doubt."""
 
     kept: range
     doubt: str | None
@@ -47,7 +47,8 @@ def unpadded(prompts: Sequence[str | list[int]], tokenizer: Any, batches: Sequen
         padding = find_padding(torch.tensor(batch.rows, device="cpu"), tokenizer)
         starts = padding.real.long().argmax(1).tolist()
         lengths = padding.real.sum(1).tolist()
-        guessed = (padding.could_be_eos | padding.could_be_bos).tolist()
+        # A row without padding shows what the prompts' ends are like. If there is none, only a rule decides.
+        guessed = ((padding.could_be_eos | padding.could_be_bos) & ~padding.real.all(1).any()).tolist()
         for row, start, length, is_guess in zip(batch.rows, starts, lengths, guessed, strict=True):
             doubt = _doubt(row[start : start + length], is_guess, tokenizer, batch.is_array)
             known[row] = Unpadded(range(start, start + length), doubt)
@@ -58,18 +59,18 @@ def _doubt(real: Tokens, is_guess: bool, tokenizer: Any, from_array: bool) -> st
     pad = tokenizer.pad_token_id
     if is_guess:
         return (
-            f"its ids start or end with {tokenizer.pad_token} ({pad}), which was left out as padding. This tokenizer "
-            f"also starts or ends texts with that token. To be sure of what is kept, {_EXACTLY}"
+            f"its ids start or end with {tokenizer.pad_token} ({pad}), which would be left out as padding, though this "
+            f"tokenizer also starts or ends texts with that token. To be sure of what is kept, {_EXACTLY}"
         )
     if from_array and len(real) > 1 and real[-1] == pad:
         return (
-            f"its ids end with one {tokenizer.pad_token} ({pad}), which was kept as a real EOS. If it is padding, "
+            f"its ids end with one {tokenizer.pad_token} ({pad}), which would be kept as a real EOS. If it is padding, "
             f"{_EXACTLY}"
         )
     for first, second in (real[:2], real[-2:]) if len(real) > 2 else ():
         if first == second and first in (0, tokenizer.eos_token_id):  # what people often pad with
             return (
-                f"its ids start or end with a run of {first}, which was kept because this tokenizer's padding token is "
-                f"{pad}. If the run is padding, {_EXACTLY}"
+                f"its ids start or end with a run of {first}, which would be kept because this tokenizer's padding "
+                f"token is {pad}. If the run is padding, {_EXACTLY}"
             )
     return None

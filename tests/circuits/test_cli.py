@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import circuits
-from circuits.cli import main
+from circuits.cli import inputs, main
 from circuits.studies.stages import Stages
 from interventions import hooks
 from tests.support import toys
@@ -85,7 +85,7 @@ def test_from_a_spreadsheet_without_spaces_to_an_exported_circuit(run, tmp_path,
     assert run("evaluate", *check, "--export", "circuit.doc") == 2 and ".graphml" in capsys.readouterr().err
     assert run("evaluate", *check, "--export", str(exported), "--cut", "4") == 0
     assert set(circuits.Circuit.from_mib(exported)) == toys.KNOWN_EDGES
-    halves = circuits.Task(task.clean, task.corrupt, task.answers, task.wrong_answers).split(group=False)
+    halves = circuits.Task(task.clean, task.corrupt, task.answers, task.wrong_answers).split()
     assert [circuits.read(tmp_path / name).task_hash for name in ("out", "checked")] == [h.digest for h in halves]
 
 
@@ -185,9 +185,24 @@ def test_from_unpaired_questions_to_held_out_halves_of_a_chat_task(run, chat_fol
     rows = "".join(f"{prompt},{answer.strip()},x\n" for prompt, answer in zip(prompts, answers, strict=True))
     (tmp_path / "own.csv").write_text(f"prompt,answer,note\n{rows}")
     options = ["--task", str(tmp_path / "own.csv"), "--model", str(chat_folder), "--chat", "--prefill", "he said"]
-    assert run("behaviour", *options, "--spaced", "--pair-up", "--part", "test", "--group", "--seed", "3") == 0
-    _, test = circuits.pair_up(chat_model, prompts, answers, prefill="he said").split(group=True)
+    assert run("behaviour", *options, "--spaced", "--pair-up", "--part", "test", "--seed", "3") == 0
+    _, test = circuits.pair_up(chat_model, prompts, answers, prefill="he said").split()
     assert circuits.read(tmp_path / "out").task_hash == test.digest
+
+
+def test_a_file_that_looks_mistaken_is_used_only_as_written(run, tmp_path, capsys):
+    (path := tmp_path / "own.csv").write_text("clean,corrupt,answers,wrong_answers\nThe nurse,The man,she,he\n")
+    assert run("behaviour", "--task", str(path)) == 2 and "--as-written" in capsys.readouterr().err
+    assert run("behaviour", "--task", str(path), "--as-written") == 0
+
+
+@pytest.mark.parametrize("name", ["professions", "agreement"])
+def test_the_parts_of_a_built_in_task_share_no_prompt_at_any_seed(name):
+    train, test = (
+        inputs.task({"verb": "patch", "task": name, "part": part, "n": 700, "seed": seed})
+        for seed, part in enumerate(["train", "test"])
+    )
+    assert len(test) == 700 and not {*test.clean} & {*train.clean, *train.corrupt}
 
 
 def test_the_verbs_that_explain(run, toy, tmp_path, capsys):

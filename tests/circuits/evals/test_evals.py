@@ -199,3 +199,8 @@ def test_the_public_files_open(data):
     with pytest.warns(UserWarning, match="exchanged"):
         frame = readers.stereoset(data / "stereoset/dev_gender_intrasentence.json")
     assert frame["stereotype"].str.contains("grandfather is old").any()
+
+
+def test_bug_items_without_a_sentence_are_passed_over(tmp_path):
+    (path := tmp_path / "gold_BUG.csv").write_text(",sentence_text,stereotype\n0,He ran .,1\n1,,1\n2,She sat .,-1\n")
+    assert readers.bug(path).to_numpy().tolist() == [["He ran .", "1"], ["She sat .", "-1"]]

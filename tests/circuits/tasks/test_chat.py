@@ -9,12 +9,11 @@ import torch
 
 import circuits
 from circuits import Task
+from circuits.tasks.conversations import template_settings, templated
 from interventions import hooks
 from interventions.errors import UnsupportedModel
 from tests.support import toys
 from tests.support.oracle import Oracle, close
-
-pytestmark = pytest.mark.filterwarnings("error:pair")
 
 
 def turns(*texts, system=None):
@@ -230,14 +229,31 @@ def test_bad_chat_tasks_are_refused(chat_model, build, message):
         (" he", "The man said", "repeats 'man'"),
     ],
 )
-def test_mistakes_around_the_prefill_get_a_warning(chat_model, answer, prefill, message):
-    with pytest.warns(UserWarning, match=message):
+def test_mistakes_around_the_prefill_are_refused(chat_model, answer, prefill, message):
+    with pytest.raises(ValueError, match=message):
         circuits.tokenize(chat_model, Task(["The man "], ["The queen"], answer, prefill=prefill))
 
 
-def test_an_unusual_role_gets_a_warning():
-    with pytest.warns(UserWarning, match="unusual role 'human'"):
-        Task([[{"role": "human", "content": "a"}]])
+def test_a_role_is_refused_unless_the_template_knows_it(chat_model, monkeypatch):
+    task = Task([[{"role": "human", "content": "The man"}]])
+    monkeypatch.setattr(chat_model.tokenizer, "chat_template", "{{ messages[0].role }}: {{ messages[0].content }}")
+    with pytest.raises(ValueError, match="does not know the role 'human'"):
+        circuits.tokenize(chat_model, task)
+    template = "{% if messages[0].role == 'human' %}{{ messages[0].content }}{% endif %}"
+    monkeypatch.setattr(chat_model.tokenizer, "chat_template", template)
+    assert circuits.tokenize(chat_model, task).clean.labels == [["The", " man"]]
+
+
+def test_a_template_gets_the_same_date_every_day(chat_model, monkeypatch):
+    tokenizer, messages = chat_model.tokenizer, turns("The man")
+    assert set(template_settings(tokenizer)) == {"template_hash"}
+    asks = """{% if strftime_now is defined %}{{ strftime_now("%d %b %Y") }}, {{ strftime_now('%A') }}{% endif %}"""
+    monkeypatch.setattr(tokenizer, "chat_template", asks)
+    assert templated(tokenizer, messages) == "26 Jul 2024, Friday"
+    assert template_settings(tokenizer)["template_date"] == "2024-07-26"
+    monkeypatch.setattr(tokenizer, "chat_template", "{% set layout = '%Y' %}{{ strftime_now(layout) }}")
+    with pytest.raises(ValueError, match="would change daily"):
+        templated(tokenizer, messages)
 
 
 def test_tokens_are_made_on_the_models_device(chat_model):

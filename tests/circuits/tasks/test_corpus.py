@@ -65,6 +65,16 @@ def test_a_split_keeps_speakers_together_and_classes_balanced(seed):
     assert sorted(int(group) < 8 for group in {*test.groups}) == [False] * 3 + [True] * 2
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_split_keeps_visits_and_copies_together_by_default(tmp_path, seed):
+    files = {f"{'ab'[n % 2]}/{n:03}-{visit}.txt": f"{n} said {visit}" for n in range(12) for visit in range(2)}
+    files |= {f"{'ab'[n % 2]}/copy{n}.txt": f"{n} said 0" for n in range(12)}
+    corpus = Corpus.read(write(tmp_path / "clinic", files))
+    train, test = ({text.split()[0] for text in part.texts} for part in corpus.split(0.5, seed))
+    assert (len(train), len(test)) == (6, 6) and not train & test
+    assert corpus.name == "clinic"  # results record it, so it is no path
+
+
 @pytest.mark.parametrize(
     ("files", "path", "message"),
     [
@@ -83,7 +93,8 @@ def test_a_split_keeps_speakers_together_and_classes_balanced(seed):
 def test_an_error_names_the_file(tmp_path, files, path, message):
     with pytest.raises(ValueError, match=message) as error:
         Corpus.read(write(tmp_path, files) / path).split()
-    assert str(tmp_path) in str(error.value)
+    whole_corpus = "only the class" in message  # which goes by its name, and not by its path
+    assert ((tmp_path / path).name if whole_corpus else str(tmp_path)) in str(error.value)
 
 
 @pytest.mark.parametrize(("name", "text", "what"), [("1-2", "z", "speaker"), ("4-1", "x", "text")])
@@ -109,6 +120,6 @@ def test_marks_inside_words_go_and_the_words_stay(line, words, verbatim):
     assert spoken(f"@Begin\n*PAR:\t{line}\n@End\n", "PAR", verbatim) == words
 
 
-def test_words_lost_to_an_open_bracket_get_a_warning():
-    with pytest.warns(UserWarning, match=r"'he fell .* down .' has a . without its"):
+def test_an_open_bracket_that_would_lose_words_is_refused():
+    with pytest.raises(ValueError, match=r"'he fell .* down .' has a . without its"):
         spoken("@Begin\n*PAR:\the fell [* down .\n@End\n", "PAR")

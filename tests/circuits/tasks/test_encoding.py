@@ -2,6 +2,7 @@ import warnings
 
 import pytest
 
+import circuits
 from circuits import Task
 from circuits.tasks.encoding import encode
 from tests.support import toys
@@ -38,9 +39,21 @@ def test_slots_meet_slots_when_several_change_length(model):
         ("The nurse said that", " she", " she", "the same tokens"),
     ],
 )
-def test_answers_that_erase_the_signal_are_pointed_out(model, prompt, answer, wrong, message):
-    with pytest.warns(UserWarning, match=f"pair 0: .*{message}"):
-        encode(model, Task([prompt], None, [answer], [wrong]))
+def test_answers_that_erase_the_signal_are_refused_unless_meant(model, tmp_path, prompt, answer, wrong, message):
+    task, meant = (Task([prompt], None, [answer], [wrong], as_written=as_written) for as_written in (False, True))
+    with pytest.raises(ValueError, match=f"pair 0: .*{message}.*as_written=True"):
+        encode(model, task)
+    with pytest.raises(ValueError, match=message):
+        circuits.evals.minimal_pairs(model, task)
+    (pair,) = encode(model, Task.read(meant[:1].save(tmp_path / "task.json")))
+    assert list(pair.answers[0]) == model.tokenizer.encode(answer, add_special_tokens=False)
+    assert meant.digest == task.digest  # so that a checkpoint from either resumes
+
+
+def test_a_set_may_hold_both_spellings_and_bare_prompts_may_end_anyhow(model):
+    (pair,) = encode(model, Task(["The nurse said"], None, [[" she", "she"]]))
+    assert len(pair.answers) == 2
+    assert len(encode(model, Task(["The nurse ", "The\xa0man"]))) == 2
 
 
 def test_the_rest_of_a_number_needs_no_space(model):
@@ -54,3 +67,11 @@ def test_what_the_model_cannot_run_names_the_pair(model):
         encode(model, Task(["The", " man" * 31], None, [" he", " New York"]))
     with pytest.raises(ValueError, match="pair 0: the token id 999"):
         encode(model, Task(["The"], None, [999]))
+
+
+def test_a_classifiers_text_is_cut_only_if_asked(folder):
+    model = circuits.load(folder("bert-classifier"), labels=["yes", "no", "maybe"])
+    texts = circuits.Labelled(["he said", "he said " * 600], ["yes", "no"])
+    with pytest.raises(ValueError, match=r"text 1 of task .* pass max_length="):
+        circuits.tasks.for_classifier(model, texts)
+    assert len(circuits.tasks.for_classifier(model, texts, 8).clean[1]) == 8

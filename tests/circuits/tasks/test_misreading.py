@@ -6,7 +6,10 @@ import pandas as pd
 import pytest
 
 from circuits import Corpus, Labelled, Task
+from circuits.tasks.cells import looks_like_a_set
+from circuits.tasks.encoding import encode
 from circuits.tasks.labelled import read_texts
+from tests.support import toys
 
 pytestmark = pytest.mark.filterwarnings("error")
 HEADER = "clean,corrupt,answers,wrong_answers"
@@ -62,9 +65,18 @@ def test_a_year_that_does_not_fit_is_named(saved, last, message):
 )
 def test_ids_are_read_in_place_of_words_without_their_space(saved, names, cells, expected):
     path = saved(f"clean,corrupted,{names}", f"a,b,{cells}")
-    with pytest.warns(UserWarning, match="token ids under .* were read.*only for the tokenizer"):
-        task = Task.read(path)
+    task = Task.read(path)
     assert (task.answers[0], task.wrong_answers[0]) == expected
+
+
+def test_ids_that_spell_other_words_in_this_model_are_refused(saved, model, tmp_path):
+    she, he = model.tokenizer.encode(" she he", add_special_tokens=False)
+    lines = f"clean,corrupt,answers,answers_idx\nThe nurse,The man,she,[{she}]\nThe king,The man,he,[{{}}]"
+    assert [pair.answers for pair in encode(model, Task.read(saved(lines.format(he))))] == [((she,),), ((he,),)]
+    other = Task.read(saved(lines.format(toys.VOCABULARY.index(" Paris"))))
+    encode(model, other[0])
+    with pytest.raises(ValueError, match=r"pair 1: the token id .* beside 'he' .* is ' Paris' .*--spaced"):
+        encode(model, Task.read(other.save(tmp_path / "a.json")))
 
 
 @pytest.mark.parametrize(
@@ -110,16 +122,18 @@ def test_a_set_that_cannot_be_read_for_sure_is_refused(cell):
 
 
 @pytest.mark.parametrize("cell", ["(are, were)", "{52, 53}", "[673, 339]", " are, were", " are| were", '" are"'])
-def test_one_answer_that_looks_like_several_gets_a_warning(cell):
-    with pytest.warns(UserWarning, match="pair 0: answers is .* scored as one answer"):
-        assert Task.read(with_answer(cell)).answers == [cell]
+def test_one_answer_that_looks_like_several_is_refused(model, cell):
+    task = Task.read(with_answer(cell))
+    assert task.answers == [cell]
+    with pytest.raises(ValueError, match=r"pair 0: answers is .* scored as one answer"):
+        encode(model, task)
 
 
-def test_a_list_that_became_text_on_its_way_gets_a_warning(saved):
-    with pytest.warns(UserWarning, match="pair 1: wrong_answers is .* one answer"):
-        Task(["a", "b"], None, " is", [" am", "[' are', ' were']"])
-    with pytest.warns(UserWarning, match="one answer"):
-        Task.read(saved(json.dumps({"clean": "a", "answers": "[' are']"}), name="a.json"))
+def test_a_list_that_became_text_on_its_way_is_refused(model, saved):
+    with pytest.raises(ValueError, match=r"pair 1: wrong_answers is .* one answer"):
+        encode(model, Task(["a", "b"], None, " is", [" am", "[' are', ' were']"]))
+    with pytest.raises(ValueError, match="one answer"):
+        encode(model, Task.read(saved(json.dumps({"clean": "a", "answers": "[' are']"}), name="a.json")))
 
 
 def test_punctuation_is_still_an_answer(tmp_path):
@@ -138,6 +152,7 @@ def test_punctuation_is_still_an_answer(tmp_path):
     ]
     task = Task(["a"] * len(answers), None, answers)
     assert Task.read(task.to_table(tmp_path / "a.xlsx")) == task
+    assert not any(looks_like_a_set(answer) for answer in answers if isinstance(answer, str))
 
 
 @pytest.mark.parametrize("separator", [",", ";"])
@@ -167,9 +182,10 @@ def test_a_separator_that_has_surely_shifted_cells_is_refused(saved, lines, sepa
         (Corpus.read, ["id,label,text,notes", "1,a,Well, no", "2,b,Yes"]),
     ],
 )
-def test_a_separator_that_may_have_shifted_cells_gets_a_warning(saved, read, lines):
-    with pytest.warns(UserWarning, match="line 2 has .* shifted"):
+def test_a_separator_that_may_have_shifted_cells_is_refused_unless_meant(saved, read, lines):
+    with pytest.raises(ValueError, match=r"line 2 has .* shifted.*as_written=True"):
         read(saved(*lines))
+    assert len(read(saved(*lines), as_written=True)) == 2
 
 
 def test_spare_columns_and_spaces_alone_are_no_sign_of_a_shift(saved):
@@ -201,9 +217,10 @@ def test_a_quotation_across_the_rows_of_unquoted_tsv(saved, rows, newline):
 @pytest.mark.parametrize(
     ("name", "lines"), [("a.csv", ["text,label", '"Go home,a', 'and stay",b']), ("a.tsv", ["text", '"Go', 'stay"'])]
 )
-def test_rows_that_a_quotation_may_have_merged_get_a_warning(saved, name, lines):
-    with pytest.warns(UserWarning, match="opens on line 2 and closes on a later one"):
-        assert len(read_texts(saved(*lines, name=name))) == 1
+def test_rows_that_a_quotation_may_have_merged_are_refused_unless_meant(saved, name, lines):
+    with pytest.raises(ValueError, match="opens on line 2 and closes on a later one"):
+        read_texts(saved(*lines, name=name))
+    assert len(read_texts(saved(*lines, name=name), as_written=True)) == 1
 
 
 def test_cells_of_several_lines_in_quoted_tsv_stay_whole(saved, tmp_path):

@@ -45,7 +45,7 @@ def test_partners_are_mutual_keep_their_template_and_bring_their_slots_and_prefi
     assert task == Task.from_template(templates, fields, theirs, answers, task.wrong_answers, prefill="The {who} said")
     assert task == circuits.pair_up(chat_model, unpaired) != circuits.pair_up(chat_model, unpaired, seed=1)
     with warnings.catch_warnings(action="error"):
-        parts = task.split(0.75, group=True)
+        parts = task.split(0.75)
     assert [len(part) for part in parts] == [12, 4] and not leaks(parts)
 
 
@@ -71,27 +71,43 @@ def test_what_cannot_be_paired_is_refused(model, task, message):
         circuits.pair_up(model, task)
 
 
-def test_a_split_warns_only_if_a_clean_prompt_is_corrupt_elsewhere():
-    with pytest.warns(UserWarning, match=r"not held out.*group=True"):
-        leaky = toys.known_task().split()
-    with warnings.catch_warnings(action="error"):
-        assert toys.known_task().split(group=False) == leaky and leaks(leaky)
-        for task in (
-            Task(list("abcd"), "z"),
-            Task(list("aabb")),
-            Task(["a"] * 4, ["a"] * 4, prefill="x", corrupt_prefill="y"),
-        ):
-            task.split()
-        assert [len(part) for part in Task(list("abcd"), "z").split(group=True)] == [2, 2]
+def test_a_split_shares_no_prompt_unless_told_to():
+    a, b = [f"The nurse {n}" for n in range(20)], [f"The man {n}" for n in range(20)]
+    for task in toys.known_task(), Task(a + a, "z"), Task(a + b + a, b + a + b[::-1]):
+        parts = task.split()
+        assert not leaks(parts) and sum(map(len, parts)) == len(task)
+        assert leaks(task.split(group=False))
+    with pytest.raises(ValueError, match=r"a part would be empty.*group=False"):
+        Task(["a"] * 4).split()
+
+
+def test_pairs_that_share_only_a_corrupt_prompt_are_split_one_by_one():
+    task = Task(list("abcdefgh"), "z")
+    assert task.split(3) == task.split(3, group=False)
+
+
+@pytest.mark.parametrize("name", circuits.tasks.BUILT_IN)
+def test_built_in_tasks_split_into_the_sizes_asked_for(name):
+    parts = circuits.tasks.BUILT_IN[name](448).split(128, 64)
+    assert [len(part) for part in parts] == [128, 64, 256] and not leaks(parts)
+
+
+def test_labelled_texts_are_split_with_their_copies_and_their_premise():
+    texts = circuits.Labelled([f"text {n % 10}" for n in range(30)], "ab" * 15)
+    train, test = texts.split(0.8)
+    assert (len(train), len(test)) == (24, 6) and not {*train.texts} & {*test.texts}
+    pairs = circuits.Labelled([(f"premise {n // 3}", f"hypothesis {n}") for n in range(30)], "abc" * 10)
+    train, test = ({premise for premise, _ in part.texts} for part in pairs.split(0.8))
+    assert (len(train), len(test)) == (8, 2) and not train & test
 
 
 def test_a_ring_is_cut_at_the_cost_of_two_pairs():
     ring = Task([str(n) for n in range(20)], [str((n + 1) % 20) for n in range(20)])
     with pytest.warns(UserWarning, match="2 of 20 pairs were left out"):
-        parts = ring.split(0.7, group=True)
+        parts = ring.split(0.7)
     assert [len(part) for part in parts] == [13, 5] and not leaks(parts)
     with pytest.raises(ValueError, match="a part would be empty"):
-        Task(["a", "b"], ["b", "a"]).split(group=True)
+        Task(["a", "b"], ["b", "a"]).split()
 
 
 def test_random_grouped_splits_never_leak_or_lose_pairs_in_silence():
@@ -100,7 +116,7 @@ def test_random_grouped_splits_never_leak_or_lose_pairs_in_silence():
         clean, corrupt = rng.integers(rng.integers(30, 200), size=(2, 40)).astype(str).tolist()
         task = Task(clean, corrupt, list(range(40)))
         with warnings.catch_warnings(record=True, action="always") as caught:
-            parts = task.split(0.5, 0.25, seed=seed, group=True)
+            parts = task.split(0.5, 0.25, seed=seed)
         kept = [number for part in parts for number in part.answers]
         assert len(parts) == 3 and not leaks(parts) and len(set(kept)) == len(kept)
         assert bool(caught) == (len(kept) < 40)

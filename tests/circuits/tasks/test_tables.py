@@ -57,7 +57,6 @@ def kind(request):
     return READERS[request.param], ROWS[request.param], pd.DataFrame(ROWS[request.param])
 
 
-@pytest.mark.filterwarnings("ignore:A file is not UTF-8")
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 @pytest.mark.parametrize(("separator", "newline"), [(",", "\r"), (";", "\r\n"), ("\t", "\n"), ("|", "\r\n")])
 def test_delimited_text(kind, tmp_path, encoding, separator, newline):
@@ -68,7 +67,7 @@ def test_delimited_text(kind, tmp_path, encoding, separator, newline):
     (path := tmp_path / "table.csv").write_text(
         f"My data{separator * 2}\n\n{table}\n{separator * 2}\n", encoding, newline=newline
     )
-    assert read(path) == expected
+    assert read(path, encoding=None if encoding.startswith("utf") else encoding) == expected
 
 
 def test_workbooks_frames_and_data_sets(kind, tmp_path):
@@ -95,10 +94,11 @@ def test_class_labels_go_by_name_and_sets_of_answers_survive():
     assert Task.read(datasets.Dataset.from_pandas(task.to_frame()), columns={"corrupt": None}) == task
 
 
-def test_a_guessed_encoding_is_announced_and_can_be_overruled(tmp_path):
+def test_a_guessed_encoding_is_refused_until_it_is_confirmed(tmp_path):
     (path := tmp_path / "lines.txt").write_text("Медсестра сказала, что она устала\n", "cp1251")
-    with pytest.warns(UserWarning, match="Windows-1251, which gives 'Медсестра'"):
-        assert read_texts(path) == ["Медсестра сказала, что она устала"]
+    with pytest.raises(ValueError, match=r"as Windows-1251, it has 'Медсестра'.*encoding="):
+        read_texts(path)
+    assert read_texts(path, encoding="Windows-1251") == ["Медсестра сказала, что она устала"]
     assert read_texts(path, encoding="latin-1")[0].startswith("Ìåä")
     with pytest.raises(ValueError, match="'klingon' is no encoding"):
         read_texts(path, encoding="klingon")
@@ -231,7 +231,7 @@ def test_exported_text_is_no_formula(model, tmp_path):
 
 def test_invisible_differences(model):
     assert Labelled(["a", "b"], ["n\xe9g", "ne\u0301g"]).classes == ["n\xe9g"]
-    with pytest.warns(UserWarning, match="pair 1: it has a no-break"):
+    with pytest.raises(ValueError, match=r"pair 1: .* has a no-break"):
         circuits.total_effect(model, Task(["The man"] * 2, ["The king"] * 2, [" he", "\xa0he"], " she"))
 
 

@@ -1,6 +1,5 @@
 """Tokenizers without a BOS, padded ids, parts of characters, and models without a tokenizer."""
 
-import re
 import warnings
 
 import pytest
@@ -64,34 +63,38 @@ def test_padded_ids_give_what_each_prompt_gives_alone(model, oracle, side, bos):
 
     task = Task(padded(CLEAN), padded(CLEAN[::-1]), " she", " he")
     expected = hf.effects(Task(CLEAN, CLEAN[::-1], " she", " he", bos), ["m0"])
-    with pytest.warns(UserWarning, match="left out as padding"):
-        close(circuits.patch(model, task, ["m0"], **QUIET)["m0"], expected.mean())
-        # Alone, the one padding token of the last row would pass for a BOS or an EOS.
-        assert tokens_of(model, task[2]) == [hf.tokens(CLEAN[2], bos)]
+    close(circuits.patch(model, task, ["m0"], **QUIET)["m0"], expected.mean())
+    # Alone, the one padding token of the last row would pass for a BOS or an EOS.
+    assert tokens_of(model, task[2]) == [hf.tokens(CLEAN[2], bos)]
 
 
 def test_a_real_final_eos_is_no_padding(model):
     with warnings.catch_warnings(action="error"):
         for rows in [[0, 9, 31, 0]], [[0, 9, 31, 0], [0, 9, 32, 0]], [[0, 9, 0], [0, 9, 31, 32]], [[0]]:
             assert tokens_of(model, Task(rows)) == rows
-    with pytest.warns(UserWarning, match="kept as a real EOS"):
-        assert tokens_of(model, Task(torch.tensor([[0, 9, 31, 0]]))) == [[0, 9, 31, 0]]
-    with pytest.warns(UserWarning, match="left out as padding"):
-        assert tokens_of(model, Task([[0, 9, 31, 0, 0, 0]])) == [[0, 9, 31]]
-        assert tokens_of(model, Task([[0, 0, 9, 0], [0, 9, 31, 32]])) == [[0, 9, 0], [0, 9, 31, 32]]
+    assert tokens_of(model, Task([[0, 0, 9, 0], [0, 9, 31, 32]])) == [[0, 9, 0], [0, 9, 31, 32]]
 
 
-@pytest.mark.parametrize("row", [[2, 9, 4, 3, 0, 0], [0, 0, 2, 9, 4, 3]])
-def test_padding_with_another_id_is_pointed_out(toy, row):
-    with pytest.warns(UserWarning, match="run of 0, which was kept"):
-        assert tokens_of(toy("bert"), Task([row], None, [9])) == [row]
+@pytest.mark.parametrize(
+    ("family", "rows", "kept", "message"),
+    [
+        (None, torch.tensor([[0, 9, 31, 0]]), [0, 9, 31, 0], "kept as a real EOS"),
+        (None, [[0, 9, 31, 0, 0, 0]], [0, 9, 31], "left out as padding"),
+        ("bert", [[2, 9, 4, 3, 0, 0]], [2, 9, 4, 3, 0, 0], "run of 0, which would be kept"),
+        ("bert", [[0, 0, 2, 9, 4, 3]], [0, 0, 2, 9, 4, 3], "run of 0, which would be kept"),
+    ],
+)
+def test_ids_whose_padding_is_in_doubt_are_refused_unless_meant(model, toy, family, rows, kept, message):
+    model = toy(family) if family else model
+    with pytest.raises(ValueError, match=message):
+        tokens_of(model, Task(rows))
+    assert tokens_of(model, Task(rows, as_written=True)) == [kept]
 
 
 def test_an_encoders_padding_is_left_out_and_slots_stay_on_their_tokens(toy, model):
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert tokens_of(toy("bert"), Task([[2, 9, 4, 3, 1]], None, [9])) == [[2, 9, 4, 3]]
-    with pytest.warns(UserWarning, match="padding"):
-        (pair,) = encode(model, Task([[0, 0, 0, 9, 31]], slots=[{"who": ((4, 5), (4, 5))}]))
+    (pair,) = encode(model, Task([[0, 0, 0, 9, 31]], slots=[{"who": ((4, 5), (4, 5))}], as_written=True))
     assert pair.clean.slots == {"who": range(2, 3)}
 
 
@@ -105,10 +108,9 @@ def test_an_encoders_padding_is_left_out_and_slots_stay_on_their_tokens(toy, mod
         ("The nurse\n", "The man said", "she", "no leading space.*The man said"),
     ],
 )
-def test_stray_spaces_are_pointed_out_in_either_prompt(model, clean, corrupt, answer, message):
-    with pytest.warns(UserWarning) as seen:
+def test_stray_spaces_are_refused_in_either_prompt(model, clean, corrupt, answer, message):
+    with pytest.raises(ValueError, match=message):
         encode(model, Task([clean], [corrupt], answer and [answer]))
-    assert any(re.search(message, str(warning.message)) for warning in seen)
 
 
 def byte_tokenizer():
