@@ -16,11 +16,13 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 T = TypeVar("T")
 
 _GIB = 2**30
-_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"  # of a container or a Slurm job
+_GROUPS = Path("/proc/self/cgroup")
+_MOUNT = Path("/sys/fs/cgroup")
 _LAST_RESORTS = 10  # halvings that are tried on a single item, since they shrink the chunks within it too
 # Only CUDA's caching allocator has an exception of its own. The others raise a RuntimeError that says one of these.
 _EXHAUSTED = re.compile(
     "out of memory"  # the CUDA and HIP runtimes, and Apple's MPS
+    "|invalid buffer size"  # MPS, for one tensor that is too large
     "|_ALLOC_FAILED"  # cuBLAS, cuDNN and their kin
     "|can't allocate memory|cannot allocate memory"  # the CPU on Linux and macOS
     "|not enough memory"  # the CPU on Windows
@@ -38,11 +40,28 @@ def free(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    room = psutil.virtual_memory().available
-    for limit in _LIMITS:
-        with suppress(OSError, ValueError):
-            room = min(room, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-    return max(room, 1)
+    return max(min([psutil.virtual_memory().available, *_room_in_groups()]), 1)
+
+
+def _room_in_groups() -> Iterator[int]:
+    """What is left of each limit that Linux's control groups put on this process, as in a container or a Slurm job.
+
+    A limit may be on any group above ours, and counts all processes in that group. The kernel can drop cached files.
+    """
+    for line in _GROUPS.read_text().splitlines() if _GROUPS.is_file() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:  # version 2
+            root, limit, usage, prefix = _MOUNT, "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):
+            root, limit, usage, prefix = _MOUNT / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in own, *own.parents:
+            with suppress(OSError, ValueError):  # a container shows only its own part, and "max" is no limit
+                room = int((root / folder / limit).read_text()) - int((root / folder / usage).read_text())
+                counts = dict(row.split() for row in (root / folder / "memory.stat").read_text().splitlines())
+                yield room + sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
 
 
 def require(needed: float, device: torch.device, what: str, remedy: str) -> None:

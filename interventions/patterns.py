@@ -75,7 +75,9 @@ class Columns:
     def eigenvalues(self) -> Float[Tensor, "batch head"]:
         """The largest eigenvalue of A'CA."""
         centred = (self.pattern - (self._sums / self._weights.sum(-1))[:, :, None]) * self._weights.mT
-        return torch.linalg.eigvalsh(centred.mT @ centred)[..., -1]
+        squared = centred.mT @ centred
+        where = squared.device if squared.is_cuda else "cpu"  # only those two have the kernel
+        return torch.linalg.eigvalsh(squared.to(where))[..., -1].to(squared.device)
 
 
 def similarity(hidden: Float[Tensor, "batch pos d_model"], real: Real) -> Float[Tensor, " batch"]:

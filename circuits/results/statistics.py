@@ -31,7 +31,7 @@ class PairMeans(RunningMean):
         means = PairMeans(len(values), values.shape[1], keep_pairs)
         means.sums = moments(values.T)
         if means.per_pair is not None:
-            means.per_pair.copy_(values.T)
+            means.per_pair.copy_(values.T.cpu())  # Apple's GPU can't convert to float64
         return means
 
     def add(self, names: Sequence[int], pairs: Sequence[int], part: "PairMeans") -> None:

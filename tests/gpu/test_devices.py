@@ -101,6 +101,10 @@ def test_a_checkpoint_is_checked_on_the_device(placed, tmp_path, name):
     same(*(CALLS[name](placed, checkpoint=tmp_path / "checkpoint.safetensors") for _ in range(2)))
 
 
+def test_eigenvalues_need_no_kernel_on_the_device(placed, toy):
+    same(*(CALLS["sinks"](model, eigenvalues=True) for model in (placed, toy("llama"))), 2e-3)
+
+
 def test_hook_functions_follow_the_activations(placed, toy):
     def logits(model):
         tokens = torch.tensor([[0, 9, 31, 17]], device=next(model.parameters()).device)

@@ -1,5 +1,7 @@
 """A second device on a machine that has none. It computes on the CPU, but like a GPU refuses to mix with it.
 
+Like Apple's GPU it has no float64, even in a copy to the host, and finds no eigenvalues.
+
 It also counts what would cost time on a GPU, in `COUNTS`:
 
 - `reads` are the times that Python must wait for the device: for a value, or for a shape that depends on values.
@@ -81,7 +83,12 @@ def _run(function, args, kwargs):
     def placed(x):
         return given.get(id(x), Elsewhere(x)) if away and isinstance(x, torch.Tensor) else x
 
-    return tree_map(placed, function(*plain, **options))
+    result = tree_map(placed, function(*plain, **options))
+    outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+    involved = any(isinstance(x, Elsewhere) for x in (*given.values(), *outputs))
+    if involved and (function is aten._linalg_eigh.default or any(x.dtype == torch.float64 for x in outputs)):
+        raise TypeError(f"This device has no float64 and no eigenvalues, as in {function}")
+    return result
 
 
 class Factories(TorchDispatchMode):
