@@ -13,6 +13,7 @@ from interventions.engines.hooked import HooksEngine
 from interventions.errors import UnsupportedModel
 from interventions.rows import Rows
 from interventions.sites import FAMILIES, select
+from interventions.turns import own_turn
 
 __all__ = ["Classifier", "Support", "load", "support"]
 
@@ -53,6 +54,7 @@ class Support:
         return "\n".join(lines)
 
 
+@own_turn()
 def support(model: Model) -> Support:
     """Which engine and which sites a model gets, with any hooks that it carries now.
 

@@ -13,6 +13,7 @@ from typing import Any
 import pooch
 
 from circuits.io import files
+from interventions.hub import HUB_ERRORS
 
 
 class Unreachable(Exception):
@@ -48,13 +49,13 @@ def from_hub(repository: str, config: str | None, split: str, *, target: Path) -
     files.check_writable(target)
     try:
         rows = datasets.load_dataset(repository, config, split=split)
-    except OSError as error:
+    except HUB_ERRORS as error:
         raise _failure(error, target) from error
     return files.write(target, _laid_out(rows, target), overwrite=True)
 
 
-def _failure(error: OSError, target: Path) -> Exception:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+def _failure(error: Exception, target: Path) -> Exception:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return OSError(f"Could not write {target} ({error.strerror}). Free some space, or set CIRCUITS_CACHE.")
     return Unreachable(f"{type(error).__name__}: {str(error)[:200]}")
 

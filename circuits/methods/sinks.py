@@ -23,8 +23,10 @@ from interventions.adapter import Hook, Model, name_of, shape_of
 from interventions.errors import check_count
 from interventions.patterns import Columns
 from interventions.sites import Kind, SiteLike, site
+from interventions.turns import own_turn
 
 
+@own_turn()
 @torch.no_grad()
 def sinks(
     model: Model,
@@ -73,12 +75,13 @@ def sinks(
     settings["prompts"] = first_texts(texts.clean if isinstance(texts, Task) else texts)
     name, task_hash = (texts.name, texts.digest) if isinstance(texts, Task) else ("texts", digest(texts))
     about = text_provenance(
-        "sinks", name_of(model), began, settings, task=name, task_hash=task_hash, pairs=len(texts), engine="hooks"
+        "sinks", model, began, settings, fwd_hooks, task=name, task_hash=task_hash, pairs=len(texts), engine="hooks"
     )
     words = tuple(token_labels(model.tokenizer, ids))
     return Sinks(sums=sums, words=words, found=torch.tensor(found, device="cpu"), **about)
 
 
+@own_turn()
 @torch.no_grad()
 def plot_attention(
     model: Model,

@@ -1,13 +1,9 @@
 """Load a model by name, from a folder or from an object, with its weights as they were trained."""
 
 import contextlib
-import io
-import json
-import logging
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -19,15 +15,23 @@ import torch
 from interventions.adapter.copies import twin
 from interventions.adapter.encoders import HEADLESS, Classifier
 from interventions.adapter.model import REVISION, Model, probe_tokens
-from interventions.adapter.verifying import agree, fault_of, plain_logits, stand_in
+from interventions.adapter.peft_adapters import ADAPTER_CONFIG, saved_adapter, with_adapter
+from interventions.adapter.pretrained import pretrained, quietly, unannounced
+from interventions.adapter.verifying import agree, corrected, plain_logits
 from interventions.adapter.wrapping import FAILURES, classifies, head_of, inner_model, wrapped
+from interventions.devices import full_precision
 from interventions.errors import UnsupportedModel, check_choice
+from interventions.hub import HUB_ERRORS, commit_of
+from interventions.turns import own_turn
 
-_ADAPTER = "adapter_config.json"
+_COMMITS = "_loaded_commits"  # where `load` notes what `revision_of` gives
+_MASKED_WORD_HEADS = ("cls.", "lm_head.")  # BERT's and RoBERTa's
+_OTHER_TASKS = ("Classification", "QuestionAnswering", "MultipleChoice", "RewardModel")  # ends of the names of classes
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
 _EXAMPLES = "gpt2, distilgpt2, EleutherAI/pythia-70m, HuggingFaceTB/SmolLM2-135M-Instruct or bert-base-cased"
 
 
+@own_turn()
 def load(
     name: str | os.PathLike[str] | torch.nn.Module,
     *,
@@ -42,7 +46,8 @@ def load(
     """Load a Hugging Face model in evaluation mode: by hub name, from a folder, or from an object that you hold.
 
     The name or folder may be that of a PEFT adapter. An object may have adapters or be quantised. Its weights are not
-    copied, and it behaves as before afterwards.
+    copied, and it behaves as before afterwards. A checkpoint that lacks a weight is refused, and so is an adapter that
+    acts only through PEFT's wrapper.
 
     The result is a `HookedTransformer` where TransformerLens 3 knows the name, and otherwise a
     `TransformerBridge`. Its weights are unprocessed, since folding the value biases would change what
@@ -71,7 +76,7 @@ def load(
     name = os.fspath(name)
     if device_map is not None and device is not None:
         raise ValueError("Give device= or device_map=, not both.")
-    if Path(name).is_dir() and not any((Path(name) / file).is_file() for file in ("config.json", _ADAPTER)):
+    if Path(name).is_dir() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
         raise ValueError(f"{name} has no config.json. Give a folder written by save_pretrained, or a hub name.")
     if Path(name).is_dir() and revision is not None:
         raise ValueError(f"{name} is a folder, which has no revisions. Leave revision out, or give a hub name.")
@@ -79,14 +84,24 @@ def load(
     with unannounced():
         try:
             model = source.model(tokenizer, labels)
-        except OSError as error:
+        except HUB_ERRORS as error:
             at = "" if revision is None else f" at the revision {revision!r}"
             raise ValueError(
                 f"Could not load the model {name!r}{at}. Valid: a folder written by save_pretrained, or the hub "
-                f"name of a causal language model, a BERT or a RoBERTa, such as {_EXAMPLES}. The loader said: {error}"
+                f"name of a causal language model, a BERT or a RoBERTa, such as {_EXAMPLES}. If the hub can't be "
+                "reached, check your connection and proxy, or set HF_HUB_OFFLINE=1 to use what you have downloaded. "
+                f"The loader said: {type(error).__name__}: {error}"
             ) from error
-    model.__dict__[REVISION] = revision
+    vars(model).update({REVISION: revision, _COMMITS: source.commits})
     return model
+
+
+def revision_of(model: Model) -> dict[str, str]:
+    """The commit of each hub repository that `load` read the model from. An adapter has its own and its base's.
+
+    A folder has none. Nor has an object, since transformers keeps no record of it.
+    """
+    return dict(vars(model).get(_COMMITS, {}))
 
 
 def _load_object(given: Any, tokenizer: Any, device: Any, dtype: Any, labels: Sequence[str] | None) -> Model:
@@ -100,7 +115,7 @@ def _load_object(given: Any, tokenizer: Any, device: Any, dtype: Any, labels: Se
         )
     name = module.name_or_path or module.config.model_type
     if tokenizer is None and module.name_or_path:
-        tokenizer = _saved_tokenizer([name], {"trust_remote_code": False})
+        tokenizer = _saved_tokenizer(name, {"trust_remote_code": False})
     model = wrapped(given, name, tokenizer, may_copy=False)
     if labels is not None:
         _check_labels(module.config if isinstance(model, Classifier) else None, name, labels)
@@ -108,14 +123,13 @@ def _load_object(given: Any, tokenizer: Any, device: Any, dtype: Any, labels: Se
     return model
 
 
-def _saved_tokenizer(names: Sequence[str], options: dict[str, Any]) -> Any:
-    """The first tokenizer that is saved under one of these names. A model without one still runs on token ids."""
+def _saved_tokenizer(name: str, where: dict[str, Any]) -> Any:
+    """The tokenizer that is saved under this name, if there is one. A model without one still runs on token ids."""
     from transformers import AutoTokenizer
 
-    for name in names:
-        if not Path(name).is_dir() or any(Path(name).glob("tokenizer*")) or any(Path(name).glob("vocab*")):
-            with contextlib.suppress(OSError, ValueError):
-                return AutoTokenizer.from_pretrained(name, **options)
+    if not Path(name).is_dir() or any(Path(name).glob("tokenizer*")) or any(Path(name).glob("vocab*")):
+        with contextlib.suppress(*HUB_ERRORS, ValueError):
+            return AutoTokenizer.from_pretrained(name, **where)
     return None
 
 
@@ -129,6 +143,7 @@ class _Source:
     device: str
     device_map: Any
     dtype: Any
+    commits: dict[str, str] = field(default_factory=dict)  # of what has been read so far
 
     @property
     def where(self) -> dict[str, Any]:
@@ -136,40 +151,60 @@ class _Source:
         return {"trust_remote_code": self.trust_remote_code, **({"revision": self.revision} if self.revision else {})}
 
     def model(self, tokenizer: Any, labels: Sequence[str] | None) -> Model:
-        base = self._adapted()
-        config = _encoder_config(base or self.name, None if base else self.revision)
+        adapter = None if known_to_hooked_transformer(self.name) else saved_adapter(self.name, self.revision)
+        base = replace(self, name=adapter.base_model_name_or_path, revision=adapter.revision) if adapter else self
+        config = _encoder_config(base.name, base.revision)
         if labels is not None:
             _check_labels(config if config and classifies(config) else None, self.name, labels)
             config.id2label = dict(enumerate(labels))
         if config and self.device_map is not None:
             raise UnsupportedModel(f"{self.name} is an encoder, which runs on one device. Leave device_map out.")
-        if config and base:
-            raise UnsupportedModel(f"{self.name} adapts an encoder. Open it with PEFT, and give load that object.")
+        if adapter and (config or saved_adapter(base.name, base.revision)):
+            raise UnsupportedModel(
+                f"{self.name} adapts an encoder or another adapter. Open it with PEFT, and give load that object."
+            )
         if config:
             return self._encoder(config, tokenizer)
-        if base is None and tokenizer is None and not self._would_install_torchvision():
+        base._check_task()
+        if adapter is None and tokenizer is None and not self._would_install_torchvision():
             try:
                 return self._by_transformer_lens()
+            except UnsupportedModel:
+                raise
             except FAILURES:
                 if not self._is_causal():
                     raise
-        tokenizer = tokenizer or _saved_tokenizer([self.name], self.where)
-        if tokenizer is None and base:
-            tokenizer = _saved_tokenizer([base], {"trust_remote_code": self.trust_remote_code})
-        return wrapped(self._module(), self.name, tokenizer).eval()
+        module = base._module()
+        if tokenizer is None:
+            tokenizer = _saved_tokenizer(self.name, self.where)
+        if adapter:
+            module = with_adapter(module, adapter, self.name, self.revision)
+            self.commits.update(commit_of(self.name, self.revision, ADAPTER_CONFIG))
+            tokenizer = tokenizer or _saved_tokenizer(base.name, base.where)
+        return wrapped(module, self.name, tokenizer).eval()
 
-    def _adapted(self) -> str | None:
-        """The name of the base model, if this is a PEFT adapter."""
-        from transformers.utils import find_adapter_config_file, is_peft_available
+    def _check_task(self) -> None:
+        """With tied embeddings, a reward model would load as a language model, and lack no weight."""
+        config = _config(self.name, **self.where)
+        for kind in getattr(config, "architectures", None) or ():
+            if kind.endswith(_OTHER_TASKS):
+                raise UnsupportedModel(
+                    f"{self.name} was saved as a {kind}, and we can study such a head only on a BERT or a RoBERTa. To "
+                    "study its logits for the next token instead, open it with AutoModelForCausalLM, and give load "
+                    "that object. Unless its embeddings are tied, those logits are random."
+                )
 
-        if known_to_hooked_transformer(self.name):
-            return None
-        with contextlib.suppress(OSError):  # the name may be one of TransformerLens's own
-            if path := find_adapter_config_file(self.name, revision=self.revision):
-                if not is_peft_available():
-                    raise UnsupportedModel(f"{self.name} is an adapter, which needs PEFT. Run: pip install peft")
-                return str(json.loads(Path(path).read_bytes())["base_model_name_or_path"])
-        return None
+    def _read(self, kind: Any, name: str, fresh: tuple[str, ...] = (), **options: Any) -> tuple[Any, list[str]]:
+        found = pretrained(kind, name, fresh, **options)
+        self.commits.update(commit_of(name, self.revision, "config.json"))
+        return found
+
+    def from_pretrained(self, name: str, **options: Any) -> Any:
+        """TransformerLens calls this in place of the Hugging Face class's own, which would not mind missing weights."""
+        from transformer_lens.model_bridge.sources import transformers as sources
+
+        architecture = sources.determine_architecture_from_hf_config(options["config"])
+        return self._read(sources.get_hf_model_class_for_architecture(architecture), name, **options)[0]
 
     def _would_install_torchvision(self) -> bool:
         """TransformerLens runs pip to get that for a model that reads images, which can replace the user's torch."""
@@ -196,8 +231,8 @@ class _Source:
         kind = AutoModelForImageTextToText if self._reads_images() else AutoModelForCausalLM
         options = {"dtype": self.dtype, "attn_implementation": "eager", **self.where}
         if self.device_map is not None:
-            return kind.from_pretrained(self.name, device_map=self.device_map, **options)
-        return kind.from_pretrained(self.name, **options).to(self.device)
+            return self._read(kind, self.name, device_map=self.device_map, **options)[0]
+        return self._read(kind, self.name, **options)[0].to(self.device)
 
     def _by_transformer_lens(self) -> Model:
         """TransformerLens's own version of the model, unless that turns out to be wrong."""
@@ -210,19 +245,18 @@ class _Source:
             if model is not None:
                 return model
         place = {"device": self.device} if self.device_map is None else {"device_map": self.device_map}
-        bridge = TransformerBridge.boot_transformers(self.name, **place, **options).eval()
-        with contextlib.suppress(UnsupportedModel):  # a method says what is wrong with a model that is not causal
-            if fault_of(bridge):
-                return (stand_in(bridge) or bridge).eval()
-        return bridge
+        bridge = TransformerBridge.boot_transformers(self.name, model_class=self, **place, **options).eval()
+        return corrected(bridge).eval()
 
+    @full_precision()
     def _hooked(self, options: dict[str, Any]) -> Model | None:
         from transformer_lens import HookedTransformer
         from transformer_lens.loading_from_pretrained import get_official_model_name
 
         original = None
-        with contextlib.suppress(OSError, ValueError):  # some of its models have no Hugging Face version
-            original = replace(self, name=get_official_model_name(self.name), device="cpu")._module()
+        official = get_official_model_name(self.name)
+        if _config(official, **self.where) is not None:  # some of its models have no Hugging Face version
+            original = replace(self, name=official, device="cpu")._module()
         model = HookedTransformer.from_pretrained_no_processing(
             self.name, hf_model=original, device=self.device, **options
         ).eval()
@@ -241,12 +275,13 @@ class _Source:
 
         where = {**self.where, "trust_remote_code": False}
         options = {"dtype": self.dtype, **where}
+        original = (
+            self._read(AutoModelForSequenceClassification, self.name, **options)[0] if classifies(config) else None
+        )
+        masked, drawn = self._read(
+            AutoModelForMaskedLM, self.name, _MASKED_WORD_HEADS, attn_implementation="eager", **options
+        )
         with quietly():
-            masked, found = AutoModelForMaskedLM.from_pretrained(
-                self.name, attn_implementation="eager", output_loading_info=True, **options
-            )
-            load = AutoModelForSequenceClassification.from_pretrained
-            original = load(self.name, **options) if classifies(config) else None
             if tokenizer is not None:
                 encoder = wrapped(masked.to(self.device), self.name, tokenizer)
             else:
@@ -258,7 +293,7 @@ class _Source:
                 if (framing := getattr(saved, "backend_tokenizer", None)) is not None:
                     encoder.tokenizer.backend_tokenizer.post_processor = framing.post_processor
         if original is None:
-            encoder.__dict__[HEADLESS] = bool(found["missing_keys"])
+            encoder.__dict__[HEADLESS] = bool(drawn)
             return encoder.eval()
         labels = map(config.id2label.get, range(config.num_labels))
         return Classifier(encoder, head_of(original).to(self.device), labels).eval()
@@ -280,40 +315,11 @@ def size_of(name: str) -> tuple[str, int] | None:
     return config.model_type, text.hidden_size * (12 * text.num_hidden_layers * text.hidden_size + text.vocab_size)
 
 
-@contextlib.contextmanager
-def unannounced() -> Iterator[None]:
-    """TransformerLens draws initial weights before it overwrites them, and announces every load and short name."""
-
-    def wanted(record: logging.LogRecord) -> bool:
-        return "model_name alias" not in record.getMessage()
-
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore", DeprecationWarning)
-        logging.root.addFilter(wanted)
-        try:
-            yield
-        finally:
-            logging.root.removeFilter(wanted)
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Load without Hugging Face's reports on heads that are missing or left over."""
-    from transformers.utils import logging as reports
-
-    level = reports.get_verbosity()
-    reports.set_verbosity_error()
-    try:
-        yield
-    finally:
-        reports.set_verbosity(level)
-
-
 def _config(name: str, **where: Any) -> Any:
     """The Hugging Face configuration, or None, since TransformerLens has names and formats of its own."""
     from transformers import AutoConfig
 
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(*HUB_ERRORS, ValueError):
         return AutoConfig.from_pretrained(name, **where)
 
 

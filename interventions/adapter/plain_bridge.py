@@ -23,11 +23,13 @@ from interventions.adapter import interface
 from interventions.adapter.anatomy import Anatomy, Heads, Layer, Mlp, dissected, edited
 from interventions.adapter.copies import is_foreign, twin
 from interventions.adapter.tracing import main_input, main_output, with_input, with_output
+from interventions.devices import full_precision
 from interventions.errors import UnsupportedModel
 from interventions.layers import matches
 from interventions.sites import Kind
 
 
+@full_precision()
 def plain_bridge(module: Any, name: str, set_up: Callable[[Any], Any]) -> Any:
     """A bridge around `module`, which it takes apart. `set_up` gets the bridge's `cfg` and gives its tokenizer."""
     first = next(module.parameters())

@@ -7,7 +7,7 @@ or an option of the configuration that it ignores.
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,6 +30,7 @@ from interventions.adapter.model import (
     shape_of,
     without_cache,
 )
+from interventions.adapter.peft_adapters import adapters_of, check_adapters, check_no_new_adapter
 from interventions.adapter.state import evaluating, has_user_hooks, without_user_hooks
 from interventions.adapter.tracing import main_output, with_output
 from interventions.adapter.twins import splits_an_adapter, twin_of
@@ -40,6 +41,8 @@ from interventions.sites import Kind
 
 # The largest `logit_gap` that rounding explains in most models. For the others, `agree` measures it.
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+_REMEDY = "Merge any adapter, load it unquantised and in float32, or try another version of TransformerLens."
 
 _faults: Verdicts[str | None] = Verdicts()
 _stand_ins: Verdicts[Model | None] = Verdicts()
@@ -62,6 +65,7 @@ def agree(ours: Tensor, theirs: Tensor, model: Model) -> bool:
 
 
 @torch.no_grad()
+@full_precision()
 def _rounding(model: Model, size: float) -> float:
     """How far a model's logits move when each block's output is off by one rounding. Pythia's move a lot."""
     tokens = probe_tokens(model)
@@ -161,12 +165,14 @@ def faithful(model: Model) -> Model:
 
     A plain bridge also stands in for one that lacks the hooks of some sites.
     """
+    if is_bridge(body_of(model)):
+        check_layers(body_of(model).original_model, name_of(model))
     if not is_bridge(model):
         return model
     fault = fault_of(model)
     if fault is None and (not _lacks_hooks(model) or has_user_hooks(model)):
         return model
-    wrong = f"TransformerLens's version of {name_of(model)} is not the Hugging Face model: {fault}."
+    wrong = _departure(model, fault)
     if has_user_hooks(model):
         raise UnsupportedModel(f"{wrong} Load it with circuits.load, and add your hooks to what that returns.")
 
@@ -179,10 +185,44 @@ def faithful(model: Model) -> Model:
 
     other = _stand_ins.get(model, made)
     if fault and other is None:
-        raise UnsupportedModel(
-            f"{wrong} Merge any adapter, load it unquantised and in float32, or try another version of TransformerLens."
-        )
+        raise UnsupportedModel(f"{wrong} {_REMEDY}")
     return model if other is None else other
+
+
+def corrected(bridge: Model) -> Model:
+    """For `load`: the bridge if it is right, and otherwise a plain one in its place."""
+    check_layers(bridge.original_model, name_of(bridge))
+    fault = None
+    with suppress(UnsupportedModel):  # a method says what is wrong with a model that is not causal
+        fault = fault_of(bridge)
+    if fault is None:
+        return bridge
+    other = stand_in(bridge)
+    if other is None:
+        raise UnsupportedModel(f"{_departure(bridge, fault)} {_REMEDY}")
+    return other
+
+
+def _departure(bridge: Model, fault: str | None) -> str:
+    return f"TransformerLens's version of {name_of(bridge)} is not the Hugging Face model: {fault}."
+
+
+def check_layers(module: nn.Module, name: str) -> None:
+    """Refuse a Hugging Face model whose layers go wrong in ways that a probe of a few tokens would not show."""
+    check_adapters(adapters_of(module).values(), name)
+    check_no_new_adapter(module, name)
+    if any(map(_rounds_by_batch, module.modules())):
+        raise UnsupportedModel(
+            f"How the 8-bit layers of {name} round depends on the whole batch. So a prompt's logits depend on other "
+            "prompts and on its own later tokens, and small effects would be noise. Load it in 4 bits or in bfloat16, "
+            "or with BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0), which rounds each token by itself."
+        )
+
+
+def _rounds_by_batch(layer: nn.Module) -> bool:
+    """bitsandbytes looks for outliers in all tokens, and torch's dynamic quantisation takes one scale for all."""
+    has_outliers = getattr(vars(layer).get("state"), "threshold", 0) > 0
+    return has_outliers or type(layer).__module__.startswith("torch.ao.nn.quantized.dynamic")
 
 
 def _lacks_hooks(bridge: Model) -> bool:

@@ -5,13 +5,15 @@ import warnings
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from interventions.adapter.copies import for_wrapping
-from interventions.adapter.encoders import ENCODERS, HEADLESS, Classifier, FirstToken
-from interventions.adapter.model import Model, probe_tokens
+from interventions.adapter.encoders import ENCODERS, HEADLESS, Classifier, FirstToken, is_encoder, is_headless
+from interventions.adapter.model import Model, body_of, check_finite, probe_tokens
+from interventions.adapter.peft_adapters import KNOWN_ADAPTERS, adapters_of, check_adapters
 from interventions.adapter.state import evaluating
-from interventions.adapter.verifying import agree, fault_of
+from interventions.adapter.verifying import agree, check_layers, fault_of
+from interventions.devices import full_precision
 from interventions.errors import UnsupportedModel
 
 # The ways in which TransformerLens fails on a model that it does not know, or that is not built as it expects.
@@ -36,22 +38,33 @@ def classifies(config: Any) -> bool:
     return any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
 
 
+@full_precision()
 def wrapped(given: nn.Module, name: str, tokenizer: Any, may_copy: bool = True) -> Model:
     """A bridge in evaluation mode on the weights of `given`, or a classifier around one.
 
     TransformerLens copies some joint projections to split them. That is not wanted if the user may change `given`.
     """
     module = inner_model(given)
+    for wrapper in given.modules():  # some kinds of adapter leave no trace in the model within
+        check_adapters(adapters_of(wrapper).values(), name)
+        if wrapper is module:
+            break
+    check_layers(module, name)
+    check_finite(module, name)
     _keep_unpacked(module, name)
     with evaluating(given.modules()), torch.inference_mode(False):
         if module.config.model_type in ("bert", "roberta") and not module.config.is_decoder:
-            return _encoder(module, name, tokenizer).eval()
-        if module.get_output_embeddings() is None or not module.can_generate():
+            model = _encoder(module, name, tokenizer).eval()
+        elif module.get_output_embeddings() is None or not module.can_generate():
             raise UnsupportedModel(
-                f"A {type(module).__name__} gives no logits for the next token. Load it with AutoModelForCausalLM."
+                f"A {type(module).__name__} gives no logits for the next token. Give a causal language model, as "
+                "AutoModelForCausalLM loads it."
             )
-        model = _causal(module, name, tokenizer, may_copy).eval()
-        _check(model, given)
+        else:
+            model = _causal(module, name, tokenizer, may_copy).eval()
+        if not is_headless(model):
+            _check(model, given, name)
+    vars(body_of(model).original_model)[KNOWN_ADAPTERS] = set(adapters_of(module))
     return model
 
 
@@ -116,6 +129,9 @@ def _set_up(tokenizer: Any, cfg: Any) -> Any:
     if tokenizer is None:
         return None
     tokenizer = copy.deepcopy(tokenizer)
+    vars(tokenizer)["given_without_pad"] = (
+        tokenizer.pad_token is None
+    )  # so that `tokenizer_of` can give it back as it was
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token or tokenizer.convert_ids_to_tokens(0)
     cfg.tokenizer_prepends_bos, cfg.tokenizer_appends_eos = detect_tokenizer_bos_eos(tokenizer)
@@ -123,23 +139,36 @@ def _set_up(tokenizer: Any, cfg: Any) -> Any:
 
 
 @torch.no_grad()
-def _check(model: Model, given: nn.Module) -> None:
+def _check(model: Model, given: nn.Module, name: str) -> None:
     """Raise unless the bridge computes what the user's object does."""
-    tokens = probe_tokens(model)
-    with evaluating(given.modules()), torch.device(tokens.device):
-        theirs = given(input_ids=tokens, use_cache=False).logits
-        ours = model(tokens, use_cache=False)
-    if theirs.isfinite().all() and not agree(ours, theirs, model):
-        if inner_model(given) is not given:
-            raise UnsupportedModel(
-                f"This {type(given).__name__} changes the model from outside its layers, as prompt and prefix tuning "
-                "do. Adapters within the layers work, such as LoRA, DoRA and IA3."
-            )
-        warnings.warn(
-            f"The model's {given.config._attn_implementation} attention gives other logits than its plain definition, "
-            "which is what we compute. To compare with it, load it with attn_implementation='eager'.",
-            stacklevel=4,
+    module, tokens = inner_model(given), probe_tokens(model)
+    options: dict[str, Any] = {"use_cache": False}
+    if is_encoder(body_of(model)):
+        options = {"attention_mask": torch.ones_like(tokens), "token_type_ids": torch.zeros_like(tokens)}
+
+    def logits_of(each: nn.Module) -> Tensor:
+        with evaluating(given.modules()), torch.device(tokens.device):
+            return each(input_ids=tokens, **options).logits
+
+    theirs = logits_of(given)
+    with torch.device(tokens.device):
+        ours = model(tokens, **options)
+    if not theirs.isfinite().all() or agree(ours, theirs, model):
+        return
+    if module is not given and not agree(logits_of(module), theirs, model):
+        raise UnsupportedModel(
+            f"This {type(given).__name__} changes {name} from outside its layers, which our methods would leave out. "
+            f"To study the model without that, give load the {type(module).__name__} within it."
         )
+    if (attention := module.config._attn_implementation) != "eager":
+        raise UnsupportedModel(
+            f"With {attention} attention, {name} gives other logits than its plain definition, which is what we "
+            "compute. That kernel may leave out a cap on the scores. Call model.set_attn_implementation('eager') first."
+        )
+    raise UnsupportedModel(
+        f"Under hooks, {name} gives other logits than it does by itself. Its forward pass may have been changed, or "
+        "may draw random numbers. Merge any adapter, and give load a model of one of transformers' own classes."
+    )
 
 
 def _encoder(module: Any, name: str, tokenizer: Any) -> Model:

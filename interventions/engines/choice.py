@@ -26,7 +26,6 @@ from interventions.engines.fused import FusedEngine
 from interventions.engines.hooked import HooksEngine
 from interventions.errors import UnsupportedModel, check_choice
 from interventions.gates import CachedBatch, Gates, Readout
-from interventions.layers import precision_of
 from interventions.memory import ran_out
 from interventions.rows import Rows, Tokens
 from interventions.sites import Kind, Point
@@ -35,10 +34,6 @@ ENGINES = ("auto", "fused", "hooks")
 
 # Some models change their ways only on long prompts. From this length on, the longest prompt is probed too.
 _LONG = 512
-_EIGHT_BITS = (
-    "This model's 8-bit layers round their inputs, in a way that depends on the rest of the batch. Small effects are "
-    "then noise, on any engine. With 4-bit layers, which round only their weights, results are exact."
-)
 
 _obstacles: Verdicts[dict[int, str | None]] = Verdicts()  # by the length that was probed, with 0 for the short probe
 _explained: WeakKeyDictionary[Model, set[str]] = WeakKeyDictionary()
@@ -52,8 +47,6 @@ def choose(model: Model, engine: str = "auto", prompts: Collection[Tokens] = ())
     check_choice("engine", engine, ENGINES)
     shape_of(model)
     faithful(model)
-    if precision_of(model, torch.float32) == torch.int8:
-        _say_once(model, _EIGHT_BITS)
     if engine == "hooks":
         return HooksEngine(model)
     try:

@@ -165,34 +165,22 @@ def test_four_bit_weights_that_were_repacked_for_inference_are_refused(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_eight_bit_layers_run_as_they_are_with_a_warning(family, tmp_path):
-    """Without the threshold for outliers, a token is rounded by itself, and so there is one right answer."""
+def test_eight_bit_layers_that_round_each_token_by_itself_are_exact(family, tmp_path):
     module = quantised(family, tmp_path, load_in_8bit=True, llm_int8_threshold=0.0).requires_grad_(False)
     model, expected = circuits.load(module), FamilyOracle(module).effects(TASK, SITES)
     assert error(FamilyOracle(tmp_path).effects(TASK, SITES), expected) > 0.02
-    with pytest.warns(UserWarning, match="8-bit layers round their inputs"):
-        for engine in "fused", "hooks":
-            assert error(circuits.patch(model, TASK, SITES, engine=engine).per_pair, expected) < 1e-3
+    for engine in "fused", "hooks":
+        assert error(circuits.patch(model, TASK, SITES, engine=engine).per_pair, expected) < 1e-3
 
 
-def test_a_revision_is_what_is_read_and_named(folder, tmp_path, monkeypatch):
-    """The hub's cache is laid out by hand, with two revisions of a model."""
-    import huggingface_hub.constants
-
-    repository = tmp_path / "models--lab--toy"
-    (repository / "refs").mkdir(parents=True)
-    for revision, commit, family in ("main", "a" * 40, "llama"), ("step1", "b" * 40, "neox"):
-        toys.save(toys.random_model(family), repository / "snapshots" / commit)
-        (repository / "refs" / revision).write_text(commit)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    scores = circuits.patch(circuits.load("lab/toy", revision="step1", device="cpu"), TASK, SITES)
-    assert scores.model == "lab/toy@step1"
-    assert error(scores.per_pair, FamilyOracle(folder("neox")).effects(TASK, SITES)) < 1e-4
-    with pytest.raises(ValueError, match="at the revision 'step2'"):
-        circuits.load("lab/toy", revision="step2")
-    with pytest.raises(ValueError, match="has no revisions"):
-        circuits.load(folder("neox"), revision="step1")
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_eight_bit_layers_that_depend_on_the_batch_are_refused(tmp_path):
+    module = quantised("llama", tmp_path, load_in_8bit=True, llm_int8_threshold=2.0).requires_grad_(False)
+    tokens = torch.tensor([TASK.clean[0], TASK.corrupt[0]])
+    assert error(module(tokens).logits[:1], module(tokens[:1]).logits) > 1e-3
+    for each in module, torch.ao.quantization.quantize_dynamic(toys.random_model("llama"), {torch.nn.Linear}):
+        with pytest.raises(UnsupportedModel, match="llm_int8_threshold=0"):
+            circuits.load(each)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,11 @@ import socket
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import Mock
 
 import pooch
 import pytest
+from huggingface_hub.utils import httpx
 
 import circuits
 import datasets
@@ -97,6 +99,12 @@ def test_offline_nothing_is_asked_for(requests, tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="There is no folder"):
         locate("own", "a.csv", data=tmp_path / "typo")
     assert not requests
+
+
+def test_a_proxy_that_refuses_the_hub_makes_it_unreachable(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "load_dataset", Mock(side_effect=httpx.ProxyError("407 Proxy Authentication")))
+    with pytest.raises(downloads.Unreachable, match="ProxyError: 407"):
+        downloads.from_hub("ours", None, "test", target=tmp_path / "dev.tsv")
 
 
 def test_sets_from_hugging_face_are_written_as_our_readers_expect(tmp_path, monkeypatch):
