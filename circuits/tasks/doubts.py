@@ -10,7 +10,7 @@ from itertools import chain
 from circuits.tasks import cells, conversations
 from circuits.tasks.cells import answer_set
 from circuits.tasks.task import Task
-from circuits.tasks.tokenizing import Tokenizer
+from circuits.tasks.tokenizing import MASK, Tokenizer
 from interventions.adapter import Model, name_of, shape_of
 
 Doubts = Iterator[tuple[int, str]]
@@ -42,9 +42,11 @@ def in_text(model: Model, task: Task, sides: Sequence[Texts], tokenizer: Tokeniz
     if shape.labels or not (task.corrupt or task.answers):
         return
     yield from chain(_hidden_characters(task), _lists_as_text(task), _other_ids(model, task), _shared_prefills(task))
-    if shape.causal:
-        for index, prompts in enumerate(zip(*sides, strict=True)):
-            yield from ((index, problem) for problem in _misplaced_spaces(task, index, prompts, tokenizer))
+    if not shape.causal:
+        yield from _unspaced_at_masks(task, tokenizer)
+        return
+    for index, prompts in enumerate(zip(*sides, strict=True)):
+        yield from ((index, problem) for problem in _misplaced_spaces(task, index, prompts, tokenizer))
 
 
 def _answers(task: Task) -> Iterator[tuple[int, str, cells.Answer]]:
@@ -113,6 +115,19 @@ def _shared_prefills(task: Task) -> Doubts:
             )
     if len(found) > len(task) / 2:  # in a few pairs it is chance, as with "the" in "the Netherlands"
         yield from found.items()
+
+
+def _unspaced_at_masks(task: Task, tokenizer: Tokenizer) -> Doubts:
+    """RoBERTa's mask stands for a word and the space before it. In BERT, that space makes no difference."""
+    for index, what, _ in _answers(task):
+        prompt, members = task.clean[index], answer_set(getattr(task, what), index)
+        if not isinstance(prompt, str) or (MASK in prompt and f" {MASK}" not in prompt):
+            continue
+        for word in members:
+            is_bare = isinstance(word, str) and word[0].isalnum() and f" {word}" not in members
+            if is_bare and tokenizer.plain(f"a {word}")[-1:] != tokenizer.continuation(word):
+                problem = f"the answer {word!r} has no leading space, so it is not the word that this model would put"
+                yield index, f"{problem} at the mask. Write {f' {word}'!r}{_FOR_ALL}"
 
 
 def _misplaced_spaces(task: Task, index: int, prompts: Texts, tokenizer: Tokenizer) -> Iterator[str]:

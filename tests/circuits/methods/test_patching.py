@@ -126,7 +126,8 @@ def test_random_pairs_score_the_same_in_any_batch_and_order(toy, family, seed):
 
     # A small vocabulary makes shared prefixes, repeats and equal pairs common.
     shared = draw(20) * (seed % 2)
-    task = Task(*([shared + draw(7, 3) for _ in range(9)] for _ in "ab"), *([draw(4) for _ in range(9)] for _ in "ab"))
+    prompts = [[shared + draw(7, 3) for _ in range(9)] for _ in "ab"]
+    task = Task(*prompts, *([draw(4) for _ in range(9)] for _ in "ab"), as_written=True)
     options = {"over": EVERY_KIND, "positions": ["all", "last", 0], "source": ("corrupt", "corrupt", "mean")[seed % 3]}
     together = circuits.patch(toy(family), task, **options)
     order = torch.randperm(9, generator=rng).tolist()

@@ -1,6 +1,8 @@
+import copy
 import warnings
 
 import pytest
+from tokenizers import AddedToken
 
 import circuits
 from circuits import Task
@@ -75,3 +77,13 @@ def test_a_classifiers_text_is_cut_only_if_asked(folder):
     with pytest.raises(ValueError, match=r"text 1 of task .* pass max_length="):
         circuits.tasks.for_classifier(model, texts)
     assert len(circuits.tasks.for_classifier(model, texts, 8).clean[1]) == 8
+
+
+def test_an_answer_at_a_mask_needs_its_space_where_the_tokenizer_keeps_spaces(toy, monkeypatch):
+    model, prompts = toy("bert"), ["The nurse said [MASK] ran"]
+    assert encode(model, Task(prompts, None, "she"))[0].answers == encode(model, Task(prompts, None, " she"))[0].answers
+    roberta_like = copy.deepcopy(model.tokenizer)
+    roberta_like.add_tokens(AddedToken(" she", normalized=False))
+    monkeypatch.setattr(model, "tokenizer", roberta_like)
+    with pytest.raises(ValueError, match=r"pair 0: the answer 'she' has no leading space.*at the mask"):
+        encode(model, Task(prompts, None, "she"))
