@@ -13,6 +13,11 @@ from circuits.results import Section
 from circuits.results.statistics import LEVEL
 
 HOLDS, FAILS, UNCLEAR = "holds", "doesn't hold", "can't tell at this scale"
+_SCALES = {
+    "smoke": "That preset only shows that everything runs, so these figures and verdicts mean nothing.",
+    "paper": "That is the paper's own scale.",
+    "custom": "Its scale was set by whoever ran it.",
+}
 
 
 class Estimate(NamedTuple):
@@ -62,12 +67,23 @@ class Claim(NamedTuple):
     ours: str
     verdict: str
 
+    def undecided(self, reason: str) -> "Claim":
+        """The same row without a verdict, because the figure does not test the claim."""
+        return self._replace(ours=f"{self.ours}, but {reason}", verdict=UNCLEAR)
+
 
 def above(claim: str, paper: float | str | None, ours: Estimate, form: str = "+.1f", level: float = 0) -> Claim:
     """The claim that a figure is above `level`. It holds, or doesn't, only if the whole interval is on one side."""
     verdict = HOLDS if ours.low > level else FAILS if ours.high < level else UNCLEAR
     published = paper if isinstance(paper, str) else "" if paper is None else f"{paper:{form}}"
     return Claim(claim, published, ours.text(form), verdict)
+
+
+def heading(paper: str, preset: str) -> Section:
+    """What a study's page is. `paper` is its authors and year, and then after a comma its title."""
+    scale = _SCALES.get(preset, "That is a smaller scale than the paper's, and a verdict holds only for this scale.")
+    notes = [f"This page repeats the experiment of {paper}, with the {preset} preset.", scale]
+    return Section(f"After {paper.partition(',')[0]}, with the {preset} preset", pd.DataFrame(), notes)
 
 
 def section(claims: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> Section:

@@ -12,9 +12,9 @@ from circuits.results import Result, Section, read, report
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.runs.checkpoints import Fingerprint, accepted, weights_identity
 from circuits.runs.fingerprints import of_texts
-from circuits.studies.claims import Claim, section
+from circuits.studies.claims import Claim, heading, section
 from circuits.tasks.texts import digest
-from interventions.adapter import Model, probe_tokens
+from interventions.adapter import Model, probe_tokens, without_path
 from interventions.errors import check_choice
 from interventions.sites import listed
 
@@ -71,11 +71,13 @@ class Stages:
             raise FileExistsError(f"{path} {cause}, or pass overwrite=True (--overwrite).")
         return None
 
-    def finish(self, result: R, *more: Result | Section, claims: Iterable[Claim] = (), notes: Sequence[str] = ()) -> R:
-        """Write the result and its report, which opens with the `claims` and the `notes` on them."""
+    def finish(
+        self, result: R, *more: Result | Section, paper: str, preset: str, claims: Iterable[Claim], notes: Sequence[str]
+    ) -> R:
+        """Write the result and its report, which opens with the paper, the preset, and the `claims` and `notes`."""
         rows = [list(claim) for claim in claims]
-        result = replace(result, settings={**result.settings, "claims": rows})
-        opening = [section(rows, notes)] if rows else []
+        result = replace(result, settings={**result.settings, "paper": paper, "preset": preset, "claims": rows})
+        opening = [heading(paper, preset), *([section(rows, notes)] if rows else [])]
 
         def write() -> None:
             with files.undone_on_failure(self.out / REPORT_FILE):
@@ -94,6 +96,18 @@ def keys_of(model: Model, *inputs: object) -> list[str]:
 def _fingerprint(model: Model | None) -> Fingerprint | None:
     """Tells a model under hooks from the same one without them."""
     return None if model is None else of_texts(model, [tuple(probe_tokens(model)[0].tolist())])
+
+
+def short_names(models: Iterable[str]) -> dict[str, str]:
+    """What each model is called in the study's files. Folders lose their path, and are numbered if they then clash."""
+    names: dict[str, str] = {}
+    for model in dict.fromkeys(models):
+        name, copies = without_path(model), 1
+        while name in names.values():
+            copies += 1
+            name = f"{without_path(model)} ({copies})"
+        names[model] = name
+    return names
 
 
 def checked_choices(what: str, given: Iterable[str], valid: Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ from circuits import tasks
 from circuits.data import bundled, locate
 from circuits.evals import readers
 from circuits.io.files import PathLike
+from circuits.studies.holding_out import spelling
 from circuits.tasks import Task
 from circuits.tasks.labelled import read_texts
 
@@ -55,6 +56,9 @@ def corpus(path: PathLike | None, data: PathLike | None, seed: int) -> tuple[lis
     # BUG repeats a sentence for each of its pronouns, and all copies must be on one side.
     first = frame.drop_duplicates("text")
     held_out = frame["text"].isin(first["text"][first.groupby("group").cumcount() % 5 == 4])
-    if not held_out.any():
+    train = frame["text"][~held_out].tolist()
+    seen = set(map(spelling, train))
+    validation = [text for text in frame["text"][held_out] if spelling(text) not in seen]
+    if not validation:
         raise ValueError(f"{path} has under five different texts, so none can be held out. Add more.")
-    return frame["text"][~held_out].tolist(), frame["text"][held_out].tolist()
+    return train, validation

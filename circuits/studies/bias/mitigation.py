@@ -19,6 +19,7 @@ from circuits.studies.bias.presets import VARIANTS
 from circuits.views import plots
 
 COLUMNS = "mean", "low", "high", "change", "change_low", "change_high"
+_MODEL_STATE = "hooks", "revision", "weights_hash"
 _QUALITY = "perplexity", "BLiMP", "StereoSet lm"
 
 
@@ -44,17 +45,18 @@ class Mitigation(Result):
             rows.append(pd.concat([pd.DataFrame(dict(_rows(side))).T for side in (evaluations, changes)], axis=1))
         items = {evaluation.task: len(evaluation) for evaluation in before}
         about = {**before[0].provenance(), "method": "bias study", "task": "", "task_hash": "", "seconds": 0.0}
+        state = {name: value for name, value in about["settings"].items() if name in _MODEL_STATE and value}
         return cls(
             variants=tuple(results),
             trained=tuple(trained.get(name, 0) for name in results),
             measures=tuple(rows[0].index),
             values=torch.from_numpy(np.stack(rows).astype(float)),
-            **{**about, "pairs": sum(items.values()), "settings": {**settings, "items": items}},
+            **{**about, "pairs": sum(items.values()), "settings": {**state, **settings, "items": items}},
         )
 
     @property
     def title(self) -> str:
-        return f"Bias and quality of {self.model}, after fine-tuning its parts"
+        return f"Bias and quality of {self.subject}, after fine-tuning its parts"
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each variant and measure. `within_noise` says that the change's 95% interval includes 0."""

@@ -1,6 +1,7 @@
 """Find the heads behind a bias, fine-tune them and their controls on a balanced corpus, and measure every model."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -22,6 +23,7 @@ from circuits.tasks import Task
 from circuits.tasks.texts import digest
 from interventions.adapter import Model, shape_of
 from interventions.errors import check_count
+from interventions.turns import own_turn
 
 # For the estimate of the time: roughly how many items each evaluation has, and the tokens that an item takes.
 _TEST_SIZES = {
@@ -35,6 +37,7 @@ _TEST_SIZES = {
 }
 
 
+@own_turn()
 def run(
     out: PathLike,
     preset: str | Preset = "smoke",
@@ -74,7 +77,7 @@ def run(
         task, aligned = (circuits.tasks.professions(words=words, model=fitted) for fitted in (None, model))
     else:
         task, held_out = own.split(0.85, seed=seed)
-        aligned, tests["pairs"] = task, partial(circuits.evals.minimal_pairs, first=held_out)
+        aligned, tests["pairs"] = task, partial(_own_pairs, held_out)
     others = material.other_pairs(data) if own is None else {}
     if not tests:
         raise ValueError("There is nothing to measure. Name an evaluation, or give pairs of your own.")
@@ -124,12 +127,18 @@ def run(
     for (variant, _), (record, measures) in zip(plan, processes.spread(lambda run: trained(*run), plan), strict=True):
         records.setdefault(variant, []).append(record)
         results.setdefault(variant, []).append(measures)
-    about = {"preset": preset_name, "runs": runs, "heads": found.heads}
+    about = {"runs": runs, "heads": found.heads}
     pooled, as_published = _pooled(results), own is None and corpus is None
     sizes = {variant: runs[0].settings["values"] for variant, runs in records.items()}
     result = Mitigation.of({variant: list(each.values()) for variant, each in pooled.items()}, sizes, **about)
     parts = sections(result, found, records, as_published)
-    return stages.finish(result, *parts, claims=claims.claims(pooled, as_published), notes=claims.NOTES)
+    rows = claims.claims(pooled, as_published, own is not None)
+    return stages.finish(result, *parts, paper=claims.PAPER, preset=preset_name, claims=rows, notes=claims.NOTES)
+
+
+def _own_pairs(pairs: Task, model: Model, **options: Any) -> Evaluation:
+    """The evaluation without its sentences, which are the user's and would be saved with the stage."""
+    return replace(circuits.evals.minimal_pairs(model, pairs, **options), items={})
 
 
 def _seconds(model: Model, scale: Preset, pairs: int, texts: list[str], runs: list[str], tests: list[str]) -> float:

@@ -28,6 +28,7 @@ from interventions.errors import UnsupportedModel, check_choice
 from interventions.hooks.attention import common_ids
 from interventions.memory import Budget
 from interventions.rows import Tokens
+from interventions.turns import own_turn
 
 _BATCH = 32  # texts at once, where no gradient is taken
 
@@ -96,6 +97,7 @@ class Learner(nn.Module):
         with mixed_precision():
             return self(examples).to(self.encoder.dtype)
 
+    @own_turn()
     @torch.no_grad()
     def accuracy(self, examples: Sequence[Example]) -> Float[Tensor, " 2"]:
         """The percentage right among the task's classes, and among all."""
@@ -109,6 +111,7 @@ class Learner(nn.Module):
         found = 100 * torch.cat(list(self.budget.each(batched(ordered, _BATCH), right)), 1).double().mean(1)
         return found * found.new_tensor([1, torch.nan]) if self.needs_task else found
 
+    @own_turn()
     @torch.no_grad()
     def with_features(self, examples: Sequence[Example]) -> list[Example]:
         """The examples with the encoder's present output, without dropout."""
@@ -120,6 +123,7 @@ class Learner(nn.Module):
 
         return list(self.budget.each(batched(examples, _BATCH), encoded))
 
+    @own_turn()
     def classifier(self) -> Classifier:
         """The encoder as it now is, copied into TransformerLens under the same head, for any method to analyse."""
         if not self.is_plain:

@@ -7,8 +7,8 @@ has a new optimiser. The softmax is over a text's own task's classes. A comparat
 import copy
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate, chain, product
 from math import factorial
 from typing import Any
@@ -39,6 +39,7 @@ from circuits.studies.continual.sequences import Split
 from circuits.tasks.texts import digest, framed, report_cuts
 from interventions.adapter import context_of, load_trainable
 from interventions.errors import check_choice, check_count
+from interventions.turns import own_turn
 
 
 @dataclass(frozen=True)
@@ -73,23 +74,36 @@ METHODS = {
 }
 
 
+# The paper fine-tunes RoBERTa for longer, and at half the rate. At BERT's rate it can collapse to one class.
+TUNING = {"bert": Recipe(2e-5, 3, bias_correction=False), "roberta": Recipe(1e-5, 5, bias_correction=False)}
+
+
 @dataclass(frozen=True)
 class Settings:
-    """The defaults are the paper's for BERT, except for `memory`, the examples stored of each task, which it omits.
+    """The defaults are the paper's, except for `memory`, the examples stored of each task, which it omits.
 
+    `tune` is one recipe for any encoder, or a mapping with one for `"bert"` and one for `"roberta"`.
     With `cache_features`, probing runs the encoder once and without dropout, instead of in every epoch. Without
     `test_ahead`, a task is not tested before it has been learned. No score needs that part of the matrix.
     """
 
     probe: Recipe = field(default=Recipe(1e-3, bias_correction=False))
-    tune: Recipe = field(default=Recipe(2e-5, bias_correction=False))
+    tune: Recipe | Mapping[str, Recipe] = field(default_factory=TUNING.copy)
     max_length: int = 128
     cache_features: bool = False
     memory: int = 64
     comparators: Comparators = field(default=Comparators())
     test_ahead: bool = True
 
+    def tuning(self, model_type: str) -> Recipe:
+        """The recipe of fine-tuning for the `model_type` in an encoder's configuration."""
+        if isinstance(self.tune, Recipe):
+            return self.tune
+        check_choice("model type", model_type, self.tune)
+        return self.tune[model_type]
 
+
+@own_turn()
 @torch.inference_mode(False)
 def learn(
     model: PathLike,
@@ -121,6 +135,7 @@ def learn(
         raise ValueError(f"Give two or more tasks with different names, not {[task.name for task in tasks]}.")
     sequences = _orders(orders, len(tasks), seed)
     encoder, tokenizer = load_trainable(model, device)
+    settings = replace(settings, tune=settings.tuning(encoder.config.model_type))
     check_count("max_length", settings.max_length, context_of(encoder))
     train, test, cut = _examples(tokenizer, tasks, settings.max_length)
     data = digest([[task.train.digest, task.test.digest] for task in tasks])

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from circuits.methods.training.weights import Recipe
 from circuits.studies.continual.comparators import Comparators
-from circuits.studies.continual.methods import METHODS, Settings
+from circuits.studies.continual.methods import METHODS, TUNING, Settings
 
 MAIN = "finetune", "probe_finetune", "prescale"
 
@@ -27,12 +27,13 @@ class Preset:
 
 
 def _small(epochs: int, batch_size: int, max_length: int) -> Settings:
-    probe, tune = (Recipe(lr, epochs, batch_size, bias_correction=False) for lr in (1e-3, 2e-5))
     published, size = Comparators(), {"epochs": epochs, "batch_size": batch_size}
+    probe = Recipe(1e-3, 3, batch_size, bias_correction=False)
+    tune = {kind: replace(recipe, epochs=epochs, batch_size=batch_size) for kind, recipe in TUNING.items()}
     recipes = {name: replace(getattr(published, name), **size) for name in ("mbpa", "idbr", "ctr", "l2p")}
     recipes["idbr"] = replace(recipes["idbr"], rising=10)  # a task has fewer steps than the published warm-up
     comparators = Comparators(**recipes, neighbours=8, adaptation_steps=3, adapter_width=256)
-    return Settings(replace(probe, epochs=3), tune, max_length, cache_features=True, comparators=comparators)
+    return Settings(probe, tune, max_length, cache_features=True, comparators=comparators)
 
 
 def _tiny() -> Settings:
@@ -42,7 +43,8 @@ def _tiny() -> Settings:
     recipes = {name: getattr(small, name) for name in ("mbpa", "idbr", "ctr")}
     faster = {name: replace(recipe, lr=5 * recipe.lr) for name, recipe in recipes.items()}
     comparators = replace(small, **faster, adaptation_steps=5, adapted_texts=100)
-    return replace(settings, tune=replace(settings.tune, lr=1e-4), test_ahead=False, comparators=comparators)
+    tune = {kind: replace(settings.tuning(kind), lr=lr) for kind, lr in {"bert": 1e-4, "roberta": 5e-5}.items()}
+    return replace(settings, tune=tune, test_ahead=False, comparators=comparators)
 
 
 PRESETS = {
@@ -54,10 +56,11 @@ PRESETS = {
 }
 
 
-def work(name: str, settings: Settings, tasks: int, train: int, test: int, length: float) -> float:
+def work(name: str, model_type: str, settings: Settings, tasks: int, train: int, test: int, length: float) -> float:
     """The forward tokens of one method in one order. `train` and `test` count the texts of all tasks."""
     method, own = METHODS[name], settings.comparators
-    stages = {"probe": 1 if settings.cache_features else settings.probe.epochs, "tune": 3 * settings.tune.epochs}
+    probing = 1 if settings.cache_features else settings.probe.epochs
+    stages = {"probe": probing, "tune": 3 * settings.tuning(model_type).epochs}
     prompted = 1 + 40 / length  # L2P puts 40 vectors before each text
     passes = {
         "mbpa": 3 * own.mbpa.epochs + 1,

@@ -132,8 +132,15 @@ class Continual(Result):
         return self.to_frame()[shown].dropna(axis="columns", how="all")
 
     def finding(self) -> str:
-        best = self.to_frame().sort_values("acc").iloc[-1]
-        return f"{best['method']} ends with the highest mean accuracy, {best['acc']:.1f}%."
+        final = self.to_frame().set_index("method")["acc"]
+        best = final.index[np.isclose(final, final.max())]
+        if all(self.collapsed(method) == len(self.orders) for method in self.methods):
+            return "No run ends better than always answering the commonest class."
+        if len(self.methods) == 1:
+            return f"{best[0]} ends with a mean accuracy of {final.max():.1f}%."
+        if len(best) > 1:
+            return f"{' and '.join(best)} tie for the highest mean accuracy, {final.max():.1f}%."
+        return f"{best[0]} ends with the highest mean accuracy, {final.max():.1f}%."
 
     def columns_explained(self) -> dict[str, str]:
         return {"method": " ".join(f"{name} {_METHODS[name]}." for name in self.methods if name in _METHODS)}
@@ -147,14 +154,18 @@ class Continual(Result):
             *self.collapses(),
         ]
 
-    def collapses(self) -> Iterator[str]:
-        """A warning for each method with a run that ends no better than guessing. A lead over it means little."""
+    def collapsed(self, method: str) -> int:
+        """In how many orders the method ends no better on any task than always answering the commonest class."""
         if "majority" not in self.settings:  # results of the first release do not have it
-            return
+            return 0
         guessed = self.accuracy.new_tensor(self.settings["majority"])[self.orders]
-        failed = (self.accuracy[:, :, -1, :, 0] <= guessed + 1e-9).all(2).sum(1)
-        for method, count in zip(self.methods, failed.tolist(), strict=True):
-            if count:
+        final = self.accuracy[self.methods.index(method), :, -1, :, 0]
+        return int((final <= guessed + 1e-9).all(1).sum())
+
+    def collapses(self) -> Iterator[str]:
+        """A warning for each method with a run that ends no better than guessing."""
+        for method in self.methods:
+            if count := self.collapsed(method):
                 yield (
                     f"Warning: in {count} of {len(self.orders)} order(s), {self.model} with {method} ends no better on "
                     "any task than always answering the commonest class. Its training has probably collapsed or was "

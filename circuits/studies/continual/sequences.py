@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
+
 from circuits.data import locate
 from circuits.io.files import PathLike
+from circuits.studies.holding_out import spelling, unseen
 from circuits.tasks import Labelled
 from interventions.errors import unknown
 
@@ -20,7 +23,7 @@ SEQUENCES = (*_SPLITS, "news")
 
 @dataclass(frozen=True)
 class Split:
-    """One task's texts for training and for testing."""
+    """One task's texts for training and for testing. A test text that is also a training text is left out."""
 
     train: Labelled
     test: Labelled
@@ -34,9 +37,10 @@ class Split:
                     f"{self.name} has no training text of the class {label!r}. Add some, or drop the class."
                 )
         try:
-            object.__setattr__(self, "test", Labelled(self.test.texts, self.test.labels, self.classes, self.name))
+            test = Labelled(self.test.texts, self.test.labels, self.classes, self.name)
         except ValueError as error:
             raise ValueError(f"{self.name}, test {error}") from error
+        object.__setattr__(self, "test", unseen(test, self.train))
 
     @property
     def name(self) -> str:
@@ -79,11 +83,12 @@ def _public(name: str, files: Sequence[str], data: PathLike | None) -> list[Labe
 def _own(path: Path) -> Split:
     if not path.is_dir():
         whole = Labelled.read(path)
-        places = [[index for index, found in enumerate(whole.labels) if found == label] for label in whole.classes]
-        held_out = sorted(index for indices in places for index in indices[4::5])
-        if not held_out:
-            raise ValueError(f"{path} has under five texts of each class, so none can be held out. Add more.")
-        return Split(whole[sorted(set(range(len(whole))) - set(held_out))], whole[held_out])
+        rows = pd.DataFrame({"text": map(spelling, whole.texts), "label": whole.labels})
+        first = rows.drop_duplicates("text")  # the copies of a text go where the first one goes
+        held_out = rows["text"].isin(first["text"][first.groupby("label").cumcount() % 5 == 4]).to_numpy()
+        if not held_out.any():
+            raise ValueError(f"{path} has under five different texts of each class, so none can be held out. Add more.")
+        return Split(whole[~held_out], whole[held_out])
     found = [
         [file for name in names for file in sorted(path.glob(f"{name}.*"))] for names in (["train"], ["test", "dev"])
     ]

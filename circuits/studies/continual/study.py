@@ -8,7 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
+from itertools import product
+
+import numpy as np
+import torch
 
 import circuits
 from circuits import processes
@@ -22,22 +25,26 @@ from circuits.studies.continual.methods import METHODS, Settings, learn
 from circuits.studies.continual.presets import MAIN, PRESETS, Preset, work
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split, read_sequence
-from circuits.studies.stages import Stages, checked_choices, chosen_preset
+from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
 from interventions.adapter import Model, load_trainable
 from interventions.errors import UnsupportedModel, check_count
 from interventions.sites import listed
+from interventions.turns import own_turn
+
+_TINY_LAYERS = 4
 
 
+@own_turn()
 def run(
     out: files.PathLike,
     preset: str | Preset = "smoke",
     *,
-    model: str = "bert-base-cased",
+    model: files.PathLike = "bert-base-cased",
     sequence: str | Sequence[files.PathLike] = "db",
     methods: Iterable[str] | None = None,
     orders: int | None = None,
-    compare: Iterable[str] = ("roberta-base",),
-    rivals: Iterable[str] | None = None,
+    compare: Iterable[files.PathLike] = ("roberta-base",),
+    rivals: Iterable[files.PathLike] | None = None,
     data: files.PathLike | None = None,
     device: str | None = None,
     seed: int = 0,
@@ -58,26 +65,28 @@ def run(
     shared = [method for method in methods if method in MAIN]
     if rivals and not shared:
         raise ValueError(f"Rivals learn by {', '.join(MAIN)}. Add one of those to the methods.")
-    named = map(str, listed(scale.rivals if rivals is None else rivals))
-    rivals = [name for name in named if shared and name != str(model)]
-    for name in rivals:  # a model that cannot be trained should show now
-        load_trainable(name, "cpu")
-    stages = Stages(out, overwrite)
-    tasks = read_sequence(sequence, data)[: scale.tasks if isinstance(sequence, str) else None]
+    model, compare = str(model), [str(source) for source in listed(compare)]
+    named = dict.fromkeys(map(str, listed(scale.rivals if rivals is None else rivals)))
+    rivals = [source for source in named if shared and source != model]
+    stages, names = Stages(out, overwrite), short_names([model, *rivals, *compare])
+    kinds = {names[source]: _model_type(source, preset) for source in (model, *rivals)}
+    public = sequence if isinstance(sequence, str) else None
+    tasks = read_sequence(sequence, data)[: scale.tasks if public else None]
     tasks = [task.sample(scale.train, scale.test, seed, balanced=sequence != "news") for task in tasks]
     count = min(scale.measured, *(len(task.test) for task in tasks))
     measured = [task.test.sample(count, seed) for task in tasks]
-    settings = _settings(model, scale, preset)
+    settings = scale.settings
     texts = [text for part in measured for text in part.texts]
 
-    def sinks(encoder: Model, checkpoint: Path | None = None) -> Sinks:
+    def sinks(encoder: Model) -> Sinks:
+        """It is quick, and has no checkpoint, which would hold tokens of the texts."""
         with _counted():
-            return circuits.sinks(
-                encoder, texts, max_length=settings.max_length, checkpoint=checkpoint, progress=progress
-            )
+            found = circuits.sinks(encoder, texts, max_length=settings.max_length, progress=progress)
+        return found if public else _without_words(found, encoder.tokenizer.all_special_tokens)
 
-    def pretrained(name: str, encoder: Model) -> Sinks:
-        return stages.run(f"sinks of {name}", encoder, (texts, settings.max_length), partial(sinks, encoder))
+    def pretrained(source: str, encoder: Model) -> Sinks:
+        key = texts, settings.max_length
+        return stages.run(f"sinks of {names[source]}", encoder, key, lambda checkpoint: sinks(encoder))
 
     def finished(method: str, order: int, learner: Learner) -> None:
         if order == 0 and learner.is_plain:
@@ -86,8 +95,9 @@ def run(
     def untrained() -> tuple[Sinks, Interference]:
         start = Learner.of(model, tasks, pooling="uniform", device=device, seed=seed).classifier()
         if progress:
-            runs = [(m, settings) for m in methods] + [(m, _settings(r, scale, preset)) for r in rivals for m in shared]
-            forecast.announce(lambda: orders * _seconds(start, tasks, runs))
+            own, *others = kinds.values()
+            runs = [*product(methods, [own]), *product(shared, others)]
+            forecast.announce(lambda: orders * _seconds(start, tasks, runs, settings))
         with _counted():
             cut = {part.name: part.task(start.tokenizer, settings.max_length, f"{part.name}: ") for part in measured}
         gradients, key = partial(circuits.interference, start, cut, progress=progress), [t.digest for t in cut.values()]
@@ -96,56 +106,70 @@ def run(
             return pretrained(model, start), stages.run("interference", start, key, gradients)
 
     own, overlap = untrained()
-    before = {model: own}
-    for other in (name for name in compare if name != model):
+    before = {names[model]: own}
+    for other in (source for source in compare if source != model):
         try:
-            before[other] = pretrained(other, circuits.load(other, device=device))
+            before[names[other]] = pretrained(other, circuits.load(other, device=device))
         except UnsupportedModel as error:
-            warnings.warn(f"The sinks of {other} are left out. {error}", stacklevel=2)
+            warnings.warn(f"The sinks of {names[other]} are left out. {error}", stacklevel=2)
 
     checkpoint = stages.out / "checkpoint.safetensors"
     train = partial(learn, tasks=tasks, orders=orders, device=device, seed=seed, progress=progress)
     result = train(model, methods=methods, settings=settings, finished=finished, checkpoint=checkpoint)
 
-    def rival(name: str) -> Continual:
-        own = _settings(name, scale, preset)
-        key = name, shared, orders, seed, result.task_hash, asdict(own)
-        return stages.run(f"learning of {name}", None, key, partial(train, name, methods=shared, settings=own))
+    def rival(source: str) -> Continual:
+        name = names[source]
+        used = replace(settings, tune=settings.tuning(kinds[name]))
+        key = source, shared, orders, seed, result.task_hash, asdict(used)
+        learned = stages.run(f"learning of {name}", None, key, partial(train, source, methods=shared, settings=used))
+        return replace(learned, model=name)
 
-    others = {name: rival(name) for name in rivals}
+    results = [result, *map(rival, rivals)]
     plain = [name for name in methods if (METHODS[name].comparator or Learner).is_plain]
-    after = {"pretrained": before[model]} | {name: circuits.read(stages.out / f"sinks_{name}.json") for name in plain}
-    public = sequence if isinstance(sequence, str) else None
+    after = {"pretrained": own} | {name: circuits.read(stages.out / f"sinks_{name}.json") for name in plain}
     sections: list[Result | Section] = [
-        *([reporting.beside_the_paper(result, public, tasks, preset)] if public else []),
-        *others.values(),
+        *([reporting.beside_the_paper(results, kinds, public, tasks[0])] if public else []),
+        *results[1:],
         reporting.compared_sinks("Sinks and over-smoothing before and after the first order", after),
         reporting.compared_sinks("The pretrained models", before),
     ]
-    for name, part in {"sinks_pretrained": before[model], "interference": overlap}.items():
+    for name, part in {"sinks_pretrained": own, "interference": overlap}.items():
         processes.once(partial(part.save, stages.out / f"{name}.json", overwrite=True))
-    claims = reporting.claims(result, others, after, public)
-    notes = [*reporting.CLAIM_NOTES, *(note for each in (result, *others.values()) for note in each.collapses())]
-    result = stages.finish(result, *sections, overlap, claims=claims, notes=notes)
+    claims = reporting.claims(results, kinds, after, public)
+    notes = [*reporting.CLAIM_NOTES, *(note for each in results for note in each.collapses())]
+    result = stages.finish(result, *sections, overlap, paper=reporting.PAPER, preset=preset, claims=claims, notes=notes)
     shares = [*stages.out.glob("checkpoint.*-of-*.safetensors"), *stages.out.glob("stages/learning*.safetensors")]
     processes.once(lambda: files.remove(checkpoint, *shares))
     return result
 
 
-def _settings(model: str, scale: Preset, preset: str) -> Settings:
-    """The paper trains RoBERTa longer than BERT, and at half the rate. At BERT's rate, it can collapse."""
-    if preset not in ("reported", "paper") or reporting.family(model) != "roberta":
-        return scale.settings
-    epochs = 5 if preset == "paper" else scale.settings.tune.epochs
-    return replace(scale.settings, tune=replace(scale.settings.tune, lr=1e-5, epochs=epochs))
+def _model_type(model: str, preset: str) -> str:
+    """Whether it is a BERT or a RoBERTa, by its configuration. It raises now if the preset cannot train it."""
+    encoder, _ = load_trainable(model, "cpu")
+    if preset == "tiny" and encoder.config.num_hidden_layers > _TINY_LAYERS:
+        raise ValueError(
+            f"{model} has {encoder.config.num_hidden_layers} layers, and would collapse at the tiny preset's rates, "
+            f"which are for up to {_TINY_LAYERS}. Choose another preset, or a model such as "
+            "google/bert_uncased_L-2_H-128_A-2."
+        )
+    return str(encoder.config.model_type)
 
 
-def _seconds(model: Model, tasks: Sequence[Split], runs: Sequence[tuple[str, Settings]]) -> float:
-    """For one order of each run. A rival is taken to be of the model's size."""
+def _without_words(sinks: Sinks, special: Sequence[str]) -> Sinks:
+    """Count all sinks that are words or numbers as one token, so that no file holds a word of the user's texts."""
+    is_word = [word not in special and any(map(str.isalnum, word)) for word in sinks.words]
+    words, numbers = np.unique(np.where(is_word, "(a word)", sinks.words), return_inverse=True)
+    found = sinks.found.clone()
+    found[:, 2] = torch.from_numpy(numbers)[found[:, 2]]
+    return replace(sinks, words=tuple(words.tolist()), found=found)
+
+
+def _seconds(model: Model, tasks: Sequence[Split], runs: Sequence[tuple[str, str]], settings: Settings) -> float:
+    """For one order of each run, which is a method and a model type. A rival is taken to be of the model's size."""
     texts = [text for task in tasks for text in task.train.texts]
     sizes = len(tasks), len(texts), sum(len(task.test) for task in tasks)
-    length = forecast.mean_length(model, texts, runs[0][1].max_length)
-    return forecast.seconds_per_token(model) * sum(work(*run, *sizes, length) for run in runs)
+    length = forecast.mean_length(model, texts, settings.max_length)
+    return forecast.seconds_per_token(model) * sum(work(*run, settings, *sizes, length) for run in runs)
 
 
 @contextmanager

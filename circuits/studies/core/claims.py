@@ -9,13 +9,17 @@ from scipy.stats import f as fisher
 
 from circuits.data import bundled
 from circuits.results import AttentionTargets
-from circuits.studies.claims import HOLDS, UNCLEAR, Claim, Estimate, above
+from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Claim, Estimate, above
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction
 from circuits.studies.core.material import Material
 
 Growth = Mapping[str, tuple[Generalisation, AttentionTargets]]
 
+PAPER = (
+    'Bhaskar et al. 2024, "The Heuristic Core: Understanding Subnetwork Generalization in Pretrained Language Models" '
+    "(arXiv 2403.03942)"
+)
 NOTES = [
     "Out of domain is the mean over the shifted sets. The intervals of accuracies cover the pruning seeds and the "
     "choice of test texts, and all are for one fine-tuned model."
@@ -53,9 +57,21 @@ def claims(
         claim = "Core heads attend more than others to the words that both texts have"
         yield above(claim, None, Estimate.over_runs(np.array(own) - others), "+.3f")
     if len(growth) > 1:
-        rise = late.effective_sizes([*tested, *shifted]) - early.effective_sizes([*tested, *shifted])
-        claim = "The effective size on all sets grows from the first checkpoint to the last, in points"
-        yield above(claim, paper.get("growth"), Estimate.over_runs(rise, math.sqrt(2) * late.resolution), "+.0f")
+        yield grows(early, late, [*tested, *shifted], paper.get("growth"))
+
+
+def grows(early: Generalisation, late: Generalisation, sets: Sequence[str], paper: float | None) -> Claim:
+    """There is no verdict from a size that means nothing, or from an upper bound that may overstate the difference."""
+    rise = late.effective_sizes(sets) - early.effective_sizes(sets)
+    text = "The effective size on all sets grows from the first checkpoint to the last, in points"
+    claim = above(text, paper, Estimate.over_runs(rise, math.sqrt(2) * late.resolution), "+.0f")
+    for name, sizes, overstated in ("first", early, FAILS), ("last", late, HOLDS):
+        flag = sizes.effective_size(sets)["flag"]
+        if flag.startswith("means nothing"):
+            return Claim(text, claim.paper, f"The {name} size {flag}", UNCLEAR)
+        if flag and claim.verdict == overstated:
+            return claim.undecided(f"the {name} size is {flag}")
+    return claim
 
 
 def super_additive(interaction: pd.DataFrame) -> Claim:
@@ -70,8 +86,7 @@ def super_additive(interaction: pd.DataFrame) -> Claim:
     claim = above(text, None, excess, "+.2f")
     if drop.low > 0:
         return claim
-    ours = f"{claim.ours}, but ablating it changes accuracy by {drop.times(-1).text('+.2f')}"
-    return claim._replace(ours=ours, verdict=UNCLEAR)
+    return claim.undecided(f"ablating it changes accuracy by {drop.times(-1).text('+.2f')}")
 
 
 def _drops(accuracy: Generalisation, sets: Sequence[str], sparsity: float) -> tuple[np.ndarray, float]:

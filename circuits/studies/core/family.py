@@ -31,7 +31,7 @@ class Family(Result, HasMembers):
 
     @property
     def title(self) -> str:
-        return f"{len(self.seeds)} subnetworks of {self.model} on {self.task}"
+        return f"{len(self.seeds)} subnetworks of {self.subject} on {self.task}"
 
     def circuit(self, sparsity: float, seed: int = 0) -> Circuit:
         if (sparsity, seed) not in (runs := list(zip(self.sparsities, self.seeds, strict=True))):

@@ -34,7 +34,7 @@ class Generalisation(Result):
 
     @property
     def title(self) -> str:
-        return f"Accuracy of {len(self.seeds)} subnetworks of {self.model}"
+        return f"Accuracy of {len(self.seeds)} subnetworks of {self.subject}"
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each subnetwork and set, with Wilson's 95% interval. The full model has sparsity 0."""
@@ -66,6 +66,10 @@ class Generalisation(Result):
 
     def finding(self) -> str:
         losses = self.accuracy[0] - self.accuracy[1:].mean(0)
+        if losses.max() < 0.005:
+            return "On average, the subnetworks lose no accuracy."
+        if len(self.sets) == 1:
+            return f"The subnetworks lose {losses.max():.2f} of accuracy on {self.sets[0]}."
         return f"The subnetworks lose most on {self.sets[int(losses.argmax())]}: {losses.max():.2f} of accuracy."
 
     def columns_explained(self) -> dict[str, str]:
@@ -96,7 +100,7 @@ class Generalisation(Result):
 
         It is found for each seed from the achieved sparsities, is 100 if none passes, and is averaged over the seeds.
         `low` and `high` bound a 95% interval over the seeds, which is widened by the grid's `resolution`. `flag` says
-        why the size means nothing, or that it is only an upper bound.
+        that the size is only an upper bound, or why it would mean nothing, in which case it is NaN.
         """
         columns = self._columns(sets)
         sizes = self.effective_sizes([self.sets[column] for column in columns], tolerance)
@@ -110,6 +114,8 @@ class Generalisation(Result):
             flag = "means nothing: the full model is no better than always giving the commonest answer"
         elif (sizes == smallest).any():
             flag = "an upper bound: the sparsest subnetwork that was tried passes"
+        if flag.startswith("means nothing"):
+            sizes *= np.nan
         size, low, high = np.clip(Estimate.over_runs(sizes, self.resolution), 0, 100).tolist()
         return {
             "size": size,
@@ -143,7 +149,7 @@ class Interaction(Means):
     @property
     def title(self) -> str:
         size = len(self.settings["sets"]["whole core"][0])
-        return f"Interaction of {size} members of {self.model} on {self.task} ({self.pairs:,} pairs)"
+        return f"Interaction of {size} members of {self.subject} on {self.task} ({self.pairs:,} pairs)"
 
     def __getitem__(self, name: str) -> float:
         return float(self.to_frame().set_index("name")["score"][name])

@@ -12,12 +12,14 @@ from circuits.io import tables
 from circuits.io.files import PathLike
 from circuits.io.records import simplified
 from circuits.studies.core.presets import Preset
+from circuits.studies.holding_out import unseen
 from circuits.studies.stages import at_most
 from circuits.tasks import Labelled, Task
 
 Texts = Labelled | Task
 Given = Texts | PathLike
 
+_READERS = {"mnli": (tasks.read_mnli, "dev_matched.tsv"), "qqp": (tasks.read_qqp, "dev.tsv")}
 STAND_IN = "QQP high-overlap non-duplicates"
 HEADLINE = {
     "ln_preposition": "Prep",
@@ -47,16 +49,39 @@ def gather(
     data: PathLike | None,
     seed: int,
 ) -> Material:
-    """The user's own texts, with the task's public ones in place of any that are not given."""
+    """The user's own texts, with the task's public ones in place of any that are not given.
+
+    No text of the whole training set is tested on, since a given classifier may have seen those outside the sample.
+    """
     if train is not None and not (test and ood):
         raise ValueError("With your own training texts, give in-domain and out-of-domain ones too (--test, --ood).")
     stands_in, task = task == "qqp-overlap", task.removesuffix("-overlap")
-    read, dev = (tasks.read_mnli, "dev_matched.tsv") if task == "mnli" else (tasks.read_qqp, "dev.tsv")
     if train is None:
+        read, _ = _READERS[task]
         (path,) = locate(task, "train.tsv", data=data)
         train = joined(
             [read(file) for file in (path, path.with_name("train_verbatim.tsv")) if file.exists()], task.upper()
         )
+    whole = _own(train)
+    found = _sets(task, stands_in, at_most(whole, scale.train, seed), test, ood, scale, data, seed)
+    tested, shifted, others = (
+        {name: unseen(texts, whole) for name, texts in sets.items()}
+        for sets in (found.tested, found.shifted, found.others)
+    )
+    return replace(found, tested=tested, shifted=shifted, others=others)
+
+
+def _sets(
+    task: str,
+    stands_in: bool,
+    train: Texts,
+    test: Sequence[Given],
+    ood: Sequence[Given],
+    scale: Preset,
+    data: PathLike | None,
+    seed: int,
+) -> Material:
+    read, dev = _READERS[task]
     tested = _named(map(_own, test))
     if not test:
         names = {task.upper(): dev}
@@ -67,9 +92,7 @@ def gather(
     if stands_in and not ood:
         first = next(iter(tested))
         hard, tested[first] = _most_overlapping(tested[first], scale.shifted)
-    found = Material(
-        at_most(_own(train), scale.train, seed), {n: at_most(t, scale.tested, seed) for n, t in tested.items()}, {}
-    )
+    found = Material(train, {n: at_most(t, scale.tested, seed) for n, t in tested.items()}, {})
     if hard is not None:
         return replace(found, shifted={STAND_IN: hard})
     if not ood and task == "qqp":

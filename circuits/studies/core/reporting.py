@@ -98,7 +98,7 @@ def _effective_sizes(growth: Growth, texts: Material) -> Section:
         line = {"color": plots.SERIES[series], "dash": ("solid", "solid", "dot")[series]}
         bars = plots.error_bars(part["size"], part["low"], part["high"], thickness=1, width=4 + 4 * series)
         figure.add_scatter(**where, mode="lines+markers", marker=marker, line=line, error_y=bars, name=kind)
-    plots.styled(figure, "Effective size. Open circles are flagged", "checkpoint", "% of heads and MLPs")
+    plots.styled(figure, "Effective size. Open circles are upper bounds", "checkpoint", "% of heads and MLPs")
     grid = next(iter(growth.values()))[0]
     tried = ", ".join(f"{share:.0%}" for share in dict.fromkeys(grid.achieved))
     note = (
@@ -113,7 +113,7 @@ def _effective_sizes(growth: Growth, texts: Material) -> Section:
         "min": "The smallest of any seed.",
         "max": "The largest of any seed.",
         "full": "The whole model's accuracy.",
-        "flag": "Why the size should not be taken at its face value.",
+        "flag": "Why there is no size, or that it is only an upper bound.",
     }
     return Section("Effective size", table, [note], [figure.update_yaxes(range=[0, 105])], columns=columns)
 

@@ -22,8 +22,10 @@ from circuits.tasks import Labelled, Task, for_classifier
 from circuits.tasks.benchmarks import outputs_for
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
+from interventions.turns import own_turn
 
 
+@own_turn()
 def run(
     out: PathLike,
     preset: str | Preset = "smoke",
@@ -99,11 +101,11 @@ def run(
         name = Path(given).name if isinstance(given, str | os.PathLike) else "model"
         grid = at.pruned(f"effective size {number}", scale.grid, scale.grid_seeds, [*texts.tested, *texts.shifted])[1]
         growth[f"{number}: {name}"] = grid, at.attention(f"attention {number}")
-    family = replace(family, settings={**family.settings, "preset": preset_name})
     published = task.removesuffix("-overlap") if train is None and not (test or ood) else None
     found = family, accuracy, interaction, growth, texts
     sections = reporting.sections(*found, record, published)
-    return stages.finish(family, *sections, claims=claims.claims(*found, published), notes=claims.NOTES)
+    rows = claims.claims(*found, published)
+    return stages.finish(family, *sections, paper=claims.PAPER, preset=preset_name, claims=rows, notes=claims.NOTES)
 
 
 def _seconds(model: Model, texts: Material, scale: Preset, runs: int, trained: int) -> float:
@@ -138,9 +140,10 @@ def _fine_tuned(
     options = {**scale.tuning, "labels": labels, "seed": seed}
 
     def tune() -> Finetuning:
-        return circuits.finetune_classifier(
+        record = circuits.finetune_classifier(
             model, both, out, **options, device=device, overwrite=True, progress=progress
         )
+        return replace(record, settings={**record.settings, "out": out.name})  # the whole path is private
 
     return stages.run("fine-tuning", None, (model, both.digest, options), lambda checkpoint: processes.once(tune))
 

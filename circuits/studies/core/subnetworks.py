@@ -45,6 +45,7 @@ from interventions.batching import batched
 from interventions.errors import check_count
 from interventions.sites import Sites
 from interventions.spaces import Group, space_of
+from interventions.turns import own_turn
 
 
 class Subnetworks:
@@ -57,6 +58,7 @@ class Subnetworks:
     A pair counts as right where its logit difference is above 0. Keep the model's weights as they are meanwhile.
     """
 
+    @own_turn()
     def __init__(
         self,
         model: Model,
@@ -76,6 +78,7 @@ class Subnetworks:
             {"metric": "kl", "source": source, "reference": reference, "engine": engine, "progress": progress},
         )
 
+    @own_turn()
     @torch.inference_mode(False)
     def family(
         self,
@@ -163,6 +166,7 @@ class Subnetworks:
             raise ValueError(f"seeds is a count of at least 1, or whole numbers from 0, not {seeds!r}.")
         return list(product(map(float, shares), map(int, numbers)))
 
+    @own_turn()
     def generalisation(
         self, family: Family, tasks: Iterable[Task] | Mapping[str, Task], *, checkpoint: PathLike | None = None
     ) -> Generalisation:
@@ -195,6 +199,7 @@ class Subnetworks:
             **about,
         )
 
+    @own_turn()
     def interaction(
         self,
         core: Sites,

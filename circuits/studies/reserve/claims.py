@@ -9,6 +9,10 @@ from circuits.results import statistics
 from circuits.studies.claims import Claim, Estimate, above
 from circuits.studies.reserve.resilience import Resilience, kind_of
 
+PAPER = (
+    'Li et al. 2024, "Too Big to Fail: Larger Language Models are Disproportionately Resilient to Induction of '
+    'Dementia-Related Linguistic Anomalies" (arXiv 2406.02830)'
+)
 NOTES = [
     "Resilience is how much smaller the larger model's area is, under the curve of log perplexity. The interval is "
     "over the texts, and for random masks also over the draws. Only models of one architecture are compared.",

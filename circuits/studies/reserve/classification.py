@@ -1,8 +1,8 @@
-"""Two groups of texts, told apart by paired perplexity. It holds ids and scores, and none of the texts."""
+"""Two groups of texts, told apart by paired perplexity. Its file holds scores, and no text, id or speaker's name."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -87,7 +87,8 @@ class Rule:
 class Classification(Result):
     """`intact` is each text's log perplexity, and `ratios` that less its log perplexity at each share.
 
-    `positive` marks the second of `classes`. Texts of one of `groups` are resampled together.
+    `positive` marks the second of `classes`. Texts of one of `groups` are resampled together. `ids` number the texts in
+    the order in which they were given. `names` are their own ids, which may name a participant and so are not saved.
     """
 
     classes: tuple[str, ...]
@@ -99,10 +100,14 @@ class Classification(Result):
     lengths: Float[Tensor, " text"]
     intact: Float[Tensor, " text"]
     ratios: Float[Tensor, "share text"]
+    names: list[str] | None = None
+
+    def _values(self) -> dict[str, Any]:
+        return {field: value for field, value in super()._values().items() if field != "names"}
 
     @property
     def title(self) -> str:
-        return f"{' against '.join(self.classes)}, by {self.model} ({int(self.held_out.sum()):,} held-out texts)"
+        return f"{' against '.join(self.classes)}, by {self.subject} ({int(self.held_out.sum()):,} held-out texts)"
 
     @property
     def _scores(self) -> dict[str, Float[np.ndarray, "candidate text"]]:
@@ -167,7 +172,7 @@ class Classification(Result):
             np.array(self.classes),
         )
         columns = {
-            "id": self.ids,
+            "id": self.names or self.ids,
             "split": np.where(self.held_out, "test", "train"),
             "tokens": self.lengths.long().numpy(),
         }
@@ -179,7 +184,9 @@ class Classification(Result):
     def finding(self) -> str:
         row = self.measures.iloc[0]
         auc = words.with_interval(row["auc"], row["auc_low"], row["auc_high"], ".2f")
-        return f"Paired perplexity tells the held-out texts apart with an AUC of {auc}, where 0.5 is chance."
+        if row["auc_low"] > 0.5:
+            return f"Paired perplexity tells the held-out texts apart with an AUC of {auc}, where 0.5 is chance."
+        return f"Paired perplexity is not clearly better than chance, which is 0.5: its held-out AUC is {auc}."
 
     def columns_explained(self) -> dict[str, str]:
         return COLUMNS

@@ -27,7 +27,8 @@ from circuits.studies.reserve.measuring import (
 from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
 from circuits.tasks.texts import checked_texts, digest
-from interventions.adapter import Model, name_of
+from interventions.adapter import Model
+from interventions.turns import own_turn
 
 
 class PairedPerplexity(ClassifierMixin, BaseEstimator):
@@ -105,6 +106,7 @@ class PairedPerplexity(ClassifierMixin, BaseEstimator):
         return np.log(perplexities(self.model, texts, masks, **options, **self.reading))
 
 
+@own_turn()
 def classify(
     model: Model, train: Corpus, test: Corpus | None = None, *, checkpoint: PathLike | None = None, **options: Any
 ) -> Classification:
@@ -115,17 +117,19 @@ def classify(
     began, classifier = time.perf_counter(), PairedPerplexity(model, **options)
     if not isinstance(train, Corpus) or not isinstance(test, Corpus | None):
         raise TypeError("Give a Corpus, from Corpus.read(path) or Corpus(texts, labels, groups).")
+    numbers = {document: str(number) for number, document in enumerate([*train, *(test or ())])}
     train, test = train.split(seed=classifier.seed) if test is None else (train, test)
     check_split(train, test)
     ids, texts, labels, groups, _ = zip(*train, *test, strict=True)
     lengths = np.concatenate([Passages.of(model, part, **classifier.reading).lengths for part in (train, test)])
     shares = classifier.prepare(train)
     intact, *masked = classifier.log_perplexities(texts, [0, *shares], checkpoint)
-    about = text_provenance("paired perplexity", name_of(model), began, {"kind": classifier.kind, **classifier.reading})
+    about = text_provenance("paired perplexity", model, began, {"kind": classifier.kind, **classifier.reading})
     about |= {"task": train.name, "task_hash": digest(train.digest, test.digest), "seed": int(classifier.seed)}
     return Classification(
         classes=tuple(train.classes),
-        ids=ids,
+        ids=tuple(numbers[document] for document in (*train, *test)),
+        names=list(ids),
         shares=tuple(shares),
         positive=torch.from_numpy(np.array(labels) == train.classes[1]),
         held_out=torch.from_numpy(np.arange(len(ids)) >= len(train)),

@@ -34,6 +34,7 @@ from interventions.layers import widen
 from interventions.memory import Budget, without_onednn
 from interventions.sites import Sites, select
 from interventions.spaces import space_of
+from interventions.turns import own_turn
 
 Texts = Iterable[str] | Corpus
 KINDS = "bidirectional", "top", "bottom", "random", "embedding"
@@ -86,6 +87,7 @@ class Passages:
         return np.stack([np.bincount(self.owners, row) for row in sums.numpy()]) / self.lengths
 
 
+@own_turn()
 def perplexities(
     model: Model,
     texts: Texts,
@@ -109,6 +111,7 @@ def perplexities(
     return np.exp(-cut.per_token(sums))
 
 
+@own_turn()
 @torch.inference_mode(False)
 def rank_heads(
     model: Model,
@@ -137,8 +140,9 @@ def rank_heads(
         inputs, targets = teacher_forced(batch, first.device)
         gates = widen(first.new_zeros(len(space), len(batch))).requires_grad_()  # each text has its own
         with torch.enable_grad(), without_onednn(first):
-            gating = hooks.gate(model, dict(zip(space.names, gates, strict=True)))
-            loss = summed_loss(runner(inputs, torch.ones_like(inputs, dtype=torch.bool), gating), targets)
+            real = torch.ones_like(inputs, dtype=torch.bool)
+            gating = hooks.gate(model, dict(zip(space.names, gates, strict=True)), tokens=inputs, attention_mask=real)
+            loss = summed_loss(runner(inputs, real, gating), targets)
             return [(slice(None), torch.autograd.grad(loss, gates)[0].cpu().double())]
 
     alike = partial(text_batches, size=batch_size, device=first.device, backward=True)
@@ -147,7 +151,7 @@ def rank_heads(
     )
     gradients = torch.from_numpy(cut.per_token(sums))
     means = PairMeans.of(gradients.cumsum(1).abs().mean(1, keepdim=True) if running_sum else gradients.abs())
-    about = text_provenance("rank_heads", name_of(model), began, {"running_sum": running_sum, **reading})
+    about = text_provenance("rank_heads", model, began, {"running_sum": running_sum, **reading})
     about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(cut.passages)), "seed": int(seed)}
     about |= {"pairs": gradients.shape[1], "metric": "loss", "source": "zero", "engine": "hooks"}
     return Scores(tuple(space.names), orientation=1, importance=True, **means.fields(), **Scores.scope(space), **about)

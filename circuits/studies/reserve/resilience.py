@@ -35,6 +35,7 @@ from circuits.views.pages import number
 from interventions.adapter import Hook, Model, Runner, name_of, shape_of
 from interventions.errors import check_count
 from interventions.sites import listed
+from interventions.turns import own_turn
 
 PROMPT = "The boy is reaching for the cookie jar, and"
 
@@ -60,8 +61,14 @@ class Degradation(Result):
         if len({(result.masks, result.shares, result.task_hash) for result in results}) != 1:
             raise ValueError("These curves differ in their texts, masks or shares. Measure every model alike.")
         models = tuple(name for result in results for name in result.models)
+        settings = dict(results[0].settings)
+        for name in "weights_hash", "revision", "hooks":  # each model has its own
+            if len(results) > 1 and any(name in result.settings for result in results):
+                settings.pop(name, None)
+                settings[f"{name}_by_model"] = {result.model: result.settings.get(name) for result in results}
         return replace(
             results[0],
+            settings=settings,
             model=", ".join(models),
             models=models,
             perplexity=torch.cat([result.perplexity for result in results]),
@@ -71,7 +78,7 @@ class Degradation(Result):
 
     @property
     def title(self) -> str:
-        return f"Resilience of {self.model} to masking ({self.pairs:,} texts)"
+        return f"Resilience of {self.subject} to masking ({self.pairs:,} texts)"
 
     def _means(self) -> Float[np.ndarray, "sample model mask share"]:
         """The mean perplexities over the texts, and then over resamples."""
@@ -107,7 +114,10 @@ class Degradation(Result):
         return pd.DataFrame(self.written, columns=["model", "share", "continuation"])
 
     def finding(self) -> str:
-        best = self.summary().sort_values("area").iloc[0]
+        curves = self.summary()
+        best = curves.sort_values("area").iloc[0]
+        if curves["area"].nunique() == 1:  # there is nothing to rank
+            return f"The area under the log of the rise in perplexity is {best['area']:.2f}."
         return f"Perplexity rises least for {best['model']} under {kind_of(best['mask'])} masks."
 
     def columns_explained(self) -> dict[str, str]:
@@ -162,6 +172,7 @@ class Resilience(Degradation):
         return "\n\n".join([super().text(rows), *tables])
 
 
+@own_turn()
 def degradation(
     model: Model | Mapping[str, Model],
     texts: Texts,
@@ -209,9 +220,9 @@ def degradation(
         values = perplexities(model, texts, masks, engine=engine, checkpoint=checkpoint, progress=progress, **reading)
         shown = sorted({round(step * (len(grid) - 1) / 8) for step in (0, 1, 2, 4, 6)}) if prompt else []
         written = [[name, grid[index], generate(model, str(prompt), masks[index])] for index in shown]
-        about = text_provenance("degradation", name, began, {"factor": float(factor), "prompt": prompt, **reading})
+        about = text_provenance("degradation", model, began, {"factor": float(factor), "prompt": prompt, **reading})
         about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(list(texts)), "seed": int(seed)}
-        about |= {"pairs": values.shape[1], "metric": "perplexity", "source": "zero"}
+        about |= {"model": name, "pairs": values.shape[1], "metric": "perplexity", "source": "zero"}
         perplexity = torch.from_numpy(values).view(1, len(seeds), len(grid), -1)
         return Degradation(
             models=(name,), masks=(*seeds,), shares=(*grid,), perplexity=perplexity, written=(*written,), **about
@@ -220,6 +231,7 @@ def degradation(
     return Degradation.joined([curves(name, each) for name, each in models.items()])
 
 
+@own_turn()
 @torch.no_grad()
 def generate(model: Model, prompt: str, hooks: Sequence[Hook] = (), tokens: int = 20) -> str:
     """The likeliest next token, again and again, under `hooks`."""

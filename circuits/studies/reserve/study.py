@@ -1,7 +1,7 @@
 """For each model: rank its heads on the training texts, classify the held-out ones, and measure its curves."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -18,12 +18,13 @@ from circuits.studies.reserve.classification import COLUMNS, Classification
 from circuits.studies.reserve.classifying import classify
 from circuits.studies.reserve.measuring import KINDS, SHARES, Reading, checked_shares, rank_heads
 from circuits.studies.reserve.resilience import PROMPT, Degradation, Resilience, degradation
-from circuits.studies.stages import Stages, checked_choices, chosen_preset
+from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
 from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
 from interventions.adapter import Model, check_causal, size_of
 from interventions.errors import check_choice, check_count
 from interventions.sites import listed
+from interventions.turns import own_turn
 
 STAND_IN = "A stand-in for clinical speech: OneStopEnglish's articles at two reading levels, split by article"
 
@@ -52,6 +53,7 @@ PRESETS = {
 }
 
 
+@own_turn()
 def run(
     out: PathLike,
     preset: str | Preset = "smoke",
@@ -77,10 +79,10 @@ def run(
 
     `texts` and `test` are read by `Corpus.read(path, **files)`. Without `test`, two fifths of the speakers are held
     out. Curves are measured on held-out texts of the first class, which are the controls where labels are 0 and 1, or
-    control and dementia. No text is written anywhere unless `show_text` is set, and then only to the report.
+    control and dementia. No text or id is written anywhere unless `show_text` is set, and then only to the report.
     """
     preset_name, scale = chosen_preset(preset, PRESETS)
-    names = list(dict.fromkeys(map(str, listed(scale.models if models is None else models))))
+    names = short_names(map(str, listed(scale.models if models is None else models)))
     kinds, grid = checked_choices("kind", kinds, KINDS), checked_shares(scale.shares if shares is None else shares)
     if not (names and kinds) or (texts is None and (test is not None or files)):
         raise ValueError("Give at least one model and kind, and texts= (--texts) with any option that describes them.")
@@ -95,21 +97,22 @@ def run(
     train, held_out = train.split(0.4, seed) if held_out is None else (train, held_out)
     check_split(train, held_out)
     controls = [text for _, text, label, *_ in held_out if label == train.classes[0]][: scale.curve]
-    for name in names:
-        check_causal(name)
-    sizes = {name: size for name in names if (size := size_of(name))}
+    for source in names:
+        check_causal(source)
+    sizes = {name: size for source, name in names.items() if (size := size_of(source))}
+    first = next(iter(names.values()))
     count = len(kinds) + (draws - 1) * ("random" in kinds)
     passes = 3 * len(train) + 0.8 * len(grid) * (len(train) + len(held_out) + count * len(controls))
 
     def seconds(model: Model) -> float:
         """The other models take longer in proportion to their size."""
         length = forecast.mean_length(model, train.texts, reading.get("max_length"))
-        times = sum(sizes[name][1] / sizes[names[0]][1] if {name, names[0]} <= {*sizes} else 1 for name in names)
+        times = sum(sizes[name][1] / sizes[first][1] if {name, first} <= {*sizes} else 1 for name in names.values())
         return times * passes * length * forecast.seconds_per_token(model)
 
-    def studied(name: str) -> tuple[Scores, Classification, Degradation]:
-        model, key = circuits.load(name, device=device), (train.digest, running_sum, reading, seed)
-        if progress and name == names[0]:
+    def studied(source: str, name: str) -> tuple[Scores, Classification, Degradation]:
+        model, key = circuits.load(source, device=device), (train.digest, running_sum, reading, seed)
+        if progress and name == first:
             forecast.announce(partial(seconds, model))
         shared: dict[str, Any] = {"seed": seed, "progress": progress, **reading}
         rank = partial(rank_heads, model, train, running_sum=running_sum, **shared)
@@ -128,17 +131,19 @@ def run(
         )
         drawn = (draws,) if draws > 1 else ()
         return (
-            ranking,
-            stages.run(f"classes by {name}", model, (key, grid, held_out.digest), sort),
+            replace(ranking, model=name),
+            replace(stages.run(f"classes by {name}", model, (key, grid, held_out.digest), sort), model=name),
             stages.run(f"curves of {name}", model, (key, grid, controls, kinds, prompt, *drawn), curves),
         )
 
-    rankings, classified, parts = zip(*map(studied, names), strict=True)
+    rankings, classified, parts = zip(*map(studied, names, names.values()), strict=True)
     title = STAND_IN + f" and cut to {scale.tokens} tokens" if "max_length" in reading else "Held-out classification"
-    result = combined(Degradation.joined(parts), classified, preset=preset_name, classified=title)
-    shown = [*train.texts, *held_out.texts] if show_text else None
+    result = combined(Degradation.joined(parts), classified, classified=title)
+    shown = {"id": train.ids + held_out.ids, "text": train.texts + held_out.texts} if show_text else None
     found = claims.claims(result, sizes, stand_in)
-    return stages.finish(result, *sections(result, classified, shown), *rankings, claims=found, notes=claims.NOTES)
+    notes = [*claims.NOTES, f"The curves are measured on held-out texts of the class {train.classes[0]!r}."]
+    more = *sections(result, classified, shown), *rankings
+    return stages.finish(result, *more, paper=claims.PAPER, preset=preset_name, claims=found, notes=notes)
 
 
 def _stand_in(articles: int, data: PathLike | None) -> Corpus:
@@ -161,8 +166,10 @@ def combined(curves: Degradation, by_model: Sequence[Classification], **settings
     return Resilience(classified=measures, oracles=oracles, **values)
 
 
-def sections(result: Resilience, by_model: Sequence[Classification], texts: Sequence[str] | None) -> list[Section]:
-    """With `texts`, the last lists them beside their scores."""
+def sections(
+    result: Resilience, by_model: Sequence[Classification], texts: dict[str, list[str]] | None
+) -> list[Section]:
+    """With `texts`, which has the columns `id` and `text`, the last lists them beside their scores."""
     how, _, limit = by_model[0].notes()
     written = f"Greedy continuations of {result.settings['prompt']!r}, under {result.masks[0]} masks."
     oracle = "Share and threshold are chosen on the test texts, so this is too high. So is the paper's 0.81 to 0.83."
@@ -171,5 +178,5 @@ def sections(result: Resilience, by_model: Sequence[Classification], texts: Sequ
         Section("What the damaged models write", result.samples(), [written]),
         Section(result.settings["classified"], result.classification(), [how, limit], curves, columns=COLUMNS),
         Section("Oracle", result.classification(oracle=True), [oracle], columns=COLUMNS),
-        *([Section(f"Each text, by {result.models[0]}", by_model[0].to_frame().assign(text=texts))] if texts else []),
+        *([Section(f"Each text, by {result.models[0]}", by_model[0].to_frame().assign(**texts))] if texts else []),
     ]

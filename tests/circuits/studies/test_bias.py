@@ -59,7 +59,9 @@ def test_the_command_takes_the_users_pairs_and_corpus_and_needs_no_public_data(f
 
 def test_public_material(data):
     train, validation = material.corpus(None, data, 0)
-    assert len(train) + len(validation) == 25_504 and len(validation) == 5100 and not set(train) & set(validation)
+    assert (len(train), len(validation)) == (20_404, 5096)  # four more are training texts, but for case or spaces
+    first, second = ({text.lower().replace(" ", "") for text in part} for part in (train, validation))
+    assert not first & second
     pairs = material.winobias_pairs(data)[:1].to_frame().loc[0].tolist()
     ending = " argued with the designer because"
     assert pairs == [f"The developer{ending}", f"The woman{ending}", " he", " she"]

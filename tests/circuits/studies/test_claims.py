@@ -1,5 +1,6 @@
 """The verdicts on the papers' claims, and each `paper` preset from end to end on a toy."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +13,10 @@ import circuits
 from circuits import Labelled
 from circuits.results.base import unmeasured
 from circuits.studies import bias, continual, core, forecast, reserve
+from circuits.studies.bias.claims import claims as bias_claims
 from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Estimate, above
 from circuits.studies.continual import reporting
-from circuits.studies.core.claims import super_additive
+from circuits.studies.core.claims import grows, super_additive
 from circuits.tasks.benchmarks import INFERENCE
 from tests.support import language, toys
 from tests.support.sequences import TASKS
@@ -29,26 +31,75 @@ def test_a_verdict_needs_the_whole_interval_on_one_side():
     assert above("", 1, Estimate.over_runs([1, 1, 1])) == ("", "+1.0", "+1.0 (no interval)", UNCLEAR)
 
 
-def test_a_claim_goes_the_way_of_the_papers_figures():
-    def result(model, **final):
-        accuracy = torch.tensor(list(final.values())).double()[..., None, None, None].expand(-1, -1, 2, 2, 2)
-        fields = {"methods": tuple(final), "tasks": ("a", "b"), "orders": torch.tensor([[0, 1]] * 3)}
-        return circuits.Continual(accuracy=accuracy, **fields, **unmeasured("continual", model))
+def learned(model, majority=50, **final):
+    """A result of continual learning, from each method's final accuracy in three orders."""
+    accuracy = torch.tensor(list(final.values())).double()[..., None, None, None].expand(-1, -1, 2, 2, 2)
+    fields = {"methods": tuple(final), "tasks": ("a", "b"), "orders": torch.tensor([[0, 1]] * 3)}
+    about = unmeasured("continual", model, majority=[majority] * 2, tune={"lr": 1}, max_length=9)
+    return circuits.Continual(accuracy=accuracy, **fields, **about)
 
-    bert = result("bert", finetune=[60, 70, 80], prescale=[70, 81, 92], idbr=[60, 70, 80.5])
-    rivals = {"roberta": result("roberta", finetune=[61, 69, 81])}
-    rows = [(row.claim, row.paper, row.verdict) for row in reporting.claims(bert, rivals, {}, "db")]
-    assert rows == [
+
+KINDS = {"one": "bert", "other": "roberta"}
+
+
+def test_a_claim_goes_the_way_of_the_papers_figures():
+    bert = learned("one", finetune=[60, 70, 80], prescale=[70, 81, 92], idbr=[60, 70, 80.5])
+    rows = reporting.claims([bert, learned("other", finetune=[61, 69, 81])], KINDS, {}, "db")
+    assert [(row.claim, row.paper, row.verdict) for row in rows] == [
         ("prescale ends above finetune", "+33.5", HOLDS),
         ("idbr ends above prescale", "+0.1", FAILS),
-        ("roberta with finetune ends above bert", "+5.7", UNCLEAR),
+        ("other with finetune ends above one", "+5.7", UNCLEAR),
     ]
-    roberta = result("roberta", finetune=[61, 69, 81], prescale=[70, 80, 90])
-    rivals = {"bert": result("bert", finetune=[60, 70, 80])}
-    assert [(row.claim, row.paper) for row in reporting.claims(roberta, rivals, {}, "db")] == [
+    roberta = learned("other", finetune=[61, 69, 81], prescale=[70, 80, 90])
+    rows = reporting.claims([roberta, learned("one", finetune=[60, 70, 80])], KINDS, {}, "db")
+    assert [(row.claim, row.paper) for row in rows] == [
         ("prescale ends above finetune", "+27.8"),
-        ("roberta ends above bert with finetune", "+5.7"),
+        ("other ends above one with finetune", "+5.7"),
     ]
+
+
+def test_each_encoder_stands_beside_the_papers_rows_for_its_own_type():
+    results = [learned(name, finetune=[60, 70, 80]) for name in ("other", "one")]
+    table = reporting.beside_the_paper(results, KINDS, "news", TASKS[0]).table
+    assert table[["model", "paper model", "paper acc", "paper fgt"]].to_numpy().tolist() == [
+        ["other", "roberta-base", 70.61, 18.24],
+        ["one", "bert-base-cased", 68.98, 17.13],
+    ]
+
+
+def test_a_lead_over_a_collapsed_run_gets_no_verdict():
+    (row,) = reporting.claims([learned("one", 60, finetune=[60, 70, 80], prescale=[70, 81, 92])], KINDS, {}, "db")
+    assert row.verdict == UNCLEAR and "finetune ends no better than guessing in 1 order" in row.ours
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "verdict"),
+    [
+        ([0.9, 0.9, 0.9, 0.9], [0.9, 0.5, 0.5, 0.5], HOLDS),
+        ([0.5, 0.5, 0.5, 0.5], [0.9, 0.5, 0.5, 0.5], UNCLEAR),  # the first checkpoint only guesses
+        ([0.9, 0.5, 0.5, 0.5], [0.9, 0.9, 0.9, 0.9], FAILS),
+    ],
+)
+def test_growth_from_a_size_that_means_nothing_gets_no_verdict(first, last, verdict):
+    shares = (0.2, 0.4, 0.6) * 2
+    fields = {"sets": ("a",), "sizes": (9,), "majority": (0.5,), "sparsities": shares, "achieved": shares}
+    fields |= {"seeds": (0, 0, 0, 1, 1, 1), **unmeasured("", "")}
+    early, late = (
+        circuits.Generalisation(accuracy=torch.tensor([full, *pruned, *pruned])[:, None], **fields)
+        for full, *pruned in (first, last)
+    )
+    assert grows(early, late, ["a"], None).verdict == verdict
+
+
+def test_a_claim_about_bias_has_the_interval_of_the_reports_table():
+    fields = {"names": ("share",), "items": {}, "weights": torch.ones(20), "clusters": torch.arange(20)}
+    fields |= unmeasured("", "") | {"task": "Professions"}
+    values = torch.rand(4, 20, 1, generator=torch.Generator().manual_seed(0)).double()
+    before, after = (circuits.Evaluation(values=part, **fields) for part in (values[:1], values[1:]))
+    row = circuits.Mitigation.of({"nothing": [before], "nie": [after]}, {}).to_frame().iloc[1]
+    (claim,) = bias_claims({"nothing": {"professions": before}, "nie": {"professions": after}}, False, False)
+    mean, low, high = -100 * row[["change", "change_high", "change_low"]]
+    assert claim.ours == f"{mean:+.1f} ({low:+.1f} to {high:+.1f})" and "not held out" in claim.claim
 
 
 def test_the_interval_of_pooled_runs_has_students_width():
@@ -70,7 +121,7 @@ def finished(tmp_path, capsys):
     def check(result):
         page, claims = (tmp_path / "out/report.html").read_text(), circuits.read(tmp_path / "out").settings["claims"]
         assert capsys.readouterr().err.count("Estimated time: ") == 1 and claims == result.settings["claims"]
-        assert page.partition("</h1>")[2].startswith("<h2>The paper&#x27;s claims")
+        assert re.findall("<h2>(.*?)</h2>", page.partition("</h1>")[2])[1] == "The paper&#x27;s claims"
         return " ".join(row[0] for row in claims)
 
     return check
@@ -116,7 +167,7 @@ def test_the_paper_preset_of_head_masking(folder, tmp_path, finished):
     texts = circuits.Corpus(language.SENTENCES[::4], "ab" * 6)
     result = reserve.run(tmp_path / "out", "paper", models=models, texts=texts, prompt="The")
     assert result.masks[-2:] == ("random 4", "random 5") and len(result.shares) == 34
-    assert f"larger is more resilient than {models[0]} to random masks" in finished(result)
+    assert f"larger is more resilient than {models[0].name} to random masks" in finished(result)
     model, draw = circuits.load(models[0]), result.masks.index("random 3")
     controls = [text for _, text, label, *_ in texts.split(0.4, 0)[1] if label == "a"]
     expected = reserve.perplexities(model, controls, [reserve.mask(model, None, 0.51, "random", seed=2)])
@@ -128,7 +179,7 @@ def test_the_paper_preset_of_the_heuristic_core(encoders, tmp_path, finished):
     pairs = [(f"The {word} ran", f"{verb} home") for word in words for verb in ("he went", "she went", "it went")]
     texts = Labelled(pairs, INFERENCE * len(words), INFERENCE)
     scale = replace(scale, grid=scale.grid[3::8], grid_seeds=2, pruning={**scale.pruning, "steps": 2})
-    sets = {"train": texts, "test": texts, "ood": texts}
+    sets = {"train": texts[::2], "test": texts[1::2], "ood": texts[1::2]}
     result = core.run(tmp_path / "out", scale, model=encoders["bert"], **sets, seeds=2, checkpoints=2)
     assert "effective size on all sets grows" in finished(result)
 

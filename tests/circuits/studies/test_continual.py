@@ -1,8 +1,10 @@
 import copy
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import circuits
@@ -11,6 +13,7 @@ from circuits.continual import METHODS, Learner, Prescale, Settings, learn, read
 from circuits.methods.training import weights
 from circuits.methods.training.weights import Recipe, fit
 from circuits.results.base import unmeasured
+from circuits.studies import continual
 from circuits.studies.continual import methods
 from circuits.studies.continual.learner import Example
 from tests.support import toys
@@ -98,6 +101,7 @@ def test_a_learner_that_gives_every_text_one_class_is_named(encoders, monkeypatc
     tasks = [TASKS[0].sample(2, 5), TASKS[1].sample(2, 7)]  # odd sizes, so that each has its own commonest share
     result = learn(encoders["bert"], tasks, "finetune", orders=2, settings=QUICK)
     assert f"in 2 of 2 order(s), {result.model} with finetune ends no better on any task" in repr(result)
+    assert result.finding().startswith("No run ends better")
     for order in 0, 1:
         better = result.accuracy.clone()
         better[0, order, -1, 0, 0] = result.settings["majority"][result.orders[order, 0]] + 1
@@ -165,6 +169,9 @@ def test_the_scores_of_a_matrix(tmp_path):
     again = circuits.read(result.save(tmp_path / "result.json"))
     close(again.to_frame().loc[0, ["acc", "fgt", "fgt_best", "fgt_agnostic"]].tolist(), [230 / 3, 20, 23, 10])
     assert again.matrix("m").loc["a", "c"] == 96 and list(again.plot().data[1].y) == [90, 88, 230 / 3]
+    assert again.finding() == "m ends with a mean accuracy of 76.7%."
+    twice = replace(again, methods=("m", "n"), accuracy=accuracy.expand(2, -1, -1, -1, -1))
+    assert twice.finding() == "m and n tie for the highest mean accuracy, 76.7%."
 
 
 def test_many_methods_get_a_panel_each():
@@ -213,6 +220,38 @@ def test_bad_files_are_named(tmp_path, train, test, message):
         (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         read_sequence([tmp_path])
+
+
+def test_the_copies_of_a_text_are_on_one_side(tmp_path):
+    rows = [f"{word} {number},{word}\n" for number in range(10) for word in ("he", "she")]
+    (tmp_path / "one.csv").write_text("text,label\n" + "".join(3 * row for row in rows) + "HE  4,he\n")
+    (task,) = read_sequence([tmp_path / "one.csv"])
+    assert set(task.test.texts) == {"he 4", "HE  4", "he 9", "she 4", "she 9"} and len(task.train) == 48
+
+    for name, part in {"train.csv": rows[:16], "test.csv": rows[14:]}.items():
+        (tmp_path / name).write_text("text,label\n" + "".join(part))
+    with pytest.warns(UserWarning, match="2 of the 6 test texts"):
+        (task,) = read_sequence([tmp_path])
+    assert task.test.texts == ["he 8", "she 8", "he 9", "she 9"]
+
+
+def test_roberta_has_its_own_rate_unless_one_is_given(encoders, tmp_path):
+    tasks = [task.sample(1, 2) for task in TASKS[:2]]
+    for settings, expected in (
+        (Settings(max_length=8), (1e-5, 5)),
+        (Settings(tune=Recipe(2e-5), max_length=8), (2e-5, 3)),
+    ):
+        recipe = learn(encoders["roberta"], tasks, "finetune", settings=settings).settings["tune"]
+        assert (recipe["lr"], recipe["epochs"]) == expected
+    for name, preset in continual.PRESETS.items():
+        rates = [preset.settings.tuning(kind).lr for kind in ("bert", "roberta")]
+        assert rates == ([1e-4, 5e-5] if name == "tiny" else [2e-5, 1e-5])
+    deep = shutil.copytree(encoders["roberta"], tmp_path / "deep")
+    transformers.AutoModel.from_config(
+        transformers.AutoConfig.from_pretrained(deep, num_hidden_layers=6)
+    ).save_pretrained(deep)
+    with pytest.raises(ValueError, match="6 layers, and would collapse"):
+        continual.run(tmp_path / "out", "tiny", model=deep)
 
 
 def test_missing_public_data_says_where_it_goes(tmp_path):

@@ -28,8 +28,8 @@ def encoder(tmp_path_factory):
 
 def test_the_study_finds_a_planted_core_and_its_interaction(toy, tmp_path, monkeypatch):
     scale = replace(core.PRESETS["smoke"], grid=(0.6, 0.8), pruning={"steps": 100, "batch_size": 16})
-    task = toys.planted_task()
-    options = {"classifier": toy("planted"), "train": task, "test": task, "ood": task, "sparsities": [0.5, 0.6]}
+    train, test = toys.planted_task()[::2], toys.planted_task()[1::2]
+    options = {"classifier": toy("planted"), "train": train, "test": test, "ood": test, "sparsities": [0.5, 0.6]}
     family = core.run(tmp_path, scale, **options, seeds=4)
     assert family.core == toys.CORE
     assert all(set(family.circuit(0.6, seed)) & set(toys.REDUNDANT) for seed in range(4))
@@ -108,19 +108,20 @@ def test_the_command_asks_for_a_label_order_that_it_cannot_read(folder, encoder,
         f'{index}\t"{a}\t{b}\t{label}\n' for index, ((a, b), label) in enumerate(zip(PAIRS, TEXTS.labels, strict=True))
     ]
     (tmp_path / "train.tsv").write_text("index\tsentence1\tsentence2\tgold_label\n" + "".join(rows) + "9\ta\tb\t-\n")
-    rows = [f"non-entailment\t{a}\t{b}\t{'xy'[index % 2]}\n" for index, (a, b) in enumerate(PAIRS)]
+    rows = [f"non-entailment\t{b}\t{a}\t{'xy'[index % 2]}\n" for index, (a, b) in enumerate(PAIRS)]
     (tmp_path / "hans.txt").write_text("gold_label\tsentence1\tsentence2\tsubcase\n" + "".join(rows))
+    (tmp_path / "dev.tsv").write_text((tmp_path / "train.tsv").read_text().replace(" ran", " said"))
     assert tasks.read_mnli(tmp_path / "train.tsv").texts == [(f'"{a}', b) for a, b in PAIRS]
     own = shutil.copytree(folder("bert-classifier"), tmp_path / "own")
     config = json.loads((own / "config.json").read_text())
     config |= {"id2label": {i: f"LABEL_{i}" for i in range(3)}, "label2id": {f"LABEL_{i}": i for i in range(3)}}
     (own / "config.json").write_text(json.dumps(config))
     command = ["study", "core", "--ood", str(tmp_path / "hans.txt"), "--seeds", "1", "--out", str(tmp_path / "out")]
-    command += ["--train", str(tmp_path / "train.tsv"), "--test", str(tmp_path / "train.tsv")]
+    command += ["--train", str(tmp_path / "train.tsv"), "--test", str(tmp_path / "dev.tsv")]
     assert main([*command, "--classifier", str(own)]) == 2
     assert "--labels" in capsys.readouterr().err and not (tmp_path / "out/stages").exists()
     assert main([*command, "--classifier", str(own), "--labels", "contradiction", "neutral", "entailment"]) == 0
-    assert circuits.read(tmp_path / "out/stages/subnetworks.json").sets == ("train", "x", "y", "HANS non-entailed")
+    assert circuits.read(tmp_path / "out/stages/subnetworks.json").sets == ("dev", "x", "y", "HANS non-entailed")
     assert main([*command, "--model", str(encoder), "--overwrite"]) == 0
     assert "2: step-2" in (tmp_path / "out/report.html").read_text()
 
@@ -131,6 +132,17 @@ def test_the_stand_in_for_paws_is_the_non_duplicates_of_highest_overlap(data):
     texts = circuits.Labelled(pairs, ["not_duplicate", "duplicate", *["not_duplicate"] * 12], name="mine")
     found = material.gather("qqp-overlap", None, [texts], [], core.PRESETS["cpu"], data, 0)
     assert found.shifted[material.STAND_IN].texts == pairs[:1] and found.tested["mine"].texts == pairs[1:]
+
+
+def test_no_training_text_is_tested_on_even_if_the_sample_lacks_it():
+    scale, new = replace(core.PRESETS["smoke"], train=1, tested=None), Labelled([("A", "b")], ["neutral"], name="new")
+    copies = Labelled([(first.upper(), f" {second}") for first, second in PAIRS[:5]], ["neutral"] * 5, name="copies")
+    with pytest.warns(UserWarning, match="5 of the 6 test texts of both are also training texts"):
+        found = material.gather("mnli", TEXTS, [new], [material.joined([copies, new], "both")], scale, None, 0)
+    assert found.shifted["both"].texts == found.tested["new"].texts == new.texts
+    task = toys.planted_task()
+    with pytest.raises(ValueError, match="none is held out"):
+        material.gather("mnli", task, [task[:4]], [task], scale, None, 0)
 
 
 def test_paws_as_its_script_writes_it(tmp_path):

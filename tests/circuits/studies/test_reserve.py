@@ -215,6 +215,7 @@ def test_held_out_figures_owe_nothing_to_the_test_labels(model, corpus, tmp_path
     assert wrong.oracle["auc"][0] > 0.8 and "Oracle" in repr(wrong)
     assert circuits.read(result.save(tmp_path / "classes.json")).measures.equals(result.measures)
     intact = reserve.classify(model, train, test, shares=[0]).measures
+    assert "tells the held-out texts apart" in result.finding() and "not clearly better than chance" in wrong.finding()
     assert intact["auc"][0] == intact["accuracy"][0] == intact["eer"][0] == 0.5
 
 

@@ -110,14 +110,15 @@ def test_chance_is_that_of_shuffled_masks(small):
     [
         ([0.9, 0.88, 0.87, 0.5, 0.5], 80, ""),  # seed 0 passes at 6 of 15 removed, and seed 1 just fails
         ([0.9, 0.5, 0.5, 0.95, 0.95], 100 * 5 / 15, "upper bound"),
-        ([0.02, 0, 0, 0, 0], 100 * 5 / 15, "under the tolerance"),
-        ([0.51, 0.5, 0.5, 0, 0], 60, "commonest answer"),
+        ([0.02, 0, 0, 0, 0], np.nan, "under the tolerance"),
+        ([0.51, 0.5, 0.5, 0, 0], np.nan, "commonest answer"),
     ],
 )
 def test_effective_size(small, task, accuracy, size, flag):
     measured = small[0].generalisation(small[1], [task])
     found = replace(measured, accuracy=torch.tensor(accuracy, dtype=torch.float64)[:, None]).effective_size()
-    assert found["size"] == pytest.approx(size) and flag in found["flag"] and bool(flag) == bool(found["flag"])
+    assert found["size"] == pytest.approx(size, nan_ok=True)
+    assert flag in found["flag"] and bool(flag) == bool(found["flag"])
 
 
 def test_interactions_are_those_of_brute_force(small, model, task, tmp_path):
