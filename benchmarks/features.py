@@ -6,7 +6,6 @@ dictionaries that `train_dictionaries` writes.
 """
 
 import resource
-import warnings
 
 import psutil
 import torch
@@ -23,11 +22,10 @@ SIZES = 10, 30, 100, 300, 1000, 3000
 
 def random_dictionary(site, width):
     weights = torch.randn(FEATURES, width) / width**0.5
-    return circuits.Dictionary(site, weights, weights, k=ACTIVE)
+    return circuits.Dictionary(site, weights, weights, k=ACTIVE, centred=False, allow_poor_fit=True)
 
 
 def cost():
-    warnings.simplefilter("ignore", circuits.ReconstructionWarning)
     torch.manual_seed(0)
     model, task = circuits.load("gpt2"), circuits.tasks.ioi(PAIRS)
     dictionaries = [random_dictionary(f"r{layer}", model.cfg.d_model) for layer in range(model.cfg.n_layers)]

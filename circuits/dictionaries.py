@@ -11,12 +11,13 @@ import huggingface_hub
 from circuits.io import dictionaries as files
 from circuits.io.files import PathLike
 from circuits.io.labels import Labels, read_labels
-from circuits.runs.features import Reconstruction, reconstructions
+from circuits.runs.features import reconstructions
 from circuits.runs.run import start
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.features import dictionary
 from interventions.features.attached import Attached
+from interventions.features.fitting import Reconstruction
 from interventions.features.names import read_feature, read_place
 
 _LISTED = 6  # folders in a message
@@ -38,9 +39,11 @@ class Dictionary(dictionary.Dictionary):
         k: Keep only the `k` largest features of a token, or with `grouped`, the largest in each of `k` equal stretches.
         normalise: How SAELens scales each token before encoding: `"constant_norm_rescale"` or `"layer_norm"`.
         centred: Take each token's mean over the width away first, as TransformerLens's `center_writing_weights` does.
+            By default, each model is tried both ways, and the one that fits is kept.
         reads: Makes it a transcoder of the MLP at `site`. It reads the `"mlp_input"` after the norm, that norm's
             `"normalised"` value before its gain and bias, or the `"stream"` before the norm.
         neuronpedia: Its id there, such as `"gpt2-small/6-res-jb"`.
+        allow_poor_fit: Use it even where it explains less of the site than the site's mean does.
     """
 
     @classmethod
@@ -54,6 +57,7 @@ class Dictionary(dictionary.Dictionary):
         neuronpedia: str | None = None,
         labels: Labels | None = None,
         revision: str | None = None,
+        allow_poor_fit: bool = False,
     ) -> Self:
         """Open a dictionary of SAELens, sparsify or Gemma Scope. Options that are given replace what its files say.
 
@@ -61,20 +65,31 @@ class Dictionary(dictionary.Dictionary):
             source: Its folder, its place on the hub such as `"EleutherAI/sae-pythia-70m-32k/layers.3"`, or a SAELens
                 `SAE` or sparsify `SparseCoder`.
             site: Ours, such as `"r4"`, or a TransformerLens hook or Hugging Face module. Needed where the files name
-                none.
+                none. A hook or a module is refused in a model where it is none of our sites.
             labels: What `labelled` takes.
             revision: The branch or commit on the hub.
         """
         is_path = isinstance(source, str | os.PathLike)
         folder = _folder(source, revision) if is_path else None
         try:
-            found = files.read_object(source) if folder is None else files.read_folder(folder, str(folder.absolute()))
-            given = {"site": site, "centred": centred, "reads": reads, "neuronpedia": neuronpedia}
+            found = files.read_object(source) if folder is None else files.read_folder(folder, _site(site))
+            given = {"site": site, "reads": reads, "neuronpedia": neuronpedia}
             found |= {name: value for name, value in given.items() if value is not None}
-            found["site"] = _site(found["site"])
+            name, found["site"] = found["site"], _site(found["site"] or "")
+            after_norm = found.pop("after_norm", False) and reads is None
+            trained_on = files.trained_on(name, found.pop("processing", {}), after_norm)
+            processing = dict(trained_on.processing)
+            if centred is None:
+                centred = processing.get("center_writing_weights")
+            else:
+                processing.pop("center_writing_weights", None)
             if found.get("reads") == "unknown":
-                raise ValueError("it is a transcoder, but names no input of an MLP. Say what it reads, with reads=.")
-            loaded = cls(**found)
+                raise ValueError(
+                    "it is a transcoder, but its input is none that we know of the MLP that it predicts. If it does "
+                    "read that MLP's input, say which, with reads=."
+                )
+            loaded = cls(**found, centred=centred, allow_poor_fit=allow_poor_fit)
+            loaded.trained_on = trained_on._replace(processing=processing)
         except ValueError as error:
             raise ValueError(f"{source if is_path else f'The {type(source).__name__}'}: {error}") from error
         return loaded if labels is None else loaded.labelled(labels)
@@ -107,18 +122,20 @@ class Dictionary(dictionary.Dictionary):
 
         Each prompt's first token is left out, since its huge activations would be most of the variance.
         """
-        attached = Attached(model, self)
+        attached = Attached(model, self, has_prompts=True)
         run = start(model, task, {"metric": "kl", "source": "zero"}, warn=False)
         return reconstructions(run, [attached], run.pairs)[0]
 
 
-def _site(name: object) -> str:
+def _site(name: object) -> str | None:
+    if name is None:
+        return None
     if isinstance(name, str) and (site := name if read_place(name) else files.site_named(name)):
         return site
     raise ValueError(
         f"{f'{name!r:.80} is no site that a dictionary can stand at' if name else 'it does not name its site'}. Give "
-        "site='r6' for the stream that enters layer 6, 'm6' or 'a6' for its MLP's or attention's output, "
-        "or 'z6' for its heads."
+        "site= the hook or the module that it was trained on, such as 'layers.6.mlp'. Our own names are 'r6' for the "
+        "stream that enters layer 6, 'm6' or 'a6' for what its MLP or attention adds to that, and 'z6' for its heads."
     )
 
 
@@ -131,7 +148,7 @@ def _folder(source: PathLike, revision: str | None) -> Path:
     path = Path(source).expanduser()
     if not path.exists():
         path = _downloaded(source, revision)
-    if path.is_file() and path.name in (*files.WEIGHT_FILES, files.CONFIG):
+    if path.is_file() and path.name in files.FILES:
         path = path.parent
     if any((path / name).is_file() for name in files.WEIGHT_FILES):
         return path
@@ -154,8 +171,8 @@ def _downloaded(source: PathLike, revision: str | None) -> Path:
             f"There is no folder {source}. Give one, or an id on the hub: 'owner/repository/folder'."
         )
     inner = Path(match[2].lstrip("/"))
-    inner = inner.parent if inner.name in (*files.WEIGHT_FILES, files.CONFIG) else inner
-    wanted = [(inner / name).as_posix() for name in (*files.WEIGHT_FILES, files.CONFIG)]
+    inner = inner.parent if inner.name in files.FILES else inner
+    wanted = [(inner / name).as_posix() for name in files.FILES]
     try:
         return Path(huggingface_hub.snapshot_download(match[1], revision=revision, allow_patterns=wanted)) / inner
     except (OSError, ValueError) as error:

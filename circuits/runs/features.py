@@ -1,11 +1,9 @@
 """What a run over features needs beyond other runs: a check of each dictionary, mean features, and a sparse sweep."""
 
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from copy import copy
 from itertools import groupby
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -18,45 +16,31 @@ from circuits.runs.batching import cut, in_order
 from circuits.runs.run import Run
 from circuits.tasks.encoding import Pair, rows_of
 from interventions import sources
-from interventions.adapter import Model, name_of
+from interventions.adapter import has_user_hooks, name_of
 from interventions.batching import batched
 from interventions.devices import upload
 from interventions.engines.base import Engine
 from interventions.features.active import Active
-from interventions.features.attached import Attached
-from interventions.features.dictionary import Dictionary
+from interventions.features.attached import ALLOW, Attached, what_to_check
+from interventions.features.fitting import Reconstruction, moments
 from interventions.features.names import ERROR
 from interventions.gates import Activations, Gates
-from interventions.layers import widen
 from interventions.rows import PackedTokens, Rows
-from interventions.sites import Kind
 from interventions.spaces import Features, Group
 from interventions.spaces.features import Part
 
 _CHECKED = 8  # prompts on which each dictionary is tried before a run
 _POOR = 0.5  # a share of the variance
-_CLEARLY = 0.05  # by so much more of it, the other centring is the better one
 
 
 class ReconstructionWarning(UserWarning):
-    """A dictionary reconstructs its site badly, so its features may mean little in this model."""
-
-
-class Reconstruction(NamedTuple):
-    """The share of a site's variance that a dictionary explains, and how many features are active on a token."""
-
-    variance_explained: float
-    active: float
-
-
-# For each model, how its dictionaries did: by their hash, their centring, and the hash of the prompts.
-_tried: WeakKeyDictionary[Model, dict[tuple[str, bool, int], Reconstruction]] = WeakKeyDictionary()
+    """A dictionary explains under half of its site's variance. The scores are right, but its error carries the rest."""
 
 
 def prepare_features(run: Run, space: Features) -> None:
-    """Warn of dictionaries that do not suit the model, and tell each what the run's source is."""
+    """Refuse dictionaries that do not suit the model, and tell each what the run's source is."""
     pairs = in_order(run.pairs)
-    _warn_unless_good(run, space.parts, pairs[:: -(-len(pairs) // _CHECKED)])
+    _check(run, space.parts, pairs[:: -(-len(pairs) // _CHECKED)])
     for part in space.parts:
         part.source = run.source.name
     if "mean" in run.source.name:
@@ -90,68 +74,54 @@ def reconstructions(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) 
 
     def terms(rows: Rows, cache: Activations) -> Tensor:
         tokens = rows.between(np.minimum(1, rows.lengths - 1), rows.lengths)
-        return torch.cat([_moments(part, cache, tokens) for part in parts])
+        sums = []
+        for part in parts:
+            site, before = (cache.at(point, tokens).flatten(1) for point in (part.point, part.input))
+            sums.append(moments(part.dictionary, site, part.read(before)))
+        return torch.cat(sums)
 
-    found = []
     sizes = [4 + part.dictionary.weights.decoder.shape[1] for part in parts]
-    for sums in _summed(run, pairs, parts, terms).split(sizes):
-        (count, active, errors, squares), total = sums[:4], sums[4:]
-        variance = squares - total.square().sum() / count
-        explained = 1 - errors / variance if variance > 1e-9 * squares else torch.nan  # the tokens may be all alike
-        found.append(Reconstruction(float(explained), float(active / count)))
+    found = [Reconstruction.of(sums) for sums in _summed(run, pairs, parts, terms).split(sizes)]
+    for part, each in zip(parts, found, strict=True):
+        part.findings.fits |= each.variance_explained > 0
     return found
 
 
-def _moments(part: Attached, cache: Activations, tokens: PackedTokens) -> Float[Tensor, " 4+width"]:
-    """The numbers of tokens and of active features, the squared error, the site's squares, and its sum."""
-    dictionary = part.dictionary
-    site, read = widen(cache.at(part.point, tokens)).flatten(1), part.read(cache.at(part.input, tokens).flatten(1))
-    features = dictionary.active(read)
-    error = site - dictionary.written(features) - dictionary.rest(read)
-    if dictionary.centred:
-        site, error = (x - x.mean(1, keepdim=True) for x in (site, error))
-    site, error, active = (x.cpu().double() for x in (site, error, features.values.count_nonzero()))
-    return torch.cat(
-        [torch.stack([active * 0 + len(site), active, error.square().sum(), site.square().sum()]), site.sum(0)]
-    )
+def _tried(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Reconstruction]:
+    """The `reconstructions`, which are computed once for a model and its prompts."""
+    if has_user_hooks(run.model):
+        return reconstructions(run, parts, pairs)
+    prompts = hash(tuple(pair.clean.tokens for pair in pairs))
+    if new := [part for part in parts if prompts not in part.findings.tried]:
+        for part, found in zip(new, reconstructions(run, new, pairs), strict=True):
+            part.findings.tried[prompts] = found
+    return [part.findings.tried[prompts] for part in parts]
 
 
-def _warn_unless_good(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> None:
-    others = {
-        part: _other_centring(part) for part in parts if part.point.kind is not Kind.HEAD and part.input == part.point
-    }
-    every = [*parts, *others.values()]
-    known, prompts = _tried.setdefault(run.model, {}), hash(tuple(pair.clean.tokens for pair in pairs))
-    keys = {part: (part.dictionary.digest, part.dictionary.centred, prompts) for part in every}
-    if new := [part for part in every if keys[part] not in known]:
-        known.update(zip(map(keys.__getitem__, new), reconstructions(run, new, pairs), strict=True))
-    found = {part: known[keys[part]] for part in every}
-    poor, remedies = [], []
-    for part in parts:
-        (explained, active), dictionary = found[part], part.dictionary
-        otherwise = found[others.get(part, part)].variance_explained
-        if better := otherwise > max(explained + _CLEARLY, _POOR):
-            remedies.append(
-                f"{dictionary.site} explains {otherwise:.0%} with centred={not dictionary.centred}, so load it so."
+def _check(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> None:
+    """Refuse a dictionary that is worse than the mean, and note in the run's settings how each one was read."""
+    poor, shares = [], dict(run.settings.get("variance_explained", {}))
+    for part, (explained, active) in zip(parts, _tried(run, parts, pairs), strict=True):
+        dictionary = part.dictionary
+        shares[dictionary.site] = None if math.isnan(explained) else round(explained, 3)
+        figures = f"{explained:.0%} at {dictionary.site} ({active:,.0f} active features a token)"
+        if explained < 0 and not dictionary.allow_poor_fit:
+            raise ValueError(
+                f"A dictionary reconstructs {name_of(run.model)} worse than the mean does on these prompts: the "
+                f"variance explained is {figures}. {what_to_check(dictionary)} {ALLOW}"
             )
-        if better or explained < _POOR:
-            poor.append(f"{explained:.0%} at {dictionary.site} ({active:,.0f} active features a token)")
-    if len(remedies) < len(poor):
-        remedies.append("Check that each was trained on this model, at that site (site=), and on texts like these.")
+        if explained < _POOR and not dictionary.allow_poor_fit:
+            poor.append(figures)
+    run.settings["variance_explained"] = shares
+    if centred := {part.dictionary.site for part in parts if part.found_centred}:
+        run.settings["centred"] = sorted({*centred, *run.settings.get("centred", ())})
     if poor:
         warnings.warn(
-            f"Some dictionaries reconstruct {name_of(run.model)} badly on these prompts, so their errors "
-            f"carry much of the site. The variance explained is {', '.join(poor)}. {' '.join(remedies)}",
+            f"Some dictionaries leave most of their site in {name_of(run.model)} to their errors, so their features "
+            f"tell only a part of the story. On these prompts, the variance explained is {', '.join(poor)}.",
             ReconstructionWarning,
             stacklevel=2,
         )
-
-
-def _other_centring(part: Attached) -> Attached:
-    other = copy(part)
-    dictionary: Dictionary = copy(part.dictionary)
-    dictionary.centred, other.dictionary = not dictionary.centred, dictionary
-    return other
 
 
 def _take_means(run: Run, parts: Sequence[Part]) -> None:

@@ -12,7 +12,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from copy import copy
 from numbers import Integral
-from typing import NamedTuple, Self, overload
+from typing import Any, NamedTuple, Self, overload
 from weakref import WeakSet
 
 import torch
@@ -55,8 +55,25 @@ class Weights(NamedTuple):
     skip: Float[Tensor, "d_out d_in"] | None
 
 
+class TrainedOn(NamedTuple):
+    """What a dictionary's files say of its activations, which can only be checked once there is a model.
+
+    Attributes:
+        name: A hook or a module whose output is the dictionary's site in some models, and another tensor in others.
+        after_norm: Whether it is a transcoder of the output of a norm before the MLP.
+        processing: Those options of TransformerLens's weight processing that are known, such as `fold_ln`.
+    """
+
+    name: str = ""
+    after_norm: bool = False
+    processing: Mapping[str, bool] = {}
+
+
 class Dictionary:
     """A dictionary at one site. `circuits.Dictionary` adds the ways to load one, and explains the arguments."""
+
+    trained_on = TrainedOn()
+    origin: Float[Tensor, " d_in"] | None = None  # what the model adds to the activations that it was trained on
 
     def __init__(
         self,
@@ -71,9 +88,10 @@ class Dictionary:
         k: int | None = None,
         grouped: bool = False,
         normalise: str = "none",
-        centred: bool = False,
+        centred: bool | None = None,
         reads: str | None = None,
         neuronpedia: str | None = None,
+        allow_poor_fit: bool = False,
     ) -> None:
         point = read_place(site) if isinstance(site, str) else None
         if point is None:
@@ -92,16 +110,20 @@ class Dictionary:
             check_count("k", k, len(self))
         if grouped and (k is None or len(self) % k):
             raise ValueError(f"{len(self):,} features do not make k={k} equal groups. Check k.")
-        self.k, self.grouped, self.normalise, self.centred = k and int(k), bool(grouped), normalise, bool(centred)
+        self.k, self.grouped, self.normalise = k and int(k), bool(grouped), normalise
+        self.centred = None if centred is None else bool(centred)
+        if point.kind is Kind.HEAD:  # TransformerLens centres only what is written to the stream
+            self.centred = False
+        self.allow_poor_fit = allow_poor_fit
         self.labels: Mapping[str, str] = {}
-        self._moved = self.weights
+        self._moved = [self.weights]  # a list, which copies of the dictionary share
         self.digest = self._digest()
         alive.add(self)
 
     def _digest(self) -> str:
         """A hash of all that decides the features, by which results and checkpoints know the dictionary again."""
         found = hashlib.sha256(
-            repr((self.site, self.k, self.grouped, self.normalise, self.centred, self.reads)).encode()
+            repr((self.site, self.k, self.grouped, self.normalise, bool(self.centred), self.reads)).encode()
         )
         for weight in self.weights:
             found.update(b"" if weight is None else weight.numpy().data)
@@ -142,10 +164,15 @@ class Dictionary:
 
     def with_labels(self, labels: Mapping[str, str]) -> Self:
         """The same dictionary, with these labels for the names of its features."""
-        labelled = copy(self)
-        labelled.labels = {**self.labels, **labels}
+        labelled = self.changed(labels={**self.labels, **labels})
         alive.add(labelled)
         return labelled
+
+    def changed(self, **attributes: Any) -> Self:
+        """A copy with other attributes. It shares the weights, and results know it by the same hash."""
+        other = copy(self)
+        vars(other).update(attributes)
+        return other
 
     def encode(
         self, x: Float[Tensor, "... d_in"], among: Int[Tensor, " some"] | None = None
@@ -201,22 +228,26 @@ class Dictionary:
 
     def like(self, x: Tensor) -> Weights:
         """The weights on the device and in the type of `x`. The latest such copy is kept."""
-        if (self._moved.encoder.device, self._moved.encoder.dtype) != (x.device, x.dtype):
+        if (self._moved[0].encoder.device, self._moved[0].encoder.dtype) != (x.device, x.dtype):
             with torch.inference_mode(False):
-                self._moved = Weights._make(None if weight is None else weight.to(x) for weight in self.weights)
-        return self._moved
+                self._moved[0] = Weights._make(None if weight is None else weight.to(x) for weight in self.weights)
+        return self._moved[0]
 
     def _normalised(self, x: Float[Tensor, "... d_in"]) -> tuple[Tensor, Float[Tensor, "... 1"], Tensor | float]:
         """What the encoder reads, and the factor and the shift that bring a reconstruction back to the site's scale."""
         x = widen(x)
-        x = x - x.mean(-1, keepdim=True) if self.centred else x
+        if self.centred and self.reads in (None, "stream"):  # centring does not change what a LayerNorm gives
+            x = x - x.mean(-1, keepdim=True)
+        shift: Tensor | float = 0.0
+        if self.origin is not None:
+            shift = self.origin.to(x)
+            x = x - shift
         one = torch.ones_like(x[..., :1])
         if self.normalise == "none":
-            return x, one, 0.0
-        shift: Tensor | float = 0.0
+            return x, one, shift
         if self.normalise == "layer_norm":
-            shift, scale = x.mean(-1, keepdim=True), x.std(-1, keepdim=True)
-            normalised = (x - shift) / (scale + 1e-5)
+            mean, scale = x.mean(-1, keepdim=True), x.std(-1, keepdim=True)
+            normalised, shift = (x - mean) / (scale + 1e-5), shift + mean
         else:
             scale = x.norm(dim=-1, keepdim=True) / x.shape[-1] ** 0.5
             scale = scale.masked_fill(scale == 0, 1)

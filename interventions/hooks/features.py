@@ -40,6 +40,7 @@ def feature_hooks(
 ) -> list[Hook]:
     """Hooks that split the site into features and error, gate those like any other units, and add the change back."""
     attached, shape, shared = Attached(model, dictionary), source.shape, Pass.of(model)
+    dictionary = attached.dictionary  # as it reads this model
     units = np.unique(np.concatenate([each.units for each in opened]))
     features, has_error = units[units != ERROR], ERROR in units
 

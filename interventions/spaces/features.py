@@ -56,7 +56,7 @@ class Part(Attached):
     means: Active
 
     def __init__(self, model: Model, chosen: Chosen, members: slice) -> None:
-        super().__init__(model, chosen.dictionary)
+        super().__init__(model, chosen.dictionary, has_prompts=True)
         self.units, self.members = chosen.units, members
         self._sources: WeakKeyDictionary[Rows, tuple[bytes, Active]] = WeakKeyDictionary()
 

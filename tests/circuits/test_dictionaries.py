@@ -87,8 +87,8 @@ def test_a_dictionary_of_a_centred_model_gives_the_same_features_on_the_plain_on
     hooks = {"hook_name": "blocks.1.hook_resid_pre", "model_from_pretrained_kwargs": {"center_writing_weights": True}}
     with pytest.warns(UserWarning, match="model_from_pretrained_kwargs"):
         theirs = saelens(hooks=hooks)
-    centring = circuits.Dictionary.load(theirs)
-    plain = circuits.Dictionary.load(theirs, centred=False)
+    centring = circuits.Dictionary.load(theirs, allow_poor_fit=True)
+    plain = circuits.Dictionary.load(theirs, centred=False, allow_poor_fit=True)
     ours = circuits.patch(model, toys.mixed_task(), centring[:8])
     close(
         ours.values,
@@ -133,6 +133,84 @@ def test_gemma_scope_from_the_hub(suffix, site, tmp_path, monkeypatch):
     assert all(name.startswith(inner) and "*" not in name for name in options["allow_patterns"])
 
 
+def gemma_weights(width=32):
+    rng = np.random.default_rng(2)
+    sizes = {"w_enc": (width, 48), "w_dec": (48, width), "b_enc": 48, "b_dec": width, "threshold": 48}
+    return {name: rng.normal(0, 0.4, size).astype(np.float32) for name, size in sizes.items()}
+
+
+@pytest.fixture
+def loaders(tmp_path, monkeypatch):
+    """SAELens's own loaders, to which `tmp_path` is the hub."""
+    module = pytest.importorskip("sae_lens.loading.pretrained_sae_loaders")
+
+    def download(repo_id, filename, subfolder="", **_):
+        return tmp_path / repo_id / subfolder / filename
+
+    def shapes(repo_id, filename):
+        return {name: x.shape for name, x in safetensors.torch.load_file(download(repo_id, filename)).items()}
+
+    monkeypatch.setattr(module, "hf_hub_download", download)
+    monkeypatch.setattr(module, "get_safetensors_tensor_shapes", shapes)
+    return module
+
+
+def loaded_by(loaders, loader, *place, **options):
+    config, weights, _ = getattr(loaders, loader)(*place, **options)
+    theirs = pytest.importorskip("sae_lens").SAE.from_dict(loaders.handle_config_defaulting(config))
+    theirs.load_state_dict(weights)
+    return theirs.requires_grad_(False)
+
+
+def test_gemma_scopes_embedding_dictionary_is_rescaled_as_saelens_does(loaders, tmp_path):
+    place = "google/gemma-scope-2b-pt-res", "embedding/width_4k/average_l0_6"
+    (folder := tmp_path.joinpath(*place)).mkdir(parents=True)
+    np.savez(folder / "params.npz", **gemma_weights())
+    theirs = loaded_by(loaders, "gemma_2_sae_huggingface_loader", *place, cfg_overrides={"d_in": 32, "d_sae": 48})
+    ours = circuits.Dictionary.load(folder)
+    agree(ours, theirs.encode(X), theirs(X))
+    moved = circuits.Dictionary.load(folder.rename(tmp_path / "moved"), "hook_embed")
+    assert ours.site == circuits.Dictionary.load(theirs).site == "r0" and moved.digest == ours.digest
+
+
+@pytest.mark.parametrize(
+    ("inner", "site"),
+    [
+        ("resid_post/layer_4_width_16k_l0_small", "r5"),
+        ("attn_out_all/layer_4_width_16k_l0_big", "z4"),
+        ("mlp_out/layer_4_width_16k_l0_small", "m4"),
+        ("transcoder/layer_4_width_16k_l0_small", "m4"),
+        ("transcoder_all/layer_4_width_16k_l0_small_affine", "m4"),
+    ],
+)
+def test_gemma_scope_2_is_read_as_saelens_reads_it(loaders, inner, site, tmp_path):
+    repository = "google/gemma-scope-2-1b-pt"
+    (folder := tmp_path / repository / inner).mkdir(parents=True)
+    weights = {name: torch.tensor(x) for name, x in gemma_weights().items()}
+    if "affine" in inner:
+        weights["affine_skip_connection"] = X[0].T @ X[1] / 50
+    safetensors.torch.save_file(weights, folder / "params.safetensors")
+    (folder / "config.json").write_text(json.dumps(loaders._infer_gemma_3_raw_cfg_dict(repository, inner)))
+    theirs = loaded_by(loaders, "gemma_3_sae_huggingface_loader", repository, inner)
+    (ours,) = circuits.Dictionary.load_all(tmp_path)
+    agree(ours, theirs.encode(X), theirs(X))
+    assert (ours.site, ours.reads) == (site, "mlp_input" if "transcoder" in inner else None)
+    assert ours.digest == circuits.Dictionary.load(theirs).digest
+    assert ours.digest == circuits.Dictionary.load(shutil.copytree(folder, tmp_path / "moved")).digest
+    (folder / "config.json").unlink()
+    assert ours.digest == circuits.Dictionary.load(folder).digest
+
+
+@pytest.mark.parametrize("kind", ["Standard", "TopK", "JumpReLU", "Gated", "BatchTopK"])
+def test_what_saelens_saves_after_training(kind, tmp_path):
+    trained = saelens(f"{kind}TrainingSAE", **({"k": 5} if "TopK" in kind else {}))
+    trained.save_inference_model(tmp_path)
+    theirs = pytest.importorskip("sae_lens").SAE.load_from_disk(tmp_path).requires_grad_(False)
+    agree(circuits.Dictionary.load(tmp_path), theirs.encode(X), theirs(X))
+    if kind != "BatchTopK":
+        close(circuits.Dictionary.load(trained).decode(circuits.Dictionary.load(trained).encode(X)), theirs(X), 2e-4)
+
+
 @pytest.fixture
 def saved(tmp_path):
     """A folder as sparsify writes it."""
@@ -143,8 +221,9 @@ def saved(tmp_path):
     return folder
 
 
-def as_saelens(folder, **config):
+def as_saelens(folder, extra=(), **config):
     weights = {
+        **{name: torch.ones(9) for name in extra},
         "W_enc": X[0].T.contiguous(),
         "b_enc": X[0, :, 0].clone(),
         "W_dec": X[1].clone(),
@@ -170,6 +249,18 @@ def as_saelens(folder, **config):
         (lambda f: as_saelens(f, hook_head_index=3), "single head"),
         (lambda f: as_saelens(f, hook_name="blocks.0.mlp.hook_post"), "no site that a dictionary can stand at"),
         (lambda f: as_saelens(f, architecture="transcoder", hook_name_out="m0"), "with reads="),
+        (lambda f: (f / "cfg.json").write_text('{"k": null}'), "k is null"),
+        (lambda f: (f / "cfg.json").write_text('{"k": 2, "transcode": null}'), "transcode is None"),
+        (lambda f: (f / "cfg.json").write_text('{"k": 2, "skip_connection": true}'), "lacks 'W_skip'"),
+        (lambda f: (f / "cfg.json").write_text('{"k": 2, "normalize_io": true}'), "'normalize_io' is none of"),
+        (lambda f: as_saelens(f, architecture="topk", k=None), "k is null"),
+        (lambda f: as_saelens(f, activation_fn="topk", activation_fn_kwargs={"k": None}, k=None), "k is null"),
+        (lambda f: as_saelens(f, k=2), "those of a top-k dictionary"),
+        (lambda f: as_saelens(f, apply_b_dec_to_input=None), "true or false"),
+        (lambda f: as_saelens(f, ["threshold"]), "has the weight 'threshold'"),
+        (lambda f: as_saelens(f, hook_name_out="blocks.1.hook_mlp_out"), "is an autoencoder's"),
+        (lambda f: as_saelens(f, architecture="transcoder", hook_name_out="blocks.1.hook_mlp_out"), "another layer"),
+        (lambda f: as_saelens(f, hook_name="vision_model.encoder.layers.0"), "no site that a dictionary can stand"),
     ],
 )
 def test_a_bad_folder_names_its_remedy(saved, spoil, message):
@@ -177,6 +268,11 @@ def test_a_bad_folder_names_its_remedy(saved, spoil, message):
     spoil(saved)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         circuits.Dictionary.load(saved)
+
+
+def test_sparsify_keeps_each_of_several_seeds_in_a_folder_under_its_module(saved):
+    (seed := saved.with_name("run") / "layers.0.mlp" / "seed3").parent.mkdir(parents=True)
+    assert circuits.Dictionary.load(saved.rename(seed)).site == "m0"
 
 
 def test_a_renamed_folder_needs_its_site(saved):

@@ -21,7 +21,7 @@ def random_dictionary(site, width=32, count=10, seed=0, **options):
     sizes = {"encoder": (count, width), "decoder": (count, width), "bias": (count,), "offset": (width,)}
     sizes |= {"skip": (width, width)} if options.pop("skip", False) else {}
     raw = {name: torch.tensor(rng.normal(0, 0.2, size)) for name, size in sizes.items()}
-    made = circuits.Dictionary(site, **raw, **options)
+    made = circuits.Dictionary(site, **raw, **{"allow_poor_fit": True, **options})
     made.raw = raw | options
     return made
 

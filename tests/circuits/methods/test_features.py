@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import circuits
@@ -318,21 +319,90 @@ def test_a_checkpoint_refuses_another_dictionary(model, tmp_path):
         circuits.patch(model, TASK, random_dictionary("r1", count=4, seed=1), checkpoint=tmp_path / "run.safetensors")
 
 
-def test_a_dictionary_that_does_not_suit_the_model_is_named_with_its_variance_explained(model, oracle):
-    both = torch.cat([torch.eye(32), -torch.eye(32)])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", circuits.ReconstructionWarning)
-        circuits.attribute(model, TASK, circuits.Dictionary("r1", both, both))
-
+def test_a_dictionary_that_does_not_suit_the_model_is_refused_with_its_variance_explained(model, oracle):
     x = torch.cat([oracle().activations(oracle().tokens(text), ["r1"])["r1"][1:] for text in TASK.clean])
     features = encoded(STREAM, x)
     error = x - features @ STREAM.raw["decoder"] - STREAM.raw["offset"]
     explained = 1 - error.square().sum() / (x - x.mean(0)).square().sum()
     close(tuple(STREAM.reconstruction(model, TASK)), [explained, (features > 0).sum(1).double().mean()])
-    with pytest.warns(circuits.ReconstructionWarning, match=f"variance explained is {explained:.0%} at r1"):
-        circuits.attribute(model, TASK, STREAM)
-    with pytest.warns(circuits.ReconstructionWarning, match="explains 100% with centred=True"):
-        circuits.attribute(model, TASK, circuits.Dictionary("r1", both + torch.eye(64)[0, :, None], both))
+
+    unmeant = random_dictionary("r1", count=4, k=2, allow_poor_fit=False)
+    with pytest.raises(ValueError, match=f"variance explained is {explained:.0%} at r1.*allow_poor_fit=True"):
+        circuits.attribute(model, TASK, unmeant)
+    for function in hooks.record, hooks.ablate, hooks.steer:
+        with pytest.raises(ValueError, match=r"worse than the mean does.*allow_poor_fit=True"):
+            function(model, unmeant[0])
+    close(circuits.attribute(model, TASK, STREAM).settings["variance_explained"]["r1"], explained, 1e-3)
+
+
+def test_a_dictionary_that_explains_little_says_how_much(model, oracle):
+    x = torch.cat([oracle().activations(oracle().tokens(text), ["r1"])["r1"][1:] for text in TASK.clean])
+
+    def explaining(share):
+        """It leaves the root of 1 - share of each token's distance from the mean."""
+        kept, axes = 1 - (1 - share) ** 0.5, torch.eye(32)
+        return circuits.Dictionary("r1", axes, kept * axes, offset=(1 - kept) * x.mean(0), threshold=-torch.inf)
+
+    with warnings.catch_warnings(action="error", category=circuits.ReconstructionWarning):
+        circuits.attribute(model, TASK, explaining(0.6))
+    with pytest.warns(circuits.ReconstructionWarning, match="variance explained is 30% at r1"):
+        assert circuits.attribute(model, TASK, explaining(0.3)).settings["variance_explained"] == {"r1": 0.3}
+
+
+def test_a_dictionary_of_one_kind_of_text_serves_the_hook_functions_once_it_has_fitted_that(model, oracle):
+    task = circuits.Task(["The king"] * 3 + ["The queen"])
+    x = torch.cat([oracle().activations(oracle().tokens(text), ["r1"])["r1"][1:] for text in task.clean[2:]])
+    known = x[[0, 1, 3]]
+    inverse = torch.linalg.pinv(known).T
+    unknown = torch.linalg.svd(known).Vh[3:6]
+    narrow = circuits.Dictionary("r1", inverse + 50 * unknown, known, threshold=-torch.inf)
+    with pytest.raises(ValueError, match="first try it on those with its reconstruction"):
+        hooks.record(model, narrow)
+    assert narrow.reconstruction(model, task).variance_explained > 0.99
+    assert hooks.record(model, narrow)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("loss", [0.0, 0.4])
+def test_the_centring_that_a_dictionary_was_trained_with_is_found(model, oracle, centred, loss):
+    """With a `loss`, both ways leave much the same error, as they do in real dictionaries."""
+    ones, axes = torch.full((32, 32), 1 / 32), torch.eye(32)
+    decoder = (1 - loss) * (axes - ones) + (not centred) * ones
+    found, stated = (
+        circuits.Dictionary("r1", axes, decoder, threshold=-torch.inf, centred=each) for each in (None, centred)
+    )
+    tokens = oracle().tokens(TASK.clean[0])
+    x = oracle().activations(tokens, ["r1"])["r1"]
+    recorder = hooks.record(model, found)
+    model.run_with_hooks(torch.tensor([tokens]), fwd_hooks=recorder)
+    close(recorder.result[found][0], x - centred * x.mean(1, keepdim=True))
+
+    scores = circuits.attribute(model, TASK, found)
+    close(scores.values, circuits.attribute(model, TASK, stated).values)
+    assert scores.settings.get("centred") == (["r1"] if centred else None)
+    ablated = [
+        model.run_with_hooks(torch.tensor([tokens]), fwd_hooks=hooks.ablate(model, d[3])) for d in (found, stated)
+    ]
+    assert torch.equal(*ablated)
+
+
+def test_saved_results_of_features_hold_neither_the_prompts_nor_the_dictionarys_folder(model, tmp_path):
+    (folder := tmp_path / "private folder" / "layers.0").mkdir(parents=True)
+    axes = torch.cat([torch.eye(32), -torch.eye(32)])
+    weights = {"encoder.weight": axes, "encoder.bias": torch.zeros(64), "W_dec": axes.clone(), "b_dec": torch.zeros(32)}
+    safetensors.torch.save_file(weights, folder / "sae.safetensors")
+    (folder / "cfg.json").write_text('{"k": 32}')
+    (folder / "labels.csv").write_text("feature,label\n1,jobs\n")
+    features = circuits.Dictionary.load(folder, labels=folder / "labels.csv")
+    scores = circuits.attribute(model, TASK, features, checkpoint=tmp_path / "run.safetensors")
+    circuit = scores.circuit(3)
+    page = circuits.describe(model, TASK, features[1], texts=["Paris"])
+    results = [scores, circuit, circuits.feature_edges(model, TASK, circuit), page]
+    saved = [result.save(tmp_path / f"{index}.json").read_bytes() for index, result in enumerate(results)]
+    saved.append((tmp_path / "run.safetensors").read_bytes())
+    assert not any(prompt.encode() in each for prompt in TASK.clean for each in saved[:3] + saved[4:])
+    assert not any(b"private folder" in each for each in saved)
+    assert not any("private folder" in result._repr_html_() for result in results)
 
 
 @pytest.mark.parametrize(
