@@ -19,6 +19,7 @@ from interventions.features import dictionary
 from interventions.features.attached import Attached
 from interventions.features.fitting import Reconstruction
 from interventions.features.names import read_feature, read_place
+from interventions.turns import own_turn
 
 _LISTED = 6  # folders in a message
 
@@ -79,10 +80,10 @@ class Dictionary(dictionary.Dictionary):
             after_norm = found.pop("after_norm", False) and reads is None
             trained_on = files.trained_on(name, found.pop("processing", {}), after_norm)
             processing = dict(trained_on.processing)
-            if centred is None:
-                centred = processing.get("center_writing_weights")
-            else:
+            if centred is not None:
                 processing.pop("center_writing_weights", None)
+            elif not found.get("reads"):  # a transcoder gets its centring once it is in a model
+                centred = processing.get("center_writing_weights")
             if found.get("reads") == "unknown":
                 raise ValueError(
                     "it is a transcoder, but its input is none that we know of the MLP that it predicts. If it does "
@@ -117,6 +118,7 @@ class Dictionary(dictionary.Dictionary):
             )
         return self.with_labels({str(feature): given[name] for name, feature in own.items()})
 
+    @own_turn()
     def reconstruction(self, model: Model, task: Task) -> Reconstruction:
         """Its `variance_explained` on the task's clean prompts, and how many features are `active` on a token.
 

@@ -41,7 +41,7 @@ from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.passages import windows
 from circuits.tasks.texts import checked_texts, digest
 from circuits.tasks.tokenizing import Tokenizer, token_labels
-from interventions.adapter import Model, has_user_hooks, shape_of
+from interventions.adapter import Model, shape_of
 from interventions.adapter.tokens import bos_id
 from interventions.devices import upload
 from interventions.edges.writing import writers_of
@@ -111,7 +111,7 @@ class FeatureParts:
             link=self.attached.dictionary.link(self.unit) or "",
             missing=self.missing,
             **fields_of(run, self.parts, measured, more),
-            **provenance(run, "describe", soft_cap=cap, hooks=has_user_hooks(run.model), own_texts=own_texts),
+            **provenance(run, "describe", soft_cap=cap, own_texts=own_texts),
         )
 
 

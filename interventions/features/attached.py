@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from interventions.adapter import (
@@ -17,11 +17,10 @@ from interventions.adapter import (
     hook_name,
     is_processed,
     name_of,
-    probe_tokens,
     shape_of,
     without_user_hooks,
 )
-from interventions.adapter.named import EMBEDDINGS, MLP_NORM, activation_named
+from interventions.adapter.named import EMBEDDINGS, MLP_NORM, named_beside
 from interventions.devices import full_precision
 from interventions.edges.probing import structure_of
 from interventions.edges.writing import writers_of
@@ -83,7 +82,7 @@ class Attached:
         self.dictionary = dictionary.changed(**self.findings.changes)
         if self.dictionary.reads != dictionary.reads:
             self.norm = _input_norm(model, self.dictionary)
-        self.found_centred = bool(self.dictionary.centred and not dictionary.centred)
+        self.found_centred = self.dictionary.centres_input and not dictionary.centres_input
         if not (has_prompts or self.findings.fits or dictionary.allow_poor_fit):
             _probing(model, self._check_sample)
 
@@ -96,24 +95,17 @@ class Attached:
         weight = self.norm.weight
         return widen(self.norm(activation if weight is None else activation.to(weight.device)).to(activation.device))
 
-    def _activations(
-        self, model: Model, tokens: Int[Tensor, "1 pos"]
-    ) -> tuple[Float[Tensor, "pos d_out"], Float[Tensor, "pos d_in"]]:
-        """The site, and what the dictionary encodes."""
-        shape, seen = shape_of(model), list[Tensor]()
+    def _sample(self, model: Model) -> tuple[Float[Tensor, "pos d_out"], Float[Tensor, "pos d_in"]]:
+        """The site on a sample of text, and what the dictionary encodes. The first token, often huge, is left out."""
+        shape, tokens, seen = shape_of(model), sample_tokens(model), list[Tensor]()
         keep = hook_name(self.hooked_input, shape), lambda live, hook: seen.append(live.clone())
         site = Runner(model)(tokens, tokens >= 0, [keep], until=hook_name(self.point, shape))
-        return site[0].flatten(1), self.read(seen[0][0].flatten(1)).to(site.device)
-
-    def _sample(self, model: Model) -> tuple[Float[Tensor, "pos d_out"], Float[Tensor, "pos d_in"]]:
-        """The activations on a sample of text. Those of its first token are left out, since they are often huge."""
-        site, read = self._activations(model, sample_tokens(model))
-        return site[1:], read[1:]
+        return site[0, 1:].flatten(1), self.read(seen[0][0, 1:].flatten(1)).to(site.device)
 
     def _changes(self, model: Model) -> dict[str, object]:
         dictionary, processing = self.dictionary, self.dictionary.trained_on.processing
         if dictionary.trained_on.name:
-            _check_same_tensor(model, dictionary, self._activations(model, probe_tokens(model))[0])
+            _check_same_tensor(model, dictionary)
         if self.point.kind is Kind.HEAD:
             return {"origin": _folded_away(model, dictionary)}
         if dictionary.reads == "normalised" and self.norm.centres and self._fits_after_gain(model):
@@ -208,10 +200,10 @@ def _folded_away(model: Model, dictionary: Dictionary) -> Float[Tensor, " d_in"]
     return biases.repeat_interleave(shape.n_heads // shape.n_kv_heads, 0).flatten()
 
 
-def _check_same_tensor(model: Model, dictionary: Dictionary, site: Float[Tensor, "pos d_out"]) -> None:
+def _check_same_tensor(model: Model, dictionary: Dictionary) -> None:
     """Raise unless the hook or the module that a dictionary was trained on gives the activation at its site."""
     name, (layer, kind) = dictionary.trained_on.name, dictionary.point
-    named, remedy = activation_named(model, name), "Use a dictionary of the stream between two blocks"
+    named, site = named_beside(model, name, hook_name(dictionary.point, shape_of(model)))
     if named is None:
         raise UnsupportedModel(
             f"The dictionary was trained on {name}, and we cannot tell which tensor of {name_of(model)} that is. "
@@ -220,6 +212,7 @@ def _check_same_tensor(model: Model, dictionary: Dictionary, site: Float[Tensor,
         )
     if distance(named, site) <= rounding(precision_of(model, site.dtype)):
         return
+    remedy = "Use a dictionary of the stream between two blocks"
     if name in EMBEDDINGS:
         cause = "The model adds positions to its embeddings, or scales or normalises them, before its first block"
     elif kind is Kind.MLP:

@@ -129,6 +129,11 @@ class Dictionary:
             found.update(b"" if weight is None else weight.numpy().data)
         return found.hexdigest()[:10]
 
+    @property
+    def centres_input(self) -> bool:
+        """A centred model's LayerNorms give what they gave before, so a transcoder of one reads it as it is."""
+        return bool(self.centred) and self.reads in (None, "stream")
+
     def __len__(self) -> int:
         return len(self.weights.encoder)
 
@@ -236,7 +241,7 @@ class Dictionary:
     def _normalised(self, x: Float[Tensor, "... d_in"]) -> tuple[Tensor, Float[Tensor, "... 1"], Tensor | float]:
         """What the encoder reads, and the factor and the shift that bring a reconstruction back to the site's scale."""
         x = widen(x)
-        if self.centred and self.reads in (None, "stream"):  # centring does not change what a LayerNorm gives
+        if self.centres_input:
             x = x - x.mean(-1, keepdim=True)
         shift: Tensor | float = 0.0
         if self.origin is not None:
