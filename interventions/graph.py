@@ -198,13 +198,6 @@ class Graph:
             finishes |= [site.point.kind in (Kind.K, Kind.V) for site in self.readers]
         return finishes
 
-    def reaching_logits(self, kept: Mask, intact: Intact = NOTHING_INTACT) -> Bool[np.ndarray, " writer"]:
-        """The writers with a path of kept edges to the logits."""
-        alive = kept[self.finishes(intact)].any(0)
-        for readers in reversed(self.readers_at.values()):
-            alive |= kept[readers][(self.serves[readers] & alive).any(1)].any(0)
-        return alive
-
     def downstream(
         self, kept: Mask, writers: Bool[np.ndarray, " writer"], serves: Mask | None = None
     ) -> Bool[np.ndarray, " writer"]:
@@ -213,12 +206,6 @@ class Graph:
         for readers in self.readers_at.values():
             reached |= serves[readers][(kept[readers] & reached).any(1)].any(0)
         return reached
-
-    def pruned(self, kept: Mask, intact: Intact = NOTHING_INTACT) -> Mask:
-        """The kept edges that lie on a path from the input to the logits, which may pass through intact tokens."""
-        fed = self.downstream(kept, self.starts(intact))
-        used = (self.serves & self.reaching_logits(kept, intact)).any(1) | self.finishes(intact)
-        return kept & used[:, None] & fed
 
 
 def _ranges(sites: list[Site]) -> dict[Point, range]:

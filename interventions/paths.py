@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
-from scipy.sparse.csgraph import breadth_first_order
+from scipy.sparse.csgraph import breadth_first_order, dijkstra
 
 from interventions.graph import Graph, Intact
 
@@ -59,6 +59,31 @@ class Paths:
     def pruned(self, kept: Kept) -> Kept:
         return kept & self.attachable(kept)
 
+    def cheapest_through(
+        self, edges: Int[np.ndarray, " n"], costs: Float[np.ndarray, " edge"]
+    ) -> list[Int[np.ndarray, " step"]]:
+        """For each of these edges, the edges of the cheapest path that runs through it, or none if no path does."""
+        ends = np.hstack([self.edges, self.links]).astype(np.int32)
+        costs = np.append(costs, np.zeros(self.links.shape[1]))  # SciPy takes a stored 0 as a connection that is free
+        # A sparse matrix would add up several connections between the same two nodes, so keep only the cheapest.
+        by_cost = costs.argsort(kind="stable")
+        keys, first = np.unique(np.ravel_multi_index(ends[:, by_cost], (self.nodes,) * 2), return_index=True)
+        ways = by_cost[first]
+        matrix = csr_array((costs[ways], tuple(ends[:, ways])), (self.nodes,) * 2)
+        before = dijkstra(matrix, indices=START, return_predecessors=True)[1]
+        after = dijkstra(matrix.T, indices=FINISH, return_predecessors=True)[1]
+
+        found = []
+        for edge, (tail, head) in zip(edges, self.edges[:, edges].T, strict=True):
+            back, onward = _followed(before, tail), _followed(after, head)
+            if back[-1] != START or onward[-1] != FINISH:
+                found.append(edges[:0])
+                continue
+            steps = np.array([back[1:] + onward[:-1], back[:-1] + onward[1:]])
+            taken = ways[keys.searchsorted(np.ravel_multi_index(steps, (self.nodes,) * 2))]
+            found.append(np.append(edge, taken[taken < self.edges.shape[1]]))
+        return found
+
     def mask(self, edges: Int[np.ndarray, " n"]) -> Kept:
         kept = np.zeros(self.edges.shape[1], dtype=bool)
         kept[edges] = True
@@ -99,6 +124,14 @@ class Walks:
                 if len(found) < size:
                     found.update(walk[walk >= 0].tolist())
         return np.array(sorted(found), dtype=int)
+
+
+def _followed(following: Int[np.ndarray, " node"], node: int) -> list[int]:
+    """This node, the one that follows it, and so on. A negative entry says that none follows."""
+    nodes = [node]
+    while following[nodes[-1]] >= 0:
+        nodes.append(following[nodes[-1]])
+    return nodes
 
 
 def pairs(tails: Int[np.ndarray, "..."] | int, heads: Int[np.ndarray, "..."] | int) -> Int[np.ndarray, "2 n"]:

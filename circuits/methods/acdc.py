@@ -15,7 +15,7 @@ from typing import Any, Unpack
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits import processes
@@ -33,6 +33,7 @@ from interventions.adapter import Model
 from interventions.engines.base import Probe
 from interventions.errors import check_count
 from interventions.graph import Intact, Mask
+from interventions.paths import Paths
 from interventions.spaces import Space, space_of
 
 # The tests that a CPU runs at once, where a wasted one costs its full time. They double while edges keep going.
@@ -75,11 +76,13 @@ def acdc_sweep(
         absolute: Also keep an edge whose removal improves the metric by the threshold. Use it with a task
             metric, where the signed rule discards negative heads.
         prefilter: An approximation: test at most this many edges, those of largest attribution, and remove the rest
-            untested. True takes a thirtieth of the graph, and at least 200.
+            untested. True starts with a thirtieth of the graph, and at least 200. While most of the tested edges
+            stay, it searches again with twice as many.
     """
     thresholds = _checked(thresholds)
     space = space_of(model, "edges")
-    if prefilter is True:
+    widens = prefilter is True
+    if widens:
         prefilter = min(len(space), max(200, len(space) // 30))
     if prefilter is not False and prefilter is not None:
         check_count("prefilter", prefilter, len(space))
@@ -95,24 +98,33 @@ def acdc_sweep(
     memory.require(sum(map(cost, own)) // 2, run.engine.device, what, "Give it fewer pairs, or more processes.")
     circuits = []
     with run.checkpoint.saving():
-        if "candidates" not in run.checkpoint.state:
-            run.checkpoint.update(candidates=_candidates(run, space, prefilter))
-        search = _Search(run, space, space.graph.mask(run.checkpoint.state["candidates"].numpy()), absolute)
+        if prefilter and "order" not in run.checkpoint.state:
+            run.checkpoint.update(order=strengths(run, space, "Pre-filtering").argsort(descending=True, stable=True))
+        order = run.checkpoint.state["order"].numpy() if prefilter else np.arange(len(space))
+        search = _Search(run, space, order, absolute)
         for threshold in thresholds:
-            rises, tests = search.at(threshold)
-            rises = rises[torch.from_numpy(space.graph.exists)]
+            count, name = int(prefilter or len(space)), repr(threshold)
+            while True:
+                rises, tests = search.at(threshold, count, name)
+                # If most of the tested edges are needed, so are many of those that were next in line.
+                crowded = count < len(space) and int((~rises.isnan()).sum()) > tests / 2
+                if not (crowded and widens):
+                    break
+                count = min(2 * count, len(space))
+                name = f"{threshold!r} among {count}"
             (kept,) = (~rises.isnan()).nonzero(as_tuple=True)
-            about = Scores.scope(space) | provenance(run, "acdc", threshold=threshold, tests=tests, **settings)
+            searched = {"tests": tests, "prefilter": count if count < len(space) else None, "crowded": crowded}
+            about = Scores.scope(space) | provenance(run, "acdc", threshold=threshold, **settings | searched)
             names = tuple(space.names[edge] for edge in kept)
             circuits.append(Circuit(names, scores=rises[kept] * run.orientation, orientation=run.orientation, **about))
     return circuits
 
 
 class _Search:
-    """Holds every batch with its graph of edges, so that a test needs no plain run."""
+    """Holds every batch with its graph of edges, so that a test needs no plain run. `order` ranks the edges."""
 
-    def __init__(self, run: Run, space: Space, candidates: Mask, absolute: bool) -> None:
-        self.run, self.graph, self.absolute = run, space.graph, absolute
+    def __init__(self, run: Run, space: Space, order: Int[np.ndarray, " edge"], absolute: bool) -> None:
+        self.run, self.graph, self.order, self.absolute = run, space.graph, order, absolute
         self.batches = list(batches_of(run, space.points, space.token_bytes).map(lambda batch: batch.at(run.where)))
         self.wirings = [run.engine.wiring(batch, batch.readout) for batch in self.batches]
         fewest, most = (_FEWEST, _MOST) if run.engine.device.type == "cpu" else [len(self.graph.writers)] * 2
@@ -121,29 +133,40 @@ class _Search:
         # At a later token outside the positions the graph stays whole, so a node without outputs still matters.
         whole = all(batch.all_gated for batch in self.batches)
         self.prunes = all(processes.gathered(lambda: whole))
-        self.candidates = self.graph.pruned(candidates, Intact.of(run.settings)) if self.prunes else candidates
+
+    def _candidates(self, count: int) -> Mask:
+        """The edges that may get a test."""
+        paths = Paths.of(self.graph, Intact.of(self.run.settings))
+        on_a_path = choosing.top(paths, self.order, count)
+        if not len(on_a_path):  # none of the best would get a test
+            return self.graph.mask(choosing.connected(paths, self.order, count))
+        return self.graph.mask(on_a_path if self.prunes else self.order[:count])
 
     @torch.no_grad()
-    def at(self, threshold: float) -> tuple[Float[Tensor, "reader writer"], int]:
-        """The rise in loss for each kept edge, NaN for the others, and the number of tests."""
-        graph, checkpoint, key = self.graph, self.run.checkpoint, f"rises at {threshold!r}"
+    def at(self, threshold: float, count: int, name: str) -> tuple[Float[Tensor, " edge"], int]:
+        """Search among the best `count` edges. The checkpoint knows this search by its `name`.
+
+        Returns the rise in loss for each kept edge, NaN for the others, and the number of tests.
+        """
+        graph, checkpoint, key = self.graph, self.run.checkpoint, f"rises at {name}"
+        candidates = self._candidates(count)
         rises = checkpoint.state.get(key, torch.from_numpy(np.where(graph.exists, 0.0, np.nan)))
-        left, tests = checkpoint.state.get(f"progress at {threshold!r}", (len(graph.readers), 0))
-        work = self.candidates.sum(1)
+        left, tests = checkpoint.state.get(f"progress at {name}", (len(graph.readers), 0))
+        work = candidates.sum(1)
         with progress_bar(self.run.label(f"ACDC at {threshold:g}"), int(work.sum()), int(work[left:].sum())) as bar:
             for reader in reversed(range(left)):
                 kept, rises = ~rises.isnan().numpy(), rises.clone()
                 rises[reader] = torch.nan
                 used = reader == len(graph.readers) - 1 or kept[:, graph.serves[reader]].any() or not self.prunes
-                writers = self.candidates[reader].nonzero()[0][::-1].tolist()
+                writers = candidates[reader].nonzero()[0][::-1].tolist()
                 if used and writers:
-                    kept[reader] = self.candidates[reader]
+                    kept[reader] = candidates[reader]
                     rises[reader, writers] = self._test(self._loss(kept, reader, writers), len(writers), threshold)
                     tests += len(writers)
-                checkpoint.update(**{key: rises, f"progress at {threshold!r}": (reader, tests)})
+                checkpoint.update(**{key: rises, f"progress at {name}": (reader, tests)})
                 bar.set_postfix_str(f"{int((~rises[reader:].isnan()).sum())} edges kept", refresh=False)
                 bar.update(int(work[reader]))
-        return rises, tests
+        return rises[torch.from_numpy(graph.exists)], tests
 
     def _test(self, loss: Loss, count: int, threshold: float) -> Float[Tensor, " writer"]:
         """Try to remove each of a reader's edges, in order."""
@@ -180,18 +203,6 @@ class _Search:
             return (total / len(run.pairs) * run.orientation).tolist()
 
         return loss
-
-
-def _candidates(run: Run, space: Space, count: int) -> Bool[Tensor, " edge"]:
-    """The edges that may get a test."""
-    if not count:
-        return torch.ones(len(space), dtype=torch.bool, device="cpu")
-    ranking = strengths(run, space, "Pre-filtering")
-    order = ranking.argsort(descending=True, stable=True).numpy()
-    chosen, intact = order[:count], Intact.of(run.settings)
-    if not len(choosing.top(space.graph, order, count, intact)):  # none of them would get a test
-        chosen = choosing.connected(space.graph, order, count, intact)
-    return torch.from_numpy(np.isin(np.arange(len(space)), chosen))
 
 
 def _checked(thresholds: Iterable[float]) -> list[float]:

@@ -11,7 +11,6 @@ Expected gradients (Erion et al. 2021) draw the points on that path at random, f
 is an unbiased estimate of the integral. RelP and GIM change the backward pass, as `interventions.engines.rules` says.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -115,7 +114,7 @@ def integrated(
     elif path is None:
         path = "inputs" if _moves_inputs(run) else "activations"
     elif path == "inputs":
-        _check_inputs(run, flat)
+        _check_inputs(run)
     return partial(_integrate, run, space, int(steps), path, random), {"steps": int(steps), "path": path}
 
 
@@ -206,15 +205,15 @@ def _moves_inputs(run: Run) -> bool:
     return run.source.name == "corrupt" and not _insertions(run)
 
 
-def _check_inputs(run: Run, flat: bool) -> None:
+def _check_inputs(run: Run) -> None:
     """Make sure that moving the embeddings leads towards the source."""
     if run.source.name != "corrupt":
         raise ValueError("path='inputs' leads to the corrupt prompts. With an ablation, use path='activations'.")
     if insertions := _insertions(run):
-        cause = f"pair {insertions[0]}: one prompt only inserts tokens into the other, so path='inputs' moves no token"
-        if flat:
-            raise ValueError(f"{cause}, and the pair's scores would be rounding noise. Use path='activations'.")
-        warnings.warn(f"{cause}, and the pair's scores are plain gradients. Use path='activations'.", stacklevel=6)
+        raise ValueError(
+            f"pair {insertions[0]}: one prompt only inserts tokens into the other, so path='inputs' moves no token, "
+            "and integrates nothing. Use path='activations', or steps=1 for plain gradients."
+        )
 
 
 def _is_flat(run: Run) -> bool:

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.methods.evaluation import Evaluator, evaluates
+from circuits.methods.evaluation import Evaluator, as_found, evaluates
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Comparison, Learned, Scores, statistics
-from circuits.results.circuit import check_same_model
+from circuits.results.circuit import check_same_model, recipe
 from circuits.runs.options import OptionsWithoutMetric
 from circuits.runs.provenance import provenance
 from circuits.tasks import Task
@@ -40,7 +40,7 @@ def compare(
     if size is None:
         size = next((len(own) for own in map(_own_circuit, results.values()) if own is not None), None)
     circuits = [circuit_of(result, size) for result in results.values()]
-    evaluator = Evaluator(model, task, circuits[0], metric, options, with_kl=True)
+    evaluator = Evaluator(model, task, circuits[0], metric, as_found(circuits, options), with_kl=True)
     for name, circuit in zip(results, circuits, strict=True):
         check_same_model(circuit, name_of(model), evaluator.space.graph)
         if circuit.over != circuits[0].over:
@@ -51,12 +51,13 @@ def compare(
     sizes, seconds = list(map(len, circuits)), [result.seconds or np.nan for result in results.values()]
     columns: list[Any] = [sizes, faithfulness, kl.mean(1), *statistics.bootstrap(kl.T, evaluator.run.seed), seconds]
     rankings = pd.DataFrame({index: _ranking(result) for index, result in enumerate(results.values())})
+    recipes = {str(name): recipe(circuit) for name, circuit in zip(results, circuits, strict=True)}
     return Comparison(
         methods=tuple(map(str, results)),
         measures=torch.from_numpy(np.column_stack(columns)),
         overlap=overlap(circuits),
         correlation=torch.from_numpy(rankings.corr("spearman").to_numpy(copy=True)),
-        **provenance(evaluator.run, "compare"),
+        **provenance(evaluator.run, "compare", found_with=recipes),
     )
 
 

@@ -5,11 +5,10 @@ Wang et al. 2022 (arXiv 2211.00593). Each circuit costs at most one forward pass
 """
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from circuits.metrics import METRICS, MetricLike, resolve
 from circuits.results import Circuit, Estimate, Faithfulness, Learned, Scores, choosing, statistics
-from circuits.results.circuit import check_same_model
+from circuits.results.circuit import check_same_model, origins, recipe
 from circuits.results.curves import MIB_SHARES
 from circuits.results.statistics import PairMeans
 from circuits.runs.batch import PairBatch
@@ -46,8 +45,8 @@ class Without(NamedTuple):
     removed: Kept
 
 
-# Without `positions=`, a circuit is evaluated at all positions, with a warning if it was found at only some.
-evaluates = takes_options(without=["direction"], positions=None)
+# Without `positions=` or `source=`, a check takes those that its circuit was found with.
+evaluates = takes_options(without=["direction"], positions=None, source=None)  # type: ignore[arg-type]
 
 
 @evaluates
@@ -60,7 +59,8 @@ def evaluate(
 ) -> Estimate:
     """The metric's value when only `circuit` is kept. KL and NIE are relative to the full model.
 
-    `circuit` may also be a list of edges or sites.
+    `circuit` may also be a list of edges or sites. As in every check of a circuit, `positions` and `source` are by
+    default those that it was found with.
     """
     evaluator = Evaluator(model, task, as_circuit(model, circuit), metric, options)
     means = PairMeans.of(evaluator.measure([evaluator.kept])[0])
@@ -115,7 +115,7 @@ def faithfulness(
         points = [("circuit", len(scores) / len(space), evaluator.kept)]
     else:
         points = [(ranking, share, top(ranking, share)) for ranking in ("absolute", "needed") for share in shares]
-    shuffled, intact = rng.permutation(len(space)), Intact.of(scores.settings)
+    shuffled, intact = rng.permutation(len(space)), Intact.of(evaluator.run.settings)
     points += [
         ("random", share, choosing.best(space, shuffled, len(kept), intact).tolist())
         for ranking, share, kept in points
@@ -135,7 +135,9 @@ def faithfulness(
         points.append(("absolute", share, top("absolute", share)))
         measured = torch.cat([measured[:, :-2], evaluator.measure([points[-1][2]]), measured[:, -2:]], 1)
 
-    chosen = {"selection": selection} if isinstance(scores, Scores) and whole.of_edges else {}
+    settings: dict[str, Any] = {"scored_by": scores.method, "target": target, "found_with": recipe(scores)}
+    if isinstance(scores, Scores) and whole.of_edges:
+        settings["selection"] = selection
     rankings, asked, members = zip(*points, strict=True)
     return Faithfulness(
         ranking=rankings,
@@ -144,7 +146,7 @@ def faithfulness(
         on_grid=torch.arange(len(points), device="cpu") < grid,
         values=measured[0].T,
         kl=measured[1].T,
-        **provenance(evaluator.run, "faithfulness", scored_by=scores.method, target=target, **chosen),
+        **provenance(evaluator.run, "faithfulness", **settings),
     )
 
 
@@ -228,9 +230,7 @@ class Evaluator:
         with_kl: bool = False,
     ) -> None:
         check_same_model(circuit, name_of(model), Graph.of(shape_of(model)))
-        if options["positions"] is None:
-            options = {**options, "positions": "all"}
-            _check_found_everywhere(circuit)
+        options = as_found([circuit], options)
         if spans_in(circuit.over) and str(options["positions"]) == "spans":
             options = {**options, "positions": "all"}
         self.space = space_of(model, circuit.over)
@@ -239,7 +239,8 @@ class Evaluator:
         if with_kl and metric.reads == "answers":
             metric = replace(metric, reads="probabilities")
         run = start_on(model, task, self.space, {**options, "metric": metric}, at_once=True)
-        self.run = resume(run, "evaluation", over=self.space.over, circuit=self.kept)
+        run = resume(run, "evaluation", over=self.space.over, circuit=self.kept)
+        self.run = replace(run, settings={**run.settings, "found_with": recipe(circuit)})
         self.batches = batches_of(self.run, self.space.points, self.space.token_bytes, reuse=with_kl)
 
     def members(self, names: Sites) -> list[int]:
@@ -306,15 +307,32 @@ def each_left_out(kept: Kept) -> list[Kept]:
     return [[other for other in kept if other != member] for member in kept]
 
 
-def _check_found_everywhere(circuit: Circuit) -> None:
-    """A circuit of edges for some positions lacks the edges that the other tokens need, so it fails at all of them."""
-    if circuit.of_edges and Intact.of(circuit.settings).earlier:
-        found_at = circuit.settings["positions"]
-        warnings.warn(
-            f"These edges were found with positions={found_at!r}, but are evaluated at all positions. Pass the same "
-            "positions= here, or positions='all' if that is what you mean.",
-            stacklevel=5,
-        )
+def as_found(circuits: Sequence[Circuit], options: OptionsWithoutMetric) -> OptionsWithoutMetric:
+    """Fill in the `positions` and the `source` that these circuits were found with, unless the user gave others.
+
+    Under others a good circuit may fail. One for the last token, say, lacks the edges that the other tokens need.
+    """
+    # A circuit that is made by hand, read from another program or ranked without patching has no source.
+    runs = [origin for circuit in circuits for origin in origins(circuit) if origin["source"]]
+    options = options.copy()
+    if options["positions"] is None:
+        found = {run["settings"].get("positions", "all").strip("[](),' ") for run in runs}
+        options["positions"] = _only("positions", found or {"all"})
+    if options["source"] is None:
+        options["source"] = _only("source", {run["source"] for run in runs} or {"corrupt"})
+        if options["reference"] is None and any("reference_hash" in run["settings"] for run in runs):
+            raise ValueError(
+                "This circuit was found with the means of a reference= task. Pass that reference= here too, or pass "
+                f"source={options['source']!r} to take the means of this task."
+            )
+    return options
+
+
+def _only(keyword: str, found: set[str]) -> str:
+    if len(found) > 1:
+        listed = " and ".join(f"{keyword}={value!r}" for value in sorted(found))
+        raise ValueError(f"These circuits were found with {listed}. Pass {keyword}= to say which to check them with.")
+    return found.pop()
 
 
 def as_circuit(model: Model, circuit: Circuit | Learned | Sites) -> Circuit:

@@ -1,7 +1,6 @@
 """What the methods that learn gates share: an objective's gradient on a batch, its validation, and its result."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -225,20 +224,18 @@ def mask_loss(objective: Objective, batches: Batches, kept: Bool[Tensor, " membe
 
 
 def learned(objective: Objective, method: str, settings: dict[str, Any]) -> Learned:
-    """The result of an objective that has been fitted. Its loss is that of the binary mask."""
+    """The result of an objective that has been fitted. Its loss is that of the binary mask.
+
+    If training ended far from the size that was asked for, no mask of that size was learned, so the result only ranks.
+    """
     run, space, size = objective.run, objective.space, objective.size
     kept, loss = None, None
     if size is not None:
         expected = objective.curve["size"][-1]
         settings = {**settings, "expected_size": expected, "missed_target": abs(expected - size) > max(1, size / 10)}
-        if settings["missed_target"]:
-            warnings.warn(
-                f"Training ended with {expected:.1f} gates open, not {size}. The mask has the best "
-                f"{size}, but was not trained at that size. Train for longer, or with the defaults.",
-                stacklevel=4,
-            )
-        kept = objective.kept(size)
-        loss = mask_loss(objective, batches_of(run, space.points, space.token_bytes), kept)
+        if not settings["missed_target"]:
+            kept = objective.kept(size)
+            loss = mask_loss(objective, batches_of(run, space.points, space.token_bytes), kept)
     return Learned(
         tuple(space.names),
         orientation=1,

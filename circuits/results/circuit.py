@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path, PurePath
 from typing import Annotated, Any, cast
 
@@ -11,28 +12,32 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.io import files
-from circuits.results import choosing, mib
-from circuits.results.base import Result, unmeasured
+from circuits.results import mib
+from circuits.results.base import Result, shareable, unmeasured
 from circuits.results.members import HasMembers
-from circuits.views import graphs, plots, words
+from circuits.views import effects, graphs, plots, words
 from interventions.adapter import Model, name_of, shape_of
 from interventions.features.selecting import bound, choose, is_feature
 from interventions.graph import Graph, Intact, edge_name, is_edge
+from interventions.paths import Paths
 from interventions.sites import Kind, Sites, listed, read_site
 from interventions.spaces import space_of
-from interventions.spans import spans_in
+from interventions.spans import SpanGraph, spans_in
+
+_NO_RECIPE = ("position_labels", "labels", "about", "left_out")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Circuit(Result, HasMembers):
     """The members of `over` that are kept, in a model of the shape `graph`. `|`, `&`, `-` and `^` combine circuits.
 
-    `scores` are those that chose the members, with their `orientation`, or NaN.
+    `scores` are those that chose the members, with their `orientation`. They are NaN in a circuit that was made by
+    hand or combined from others.
     """
 
     names: Annotated[tuple[str, ...], "name"]
@@ -46,11 +51,12 @@ class Circuit(Result, HasMembers):
         super().__post_init__()
         if len(set(self.names)) < len(self.names):
             raise ValueError("a circuit needs distinct names")
-        self._check_names()
-
-    def _check_names(self) -> None:
         if self.of_edges:
-            self._graph.find(self.names)
+            self._indices()  # raises if an edge is unknown
+
+    def _indices(self) -> Int[np.ndarray, " name"]:
+        """Where these edges are among all the model's."""
+        return self._graph.find(self.names)
 
     @classmethod
     def of(cls, model: Model, members: Sites, over: Sites | None = None) -> "Circuit":
@@ -135,43 +141,50 @@ class Circuit(Result, HasMembers):
         return not self - other
 
     def __or__(self, other: "Circuit") -> "Circuit":
-        return self._combined(other, {*self, *other})
+        return self._combined(other, "|", {*self, *other})
 
     def __and__(self, other: "Circuit") -> "Circuit":
-        return self._combined(other, {*self} & {*other})
+        return self._combined(other, "&", {*self} & {*other})
 
     def __sub__(self, other: "Circuit") -> "Circuit":
-        return self._combined(other, {*self} - {*other})
+        return self._combined(other, "-", {*self} - {*other})
 
     def __xor__(self, other: "Circuit") -> "Circuit":
-        return self._combined(other, {*self} ^ {*other})
+        return self._combined(other, "^", {*self} ^ {*other})
 
-    def _combined(self, other: "Circuit", names: set[str]) -> "Circuit":
-        """Scores are the left circuit's. Those of the right are on another scale, so they are left out."""
+    def _combined(self, other: "Circuit", operator: str, wanted: set[str]) -> "Circuit":
+        """The two circuits were scored apart, so the result has no scores. It records how each was found."""
         if not isinstance(other, Circuit):
             raise TypeError(f"Only circuits combine, not a {type(other).__name__}. Use Circuit.of(model, names).")
         check_same_model(other, self.model, self._graph)
         if other.over != self.over:
             raise ValueError(f"One circuit is over {self.over[:3]} and the other over {other.over[:3]}. Use the same.")
-        return replace(self._with(name for name in dict.fromkeys([*self, *other]) if name in names), method="combined")
-
-    def _with(self, names: Iterable[str]) -> "Circuit":
-        known, names = dict(zip(self.names, self.scores.tolist(), strict=True)), tuple(names)
-        return replace(self, names=names, scores=self.scores.new_tensor([known.get(name, np.nan) for name in names]))
+        names = [name for name in dict.fromkeys([*self.names, *other.names]) if name in wanted]
+        left, right = (
+            f"({each.settings['formula']})" if "formula" in each.settings else each.method for each in (self, other)
+        )
+        parts = [*origins(self), *origins(other)]
+        about = unmeasured("combined", self.model or other.model, formula=f"{left} {operator} {right}", parts=parts)
+        if labels := {name: label for name, label in {**other.labels, **self.labels}.items() if name in wanted}:
+            about["settings"]["labels"] = labels
+        return unscored(names, self.over, self.graph, about)
 
     def pruned(self) -> "Circuit":
         """Drop the edges that lie on no path from the input to the logits.
 
         If the circuit was found at some positions only, a path may pass through the other tokens, which stay intact.
         """
-        graph = self.graph_of(self, "pruned")
-        kept = choosing.top(graph, graph.find(self.names), len(self), Intact.of(self.settings))
-        return self._with(graph.names[edge] for edge in kept)
+        if not self.of_edges:
+            raise ValueError("pruned needs one value for each edge. Use over='edges', and a single positions=.")
+        paths, edges = paths_of(self), self._indices()
+        kept = paths.pruned(paths.mask(edges))[edges]
+        names, settings = tuple(compress(self.names, kept)), {**self.settings, "pruned": True}
+        return replace(self, names=names, scores=self.scores[torch.from_numpy(kept)], settings=settings)
 
     def for_model(self, model: Model) -> "Circuit":
         """The same circuit in another model of the same shape, such as a fine-tuned one."""
         check_same_model(replace(self, model=""), name_of(model), Graph.of(shape_of(model)))
-        return replace(self, model=name_of(model))
+        return replace(self, model=name_of(model), settings={"found_in": self.model, **self.settings})
 
     def to_frame(self) -> pd.DataFrame:
         frame = pd.DataFrame({"name": pd.Series(self.names, dtype=str), "score": self.scores.numpy()})
@@ -246,23 +259,35 @@ class Circuit(Result, HasMembers):
         """What the members' scores measure."""
         if self.settings.get("ranking") == "importance":
             return "importance"
-        kind = "contribution to" if self.method == "logit_attribution" else "change in"
-        return f"{kind} {self.metric}" if self.metric else "score"
+        return effects.score_name(self.provenance())
 
     def notes(self) -> list[str]:
         notes = [f"{len(self):,} edges between {len(self.nodes)} nodes." if self.of_edges else f"{len(self):,} sites."]
         if "ranking" in self.settings:
             notes.append(f"Ranked by {self.settings['ranking']}.")
+        if left_out := self.settings.get("left_out"):
+            more = f" and {len(left_out) - 5:,} more, which are in settings['left_out']" if len(left_out) > 5 else ""
+            why = "did not fit with a path" if self.settings["selection"] == "connected" else "were not on a path"
+            notes.append(
+                f"Of the best {self.settings['cut']:,} edges, these {why} from the input to the logits: "
+                f"{', '.join(left_out[:5])}{more}."
+            )
+        if "formula" in self.settings:
+            notes.append(f"This is {self.settings['formula']}. Those circuits were scored apart, so it has no scores.")
         if filtered := self.settings.get("prefilter"):
             notes.append(f"Approximate: only edges among the {filtered:,} of largest attribution were tested.")
+        if self.settings.get("crowded"):
+            notes.append("Most of them stayed, so the exact circuit is probably larger. prefilter=True tests more.")
         return notes + self._served_notes()
 
     def plot(self) -> Figure:
         """The graph by layer, or for sites, their scores."""
         if self.of_edges:
-            return graphs.draw(self.to_networkx(), self.orientation, f"{self.title}: {len(self):,} edges")
+            return graphs.draw(
+                self.to_networkx(), self.orientation, f"{self.title}: {len(self):,} edges", rounding=self.rounding
+            )
         scores = self.summary(60).assign(low=np.nan, high=np.nan)
-        return plots.bars(scores, self.title, self.score_name, self.orientation)
+        return plots.bars(scores, self.title, self.score_name, self.orientation, rounding=self.rounding)
 
 
 def unscored(names: Iterable[str], over: tuple[str, ...], graph: dict[str, Any], about: dict[str, Any]) -> Circuit:
@@ -274,6 +299,28 @@ def unscored(names: Iterable[str], over: tuple[str, ...], graph: dict[str, Any],
 
 def circuit_type(over: tuple[str, ...]) -> type[Circuit]:
     return cast(type[Circuit], Result.kinds["SpanCircuit"]) if spans_in(over) else Circuit
+
+
+def paths_of(result: Any) -> Paths:
+    """The graph in which a result's edges form paths. One may pass through tokens that none of its runs patched."""
+    graph = Graph.sized(**result.graph)
+    if spans_in(result.over):
+        return SpanGraph.of(graph, result.over).paths
+    intact = [Intact.of(origin["settings"]) for origin in origins(result)]
+    return Paths.of(graph, Intact(any(each.earlier for each in intact), any(each.later for each in intact)))
+
+
+def recipe(result: Result) -> dict[str, Any]:
+    """What it takes to make a circuit or scores again, for another result to record. It has none of the user's text."""
+    about = result.provenance()
+    del about["seconds"]
+    settings = shareable(result.settings)
+    return about | {"settings": {name: value for name, value in settings.items() if name not in _NO_RECIPE}}
+
+
+def origins(result: Result) -> list[dict[str, Any]]:
+    """The recipe of each circuit that this one was combined from, or else its own."""
+    return result.settings.get("parts") or [recipe(result)]
 
 
 def check_ordinary(result: Any, use: str) -> None:

@@ -15,6 +15,7 @@ from circuits.results.base import Result
 from circuits.views import curves, words
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+_FAITHFUL = 0.8
 COLUMNS = ("size", "faithfulness", "low", "high", "kl", "kl_low", "kl_high", "seconds")
 
 
@@ -79,10 +80,15 @@ class Faithfulness(Result):
         frame = self.to_frame()
         return frame if "circuit" in self.ranking else frame[frame["ranking"] == "absolute"]
 
-    def finding(self) -> str:
+    @property
+    def _best(self) -> pd.Series:
+        """The given circuit, or else the smallest that is faithful, or else the most faithful."""
         frame = self.summary()
-        row = frame[frame["ranking"] == "circuit"] if "circuit" in self.ranking else frame
-        best = row.iloc[int(row["faithfulness"].clip(upper=0.8).argmax())]
+        rows = frame[frame["ranking"] == "circuit"] if "circuit" in self.ranking else frame
+        return rows.iloc[int(rows["faithfulness"].clip(upper=_FAITHFUL).argmax())]
+
+    def finding(self) -> str:
+        best = self._best
         share = words.with_interval(best["faithfulness"], best["low"], best["high"], ".0%")
         return f"A circuit of {best['size']:,} members recovers {share} of the model's {self.metric}."
 
@@ -96,6 +102,10 @@ class Faithfulness(Result):
     def notes(self) -> list[str]:
         empty, full = self.values[:, -2:].mean(0).tolist()
         notes = [f"The metric is {full:.4g} in the full model and {empty:.4g} with everything ablated."]
+        if (positions := self.settings.get("positions", "all")) != "all" or self.source != "corrupt":
+            notes.append(f"All else is ablated with source={self.source!r} and positions={positions!r}.")
+        if self._best["faithfulness"] < _FAITHFUL:
+            notes.append(advice(self.settings))
         if not np.isnan(self.cpr):
             notes.append(
                 f"CPR {self.cpr:.3f} is the circuit performance ratio: the area under the curve with needed members "
@@ -122,6 +132,20 @@ class Faithfulness(Result):
 
     def figures(self) -> list[Figure]:
         return [self.plot(), self.plot("kl").update_layout(title_text="Divergence from the full model")]
+
+
+def advice(settings: dict[str, Any]) -> str:
+    """What to try if the check that has these settings finds a low faithfulness."""
+    found = settings.get("found_with", {})
+    if found.get("method") == "discover":
+        return "Faithfulness is low. Give discover a larger size, or more pairs."
+    discover = "circuits.discover(model, task, size), which judges the members together"
+    if found.get("settings", {}).get("ranking") in ("needed first", "importance"):
+        return f"Faithfulness is low. Try a larger size, or {discover}."
+    return (
+        "Faithfulness is low. A ranking by absolute score lets in members that work against the behaviour, and "
+        f"scores.circuit(size, needed=True) puts those last. You can also try a larger size, or {discover}."
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -27,10 +27,20 @@ class Learned(Scores):
     @property
     def mask(self) -> Circuit:
         """The binary mask that training ended with."""
+        if self.kept is None and self.settings.get("missed_target"):
+            raise ValueError(self._miss)
         if self.kept is None:
             raise ValueError(f"{self.method} ranks sites for every size. Choose one with .circuit(size).")
         order = self.order()
         return self._circuit_of(order[self.kept[order]].numpy(), "connected", needed=False)
+
+    @property
+    def _miss(self) -> str:
+        size = self.settings.get("size") or self.settings["k"]
+        return (
+            f"The size target was missed: training ended with {self.settings['expected_size']:.1f} gates open, not "
+            f"{size}, so it learned no mask of that size. Train for longer, or take the best with .circuit({size})."
+        )
 
     def history(self) -> pd.DataFrame:
         """For each step: its batch's `loss`, the expected `size`, and now and then the mask's `validation` loss."""
@@ -51,7 +61,7 @@ class Learned(Scores):
                 f"The binary mask of {int(self.kept.sum()):,} has a loss of {self.mask_loss:.4g} on these pairs."
             )
         if self.settings.get("missed_target"):
-            notes.append(f"The size target was missed: {self.settings['expected_size']:.1f} gates were open.")
+            notes.append(self._miss)
         return notes + self._served_notes()
 
     def plot_training(self) -> Figure:

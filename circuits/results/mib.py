@@ -5,7 +5,6 @@ every query head key and value edges of its own, so a shared key-value head's ed
 with the score divided among them. A file may score nodes in place of edges. A node without a score is never ablated.
 """
 
-import warnings
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -93,8 +92,7 @@ def read_scores(path: files.PathLike, model: Model, helpful: str | None) -> Save
         raise ValueError(
             f"{path} marks a circuit, but has no scores. Open it with Circuit.from_mib, and do not cut it."
         )
-    warnings.warn(f"Every score in {path} is 0. Was the graph saved before it was scored?", stacklevel=3)
-    return _saved(graph, graph.names, contents.edge_scores, ("edges",), about)
+    raise ValueError(f"Every score in {path} is 0, so it ranks nothing. Score the graph before you save it.")
 
 
 def read_circuit(path: files.PathLike, model: Model, helpful: str | None) -> Saved:

@@ -14,19 +14,19 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.io.files import PathLike
-from circuits.results import choosing, mib, path_choosing
-from circuits.results.circuit import Circuit, circuit_type
+from circuits.results import choosing, mib
+from circuits.results.circuit import Circuit, circuit_type, paths_of
 from circuits.results.estimates import Means
 from circuits.results.members import HasMembers
 from circuits.results.statistics import without_interval
-from circuits.views import plots, words
+from circuits.views import effects, plots, words
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
 from interventions.features.selecting import bound
-from interventions.graph import Graph, Intact, edge_name, is_edge
+from interventions.graph import Graph, edge_name, is_edge
 from interventions.sites import SiteLike, read_site
 from interventions.spaces import Space
-from interventions.spans import SpanGraph, spans_in
+from interventions.spans import spans_in
 
 _DRAWN = 100  # edges in the figure of edge scores
 _TERMS = {
@@ -90,7 +90,8 @@ class Scores(Means, HasMembers):
 
         Every edge of the result lies on a path from the input to the logits. `"top"` takes the best `size` and
         drops those that do not, so it gives fewer, as EAP-IG does. `"greedy"` grows the circuit back from the
-        logits, and then drops likewise. `"connected"` goes as far down the ranking as it takes to give `size`.
+        logits, and then drops likewise. `"connected"` gives `size`: it connects the strongest edges by their best
+        paths, and goes as far down the ranking as it takes. The circuit names any of the best `size` that it lacks.
         If the scores are for some positions only, a path may pass through the other tokens, which stay intact.
         """
         check_count("size", size, len(self))
@@ -98,24 +99,26 @@ class Scores(Means, HasMembers):
             sites = self.without_terms()
             return sites.circuit(min(size, len(sites)), selection=selection, needed=needed)
         check_choice("selection", selection, choosing.RULES)
-        if self.graph is not None and spans_in(self.over) and self.settings.get("positions") == "all":
-            paths = SpanGraph.of(Graph.sized(**self.graph), self.over).paths
-            chosen = path_choosing.RULES[selection](paths, self.order(needed=needed).numpy(), size)
-            return self._circuit_of(chosen, selection, needed)
-        if self.graph is None or not self.over or not self._one_score_each:
+        by_span = spans_in(self.over) and self.settings.get("positions") == "all"
+        if self.graph is None or not self.over or not (by_span or self._one_score_each):
             raise ValueError(
                 "A circuit needs one patching score for each site. Score single sites, with a single positions=."
             )
         order = self.order(needed=needed).numpy()
         chosen = order[:size]
-        if self.over == ("edges",):
-            rule = choosing.RULES[selection]
-            chosen = rule(Graph.sized(**self.graph), order, size, Intact.of(self.settings))
-        return self._circuit_of(chosen, selection, needed)
+        if by_span or self.over == ("edges",):
+            chosen = choosing.RULES[selection](paths_of(self), order, size)
+        return self._circuit_of(chosen, selection, needed, size)
 
-    def _circuit_of(self, chosen: Int[np.ndarray, " member"], selection: str, needed: bool) -> Circuit:
+    def _circuit_of(
+        self, chosen: Int[np.ndarray, " member"], selection: str, needed: bool, size: int | None = None
+    ) -> Circuit:
+        """`size` is the number of members that was asked for, if that is not how many were chosen."""
         ranking = "importance" if self.importance else "needed first" if needed else "absolute score"
-        about = {**self.provenance(), "settings": {**self.settings, "selection": selection, "ranking": ranking}}
+        best = self.order(needed=needed).numpy()[: size or len(chosen)]
+        left_out = [self.names[index] for index in best[~np.isin(best, chosen)]]
+        choice = {"cut": len(best), "selection": selection, "ranking": ranking, "left_out": left_out}
+        about = {**self.provenance(), "settings": {**self.settings, **choice}}
         names = tuple(self.names[index] for index in chosen)
         if self.labels:
             about["settings"]["labels"] = {name: self.labels[name] for name in names if name in self.labels}
@@ -222,11 +225,9 @@ class Scores(Means, HasMembers):
             verb = "removing" if self.method == "minimality" else "patching"
             changes = "changes" if exact else "is estimated to change"
             found = f"{name} has the largest effect: {verb} it {changes} {self.metric} by {value}."
-        if not score or low <= 0 <= high:
-            return f"{found} That cannot be told from no effect."
-        if self.metric == "kl":
-            return found  # a divergence moves the same way whether a part helps or harms
-        return f"{found} So it {'helps' if score * self.orientation > 0 else 'works against'} the behaviour."
+        about = self.provenance()
+        sentences = found, effects.in_odds(score, about), effects.verdict(score, low, high, self.orientation, about)
+        return " ".join(filter(None, sentences))
 
     def columns_explained(self) -> dict[str, str]:
         names = words.meaning_of_names(self.summary()["name"]) or "The members that were removed from both."
@@ -257,7 +258,7 @@ class Scores(Means, HasMembers):
             summed = f"before the model's soft cap of {cap:g} on its logits" if cap else "of the clean prompts"
             notes.append(f"All scores add up to {float(self.values.sum()):.4g}, the logit difference {summed}.")
             notes.append(" ".join(_TERMS[term] for term in self.terms))
-        if self.terms and self.settings["hooks"]:
+        if self.terms and self.settings.get("hooks"):
             notes.append("What your hooks add to the stream or take from it counts in rest, and not against any site.")
         return notes
 
@@ -273,20 +274,21 @@ class Scores(Means, HasMembers):
         if spans_in(self.over) or (self.over == ("edges",) and self.members[0].position is None):
             return self.circuit(min(_DRAWN, len(self))).plot()
         sites = self.to_frame().iloc[: len(self) - len(self.terms)]
-        return plots.heat_map(sites, title or "All scores", *self._axis, self.settings.get("position_labels"))
+        return plots.heat_map(
+            sites, title or "All scores", *self._axis, self.settings.get("position_labels"), self.rounding
+        )
 
     def _bars(self, title: str | None = None) -> Figure:
         best = self.summary(20)
         if tokens := self.settings.get("position_labels"):
             best["name"] = [f"{name} {tokens.get(name.partition('@')[2], '')}".strip() for name in best["name"]]
-        return plots.bars(best, title or self.title, *self._axis)
+        return plots.bars(best, title or self.title, *self._axis, self.rounding)
 
     @property
     def _axis(self) -> tuple[str, int]:
         if self.importance:
             return "importance", 1
-        kind = {"logit_attribution": "contribution to", "completeness": "difference in"}.get(self.method, "change in")
-        return f"{kind} {self.metric}", self.orientation
+        return effects.score_name(self.provenance()), self.orientation
 
 
 def _canonical(name: SiteLike) -> str:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import networkx as nx
+import numpy as np
 import pandas as pd
+from jaxtyping import Int
 from plotly.graph_objects import Figure
 
-from circuits.results import path_choosing
 from circuits.results.circuit import Circuit, unscored
 from circuits.results.members import Edge, Member
 from circuits.views import graphs
@@ -23,8 +24,8 @@ class SpanCircuit(Circuit):
     Its `nodes` are named as in `a9.h9@last`, and its `heads` without a span.
     """
 
-    def _check_names(self) -> None:
-        self._spans.find(self.names)
+    def _indices(self) -> Int[np.ndarray, " name"]:
+        return self._spans.find(self.names)
 
     @cached_property
     def _spans(self) -> SpanGraph:
@@ -47,10 +48,6 @@ class SpanCircuit(Circuit):
         """A name without a span is in the circuit if it is at any span."""
         wanted, names = spelled(str(name)), self.names if is_edge(name) else self.nodes
         return any(wanted in (own, own.partition("@")[0]) for own in names)
-
-    def pruned(self) -> Circuit:
-        kept = path_choosing.top(self._spans.paths, self._spans.find(self.names), len(self))
-        return self._with(self._spans.names[member] for member in kept)
 
     def without_positions(self) -> Circuit:
         """The ordinary circuit that has each of these edges at all positions, and all attention edges."""
@@ -108,7 +105,9 @@ class SpanCircuit(Circuit):
 
     def plot(self) -> Figure:
         """The graph, with the spans across and the layers up."""
-        return graphs.draw(self.to_networkx(), self.orientation, f"{self.title}: {len(self):,} edges", self.spans)
+        return graphs.draw(
+            self.to_networkx(), self.orientation, f"{self.title}: {len(self):,} edges", self.spans, self.rounding
+        )
 
 
 def _attends(member: Member) -> bool:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import circuits
+from circuits.methods.acdc import _Search
 from tests.support import toys
 from tests.support.oracle import close
 
@@ -79,6 +80,27 @@ def test_recovers_the_known_circuit(toy, engine, options):
     assert set(circuit) == toys.KNOWN_EDGES
     assert ("Approximate" in repr(circuit)) == ("prefilter" in options)
     assert (circuit.scores * circuit.orientation > 0).all()
+
+
+def test_a_prefilter_widens_until_it_holds_the_circuit(model, task, tmp_path, monkeypatch):
+    options = {"threshold": 1e-4, "metric": "logit_diff", "absolute": True}
+    exact, capped = (circuits.acdc(model, task[:2], prefilter=prefilter, **options) for prefilter in (False, 200))
+    assert len(capped) <= 200 < len(exact) and "probably larger" in repr(capped)
+
+    test, readers = _Search._test, []
+
+    def interrupted(*given):
+        readers.append(1)
+        if len(readers) == 50:  # the model has 40 readers, so this is in the second search
+            raise KeyboardInterrupt
+        return test(*given)
+
+    monkeypatch.setattr(_Search, "_test", interrupted)
+    options |= {"prefilter": True, "checkpoint": tmp_path / "acdc.safetensors"}
+    with pytest.raises(KeyboardInterrupt):
+        circuits.acdc(model, task[:2], **options)
+    widened = circuits.acdc(model, task[:2], **options)
+    assert widened == exact and "Approximate" not in repr(widened) and len(readers) <= 2 * 40 + 1
 
 
 def test_a_sweep_is_one_run_for_each_threshold(model, task):

@@ -43,6 +43,26 @@ def test_the_known_circuit_is_faithful_complete_and_minimal(toy, engine):
     assert circuits.minimality(model, task, known, without=known[0]).values.abs().max() < 0.02 * effect
 
 
+def test_a_low_faithfulness_says_what_to_try(toy):
+    model, task = toy("known"), toys.known_task()
+    scores = circuits.attribute(model, task, "edges")
+    low, high = (repr(circuits.faithfulness(model, task, scores.circuit(size))) for size in (1, 10))
+    assert "needed=True" in low and "discover" in low and "discover" not in high
+
+
+def test_a_saved_check_has_what_it_takes_to_find_its_circuit_again(model, task, tmp_path):
+    scores = circuits.attribute(model, task, "edges", steps=2, source="zero", positions="last", metric="log_prob")
+    circuit = scores.circuit(30, selection="top", needed=True)
+    path = circuits.evaluate(model, task, circuit).save(tmp_path / "check.json")
+    found = circuits.read(path).settings["found_with"]
+    settings = found["settings"]
+    options = {name: {**found, **settings}[name] for name in ("steps", "path", "source", "positions", "metric")}
+    again = getattr(circuits, found["method"])(model, task, "edges", **options)
+    needed = settings["ranking"] == "needed first"
+    assert again.circuit(settings["cut"], selection=settings["selection"], needed=needed) == circuit
+    assert found["task_hash"] == task.digest and task.clean[0] not in path.read_text()
+
+
 def test_a_target_is_bisected_for(toy):
     model, task = toy("known"), toys.known_task()
     scores = circuits.attribute(model, task, "edges")
@@ -65,9 +85,9 @@ def test_nie_of_a_circuit_is_relative_to_the_full_model(model, task):
     close(circuits.evaluate(model, task, [], "nie").per_pair, circuits.total_effect(model, task, metric="nie").per_pair)
 
 
-def test_a_circuit_from_another_model_is_refused_by_name(toy, folder, task, tmp_path):
+def test_a_circuit_from_another_model_is_refused_by_name(toy, task, tmp_path):
     circuit = Circuit.of(toy("gpt2"), ["input->logits"])
-    with pytest.raises(ValueError, match=f"from {folder('gpt2')} .*sequential.* not from {folder('neox')} .*parallel"):
+    with pytest.raises(ValueError, match=r"from gpt2\d* .*sequential.* not from neox\d* .*parallel"):
         circuits.evaluate(toy("neox"), task, circuit)
     twin = circuits.load(toys.save(toys.random_model("gpt2"), tmp_path / "tuned"), device="cpu")
     with pytest.raises(ValueError, match=r"not from .*tuned.*for_model"):

@@ -104,9 +104,8 @@ def test_walks_are_uniform_paths_along_the_allowed_edges():
     paths = Paths.of(graph, NOTHING_INTACT)
     for _ in range(10):
         allowed = rng.random(len(graph.names)) < 0.6
-        assert np.array_equal(paths.pruned(allowed), graph.pruned(graph.mask(allowed))[graph.exists])
         union = Walks(paths, allowed).united(6, rng)
-        assert 6 <= len(union) < 11 and allowed[union].all() and graph.pruned(graph.mask(union)).sum() == len(union)
+        assert 6 <= len(union) < 11 and allowed[union].all() and paths.pruned(paths.mask(union)).sum() == len(union)
     firsts = Walks(paths, np.ones(len(graph.names), dtype=bool)).draw(19_000, rng)[:, 1]
     counts = np.unique(firsts, return_counts=True)[1]
     assert len(counts) == len(graph.readers) == 19 and abs(counts - 1000).max() < 120

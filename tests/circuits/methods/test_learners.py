@@ -108,8 +108,10 @@ def test_the_lagrangian_reaches_its_size_in_time_and_reports_a_miss(toy):
     prune = partial(
         circuits.prune, toy("known"), toys.known_task(), "nodes", 3, constraint="lagrangian", warm_start=False
     )
-    with pytest.warns(UserWarning, match="gates open, not 3"):
-        assert "target was missed" in repr(prune(steps=3))
+    missed = prune(steps=3)
+    assert "target was missed" in repr(missed) and missed.mask_loss is None and len(missed.circuit(3)) == 3
+    with pytest.raises(ValueError, match=r"gates open, not 3.*\.circuit\(3\)"):
+        _ = missed.mask
     assert set(prune(steps=300).mask) == toys.KNOWN_NODES
 
 
@@ -120,7 +122,6 @@ def test_swaps_improve_a_poor_mask_and_scores_are_exact(model, task):
     close(found[1].scores, circuits.minimality(model, task, found[1], "kl", engine="hooks").values)
 
 
-@pytest.mark.filterwarnings("ignore:Training ended")
 @pytest.mark.parametrize("name", LEARNERS)
 def test_a_seed_gives_one_result_also_after_a_resume(model, task, tmp_path, monkeypatch, name):
     learn = partial(LEARNERS[name], model, steps=14, validation=task.swapped(), seed=1)

@@ -1,7 +1,5 @@
 """Methods that act at only some positions, where the other tokens stay intact."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -66,7 +64,7 @@ def test_a_source_that_only_inserts_tokens_takes_the_path_of_activations(toy):
     assert ((estimated.values / exact.values - 1).abs() < 0.1).all()
     with pytest.raises(ValueError, match=r"pair 0: .*only inserts tokens"):
         circuits.attribute(model, task, metric="kl", path="inputs")
-    with pytest.warns(UserWarning, match=r"pair 0: .*plain gradients"):
+    with pytest.raises(ValueError, match=r"pair 0: .*only inserts tokens"):
         circuits.attribute(model, task, steps=2, path="inputs")
 
 
@@ -89,7 +87,6 @@ def test_every_selection_finds_the_known_edges(toy, selection, positions, expect
     assert set(scores.circuit(3, selection=selection)) == expected
 
 
-@pytest.mark.filterwarnings("ignore:Training ended")
 def test_learned_circuits_need_no_edge_from_the_input(toy):
     model, task, options = toy("known"), toys.known_task(), {"positions": "last", "steps": 6}
     assert set(circuits.prune(model, task, "edges", 3, **options).mask) == AT_LAST
@@ -117,8 +114,34 @@ def test_the_forced_tokens_of_a_long_answer_read_the_last_tokens_keys_and_values
 def test_faithfulness_at_the_positions_that_were_scored(toy):
     model, task = toy("known"), toys.known_task()
     scores = circuits.attribute(model, task, "edges", positions="last")
-    with warnings.catch_warnings(action="error"):
-        found = circuits.faithfulness(model, task, scores, sizes=[3], positions="last")
-    assert found.size_for(0.97) == 3 and found.size.tolist() == [3, 3, 3]
-    with pytest.warns(UserWarning, match="found with positions='last', but are evaluated at all"):
-        circuits.evaluate(model, task, scores.circuit(3))
+    found = circuits.faithfulness(model, task, scores, sizes=[3])
+    assert found.size_for(0.97) == 3 and found.size.tolist() == [3, 3, 3] and "positions='last'" in repr(found)
+
+
+def test_a_check_takes_the_positions_and_the_source_that_its_circuit_was_found_with(model, oracle, task):
+    task = task[[0, 3]]
+    scores = circuits.attribute(model, task, "edges", positions="last")
+    circuit = scores.circuit(8)
+    expected = logit_diffs(oracle(), task, lambda edge: edge not in circuit, where=lambda length: [length - 1])
+    for each in circuit, circuit | Circuit.of(model, circuit.names[:1]):
+        close(circuits.evaluate(model, task, each).per_pair.flatten(), expected, 1e-4)
+    by_hand = Circuit.of(model, circuit.names)
+    close(*(circuits.evaluate(model, task, each, positions="all").per_pair for each in (circuit, by_hand)))
+
+    zeroed = circuits.acdc(model, task, 0.05, source="zero", positions=[-1], prefilter=10)
+    given = circuits.evaluate(model, task, zeroed.names, source="zero", positions="last")
+    close(circuits.evaluate(model, task, zeroed).per_pair, given.per_pair)
+
+
+def test_a_check_refuses_to_guess_how_to_ablate(model, task):
+    last, zero, mean = (
+        circuits.attribute(model, task, "mlps", **options).circuit(2)
+        for options in ({"positions": "last"}, {"source": "zero"}, {"source": "mean", "reference": task[:3]})
+    )
+    with pytest.raises(ValueError, match="found with positions='all' and positions='last'"):
+        circuits.evaluate(model, task, last & zero)
+    with pytest.raises(ValueError, match="found with source='corrupt' and source='zero'"):
+        circuits.compare(model, task, {"last": last, "zero": zero}, positions="all")
+    with pytest.raises(ValueError, match="Pass that reference="):
+        circuits.evaluate(model, task, mean)
+    assert circuits.evaluate(model, task, mean, reference=task[:3]).source == "mean"

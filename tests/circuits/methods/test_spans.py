@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import circuits
-from circuits.results import path_choosing
+from circuits.results import choosing
 from interventions import hooks
 from interventions.engines.span_kernels import _of_logit
 from interventions.errors import UnsupportedModel
@@ -171,7 +171,7 @@ def test_every_chosen_edge_is_on_a_path(toy, family, task, selection):
 def test_a_ranking_whose_top_holds_no_path_still_fills_a_circuit(toy, family):
     paths, rng = space_of(toy(family), OVER).paths(None), np.random.default_rng(0)
     for size in range(1, 40, 3):
-        chosen = path_choosing.connected(paths, rng.permutation(paths.edges.shape[1]), size)
+        chosen = choosing.connected(paths, rng.permutation(paths.edges.shape[1]), size)
         assert size - 2 <= len(chosen) <= size and paths.pruned(paths.mask(chosen)).sum() == len(chosen)
 
 

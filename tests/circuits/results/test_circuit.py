@@ -1,4 +1,8 @@
 import json
+from dataclasses import replace
+from itertools import product
+from operator import and_, or_, sub, xor
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -6,6 +10,10 @@ import pytest
 
 import circuits
 from circuits import Circuit, Scores
+from circuits.results.base import shareable
+from interventions.graph import NOTHING_INTACT, Graph
+from interventions.paths import FINISH, START, Paths
+from interventions.spans import SpanGraph
 from tests.support.edge_oracle import some_edges
 from tests.support.oracle import close
 
@@ -35,7 +43,35 @@ def test_a_circuit_has_the_size_asked_for_and_is_connected(scores):
         assert len(circuit) == len(on_a_path(circuit)) == size
         top = scores.circuit(size, selection="top")
         assert set(top) <= set(scores.top(size)) and top == top.pruned()
-        assert size < 10 or top <= circuit
+        for each in circuit, top:
+            assert each.settings["left_out"] == [name for name in scores.top(size) if name not in each]
+
+
+def test_the_strongest_edge_is_connected_by_its_best_path(model, task):
+    """Nothing among the best edges feeds a2.h0, and its best path is not its shortest."""
+    scores = circuits.attribute(model, task, "edges")
+    path = ["a2.h0->logits", "a1.h1->a2.h0<k>", "input->a1.h1<v>"]
+    others = [name for name in scores.top(len(scores)) if "a2.h0" not in name and "a1.h1" not in name]
+    ranked = [path[0], *others[:40], *path[1:], *others[40:]]
+    values = scores.total.new_tensor([1 / (1 + ranked.index(name)) if name in ranked else 0 for name in scores])
+    scores = replace(scores, total=values * scores.count, per_pair=None)
+    assert set(scores.circuit(3)) == set(path) <= set(scores.circuit(20))
+    assert "did not fit with a path from the input to the logits: a2.h0->logits" in repr(scores.circuit(1))
+
+
+@pytest.mark.parametrize("over", [("edges",), ("edges@start", "edges@last")])
+def test_the_cheapest_paths_are_those_of_networkx(over):
+    graph = Graph.sized(n_layers=2, n_heads=2, n_kv_heads=1, d_model=8, mlps=True, parallel=False)
+    paths = Paths.of(graph, NOTHING_INTACT) if over == ("edges",) else SpanGraph.of(graph, over).paths
+    costs = np.random.default_rng(0).permutation(paths.edges.shape[1]) + 1.0
+    theirs = nx.MultiDiGraph()
+    theirs.add_weighted_edges_from([*zip(*paths.edges, costs, strict=True), *((*link, 0) for link in paths.links.T)])
+    to = nx.shortest_path_length(theirs, source=START, weight="weight")
+    onward = nx.shortest_path_length(theirs, target=FINISH, weight="weight")
+    for edge, path in enumerate(paths.cheapest_through(np.arange(len(costs)), costs)):
+        tail, head = paths.edges[:, edge]
+        assert costs[path].sum() == (to[tail] + costs[edge] + onward[head] if tail in to and head in onward else 0)
+        assert paths.pruned(paths.mask(path)).sum() == len(path)
 
 
 def test_greedy_grows_back_from_the_logits(model, task):
@@ -63,6 +99,25 @@ def test_set_operations(toy, model):
         a | Circuit.of(toy("llama"), ["input->m0"])
     with pytest.raises(ValueError, match="over"):
         a | Circuit.of(model, ["m0"])
+
+
+@pytest.mark.parametrize("operator", [or_, and_, sub, xor])
+def test_a_combined_circuit_claims_neither_circuits_scores(model, task, tmp_path, operator):
+    first, second = (circuits.attribute(model, task, "edges", metric=m).circuit(20) for m in ("log_prob", "kl"))
+    both = circuits.read(operator(first, second).save(tmp_path / "both.json"))
+    assert set(both) == operator(set(first), set(second)) and len(both) and both.scores.isnan().all()
+    assert "log_prob" not in repr(both) and "largest score" not in repr(both) and both.plot().data
+    assert [part["metric"] for part in (both | first).settings["parts"]] == ["log_prob", "kl", "log_prob"]
+    assert task.clean[0] not in both.to_json()
+
+
+def test_exports_hold_no_local_path(folder, model, task, tmp_path):
+    circuit = circuits.attribute(model, task, "edges").circuit(5)
+    written = [circuit.to_mib(tmp_path / "graph.json"), circuit.to_mib(tmp_path / "graph.pt")]
+    written += [circuit.to_graphml(tmp_path / "graph.graphml")]
+    written += [Circuit.from_mib(written[0], model=model).save(tmp_path / "read.json")]
+    for path, place in product(written, [tmp_path, Path(folder("gpt2")).parent]):
+        assert place.name.encode() not in path.read_bytes()
 
 
 def test_graphml(scores, tmp_path):
@@ -120,7 +175,8 @@ def test_results_about_circuits_save_read_and_show_themselves(model, task, tmp_p
     results = scores, circuit, nodes, Circuit.of(model, []), curve, roc, circuits.completeness(model, task, circuit)
     for index, result in enumerate(results):
         again = circuits.read(result.save(tmp_path / f"{index}{suffix}"))
-        assert again.provenance() == result.provenance() and again.to_frame().equals(result.to_frame())
+        shared = result.provenance() | {"settings": shareable(result.settings)}
+        assert again.provenance() == shared and again.to_frame().equals(result.to_frame())
         assert repr(again) == repr(result) and "<table" in again._repr_html_()
     assert circuits.read(tmp_path / f"0{suffix}").circuit(20) == circuit
     assert circuits.report(tmp_path / "report.html", *results).read_text().count("Plotly.newPlot(") >= 9

@@ -91,7 +91,7 @@ def test_a_file_without_scores_gives_no_zeros(theirs):
     assert Circuit.from_mib(path).scores.isnan().tolist() == [True]
     with pytest.raises(ValueError, match=r"has no scores.*Circuit\.from_mib"):
         Scores.from_mib(path)
-    with pytest.warns(UserWarning, match="Every score .* is 0"):
+    with pytest.raises(ValueError, match=r"Every score .* is 0"):
         Scores.from_mib(theirs({}))
 
 
