@@ -13,9 +13,9 @@ from circuits.results.base import unmeasured
 from circuits.runs import fingerprints
 from circuits.runs.checkpoints import Checkpoint, weights_identity
 from circuits.runs.run import Run
-from circuits.tasks.encoding import answer_set
+from circuits.tasks.cells import answer_set
 from circuits.tasks.texts import digest
-from interventions.adapter import Hook, Model, name_of, shape_of, without_path
+from interventions.adapter import Hook, Model, name_of, revision_of, shape_of, without_path
 from interventions.hooks import described
 
 # These fields of a result may differ between two runs that are the same, or follow from the others.
@@ -103,7 +103,8 @@ def text_provenance(
 
 def _state_of(model: Model, hooks: Sequence[Hook]) -> dict[str, object]:
     """What a reader needs, besides the model's name, to run the very same model."""
-    state = {"hooks": described(model, hooks), "weights_hash": weights_identity(model)["checksum"]}
+    state: dict[str, object] = {"hooks": described(model, hooks), "revision": revision_of(model)}
+    state["weights_hash"] = weights_identity(model)["checksum"]
     return {name: value for name, value in state.items() if value}
 
 

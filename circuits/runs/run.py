@@ -15,8 +15,8 @@ from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.options import DEFAULTS, Options, RunOptions
 from circuits.runs.sanity import warn_unless_done
 from circuits.tasks import Task
+from circuits.tasks.conversations import template_settings
 from circuits.tasks.encoding import Encoded, Pair, encode
-from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import token_labels
 from interventions.adapter import Model, is_processed
 from interventions.engines.base import Engine
@@ -129,7 +129,7 @@ def start(model: Model, task: Task, options: Options, *, at_once: bool = False, 
     if reference is not None:
         run.settings["reference_hash"] = reference.digest
     if task.chat or (reference is not None and reference.chat):  # the task's hash does not cover the model's template
-        run.settings["template_hash"] = digest(model.tokenizer.chat_template)
+        run.settings.update(template_settings(model.tokenizer))
     if "positions" in options:
         run = at_positions(run, options["positions"], at_once)
     if warn:

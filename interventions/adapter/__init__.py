@@ -3,7 +3,7 @@
 from interventions.adapter.encoders import Classifier, FirstToken, is_bridge, is_headless, second_text
 from interventions.adapter.hook_points import editing_hooks, watching_hook
 from interventions.adapter.layouts import layout_of, output_axis
-from interventions.adapter.loading import check_causal, load, quietly, size_of
+from interventions.adapter.loading import check_causal, load, quietly, revision_of, size_of
 from interventions.adapter.model import (
     Hook,
     Model,
