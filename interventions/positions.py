@@ -3,9 +3,9 @@
 An index counts a prompt's real tokens, from the end if it is negative, so it does not depend on the padding.
 """
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import compress, zip_longest
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -13,12 +13,90 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from interventions.adapter.tokens import Part
 from interventions.errors import unknown
-from interventions.rows import Rows, align
+from interventions.rows import Rows, Tokens, align
 
 Positions = str | int | Sequence[int] | Bool[Tensor, "batch pos"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the tensors that a user gave a hook line up with the batch that is running.
+
+    They have a row for each prompt of the user's list, of which the batch may be only a part.
+
+    Attributes:
+        count: How many prompts that list has. It is None if it is not known which of them are running.
+        rows: The place in the list of each running prompt, unless the whole list runs in its own order.
+        real: Where the tokens are in those tensors. It is None if they could be padded on either side.
+    """
+
+    count: int | None
+    rows: Int[Tensor, " batch"] | None = None
+    real: Bool[Tensor, "#prompt pos"] | None = None
+
+    def picked(self, values: Shaped[Tensor, "#prompt ..."], what: str) -> Shaped[Tensor, "#batch ..."]:
+        """The running prompts' rows of values that were given for each prompt. A single row serves them all."""
+        if values.ndim == 0 or len(values) == 1:
+            return values
+        if self.count is None:
+            raise ValueError(
+                f"The {what} has a row for each of {len(values)} prompts, but this method runs prompts in batches and "
+                "an order of its own. Give one row for all. Or give the hook, as tokens=, every prompt that the method "
+                "runs, each once, with any corrupt ones."
+            )
+        if len(values) != self.count:
+            raise ValueError(
+                f"The {what} has shape {tuple(values.shape)}, so it has values for {len(values)} prompts, but there "
+                f"are {self.count}. Give one row for each prompt, or one row for all."
+            )
+        return values if self.rows is None else values[self.rows.to(values.device)]
+
+
+class Slot:
+    """What a mask from `circuits.tokenize` stands for, so that it finds its tokens however they are batched or padded.
+
+    Attributes:
+        rows: The prompt and the chosen positions of each row of the mask.
+        spans: The chosen positions in each prompt of the task, clean or corrupt. None if it has several readings.
+    """
+
+    _of_mask = WeakIdKeyDictionary()
+
+    def __init__(self, name: str, rows: Sequence[tuple[Tokens, range]], others: Sequence[tuple[Tokens, range]]) -> None:
+        self.name, self.rows, self.spans = name, rows, dict[Tokens, range | None]()
+        for prompt, span in *rows, *others:
+            self.spans[prompt] = span if self.spans.get(prompt, span) == span else None
+
+    def attach(self, mask: Bool[Tensor, "batch pos"]) -> None:
+        self._of_mask[mask] = self, mask.clone()
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "Slot | None":
+        """The slot that this very tensor was made for, unless the user has written to it since."""
+        slot, original = cls._of_mask.get(mask, (None, None))
+        return slot if original is not None and torch.equal(original, mask) else None
+
+    def find(self, prompts: "Prompts") -> Bool[Tensor, "batch pos"]:
+        """Its tokens in these prompts. Another task's prompt takes the mask's own row, if it is as long."""
+        layout, lengths = prompts.layout, prompts.real.sum(1).tolist()
+        places = range(len(lengths)) if layout.rows is None else layout.rows.tolist()
+        bounds = []
+        for place, length, prompt in zip_longest(places, lengths, prompts.sequences()):
+            span = self.spans.get(prompt)
+            if span is None and layout.count == len(self.rows) and len(self.rows[place][0]) == length:
+                span = self.rows[place][1]
+            if span is None:
+                raise ValueError(
+                    f"A prompt of {length} tokens is running, in which the slot {self.name!r} is not known. Take it "
+                    "from circuits.tokenize of the task that holds these prompts, with the same bos= and chat=."
+                )
+            bounds.append([span.start, span.stop])
+        ranks = prompts.real.cumsum(1) - 1
+        start, stop = ranks.new_tensor(bounds).split(1, dim=1)
+        return prompts.real & (start <= ranks) & (ranks < stop)
 
 
 @dataclass(frozen=True)
@@ -27,55 +105,72 @@ class Prompts:
 
     Attributes:
         described: Whether the user described the batch, with `tokens=` or `attention_mask=`.
-        origin: If the user's description is padded differently, the column that each token has there.
-        doubt: A warning to give if positions are chosen, where the padding is a guess.
-        part: If the batch is only a part of the user's list of prompts, which one.
-        whole_width: The width to which that whole list is padded.
+        doubt: Why the padding on the right is only a guess, if it is. Whatever depends on it is then refused.
+        rebatched: Whether we chose which prompts share this batch, as the methods and `circuits.generate` do.
+        given: Their `layout`, unless they are simply the batch that the user runs.
     """
 
     real: Bool[Tensor, "batch pos"]
     tokens: Int[Tensor, "batch pos"] | None = None
     described: bool = False
-    origin: Int[Tensor, "batch pos"] | None = None
     doubt: str | None = None
-    part: Part | None = None
-    whole_width: int | None = None
+    rebatched: bool = False
+    given: Layout | None = None
 
     @property
-    def given_width(self) -> int:
-        """How many columns the user's masks and gates for these prompts must have."""
-        return self.whole_width or self.real.shape[1]
+    def layout(self) -> Layout:
+        """Without a description, a mask for prompts that are padded on the left could be padded on either side."""
+        if self.given is not None:
+            return self.given
+        return Layout(len(self.real), real=self.real if self.described or self.real[:, 0].all() else None)
 
     @classmethod
     def unpadded(cls, activation: Tensor) -> "Prompts":
         return cls(activation.new_ones(activation.shape[:2], dtype=torch.bool))
 
-    def padded_like(self, real: Bool[Tensor, "batch pos"]) -> "Prompts":
-        """The same prompts with their tokens at `real`, which has as many in each row."""
-        real = real.to(self.real.device)
-        if torch.equal(real, self.real):
-            return self
-        origin = torch.zeros_like(real, dtype=torch.long)
-        origin[real] = self.real.nonzero()[:, 1]
-        origin[~real] = (~self.real).nonzero()[:, 1]
-        tokens = None if self.tokens is None else self.tokens.gather(1, origin.to(self.tokens.device))
-        return replace(self, real=real, tokens=tokens, origin=origin)
+    def sequences(self) -> list[Tokens]:
+        """Each prompt's tokens without padding. The list is empty if they are not known."""
+        if self.tokens is None:
+            return []
+        return [tuple(compress(*row)) for row in zip(self.tokens.tolist(), self.real.tolist(), strict=True)]
 
-    def moved(self, values: Shaped[Tensor, "#batch pos"]) -> Shaped[Tensor, "#batch pos"]:
-        """Values that the user gave for each token, in the columns that those tokens have in the run."""
-        if self.origin is None:
-            return values
-        if self.part is not None:
-            values = self.part.picked(torch.atleast_2d(values))
-        return values.expand(len(self.origin), -1).gather(1, self.origin.to(values.device))
+    def moved(self, values: Shaped[Tensor, "#prompt pos"], what: str) -> Shaped[Tensor, "#batch pos"]:
+        """Values that the user gave for each token, in the rows and columns that those tokens have in the run."""
+        if slot := Slot.of(values):
+            return slot.find(self)
+        layout, real = self.layout, self.real.to(values.device)
+        picked = layout.picked(torch.atleast_2d(values), what)
+        if layout.count is None:  # one row, which fits only prompts of its own length
+            layout = Layout(1, real=picked.new_ones(picked.shape, dtype=torch.bool))
+            if (real.sum(1) != picked.shape[1]).any():
+                raise ValueError(
+                    f"The {what} has {picked.shape[1]} tokens, but this method runs prompts of "
+                    f"{real.sum(1).unique().tolist()}. Use indices, or a slot of circuits.tokenize."
+                )
+        if layout.real is None:
+            raise ValueError(
+                f"The {what} has a value for each token, but the prompts differ in length, and it could be padded on "
+                "either side. Give the hook the attention_mask= that goes with it, as in tokens.clean.attention_mask. "
+                "Indices, and the slots of circuits.tokenize as they are, need none."
+            )
+        if picked.shape[1:] != layout.real.shape[1:]:
+            raise ValueError(
+                f"The {what} has shape {tuple(values.shape)}, but [batch, pos] is {tuple(layout.real.shape)}. "
+                "Give one value for each token."
+            )
+        theirs = layout.picked(layout.real, what).to(values.device).expand(len(real), -1)
+        if torch.equal(theirs, real):
+            return picked
+        return picked.new_zeros(real.shape).masked_scatter(real, picked.expand_as(theirs)[theirs])
 
-    def _warn_of_doubt(self) -> None:
+    def check_padding(self) -> None:
         if self.doubt is not None:
-            warnings.warn(self.doubt, stacklevel=1)
+            raise ValueError(self.doubt)
 
     def columns(self, indices: Sequence[int]) -> Int[Tensor, "batch index"]:
         """Where the real tokens with these indices are."""
-        self._warn_of_doubt()
+        if min(indices) < 0:
+            self.check_padding()
         lengths = self.real.sum(1, keepdim=True)
         wanted = torch.tensor(indices, device=lengths.device, dtype=torch.long)
         ranks = torch.where(wanted < 0, wanted + lengths, wanted)
@@ -88,16 +183,24 @@ class Prompts:
         return (~self.real).argsort(dim=1, stable=True).gather(1, ranks)
 
     def where(self, positions: Positions) -> Bool[Tensor, "batch pos"]:
-        self._warn_of_doubt()
         if isinstance(positions, Tensor) and positions.dtype == torch.bool:
-            if positions.shape[-1:] != (self.given_width,):
-                raise ValueError(
-                    f"The positions mask has shape {tuple(positions.shape)}, but the batch has "
-                    f"{(len(self.real), self.given_width)}. Give one value for each token."
-                )
-            return self.real & self.moved(positions.to(self.real.device))
+            return self._masked(self.moved(positions, "mask of positions").to(self.real.device))
         indices = as_indices(positions)
-        return self.real if indices is None else torch.zeros_like(self.real).scatter(1, self.columns(indices), True)
+        if indices is not None:
+            return torch.zeros_like(self.real).scatter(1, self.columns(indices), True)
+        self.check_padding()
+        return self.real
+
+    def _masked(self, mask: Bool[Tensor, "#batch pos"]) -> Bool[Tensor, "batch pos"]:
+        chosen, stray = mask & self.real, (mask & ~self.real).any(1)
+        if stray.any():
+            self.check_padding()
+        if not self.described and (stray & ~chosen.any(1)).any():
+            raise ValueError(
+                "In some rows, the mask of positions chooses only padding, so it may be padded on the other side. Give "
+                "the hook the attention_mask= that goes with it, or use indices, such as -1 for each last token."
+            )
+        return chosen
 
     def aligned_to(self, source: "Prompts") -> Int[Tensor, "batch pos"]:
         """For each token, the column of `source` that patches it, by the rule of `rows.align`."""
@@ -109,7 +212,7 @@ class Prompts:
                 if self.tokens is None or source.tokens is None:
                     raise ValueError(
                         f"Row {row} has {int(real.sum())} tokens against {len(theirs)} in the cache. Use "
-                        "positions='last', or pass tokens= to both record and patch so that they can be aligned."
+                        "positions='last', or make the cache with hooks.record, which keeps its tokens."
                     )
                 theirs = theirs[align(self.tokens[row, real].tolist(), source.tokens[other, theirs].tolist())]
             columns[row, real] = theirs

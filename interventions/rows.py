@@ -62,6 +62,12 @@ class Rows:
         return upload(self.filled, self.tokens.device)
 
     @cached_property
+    def forced(self) -> Bool[Tensor, "row pos"] | None:
+        """The teacher-forced tokens, on the device, or None if there are none."""
+        forced = self.filled & (self.positions > self.last[:, None])
+        return upload(forced, self.tokens.device) if forced.any() else None
+
+    @cached_property
     def reads(self) -> "PackedTokens":
         """The tokens whose logits are read. In a causal model: the prompt's last, and those that follow it."""
         return self.between(self.last, self.lengths) if self.read is None else self.between(self.read, self.read + 1)

@@ -163,9 +163,30 @@ class Subspace(Result):
         )
 
     def hooks(self, model: Model, source: str | Mapping[str, Tensor], **options: Any) -> list[Hook]:
-        """Hook functions that patch the subspace. `source` and the options are those of `hooks.interchange`."""
+        """Hook functions that patch the subspace, by default at the positions that it was trained at.
+
+        `source` and the options are those of `hooks.interchange`.
+        """
         check_same_model(self, name_of(model), Graph.of(shape_of(model)))
+        if options.get("positions") is None:
+            options["positions"] = self._trained_at(shape_of(model).causal)
         return interchange(model, self.sites, self.bases, source, **options)
+
+    def _trained_at(self, causal: bool) -> str | list[int]:
+        """The positions of training as a hook function takes them. In an encoder, `"last"` is a slot like any other."""
+        parts = [part.strip() for part in self.settings["positions"].split("+")]
+        if "all" in parts:
+            return "all"
+        if causal and parts == ["last"]:
+            return "last"
+        parts = ["-1" if causal and part == "last" else part for part in parts]
+        for part in parts:
+            if not part.removeprefix("-").isdecimal():
+                raise ValueError(
+                    f"This subspace was trained at {self.settings['positions']!r}, and only a task knows where a slot "
+                    f"is. Give positions=, such as circuits.tokenize(model, task).clean.slots[{part!r}]."
+                )
+        return list(map(int, parts))
 
     def to_frame(self) -> pd.DataFrame:
         """The bases, with a row for each coordinate of each site, and a column for each direction."""

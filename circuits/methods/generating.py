@@ -3,12 +3,11 @@
 next token = argmax(logits / temperature + Gumbel noise)
 
 That is a sample from the softmax (the Gumbel-max trick). At temperature 0 there is no noise, so decoding is greedy. The
-noise of a prompt comes from the seed and its own tokens, so its text does not depend on the other prompts. The cost is
-one pass over the prompts, and one pass over a single token for each new token.
+noise of a prompt comes from the seed and its own tokens, so its text does not depend on the other prompts. Each repeat
+of a prompt gets new noise. The cost is one pass over the prompts, and one pass over a single token for each new token.
 """
 
 import time
-import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, Unpack
@@ -21,6 +20,7 @@ from circuits.runs.checkpoints import Checkpoint, weights_identity
 from circuits.runs.options import Options, takes_options
 from circuits.runs.provenance import text_provenance
 from circuits.runs.writing import Ending, Sampling, Writer
+from circuits.tasks.conversations import template_settings
 from circuits.tasks.prompting import end_of_turn, is_one, prompt_tokens
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import token_labels
@@ -28,7 +28,6 @@ from interventions.adapter import Hook, Model, hooked_modules, name_of, shape_of
 from interventions.adapter.decoding import end_tokens
 from interventions.adapter.state import hook_functions
 from interventions.errors import UnsupportedModel, check_choice, check_count
-from interventions.hooks.descriptions import described
 from interventions.hooks.stages import STAGES, confined
 from interventions.rows import Tokens
 
@@ -64,7 +63,8 @@ def generate(
         prefill: The start of the assistant's turn: one text, or one for each prompt. It counts as part of the prompt.
         bos: Whether a plain text starts with the beginning-of-sequence token. A chat template decides that itself.
         stop: Texts at which a new text is cut off, such as a line break.
-        temperature: Above 0, tokens are sampled. `seed` and the prompt decide the sample.
+        temperature: Above 0, tokens are sampled. `seed` and the prompt decide the sample. Each repeat of a prompt
+            in the list gets a sample of its own.
         top_k, top_p: Sample only from so many of the likeliest tokens, or from those that make up this probability.
     """
     began, single = time.perf_counter(), is_one(prompts)
@@ -76,7 +76,7 @@ def generate(
         check_count("batch_size", options["batch_size"])
     given, sampling = _checked_hooks(hooks), Sampling(temperature, top_k, top_p, options["seed"])
     tokens, shown = prompt_tokens(model, [prompts] if single else prompts, bos, chat, prefill)
-    _check_prompts(model, tokens, max_new_tokens, sampling)
+    _check_prompts(model, tokens, max_new_tokens)
     ending = Ending(model, end_tokens(model) | (end_of_turn(model) if chat else set()), _checked_stops(stop))
 
     carried = [function for module in hooked_modules(model) for function in hook_functions(module)]
@@ -108,9 +108,10 @@ def generate(
         words=tuple(token_labels(model.tokenizer, [token for row in written for token in row])),
         **text_provenance(
             "generate",
-            name_of(model),
+            model,
             began,
-            {**settings, "hooks": described(model, given), "key_value_cache": writer.mode.cached},
+            {**settings, **(template_settings(model.tokenizer) if chat else {}), "key_value_cache": writer.mode.cached},
+            hooks=given,
             engine="hooks",
             seed=sampling.seed,
         ),
@@ -137,16 +138,11 @@ def _checked_stops(stop: object) -> list[str]:
     return texts
 
 
-def _check_prompts(model: Model, prompts: Sequence[Tokens], steps: int, sampling: Sampling) -> None:
+def _check_prompts(model: Model, prompts: Sequence[Tokens], steps: int) -> None:
     context, longest = shape_of(model).n_ctx, max(prompts, key=len)
     room = context - len(longest) + 1  # the last new token is never run
     if steps > room:
         raise ValueError(
             f"Prompt {prompts.index(longest)} has {len(longest)} tokens, so the model's context of {context} has room "
             f"for {room} new ones, not {steps}. Lower max_new_tokens, or shorten the prompt."
-        )
-    if sampling.temperature and len(set(prompts)) < len(prompts):
-        warnings.warn(
-            "A prompt that is repeated gets the same sample each time. For other samples, call again with other seeds.",
-            stacklevel=4,
         )

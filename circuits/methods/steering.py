@@ -8,7 +8,6 @@ direction = mean over pairs of (clean activation - corrupt activation)
 So adding it moves a corrupt prompt towards the clean ones. The cost is the two plain runs.
 """
 
-import warnings
 from dataclasses import replace
 from typing import Unpack
 
@@ -38,7 +37,7 @@ def direction(model: Model, task: Task, site: SiteLike, **options: Unpack[Option
 
     `positions` are found in each prompt by itself, and a prompt's activation is the mean over them. So a slot may have
     more tokens in one prompt of a pair than in the other. The vector is not normalised. It is on the model's device,
-    and in float32 if the model is in half precision.
+    and in float32 if the model is in half precision. A direction of zero is refused.
     """
     sites = vector_sites(site, shape_of(model))
     if len(sites) > 1:
@@ -52,11 +51,10 @@ def direction(model: Model, task: Task, site: SiteLike, **options: Unpack[Option
     sides = {side: _one_side(run, side) for side in ("clean", "corrupt")}
     clean, corrupt = (_mean(each, sites[0], side) for side, each in sides.items())
     if (clean - corrupt).norm() <= _CANCELLED * clean.norm():
-        warnings.warn(
+        raise ValueError(
             f"The direction at {sites[0]} is zero. Either the prompts do not differ yet at that site and position, or "
             "the pairs cancel out, as when each is also there the other way round. Choose a later site or position, "
-            "or give all the clean prompts the same side of the contrast.",
-            stacklevel=3,
+            "or give all the clean prompts the same side of the contrast."
         )
     return (clean - corrupt).to(torch.promote_types(run.engine.dtype, torch.float32)).to(run.engine.device)
 

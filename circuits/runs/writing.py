@@ -1,9 +1,10 @@
 """Write the new tokens of a list of prompts: how each is chosen, when a text ends, and the loop over batches."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import count, groupby
 from numbers import Integral, Real
 
 import numpy as np
@@ -58,8 +59,9 @@ class Sampling:
         top_k = None if self.top_k is None else int(self.top_k)
         return {"temperature": float(self.temperature), "top_k": top_k, "top_p": float(self.top_p)}
 
-    def generator(self, prompt: Tokens) -> np.random.Generator:
-        return np.random.default_rng([self.seed, len(prompt), *prompt])
+    def generator(self, prompt: Tokens, repeat: int) -> np.random.Generator:
+        """The noise for a prompt that the list has already held `repeat` times."""
+        return np.random.default_rng([self.seed, len(prompt), *prompt, *([repeat] if repeat else [])])
 
     def choose(
         self, logits: Float[Tensor, "batch vocab"], generators: Sequence[np.random.Generator]
@@ -114,6 +116,8 @@ class Writer:
         self.budget = Budget(self.device)
         self.mode = mode_of(self.runner, max(map(len, prompts)) + steps - 1)
         self._tokens, self._real = left_padded(prompts, self.device)
+        counters = defaultdict[Tokens, Iterator[int]](count)
+        self._repeats = [next(counters[prompt]) for prompt in prompts]
 
     def write_all(self, batch_size: int | None, checkpoint: Checkpoint, progress: bool) -> Written:
         """The new tokens of all the prompts, and their log-probabilities."""
@@ -145,7 +149,7 @@ class Writer:
     @torch.no_grad()
     def _write(self, rows: Sequence[int], advance: Advance) -> Written:
         prompts, decoding = [self.prompts[row] for row in rows], self._begin(rows)
-        generators = [self.sampling.generator(prompt) for prompt in prompts]
+        generators = [self.sampling.generator(self.prompts[row], self._repeats[row]) for row in rows]
         tokens, log_probs = self._blank(len(rows))
         running = [True] * len(rows)
         for step in range(self.steps):

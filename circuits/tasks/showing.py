@@ -15,6 +15,8 @@ from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import output_labels, token_labels
 from interventions.adapter import Model
 from interventions.devices import upload
+from interventions.positions import Slot
+from interventions.rows import Tokens
 
 _SHOWN = 3  # pairs, when the tokens are printed
 
@@ -26,8 +28,9 @@ class PromptTokens:
     Attributes:
         ids: For the model, and for a hook function's `tokens=`.
         attention_mask: 1 at real tokens, and 0 at padding.
-        slots: A mask for each slot, for a hook function's `positions=`. `"last"` marks the token that predicts the
-            answer, so `logits[slots["last"]]` has a row for each prompt.
+        slots: A mask for each slot, for a hook function's `positions=`. It finds the slot in any prompt of the
+            task, however that is batched or padded. `"last"` marks the token that predicts the answer, so
+            `logits[slots["last"]]` has a row for each prompt.
         labels: The text of each prompt's real tokens.
     """
 
@@ -71,8 +74,10 @@ class TaskTokens:
 
     def __init__(self, model: Model, task: Task) -> None:
         self._model, self._pairs = model, encode(model, task)
-        self.clean = _batch(model, [pair.clean for pair in self._pairs])
-        self.corrupt = None if task.corrupt is None else _batch(model, [pair.corrupt for pair in self._pairs])
+        clean = [pair.clean for pair in self._pairs]
+        corrupt = [] if task.corrupt is None else [pair.corrupt for pair in self._pairs]
+        self.clean = _batch(model, clean, corrupt)
+        self.corrupt = _batch(model, corrupt, clean) if corrupt else None
 
     @property
     def answers(self) -> Int[Tensor, " batch"]:
@@ -138,27 +143,38 @@ def tokenize(model: Model, task: Task | Iterable[Prompt] | str, **options: Any) 
     return TaskTokens(model, task if isinstance(task, Task) else Task(task, **options))
 
 
-def _batch(model: Model, prompts: Sequence[Encoded]) -> PromptTokens:
+def _batch(model: Model, prompts: Sequence[Encoded], others: Sequence[Encoded]) -> PromptTokens:
+    """`others` are the task's other side, in which the slots are known too."""
     device = next(model.parameters()).device
     lengths = np.array([len(prompt.tokens) for prompt in prompts])
     real = np.arange(lengths.max()) < lengths[:, None]
     ids = np.full(real.shape, getattr(model.tokenizer, "pad_token_id", None) or 0)
     ids[real] = [token for prompt in prompts for token in prompt.tokens]
-    slots: dict[str, np.ndarray] = {}
-    for row, prompt in enumerate(prompts):
-        last = range(len(prompt.tokens) - 1, len(prompt.tokens))  # an encoder has a slot of this name already
-        for name, span in {**prompt.slots, "last": prompt.slots.get("last", last)}.items():
-            if name not in slots:
-                slots[name] = np.zeros_like(real)
-            slots[name][row, span.start : span.stop] = True
+    slots = {}
+    for name in dict.fromkeys(name for prompt in prompts for name in [*prompt.slots, "last"]):
+        spans, mask = _spans(prompts, name), np.zeros_like(real)
+        for row, (_, span) in enumerate(spans):
+            mask[row, span.start : span.stop] = True
+        slots[name] = upload(mask, device)
+        # A prompt of the other side that lacks the slot does not say where it would be.
+        Slot(name, spans, [each for each in _spans(others, name) if each[1]]).attach(slots[name])
     distinct = np.unique(ids[real]).tolist()
     label = dict(zip(distinct, token_labels(model.tokenizer, distinct), strict=True))
     return PromptTokens(
         upload(ids, device),
         upload(real, device).long(),
-        {name: upload(mask, device) for name, mask in slots.items()},
+        slots,
         [[label[token] for token in prompt.tokens] for prompt in prompts],
     )
+
+
+def _spans(prompts: Sequence[Encoded], name: str) -> list[tuple[Tokens, range]]:
+    """Each prompt with the positions of a slot, which are none if it lacks that slot."""
+    spans = []
+    for prompt in prompts:
+        last = range(len(prompt.tokens) - 1, len(prompt.tokens))  # an encoder has a slot of this name already
+        spans.append((prompt.tokens, {"last": last, **prompt.slots}.get(name, range(0))))
+    return spans
 
 
 def _visible(label: str) -> str:

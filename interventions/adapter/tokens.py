@@ -9,11 +9,11 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 
@@ -50,17 +50,6 @@ class Part:
     step: int
     running: Bool[Tensor, " batch"]
 
-    def picked(self, values: Shaped[Tensor, "#prompt ..."]) -> Shaped[Tensor, "#batch ..."]:
-        """This pass's rows of values that were given for each prompt of the list. A single row serves them all."""
-        if values.ndim == 0 or len(values) == 1:
-            return values
-        if len(values) != len(self.tokens):
-            raise ValueError(
-                f"A hook has values for {len(values)} prompts, but there are {len(self.tokens)} prompts to continue. "
-                "Give its cache, mask, gates or scale one row for each prompt, or one row for all."
-            )
-        return values[self.rows.to(values.device)]
-
 
 @dataclass(frozen=True)
 class ForwardCall:
@@ -72,6 +61,8 @@ class ForwardCall:
         past: How many earlier positions the key-value cache holds.
         prompt_width: In generation, the width of the padded prompts.
         part: Inside `circuits.generate`, which of its prompts these are.
+        forced: Which of the real tokens are those of a teacher-forced answer, if any are.
+        declared: Whether one of our methods has made this batch, and not the user.
     """
 
     tokens: Int[Tensor, "batch pos"] | None = None
@@ -79,6 +70,8 @@ class ForwardCall:
     past: int = 0
     prompt_width: int | None = None
     part: Part | None = None
+    forced: Bool[Tensor, "batch pos"] | None = None
+    declared: bool = False
 
 
 _declared: ContextVar[ForwardCall | None] = ContextVar("declared", default=None)
@@ -87,7 +80,7 @@ _declared: ContextVar[ForwardCall | None] = ContextVar("declared", default=None)
 @contextmanager
 def declaring(call: ForwardCall) -> Iterator[None]:
     """Tell hooks what is running, where we call them from outside the model's own forward pass."""
-    token = _declared.set(call)
+    token = _declared.set(replace(call, declared=True))
     try:
         yield
     finally:

@@ -6,7 +6,6 @@ an autoencoder in the stream, makes the stream something other than the sum of i
 """
 
 import re
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from interventions.adapter import Model, Runner, hook_name, hooked_modules, is_bridge, shape_of
 from interventions.adapter.state import has_foreign_hooks
+from interventions.adapter.tokens import ForwardCall
 from interventions.devices import full_precision
 from interventions.errors import UnsupportedModel
 from interventions.layers import rounding, widen
@@ -53,16 +53,28 @@ def _between_nodes(model: Model) -> dict[str, nn.Module]:
     return {name: module for name, module in in_the_stream(model).items() if module not in readers}
 
 
-def warn_of_stream_hooks(model: Model) -> None:
-    """Hook functions act within the user's own run, where another hook cannot be tried out to see what it does."""
-    for name, module in _between_nodes(model).items():
-        if has_foreign_hooks(module):
-            warnings.warn(
-                f"Edges are gated together with your hook on {name}. That is right if the hook only looks or adds a "
-                "fixed vector. If it rewrites the activation, edges are not defined: gate heads and MLPs instead.",
-                stacklevel=2,
+def refuse_stream_hooks(model: Model, writer: Point, stream: Point) -> None:
+    """Raise if a hook may rewrite the stream after `writer` has written to it, and before it is read at `stream`.
+
+    Hook functions act within the user's own run, where another hook cannot be tried out to see what it does.
+    """
+    suspects = {name: module for name, module in _between_nodes(model).items() if has_foreign_hooks(module)}
+    if not suspects:
+        return
+    shape, points = shape_of(model), model.hook_dict
+    places = {points.get(hook_name(point, shape)): point for point in shape.points(Kind.RESIDUAL)}
+    for name, module in suspects.items():
+        block = re.match(r"blocks\.(\d+)", name)
+        if module in places:
+            between = writer < places[module] <= stream
+        else:  # where in its block it lies is not known
+            between = block is None or writer.layer <= int(block[1]) <= stream.layer
+        if between:
+            raise UnsupportedModel(
+                f"Edges are gated across the hook on {name}. If that rewrites the residual stream, the stream is no "
+                "longer the sum of the heads and MLPs, and edges are not defined. To look at it use hooks.record or "
+                "run_with_cache, and to add a vector use hooks.steer. Otherwise gate heads and MLPs in place of edges."
             )
-            return
 
 
 @torch.no_grad()
@@ -104,5 +116,5 @@ def _changes(
             for side, add in ("input", module.register_forward_pre_hook), ("output", module.register_forward_hook):
                 stack.enter_context(add(partial(note, (name, side), False), prepend=True))
                 stack.enter_context(add(partial(note, (name, side), True)))
-        Runner(model)(rows.tokens, rows.real, hooks)
+        Runner(model)(rows.tokens, rows.real, hooks, call=ForwardCall(rows.tokens, rows.real, forced=rows.forced))
     return found

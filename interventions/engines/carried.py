@@ -55,7 +55,7 @@ class Carried:
                 raise UnsupportedModel(f"it would skip the backward hooks of yours on {name}")
             kinds = [getattr(function, "by_token", None) for function in hook_functions(module)]
             if False in kinds:
-                raise UnsupportedModel(f"the hooks of yours on {name} need whole runs, as a batch's mean or edges do")
+                raise UnsupportedModel(f"the hooks of yours on {name} need whole runs, as those on edges do")
             self.trusted &= all(kinds) and len(kinds) == len(module._forward_hooks) and not module._forward_pre_hooks
         for module, point in places.items():
             if module in hooked:
@@ -67,7 +67,7 @@ class Carried:
         if point not in self.points or not len(live):
             return live
         results = []
-        with declaring(ForwardCall(rows.tokens, rows.real)):
+        with declaring(ForwardCall(rows.tokens, rows.real, forced=rows.forced)):
             for variant in live:
                 hooked = self._hooked(point, whole_rows(variant, packed, base, (point, "before hooks")))
                 if packed.before and base is not None and not self.trusted:

@@ -11,6 +11,7 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, Runner, has_user_hooks
 from interventions.adapter.hook_points import Activation, at_point
 from interventions.adapter.pattern_hooks import at_pattern, with_editable_patterns
+from interventions.adapter.tokens import ForwardCall
 from interventions.devices import upload
 from interventions.edges.rewiring import Rewiring, feed_mlp
 from interventions.engines.base import Engine, ForwardPass, Wiring
@@ -166,7 +167,9 @@ class HooksEngine(Engine):
         copies: int = 1,
     ) -> Float[Tensor, "copy*read n"]:
         runner = self._for_patterns if any(name.endswith("hook_pattern") for name, _ in hooks) else self.runner
-        logits = runner(rows.tokens.repeat(copies, 1), rows.real.repeat(copies, 1), hooks, first).to(self.device)
+        tokens, real = rows.tokens.repeat(copies, 1), rows.real.repeat(copies, 1)
+        call = ForwardCall(tokens, real, forced=None if rows.forced is None else rows.forced.repeat(copies, 1))
+        logits = runner(tokens, real, hooks, first, call=call).to(self.device)
         row, pos = rows.reads.row, rows.reads.pos
         if self.shape.labels:  # a classifier reads the first token, and has logits for no other
             logits = logits[:, None]

@@ -15,7 +15,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, Runner, agree, has_user_hooks, probe_tokens, shape_of
+from interventions.adapter import Hook, Model, Runner, agree, has_user_hooks, hooked_modules, probe_tokens, shape_of
+from interventions.adapter.state import hook_functions
 from interventions.batching import batched
 from interventions.devices import full_precision
 from interventions.engines.base import Engine
@@ -188,6 +189,13 @@ class _Hooked(Scorer):
     def __init__(self, engine: Engine, variants: Sequence[Sequence[Hook]]) -> None:
         super().__init__(engine)
         self.variants, self.runner = variants, Runner(engine.model)
+        functions = [function for hooks in variants for _, function in hooks]
+        functions += [function for module in hooked_modules(engine.model) for function in hook_functions(module)]
+        if any(getattr(function, "looks_ahead", False) for function in functions):
+            raise ValueError(
+                "hooks.drain finds its sinks from the whole text, so the tokens that are scored would leak into their "
+                "own predictions. Give it fixed positions, such as positions=0."
+            )
         names = [name for hooks in variants for name, _ in hooks]
         late = any(not isinstance(name, str) or ("unembed" in name and name != _UNEMBEDDING) for name in names)
         self.unembed = None if late or has_user_hooks(engine.model) else self._plain_unembedding()

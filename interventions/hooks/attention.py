@@ -12,12 +12,12 @@ from torch import Tensor
 
 from interventions.adapter import Hook, Model, editing_hooks, hook_name, shape_of, watching_hook
 from interventions.errors import check_count, unknown
-from interventions.hooks.batches import Batch, Step
+from interventions.hooks.batches import Batch, Step, check_positions
 from interventions.hooks.descriptions import labelled
 from interventions.layers import widen
 from interventions.moments import RunningMean, moments
 from interventions.patterns import Columns, Pattern, attended, drained, similarity
-from interventions.positions import Positions, as_indices
+from interventions.positions import Positions
 from interventions.sites import Kind, Point, Shape, Sites, listed, select
 
 MEASURES = ("degree", "top_degree", "deviation", "cst", "bound", "eigenvalue", "similarity")
@@ -118,8 +118,8 @@ def sinks(
 ) -> SinkMeter:
     """Measure attention sinks and over-smoothing over all forward passes, in `.result`.
 
-    Which tokens the sinks are, and so `cst`, is known only from `tokens`; for a further batch, call
-    `.expect(tokens)`. List this after the hooks that it should see.
+    If you describe the batch with `tokens` or `attention_mask`, call `.expect(tokens)` before a further one.
+    List this after the hooks that it should see.
 
     Args:
         top: `top_degree` is the summed degree of this many keys.
@@ -161,7 +161,7 @@ def drain(
     if not 0 <= strength <= 1:
         raise ValueError(f"strength is the share of a sink's attention that is taken, from 0 to 1, not {strength}.")
     if positions is not None:
-        as_indices(positions)
+        check_positions(model, positions)
     chosen = torch.zeros(shape.n_layers, shape.n_heads, device="cpu")
     names = listed(heads)
     for site in select(names, shape):
@@ -189,6 +189,8 @@ def drain(
     layers = sorted({site.point.layer for site in select(names, shape)})
     mask = None if batch.described is None else batch.described.real
     hooks = [hook for at in layers for hook in editing_hooks(model, at, partial(edit, at), mask)]
+    for _, function in hooks:
+        vars(function)["looks_ahead"] = positions is None and shape.causal
     return labelled(hooks, "drain", names, count=count, positions=positions, strength=strength)
 
 

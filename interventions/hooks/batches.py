@@ -5,8 +5,10 @@ The user may describe the batch with `tokens=` or `attention_mask=`, but the mod
 call says which columns they are in.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -14,10 +16,12 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.adapter import Model
+from interventions.adapter import Model, shape_of
 from interventions.adapter.tokens import ForwardCall, Part, current_call
+from interventions.devices import upload
 from interventions.patterns import Pattern
-from interventions.positions import Prompts, find_padding
+from interventions.positions import Layout, Positions, Prompts, as_indices, find_padding
+from interventions.rows import Tokens
 
 Real = Bool[Tensor, "batch pos"]
 
@@ -29,34 +33,50 @@ class Step(NamedTuple):
         prompts: What its first columns hold; any after them are generated tokens. None if it runs only generated
             tokens, because the prompts are in the key-value cache.
         past: How many positions that cache holds.
+        layout: How the user's tensors line up with its rows.
         repeats_prompt: Whether generation without that cache is running the prompts once again.
         part: Inside `circuits.generate`, which of its prompts this pass runs.
+        forced: In a method, the teacher-forced tokens of long answers. They count as generated tokens.
     """
 
     prompts: Prompts | None
     past: int
+    layout: Layout
     repeats_prompt: bool = False
     part: Part | None = None
+    forced: Real | None = None
 
     def by_token(self, value: float | Tensor, live: Tensor, what: str) -> Float[Tensor, "#batch #pos"]:
         """A gate or a scale, as a number for each token of the activation `live`."""
-        column = torch.as_tensor(value, device=live.device, dtype=live.dtype)
-        own = column if self.part is None else self.part.picked(column)
-        if column.ndim == 2 and column.shape[1] > 1:  # one for each token of the prompt, and 0 after it
-            if self.prompts is None:
-                own = own[:, :1] * 0
-            elif column.shape[1] == self.prompts.given_width and len(own) in (1, len(live)):
-                moved = self.prompts.moved(column)
-                return F.pad(moved, (0, live.shape[1] - moved.shape[1]))
-        # In a part of a list, a tensor that happens to be as wide as this batch is not one for the whole list.
-        widths = (1, live.shape[1]) if self.part is None else (1,)
-        if own.ndim > 2 or any(n not in sizes for n, sizes in zip(own.shape, [(1, len(live)), widths], strict=False)):
-            expected = live.shape[:2] if self.part is None else self.part.real.shape
+        given = value if isinstance(value, Tensor) else torch.as_tensor(value, device=live.device, dtype=live.dtype)
+        if given.ndim > 2:
             raise ValueError(
-                f"A {what} has shape {tuple(column.shape)}, but [batch, pos] is {tuple(expected)}. "
+                f"A {what} has shape {tuple(given.shape)}. "
                 "Give a number, or a tensor of shape [], [batch] or [batch, pos]."
             )
-        return own.reshape(*own.shape, *[1] * (2 - own.ndim))
+        if given.ndim < 2 or given.shape[1] == 1:
+            return self.layout.picked(given, what).to(live).reshape(-1, 1)
+        if self.prompts is None:  # it has a value for each token of the prompt, and 0 after it
+            return given[:1, :1].to(live) * 0
+        moved = self.prompts.moved(given, what).to(live)
+        return F.pad(moved, (0, live.shape[1] - moved.shape[1]))
+
+    def widened(self, chosen: Real, live: Tensor, generated: bool) -> Real:
+        """Some tokens of the prompts, and perhaps all the `generated` ones, as a mask for the activation `live`."""
+        if generated and self.forced is not None:
+            chosen = chosen | self.forced
+        # Without a key-value cache, the generated tokens run again after the prompt.
+        return F.pad(chosen, (0, live.shape[1] - chosen.shape[1]), value=generated).to(live.device)
+
+
+def check_positions(model: Model, positions: Positions) -> None:
+    """Refuse a bad value before the model runs."""
+    as_indices(positions)
+    if isinstance(positions, str) and positions == "last" and not shape_of(model).causal:
+        raise ValueError(
+            "In an encoder, 'last' is the token that is read, which only the task knows. Give "
+            "positions=circuits.tokenize(model, task).clean.slots['last'], or -1 for the final token."
+        )
 
 
 class Batch:
@@ -67,6 +87,8 @@ class Batch:
     ) -> None:
         self.model, self.has_mask = model, attention_mask is not None
         self.described: Prompts | None = None
+        self._latest = Layout(None)  # that of the latest prompts, for the tokens that are generated after them
+        self._list: Prompts | None = None  # all the prompts of the latest `circuits.generate`
         tokens = None if tokens is None else torch.atleast_2d(tokens)
         if attention_mask is not None:
             self.described = Prompts(torch.atleast_2d(attention_mask).bool(), tokens, described=True)
@@ -80,7 +102,7 @@ class Batch:
         """The pass that is running, of shape `[rows, width]`. `earlier` is the shape of the hook's latest prompts."""
         call = current_call(self.model, width)
         if call.past and width == 1 and earlier is not None and earlier[0] == rows and earlier[1] <= call.past:
-            return Step(None, call.past, part=call.part)
+            return Step(None, call.past, self._latest, part=call.part)
         return self._with_prompts(call, rows, width, device)
 
     def attention_step(self, pattern: Pattern) -> Step:
@@ -88,13 +110,56 @@ class Batch:
         rows, _, queries, keys = pattern.shape
         call = current_call(self.model, queries)
         if queries != keys:
-            return Step(None, call.past)
+            return Step(None, call.past, self._latest)
         return self._with_prompts(call, rows, queries, pattern.device)
 
     def _with_prompts(self, call: ForwardCall, rows: int, width: int, device: torch.device) -> Step:
         prompt_width = min(call.prompt_width or width, width)
         if call.part is not None:
-            return Step(self._of_part(call.part, prompt_width), call.past, width > prompt_width, call.part)
+            prompts = self._of_part(call.part, prompt_width)
+        elif call.declared:
+            prompts = self._of_method(call)
+        else:
+            prompts = self._of_user(call, rows, width, prompt_width, device)
+        self._latest = prompts.layout
+        return Step(prompts, call.past, self._latest, width > prompt_width, call.part, call.forced)
+
+    def whole_list(self, part: Part) -> Prompts:
+        """All the prompts of `circuits.generate`, padded on the left. The user's description is of that list."""
+        if self._list is not None and self._list.tokens is part.tokens:
+            return self._list
+        prompts, count = Prompts(part.real, part.tokens), len(part.real)
+        layout = self._found(prompts) or prompts.layout
+        if self.described is not None and layout.rows is None:
+            lengths, described = part.real.sum(1).tolist(), self.described.real.sum(1).tolist()
+            if lengths != described:
+                raise ValueError(
+                    f"The hook was made for prompts of {described!s:.80} tokens, but those to continue have "
+                    f"{lengths!s:.80}. Give it the tokens= and attention_mask= of these prompts, or neither."
+                )
+            layout = Layout(count, real=self.described.real)
+        self._list = replace(prompts, described=True, given=layout)
+        return self._list
+
+    def _of_part(self, part: Part, width: int) -> Prompts:
+        """Some prompts of that list, padded on the left to `width`."""
+        layout = self.whole_list(part).layout
+        layout = replace(layout, rows=part.rows if layout.rows is None else layout.rows[part.rows])
+        real, tokens = part.real[part.rows, -width:], part.tokens[part.rows, -width:]
+        return Prompts(real, tokens, described=True, rebatched=True, given=layout)
+
+    def _of_method(self, call: ForwardCall) -> Prompts:
+        """A batch that one of our methods has made. Only their tokens can say which of the user's prompts these are."""
+        assert call.mask is not None
+        prompts = Prompts(call.mask if call.forced is None else call.mask & ~call.forced, call.tokens, described=True)
+        return replace(prompts, rebatched=True, given=self._found(prompts) or Layout(None))
+
+    def _of_user(self, call: ForwardCall, rows: int, width: int, prompt_width: int, device: torch.device) -> Prompts:
+        """The batch of the user's own call of the model."""
+        if self.described is not None and call.mask is not None:
+            running = Prompts(call.mask[:, :prompt_width].expand(rows, -1), _first(call.tokens, rows, prompt_width))
+            if layout := self._found(running):
+                return replace(running, described=True, given=layout)
         length = prompt_width if self.described is None else self.described.real.shape[1]
         if self.described is not None and (len(self.described.real) != rows or length > width):
             raise ValueError(
@@ -102,56 +167,62 @@ class Batch:
                 f"on {(rows, width)}. Pass the tokens= or attention_mask= of this batch."
             )
         mask = None if call.mask is None else call.mask[:, :length].expand(rows, -1)
-        has_tokens = call.tokens is not None and call.tokens.shape[1] >= length
-        tokens = call.tokens[:, :length] if call.tokens is not None and has_tokens else None
-
+        tokens = _first(call.tokens, rows, length)
         if self.described is not None:
-            prompts = self._matched(self.described, tokens, mask)
-        elif mask is not None:
-            prompts = Prompts(mask)
-        elif tokens is not None:
-            padding = find_padding(tokens, self.model.tokenizer)
-            # The model attends to everything here, and only padding on the right can be harmless without a mask.
-            real = padding.real.flip(1).cumsum(1).flip(1) > 0
-            prompts = Prompts(real, doubt=self._doubt() if padding.could_be_eos.any() else None)
-        else:
-            prompts = Prompts(torch.ones(rows, length, dtype=torch.bool, device=device))
-        return Step(prompts, call.past, repeats_prompt=width > prompt_width)
+            return self._matched(self.described, tokens, mask)
+        if mask is not None:
+            return Prompts(mask, tokens)
+        if tokens is None:
+            return Prompts(torch.ones(rows, length, dtype=torch.bool, device=device))
+        padding = find_padding(tokens, self.model.tokenizer)
+        # The model attends to everything here, and only padding on the right can be harmless without a mask.
+        real = padding.real.flip(1).cumsum(1).flip(1) > 0
+        return Prompts(real, tokens, doubt=self._doubt() if padding.could_be_eos.any() else None)
 
-    def _of_part(self, part: Part, width: int) -> Prompts:
-        """Some prompts of a list, padded on the left to `width`. The user's description is of the whole list."""
-        tokens, real = part.tokens[part.rows, -width:], part.real[part.rows, -width:]
-        whole = part.real if self.described is None else self.described.real.to(real.device)
-        if len(whole) != len(part.real) or not torch.equal(whole[part.rows].sum(1), real.sum(1)):
-            raise ValueError(
-                f"The hook was made for prompts of {whole.sum(1).tolist()!s:.80} tokens, but those to continue have "
-                f"{part.real.sum(1).tolist()!s:.80}. Leave out tokens= and attention_mask=, since generate knows them."
-            )
-        origin = torch.zeros_like(tokens)
-        origin[real] = whole[part.rows].nonzero()[:, 1]
-        return Prompts(real, tokens, described=True, origin=origin, part=part, whole_width=whole.shape[1])
+    @cached_property
+    def _places(self) -> tuple[list[Tokens], dict[Tokens, int]]:
+        """The described prompts, and the place of each that is there only once."""
+        prompts = [] if self.described is None else self.described.sequences()
+        counts = Counter(prompts)
+        return prompts, {prompt: place for place, prompt in enumerate(prompts) if counts[prompt] == 1}
+
+    def _found(self, running: Prompts) -> Layout | None:
+        """Where these prompts are among the described ones, if their tokens show that."""
+        if self.described is None or self.described.tokens is None or running.tokens is None:
+            return None
+        (prompts, places), sought = self._places, running.sequences()
+        if sought == prompts:
+            return Layout(len(prompts), real=self.described.real)
+        if not all(prompt in places for prompt in sought):
+            return None
+        rows = upload([places[prompt] for prompt in sought], running.real.device)
+        return Layout(len(prompts), rows, self.described.real)
 
     def _matched(self, described: Prompts, tokens: Int[Tensor, "batch pos"] | None, mask: Real | None) -> Prompts:
         """The described prompts, in the columns that the running `tokens` and `mask` have them in."""
         device = described.real.device
         tokens = None if tokens is None else tokens.to(device)
+        real = described.real
         if mask is None:
             found = None if tokens is None else self._search(tokens, described)
-            return described if found is None else described.padded_like(found)
-
-        mask = mask.to(device)
-        if not self.has_mask and described.tokens is not None:  # the model's mask is better than our guess
-            found = self._search(described.tokens, Prompts(mask, tokens))
-            if found is not None:
-                described = replace(described, real=found, doubt=None)
-        if torch.equal(described.real.sum(1), mask.sum(1)):
-            return described.padded_like(mask)
-        if (described.real & ~mask).any():
-            raise ValueError(
-                f"The hook was made for prompts of {described.real.sum(1).tolist()} tokens, but the model is running "
-                f"on prompts of {mask.sum(1).tolist()}. Pass the tokens= or attention_mask= of this batch."
-            )
-        return described
+            real = real if found is None else found
+        else:
+            mask = mask.to(device)
+            if not self.has_mask and described.tokens is not None:  # the model's mask is better than our guess
+                found = self._search(described.tokens, Prompts(mask, tokens))
+                if found is not None:
+                    described, real = replace(described, real=found, doubt=None), found
+            if torch.equal(real.sum(1), mask.sum(1)):
+                real = mask
+            elif (real & ~mask).any():
+                raise ValueError(
+                    f"The hook was made for prompts of {real.sum(1).tolist()} tokens, but the model is running "
+                    f"on prompts of {mask.sum(1).tolist()}. Pass the tokens= or attention_mask= of this batch."
+                )
+        running = replace(described, real=real, tokens=tokens, given=described.layout)
+        if tokens is None and described.tokens is not None:
+            running = replace(running, tokens=running.moved(described.tokens, "tensor of tokens"))
+        return running
 
     def _search(self, tokens: Int[Tensor, "batch pos"], prompts: Prompts) -> Real | None:
         """Where `tokens` holds these prompts: in the same columns, or padded on the right or the left."""
@@ -170,5 +241,11 @@ class Batch:
     def _doubt(self) -> str:
         return (
             f"Some rows end in {self.model.tokenizer.pad_token}, which is this tokenizer's padding token and also its "
-            "EOS. The hook takes that for padding. Pass attention_mask= to say which tokens are real."
+            "EOS, so the ids do not show where those prompts end. Pass attention_mask= to the model or to the hook. "
+            "If the longest row ends in another token, giving the hook tokens= says that all of them are padding."
         )
+
+
+def _first(tokens: Int[Tensor, "batch pos"] | None, rows: int, length: int) -> Int[Tensor, "batch length"] | None:
+    """The first columns of a call's tokens, if it has those of this batch."""
+    return tokens[:, :length] if tokens is not None and len(tokens) == rows and tokens.shape[1] >= length else None

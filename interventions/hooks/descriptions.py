@@ -19,6 +19,7 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, hooked_modules
 from interventions.adapter.state import _TABLES, _handles, _is_users, _unwrapped, hook_functions
 from interventions.features.selecting import choose, is_feature
+from interventions.positions import Slot
 from interventions.sites import listed, read_site
 
 Hooks = TypeVar("Hooks", bound=list[Hook])
@@ -106,7 +107,8 @@ def _value(value: Any, points: Sequence[str]) -> str:
         return f"recorded {_hash(used)}"
     if isinstance(value, Tensor):
         if value.dtype == torch.bool:
-            return f"mask {_hash([value])}"
+            slot = Slot.of(value)
+            return f"slot {slot.name}" if slot else f"mask {_hash([value])}"
         if value.numel() > 8 or value.ndim > 1:
             return _hash([value])
         value = value.tolist()

@@ -14,19 +14,19 @@ from interventions.adapter.hook_points import Activation, at_point
 from interventions.adapter.pattern_hooks import at_pattern
 from interventions.edges.probing import structure_of
 from interventions.edges.rewiring import Pass, Rewiring
-from interventions.edges.stream_hooks import warn_of_stream_hooks
+from interventions.edges.stream_hooks import refuse_stream_hooks
 from interventions.engines.likelihood import Silence
 from interventions.errors import UnsupportedModel, check_count
 from interventions.features.dictionary import Dictionary
 from interventions.features.selecting import choose, is_feature
 from interventions.graph import Graph, is_edge
-from interventions.hooks.batches import Batch
+from interventions.hooks.batches import Batch, check_positions
 from interventions.hooks.descriptions import labelled
 from interventions.hooks.features import Opened, feature_hooks
 from interventions.hooks.point_gates import Entry, Gate, PatternGate
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
-from interventions.positions import Positions, as_indices
+from interventions.positions import Positions
 from interventions.sites import Kind, Point, Sites, listed, select
 from interventions.sources import check_ablation
 
@@ -66,7 +66,8 @@ def ablate(
 ) -> list[Hook]:
     """Replace `sites` by `"zero"`, their `"mean"` over real tokens, or their `"position_mean"`.
 
-    Means are those of `cache`, or without one, those of the batch that is running.
+    Means are those of `cache`, or without one, those of the batch that you run. A method's batches are its own, so
+    there a mean needs a cache.
     """
     names, rule = listed(sites), Source(source, cache, model)
     hooks = _gated(model, [(names, 1.0)], rule, positions, Batch(model, tokens, attention_mask))
@@ -106,7 +107,7 @@ def _gated(
     positions: Positions,
     given: Batch,
 ) -> list[Hook]:
-    as_indices(positions)  # refuses a bad value before the model runs
+    check_positions(model, positions)
     shape, graph, shared = source.shape, Graph.of(source.shape), Pass.of(model)
     nodes: dict[Point, dict[int, float | Tensor | Entry]] = {}
     edges, features = [], dict[Point, tuple[Dictionary, list[Opened]]]()
@@ -147,13 +148,14 @@ def _gated(
             return result
 
         name, function = at_point(point, shape, gated)
-        # The fused engine runs a hook that treats each token by itself. A batch's own mean does not, and nor do edges.
-        vars(function)["by_token"] = source.rule == "zero" or source.cache is not None
+        # The fused engine runs a hook that treats each token by itself. In the stream, it leaves edges undefined.
+        vars(function).update(by_token=True, rewrites=True)
         return [(name, function)]
 
     hooks = [hook for point in sorted(nodes) for hook in node_hooks(point)]
     for _, (dictionary, some) in sorted(features.items()):
         hooks += feature_hooks(model, dictionary, some, source, positions, given)
+        vars(hooks[-1][1])["rewrites"] = True  # any hook before it only reads a transcoder's input
     if not edges:
         return hooks
     structure = structure_of(model)
@@ -170,10 +172,11 @@ def _gated(
 
     opened = graph.mask(np.concatenate([indices for indices, _ in edges]))
     earliest = next(point for point, columns in graph.writers_at.items() if opened[:, columns].any())
+    latest = max(point for point, readers in graph.readers_at.items() if opened[readers].any())
 
     def shift(point: Point, live: Activation) -> Activation:
         if point == earliest:  # once in each pass, since other hooks may be added at any time
-            warn_of_stream_hooks(model)
+            refuse_stream_hooks(model, earliest, structure.stream(latest))
         return whole[point](live) - live
 
     rewiring = Rewiring(model, structure, opened, edge_gates, shift)

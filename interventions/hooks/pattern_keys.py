@@ -33,7 +33,7 @@ def aligned_keys(theirs: Prompts, ours: Prompts) -> Int[Tensor, "batch old_key"]
     except ValueError:
         raise ValueError(
             "These prompts and the cache's differ in length, and a pattern's keys must be aligned, even at the last "
-            "token. Pass tokens= to both record and patch."
+            "token. Make the cache with hooks.record, which keeps its tokens."
         ) from None
 
 

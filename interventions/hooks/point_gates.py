@@ -53,14 +53,13 @@ class Gate:
             self.values = values.detach()
             return mix(live, values, gates)
 
-        generated = width - length  # without a key-value cache, these tokens run again with the prompt
-        where = F.pad(prompts.where(self.positions), (0, generated), value=self.ablates_generated).to(live.device)
+        where = step.widened(prompts.where(self.positions), live, self.ablates_generated)
+        if values.shape[1] == length:
+            values = F.pad(values, (0, 0, 0, 0, 0, width - length))
         if self.ablates_generated:
             mean = replace(self.source, rule="mean").values(self.point, live[:, :length], prompts, "all")
             self.values = mean.detach()
-            values = torch.cat([values, mean.expand(batch, generated, -1, -1)], 1)
-        elif values.shape[1] == length:
-            values = F.pad(values, (0, 0, 0, 0, 0, generated))
+            values = values.where(step.widened(prompts.real, live, False)[..., None, None], mean)
         return mix(live, values, gates * where[..., None])
 
     def _gates(self, live: Activation, step: Step) -> Float[Tensor, "#batch #pos unit"]:
@@ -90,6 +89,11 @@ class PatternGate(Gate):
             return mix(live, self._after_prompt(1)[..., -keys:], self._gates(live, step))  # a window keeps fewer keys
 
         check_whole(live)
+        if self.ablates_generated and step.forced is not None:
+            raise ValueError(
+                "A hook has no mean attention pattern for the teacher-forced tokens of a long answer. Give it "
+                "positions=, or use the method's own source='position_mean'."
+            )
         prompts, length = step.prompts, step.prompts.real.shape[1]
         generated, own = width - length, live[:, :length, :, :length]
         self.prompt, self.real = (batch, length), F.pad(prompts.real, (0, generated), value=True)
@@ -98,7 +102,7 @@ class PatternGate(Gate):
             self.values = self.source.last_pattern(self.point, own, prompts).detach()
             if generated:
                 values = torch.cat([values[:, :length], self._after_prompt(generated)], 1)
-        where = F.pad(prompts.where(self.positions), (0, generated), value=self.ablates_generated).to(live.device)
+        where = step.widened(prompts.where(self.positions), live, self.ablates_generated)
         return mix(live, values, self._gates(live, step) * where[..., None])
 
     def _after_prompt(self, count: int) -> Float[Tensor, "batch count head key"]:

@@ -17,7 +17,7 @@ from interventions.features.attached import Attached
 from interventions.features.names import ERROR
 from interventions.features.selecting import choose, is_feature
 from interventions.graph import Graph, is_edge
-from interventions.hooks.batches import Batch
+from interventions.hooks.batches import Batch, check_positions
 from interventions.hooks.descriptions import labelled
 from interventions.hooks.pattern_keys import check_whole
 from interventions.positions import Positions, Prompts, as_indices
@@ -76,6 +76,8 @@ class Cache(Mapping[str, Tensor]):
     def per_prompt(self, key: object) -> list[Float[Tensor, "pos ..."]]:
         """Each prompt's activations at a site, without padding, and without any steps after its text has ended."""
         values, site = self[key], read_site(key)
+        if self.indices is None and self.prompts is not None:
+            self.prompts.check_padding()
         real = self.real.to(values.device)
         if not (site.point.kind is Kind.PATTERN if site else str(key).endswith("hook_pattern")):
             return [row[tokens] for row, tokens in zip(values, real, strict=True)]
@@ -114,6 +116,7 @@ def record(
     follows them along `pos`. That is the default if `positions`, `tokens` and `attention_mask` are all left out.
     After `circuits.generate`, the result has a row for each of its prompts, however they were batched.
     """
+    check_positions(model, positions)
     shape, batch = shape_of(model), Batch(model, tokens, attention_mask)
     cache, indices = Cache(shape, positions), as_indices(positions)
     masked = isinstance(positions, Tensor) and indices is None
@@ -122,7 +125,7 @@ def record(
     if generated and masked:
         raise ValueError("A mask of positions cannot be used with generated=True. Give 'all', 'last' or indices.")
 
-    whole_list = _WholeList(cache, generated, batch.described)
+    whole_list = _WholeList(cache, generated, batch)
 
     def keeper(point: Point) -> Hook:
         name, is_pattern = hook_name(point, shape), point.kind is Kind.PATTERN
@@ -188,16 +191,14 @@ class _WholeList:
     The prompts are padded on the left, and each step has one column after them. What is no token holds zeros.
     """
 
-    def __init__(self, cache: Cache, generated: bool, described: Prompts | None) -> None:
-        self.cache, self.generated, self.described = cache, generated, described
+    def __init__(self, cache: Cache, generated: bool, batch: Batch) -> None:
+        self.cache, self.generated, self.batch = cache, generated, batch
         self._tokens: Tensor | None = None  # of the list that is being recorded
 
     def _begin(self, part: Part, columns: int) -> None:
         self._tokens, self._filled, self._values = part.tokens, 0, dict[str, Tensor]()
         self._real = part.real.new_zeros(len(part.real), columns)
-        self._prompts = Prompts(part.real, part.tokens)
-        if self.described is not None and self.described.real.shape == part.real.shape:
-            self._prompts = replace(self._prompts, origin=self.described.padded_like(part.real).origin)
+        self._prompts = self.batch.whole_list(part)
 
     def add(self, name: str, kept: Float[Tensor, "batch pos ..."], part: Part, is_pattern: bool) -> None:
         """`kept` holds the recorded positions of the prompts in the first step, and one token in each later step."""
@@ -239,7 +240,7 @@ def _extended(prompts: Prompts, width: int) -> Prompts:
     count = width - prompts.real.shape[1]
     if count == 0:
         return prompts
-    return replace(prompts, real=F.pad(prompts.real, (0, count), value=True), tokens=None, origin=None)
+    return replace(prompts, real=F.pad(prompts.real, (0, count), value=True), tokens=None, given=None)
 
 
 def take(values: Activation, columns: Int[Tensor, "batch n"]) -> Float[Tensor, "batch n unit width"]:

@@ -1,10 +1,11 @@
 """What the gates of a hook function let in: zeros, means, or another run."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from interventions.errors import check_choice
 from interventions.hooks.pattern_keys import aligned_keys, mean_keys, moved
 from interventions.hooks.recording import Cache, take
 from interventions.layers import widen
-from interventions.positions import Positions, Prompts, as_indices
+from interventions.positions import Positions, Prompts, as_indices, find_padding
 from interventions.sites import Kind, Point, Shape
 from interventions.sources import ABLATIONS, averaged, keyed_by_mean, mean_positions, summed_by_position
 
@@ -66,14 +67,17 @@ class Source:
         self, point: Point, live: Activation, prompts: Prompts, positions: Positions
     ) -> tuple[Activation, Prompts]:
         """The source for each of our tokens, and the prompts that it comes from. A pattern still has their keys."""
-        if self.cache is None and prompts.part is not None:
+        if self.cache is None and prompts.rebatched:
             raise ValueError(
-                f"The {self.rule} of the running batch would make each text depend on the other prompts. Record the "
-                "sites on some prompts first, and pass that result as cache=."
+                f"The {self.rule} of the running batch would make each prompt's result depend on the other prompts "
+                "that share its batch. Record the sites on some prompts first, and pass that result as cache=."
             )
         values, theirs = (live, prompts) if self.cache is None else self._cached(self.cache, point, prompts)
         recorded = self.cache.positions if isinstance(self.cache, Cache) else "all"
         held = as_indices(recorded)
+        one_position = held is not None and len(held) == 1 and held == as_indices(positions)
+        if self.rule == "position_mean" or (self.rule == "mean" and one_position):
+            _check_other_prompts(values, theirs, live, prompts)
         if point.kind is Kind.PATTERN:
             values = values[..., : theirs.real.shape[1]]  # any further keys are generated tokens
             if self.rule == "position_mean":
@@ -88,30 +92,26 @@ class Source:
                     values, theirs, theirs.where(recorded), prompts, prompts.where(positions)
                 ), theirs
             values = widen(values).mean(0, keepdim=True)
-        if prompts.part is not None and len(values) > 1:
-            pick = prompts.part.picked
-            recorded = pick(theirs.where(recorded)) if isinstance(recorded, Tensor) and held is None else recorded
-            values, theirs = (
-                pick(values),
-                Prompts(pick(theirs.real), None if theirs.tokens is None else pick(theirs.tokens)),
-            )
-        if len(values) not in (1, len(live)):
-            raise ValueError(f"The cache has {len(values)} rows and the batch {len(live)}. Record as many, or one.")
+        present = theirs.where(recorded) if isinstance(recorded, Tensor) and held is None else None
+        if len(values) > 1:
+            pick = partial(prompts.layout.picked, what="cache")
+            values, present = pick(values), None if present is None else pick(present)
+            tokens = None if theirs.tokens is None else pick(theirs.tokens)
+            theirs = Prompts(pick(theirs.real), tokens, doubt=theirs.doubt)
 
         indices = as_indices(positions)
         if held is not None and (indices is None or not set(indices) <= set(held)):
             raise ValueError(f"The cache holds only positions {held}. Patch those, or record at all positions.")
         if indices is None:
+            theirs.check_padding()
             columns = prompts.aligned_to(theirs)
         else:
             found = prompts.real.new_tensor([held.index(i) for i in indices], dtype=torch.long) if held else None
             found = theirs.columns(indices).to(prompts.real.device) if found is None else found
             columns = torch.zeros_like(prompts.real, dtype=torch.long)
             columns.scatter_(1, prompts.columns(indices), found.expand(len(columns), -1))
-        if isinstance(recorded, Tensor) and held is None:
-            present = take(theirs.where(recorded), columns).to(columns.device)
-            if (prompts.where(positions) & ~present).any():
-                raise ValueError("The cache was recorded under a mask that leaves out positions to be patched.")
+        if present is not None and (prompts.where(positions) & ~take(present, columns).to(columns.device)).any():
+            raise ValueError("The cache was recorded under a mask that leaves out positions to be patched.")
         return take(values, columns), theirs
 
     def _cached(self, cache: Mapping[str, Tensor], point: Point, running: Prompts) -> tuple[Activation, Prompts]:
@@ -123,16 +123,42 @@ class Source:
         known = self.prompts or (cache.prompts if isinstance(cache, Cache) else None)
         if known is not None:
             return values, known
-        real = running.real if running.part is None else running.part.real
-        if real.shape == values.shape[:2] and not real.all():
-            warnings.warn(
-                "This batch is padded, but an ActivationCache does not say where its own padding is, so it may be "
-                "read at the wrong tokens. Use hooks.record, or pass cache_tokens= to hooks.patch.",
-                stacklevel=1,
+        if _may_be_padded(self.model, cache, len(values), running):
+            raise ValueError(
+                "This ActivationCache may be of padded prompts, but it does not say where its padding is. Use "
+                "hooks.record in its place, or pass cache_tokens= to hooks.patch."
             )
-            if not running.described:
-                return values, Prompts(running.real)
         return values, Prompts.unpadded(values)
+
+
+def _may_be_padded(model: Model, cache: Mapping[str, Tensor], rows: int, running: Prompts) -> bool:
+    """A cache has no tokens, but its embeddings show the padding. Without those, a padded run is the only sign."""
+    pad = getattr(model.tokenizer, "pad_token_id", None)
+    if rows == 1 or pad is None:
+        return False
+    try:
+        embedded = widen(cache["hook_embed"])
+    except KeyError:
+        return running.rebatched or not running.real.all()
+    padding = model.W_E[pad].to(embedded)
+    is_pad = (F.cosine_similarity(embedded, padding, dim=-1) > 0.9999) | (embedded == padding).all(-1)
+    return not find_padding(torch.where(is_pad, pad, -1), model.tokenizer).real.all()
+
+
+def _check_other_prompts(values: Activation, theirs: Prompts, live: Activation, ours: Prompts) -> None:
+    """Refuse a mean over nothing but the prompt that is running. It would change nothing, and so find nothing."""
+    if len(ours.real) != ours.layout.count or (theirs.real.sum(1) != int(ours.real[0].sum())).any():
+        return
+    if theirs.tokens is None or ours.tokens is None:
+        alone = len(values) == 1 and torch.equal(values.to(live), live)
+    else:
+        alone = len({*theirs.sequences(), *ours.sequences()}) == 1
+    if alone:
+        raise ValueError(
+            "The mean is over only the prompt that is running, so it is that prompt's own value, and nothing would be "
+            "ablated. Record other prompts and pass them as cache=, or use 'zero'. To put back values from another "
+            "run of the same prompt, use hooks.patch."
+        )
 
 
 def _mean_positions(prompts: Prompts, width: int) -> Int[Tensor, "batch pos"]:

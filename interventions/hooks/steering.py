@@ -11,7 +11,6 @@ from functools import partial
 from numbers import Real
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -23,10 +22,10 @@ from interventions.features.attached import Attached
 from interventions.features.names import ERROR
 from interventions.features.selecting import choose, is_feature
 from interventions.graph import is_edge
-from interventions.hooks.batches import Batch, Step
+from interventions.hooks.batches import Batch, Step, check_positions
 from interventions.hooks.descriptions import labelled
 from interventions.layers import widen
-from interventions.positions import Positions, as_indices
+from interventions.positions import Positions
 from interventions.sites import Kind, Point, Shape, Site, Sites, listed, select
 
 _KINDS = Kind.RESIDUAL, Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.NEURON, Kind.MLP
@@ -163,8 +162,8 @@ def _hooks(
     given: Batch,
 ) -> list[Hook]:
     """Hooks that add `scale * change(activation)` to these sites."""
-    if not isinstance(positions, str):
-        as_indices(positions)  # refuses a bad value before the model runs
+    if not isinstance(positions, str) or positions == "last":
+        check_positions(model, positions)
     elif positions not in _NAMED_POSITIONS:
         raise unknown("positions", positions, _NAMED_POSITIONS, ", indices, or a boolean [batch, pos] mask")
     shape, shared = shape_of(model), Pass.of(model)
@@ -200,7 +199,7 @@ def _where(step: Step, positions: Positions, live: Activation) -> Tensor | bool:
         return takes_generated
     if name in ("prompt", "generated"):
         where = torch.full_like(step.prompts.real, name == "prompt")
+        where = where if step.forced is None else where & ~step.forced
     else:
         where = step.prompts.where(positions)
-    # Without a key-value cache, the generated tokens run again after the prompt.
-    return F.pad(where, (0, live.shape[1] - where.shape[1]), value=takes_generated).to(live.device)
+    return step.widened(where, live, takes_generated)

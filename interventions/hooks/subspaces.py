@@ -12,14 +12,14 @@ from torch import Tensor
 from interventions.adapter import Hook, Model, shape_of
 from interventions.adapter.hook_points import Activation, at_point
 from interventions.edges.rewiring import Pass
-from interventions.hooks.batches import Batch
+from interventions.hooks.batches import Batch, check_positions
 from interventions.hooks.descriptions import labelled
 from interventions.hooks.point_gates import Gate
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
 from interventions.hooks.steering import vector_sites
 from interventions.layers import widen
-from interventions.positions import Positions, as_indices
+from interventions.positions import Positions
 from interventions.sites import Point, Site, Sites
 
 Bases = Float[Tensor, "site width k"]
@@ -57,7 +57,7 @@ def interchange(
     origin = Source(source, cache, model) if isinstance(source, str) else Source(None, source, model)
     if positions is None:
         positions = source.positions if isinstance(source, Cache) else "all"
-    as_indices(positions)  # refuses a bad value before the model runs
+    check_positions(model, positions)
 
     def hook_at(point: Point) -> Hook:
         gate = Gate(point, {site.unit: 1.0 for site in chosen if site.point == point}, origin, positions, given)
@@ -68,7 +68,7 @@ def interchange(
             return result
 
         name, function = at_point(point, shape, changed)
-        vars(function)["by_token"] = origin.rule == "zero" or origin.cache is not None
+        vars(function).update(by_token=True, rewrites=True)
         return name, function
 
     hooks = [hook_at(point) for point in sorted({site.point for site in chosen})]

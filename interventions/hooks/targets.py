@@ -57,7 +57,7 @@ class TargetMeter(list[Hook]):
     def _find_targets(self, prompts: Prompts) -> None:
         assert prompts.tokens is not None
         tokenizer, tokens, real = self._model.tokenizer, prompts.tokens, prompts.where("all")
-        segments = None if self._segments is None else prompts.moved(torch.atleast_2d(self._segments))
+        segments = None if self._segments is None else prompts.moved(self._segments, "tensor of segments")
 
         def among(*names: str) -> Bool[Tensor, "batch pos"]:
             ids = [getattr(tokenizer, f"{name}_token_id", None) for name in names]

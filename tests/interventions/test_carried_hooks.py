@@ -63,7 +63,6 @@ def test_a_sweep_under_an_ablation_is_brute_force(model, folder, task):
 
 UNSOUND = {
     "later tokens": lambda model: [(STREAM, lambda x, hook: x + x.flip(1))],
-    "a batch's mean": lambda model: hooks.ablate(model, "m0", "mean"),
     "edges": lambda model: hooks.ablate(model, "a0.h1->m1"),
     "only looks": lambda model: [(STREAM, lambda x, hook: None)],
     "a pattern": lambda model: [("blocks.1.attn.hook_pattern", lambda x, hook: x / 2)],
@@ -101,9 +100,16 @@ def test_a_nodes_edges_do_what_it_does_under_hooks_that_keep_the_sum(model, engi
             assert error(edges.per_pair, circuits.patch(model, TASK, node, engine="hooks").per_pair) < 1e-4
 
 
-def test_edge_hook_functions_warn_of_a_hook_in_the_stream(model):
-    tokens, edge = torch.tensor(TASK.clean[:1]), hooks.ablate(model, "a0.h1->m2")
-    with pytest.warns(UserWarning, match="Edges are gated together with your hook"):
-        model.run_with_hooks(tokens, fwd_hooks=[(STREAM, lambda x, hook: x.tanh()), *edge])
-    with warnings.catch_warnings(action="error"), model.hooks(fwd_hooks=edge + hooks.record(model, "residual")):
-        model(tokens)
+def test_edge_hook_functions_refuse_a_hook_that_may_rewrite_the_stream_between_their_ends(model):
+    tokens, edge = torch.tensor(TASK.clean[:1]), hooks.ablate(model, "a0.h1->m1")
+    own = [(name, lambda x, hook: x.tanh()) for name in (STREAM, "blocks.0.hook_resid_post", "blocks.1.hook_attn_out")]
+    for other in *([hook] for hook in own), hooks.ablate(model, "r1", positions="last"):
+        with pytest.raises(UnsupportedModel, match="Edges are gated across the hook"):
+            model.run_with_hooks(tokens, fwd_hooks=other + edge)
+
+
+def test_edge_hook_functions_are_right_beside_other_hooks_on_the_stream(model):
+    tokens, others = torch.tensor(TASK.clean[:1]), hooks.steer(model, "r2", VECTOR) + hooks.record(model, "residual")
+    others.append((STREAM, lambda x, hook: x.tanh()))  # it comes before the edges' writer
+    ways = hooks.ablate(model, families.edges_from(model, "a1.h1")), hooks.ablate(model, "a1.h1")
+    close(*(model.run_with_hooks(tokens, fwd_hooks=others + fwd).detach() for fwd in ways), 1e-4)

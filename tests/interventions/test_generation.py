@@ -147,14 +147,20 @@ def test_generation_after_a_final_eos(model, hf):
     assert ((embedding @ recorder.result["r0"][0, 0].double()) / embedding.norm(dim=1)).argmax() == 0
 
 
-def test_padding_that_is_a_guess_is_pointed_out(model, hf):
+def test_padding_that_is_a_guess_is_refused_where_it_matters(model, hf):
     tokens, _ = padded(hf, TEXTS, "right")
-    with pytest.warns(UserWarning, match="takes that for padding. Pass attention_mask="):
-        logits = model.run_with_hooks(tokens, fwd_hooks=hooks.ablate(model, "m0", positions="last")).detach()
-    close(logits[0, :4], hf.logits(hf.tokens(TEXTS[0]), {"m0": zeroed_at(3)}))
-    _, cache = model.run_with_cache(TEXTS)
-    with pytest.warns(UserWarning, match="cache_tokens="):
-        model.run_with_hooks(TEXTS, fwd_hooks=hooks.patch(model, "m0", cache, positions="last"))
+    with pytest.raises(ValueError, match=r"do not show where those prompts end\. Pass attention_mask="):
+        model.run_with_hooks(tokens, fwd_hooks=hooks.ablate(model, "m0", positions="last"))
+    for options in {"positions": 3}, {"positions": "last", "tokens": tokens}:
+        logits = model.run_with_hooks(tokens, fwd_hooks=hooks.ablate(model, "m0", **options)).detach()
+        close(logits[0, :4], hf.logits(hf.tokens(TEXTS[0]), {"m0": zeroed_at(3)}))
+    whole, few = (model.run_with_cache(TEXTS, names_filter=name)[1] for name in (None, "blocks.0.hook_mlp_out"))
+    for texts, cache in (TEXTS[1:2] * 3, whole), (TEXTS, few):
+        with pytest.raises(ValueError, match="cache_tokens="):
+            model.run_with_hooks(texts, fwd_hooks=hooks.patch(model, "m0", cache, positions="last"))
+    unpadded = model.run_with_cache(TEXTS[1:2] * 3)[1]
+    logits = model.run_with_hooks(TEXTS, fwd_hooks=hooks.patch(model, "r3", unpadded, positions="last")).detach()
+    close(logits[0, 3], hf.logits(hf.tokens(TEXTS[1]))[-1])
     with pytest.raises(ValueError, match=r"made for prompts of \[7, 7, 7\] tokens"):
         generate(model, TEXTS, hooks.ablate(model, "m0", positions=0, attention_mask=torch.ones_like(tokens)))
 

@@ -28,10 +28,11 @@ def run(model, tokens, mask, fwd_hooks):
 def test_record_then_patch_with_padding_and_unequal_lengths(any_model, oracle, family, side, positions):
     hf = oracle(family)
     (clean, mask), (corrupt, corrupt_mask) = batch(hf, CLEAN, side), batch(hf, CORRUPT, side)
-    recorder = hooks.record(any_model, SITES, positions=positions, tokens=corrupt)
+    recorder = hooks.record(any_model, SITES, positions=positions, tokens=corrupt if side == "left" else None)
     run(any_model, corrupt, corrupt_mask, recorder)
     for site in SITES:
-        rows = run(any_model, clean, mask, hooks.patch(any_model, site, recorder.result, tokens=clean))
+        given = {"tokens": clean} if side == "left" else {}  # without them, the run shows its tokens
+        rows = run(any_model, clean, mask, hooks.patch(any_model, site, recorder.result, **given))
         for row, ours, theirs in zip(rows, map(hf.tokens, CLEAN), map(hf.tokens, CORRUPT), strict=True):
             if positions == "all":
                 expected = hf.interchanged(ours, theirs, [site])
@@ -128,7 +129,7 @@ def test_what_cannot_be_patched_is_refused(model, oracle):
     everywhere, last = hooks.record(model, "m0"), hooks.record(model, "m0", positions="last")
     model.run_with_hooks(short, fwd_hooks=everywhere + last)
     for fwd, message in [
-        (hooks.patch(model, "m0", everywhere.result), "Row 0 has 6 tokens against 4.*positions='last'"),
+        (hooks.patch(model, "m0", model.run_with_cache(short)[1]), "Row 0 has 6 tokens against 4.*positions='last'"),
         (hooks.patch(model, "m1", everywhere.result), "cache has no blocks.1.hook_mlp_out"),
         (hooks.patch(model, "m0", last.result, positions="all"), r"only positions \[-1\]"),
         (hooks.ablate(model, "m0", positions=9), "no position 9"),

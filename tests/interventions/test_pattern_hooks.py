@@ -151,5 +151,6 @@ def test_refusals(made):
         hooks.ablate(model, "patterns", "mean")
     with pytest.raises(ValueError, match=r"a0\.h1<pattern> holds no vector"):
         hooks.steer(model, SITE, torch.ones(8))
+    _, cache = model.run_with_cache(torch.tensor([CORRUPT[0]])[:, :3])  # it does not know its tokens
     with pytest.raises(ValueError, match="keys must be aligned, even at the last token"):
-        run(model, padded(CLEAN, False), hooks.patch(model, SITE, recorded(model, CORRUPT), positions="last"))
+        run(model, padded(CLEAN, False), hooks.patch(model, SITE, cache, positions="last"))

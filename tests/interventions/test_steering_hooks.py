@@ -126,7 +126,7 @@ def test_edges_take_in_steering_and_refuse_a_projection_of_the_stream(model, tas
     with model.hooks(fwd_hooks=hooks.project_out(model, "r1", vector)):
         with pytest.raises(UnsupportedModel, match="rewrites the activation"):
             circuits.attribute(model, task, "edges")
-        with pytest.warns(UserWarning, match="edges are not defined"):
+        with pytest.raises(UnsupportedModel, match="edges are not defined"):
             model.run_with_hooks(TEXTS[0], fwd_hooks=hooks.ablate(model, edges))
 
 

@@ -78,9 +78,26 @@ def test_the_hook_functions_equal_brute_force(model, oracle):
     logits = model.run_with_hooks(clean, fwd_hooks=subspace.hooks(model, recorder.result))
     close(logits[0, -1].log_softmax(-1).detach(), interchanged(oracle(), task, subspace, last=True)[0])
 
+    whole = hooks.record(model, subspace.sites)  # the positions are those of training, whatever the cache holds
+    model.run_with_hooks(corrupt, fwd_hooks=whole)
+    close(model.run_with_hooks(clean, fwd_hooks=subspace.hooks(model, whole.result)).detach(), logits.detach())
+
     basis = circuits.align(model, TASK, "r1", 2, steps=1).basis
     ways = hooks.interchange(model, "r1", basis, "zero"), hooks.project_out(model, "r1", basis.T)
     close(*(model.run_with_hooks(clean, fwd_hooks=fwd).detach() for fwd in ways))
+
+
+def test_a_saved_subspace_keeps_its_positions_and_none_of_the_prompts(model, tmp_path):
+    rows = [[{"who": who, "verb": verb} for verb in ("said", "ran")] for who in ("registered nurse", "young king")]
+    task = circuits.Task.from_template("The {who} {verb} because", *rows, " she", " he")
+    for positions, expected in ("1+last", "[1, -1]"), (-2, "[-2]"), ("all", "all"), ("who+last", None):
+        subspace = circuits.align(model, task, "r1", steps=1, positions=positions, target=[" they"] * 2)
+        path = subspace.save(tmp_path / "subspace.json", overwrite=True)
+        assert not any(word in path.read_text() for word in ("registered", "because", "they"))
+        if expected:
+            assert hooks.described(model, circuits.read(path).hooks(model, "zero"))[0].endswith(f"={expected})")
+    with pytest.raises(ValueError, match=r"trained at 'who\+last'.*slots\['who'\]"):
+        circuits.read(path).hooks(model, "zero")
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,9 @@ def test_adding_one_pairs_direction_turns_its_corrupt_run_into_its_clean_one(toy
     close(model.run_with_hooks(task.corrupt, fwd_hooks=fwd)[0, -1].detach(), hf.logits(hf.tokens(task.clean[0]))[-1])
 
 
-def test_a_direction_that_cancels_out_is_pointed_out(toy):
-    with pytest.warns(UserWarning, match="pairs cancel out"):
-        assert not circuits.direction(toy(), toys.known_task(), "r2").any()
+def test_a_direction_that_cancels_out_is_refused(toy):
+    with pytest.raises(ValueError, match="pairs cancel out"):
+        circuits.direction(toy(), toys.known_task(), "r2")
 
 
 def test_bad_arguments_are_refused(toy, task):

@@ -241,8 +241,9 @@ def test_a_sample_depends_only_on_its_prompt_and_seed(model):
     assert together == [circuits.generate(model, text, seed=3, **options) for text in TEXTS]
     assert together != circuits.generate(model, TEXTS, seed=4, **options)
     assert torch.equal(before, torch.get_rng_state())
-    with pytest.warns(UserWarning, match="same sample each time"):
-        circuits.generate(model, TEXTS[:1] * 2, **options)
+    repeated = circuits.generate(model, TEXTS[:1] * 5, seed=3, **options)
+    assert repeated[0] == together[0] and len(set(repeated)) == 5
+    assert repeated[:3] == circuits.generate(model, [TEXTS[1], *TEXTS[:1] * 3], seed=3, batch_size=2, **options)[1:]
 
 
 @pytest.mark.parametrize("options", [{"temperature": 2.0}, {"top_k": 3}, {"top_p": 0.6}])
