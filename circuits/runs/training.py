@@ -18,6 +18,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from circuits.io.interrupts import uninterrupted
 from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.map_reduce import progress_bar
 
@@ -37,6 +38,7 @@ class Trainer:
             `trained` parameters, and returns this step's values. `checked` marks a step that went wrong.
         update: Gets the step's number, and changes the parameters by their gradient.
         between_steps: Is told how many steps are done, before each step and after the last.
+        scaler: Scales the loss in float16. Its scale changes as training goes, so checkpoints keep it.
     """
 
     trained: dict[str, nn.Parameter]
@@ -44,6 +46,7 @@ class Trainer:
     backward: Callable[[int, Int[np.ndarray, " example"], np.random.Generator], Values]
     update: Callable[[int], None]
     between_steps: Callable[[int], None] = lambda done: None
+    scaler: torch.amp.GradScaler | None = None
 
 
 @dataclass
@@ -95,7 +98,7 @@ def train(
     """Take those of the `steps` that the checkpoint does not have. Each epoch goes through the examples in a new order.
 
     The checkpoint holds the state under names that start with `fit `. When training ends they are dropped, unless
-    `keep_state` is set.
+    `keep_state` is set. Ctrl-C and SIGTERM wait for the optimiser, so they lose at most the step that has begun.
     """
     validation = validation or Validation(float, after=())
     curves = _restore(trainer, validation, checkpoint.state)
@@ -116,11 +119,12 @@ def train(
                 with torch.enable_grad():
                     values = trainer.backward(step, batch, np.random.default_rng([*seed, 1, step]))
 
-                updating = True  # until the curves have this step, the state is not fit to be saved
-                trainer.update(step)
-                trainer.optimiser.zero_grad()
-                unread.steps.append(values)
-                updating = False
+                with uninterrupted():
+                    updating = True  # if the update fails halfway, the state is not fit to be saved
+                    trainer.update(step)
+                    trainer.optimiser.zero_grad()
+                    unread.steps.append(values)
+                    updating = False
 
                 if checkpoint.due():
                     unread.read()
@@ -128,6 +132,8 @@ def train(
                 if losses:
                     bar.set_postfix_str(f"loss {np.mean(losses[-10:]):.3g}", refresh=False)
                 bar.update()
+        if keep_state and checkpoint.path is not None:
+            checkpoint.update(**_state(trainer, validation, curves))
     except BaseException:
         if checkpoint.path is not None and not updating:
             with suppress(FloatingPointError):  # the parameters are then spoilt, so the last saved state stays
@@ -137,8 +143,6 @@ def train(
         raise
     if not keep_state:
         checkpoint.state = {name: value for name, value in checkpoint.state.items() if not name.startswith("fit ")}
-    elif checkpoint.path is not None:
-        checkpoint.update(**_state(trainer, validation, curves))
     for name, best in validation.best.items():
         trainer.trained[name].data.copy_(best)
     return curves
@@ -172,9 +176,10 @@ class _Unread:
                     f"The loss or its gradient is not finite at step {step}. Any checkpoint holds an earlier step. "
                     "Lower lr, use float32, or check the metric and the weights."
                 )
-        for name, column in zip(self.steps[0], zip(*table, strict=True), strict=True):
-            self.curves.setdefault(name, []).extend(column)
-        self.steps, self.read_at = [], time.monotonic()
+        with uninterrupted():
+            for name, column in zip(self.steps[0], zip(*table, strict=True), strict=True):
+                self.curves.setdefault(name, []).extend(column)
+            self.steps, self.read_at = [], time.monotonic()
 
 
 def optimised_names(trainer: Trainer) -> list[str]:
@@ -190,6 +195,8 @@ def _copy(tensor: Tensor) -> Tensor:
 def _state(trainer: Trainer, validation: Validation, curves: Curves) -> dict[str, Any]:
     state: dict[str, Any] = {f"fit {name}": list(values) for name, values in curves.items()}
     state["fit validation"] = list(validation.losses)
+    if trainer.scaler is not None:
+        state["fit scaler"] = trainer.scaler.state_dict()
     state |= {f"fit best {name}": value for name, value in validation.best.items()}
     for name, parameter in trainer.trained.items():
         for part, value in {"weight": parameter, **trainer.optimiser.state[parameter]}.items():
@@ -205,6 +212,9 @@ def _restore(trainer: Trainer, validation: Validation, state: dict[str, Any]) ->
         match key.split(" ", 2):
             case ["fit", "validation"]:
                 validation.losses = list(value)
+            case ["fit", "scaler"]:
+                if trainer.scaler is not None:
+                    trainer.scaler.load_state_dict(value)
             case ["fit", curve]:
                 curves[curve] = list(value)
             case ["fit", "weight", name]:

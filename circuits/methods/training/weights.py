@@ -73,6 +73,7 @@ def fit(
     saved: Checkpoint | None = None,
     budget: Budget | None = None,
     label: str | None = None,
+    keep_state: bool = False,
 ) -> list[float]:
     """Train those of the module's parameters that require gradients, in place, and return each step's loss.
 
@@ -82,6 +83,7 @@ def fit(
         adjust: May change the gradients before they are clipped.
         stepped: Is told how many steps are done, before each step and after the last.
         budget: If `loss` sizes its parts by this, a step that runs out of memory is repeated in smaller parts.
+        keep_state: Leave the last step's state in `saved`, so that a failure after training loses nothing.
     """
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     parameters, steps = list(trained.values()), recipe.steps(examples)
@@ -119,11 +121,11 @@ def fit(
         module.eval()  # validation is without dropout
         stepped(done)
 
-    trainer = Trainer(trained, adam, backward, update, between_steps)
+    trainer = Trainer(trained, adam, backward, update, between_steps, accelerator.scaler)
     how: dict[str, Any] = {"validation": validation, "checkpoint": saved or Checkpoint(), "label": label}
     with _keeping_the_users_seed(device):
         try:
-            return train(trainer, steps, examples, recipe.batch_size, seed=seed, **how)["losses"]
+            return train(trainer, steps, examples, recipe.batch_size, seed=seed, keep_state=keep_state, **how)["losses"]
         finally:
             module.eval().zero_grad()
 
