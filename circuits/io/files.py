@@ -4,11 +4,13 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
+
+from circuits.io.interrupts import uninterrupted
 
 PathLike = str | os.PathLike[str]
 
@@ -32,7 +34,7 @@ def check_writable(path: PathLike, overwrite: bool = False) -> Path:
 def write(path: PathLike, content: str | bytes, overwrite: bool = False) -> Path:
     """Write the whole file, or leave what was there."""
     path = check_writable(path, overwrite)
-    with _beside(path) as partial:
+    with _partial(path, path.parent) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
         _flush(partial)
         partial.replace(path)
@@ -57,34 +59,49 @@ def undone_on_failure(*paths: Path | None) -> Iterator[None]:
 
 
 @contextmanager
-def whole_folder(path: Path, stale: Sequence[str] = ()) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` only once it is complete.
+def whole_folder(path: Path, stale: Callable[[], Sequence[Path]], last: str) -> Iterator[Path]:
+    """A folder to fill, whose files move into `path` only once all are written.
 
-    What was in `path` is kept, unless it is written anew or matches a `stale` pattern.
+    They replace the files that `stale` lists, and no other file is touched. The file named `last` is the first to
+    leave and the last to arrive, so that a reader which needs it never sees a mixture of old and new files.
     """
-    with _beside(path) as partial:
+    exists = path.exists()
+    with _partial(path, path if exists else path.parent) as partial:
         partial.mkdir()
         yield partial
         for file in filter(Path.is_file, partial.rglob("*")):
             _flush(file)
-        old = partial.with_suffix(".replaced")
-        try:
-            if path.exists():
-                path.rename(old)
+        if not exists:
             partial.rename(path)
-        finally:
-            if old.exists() and not path.exists():
-                old.rename(path)
-            elif old.exists():
-                for entry in list(old.iterdir()):
-                    if not (path / entry.name).exists() and not any(map(entry.match, stale)):
-                        entry.rename(path / entry.name)
-                shutil.rmtree(old)
+            return
+        new = sorted(partial.iterdir(), key=lambda file: file.name == last)
+        same_names = [path / file.name for file in new if os.path.lexists(path / file.name)]
+        old = sorted({*stale(), *same_names}, key=lambda file: file.name != last)
+        replaced = partial.with_suffix(".replaced")
+        with uninterrupted():
+            replaced.mkdir()
+            try:
+                _move_all([(file, replaced / file.name) for file in old] + [(file, path / file.name) for file in new])
+            except BaseException:
+                with suppress(OSError):  # it stays if a file could not be put back
+                    replaced.rmdir()
+                raise
+            shutil.rmtree(replaced)
+
+
+def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
+    """Make every move, or put back what was moved."""
+    with ExitStack() as undo:
+        for source, target in moves:
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()
 
 
 @contextmanager
-def _beside(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+def _partial(path: Path, within: Path) -> Iterator[Path]:
+    """A hidden name under which to write what will become `path`."""
+    partial = within / f".{uuid.uuid4().hex}.partial"
     try:
         yield partial
     except (OSError, SafetensorError) as error:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated
@@ -22,9 +23,12 @@ class Finetuning(Result):
     losses: Float[Tensor, " step"]
     validation: Float[Tensor, " epoch"]
 
-    @property
+    @cached_property
     def folders(self) -> list[Path]:
-        """The checkpoints that `finetune_classifier` wrote, in order."""
+        """The checkpoints that `finetune_classifier` wrote, in order.
+
+        A saved record holds no path, so in one that was read they are relative to the folder that holds `out`.
+        """
         return [Path(self.settings["out"], f"step-{step}") for step in self.settings.get("steps", ())]
 
     @property
@@ -72,7 +76,7 @@ class Interference(Result):
 
     @property
     def title(self) -> str:
-        return f"Gradient interference in {self.model} between {len(self.tasks)} tasks"
+        return f"Gradient interference in {self.subject} between {len(self.tasks)} tasks"
 
     def to_frame(self) -> pd.DataFrame:
         """The columns are `first`, `second`, `part`, `dot` and `cosine`. The part `"all"` is the whole model."""

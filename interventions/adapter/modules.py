@@ -1,32 +1,39 @@
 """The Hugging Face modules that weights are trained on, and the way from a TransformerLens model to one and back.
 
 Training and export need such a module: a `HookedTransformer` has no dropout and unties its embeddings, and a bridge has
-replaced its module's layers.
+replaced its module's layers. The module is made by transformers' own loader, from the model's weights, buffers and
+settings. So it is what a reader of the saved files will get.
 """
 
 import copy
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
-from jaxtyping import Int
-from torch import Tensor
+from jaxtyping import Float, Int
+from torch import Tensor, nn
 
+from interventions.adapter.copies import is_foreign
 from interventions.adapter.encoders import is_bridge, second_text
 from interventions.adapter.layouts import laid_out
-from interventions.adapter.loading import checked_device, known_to_hooked_transformer, quietly, unannounced
-from interventions.adapter.model import Model, name_of, probe_tokens, shape_of
+from interventions.adapter.loading import checked_device, known_to_hooked_transformer
+from interventions.adapter.model import REVISION, Model, name_of, probe_tokens, shape_of
+from interventions.adapter.pretrained import pretrained, quietly, unannounced
 from interventions.adapter.state import has_user_hooks
-from interventions.adapter.twins import plain_state
+from interventions.adapter.tokens import bos_id
+from interventions.adapter.twins import plain_state, twin_of
 from interventions.adapter.verifying import agree, faithful, plain_logits
 from interventions.adapter.weights import is_processed, weights_of
 from interventions.adapter.wrapping import wrapped
+from interventions.devices import full_precision
 from interventions.errors import UnsupportedModel
+from interventions.hub import HUB_ERRORS
+from interventions.layers import epsilon, widen
 from interventions.rows import Rows, Tokens
+
+_WITHOUT_PAD = "given_without_pad"  # `wrapped` notes this on every tokenizer that it is given
 
 
 def module_of(model: Model) -> Any:
@@ -40,17 +47,30 @@ def module_of(model: Model) -> Any:
     if len({parameter.device for parameter in model.parameters()}) > 1:
         raise UnsupportedModel(f"{name_of(model)} is spread over devices. To train or export it, load it on one.")
     if has_user_hooks(model):
-        warnings.warn("The model's hooks are no part of its weights, so they are left out.", stacklevel=3)
-    tokens = probe_tokens(model)
-    expected = plain_logits(faithful(model), tokens)
+        raise UnsupportedModel(
+            f"{name_of(model)} carries hooks, which are no part of its weights, so the new model would behave "
+            "differently. Make this call outside `with model.hooks(...)`, or remove them first, as with "
+            "model.reset_hooks(including_permanent=True). You can add them to the new model."
+        )
     with unannounced(), quietly(), torch.no_grad(), torch.device("cpu"):
         for module in _candidates(model):
-            if agree(module.eval().requires_grad_(False)(tokens).logits, expected, model):
+            if same_logits(module.eval().requires_grad_(False), model):
                 return module
     raise UnsupportedModel(
         f"No Hugging Face model gives the logits of {name_of(model)}. It was built by hand, or changed after its "
-        "weights were processed, or its tied embeddings now differ. Start from circuits.load(name_or_folder)."
+        "weights were processed, or changed in a way that saved files can't hold. Start from "
+        "circuits.load(name_or_folder), and change only its weights."
     )
+
+
+@torch.no_grad()
+@full_precision()
+def same_logits(module: Any, model: Model) -> bool:
+    """Whether a Hugging Face module computes what the model does, on a probe."""
+    tokens = probe_tokens(model)
+    expected = plain_logits(faithful(model), tokens)
+    with torch.device(tokens.device):
+        return agree(module(tokens, use_cache=False).logits, expected, model)
 
 
 def model_of(module: Any, like: Model) -> Model:
@@ -59,75 +79,139 @@ def model_of(module: Any, like: Model) -> Model:
 
     first, name = next(like.parameters()), like.cfg.model_name
     for parameter in module.parameters():
-        parameter.data = parameter.data.to(first.dtype, copy=True, memory_format=torch.contiguous_format)
-    module = _built(module.config, module.state_dict(), "eager").requires_grad_(True)
-    options = {"hf_model": module, "tokenizer": copy.deepcopy(like.tokenizer), "dtype": first.dtype}
-    with unannounced(), torch.device("cpu"):
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    with unannounced(), quietly(), torch.device("cpu"):
+        module = _copy_of(module, module.state_dict(), first, "eager").requires_grad_(True)
         if not is_bridge(like) and known_to_hooked_transformer(name):
             load = transformer_lens.HookedTransformer.from_pretrained_no_processing
-            return load(name, device=str(first.device), **options).eval()
-        return wrapped(module.to(first.device), name, like.tokenizer)
+            model = load(name, hf_model=module, device=str(first.device), dtype=first.dtype).eval()
+            model.tokenizer = copy.deepcopy(like.tokenizer)  # as an argument, it might be read again from disk
+            return model
+        model = wrapped(module, name, like.tokenizer)
+    if like.tokenizer is not None:
+        vars(model.tokenizer)[_WITHOUT_PAD] = vars(like.tokenizer).get(_WITHOUT_PAD)
+    return model
 
 
 def tokenizer_of(model: Model) -> Any:
-    """The tokenizer as it was saved, where it still can be read. TransformerLens makes its own copy add a BOS."""
+    """A copy of the model's tokenizer, without the BOS and the pad token that were filled in when it was loaded."""
     from transformers import AutoTokenizer
 
-    for source in _sources(model):
-        with suppress(OSError, ValueError), quietly():
-            if (
-                saved := AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-            ).get_vocab() == model.tokenizer.get_vocab():
-                return saved
-    return model.tokenizer
+    if model.tokenizer is None:
+        return None
+    tokenizer = copy.deepcopy(model.tokenizer)
+    without_pad = vars(tokenizer).get(_WITHOUT_PAD)
+    if without_pad is None and "add_bos_token" in tokenizer.init_kwargs:  # TransformerLens has set it up
+        without_pad = tokenizer.init_kwargs.get("pad_token") is None
+        with suppress(*HUB_ERRORS, ValueError), quietly():  # only its files know whether it added a BOS before
+            where = {"revision": vars(model).get(REVISION), "trust_remote_code": False}
+            saved = AutoTokenizer.from_pretrained(tokenizer.name_or_path, **where)
+            if saved.is_fast and tokenizer.is_fast and saved.get_vocab().items() <= tokenizer.get_vocab().items():
+                tokenizer.backend_tokenizer.post_processor = saved.backend_tokenizer.post_processor
+    if without_pad and tokenizer.pad_token == tokenizer.eos_token:
+        tokenizer.pad_token = None
+    if vars(tokenizer).get(_WITHOUT_PAD) is None and bos_id(tokenizer) is None:
+        tokenizer.bos_token = None
+    return tokenizer
 
 
-def _sources(model: Model) -> list[str]:
-    names = [getattr(model.tokenizer, "name_or_path", ""), getattr(model.cfg, "tokenizer_name", "")]
-    if is_bridge(model):
-        names.insert(0, model.original_model.config.name_or_path)
-    return [name for name in dict.fromkeys(names) if name]
+def is_tied(module: Any) -> bool:
+    """Whether its embedding and unembedding are one weight, whatever its configuration says."""
+    embedding, unembedding = module.get_input_embeddings(), module.get_output_embeddings()
+    if is_foreign(embedding) or is_foreign(unembedding):  # an adapter may change only one of them
+        return False
+    return embedding.weight.data_ptr() == unembedding.weight.data_ptr()
+
+
+def tie(module: Any, tied: bool) -> None:
+    """Make its embedding and unembedding one weight or two, and let its configuration say so."""
+    embedding, unembedding = module.get_input_embeddings(), module.get_output_embeddings()
+    if tied:
+        unembedding.weight = embedding.weight
+    elif is_tied(module):
+        unembedding.weight = nn.Parameter(embedding.weight.detach().clone(), embedding.weight.requires_grad)
+    for config in module.config, module.config.get_text_config():
+        if getattr(config, "tie_word_embeddings", tied) != tied:
+            config.tie_word_embeddings = tied
 
 
 def _candidates(model: Model) -> Iterator[Any]:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    first, shape = next(model.parameters()), shape_of(model)
-    if is_bridge(model) and not is_processed(model):
-        yield _built(model.original_model.config, plain_state(model))
-        return
-    for source in _sources(model) if is_bridge(model) else [model.cfg.model_name, *_sources(model)]:
-        with suppress(OSError, ValueError, KeyError, RuntimeError):  # not there, or of another shape
-            if not is_processed(model):
-                config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-                yield _built(config, laid_out(weights_of(model), _empty(config), shape))
-        with suppress(OSError, ValueError):
-            yield AutoModelForCausalLM.from_pretrained(source, dtype=first.dtype, trust_remote_code=False).to(
-                first.device
-            )
-
-
-def _empty(config: Any, attention: str | None = None) -> Any:
     from transformers import AutoModelForCausalLM
 
-    config = copy.deepcopy(config)
+    first = next(model.parameters())
+    if is_bridge(model) and not is_processed(model):
+        yield _copy_of(twin_of(model), plain_state(model), first)
+        return
+    name = model.original_model.config.name_or_path if is_bridge(model) else model.cfg.model_name
+    sources = [name, getattr(model.tokenizer, "name_or_path", ""), getattr(model.cfg, "tokenizer_name", "")]
+    for source in filter(None, dict.fromkeys(sources)):
+        where = {"revision": vars(model).get(REVISION), "trust_remote_code": False}
+        try:
+            saved = AutoModelForCausalLM.from_pretrained(source, dtype=first.dtype, **where).to(first.device)
+        except (*HUB_ERRORS, ValueError):
+            continue
+        with suppress(KeyError, RuntimeError, AttributeError, UnsupportedModel):  # of another shape, or family
+            if not is_processed(model):
+                yield _with_weights_of(model, saved)
+        if _same_embeddings(saved, model):
+            yield _copy_of(saved, saved.state_dict(), first)
+
+
+def _with_weights_of(model: Model, saved: Any) -> Any:
+    """The saved module with a `HookedTransformer`'s weights. Its embeddings stay tied unless they have come apart."""
+    weights = weights_of(model)
+    tie(saved, is_tied(saved) and torch.equal(weights.embedding, weights.unembedding.matrix.T))
+    state = saved.state_dict() | laid_out(weights, saved, shape_of(model))
+    return _copy_of(saved, state, next(model.parameters()))
+
+
+def _same_embeddings(saved: Any, model: Model) -> bool:
+    """A probe has only a few tokens, so it would miss an edit to another's embedding, or to a later position's.
+
+    Processing may have centred each embedding, and scaled them all alike.
+    """
+
+    def standard(table: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_model"]:
+        centred = widen(table) - widen(table).mean(1, keepdim=True)
+        return centred / centred.abs().mean()
+
+    tables = [part.weight for part in saved.modules() if isinstance(part, nn.Embedding)]
+    ours = [model.W_E, model.pos_embed.W_pos] if len(tables) == 2 and hasattr(model, "pos_embed") else [model.W_E]
+    for theirs, own in zip(tables, ours, strict=False):
+        if theirs.shape == own.shape:
+            theirs, own = standard(theirs), standard(own)
+            if (theirs - own).abs().max() > 16 * max(epsilon(saved.dtype), 1e-6) * theirs.abs().max():
+                return False
+    return True
+
+
+def _copy_of(original: Any, state: dict[str, Tensor], like: Tensor, attention: str | None = None) -> Any:
+    """What transformers loads from the original's settings and this state, with the type and device of `like`."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    config = copy.deepcopy(original.config)
     config.output_attentions = False
+    vars(config).pop("quantization_config", None)
     if getattr(config, "attn_logit_softcapping", None):
         attention = "eager"  # torch's kernel would leave the cap out
-    vars(config).pop("quantization_config", None)
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), init_empty_weights(include_buffers=False):
-        return AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
-
-
-def _built(config: Any, state: dict[str, Tensor], attention: str | None = None) -> Any:
-    module = _empty(config, attention)
-    values = {name: state[name].detach() for name, _ in module.named_parameters(remove_duplicate=False)}
-    values = {name: value.clone() if value.is_inference() else value for name, value in values.items()}
-    module.load_state_dict(values, strict=False, assign=True)
-    module.tie_weights()
-    first = next(module.parameters())
-    module.config.dtype = first.dtype
-    return module.to(first.device).eval()
+    config._attn_implementation = attention
+    standard = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), type(original))
+    kind = standard if isinstance(original, standard) else type(original)  # a reader will not have the user's subclass
+    state = {name: value.clone() if value.is_inference() else value.detach() for name, value in state.items()}
+    module, report = kind.from_pretrained(
+        None, config=config, state_dict=state, dtype=like.dtype, device_map=like.device, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise UnsupportedModel(
+            f"A {kind.__name__} needs the weight {min(report['missing_keys'])}, which this model lacks. Undo any "
+            "change to its layers, such as pruning or a parametrisation, and load it again."
+        )
+    for buffer in module.buffers():  # a forward pass may write to one
+        buffer.data = buffer.data.clone()
+    module.generation_config = copy.deepcopy(original.generation_config)
+    module.name_or_path = module.config.name_or_path = original.config.name_or_path
+    tie(module, is_tied(original))
+    return module.eval()
 
 
 def load_trainable(
@@ -142,20 +226,18 @@ def load_trainable(
     try:
         if (kind := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type) not in ("bert", "roberta"):
             raise UnsupportedModel(f"{name} is a {kind}. Give a BERT or a RoBERTa, such as bert-base-cased.")
-        with torch.random.fork_rng(devices=[]), quietly():
+        options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
+        if labels:
+            options |= {"id2label": dict(enumerate(labels)), "label2id": {one: i for i, one in enumerate(labels)}}
+            options |= {"problem_type": "single_label_classification", "fresh": ("classifier.", "bert.pooler.")}
+        else:
+            options["add_pooling_layer"] = False
+        with unannounced():  # it puts the random state back
             torch.default_generator.manual_seed(seed)
-            if labels:
-                names = {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
-                load = AutoModelForSequenceClassification.from_pretrained
-                encoder = load(
-                    name, **names, ignore_mismatched_sizes=True, dtype=torch.float32, trust_remote_code=False
-                )
-            else:
-                encoder = AutoModel.from_pretrained(
-                    name, add_pooling_layer=False, dtype=torch.float32, trust_remote_code=False
-                )
+            auto = AutoModelForSequenceClassification if labels else AutoModel
+            encoder, _ = pretrained(auto, os.fspath(name), **options)
         return encoder.to(device), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except OSError as error:
+    except HUB_ERRORS as error:
         raise ValueError(
             f"Could not load {os.fspath(name)!r}. Give a hub name or a folder. The loader said: {error}"
         ) from error

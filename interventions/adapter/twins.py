@@ -59,12 +59,15 @@ def plain_state(bridge: Model) -> dict[str, Tensor]:
     module, like = twin_of(bridge), next(bridge.parameters())
     state, merged = dict(module.state_dict()), ""
     for path, part in module.named_modules():
-        base = getattr(part, "base_layer", part)
         if (merged and path.startswith(f"{merged}.")) or not (is_foreign(part) or isinstance(part, Joined)):
             continue
         merged = path
+        layers = (inner for inner in part.modules() if isinstance(inner, nn.Embedding) or is_plain(inner))
+        wraps = hasattr(part, "original_module")  # as PEFT does around a layer that it trains whole, or some rows of
+        base: Any = next(layers, part) if wraps else getattr(part, "base_layer", part)
         if isinstance(base, nn.Embedding):
-            state[f"{path}.weight"] = part(torch.arange(base.num_embeddings, device=like.device))
+            embeddings = part(torch.arange(base.num_embeddings, device=like.device))
+            state[f"{path}.weight"] = embeddings / getattr(base, "embed_scale", 1)  # Gemma's layer scales them
             continue
         if isinstance(part, Joined):
             base = bridge.original_model.get_submodule(path)

@@ -1,5 +1,7 @@
 """Fine-tune a BERT or RoBERTa as a sequence classifier, and keep it at several steps along the way."""
 
+import re
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -14,6 +16,8 @@ from torch import Tensor
 
 from circuits import processes
 from circuits.io import files
+from circuits.io.interrupts import uninterrupted
+from circuits.methods.training.exporting import model_files, replacing_model, save_model
 from circuits.methods.training.weights import Recipe, fit
 from circuits.results import Finetuning
 from circuits.runs.checkpoints import Checkpoint, weights_identity
@@ -22,12 +26,14 @@ from circuits.runs.texts import step_parts
 from circuits.tasks import Labelled
 from circuits.tasks.benchmarks import outputs_for
 from circuits.tasks.texts import framed, report_cuts
-from interventions.adapter import context_of, encoder_inputs, load_trainable, quietly
+from interventions.adapter import context_of, encoder_inputs, load_trainable, without_path
 from interventions.errors import check_count, unknown
 from interventions.memory import Budget
 from interventions.rows import Tokens
+from interventions.turns import own_turn
 
 
+@own_turn()
 @torch.inference_mode(False)
 @processes.alone()
 def finetune_classifier(
@@ -51,7 +57,7 @@ def finetune_classifier(
     `keep` may instead list the shares of training after which to write one, such as `[0.1, 0.5, 1]`. `circuits.load`
     and Hugging Face open each, and the result's `.folders` lists them. `labels` are the outputs, by default the
     texts' classes. A text labelled non-entailment raises the sum of neutral and contradiction. Repeating an
-    interrupted call resumes it.
+    interrupted call resumes it. `overwrite=True` replaces the models of an earlier run, once training has ended.
     """
     began, recipe, out = time.perf_counter(), Recipe(lr, epochs, batch_size), Path(out).expanduser()
     outputs, steps = list(texts.classes if labels is None else labels), recipe.steps(len(texts))
@@ -63,12 +69,16 @@ def finetune_classifier(
     state = files.check_writable(out / "checkpoint.safetensors", overwrite=True)
     if not (overwrite or state.exists()) and any(out.glob("step-*")):
         raise FileExistsError(f"{out} holds a trained classifier. Choose another folder, or pass overwrite=True.")
+    earlier = {folder: model_files(folder) for folder in out.glob("step-*") if re.fullmatch(r"step-\d+", folder.name)}
     module, tokenizer = load_trainable(model, device, outputs, seed)
     rows, long = framed(tokenizer, texts.texts, limit := min(max_length, context_of(module)))
     report_cuts(long, len(rows), limit)
     settings = {**asdict(recipe), "labels": outputs, "max_length": limit, "steps": list(folders), "only": ["all"]}
     about: dict[str, Any] = {"task": texts.name, "task_hash": texts.digest, "pairs": len(texts), "seed": int(seed)}
     saved = Checkpoint(state, lambda: {**settings, **about, **weights_identity(module)}, every=300)
+    # An earlier run's models stay until this run is whole, so the new ones wait in a folder of their own.
+    replaces = saved.state.get("replaces", bool(earlier) and not saved.state)
+    written = out / "unfinished" if replaces else out
     budget = Budget(module.device)
 
     def loss(batch: np.ndarray, _: object) -> Iterator[Float[Tensor, ""]]:
@@ -83,12 +93,11 @@ def finetune_classifier(
 
     def stepped(done: int) -> None:
         if done in folders:
-            with files.whole_folder(folders[done]) as folder, quietly():
-                module.save_pretrained(folder)
-                tokenizer.save_pretrained(folder)
+            written.mkdir(exist_ok=True)
+            save_model(module, tokenizer, written / folders[done].name)
 
     with saved.saving():
-        saved.update(begun=True)
+        saved.update(begun=True, replaces=replaces)
     with saved.saving():
         losses = fit(
             module,
@@ -101,11 +110,32 @@ def finetune_classifier(
             budget=budget,
             label="Fine-tuning" if progress else None,
         )
-    state.unlink()
-    settings |= {"values": module.num_parameters(), "out": str(out)}
+    with uninterrupted():
+        if replaces:
+            _replace(list(earlier), list(folders.values()), written)
+        state.unlink()
+    settings |= {"values": module.num_parameters(), "out": without_path(out)}
     about = text_provenance("finetune_classifier", str(model), began, settings, metric="loss", **about)
     curve = torch.tensor(losses, dtype=torch.float64, device="cpu")
-    return Finetuning(losses=curve, validation=curve[:0], **about)
+    record = Finetuning(losses=curve, validation=curve[:0], **about)
+    vars(record)["folders"] = list(folders.values())  # no field, so a saved record does not hold their paths
+    return record
+
+
+def _replace(earlier: list[Path], folders: list[Path], written: Path) -> None:
+    """Move the new models into their folders, and then delete those of the earlier run's other steps."""
+    for folder in folders:
+        with replacing_model(folder) as partial:
+            shutil.copytree(written / folder.name, partial, dirs_exist_ok=True)
+    for folder in set(earlier) - set(folders):
+        with replacing_model(folder):
+            pass  # with nothing
+        if not any(folder.iterdir()):
+            folder.rmdir()
+    for folder in folders:
+        shutil.rmtree(written / folder.name)
+    if not any(written.iterdir()):
+        written.rmdir()
 
 
 def _kept_steps(keep: int | Sequence[float], steps: int) -> list[int]:

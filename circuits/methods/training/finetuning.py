@@ -7,7 +7,8 @@ CPU, so next to nothing is spent on padding and memory does not grow with the ba
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -30,12 +31,15 @@ from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss
 from circuits.tasks.texts import checked_texts, digest
 from interventions.adapter import Model, model_of, module_of, name_of, shape_of
 from interventions.engines.likelihood import Passage
-from interventions.errors import check_count
+from interventions.errors import check_choice, check_count
 from interventions.memory import Budget
+from interventions.turns import own_turn
 
 Texts = Iterable[str] | os.PathLike[str]
+Reader = Callable[[os.PathLike[str]], list[Any]]
 
 
+@own_turn()
 @torch.inference_mode(False)
 @processes.alone()
 def finetune(
@@ -54,6 +58,10 @@ def finetune(
     patience: int | None = None,
     bos: bool = True,
     max_length: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    as_written: bool = False,
     checkpoint: PathLike | None = None,
     seed: int = 0,
     progress: bool = True,
@@ -74,6 +82,10 @@ def finetune(
         validation: Texts, or the share of `texts` to hold out. The epoch with the lowest loss on them is returned.
         patience: Stop after this many epochs without a lower one.
         max_length: The most tokens at once, by default the context up to 2,048. A longer text is split, not cut.
+        columns: Names the column of a file's texts, as in `{"text": "review"}`.
+        encoding: A file's encoding, if it can't be detected.
+        sheet: The sheet to read from a workbook.
+        as_written: Accept a table whose cells look shifted.
         checkpoint: A `.safetensors` file. Progress is saved there, and the same call resumes from it.
     """
     began, recipe = time.perf_counter(), Recipe(lr, epochs, batch_size, weight_decay, warmup, eps=1e-8)
@@ -82,12 +94,16 @@ def finetune(
         check_count("patience", patience)
         if validation is None:
             raise ValueError("patience= stops when validation no longer improves. Pass validation= too.")
+    for field in columns or {}:
+        check_choice("key of columns=", field, ["text"])
+    column = (columns or {}).get("text")
+    read = partial(read_texts, column=column, encoding=encoding, sheet=sheet, as_written=as_written)
     bos = starts_with_bos(model, bos)
     train, held_out = (
         [passage for row in tokenized(model, part, bos) for passage in windows(row, bos, window, window)]
         if part
         else []
-        for part in _split(texts, validation, seed)
+        for part in _split(texts, validation, seed, read)
     )
     module = module_of(model)
     module.to(torch.promote_types(module.dtype, torch.float32))
@@ -115,23 +131,21 @@ def finetune(
             saved=saved,
             budget=budget,
             label="Fine-tuning" if progress else None,
+            keep_state=True,
         )
     curves = {"losses": losses, "validation": checks.losses}
     del checks  # it holds a copy of the best weights
     about |= {name: torch.tensor(values, dtype=torch.float64, device="cpu") for name, values in curves.items()}
-    about = (
-        text_provenance("finetune", name_of(model), began, settings, task="texts", pairs=len(train), metric="loss")
-        | about
-    )
+    about = text_provenance("finetune", model, began, settings, task="texts", pairs=len(train), metric="loss") | about
     tuned = model_of(trainable.merged(), model)
     tuned.finetuning = Finetuning(**about)
     return tuned
 
 
-def _split(texts: Texts, validation: Texts | float | None, seed: int) -> tuple[list[Any], list[Any]]:
-    train = _listed(texts)
+def _split(texts: Texts, validation: Texts | float | None, seed: int, read: Reader) -> tuple[list[Any], list[Any]]:
+    train = _listed(texts, read)
     if not isinstance(validation, Real):
-        return train, [] if validation is None else _listed(validation)  # type: ignore[arg-type]
+        return train, [] if validation is None else _listed(validation, read)  # type: ignore[arg-type]
     distinct = sorted(set(train))  # so that no text is on both sides
     count = round(float(validation) * len(distinct))
     if not 0 < count < len(distinct):
@@ -143,9 +157,9 @@ def _split(texts: Texts, validation: Texts | float | None, seed: int) -> tuple[l
     return [text for text in train if text not in held_out], [text for text in train if text in held_out]
 
 
-def _listed(texts: Texts) -> list[Any]:
+def _listed(texts: Texts, read: Reader) -> list[Any]:
     if isinstance(texts, os.PathLike):
-        return read_texts(texts)
+        return read(texts)
     if isinstance(texts, str) and os.path.isfile(texts):
         raise TypeError(f"{texts!r} would be trained on as a text. To read that file, pass Path({texts!r}).")
     return checked_texts(texts)

@@ -166,6 +166,15 @@ def test_early_stopping_returns_the_best_epoch(model):
     assert tuned.finetuning.summary()["validation"].tolist() == checks.tolist() and tuned.finetuning.plot().data
 
 
+def test_a_file_is_read_with_the_keyword_that_its_refusal_advises(model, tmp_path):
+    path = tmp_path / "reviews.json"
+    path.write_text(json.dumps([{"id": index, "review": text} for index, text in enumerate(TEXTS)]))
+    with pytest.raises(ValueError, match="columns="):
+        circuits.finetune(model, path, "m2", **QUICK)
+    read = circuits.finetune(model, path, "m2", columns={"text": "review"}, **QUICK)
+    assert torch.equal(read(TOKENS), circuits.finetune(model, TEXTS, "m2", **QUICK)(TOKENS))
+
+
 def test_a_long_text_is_split_and_every_token_is_trained_on_once(toy):
     model, text = toy("llama"), "".join(TEXTS)  # this toy has no dropout
     record = circuits.finetune(model, [text], epochs=1, max_length=10, batch_size=99).finetuning
