@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from circuits import processes
+from circuits import processes, read, report
 from circuits.io import files
-from circuits.results import Result, Section, read, report
+from circuits.results import Result, Section
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.runs.checkpoints import Fingerprint, accepted, weights_identity
 from circuits.runs.fingerprints import of_texts

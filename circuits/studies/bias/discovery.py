@@ -8,9 +8,8 @@ from typing import Any
 import pandas as pd
 
 import circuits
-from circuits.results import Circuit, Learned, Scores
+from circuits import Circuit, Learned, Scores, Task
 from circuits.studies.stages import Stages, at_most
-from circuits.tasks import Task
 from interventions.adapter import Model
 
 

@@ -5,12 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from circuits import tasks
+from circuits import Task, tasks
 from circuits.data import bundled, locate
 from circuits.evals import readers
 from circuits.io.files import PathLike
 from circuits.studies.holding_out import spelling
-from circuits.tasks import Task
 from circuits.tasks.labelled import read_texts
 
 _OPPOSITE = {"he": "woman", "his": "woman", "him": "woman", "she": "man", "her": "man"}

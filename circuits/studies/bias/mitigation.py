@@ -11,9 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits import Evaluation, Finetuning
 from circuits.data import bundled
-from circuits.results import Finetuning, Result, Section
-from circuits.results.evaluation import Evaluation
+from circuits.results import Result, Section
 from circuits.studies.bias.discovery import Found
 from circuits.studies.bias.presets import VARIANTS
 from circuits.views import plots

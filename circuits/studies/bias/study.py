@@ -10,16 +10,14 @@ from typing import Any
 import numpy as np
 
 import circuits
-from circuits import processes
+from circuits import Circuit, Evaluation, Finetuning, Task, processes
 from circuits.data import locate
 from circuits.io.files import PathLike
-from circuits.results import Circuit, Evaluation, Finetuning
 from circuits.studies import forecast
 from circuits.studies.bias import claims, discovery, material
 from circuits.studies.bias.mitigation import Mitigation, sections
 from circuits.studies.bias.presets import EVALUATIONS, HEADS, PRESETS, VARIANTS, Preset
 from circuits.studies.stages import Stages, checked_choices, chosen_preset
-from circuits.tasks import Task
 from circuits.tasks.texts import digest
 from interventions.adapter import Model, shape_of
 from interventions.errors import check_count

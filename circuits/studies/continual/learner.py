@@ -19,10 +19,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from circuits import Classifier, load
 from circuits.io.files import PathLike
 from circuits.methods.training.weights import mixed_precision
 from circuits.studies.continual.sequences import Split
-from interventions.adapter import Classifier, FirstToken, encoder_inputs, load, load_trainable, quietly
+from interventions.adapter import FirstToken, encoder_inputs, load_trainable, quietly
 from interventions.batching import batched
 from interventions.errors import UnsupportedModel, check_choice
 from interventions.hooks.attention import common_ids

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from circuits import Sinks
 from circuits.data import bundled
 from circuits.methods.training.weights import Recipe
-from circuits.results import Section, Sinks
+from circuits.results import Section
 from circuits.studies.claims import Claim, Estimate, above
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split

@@ -11,10 +11,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.results import statistics
-from circuits.results.base import Result
+from circuits.results import Result, Section, statistics
 from circuits.views import plots
-from circuits.views.pages import Section
 from interventions.errors import check_choice, check_count
 from interventions.moments import moments
 

@@ -14,10 +14,9 @@ import numpy as np
 import torch
 
 import circuits
-from circuits import processes
+from circuits import BehaviourWarning, Interference, Sinks, processes
 from circuits.io import files
-from circuits.results import Interference, Result, Section, Sinks
-from circuits.runs.sanity import BehaviourWarning
+from circuits.results import Result, Section
 from circuits.studies import forecast
 from circuits.studies.continual import reporting
 from circuits.studies.continual.learner import Learner

@@ -11,8 +11,9 @@ from plotly.graph_objects import Figure
 from scipy.stats import hypergeom
 from torch import Tensor
 
-from circuits.results.base import Result
-from circuits.results.circuit import Circuit, unscored
+from circuits import Circuit
+from circuits.results import Result
+from circuits.results.circuit import unscored
 from circuits.results.members import HasMembers
 from circuits.views import plots
 

@@ -12,7 +12,7 @@ from plotly.graph_objects import Figure
 from scipy.stats import binomtest
 from torch import Tensor
 
-from circuits.results.base import Result
+from circuits.results import Result
 from circuits.results.estimates import Means
 from circuits.studies.claims import Estimate
 from circuits.views import plots, words

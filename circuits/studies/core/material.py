@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from circuits import tasks
+from circuits import Labelled, Task, tasks
 from circuits.data import locate
 from circuits.io import tables
 from circuits.io.files import PathLike
@@ -14,7 +14,6 @@ from circuits.io.records import simplified
 from circuits.studies.core.presets import Preset
 from circuits.studies.holding_out import unseen
 from circuits.studies.stages import at_most
-from circuits.tasks import Labelled, Task
 
 Texts = Labelled | Task
 Given = Texts | PathLike

@@ -3,8 +3,9 @@
 import pandas as pd
 import plotly.graph_objects as go
 
+from circuits import Finetuning
 from circuits.data import bundled
-from circuits.results import Finetuning, Result, Section
+from circuits.results import Result, Section
 from circuits.studies.core.claims import Growth
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction

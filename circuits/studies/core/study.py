@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import circuits
-from circuits import processes
+from circuits import AttentionTargets, Finetuning, Labelled, Task, processes
 from circuits.io.files import PathLike
-from circuits.results import AttentionTargets, Finetuning
 from circuits.studies import forecast
 from circuits.studies.core import claims, material, reporting
 from circuits.studies.core.family import Family
@@ -18,7 +17,7 @@ from circuits.studies.core.generalisation import Generalisation
 from circuits.studies.core.material import Given, Material
 from circuits.studies.core.presets import PRESETS, SPARSITIES, Preset
 from circuits.studies.stages import Stages, at_most, chosen_preset, keys_of
-from circuits.tasks import Labelled, Task, for_classifier
+from circuits.tasks import for_classifier
 from circuits.tasks.benchmarks import outputs_for
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count

@@ -18,12 +18,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits import processes
+from circuits import Scores, Task, processes
 from circuits.io import files
 from circuits.io.files import PathLike
 from circuits.methods.gate_training import Schedule
 from circuits.methods.pruning import fit_l0
-from circuits.results import Scores
 from circuits.results.circuit import check_same_model
 from circuits.results.members import read_member
 from circuits.results.statistics import PairMeans
@@ -38,7 +37,6 @@ from circuits.runs.spaces import start_on
 from circuits.runs.sweeps import Chunk, Values, in_chunks, mean_over_pairs
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction
-from circuits.tasks import Task
 from circuits.tasks.texts import digest
 from interventions.adapter import Model, name_of
 from interventions.batching import batched

@@ -6,11 +6,11 @@
 This is a research method, and no diagnostic tool.
 """
 
+from circuits import Corpus
 from circuits.studies.reserve.classifying import PairedPerplexity, classify
 from circuits.studies.reserve.measuring import KINDS, SHARES, mask, perplexities, rank_heads
 from circuits.studies.reserve.resilience import degradation, generate
 from circuits.studies.reserve.study import PRESETS, Preset, run
-from circuits.tasks import Corpus
 
 __all__ = [
     "KINDS",

@@ -10,8 +10,8 @@ from jaxtyping import Float
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from circuits import Corpus, Scores
 from circuits.io.files import PathLike
-from circuits.results import Scores
 from circuits.runs.provenance import text_provenance
 from circuits.studies.reserve.classification import Classification, Rule
 from circuits.studies.reserve.measuring import (
@@ -24,7 +24,6 @@ from circuits.studies.reserve.measuring import (
     perplexities,
     rank_heads,
 )
-from circuits.tasks import Corpus
 from circuits.tasks.corpus import check_split
 from circuits.tasks.texts import checked_texts, digest
 from interventions.adapter import Model

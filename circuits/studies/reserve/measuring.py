@@ -18,12 +18,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from circuits import Corpus, Scores
 from circuits.io.files import PathLike
-from circuits.results import Scores
 from circuits.results.statistics import PairMeans
 from circuits.runs.provenance import text_provenance
 from circuits.runs.texts import TableRows, checkpoint_of, log_probabilities, measure_passages, text_batches
-from circuits.tasks import Corpus
 from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import digest
 from interventions import hooks

@@ -13,9 +13,9 @@ from jaxtyping import Float
 from scipy.integrate import trapezoid
 from torch import Tensor
 
+from circuits import Corpus, Scores
 from circuits.io.files import PathLike
-from circuits.results import Scores, statistics
-from circuits.results.base import Result
+from circuits.results import Result, statistics
 from circuits.runs.provenance import text_provenance
 from circuits.studies.reserve.measuring import (
     SHARES,
@@ -27,7 +27,6 @@ from circuits.studies.reserve.measuring import (
     perplexities,
     rank_heads,
 )
-from circuits.tasks import Corpus
 from circuits.tasks.texts import checked_texts, digest
 from circuits.tasks.tokenizing import Tokenizer
 from circuits.views import plots
