@@ -83,8 +83,10 @@ def _public(name: str, files: Sequence[str], data: PathLike | None) -> list[Labe
 def _own(path: Path) -> Split:
     if not path.is_dir():
         whole = Labelled.read(path)
-        rows = pd.DataFrame({"text": map(spelling, whole.texts), "label": whole.labels})
-        first = rows.drop_duplicates("text")  # the copies of a text go where the first one goes
+        # The copies of a text, and the pairs that start with it, go where the first one goes.
+        texts = [text if isinstance(text, str) else text[0] for text in whole.texts]
+        rows = pd.DataFrame({"text": map(spelling, texts), "label": whole.labels})
+        first = rows.drop_duplicates("text")
         held_out = rows["text"].isin(first["text"][first.groupby("label").cumcount() % 5 == 4]).to_numpy()
         if not held_out.any():
             raise ValueError(f"{path} has under five different texts of each class, so none can be held out. Add more.")
