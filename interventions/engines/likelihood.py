@@ -189,7 +189,7 @@ class _Hooked(Scorer):
     def __init__(self, engine: Engine, variants: Sequence[Sequence[Hook]]) -> None:
         super().__init__(engine)
         self.variants, self.runner = variants, Runner(engine.model)
-        functions = [function for hooks in variants for _, function in hooks]
+        functions: list[object] = [function for hooks in variants for _, function in hooks]
         functions += [function for module in hooked_modules(engine.model) for function in hook_functions(module)]
         if any(getattr(function, "looks_ahead", False) for function in functions):
             raise ValueError(
