@@ -131,7 +131,6 @@ def _add_sinks(command: argparse.ArgumentParser) -> None:
     command.add_argument("--task", "--texts", required=True, metavar="NAME_OR_FILE", help=texts)
     command.add_argument("--n", type=int, help="how many texts (default: all of a file; 128 built in)")
     command.add_argument("--column", help="the column of a table that holds the texts")
-    command.add_argument("--as-written", action="store_true", help="use a table whose rows look shifted or merged")
     command.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
     command.add_argument("--top", type=int, help="the keys in the top degree (default: 5)")
     command.add_argument("--count", type=int, help="the sinks of each head in each text (default: 1)")
@@ -229,7 +228,8 @@ def _add_model(command: argparse.ArgumentParser, batches: bool = True) -> Any:
 
 def _add_shared(command: argparse.ArgumentParser) -> None:
     command.add_argument("--positions", nargs="+", help="all, last, each, token indices or slots; for edges, spans")
-    command.add_argument("--source", help="corrupt (default), zero, mean or position_mean")
+    sources = "corrupt, zero, mean or position_mean (default: corrupt, or what --circuit was found with)"
+    command.add_argument("--source", help=sources)
     _add_task(command)
 
 
@@ -258,7 +258,6 @@ def _add_task(command: argparse.ArgumentParser, required: bool = True) -> None:
     )
     task.add_argument("--prefill", metavar="TEXT", help="the start of the assistant's turn, which the answer continues")
     task.add_argument("--spaced", action="store_true", help="put a space before each answer, and none after a prompt")
-    task.add_argument("--as-written", action="store_true", help="use a file whose rows, spaces or answers look wrong")
     task.add_argument("--words", metavar="FILE", help="the word list for professions")
     task.add_argument("--corruption", help="for ioi: names (default) or subject")
     task.add_argument("--bos", action=argparse.BooleanOptionalAction, help="start with a BOS token (default: yes)")
@@ -270,6 +269,7 @@ def _add_task(command: argparse.ArgumentParser, required: bool = True) -> None:
 def _add_file(group: Any) -> None:
     group.add_argument("--encoding", help="of a text file that is not Unicode, such as cp1252")
     group.add_argument("--sheet", help="of a workbook, if several have such a table")
+    group.add_argument("--as-written", action="store_true", help="use a file even if its rows or answers look mistaken")
 
 
 def _add_table(command: argparse.ArgumentParser) -> Any:

@@ -87,8 +87,8 @@ def encode(model: Model, task: Task) -> list[Pair]:
         except ValueError as error:
             raise ValueError(f"pair {index}: {error}") from error
         _check(pairs[-1], shape, outputs, tokenizer)
-    sides = [[prompt.whole for prompt in side] for side in ([clean, corrupt] if task.corrupt else [clean])]
-    doubts.refuse(task, doubts.in_text(model, task, sides, tokenizer))
+    texts = [[prompt.whole for prompt in side] for side in ([clean, corrupt] if task.corrupt else [clean])]
+    doubts.refuse(task, doubts.in_text(model, task, texts, tokenizer))
     same = "the answer and the wrong answer are the same tokens, so their difference is always 0. Change one of them."
     doubts.refuse(task, ((p.index, same) for p in pairs if p.answers and set(p.answers) == set(p.wrong_answers)))
     return pairs
