@@ -55,8 +55,10 @@ class Estimate(NamedTuple):
         return Estimate(factor * self.value, factor * low, factor * high)
 
     def text(self, form: str) -> str:
-        interval = "no interval" if math.isnan(self.low) else f"{self.low:{form}} to {self.high:{form}}"
-        return f"{self.value:{form}} ({interval})"
+        if math.isnan(self.value):
+            return "not measurable in this run"
+        value, low, high = (format(number or 0.0, form) for number in self)  # a negated zero would show as -0.0
+        return f"{value} (no interval)" if math.isnan(self.low) else f"{value} ({low} to {high})"
 
 
 class Claim(NamedTuple):

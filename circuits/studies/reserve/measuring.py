@@ -37,7 +37,7 @@ from interventions.turns import own_turn
 
 Texts = Iterable[str] | Corpus
 KINDS = "bidirectional", "top", "bottom", "random", "embedding"
-SHARES = tuple(percent / 100 for percent in range(0, 100, 3))
+SHARES: tuple[float, ...] = tuple(percent / 100 for percent in range(0, 100, 3))
 
 
 class Reading(TypedDict, total=False):

@@ -29,6 +29,8 @@ def test_a_verdict_needs_the_whole_interval_on_one_side():
     cases = estimate, estimate.times(-1), Estimate.over_runs(runs, noise=3), Estimate.over_runs([4])
     assert [above("", None, each).verdict for each in cases] == [HOLDS, FAILS, UNCLEAR, UNCLEAR]
     assert above("", 1, Estimate.over_runs([1, 1, 1])) == ("", "+1.0", "+1.0 (no interval)", UNCLEAR)
+    assert Estimate(0.0, 0.0, 0.0).times(-1).text("+.1f") == "+0.0 (+0.0 to +0.0)"
+    assert above("", None, Estimate.over_runs([np.nan] * 2)).ours == "not measurable in this run"
 
 
 def learned(model, majority=50, **final):
