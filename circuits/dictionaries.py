@@ -19,6 +19,7 @@ from interventions.features import dictionary
 from interventions.features.attached import Attached
 from interventions.features.fitting import Reconstruction
 from interventions.features.names import read_feature, read_place
+from interventions.hub import HUB_ERRORS
 from interventions.turns import own_turn
 
 _LISTED = 6  # folders in a message
@@ -177,7 +178,7 @@ def _downloaded(source: PathLike, revision: str | None) -> Path:
     wanted = [(inner / name).as_posix() for name in files.FILES]
     try:
         return Path(huggingface_hub.snapshot_download(match[1], revision=revision, allow_patterns=wanted)) / inner
-    except (OSError, ValueError) as error:
+    except (*HUB_ERRORS, ValueError) as error:
         raise FileNotFoundError(
             f"There is no folder {source}, and the hub did not give {match[1]} ({type(error).__name__}). Check the "
             "path or the id, and for a private or gated repository, log in with `hf auth login`."

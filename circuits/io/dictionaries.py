@@ -287,7 +287,9 @@ def _gemma_scope(weights: Weights, path: str, site: str | None) -> Arguments:
     match = re.fullmatch(r".*gemma-scope-[^/]*?-(res|mlp|att|transcoders)\b(.*)", path)
     kind, inner = match.groups() if match else ("", "")
     layers = re.findall(r"/layer_([0-9]{1,9})", inner)
-    found = _jumprelu(weights) | (_gemma_site(*_GEMMA_KINDS[kind], int(layers[-1])) if layers else {"site": None})
+    found = _jumprelu(weights)
+    if layers:
+        found |= _gemma_site(*_GEMMA_KINDS[kind], int(layers[-1]))
     if kind == "transcoders":
         found["reads"] = "normalised"
     if (kind == "res" and "/embedding" in inner) or site == "r0":
@@ -301,7 +303,7 @@ def _gemma_scope(weights: Weights, path: str, site: str | None) -> Arguments:
 def _gemma_scope_2(weights: Weights, config: Mapping[str, Any], path: str) -> Arguments:
     """Its site is in its path, as in `resid_post/layer_12_width_16k_l0_medium`, and in any settings beside it."""
     check_choice("architecture", config.get("architecture", "jump_relu"), ("jump_relu",))
-    found = _jumprelu(weights) | {"site": None}
+    found = _jumprelu(weights)
     if "affine_skip_connection" in weights or config.get("affine_connection"):
         found["skip"] = weights.pop("affine_skip_connection").T
     layer, inner = in_block(config.get("hf_hook_point_in") or "") or (0, "")
@@ -322,6 +324,7 @@ def _jumprelu(weights: Weights) -> Arguments:
     for name in list(weights):
         weights[name.lower()] = weights.pop(name)
     return {
+        "site": None,
         "encoder": weights.pop("w_enc").T,
         "decoder": _scaled(weights.pop("w_dec"), weights),
         "bias": weights.pop("b_enc"),

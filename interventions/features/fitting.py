@@ -41,7 +41,8 @@ def sample_tokens(model: Model) -> Int[Tensor, "1 pos"]:
         ids = [(7 + 101 * pos) % shape.d_vocab for pos in range(64)]
     else:
         ids = tokenizer(_PASSAGE, add_special_tokens=not shape.causal)["input_ids"]
-        ids = [bos_id(tokenizer), *ids] if shape.causal and bos_id(tokenizer) is not None else ids
+        if shape.causal and (bos := bos_id(tokenizer)) is not None:
+            ids = [bos, *ids]
     return torch.tensor([ids[: shape.n_ctx] if shape.n_ctx > 0 else ids], device=next(model.parameters()).device)
 
 

@@ -133,6 +133,15 @@ def test_gemma_scope_from_the_hub(suffix, site, tmp_path, monkeypatch):
     assert all(name.startswith(inner) and "*" not in name for name in options["allow_patterns"])
 
 
+def test_a_proxys_error_names_the_dictionary(monkeypatch):
+    def refuse(*_, **__):
+        raise dictionaries.huggingface_hub.utils.httpx.ProxyError("407")
+
+    monkeypatch.setattr(dictionaries.huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(FileNotFoundError, match=r"did not give owner/saes \(ProxyError\)"):
+        circuits.Dictionary.load("owner/saes/layers.3")
+
+
 def gemma_weights(width=32):
     rng = np.random.default_rng(2)
     sizes = {"w_enc": (width, 48), "w_dec": (48, width), "b_enc": 48, "b_dec": width, "threshold": 48}
