@@ -92,7 +92,8 @@ def load(
                 "reached, check your connection and proxy, or set HF_HUB_OFFLINE=1 to use what you have downloaded. "
                 f"The loader said: {type(error).__name__}: {error}"
             ) from error
-    vars(model).update({REVISION: revision, _COMMITS: source.commits})
+    model.__dict__[REVISION] = revision
+    model.__dict__[_COMMITS] = source.commits
     return model
 
 
