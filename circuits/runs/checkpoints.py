@@ -120,7 +120,7 @@ class Checkpoint:
         if kind != "Checkpoint":
             raise ValueError(f"{path} holds a {kind}, not a checkpoint. Give another path.")
         theirs = state.pop("identity", {})
-        if "model" in theirs and "model" in self.identity and _same_name(theirs["model"], self.identity["model"]):
+        if _same_name(theirs.get("model", ""), str(self.identity.get("model", "?"))):
             theirs["model"] = self.identity["model"]
         for key in sorted({*theirs, *(self.identity.keys() - _OPTIONAL)}):
             if theirs.get(key) not in [each.get(key) for each in self._accepted]:

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import circuits
-from circuits.runs import map_reduce
 from tests.support import toys
 
 
@@ -41,11 +40,9 @@ def test_peak_memory_is_flat_in_the_number_of_pairs(model, engine, method, monke
 
 
 def test_a_long_run_shows_the_time_left(model, task, capsys, monkeypatch):
-    monkeypatch.setattr(
-        map_reduce, "tqdm", lambda bar=map_reduce.tqdm, **options: bar(**options | {"delay": 0, "mininterval": 0})
-    )
+    monkeypatch.setattr("circuits.runs.map_reduce._LOG_EVERY", 0)
     circuits.patch(model, task, batch_size=3)
-    assert "Patching:  50%" in (shown := capsys.readouterr().err) and "00:00 left" in shown
+    assert "Patching: 50%" in (shown := capsys.readouterr().err) and "00:00 left" in shown
     circuits.patch(model, task, progress=False)
     assert not capsys.readouterr().err
 
