@@ -13,7 +13,7 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from circuits.views import graphs, plots
+from circuits.views import graphs, plots, routes
 
 _FRAME = "display: block; box-sizing: border-box; width: 100%; border: 1px solid #ddd; background: #fff"
 _HEIGHT = "height: clamp(480px, 100vh - {}px, 900px)"
@@ -46,11 +46,11 @@ def drawing(graph: nx.MultiDiGraph, orientation: int, rounding: float, spans: Se
         nodes.append({"name": name, "kind": data["kind"], "place": place[name].round(3).tolist(), **border})
 
     look = graphs.looks(nx.get_edge_attributes(graph, "score").values(), orientation, rounding)
-    edges = []
+    courses, edges = routes.courses(graph, place), []
     links = sorted(graph.edges(keys=True, data=True), key=lambda link: abs(np.nan_to_num(link[3]["score"])))
     for source, target, key, data in links:
         attention = data.get("attention", False)
-        points = graphs.controls(place[source], place[target], key, attention).round(3).tolist()
+        points = courses[source, target, key].round(3).tolist()
         ends = {"source": source, "target": target, "kind": "attention" if attention else key}
         edges.append({"name": data["name"], **ends, "points": points, **look(data["score"])._asdict()})
     return {"rows": rows, "columns": [[span, *ends] for span, ends in columns.items()], "nodes": nodes, "edges": edges}

@@ -9,17 +9,14 @@ from typing import Any, NamedTuple
 import networkx as nx
 import numpy as np
 import plotly.graph_objects as go
-from jaxtyping import Float
 from plotly.colors import sample_colorscale
-from scipy.stats import binom
 
+from circuits.views import routes
 from circuits.views.plots import BLUE, GREY, RED, SIGNS, captioned, colour_of, label, styled
 
 _DASHES = {"q": "dot", "k": "dash", "v": "dashdot", "in": "solid"}
 _INPUTS = {"q": "query", "k": "key", "v": "value", "in": "MLP or logits"}
-_PORTS = {"q": -0.016, "k": 0.0, "v": 0.016, "in": 0.0}  # where an edge meets its node
 _STRENGTHS = [(0.8, 0.32), (1.3, 0.46), (2.2, 0.64), (3.6, 0.8), (5.5, 0.9)]  # width and opacity
-_BEZIER = binom.pmf(np.arange(4), 3, np.linspace(0, 1, 17)[:, None])  # from four control points to a curve
 
 
 class Look(NamedTuple):
@@ -106,9 +103,9 @@ def _edges_drawn(
     edges = list(graph.edges(keys=True, data=True))
     look = looks([data["score"] for *_, data in edges], orientation, rounding)
     lines: dict[tuple[float, float, str, str], list[np.ndarray]] = defaultdict(list)
-    middles, texts = [], []
+    courses, middles, texts = routes.courses(graph, place), [], []
     for source, target, key, data in edges:
-        score, curve = data["score"], _BEZIER @ controls(place[source], place[target], key, data.get("attention"))
+        score, curve = data["score"], routes.line(courses[source, target, key])
         lines[*look(score), key] += [curve, np.full((1, 2), np.nan)]
         middles.append(curve[len(curve) // 2])
         texts.append(_edge_text(data, "<br>", digits=4))
@@ -204,23 +201,6 @@ def layout_by_span(
         else:
             place[node] = np.array([left + slot / 2, y + 0.3])
     return [rows[layer] for layer in layers], place, columns
-
-
-def _arch(start: np.ndarray, end: np.ndarray, key: str) -> Float[np.ndarray, "4 2"]:
-    """An attention edge stays within its layer. One within a span is a loop."""
-    height, width = {"q": 0.75, "k": 0.6, "v": 0.45}[key], 0.04 * np.array_equal(start, end)
-    return np.stack([start, start + np.array([-width, height]), end + np.array([width, height]), end])
-
-
-def controls(start: np.ndarray, end: np.ndarray, key: str, attention: bool = False) -> Float[np.ndarray, "4 2"]:
-    """A cubic Bézier curve that leaves and arrives upright. One between MLPs bows out to the side."""
-    if attention:
-        return _arch(start, end, key)
-    rise, port = end[1] - start[1], _PORTS[key]
-    bow = -0.03 * np.sqrt(rise - 1) if max(start[0], end[0]) == 0 else 2 * port
-    return np.stack([start, start, end, end]) + np.array(
-        [(0, 0), (bow, 0.3 * rise), (port + bow, -0.3 * rise), (port, 0)]
-    )
 
 
 def _described(graph: nx.MultiDiGraph, node: str, most: int = 8) -> str:

@@ -60,6 +60,7 @@ def for_paper(figure: Figure, width: str) -> Figure:
     has_panels = len(list(figure.select_yaxes())) > 1
     height = round((figure.layout.height or 450) * (0.55 if width == "column" else 0.62))
     legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0, "font_size": _SMALL_TEXT}
+    legend["tracegroupgap"] = 0
     margin = {"l": 4, "r": 8, "t": 20 if has_panels else 6, "b": 4}
     figure.update_layout(width=pixels, height=height, title_text="", font_size=_TEXT, legend=legend, margin=margin)
     axes = {"automargin": True, "tickfont_size": _SMALL_TEXT, "title_font_size": _TEXT, "title_standoff": 4}
