@@ -214,7 +214,7 @@ class Page:
             figure.add_trace(plots.bars(table, "", unit, orientation, rounding).data[0], **cell)
             figure.update_xaxes(title_text=plots.label(unit), **cell)
         figure.update_yaxes(type="category", autorange="reversed", dtick=1, tickfont_size=12)
-        legend = "Blue helps the behaviour or promotes a token,<br>red does the opposite, and grey is within rounding."
+        legend = "Blue helps the behaviour or promotes a token,<br>and red does the opposite. Grey is rounding."
         figure.add_annotation(text=legend, x=0.5, y=0, xref="paper", yref="paper", yshift=-95, showarrow=False)
         return figure.update_layout(showlegend=False, margin_b=105, height=figure.layout.height + 55)
 

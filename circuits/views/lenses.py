@@ -7,8 +7,10 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from circuits.views import plots
+from circuits.views.texts import cut
 
 PAIRS = 6  # whose top tokens are shown
+_WORD = 10  # the most characters in a cell
 _TITLES = {"logit_diff": "logit difference", "probability": "probability of the answer", "rank": "its median rank"}
 
 
@@ -33,14 +35,16 @@ def by_layer(frame: pd.DataFrame, pairs: Sequence[pd.DataFrame], title: str) -> 
     if "rank" in measures:
         figure.update_yaxes(**plots.log_axis(frame["rank"]), autorange="reversed", row=1, col=across)
 
+    tokens = list(zip(*(pair["top"].map(repr) for pair in pairs), strict=True))
     grid = go.Heatmap(
         z=list(zip(*(pair["top_probability"] for pair in pairs), strict=True)),
         x=[f"pair {index}" for index in range(len(pairs))],
         y=frame["name"],
-        text=list(zip(*(pair["top"].map(repr).map(plots.label) for pair in pairs), strict=True)),
+        text=[[plots.label(cut(token, _WORD)) for token in row] for row in tokens],
+        customdata=[list(map(plots.label, row)) for row in tokens],
         texttemplate="%{text}",
-        textfont_size=12,
-        hovertemplate="%{x}, %{y}: %{text}, with probability %{z:.3f}<extra></extra>",
+        textfont_size=11,
+        hovertemplate="%{x}, %{y}: %{customdata}, with probability %{z:.3f}<extra></extra>",
         colorscale="Blues",
         zmin=0,
         zmax=1,

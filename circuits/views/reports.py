@@ -7,27 +7,16 @@ from typing import Any
 
 import pandas as pd
 from plotly.graph_objects import Figure
+from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
 from circuits.io import files
 from circuits.tasks import Task
-from circuits.views import words
+from circuits.views import stacking, words
 from circuits.views.pages import Section, Viewable, number
 
 _UNLISTED = ("labels", "costs", "claims", "prompts", "position_labels", "about")
-_CONFIG = {"displaylogo": False, "showSendToCloud": False, "toImageButtonOptions": {"format": "svg"}}
 _POLICY = "connect-src 'none'; form-action 'none'"  # so that the browser itself refuses to send anything
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1200px; margin: .6em auto 3em; padding: 0 1em }
-h1 { font-size: 1.35em; margin: .4em 0 } h2 { font-size: 1.25em; margin-top: 2em } h3 { font-size: 1.05em }
-h1, h2, h3, p, dd { overflow-wrap: anywhere } p, dl, figcaption { max-width: 56em }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .2em 1em .2em 0; border-bottom: 1px solid #e3e3e3; text-align: left; white-space: pre-wrap }
-.table, .figure { overflow-x: auto } .figure > div { min-width: 560px } figure { margin: 1em 0 }
-.note, dl, figcaption { color: #555 } .finding { border-left: 4px solid #2166ac; padding-left: .7em; font-weight: 500 }
-dl { display: grid; grid-template-columns: fit-content(12em) 1fr; gap: 0 1em; font-size: .92em }
-dt { font-weight: 600 } dd { margin: 0 } summary { cursor: pointer; font-weight: 600; margin: .6em 0 }
-"""
 
 
 def report(path: files.PathLike, *parts: Viewable | Section, task: Task | None = None, overwrite: bool = False) -> Path:
@@ -47,10 +36,12 @@ def report(path: files.PathLike, *parts: Viewable | Section, task: Task | None =
             body += _result(part, "h2" if index else "", shown)
     if task is not None:
         body += ["<h2>The first pairs of the task</h2>", _prompts(task[:5].to_frame())]
+    style, script = (Path(__file__).with_suffix(end).read_text("utf-8") for end in (".css", ".js"))
+    body.append(f"<script>{script}</script>")
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{title}</title><style>{_STYLE}</style><script>{get_plotlyjs()}</script>"
+        f"<title>{title}</title><style>{style}</style><script>{get_plotlyjs()}</script>"
     )
     page = f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>{"".join(body)}</body></html>\n'
     return files.write(path, page, overwrite)
@@ -92,6 +83,8 @@ def _setting_rows(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple
         name = prefix + str(key).replace("_", " ")
         if key in _UNLISTED or value == "":
             continue
+        if key == "parts" and isinstance(value, list):  # the circuits that one was combined from
+            value = dict(enumerate(value, 1))
         if isinstance(value, Mapping):
             yield from _setting_rows(value, prefix if key in ("settings", "versions") else f"{name}: ")
         elif isinstance(value, list | tuple):
@@ -122,9 +115,11 @@ def _columns(part: Section) -> str:
 
 
 def _figure(figure: Figure) -> str:
-    drawn = figure.to_html(full_html=False, include_plotlyjs=False, config=_CONFIG)
+    """`reports.js` draws it. Plotly's JSON escapes `<`, so no text can end the script."""
+    content = to_json_plotly({**figure.to_dict(), "stacked": stacking.stacked(figure)})
+    box = f'<div class="figure"><script type="application/json">{content}</script><div></div></div>'
     caption = figure.layout.meta.get("caption", "") if isinstance(figure.layout.meta, dict) else ""
-    return f'<figure><div class="figure">{drawn}</div><figcaption>{escape(caption)}</figcaption></figure>'
+    return f"<figure>{box}<figcaption>{escape(caption)}</figcaption></figure>"
 
 
 def _paragraph(sentences: Sequence[str], kind: str = "") -> str:

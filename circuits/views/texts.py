@@ -26,7 +26,7 @@ def token_map(
         words = [visible(word) for word in texts[index][start : start + across]]
         blanks = across - len(words)
         shades.append([*probabilities[index][start : start + len(words)], *[None] * blanks])
-        cells.append([plots.label(_cut(word, _WORD)) for word in words] + [""] * blanks)
+        cells.append([plots.label(cut(word, _WORD)) for word in words] + [""] * blanks)
         hovers.append([f"token {start + n}: '{plots.label(word)}'" for n, word in enumerate(words)] + [""] * blanks)
 
     heat = go.Heatmap(
@@ -64,8 +64,8 @@ def _names(prompts: Sequence[str]) -> list[str]:
     longest = max(texts, key=len)
     shared = min(common_prefix(longest, text) for text in texts)
     start = min(shared - _PROMPT // 3, len(longest) - _PROMPT + 1)
-    return [_cut(f"…{text[start:]}" if start > 1 else text, _PROMPT) for text in texts]
+    return [cut(f"…{text[start:]}" if start > 1 else text, _PROMPT) for text in texts]
 
 
-def _cut(text: str, most: int) -> str:
+def cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
