@@ -73,11 +73,11 @@ def explore(
     evaluator = Evaluator(model, task, circuits[-1], metric, options, with_kl=True)
     faithfulness, kl = evaluator.faithfulness(circuits)
 
-    tokens = evaluator.run.pairs[example].clean.tokens
-    shown = sorted({0, *range(len(tokens))[1 - _TOKENS :]})
     heads = tuple(dict.fromkeys(head for circuit in circuits for head in circuit.heads))
+    tokens = evaluator.run.pairs[example].clean.tokens
+    shown = sorted({0, *range(len(tokens))[1 - _TOKENS :]}) if heads else []  # only heads show the example
     panels = _panels(evaluator.run, circuits, metric, describe) if describe else None
-    settings = {"scored_by": found.method, "score": circuits[0].score_name, "example": int(example)}
+    settings = {"scored_by": found.method, "example": int(example)}
     settings |= {"labels": {name: ranked.labels[name] for name in names if name in ranked.labels}}
     return Explorer(
         names=names,

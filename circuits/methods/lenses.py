@@ -71,7 +71,7 @@ def logit_attribution(model: Model, task: Task, over: Sites = "nodes", **options
     run = _start(model, task, METRICS["logit_diff"], options)
     writers, unembedding = writers_of(model, neurons=any(point.kind is Kind.NEURON for point in space.points))
     terms = _terms(run, space)
-    settings = {"positions": "last", "terms": terms, "soft_cap": unembedding.cap, "hooks": has_user_hooks(model)}
+    settings = {"positions": "last", "terms": terms, "soft_cap": unembedding.cap}
     run = resume(run, "logit_attribution", over=space.over)
 
     # Every layer's attention is read for its bias, also if none of its heads is scored.

@@ -1,5 +1,6 @@
 """Circuits of several sizes, with what the explorer shows of each."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from html import escape
 from typing import Annotated, Any
@@ -12,10 +13,13 @@ from torch import Tensor
 
 from circuits.results.base import Result
 from circuits.results.circuit import Circuit, circuit_type
-from circuits.views import explorer, words
+from circuits.results.curves import advice
+from circuits.views import effects, explorer, words
 from interventions.errors import check_choice
 from interventions.features.names import place_name, read_feature
 from interventions.spans import spans_in
+
+_FAITHFUL = 0.8
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -54,11 +58,23 @@ class Explorer(Result):
         kept = self.kept[self._start if size is None else self.sizes.index(int(size))]
         names = tuple(name for name, inside in zip(self.names, kept.tolist(), strict=True) if inside)
         scope: dict[str, Any] = {"orientation": self.orientation, "over": self.over, "graph": self.graph}
-        return circuit_type(self.over)(names, scores=self.scores[kept, 0], **scope, **self.provenance())
+        return circuit_type(self.over)(names, scores=self.scores[kept, 0], **scope, **self._scored(names))
+
+    def _scored(self, names: Collection[str] = ()) -> dict[str, Any]:
+        """How the scores of these members were made. The explorer's own fields say how their circuits were tested."""
+        about = self.settings.get("found_with")
+        if about is None:  # this file records only the method
+            return self.provenance() | {"method": self.settings["scored_by"], "task": "", "task_hash": "", "pairs": 0}
+        settings = {name: value for name, value in about["settings"].items() if name != "cut"}  # of the largest size
+        if "about" in self.settings:
+            settings["about"] = self.settings["about"]
+        if labels := {name: self.settings["labels"][name] for name in names if name in self.settings["labels"]}:
+            settings["labels"] = labels
+        return about | {"settings": settings}
 
     @property
     def _start(self) -> int:
-        return int(self.measures[:, 0].clamp(max=0.8).argmax())
+        return int(self.measures[:, 0].clamp(max=_FAITHFUL).argmax())
 
     def to_frame(self) -> pd.DataFrame:
         frame = pd.DataFrame(self.measures.numpy(), columns=["faithfulness", "low", "high", "kl"])
@@ -72,7 +88,10 @@ class Explorer(Result):
 
     def notes(self) -> list[str]:
         meaning = f"Faithfulness is (circuit - empty) / (full - empty) of {self.metric}, with a 95% bootstrap interval."
-        return [meaning, words.meaning_of_names(self.names)]
+        notes = [meaning, effects.origin(self._scored()), words.meaning_of_names(self.names)]
+        if self.measures[:, 0].max() < _FAITHFUL:
+            notes.append(advice(self.settings))
+        return notes
 
     def plot(self, size: int | None = None) -> Figure:
         return self.circuit(size).plot()
@@ -101,15 +120,19 @@ class Explorer(Result):
             drawing = explorer.drawing(self._graph_of(circuit), self.orientation, circuit.rounding, spans_in(self.over))
             stops.append({"size": size, "faithfulness": faithfulness, "kl": kl, "file": circuit.to_json(), **drawing})
         scores = dict(zip(self.names, map(explorer.rounded, self.scores.tolist()), strict=True))
+        tested = f"Faithfulness is measured on {self.pairs:,} pairs of {self.task}."
+        behaviour = effects.behaviour(self.provenance())
         return {
             "sizes": stops,
             "start": self._start,
             "unit": self._unit,
-            "score": self.settings["score"],
+            "score": self.settings.get("score") or self.circuit().score_name,
+            "colours": f"Blue contributes to {behaviour}, red works against it, and thicker is stronger.",
+            "origin": f"{effects.origin(self._scored())} {tested}",
             "scores": scores | (self.links or {}),
             "labels": self.settings.get("labels", {}),
             "panels": self.panels or {},
-            "tokens": [repr(token)[1:-1] for token in self.tokens],
+            "tokens": [repr(token)[1:-1] for token in self.tokens if self.heads],
             "attention": dict(zip(self.heads, self.attention.double().round(decimals=2).tolist(), strict=True)),
         }
 

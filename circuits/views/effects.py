@@ -28,6 +28,16 @@ def score_name(about: Mapping[str, Any]) -> str:
     return f"{kind} {about['metric']}"
 
 
+def origin(about: Mapping[str, Any]) -> str:
+    """A sentence on how scores were made, and from which pairs. A circuit that was given by name has none."""
+    if not about["metric"]:
+        return ""
+    pairs = f" on {about['pairs']:,} pairs of {about['task']}" if about["pairs"] else ""
+    if is_estimate(about):
+        return f"Scores are estimates from gradients, by {about['method']}{pairs}."
+    return f"Scores are from {about['method']}{pairs}."
+
+
 def dtype_of(about: Mapping[str, Any]) -> str:
     """The precision that the model ran in. A file of another library does not say."""
     return about["settings"].get("dtype", "float32")

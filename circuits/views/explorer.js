@@ -10,9 +10,17 @@ const KINDS = {
   attention: {name: "attention between spans", dashes: "", arch: true},
 };
 const FILLS = {head: "#fff", feature: "#fff", mlp: "#fdf0cf"};
+const STYLES = { // what the style sheet decides of each part of the graph
+  g: ["opacity"],
+  path: ["fill", "opacity"],
+  rect: ["stroke", "stroke-width"],
+  text: ["fill", "opacity", "text-anchor", "dominant-baseline"],
+};
+const PAGE_ONLY = /^(data-|aria-|class$|role$|tabindex$)/; // attributes that a saved picture leaves out
 const LISTED = 20; // edges or sites, while no node is selected
 const TIP_MILLISECONDS = 4000; // a frame is not always told that the pointer has left it
 let tipTimer = null;
+let notch = data.start; // the slider's position. All that is drawn, said and saved follows this one value
 let selected = null; // the node whose panel is open
 let current = null; // the one node that Tab stops at
 
@@ -29,7 +37,7 @@ function add(parent, tag, attributes = {}, text = "") {
 const number = value => value === null ? "–" : String(value);
 const interval = ([value, low, high]) => number(value) + (low === null ? "" : ` (${number(low)} to ${number(high)})`);
 const scored = name => name in data.scores ? `${data.score} ${interval(data.scores[name])}` : "";
-const circuit = () => data.sizes[$("size").value];
+const circuit = () => data.sizes[notch];
 const countNames = edges => new Set(edges.map(edge => edge.name)).size; // an edge into a shared key is drawn many times
 const nodeElement = name => [...$("graph").querySelectorAll(".node")].find(node => node.dataset.name === name);
 const announce = text => { $("status").textContent = text; };
@@ -84,17 +92,21 @@ function widthNeeded(nodes, label) {
 /** Size the picture, which scrolls if it cannot fit. Return how nodes are labelled, and where places are drawn. */
 function fitGraph() {
   const {rows, columns, nodes} = circuit(), canvas = $("canvas");
-  const left = columns.length ? 56 : canvas.offsetWidth < 500 ? 68 : 96, right = 20, top = columns.length ? 44 : 14, bottom = 14;
+  const left = columns.length ? 56 : 50 + 0.09 * canvas.offsetWidth; // for the rows' labels, and the edges between MLPs
+  const right = 20, top = columns.length ? 44 : 14, bottom = 14;
   const room = canvas.offsetWidth - 16 - left - right, full = node => node.name;
-  const label = !columns.length && data.unit !== "features" && widthNeeded(nodes, full) <= room ? full : shortName;
+  const roomy = !columns.length && data.unit !== "features" && Math.max(400, widthNeeded(nodes, full)) <= room;
+  const label = roomy ? full : shortName;
   const width = Math.max(room, widthNeeded(nodes, label), 160), steps = Math.max(1, rows.length - 1);
   const height = Math.max(canvas.offsetHeight - 16 - top - bottom, steps * (columns.length ? 36 : 18));
   $("graph").setAttribute("width", left + width + right);
   $("graph").setAttribute("height", top + height + bottom);
+  $("graph").setAttribute("viewBox", `0 0 ${left + width + right} ${top + height + bottom}`);
   return {label, at: ([x, y]) => [left + x * width, top + height * (1 - y / steps)]};
 }
 
 function drawGraph() {
+  if (matchMedia("print").matches) return; // on paper, the picture is scaled as it is
   const {rows, columns, nodes} = circuit(), graph = $("graph"), {label, at} = fitGraph();
   const hadFocus = graph.contains(document.activeElement), edges = visibleEdges(), near = new Set([selected]);
   graph.replaceChildren();
@@ -105,7 +117,8 @@ function drawGraph() {
   });
   rows.forEach((row, y) => add(graph, "text", {x: 0, y: at([0, y])[1] + 4, class: "axis"}, row));
   for (const edge of edges) {
-    const [start, ...rest] = edge.points.map(at), d = `M${start} C${rest.join(" ")}`;
+    const [start, ...rest] = edge.points.map(at).map(point => point.map(value => value.toFixed(1)));
+    const d = `M${start} ${rest.length === 3 ? "C" : "L"}${rest.join(" ")}`; // a Bézier curve, or a line around nodes
     const touches = [edge.source, edge.target].includes(selected);
     if (touches) near.add(edge.source).add(edge.target);
     const state = !selected ? "" : touches ? "near" : "far", tip = `${edge.name}\n${scored(edge.name)}`;
@@ -214,6 +227,9 @@ function drawOverview(parent) {
   const best = new Map(sites.slice(0, LISTED).map(name => [name, name]));
   listScores(parent, "sites", `The strongest ${data.unit}, by ${data.score}`, best);
   listEdges(parent, "edges", "The strongest of the edges shown", visibleEdges(), "source", LISTED);
+  if (!data.tokens.length) return;
+  add(parent, "h3", {}, "The prompt on which heads show their attention");
+  add(parent, "p", {id: "example"}, data.tokens.join(""));
 }
 
 function drawPanel(parent) {
@@ -245,10 +261,12 @@ function drawPanel(parent) {
 // The controls
 
 function drawLegend() {
+  $("colours").textContent = data.colours;
+  $("origin").textContent = data.origin;
   for (const [kind, {name, dashes, arch}] of Object.entries(KINDS)) {
     if (!data.sizes.some(size => size.edges.some(edge => edge.kind === kind))) continue;
     const label = add($("kinds"), "label");
-    add(label, "input", {type: "checkbox", value: kind, checked: ""});
+    add(label, "input", {type: "checkbox", value: kind, checked: "", autocomplete: "off"});
     const sample = add(label, "svg", {width: 36, height: 12, "aria-hidden": true});
     const line = {fill: "none", stroke: "#333", "stroke-width": 2, "stroke-dasharray": dashes};
     add(sample, "path", {d: arch ? "M4 12 C4 -2 30 -2 30 12" : "M0 6 H32", ...line});
@@ -269,9 +287,18 @@ function draw() {
   const whole = shown < all ? " Faithfulness is for all." : "";
   $("shown").textContent = all ? `${shown} of ${all} edges shown.${whole}` : "";
   hideTip();
+  document.body.classList.toggle("selecting", selected !== null);
   $("details").replaceChildren();
   (selected ? drawPanel : drawOverview)($("details"));
   drawGraph();
+}
+
+/** Bring a node into sight, above its panel if that covers half of a narrow window. */
+function reveal(name) {
+  if (getComputedStyle($("details")).position !== "fixed") return;
+  const canvas = $("canvas"), box = canvas.getBoundingClientRect(), node = nodeElement(name).getBoundingClientRect();
+  canvas.scrollBy(node.left - box.left - box.width / 2, node.top - box.top - box.height / 2);
+  scrollBy(0, box.top);
 }
 
 function select(name) {
@@ -281,22 +308,55 @@ function select(name) {
   draw();
   $("details").scrollTop = 0;
   if (hadFocus) focusNode(current); // the button that had it is gone
+  if (name) reveal(name);
   announce(name ? `${name} selected. ${data.panels[name]?.findings.join(" ") ?? scored(name)}` : "Nothing selected.");
 }
 
-function save() {
-  const {file, size} = circuit(), name = `circuit-${size}.json`;
-  const address = URL.createObjectURL(new Blob([file], {type: "application/json"}));
+// Saving
+
+/** The graph and its legend as a file. A drawing program has none of this page's styles, so they become attributes. */
+function picture() {
+  const graph = $("graph"), copy = graph.cloneNode(true), copies = copy.querySelectorAll("*");
+  graph.querySelectorAll("*").forEach((element, i) => {
+    const style = getComputedStyle(element);
+    for (const name of STYLES[element.tagName] ?? []) copies[i].setAttribute(name, style.getPropertyValue(name));
+  });
+  for (const target of copy.querySelectorAll(".target")) target.remove();
+  for (const element of [copy, ...copies]) {
+    for (const name of element.getAttributeNames().filter(name => PAGE_ONLY.test(name))) element.removeAttribute(name);
+  }
+
+  const width = Number(graph.getAttribute("width")), bottom = Number(graph.getAttribute("height"));
+  for (const band of copy.querySelectorAll("[height='100%']")) band.setAttribute("height", bottom);
+  let y = bottom + 4;
+  for (const box of $("kinds").querySelectorAll("input:checked")) {
+    const label = box.parentElement, sample = label.querySelector("path").cloneNode();
+    add(copy, "g", {transform: `translate(0 ${y += 15})`}).append(sample);
+    add(copy, "text", {x: 40, y: y + 10}, label.textContent);
+  }
+  y += 15;
+  const caption = [`${$("readout").textContent}.`, $("shown").textContent, data.colours, data.origin].join(" ");
+  const lines = caption.match(new RegExp(`\\S.{0,${Math.floor(width / 6.5)}}(?=\\s|$)`, "g"));
+  for (const line of lines) add(copy, "text", {x: 0, y: y += 15}, line);
+  const page = {height: y + 8, viewBox: `0 0 ${width} ${y + 8}`, "font-family": "sans-serif", "font-size": 11};
+  for (const [name, value] of Object.entries(page)) copy.setAttribute(name, value);
+  copy.prepend(add(copy, "rect", {width: "100%", height: "100%", fill: "#fff"}));
+  return new XMLSerializer().serializeToString(copy);
+}
+
+function save(content, suffix, type, advice = "") {
+  const name = `circuit-${circuit().size}.${suffix}`, address = URL.createObjectURL(new Blob([content], {type}));
   Object.assign(document.createElement("a"), {href: address, download: name}).click();
   setTimeout(() => URL.revokeObjectURL(address), 60000);
-  announce(`Saved as ${name}. Open it with circuits.read.`);
+  announce(`Saved as ${name}. ${advice}`);
 }
 
 $("size").max = data.sizes.length - 1;
-$("size").value = data.start;
-$("size").oninput = draw;
+$("size").value = notch;
+$("size").oninput = () => { notch = Number($("size").value); draw(); };
 $("kinds").onchange = () => { draw(); announce($("shown").textContent); };
-$("save").onclick = save;
+$("save").onclick = () => save(circuit().file, "json", "application/json", "Open it with circuits.read.");
+$("picture").onclick = () => save(picture(), "svg", "image/svg+xml");
 $("canvas").onclick = event => {
   const name = event.target.closest(".node")?.dataset.name ?? null;
   select(name === selected ? null : name);

@@ -34,7 +34,7 @@ def visit(browser):
         page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
+        page.on("request", lambda request: request.url.startswith(path.parent.as_uri()) or trouble.append(request.url))
         page.goto(path.as_uri())
         yield page
         page.close()

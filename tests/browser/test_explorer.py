@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import nbformat
 import pytest
@@ -75,7 +76,7 @@ def test_the_mouse(explorer, visit, page_of):
 
         frame.locator("[data-name='a1.h2->logits'] .target").hover(force=True)
         score, low, high = explorer.scores[explorer.names.index("a1.h2->logits")].tolist()
-        tip = f"a1.h2->logits change in logit_diff {score:.3g} ({low:.3g} to {high:.3g})"
+        tip = f"a1.h2->logits estimated change in logit_diff {score:.3g} ({low:.3g} to {high:.3g})"
         expect(frame.locator("#tip")).to_have_text(tip)
         frame.locator("#readout").hover()
         expect(frame.locator("#tip")).to_be_hidden()
@@ -114,7 +115,7 @@ def test_the_keyboard_keeps_its_focus_and_values_are_announced(explorer, visit, 
         press("ArrowRight")
         expect(frame.locator("#size")).to_have_attribute("aria-valuetext", re.compile("^30 edges: faithfulness"))
         press("ArrowLeft")
-        for _ in range(2 + frame.locator("#kinds input").count()):
+        for _ in range(3 + frame.locator("#kinds input").count()):
             press("Tab")
         expect(node(frame, "logits")).to_be_focused()
         press("ArrowDown")
@@ -136,6 +137,43 @@ def saved_from(page):
     return circuits.read(download.value.path())
 
 
+def test_after_going_back_it_shows_says_and_saves_one_circuit(explorer, visit, page_of, tmp_path):
+    (tmp_path / "other.html").write_text("<!DOCTYPE html><p>Another page")
+    with visit(page_of(explorer)) as page:
+        frame = page.frame_locator("iframe")
+        frame.locator("#size").fill("1")
+        frame.get_by_label("value").uncheck()
+        page.goto((tmp_path / "other.html").as_uri())
+        page.go_back()
+        expect_a_spread_out_graph(page)
+        saved = saved_from(page)
+        assert len(saved) == explorer.sizes[int(frame.locator("#size").input_value())]
+        expect(frame.locator("#readout")).to_contain_text(re.compile(f"^{len(saved)} edges"))
+        drawn = frame.locator(".edge").evaluate_all("edges => edges.map(edge => edge.dataset.name)")
+        values = frame.get_by_label("value").is_checked()
+        assert set(drawn) == {name for name in saved if values or not name.endswith("<v>")}
+
+
+def test_it_saves_its_picture_with_what_the_scores_are(explorer, visit, page_of):
+    with visit(page_of(explorer)) as page, page.expect_download() as download:
+        page.frame_locator("iframe").get_by_text("Save as SVG").click()
+        picture = ElementTree.fromstring(download.value.path().read_text("utf-8"))
+    words = " ".join(picture.itertext())
+    assert all(node in words for node in explorer.circuit().nodes) and "4 edges: faithfulness" in words
+    assert "estimates from gradients, by attribute on 8 pairs" in words and "nurse" not in words
+    lines = picture.findall(".//{*}path[@opacity]")
+    assert len(lines) == 4 and all(line.get("fill") == "none" for line in lines)
+
+
+def test_a_nodes_panel_opens_in_sight_on_a_phone(explorer, visit, page_of):
+    with visit(page_of(explorer), 420, 650) as page:
+        frame = page.frame_locator("iframe")
+        node(frame, "a1.h2").click()
+        expect(frame.locator("#findings p").first).to_be_in_viewport(ratio=1)
+        chosen, panel = node(frame, "a1.h2").bounding_box(), frame.locator("#details").bounding_box()
+        assert 0 < chosen["y"] < chosen["y"] + chosen["height"] < panel["y"]
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["nodes", "spans", "features"])
 def test_other_circuits_are_drawn_described_and_saved(toy, visit, page_of, kind):
@@ -153,6 +191,7 @@ def test_other_circuits_are_drawn_described_and_saved(toy, visit, page_of, kind)
         expect(frame.locator("#findings")).to_contain_text(f"Patching {name.partition('@')[0]} changes")
         assert (frame.locator(".edge").count() > 0) == (kind != "nodes")
         saved = saved_from(page)
+    assert "said" not in saved.to_json() and "prompts" not in saved.settings
     assert saved == found.circuit(size) and type(saved) is type(found.circuit(size))
 
 

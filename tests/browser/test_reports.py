@@ -1,6 +1,8 @@
 """Reports and image files."""
 
 import re
+import shutil
+import subprocess
 
 import kaleido
 import pytest
@@ -9,7 +11,8 @@ from playwright.sync_api import expect
 
 import circuits
 from circuits.results import Result
-from circuits.views import words
+from circuits.views import images, words
+from tests.support import toys
 from tests.support.results import HOSTILE
 
 pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore:Training ended")]
@@ -51,6 +54,68 @@ def test_every_column_and_method_is_explained(results):
         assert not words.what_was_run(result.provenance())[0].startswith("The model is"), kind
         for section in (section for section in result.sections() if section.columns is not None):
             assert all(words.meanings([column], section.columns) for column in section.table.columns), kind
+
+
+def test_a_report_opens_with_the_behaviour_that_it_is_about(toy, visit, tmp_path):
+    task = toys.known_task()
+    task.about = circuits.tasks.professions(1).about
+    scores = circuits.patch(toy("known"), task, positions="last", metric="nie")
+    with visit(circuits.report(tmp_path / "report.html", scores), 1200, 500) as page:
+        expect(page.locator("h1")).to_contain_text("Gender stereotype")
+        expect(page.locator(".finding")).to_contain_text(re.compile("a1.h2 .* So it contributes to gender stereotype"))
+        expect(page.get_by_text("{subject} is the profession")).to_be_in_viewport()
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs poppler's pdftotext")
+def test_a_printed_report_has_the_whole_of_each_figure(results, visit, tmp_path):
+    with visit(circuits.report(tmp_path / "report.html", results["Scores"], results["Description"]), 1280) as page:
+        expect(page.locator(".heatmaplayer image")).to_have_count(1)
+        page.pdf(path=tmp_path / "report.pdf", format="A4")
+        expect(page.locator(".main-svg").first).to_have_attribute("width", "1200")  # the screen is as it was
+    printed = subprocess.check_output(["pdftotext", "-layout", tmp_path / "report.pdf", "-"], text=True)
+    assert re.search(r"\b0 +1 +2 +3\s+head\b", printed)
+    assert "each pair's own tokens " in printed and "what it feeds" in printed and "transformers" in printed
+
+
+OVERPRINTED = """figure => {
+    const texts = [...figure.querySelectorAll(".main-svg text")].filter(text => text.textContent);
+    const upright = texts.filter(text => !/rotate\\((?!0|-90)/.test(text.getAttribute("transform")));
+    const boxes = [...upright, ...figure.querySelectorAll(".bars .point")].map(e => [e, e.getBoundingClientRect()]);
+    const shared = (a, b, from, to) => Math.min(a[to], b[to]) - Math.max(a[from], b[from]);
+    const meet = (a, b) => shared(a, b, "left", "right") > 2 && shared(a, b, "top", "bottom") > 5;
+    const covered = boxes.filter(([, box], i) => boxes.slice(i + 1).some(([, other]) => meet(box, other)));
+    return covered.map(([element]) => element.textContent);
+}"""
+
+
+@pytest.mark.parametrize("width", [768, 420])
+def test_panels_do_not_overprint_in_a_narrow_window(toy, visit, tmp_path, width):
+    model, task = toy("known"), toys.known_task()[::3]
+    found = circuits.describe(model, task, "a1.h2"), circuits.sinks(model, task.clean), circuits.logit_lens(model, task)
+    with visit(circuits.report(tmp_path / "report.html", *found), width) as page:
+        expect(page.locator(".heatmaplayer image").last).to_be_attached()
+        for figure in page.locator(".figure", has=page.locator(".subplot.x3y3")).all():
+            assert figure.evaluate(OVERPRINTED) == []
+            assert figure.evaluate("figure => figure.scrollHeight <= figure.clientHeight")
+
+
+BEHIND = """() => {
+    const boxes = [...document.querySelectorAll(".annotation .bg")].map(box => box.getBoundingClientRect());
+    const inside = ({x, y}, box) => x > box.left && x < box.right && y > box.top && y < box.bottom;
+    return [...document.querySelectorAll(".scatterlayer .js-line")].map(line => {
+        const length = line.getTotalLength(), steps = [...Array(401).keys()];
+        const points = steps.map(i => line.getPointAtLength(length * i / 400).matrixTransform(line.getScreenCTM()));
+        return boxes.filter(box => points.some(point => inside(point, box))).length;
+    });
+}"""
+
+
+def test_in_one_column_an_edge_touches_only_its_own_two_nodes(model, task, visit, tmp_path):
+    figure = images.for_paper(circuits.attribute(model, task, "edges").circuit(30).plot(), "column")
+    figure.write_html(tmp_path / "figure.html")
+    with visit(tmp_path / "figure.html") as page:
+        expect(page.locator(".scatterlayer .js-line")).to_have_count(30)
+        assert page.evaluate(BEHIND) == [2] * 30
 
 
 def test_figures_export(results, tmp_path):

@@ -10,6 +10,7 @@ import torch
 
 import circuits
 from circuits.views import latex, plots
+from interventions import hooks
 from tests.support import toys
 
 
@@ -22,7 +23,7 @@ def test_each_result_says_how_it_was_made_and_shows_its_prompts(toy, tmp_path):
     assert "at all positions" in first and "<td>all</td>" in first and "<td>last</td>" not in first
     assert "value on the clean prompt, at the last token" in second and "<td>last</td>" in second
     assert "natural indirect effect" in second and task.clean[0] in first and task.corrupt[2] in first
-    assert f"patching it changes logit_diff by {everywhere['a0.h1']:.3g}" in first and "So it helps" in second
+    assert f"patching it changes logit_diff by {everywhere['a0.h1']:.3g}" in first and "So it contributes" in second
     assert everywhere.plot().data[0].colorbar.title.text == "change in logit_diff"
 
 
@@ -68,6 +69,31 @@ def test_a_description_gives_rounding_no_sign(toy, dtype, size):
     assert f"within the rounding of {dtype}" in repr(tiny)
     assert not re.search("So it|it promotes the|it suppresses the", " ".join(tiny.notes()))
     assert set(tiny.plot().data[0].marker.color) == {plots.GREY}
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 2e-5), ("bfloat16", 0.01)])
+def test_scores_give_rounding_no_sign(toy, dtype, size):
+    scores = circuits.patch(toy("known"), toys.known_task()[:3])
+    same_in_all = {"total": size * scores.count, "per_pair": torch.full_like(scores.per_pair, size)}
+    tiny = replace(scores, settings={**scores.settings, "dtype": dtype}, **same_in_all)
+    assert "So it" in scores.finding() and "So it" not in tiny.finding() and f"rounding of {dtype}" in tiny.finding()
+    bars, grid = tiny.figures()
+    assert set(bars.data[0].marker.color) == {plots.GREY} and not grid.data[0].z.any()
+
+
+def test_an_explorer_says_how_its_scores_were_made_and_holds_no_hidden_prompt(toy, folder, tmp_path):
+    model, task = toy("known"), toys.known_task()
+    with model.hooks(fwd_hooks=hooks.ablate(model, "a0.h0", "zero")):
+        scores = circuits.attribute(model, task[:5], "mlps", metric="log_prob")
+        explorer = circuits.explore(model, task[5:8], scores, describe=2)
+    circuit = explorer.circuit()
+    assert (circuit.method, circuit.pairs, circuit.score_name) == ("attribute", 5, "estimated change in log_prob")
+    opened = circuits.read(file := explorer.save(tmp_path / "explorer.json"))
+    page = circuits.report(tmp_path / "page.html", opened).read_text().partition("<body>")[2]
+    assert "estimates from gradients, by attribute on 5 pairs" in page and "It ran under these hooks" in page
+    assert f"<td>{scores.settings['weights_hash']}</td>" in page and "<td>found with: metric</td>" in page
+    for private in task.clean[5].split()[1], str(folder("known").parent):  # only heads show the example
+        assert private not in page and private not in file.read_text()
 
 
 @pytest.fixture
