@@ -110,7 +110,7 @@ def run(
         try:
             before[names[other]] = pretrained(other, circuits.load(other, device=device))
         except UnsupportedModel as error:
-            warnings.warn(f"The sinks of {names[other]} are left out. {error}", stacklevel=2)
+            warnings.warn(f"The sinks of {names[other]} are left out. {error}", stacklevel=3)
 
     checkpoint = stages.out / "checkpoint.safetensors"
     train = partial(learn, tasks=tasks, orders=orders, device=device, seed=seed, progress=progress)
