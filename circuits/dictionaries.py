@@ -11,8 +11,8 @@ import huggingface_hub
 from circuits.io import dictionaries as files
 from circuits.io.files import PathLike
 from circuits.io.labels import Labels, read_labels
+from circuits.runs import start
 from circuits.runs.features import reconstructions
-from circuits.runs.run import start
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.features import dictionary
@@ -126,7 +126,7 @@ class Dictionary(dictionary.Dictionary):
         Each prompt's first token is left out, since its huge activations would be most of the variance.
         """
         attached = Attached(model, self, has_prompts=True)
-        run = start(model, task, {"metric": "kl", "source": "zero"}, warn=False)
+        run = start("reconstruction", model, task, {"source": "zero"}, warn=False)
         return reconstructions(run, [attached], run.pairs)[0]
 
 

@@ -23,6 +23,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from circuits.tasks import Task
 from circuits.tasks.answers import Answers
 from interventions.errors import unknown
 
@@ -164,6 +165,12 @@ def custom(
     except (OSError, TypeError):
         source = name
     return Metric(name, value, "next_token", sign=1 if higher_is_better else -1, source=source)
+
+
+def default_for(task: Task) -> Metric:
+    """The logit difference if the task has what that needs, or else the answer's log-probability, or else KL."""
+    candidates = (METRICS[name] for name in ("logit_diff", "log_prob", "kl"))
+    return next(metric for metric in candidates if all(getattr(task, column, None) for column in metric.needs))
 
 
 def resolve(metric: MetricLike) -> Metric:

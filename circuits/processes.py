@@ -125,9 +125,12 @@ def total(terms: Iterable[Any]) -> Any:
     return sum(gathered(lambda: sum(terms)))
 
 
-def rounds(parts: Iterable[T]) -> Iterator[list[T]]:
+def rounds(parts: Iterable[T]) -> Iterator[Sequence[T]]:
     """The next of every process's `parts`, for as long as any has more."""
-    own = iter(parts)
+    return zip(parts, strict=True) if count() == 1 else _exchanged(iter(parts))
+
+
+def _exchanged(own: Iterator[T]) -> Iterator[list[T]]:
     while found := [part for some in gathered(lambda: list(islice(own, 1))) for part in some]:
         yield found
 

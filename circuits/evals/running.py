@@ -1,6 +1,5 @@
 """What all evaluations share: their keywords, sampling, scoring, and the comparison of two models."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +13,10 @@ from jaxtyping import Float
 from circuits.data import locate
 from circuits.io.files import PathLike
 from circuits.results import Evaluation
+from circuits.runs import Run
 from circuits.runs.checkpoints import beside
 from circuits.runs.options import RunOptions
-from circuits.runs.provenance import text_provenance
-from circuits.runs.texts import checkpoint_of, log_probabilities
+from circuits.runs.texts import measure_passages, resume_on_texts
 from circuits.tasks.passages import starts_with_bos, tokenized
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import Tokenizer
@@ -69,7 +68,9 @@ class TextRun:
         check_choice("scoring", self.scoring, ("summed", "published"))
         if self.n is not None:
             check_count("n", self.n)
-        self.began, self.scorer = time.perf_counter(), scorer(self.model, [self.hooks or ()], self.engine)
+        options: Any = {"checkpoint": self.checkpoint, "seed": self.seed, "progress": self.progress}
+        self.run = Run("evaluation", self.model, options, self.hooks or ())
+        self.scorer = scorer(self.model, [self.run.hooks], self.engine)
         self.other = None
         if self.against is not None and not isinstance(self.against, Evaluation):
             self.other = replace(
@@ -89,8 +90,8 @@ class TextRun:
         return np.sort(np.random.default_rng(self.seed).permutation(count)[: self.n])
 
     def log_probabilities(self, passages: Sequence[Passage]) -> Float[np.ndarray, " passage"]:
-        saved = checkpoint_of(self.checkpoint, self.model, passages, [self.hooks or ()])
-        return log_probabilities(self.scorer, passages, 1, self.name if self.progress else None, saved)[0].numpy()
+        resume_on_texts(self.run, passages, [self.run.hooks])
+        return measure_passages(self.run, passages, 1, self.scorer.run, self.name, self.scorer)[0].numpy()
 
     def scores(self, sentences: Sequence[str], first_token: bool = False) -> Float[np.ndarray, " sentence"]:
         """With `first_token`, published scoring counts that token too, given a BOS, as StereoSet's code does."""
@@ -121,9 +122,9 @@ class TextRun:
         **settings: Any,
     ) -> Evaluation:
         """`identity` is what a result must share with another to be compared with it."""
-        about = text_provenance("evaluation", self.model, self.began, settings, self.hooks or ())
+        about = self.run.provenance(**settings)
         about |= {"task": self.name, "task_hash": digest(identity), "pairs": len(items), "metric": self.scoring}
-        about |= {"engine": self.scorer.engine.name, "seed": int(self.seed)}
+        about |= {"engine": self.scorer.engine.name}
         return Evaluation(
             names=tuple(measures),
             items=items.to_dict("list"),

@@ -19,14 +19,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits import processes
-from circuits.methods.attribution import strengths, was_noise
+from circuits.methods.attribution import strengths
 from circuits.results import Circuit, Scores, choosing
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of, bytes_of_a_pair
-from circuits.runs.map_reduce import progress_bar
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import Run, start
+from circuits.runs import Options, PairBatch, PairRun, start, takes_options
+from circuits.runs.sizing import bytes_of_a_pair
 from circuits.tasks import Task
 from interventions import memory
 from interventions.adapter import Model
@@ -34,7 +30,7 @@ from interventions.engines.base import Probe
 from interventions.errors import check_count
 from interventions.graph import Intact, Mask
 from interventions.paths import Paths
-from interventions.spaces import Space, space_of
+from interventions.spaces import space_of
 
 # The tests that a CPU runs at once, where a wasted one costs its full time. They double while edges keep going.
 _FEWEST, _MOST = 2, 8
@@ -86,22 +82,18 @@ def acdc_sweep(
         prefilter = min(len(space), max(200, len(space) // 30))
     if prefilter is not False and prefilter is not None:
         check_count("prefilter", prefilter, len(space))
-    run = start(model, task, options, at_once=True)
+    run = start("acdc", model, task, options, space, at_once=True)
     settings: dict[str, Any] = {"absolute": bool(absolute), "prefilter": int(prefilter) if prefilter else None}
-
-    def corrected() -> bool:
-        return bool(prefilter) and (Intact.of(run.settings).earlier or was_noise(run))
-
-    run = resume(run, "acdc", gradients=bool(prefilter), corrected=corrected, thresholds=thresholds, **settings)
+    run.resume({"thresholds": thresholds}, gradients=bool(prefilter), **settings)
     cost, own = bytes_of_a_pair(run, space.points, space.token_bytes // 2), processes.share(run.pairs)
     what = f"ACDC holds the activations of all its pairs, and for {len(own):,}"
     memory.require(sum(map(cost, own)) // 2, run.engine.device, what, "Give it fewer pairs, or more processes.")
     circuits = []
     with run.checkpoint.saving():
         if prefilter and "order" not in run.checkpoint.state:
-            run.checkpoint.update(order=strengths(run, space, "Pre-filtering").argsort(descending=True, stable=True))
+            run.checkpoint.update(order=strengths(run, "Pre-filtering").argsort(descending=True, stable=True))
         order = run.checkpoint.state["order"].numpy() if prefilter else np.arange(len(space))
-        search = _Search(run, space, order, absolute)
+        search = _Search(run, order, absolute)
         for threshold in thresholds:
             count, name = int(prefilter or len(space)), repr(threshold)
             while True:
@@ -114,7 +106,7 @@ def acdc_sweep(
                 name = f"{threshold!r} among {count}"
             (kept,) = (~rises.isnan()).nonzero(as_tuple=True)
             searched = {"tests": tests, "prefilter": count if count < len(space) else None, "crowded": crowded}
-            about = Scores.scope(space) | provenance(run, "acdc", threshold=threshold, **settings | searched)
+            about = Scores.scope(space) | run.provenance(threshold=threshold, **searched)
             names = tuple(space.names[edge] for edge in kept)
             circuits.append(Circuit(names, scores=rises[kept] * run.orientation, orientation=run.orientation, **about))
     return circuits
@@ -123,9 +115,9 @@ def acdc_sweep(
 class _Search:
     """Holds every batch with its graph of edges, so that a test needs no plain run. `order` ranks the edges."""
 
-    def __init__(self, run: Run, space: Space, order: Int[np.ndarray, " edge"], absolute: bool) -> None:
-        self.run, self.graph, self.order, self.absolute = run, space.graph, order, absolute
-        self.batches = list(batches_of(run, space.points, space.token_bytes).map(lambda batch: batch.at(run.where)))
+    def __init__(self, run: PairRun, order: Int[np.ndarray, " edge"], absolute: bool) -> None:
+        self.run, self.graph, self.order, self.absolute = run, run.space.graph, order, absolute
+        self.batches = list(run.batches().map(lambda batch: batch.at(run.where)))
         self.wirings = [run.engine.wiring(batch, batch.readout) for batch in self.batches]
         fewest, most = (_FEWEST, _MOST) if run.engine.device.type == "cpu" else [len(self.graph.writers)] * 2
         self.most = min(processes.gathered(lambda: min([most, *map(run.engine.variants_at_once, self.batches)])))
@@ -153,7 +145,7 @@ class _Search:
         rises = checkpoint.state.get(key, torch.from_numpy(np.where(graph.exists, 0.0, np.nan)))
         left, tests = checkpoint.state.get(f"progress at {name}", (len(graph.readers), 0))
         work = candidates.sum(1)
-        with progress_bar(self.run.label(f"ACDC at {threshold:g}"), int(work.sum()), int(work[left:].sum())) as bar:
+        with self.run.progress(f"ACDC at {threshold:g}", int(work.sum()), int(work[left:].sum())) as bar:
             for reader in reversed(range(left)):
                 kept, rises = ~rises.isnan().numpy(), rises.clone()
                 rises[reader] = torch.nan

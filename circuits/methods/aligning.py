@@ -23,12 +23,8 @@ from circuits.methods.gate_training import Schedule
 from circuits.results import Estimate
 from circuits.results.base import Result
 from circuits.results.circuit import check_same_model
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of, in_order, training_batches
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import Run, start
-from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
+from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
+from circuits.runs.sizing import in_order, training_batches
 from circuits.runs.training import Trainer, checked, train
 from circuits.tasks import Task
 from circuits.tasks.cells import Answer
@@ -135,10 +131,8 @@ class Subspace(Result):
         if target is None:
             target = self.settings["target"] or "wrong_answers"
         metric = replace(metrics.METRICS["accuracy"], name=_ACCURACY.name) if forced_choice else _ACCURACY
-        space, run = (
-            _space(model, self.sites),
-            _start(model, task, target, {**options, "metric": metric}, forced_choice),
-        )
+        options = {**options, "metric": metric}
+        run = _start("interchange", model, task, _space(model, self.sites), target, options, forced_choice)
         count, width, k = self.bases.shape
         # The stream differs from that of training, so the control is not the subspace that training began with.
         bases = [
@@ -146,21 +140,14 @@ class Subspace(Result):
             _random(count, width, k, [run.seed, 1]),
             torch.eye(width, device="cpu").expand(count, -1, -1),
         ]
-        run = resume(
-            run, "interchange", forced_choice=forced_choice, sites=self.sites, bases=digest(self.bases.tolist())
-        )
+        run.resume({"bases": digest(self.bases.tolist())}, sites=list(self.sites), forced_choice=bool(forced_choice))
 
-        def measure(batch: PairBatch) -> Values:
-            batch = batch.at(run.where)
-            yield slice(None), torch.stack([*(_patched(run, space, batch, each) for each in bases), batch.unpatched])
+        def measure(batch: PairBatch) -> Float[Tensor, "name pair"]:
+            at = batch.at(run.where)
+            return batch.checked(torch.stack([*(_patched(run, at, each) for each in bases), batch.unpatched]))
 
-        chunk = Chunk(range(len(_ROWS)), measure, finish=PairBatch.checked)
-        means = mean_over_pairs(batches_of(run, space.points), [chunk], "interchange", "Interchanging")
-        return Interchange(
-            _ROWS,
-            **means.fields(),
-            **provenance(run, "interchange", sites=list(self.sites), k=k, forced_choice=bool(forced_choice)),
-        )
+        means = run.mean([Chunk(range(len(_ROWS)), measure)], key="interchange", label="Interchanging")
+        return Interchange(_ROWS, **means.fields(), **run.provenance(k=k))
 
     def hooks(self, model: Model, source: str | Mapping[str, Tensor], **options: Any) -> list[Hook]:
         """Hook functions that patch the subspace, by default at the positions that it was trained at.
@@ -238,36 +225,30 @@ def align(
     schedule, space = Schedule.of(options, steps, lr, None, None, False), _space(model, sites)
     width = space.shape.axes(space.points[0])[1]
     check_count("k", k, width)
-    run = _start(model, task, target, {**options, "metric": "log_prob"})
-    settings: dict[str, Any] = {
-        "k": int(k),
-        "steps": int(steps),
-        "lr": float(lr),
-        "batch_size": int(schedule.batch_size),
-    }
-    run = resume(run, "align", gradients=True, sites=space.names, **settings)
-    bases, losses = _fit(run, space, _random(len(space), width, k, [run.seed, 0]), schedule)
+    run = _start("align", model, task, space, target, {**options, "metric": "log_prob"})
+    run.resume({"sites": space.names}, gradients=True, k=k, steps=steps, lr=float(lr), batch_size=schedule.batch_size)
+    bases, losses = _fit(run, _random(len(space), width, k, [run.seed, 0]), schedule)
 
-    settings["target"] = target if isinstance(target, str) else None
+    settings = {"target": target if isinstance(target, str) else None}
     if not isinstance(options["positions"], str):  # so that `accuracy` can read them back
         settings["positions"] = "+".join(map(str, run.where.parts))
-    about: dict[str, Any] = provenance(run, "align", **settings) | {"task_hash": task.digest}
+    about: dict[str, Any] = run.provenance({"task_hash": task.digest}, **settings)
     return Subspace(sites=tuple(space.names), bases=bases, losses=losses, graph=asdict(space.graph), **about)
 
 
-def _fit(run: Run, space: Nodes, first: Bases, schedule: Schedule) -> tuple[Bases, Float[Tensor, " step"]]:
+def _fit(run: PairRun, first: Bases, schedule: Schedule) -> tuple[Bases, Float[Tensor, " step"]]:
     """Train the bases. After each step of Adam they are made orthonormal again."""
     # A QR is laid out by column, and fused Adam would pair its entries with the wrong ones of the gradient.
     first = first.contiguous()
     bases = nn.Parameter(first.to(torch.promote_types(run.engine.dtype, torch.float32)).to(run.engine.device))
     optimiser = torch.optim.Adam([bases], schedule.lr, fused=True)
-    batches, pairs = training_batches(run, space, recomputes_all=False, static=False), in_order(run.pairs)
+    batches, pairs = training_batches(run, recomputes_all=False, static=False), in_order(run.pairs)
     # The pairs are put into random groups only once, so that each group's plain runs can be kept.
     order = np.random.default_rng(run.seed).permutation(len(pairs))
     groups = [[pairs[i] for i in part] for part in np.array_split(order, -(-len(pairs) // schedule.batch_size))]
 
     def loss_and_gradient(batch: PairBatch) -> Float[Tensor, " 1+number"]:
-        loss = -_patched(run, space, batch, _orthonormal(bases)).sum()
+        loss = -_patched(run, batch, _orthonormal(bases)).sum()
         return torch.cat([loss.view(1), torch.autograd.grad(loss, bases)[0].flatten()]).detach()
 
     def backward(step: int, chosen: Int[np.ndarray, " 1"], rng: np.random.Generator) -> dict[str, Tensor]:
@@ -289,8 +270,10 @@ def _fit(run: Run, space: Nodes, first: Bases, schedule: Schedule) -> tuple[Base
     return bases.detach().cpu(), torch.tensor(curves["losses"], dtype=torch.float64, device="cpu")
 
 
-def _patched(run: Run, space: Nodes, batch: PairBatch, bases: Bases) -> Float[Tensor, " pair"]:
+def _patched(run: PairRun, batch: PairBatch, bases: Bases) -> Float[Tensor, " pair"]:
     """The metric after the interchange. The batch is at the run's positions."""
+    space = run.space
+    assert isinstance(space, Nodes)
 
     def rewrite(point: Point, live: Tensor, first: int, tokens: PackedTokens) -> Tensor:
         source = widen(batch.source.at(point, tokens))
@@ -311,7 +294,9 @@ def _space(model: Model, names: Sites) -> Nodes:
     return Nodes(shape, sites, ())
 
 
-def _start(model: Model, task: Task, target: Target, options: Options, with_foils: bool = False) -> Run:
+def _start(
+    method: str, model: Model, task: Task, space: Nodes, target: Target, options: Options, with_foils: bool = False
+) -> PairRun:
     """A run of the task with the target as its answers, and perhaps the task's other answers as the wrong ones."""
     if isinstance(target, str):
         check_choice("target", target, ("wrong_answers", "answers"))
@@ -327,7 +312,7 @@ def _start(model: Model, task: Task, target: Target, options: Options, with_foil
             raise ValueError(f"The target is the task's {target}, but it has none. Add them, or give target= a list.")
         foils = (task.wrong_answers if target == "answers" else task.answers) if with_foils else None
         task = task.with_answers(answers, foils)
-    return start(model, task, options, at_once=True, warn=False)
+    return start(method, model, task, options, space, at_once=True, warn=False)
 
 
 def _random(sites: int, width: int, k: int, seed: Sequence[int]) -> Bases:

@@ -8,23 +8,24 @@ output cut out of it in turn, and the score is the sum of the absolute estimates
 importance: it has no sign. It costs one backward pass for each layer.
 """
 
+from collections.abc import Callable
+
 import torch
 from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.runs.batch import PairBatch
-from circuits.runs.run import Run
-from circuits.runs.sweeps import Estimates, Estimator
+from circuits.runs import PairBatch, PairRun
 from interventions.devices import selection, upload
 from interventions.gates import CachedBatch, Gates
 from interventions.layers import widen
 from interventions.sites import Kind, Point
-from interventions.spaces import Nodes, Space
+from interventions.spaces import Nodes
 
 
-def estimator(run: Run, space: Space, drop: bool) -> Estimator:
-    engine, shape = run.engine, space.shape
+def estimator(run: PairRun, drop: bool) -> Callable[[PairBatch, Tensor], tuple[Tensor, Tensor]]:
+    """An `Estimator`, as `attribution` defines it."""
+    engine, space, shape = run.engine, run.space, run.engine.shape
     if not isinstance(space, Nodes):
         raise ValueError("AtP* is defined for nodes. Use over='nodes', 'neurons' or 'qkv', or else steps=5.")
     fixed = [point for point in space.points if point.kind in (Kind.Q, Kind.K)]
@@ -39,7 +40,7 @@ def estimator(run: Run, space: Space, drop: bool) -> Estimator:
         z = engine.observe(batch, Gates.at([point], 1, engine.device), [heads])[heads][0]
         return widen(z) - widen(batch.base.at(heads, batch.packed))
 
-    def estimates(batch: PairBatch, weights: Float[Tensor, "n token"]) -> Estimates:
+    def estimates(batch: PairBatch, weights: Float[Tensor, "n token"]) -> tuple[Tensor, Tensor]:
         scorer, pairs = space.scorer(engine, batch), len(batch.pairs)
         forward = engine.linearise(batch, None, batch.readout, {*linear, *outputs})
         apart = [batch.at(where) for where in run.position_sets]
@@ -61,6 +62,6 @@ def estimator(run: Run, space: Space, drop: bool) -> Estimator:
                     rows[:, selection(members, engine.device)] = summed * changed[:, None]
             found.append(scores)
         scores = found[0] if len(found) == 1 else torch.stack(found).abs().sum(0) / (len(found) - 1)
-        return Estimates(scores, forward.readout.detach())
+        return scores, forward.readout.detach()
 
     return estimates

@@ -1,6 +1,5 @@
 """What each head attends to, over many texts. `hooks.attention_targets` has the definitions. It costs one pass."""
 
-import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from circuits.io.files import PathLike
 from circuits.results import AttentionTargets
-from circuits.runs.provenance import text_provenance
-from circuits.runs.texts import checkpoint_of, encoded, watch
+from circuits.runs import Run
+from circuits.runs.texts import encoded, resume_on_texts, watch
 from circuits.tasks import Task
 from circuits.tasks.encoding import Encoded, encode, rows_of
 from circuits.tasks.texts import Text, checked_texts, digest
@@ -30,7 +29,7 @@ def attention_targets(
     texts: Task | Iterable[Text] | str,
     *,
     max_length: int | None = None,
-    fwd_hooks: Iterable[Hook] = (),
+    fwd_hooks: Sequence[Hook] = (),
     checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> AttentionTargets:
@@ -38,16 +37,16 @@ def attention_targets(
 
     `texts` are texts, pairs of texts, or a task's clean prompts. A causal model reads a pair as one text.
     """
-    began, meter = time.perf_counter(), hooks.attention_targets(model)
-    fwd_hooks = fwd_hooks if isinstance(fwd_hooks, list) else list(fwd_hooks)
+    run = Run("attention_targets", model, {"checkpoint": checkpoint, "progress": progress}, fwd_hooks)
+    meter = hooks.attention_targets(model)
     if isinstance(texts, Task):
         sequences = [pair.clean.tokens for pair in encode(model, texts)]
     else:
         sequences = encoded(model, checked_texts(texts), max_length, True, True)[0]
-    saved = checkpoint_of(checkpoint, model, sequences, [fwd_hooks], method="attention_targets")
-    sums, _ = watch(model, sequences, meter, fwd_hooks, None, "Measuring attention" if progress else None, saved)
+    resume_on_texts(run, sequences, [run.hooks], method="attention_targets")
+    sums, _ = watch(run, sequences, meter, "Measuring attention")
     data = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
-    about = text_provenance("attention_targets", model, began, {}, fwd_hooks, engine="hooks", **data)
+    about = run.provenance({"engine": "hooks", **data})
     return AttentionTargets(sums=sums, **about)
 
 

@@ -11,8 +11,7 @@ Expected gradients (Erion et al. 2021) draw the points on that path at random, f
 is an unbiased estimate of the integral. RelP and GIM change the backward pass, as `interventions.engines.rules` says.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Unpack
 
@@ -24,29 +23,33 @@ from torch import Tensor
 from circuits.methods import atp_star
 from circuits.metrics import METRICS
 from circuits.results import Scores
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import gradient_batches
+from circuits.results.statistics import PairMeans
+from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
 from circuits.runs.fingerprints import on_a_sample
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import resume
-from circuits.runs.run import Run
-from circuits.runs.spaces import start_over
-from circuits.runs.sweeps import Estimates, Estimator, estimate, scores_of
+from circuits.runs.sizing import Batches
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.devices import upload
+from interventions.engines.base import Engine
 from interventions.engines.fused import FusedEngine
 from interventions.engines.rules import RULES
 from interventions.errors import check_choice, check_count
 from interventions.gates import Gates
+from interventions.layers import widen
 from interventions.positions import EVERYWHERE
 from interventions.sites import Kind, Point, Sites
-from interventions.spaces import Scored, Space
+from interventions.spaces import Scored
 
 INPUT = Point(0, Kind.RESIDUAL)
 KL_STEPS = 5
 METHODS = ("gradient", *RULES, "expected", "qk_fix", "atp*")
 _FLAT = 0.01  # a gradient under this share of a nearby one is rounding noise
+
+
+# An estimator gets a batch, and rows of weights that each sum some of its packed tokens. It gives the first-order
+# effects for each such sum, and the metric in each run at which it took a gradient.
+Estimates = tuple[Float[Tensor, "n member"], Float[Tensor, "run pair"]]
+Estimator = Callable[[PairBatch, Float[Tensor, "n token"]], Estimates]
 
 
 @takes_options()
@@ -78,28 +81,47 @@ def attribute(
             gives importances.
     """
     check_choice("method", method, METHODS)
-    (run, space), points = start_over(model, task, over, options), {INPUT}
+    run = start("attribute", model, task, options, over)
+    space, points = run.space, {INPUT}
     if method not in ("qk_fix", "atp*"):
-        run = _with_rules(run, method)
+        run.engine = _with_rules(run.engine, method)
         estimator, settings = integrated(run, space, steps, path, random=method == "expected")
     else:
         if steps not in (None, 1) or path is not None:
             raise ValueError(f"method={method!r} takes one step and no path. Leave steps and path out.")
         _check_gradient(_is_flat(run))
-        estimator, settings = atp_star.estimator(run, space, drop=method == "atp*"), {}
+        estimator, settings = atp_star.estimator(run, drop=method == "atp*"), {}
         points |= set(space.shape.points(Kind.HEAD))
-    importance, positions = method == "atp*", run.settings["positions"]
-    settings = {"estimator": method, **settings}
-    stood_still = settings.get("path") == "inputs" and positions not in ("all", "each")
-    run = resume(run, "attribute", gradients=True, corrected=lambda: stood_still, over=space.over, **settings)
+    run.resume(gradients=True, estimator=method, **settings)
     at_the_run = settings.get("steps") == 1 and settings["path"] is None
-    batches = gradient_batches(run, space, points, one_pass=at_the_run and run.position_sets == [EVERYWHERE])
-    means = estimate(batches, space, estimator, "Attributing", torch.abs if importance else run.metric.linear)
-    return scores_of(run, space, means, "attribute", settings, importance)
+    batches = run.batches(points, gradients=True, one_pass=at_the_run and run.position_sets == [EVERYWHERE])
+    importance = method == "atp*"
+    means = estimate(run, batches, space, estimator, "Attributing", torch.abs if importance else run.metric.linear)
+    return run.scores(means, importance=importance)
+
+
+def estimate(
+    run: PairRun, batches: Batches, space: Scored, estimator: Estimator, label: str, report: Callable[[Tensor], Tensor]
+) -> PairMeans:
+    """The estimated effect of each member at each position set. `report` makes a score of a change in the metric."""
+    engine, sets = run.engine, run.position_sets
+
+    def estimates(batch: PairBatch) -> Float[Tensor, "name pair"]:
+        together, apart = batch.at(*sets), [batch.at(where) for where in sets]
+        packed, pairs = together.packed, len(batch.pairs)
+        of_pair = torch.arange(pairs, device=engine.device)[:, None] == upload(batch.owner, engine.device)[packed.row]
+        acting = upload([each.effective() for each in apart], engine.device)[:, packed.row, packed.pos]
+        effects, readouts = estimator(together, widen((of_pair & acting[:, None]).flatten(0, 1).to(engine.dtype)))
+        found = torch.cat([batch.unpatched[None], readouts, report(effects).T.reshape(-1, pairs)]).cpu().double()
+        batch.finite(found[: 1 + len(readouts)])  # a metric that is not a number can still have a finite gradient
+        scores = found[1 + len(readouts) :].unflatten(0, (-1, len(sets)))
+        return torch.stack([each.checked(scores[:, n]) for n, each in enumerate(apart)], 1).flatten(0, 1)
+
+    return run.mean([Chunk(range(len(space) * len(sets)), estimates)], batches, key="estimates", label=label)
 
 
 def integrated(
-    run: Run, space: Scored, steps: int | None = None, path: str | None = None, random: bool = False
+    run: PairRun, space: Scored, steps: int | None = None, path: str | None = None, random: bool = False
 ) -> tuple[Estimator, dict[str, Any]]:
     """The estimator for these arguments of `attribute`, and the settings that they came to."""
     flat = _is_flat(run)
@@ -118,39 +140,31 @@ def integrated(
     return partial(_integrate, run, space, int(steps), path, random), {"steps": int(steps), "path": path}
 
 
-def _with_rules(run: Run, method: str) -> Run:
-    """The run on an engine that differentiates as the method says."""
+def _with_rules(engine: Engine, method: str) -> Engine:
+    """An engine that differentiates as the method says."""
     if method not in RULES:
-        return run
-    if not isinstance(run.engine, FusedEngine):
+        return engine
+    if not isinstance(engine, FusedEngine):
         raise ValueError(
             f"method={method!r} changes the backward pass of the fused engine, and this run is on hooks. Use "
             "method='expected' or steps=5, which work on both. circuits.support(model) says which engine a model gets."
         )
-    return replace(run, engine=run.engine.with_rules(RULES[method]))
+    return engine.with_rules(RULES[method])
 
 
-def was_noise(run: Run) -> bool:
-    """Whether the first release ranked by rounding noise in this run, so that its checkpoint is of no use."""
-    one_step = run.metric.name != "kl"
-    restricted = run.settings["positions"] not in ("all", "each")
-    stood_still = run.source.name == "corrupt" and (restricted or bool(_insertions(run)))
-    return (one_step or stood_still) and _is_flat(run)
-
-
-def strengths(run: Run, space: Space, label: str) -> Float[Tensor, " member"]:
+def strengths(run: PairRun, label: str) -> Float[Tensor, " member"]:
     """A ranking for other methods to start from: the mean over pairs of the absolute attribution.
 
     It takes five steps of integrated gradients, which agree best with exact patching. Where the embeddings cannot be
     moved, each step would cost a pass for every layer, so it then takes only as many as the metric needs.
     """
-    estimator, settings = integrated(run, space, KL_STEPS if _moves_inputs(run) else None)
-    batches = gradient_batches(run, space, [INPUT], one_pass=settings["steps"] == 1 and run.where.everywhere)
-    return estimate(batches, space, estimator, label, torch.abs).means
+    estimator, settings = integrated(run, run.space, KL_STEPS if _moves_inputs(run) else None)
+    batches = run.batches([INPUT], gradients=True, one_pass=settings["steps"] == 1 and run.where.everywhere)
+    return estimate(run, batches, run.space, estimator, label, torch.abs).means
 
 
 def _integrate(
-    run: Run, space: Scored, steps: int, path: str | None, random: bool, batch: PairBatch, weights: Tensor
+    run: PairRun, space: Scored, steps: int, path: str | None, random: bool, batch: PairBatch, weights: Tensor
 ) -> Estimates:
     if path == "inputs":  # the prompts may differ only at tokens other than those that are scored
         scored, batch = batch.packed, batch.at(EVERYWHERE)
@@ -179,44 +193,32 @@ def _integrate(
         effects, readout = scorer.estimate(engine, gates, batch.readout, weights, points)
         readouts.append(readout)
         total += effects
-    return Estimates(total / steps, torch.cat(readouts))
+    return total / steps, torch.cat(readouts)
 
 
-def _offsets(run: Run, batch: PairBatch) -> Float[np.ndarray, " row"]:
+def _offsets(run: PairRun, batch: PairBatch) -> Float[np.ndarray, " row"]:
     """How far into each step a row's gradient is taken. A pair's draw does not depend on its batch or its place."""
     draws = [np.random.default_rng([run.seed, *p.clean.tokens, *p.corrupt.tokens]).random() for p in batch.pairs]
     return np.array(draws)[batch.owner]
 
 
-def _insertions(run: Run) -> list[int]:
-    """The pairs whose source prompt only inserts tokens, so that each token of the run is aligned with its equal."""
-    found = []
-    for pair in run.pairs:
-        prompt, source = run.sides(pair)
-        if len(source.tokens) > len(prompt.tokens):
-            aligned = tuple(source.tokens[pos] for pos in prompt.aligned_to(source))
-            if aligned == prompt.tokens:
-                found.append(pair.index)
-    return found
-
-
-def _moves_inputs(run: Run) -> bool:
+def _moves_inputs(run: PairRun) -> bool:
     """Whether moving the embeddings leads every pair towards its source."""
-    return run.source.name == "corrupt" and not _insertions(run)
+    return run.source.name == "corrupt" and not run.insertions
 
 
-def _check_inputs(run: Run) -> None:
+def _check_inputs(run: PairRun) -> None:
     """Make sure that moving the embeddings leads towards the source."""
     if run.source.name != "corrupt":
         raise ValueError("path='inputs' leads to the corrupt prompts. With an ablation, use path='activations'.")
-    if insertions := _insertions(run):
+    if insertions := run.insertions:
         raise ValueError(
             f"pair {insertions[0]}: one prompt only inserts tokens into the other, so path='inputs' moves no token, "
             "and integrates nothing. Use path='activations', or steps=1 for plain gradients."
         )
 
 
-def _is_flat(run: Run) -> bool:
+def _is_flat(run: PairRun) -> bool:
     """Whether the unpatched run is a minimum or a maximum of the metric, as it is for KL and other divergences."""
     if run.metric.name == "kl" and not run.denoises:
         return True

@@ -15,12 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.results.behaviour import Behaviour
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import start
-from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
+from circuits.runs import Chunk, Options, PairBatch, start, takes_options
 from circuits.tasks import Task
 from circuits.tasks.answers import Answers
 from circuits.tasks.task import as_fields
@@ -46,20 +41,19 @@ def behaviour(model: Model, task: Task, *, top: int = 5, **options: Unpack[Optio
         raise ValueError("The task has no answers, so the model cannot be right or wrong. Give it some.")
     sides = 1 if getattr(task, "corrupt", None) is None else 2
     source = "corrupt" if sides == 2 else "zero"  # nothing is patched, but the source decides which prompts are run
-    run = start(model, task, {**options, "metric": "log_prob", "source": source}, warn=False)
+    run = start("behaviour", model, task, {**options, "metric": "log_prob", "source": source}, warn=False)
     top = min(int(top), len(shape_of(model).labels) or output_count(model))
-    run = resume(run, "behaviour", top=top)
+    run.resume(top=top)
 
     chunk = Chunk(range(sides * (_MEASURES + 2 * top)), partial(_measure, top))
-    means = mean_over_pairs(batches_of(run, ()), [chunk], "", "Behaviour", keep_pairs=True)
+    means = run.mean([chunk], label="Behaviour", keep_pairs=True)
     table = means.values.T.unflatten(1, (sides, -1))
     measures, top_ids, top_log_probs = table.split([_MEASURES, top, top], -1)
     right, wrong, ranks = measures.unbind(-1)
     if task.wrong_answers is None:
         wrong = torch.full_like(right, torch.nan)
     seen = top_ids.long().unique().tolist()
-    about = provenance(run, "behaviour", top=top)
-    about.update(metric="accuracy", source="", direction="")
+    about = run.provenance({"metric": "accuracy", "source": "", "direction": ""})
     return Behaviour(
         margins=right - wrong,
         probabilities=right.exp(),
@@ -73,10 +67,10 @@ def behaviour(model: Model, task: Task, *, top: int = 5, **options: Unpack[Optio
     )
 
 
-def _measure(top: int, batch: PairBatch) -> Values:
+def _measure(top: int, batch: PairBatch) -> Float[Tensor, "measure pair"]:
     runs = [logits for logits in (batch.context.clean, batch.corrupt_logits) if logits is not None]
     found = torch.cat([_predictions(logits, batch.context.scoring, top) for logits in runs])
-    yield slice(None), batch.finite(found.cpu().double())
+    return batch.finite(found.cpu().double())
 
 
 def _predictions(logits: Float[Tensor, "read vocab"], answers: Answers, top: int) -> Float[Tensor, "measure pair"]:

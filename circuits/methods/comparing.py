@@ -14,7 +14,6 @@ from circuits.metrics import MetricLike
 from circuits.results import Circuit, Comparison, Learned, Scores, statistics
 from circuits.results.circuit import check_same_model, recipe
 from circuits.runs.options import OptionsWithoutMetric
-from circuits.runs.provenance import provenance
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of
 
@@ -27,7 +26,7 @@ def compare(
     task: Task,
     results: Mapping[str, Found],
     size: int | None = None,
-    metric: MetricLike = "logit_diff",
+    metric: MetricLike | None = None,
     **options: Unpack[OptionsWithoutMetric],
 ) -> Comparison:
     """One table and one figure for several methods' results, measured on `task`, which should be held out.
@@ -40,7 +39,7 @@ def compare(
     if size is None:
         size = next((len(own) for own in map(_own_circuit, results.values()) if own is not None), None)
     circuits = [circuit_of(result, size) for result in results.values()]
-    evaluator = Evaluator(model, task, circuits[0], metric, as_found(circuits, options), with_kl=True)
+    evaluator = Evaluator("compare", model, task, circuits[0], metric, as_found(circuits, options), with_kl=True)
     for name, circuit in zip(results, circuits, strict=True):
         check_same_model(circuit, name_of(model), evaluator.space.graph)
         if circuit.over != circuits[0].over:
@@ -57,7 +56,7 @@ def compare(
         measures=torch.from_numpy(np.column_stack(columns)),
         overlap=overlap(circuits),
         correlation=torch.from_numpy(rankings.corr("spearman").to_numpy(copy=True)),
-        **provenance(evaluator.run, "compare", found_with=recipes),
+        **evaluator.run.provenance(found_with=recipes),
     )
 
 

@@ -39,12 +39,8 @@ from circuits.methods.description_parts import (
 from circuits.methods.neighbours import Neighbours, edge_scores, is_flat
 from circuits.methods.paths import direct_path
 from circuits.results.description import Description
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import in_order
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import Run, start
-from circuits.runs.sweeps import Values
+from circuits.runs import Options, PairBatch, PairRun, start, takes_options
+from circuits.runs.sizing import in_order
 from circuits.tasks import Task
 from circuits.tasks.encoding import Pair, rows_of
 from interventions.adapter import Model, Runner, shape_of
@@ -78,11 +74,11 @@ def describe(
     if texts is not None:
         raise ValueError("texts= is where a feature's contexts are found. Leave it out for a head, an MLP or a neuron.")
     subject = _subject(model, site)
-    run = start(model, task, options, at_once=True)
+    run = start("describe", model, task, options, at_once=True)
     page = SiteParts(run, subject, AttentionReader(run, [subject.point.layer]))
     edges = page.attempt("edges", lambda: _edges(run, subject))
     halfway = edges is not None and is_flat(run, edges)
-    run = resume(run, "describe", gradients=edges is not None, site=str(subject))
+    run.resume({"site": str(subject)}, gradients=edges is not None)
 
     measured = measure_parts(run, page.parts, f"{subject}: effect and attention")
     rows = extremes(run, [page.tokens], f"{subject}: tokens")[0] if page.tokens else []
@@ -96,7 +92,7 @@ def describe(
 class AttentionReader:
     """Reads the attention of some layers in one pass, which all their heads then share."""
 
-    def __init__(self, run: Run, layers: Iterable[int]) -> None:
+    def __init__(self, run: PairRun, layers: Iterable[int]) -> None:
         self.run, self.layers = run, sorted(set(layers))
         self._latest: tuple[object, dict[int, Tensor]] = None, {}
 
@@ -110,7 +106,7 @@ class AttentionReader:
 class SiteParts:
     """The parts of a site's page that the model can give. `missing` has the reasons for the others."""
 
-    def __init__(self, run: Run, site: Site, reader: AttentionReader) -> None:
+    def __init__(self, run: PairRun, site: Site, reader: AttentionReader) -> None:
         self.site, self.missing = site, dict[str, str]()
         spaces, points = {"total": Nodes(run.engine.shape, [site], ())}, {site.point}
         if (direct := self.attempt("direct", lambda: _direct(run, site))) is not None:
@@ -127,7 +123,7 @@ class SiteParts:
             self.missing[part] = str(error)
             return None
 
-    def description(self, run: Run, measured: Sequence[ByPair], more: Sequence[Rows], halfway: bool) -> Description:
+    def description(self, run: PairRun, measured: Sequence[ByPair], more: Sequence[Rows], halfway: bool) -> Description:
         """`measured` has each part's numbers, and `more` the rows that come after theirs."""
         shape = run.engine.shape
         settings = {
@@ -135,7 +131,7 @@ class SiteParts:
             "shared_keys": self.site.point.kind is Kind.HEAD and shape.n_kv_heads < shape.n_heads,
             "soft_cap": self.tokens and self.tokens.unembedding.cap,
         }
-        fields = fields_of(run, self.parts, measured, more) | provenance(run, "describe", **settings)
+        fields = fields_of(run, self.parts, measured, more) | run.provenance(**settings)
         return Description(site=str(self.site), missing=self.missing, **fields)
 
 
@@ -149,7 +145,7 @@ def _subject(model: Model, name: SiteLike) -> Site:
     return site_of(found, shape)
 
 
-def _direct(run: Run, site: Site) -> tuple[Nodes, set[Point]]:
+def _direct(run: PairRun, site: Site) -> tuple[Nodes, set[Point]]:
     if run.engine.shape.hybrid:
         raise UnsupportedModel(
             "This model has layers that mix tokens without attention, which cannot be frozen, so the direct effect is "
@@ -163,21 +159,20 @@ class _Attention:
 
     labels: Sequence[str] = ("attends",)
     points: Collection[Point] = ()
-    finish = staticmethod(PairBatch.checked)
 
-    def __init__(self, run: Run, head: Site, reader: AttentionReader) -> None:
+    def __init__(self, run: PairRun, head: Site, reader: AttentionReader) -> None:
         self.run, self.head, self.reader, self.slots = run, head, reader, slot_names(run)
         self.names = [*self.slots, "first token", "own token", "other tokens"]
         self.size = len(self.names) + 1
         reader.read(in_order(run.pairs)[:1])  # this raises if the model shows no patterns
 
-    def measure(self, batch: PairBatch) -> Values:
+    def measure(self, batch: PairBatch) -> ByPair:
         prompts, at = [pair.clean for pair in batch.pairs], queries(self.run, batch.pairs)
         attention = self.reader.read(batch.pairs)[self.head.point.layer][:, self.head.unit]
         groups = upload(self._groups(batch.pairs, at), attention.device)
         tokens = padded([prompt.tokens for prompt in prompts], attention.device)
         most = tokens.gather(1, attention.argmax(1, keepdim=True))
-        yield slice(None), torch.cat([(attention * groups).sum(-1), most.T.to(attention)])
+        return batch.checked(torch.cat([(attention * groups).sum(-1), most.T.to(attention)]))
 
     def _groups(self, pairs: Sequence[Pair], queries: Int[np.ndarray, " pair"]) -> Bool[np.ndarray, "group pair key"]:
         """The keys of each of `names`. A token that is in a slot is in none of the last three groups."""
@@ -194,7 +189,7 @@ class _Attention:
 
 
 class _Written(Tokens):
-    def __init__(self, run: Run, site: Site) -> None:
+    def __init__(self, run: PairRun, site: Site) -> None:
         writers, unembedding = writers_of(run.model, neurons=site.point.kind is Kind.NEURON)
         super().__init__(run, site.point, unembedding)
         self.writer, self.unit = writers[site.point], site.unit
@@ -203,7 +198,7 @@ class _Written(Tokens):
         return self.writer.share(values, self.unit)
 
 
-def _edges(run: Run, site: Site) -> Neighbours:
+def _edges(run: PairRun, site: Site) -> Neighbours:
     space = Neighbours(run, site)
     for prompt in {len(pair.clean.tokens): pair.clean for pair in run.pairs}.values():
         run.engine.check_edges(rows_of([prompt], run.engine.device), differentiated=True)  # under the user's hooks

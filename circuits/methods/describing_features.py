@@ -29,13 +29,8 @@ from circuits.methods.description_parts import (
     slot_names,
 )
 from circuits.results.description import FeatureDescription
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of
-from circuits.runs.options import Options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import Run, Source
-from circuits.runs.spaces import start_on
-from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
+from circuits.runs import Chunk, Options, PairBatch, PairRun, start
+from circuits.runs.batch import Source
 from circuits.tasks import Task
 from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.passages import windows
@@ -66,9 +61,9 @@ def describe_feature(
     (attached,) = space.parts
     if len(space) > 1 or attached.units[0] == ERROR:
         raise ValueError("describe takes one feature, such as features[123]. An error has no direction of its own.")
-    run = start_on(model, task, space, options, at_once=True)
+    run = start("describe", model, task, options, space, at_once=True)
     passages, subject = passages_of(run, texts), space.names[0]
-    run = resume(run, "describe", site=space.over, texts=digest([pair.clean.tokens for pair in passages]))
+    run.resume({"site": space.over, "texts": digest([pair.clean.tokens for pair in passages])})
     page = FeatureParts(run, space)
     measured = measure_parts(run, page.parts, f"{subject}: effect")
     rows = extremes(run, [page.tokens], f"{subject}: tokens")[0] if page.tokens else []
@@ -79,7 +74,7 @@ def describe_feature(
 class FeatureParts:
     """The parts of the page of the one feature in `space`."""
 
-    def __init__(self, run: Run, space: Features) -> None:
+    def __init__(self, run: PairRun, space: Features) -> None:
         self.space, (self.attached,) = space, space.parts
         self.unit, self.missing = int(self.attached.units[0]), dict[str, str]()
         self.parts: list[Part] = [
@@ -95,7 +90,7 @@ class FeatureParts:
 
     def description(
         self,
-        run: Run,
+        run: PairRun,
         measured: Sequence[ByPair],
         more: Sequence[Rows],
         contexts: Contexts,
@@ -111,7 +106,7 @@ class FeatureParts:
             link=self.attached.dictionary.link(self.unit) or "",
             missing=self.missing,
             **fields_of(run, self.parts, measured, more),
-            **provenance(run, "describe", soft_cap=cap, own_texts=own_texts),
+            **run.provenance(soft_cap=cap, own_texts=own_texts),
         )
 
 
@@ -125,15 +120,14 @@ class _Activation:
     """The feature's largest activation in each slot, and at the last token, of the clean prompts."""
 
     labels: Sequence[str] = ()
-    finish = staticmethod(PairBatch.checked)
 
-    def __init__(self, run: Run, attached: Attached, unit: int) -> None:
+    def __init__(self, run: PairRun, attached: Attached, unit: int) -> None:
         self.run, self.attached, self.unit, self.slots = run, attached, unit, slot_names(run)
         self.names = [*self.slots, "last token", "any token"]
         self.size = len(self.names)
         self.points: Collection[Point] = attached.points
 
-    def measure(self, batch: PairBatch) -> Values:
+    def measure(self, batch: PairBatch) -> ByPair:
         first_rows = upload(np.unique(batch.owner, return_index=True)[1], self.run.engine.device)
         activations = _activations(self.attached, self.unit, batch.base)[first_rows]
         chosen = np.zeros((self.size, *activations.shape), dtype=bool)
@@ -142,7 +136,7 @@ class _Activation:
             groups = [*(positions_of(pair, slot) for slot in self.slots), [length - 1], list(range(length))]
             for group, positions in enumerate(groups):
                 chosen[group, row, positions] = True
-        yield slice(None), (activations * upload(chosen, activations.device)).amax(-1)
+        return batch.checked((activations * upload(chosen, activations.device)).amax(-1))
 
     def rows(self, values: ByPair) -> list[Rows]:
         return [Rows("activation", self.names, averaged(values, self.run.seed))]
@@ -153,7 +147,7 @@ class _Direction(Tokens):
 
     labels: Sequence[str] = ()
 
-    def __init__(self, run: Run, attached: Attached, unit: int) -> None:
+    def __init__(self, run: PairRun, attached: Attached, unit: int) -> None:
         writers, unembedding = writers_of(run.model)
         super().__init__(run, attached.point, unembedding)
         self.writer = writers[attached.point] if attached.point.kind is Kind.HEAD else None
@@ -164,7 +158,7 @@ class _Direction(Tokens):
         return direction if self.writer is None else self.writer.added(direction, values)
 
 
-def passages_of(run: Run, texts: Iterable[str] | None) -> list[Pair]:
+def passages_of(run: PairRun, texts: Iterable[str] | None) -> list[Pair]:
     """The texts in stretches, or else the clean prompts. Each is a pair whose `index` is its place in this list."""
     if texts is None:
         found = [pair.clean for pair in run.pairs]
@@ -182,7 +176,7 @@ def passages_of(run: Run, texts: Iterable[str] | None) -> list[Pair]:
 
 
 def contexts_of(
-    run: Run, passages: Sequence[Pair], features: Sequence[FeatureParts], label: str
+    run: PairRun, passages: Sequence[Pair], features: Sequence[FeatureParts], label: str
 ) -> list[tuple[Contexts, float]]:
     """For each feature: its strongest contexts, and the share of tokens on which it is active.
 
@@ -194,26 +188,26 @@ def contexts_of(
     metric = replace(run.metric, name="the activation", value=_nothing, reads="next_token")
     run, size = replace(run, pairs=passages, source=Source("zero"), metric=metric), 3 + _BEFORE + 1 + _AFTER
 
-    def measure(feature: FeatureParts, batch: PairBatch) -> Values:
+    def measure(feature: FeatureParts, batch: PairBatch) -> ByPair:
         counted = batch.rows.real.clone()
         counted[:, 0] &= batch.rows.tokens[:, 0] != (-1 if start is None else start)
         activations = _activations(feature.attached, feature.unit, batch.base) * counted
         peaks = activations.argmax(1, keepdim=True)
         around = F.pad(activations, (_BEFORE, _AFTER)).gather(1, peaks + torch.arange(_BEFORE + 1 + _AFTER).to(peaks))
         counts = torch.stack([peaks[:, 0], activations.count_nonzero(1), counted.sum(1)])
-        yield slice(None), torch.cat([counts.to(around), around.T])
+        return batch.checked(torch.cat([counts.to(around), around.T]))
 
     chunks = [
-        Chunk(range(index * size, (index + 1) * size), partial(measure, feature), finish=PairBatch.checked)
+        Chunk(range(index * size, (index + 1) * size), partial(measure, feature))
         for index, feature in enumerate(features)
     ]
     points = {point for feature in features for point in feature.attached.points}
-    batches = batches_of(run, points, 12 * max(len(feature.attached.dictionary) for feature in features))
-    values = mean_over_pairs(batches, chunks, label, label, keep_pairs=True).values
+    batches = run.batches(points, token_bytes=12 * max(len(feature.attached.dictionary) for feature in features))
+    values = run.mean(chunks, batches, key=label, label=label, keep_pairs=True).values
     return [_strongest(run, part, start) for part in values.split(size)]
 
 
-def _strongest(run: Run, values: ByPair, start: int | None) -> tuple[Contexts, float]:
+def _strongest(run: PairRun, values: ByPair, start: int | None) -> tuple[Contexts, float]:
     """The strongest token of each of the best passages, with those around it. `start` is the id of the BOS."""
     (peaks, active, counted), around = values[:3], values[3:].T
     contexts = []

@@ -11,14 +11,14 @@ from circuits.methods.describing import AttentionReader, SiteParts
 from circuits.methods.describing_features import FeatureParts, contexts_of, passages_of
 from circuits.methods.description_parts import Tokens, extremes, measure_parts
 from circuits.results import Description
+from circuits.runs import PairRun
 from circuits.runs.features import ReconstructionWarning, prepare_features
-from circuits.runs.run import Run
 from interventions.features.selecting import is_feature
 from interventions.sites import Kind, site
 from interventions.spaces import Features
 
 
-def describe_many(run: Run, names: Sequence[str], label: str) -> dict[str, Description]:
+def describe_many(run: PairRun, names: Sequence[str], label: str) -> dict[str, Description]:
     """`names` are heads, MLPs and features. `label` tells this call from others that share the run's checkpoint."""
     sites = {name: site(name, run.engine.shape) for name in names if not is_feature(name)}
     reader = AttentionReader(run, [each.point.layer for each in sites.values() if each.point.kind is Kind.HEAD])

@@ -14,10 +14,8 @@ from torch import Tensor
 from circuits.methods.lenses import last_stream
 from circuits.results import statistics
 from circuits.results.statistics import PairMeans
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of
-from circuits.runs.run import Run, Source
-from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
+from circuits.runs import Chunk, PairBatch, PairRun
+from circuits.runs.batch import Source
 from circuits.tasks.encoding import Pair, rows_of
 from circuits.tasks.tokenizing import token_labels
 from interventions.devices import upload
@@ -49,23 +47,21 @@ class Part(Protocol):
     labels: Sequence[str]
     points: Collection[Point]
 
-    def measure(self, batch: PairBatch) -> Values: ...
-
-    def finish(self, batch: PairBatch, values: Tensor) -> ByPair: ...
+    def measure(self, batch: PairBatch) -> ByPair: ...
 
     def rows(self, values: ByPair) -> list[Rows]: ...
 
 
-def measure_parts(run: Run, parts: Sequence[Part], label: str) -> Sequence[ByPair]:
+def measure_parts(run: PairRun, parts: Sequence[Part], label: str) -> Sequence[ByPair]:
     """Each part's numbers, from the same plain runs."""
     chunks, done = [], 0
     for part in parts:
-        chunks.append(Chunk(range(done, done + part.size), part.measure, finish=part.finish))
+        chunks.append(Chunk(range(done, done + part.size), part.measure))
         done += part.size
     # The model's own attention holds every head's pattern, which the fused engine's estimate of memory leaves out.
     patterns = 12 * run.engine.shape.n_heads * max(len(pair.clean.tokens) for pair in run.pairs)
-    batches = batches_of(run, {point for part in parts for point in part.points}, patterns)
-    means = mean_over_pairs(batches, chunks, label, label, keep_pairs=True)
+    batches = run.batches({point for part in parts for point in part.points}, token_bytes=patterns)
+    means = run.mean(chunks, batches, key=label, label=label, keep_pairs=True)
     return means.values.split([part.size for part in parts])
 
 
@@ -83,17 +79,13 @@ class Effect:
 
     labels: Sequence[str] = ()
 
-    def __init__(self, run: Run, spaces: Mapping[str, Space], points: Collection[Point]) -> None:
+    def __init__(self, run: PairRun, spaces: Mapping[str, Space], points: Collection[Point]) -> None:
         self.run, self.spaces, self.points, self.size = run, spaces, points, len(spaces)
 
-    def measure(self, batch: PairBatch) -> Values:
+    def measure(self, batch: PairBatch) -> ByPair:
         batch = batch.at(self.run.where)
-        for row, space in enumerate(self.spaces.values()):
-            for _, values in space.sweep(self.run.engine, batch, batch.readout, [(0,)]):
-                yield [row], values
-
-    def finish(self, batch: PairBatch, values: Tensor) -> ByPair:
-        return batch.at(self.run.where).effects(values)
+        sweeps = [space.sweep(self.run.engine, batch, batch.readout, [(0,)]) for space in self.spaces.values()]
+        return batch.effects(torch.cat([values for sweep in sweeps for _, values in sweep]))
 
     def rows(self, values: ByPair) -> list[Rows]:
         if "direct" in self.spaces:
@@ -106,7 +98,7 @@ class Tokens(ABC):
 
     labels: Sequence[str] = ("promotes", "suppresses")
 
-    def __init__(self, run: Run, point: Point, unembedding: Unembedding) -> None:
+    def __init__(self, run: PairRun, point: Point, unembedding: Unembedding) -> None:
         self.run, self.unembedding = run, unembedding
         self.points: Collection[Point] = [point, run.engine.shape.final]
         answers = {"answer": run.task.answers, "wrong answer": run.task.wrong_answers}
@@ -125,7 +117,7 @@ class Tokens(ABC):
         logits = self.unembedding.of_part(self.written(values), stream[:, 0])
         return logits - logits.mean(-1, keepdim=True)
 
-    def measure(self, batch: PairBatch) -> Values:
+    def measure(self, batch: PairBatch) -> ByPair:
         """For each name: the mean logit of its tokens, their best rank from the top, and their best from the bottom."""
         last_stream(self.run, self.unembedding, batch)
         logits, found = self.logits(batch), []
@@ -137,10 +129,7 @@ class Tokens(ABC):
             found.append((chosen * real).sum(1) / counts[:, 0].clamp(min=1))
             found.append(1 + (logits > chosen.amax(1, keepdim=True)).sum(1).to(logits))
             found.append(1 + (logits < chosen.amin(1, keepdim=True)).sum(1).to(logits))
-        yield slice(None), torch.stack([*found, logits.argmax(1).to(logits), logits.argmin(1).to(logits)])
-
-    def finish(self, batch: PairBatch, values: Tensor) -> ByPair:
-        values = batch.checked(values)
+        values = batch.checked(torch.stack([*found, logits.argmax(1).to(logits), logits.argmin(1).to(logits)]))
         for row, name in enumerate(self.names):  # a pair may have no changed tokens
             values[3 * row : 3 * row + 3, [not self._tokens(pair, name) for pair in batch.pairs]] = torch.nan
         return values
@@ -161,24 +150,22 @@ class Tokens(ABC):
         return [Rows("writes", self.names, averaged(logits, self.run.seed), torch.stack(ranks, 1))]
 
 
-def extremes(run: Run, parts: Sequence[Tokens], label: str) -> list[list[Rows]]:
+def extremes(run: PairRun, parts: Sequence[Tokens], label: str) -> list[list[Rows]]:
     """Each part's tokens of highest and lowest mean. They get a pass of their own, which keeps nothing for a pair."""
     if not parts:
         return []
     size = parts[0].unembedding.ending.unembedding.weight.shape[1]
     token_bytes = 40 * size // min(len(pair.clean.tokens) for pair in run.pairs)  # for the sums in float64
     points = {point for part in parts for point in part.points}
-    batches = batches_of(replace(run, source=Source("zero")), points, token_bytes)
+    run = replace(run, source=Source("zero"))
+    batches = run.batches(points, token_bytes=token_bytes)
 
-    def logits(part: Tokens, batch: PairBatch) -> Values:
-        yield slice(None), part.logits(batch).T
+    def logits(part: Tokens, batch: PairBatch) -> ByPair:
+        return batch.checked(part.logits(batch).T)
 
-    chunks = [
-        Chunk(range(index * size, (index + 1) * size), partial(logits, part), finish=PairBatch.checked)
-        for index, part in enumerate(parts)
-    ]
+    chunks = [Chunk(range(index * size, (index + 1) * size), partial(logits, part)) for index, part in enumerate(parts)]
     found, count = [], min(_TOKENS, size // 2)
-    measured = mean_over_pairs(batches, chunks, label, label)
+    measured = run.mean(chunks, batches, key=label, label=label)
     for index, means in enumerate(measured.means.split(size)):
         order, rows = means.argsort(descending=True, stable=True), []
         for end, ids in ("promotes", order[:count]), ("suppresses", order.flip(0)[:count]):
@@ -189,7 +176,7 @@ def extremes(run: Run, parts: Sequence[Tokens], label: str) -> list[list[Rows]]:
     return found
 
 
-def slot_names(run: Run) -> list[str]:
+def slot_names(run: PairRun) -> list[str]:
     """The slots that all pairs have. A task without any gets one of the tokens that its corruption changes."""
     prompts = [pair.clean for pair in run.pairs]
     shared = [name for name in prompts[0].slots if name != "last" and all(name in each.slots for each in prompts)]
@@ -206,7 +193,7 @@ def positions_of(pair: Pair, name: str) -> list[int]:
     return [pos for pos, token in enumerate(pair.clean.tokens) if token != sources[pos]]
 
 
-def queries(run: Run, pairs: Sequence[Pair]) -> Int[np.ndarray, " pair"]:
+def queries(run: PairRun, pairs: Sequence[Pair]) -> Int[np.ndarray, " pair"]:
     """The token of each clean prompt at which the site is read: the last of those that are patched."""
     prompts = [pair.clean for pair in pairs]
     rows = rows_of(prompts, torch.device("cpu"))
@@ -215,7 +202,7 @@ def queries(run: Run, pairs: Sequence[Pair]) -> Int[np.ndarray, " pair"]:
     return np.where(run.where.mask(rows, [prompt.slots for prompt in prompts]), rows.positions, 0).max(1)
 
 
-def fields_of(run: Run, parts: Sequence[Part], measured: Sequence[ByPair], more: Sequence[Rows]) -> dict[str, Any]:
+def fields_of(run: PairRun, parts: Sequence[Part], measured: Sequence[ByPair], more: Sequence[Rows]) -> dict[str, Any]:
     """The fields of a `Description` that its parts give, with `more` rows after theirs. The first is the effect."""
     rows = [*(rows for part, values in zip(parts, measured, strict=True) for rows in part.rows(values)), *more]
     return {
@@ -229,7 +216,7 @@ def fields_of(run: Run, parts: Sequence[Part], measured: Sequence[ByPair], more:
     }
 
 
-def _examples(run: Run, parts: Sequence[Part], measured: Sequence[ByPair]) -> tuple[dict[str, Any], ...]:
+def _examples(run: PairRun, parts: Sequence[Part], measured: Sequence[ByPair]) -> tuple[dict[str, Any], ...]:
     """The pairs of the largest and the smallest absolute total effect, in that order, with their texts and tokens."""
     order = measured[0][0].abs().argsort(descending=True, stable=True).tolist()
     chosen = order[:_EXAMPLES] + order[_EXAMPLES:][-_EXAMPLES:]

@@ -20,11 +20,7 @@ from torch import Tensor, nn
 from circuits.methods.gate_training import Draw, Objective, Schedule, fit, learned
 from circuits.metrics import METRICS, Batch, Logits, Metric, Values
 from circuits.results import Learned
-from circuits.runs.batch import PairBatch
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import resume
-from circuits.runs.run import Run
-from circuits.runs.spaces import start_on
+from circuits.runs import Options, PairBatch, PairRun, start, takes_options
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.engines.compiled import GatedRun
@@ -70,19 +66,19 @@ def diffmask(
     schedule = replace(schedule, steps=schedule.steps if steps is None else steps, lr=schedule.lr if lr is None else lr)
     metric = Metric("diffmask loss", partial(_loss, divergence, ratio), "probabilities", ("answers", "wrong_answers"))
     settings = {"k": int(k), "preset": preset, "divergence": divergence, "ratio": ratio, **schedule.settings()}
-    run = start_on(model, task, mask.space, {**options, "metric": metric}, at_once=True)
-    schedule.check(run, mask.space)
-    run = resume(run, "diffmask", gradients=True, over=mask.space.over, **settings)
+    run = start("diffmask", model, task, {**options, "metric": metric}, mask.space, at_once=True)
+    schedule.check(run)
+    run.resume(gradients=True, **settings)
     objective = _DiffMask(run, mask, int(k), schedule, held=preset == "short")
     fit(objective, schedule, "DiffMask+")
-    return learned(objective, "diffmask", settings)
+    return learned(objective)
 
 
 class _DiffMask(Objective):
     size: int
 
-    def __init__(self, run: Run, mask: HardConcrete, k: int, schedule: Schedule, held: bool) -> None:
-        super().__init__(run, mask.space)
+    def __init__(self, run: PairRun, mask: HardConcrete, k: int, schedule: Schedule, held: bool) -> None:
+        super().__init__(run)
         self.mask, self.size, self.held = mask, k, held
         self.first, self.settles = float(mask.expected_l0().detach()), schedule.steps // 2
         self.multiplier = nn.Parameter(mask.logits.new_ones(()))

@@ -22,13 +22,8 @@ from circuits.methods.gate_training import Objective, Schedule, mask_loss
 from circuits.methods.pruning import fit_l0
 from circuits.results import Circuit, Scores, choosing
 from circuits.results.circuit import circuit_type
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import Batches, batches_of, gradient_batches, samples
-from circuits.runs.map_reduce import progress_bar
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance
-from circuits.runs.run import on_task
-from circuits.runs.spaces import start_over
+from circuits.runs import Options, PairBatch, start, takes_options
+from circuits.runs.sizing import Batches
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_count
@@ -69,21 +64,20 @@ def discover(
         validation: Pairs that choose the best training state, and that each round of swaps must improve too.
     """
     schedule = Schedule.of(options, steps, lr, validation, patience, compile)
-    run, space = start_over(model, task, over, options, at_once=True)
+    run = start("discover", model, task, options, over, at_once=True)
+    space = run.space
     check_count("size", size, len(space))
     if swaps != 0:
         check_count("swaps, unless it is 0,", swaps)
     if candidates is None:
         candidates = min(len(space), max(500, _CANDIDATES * size))
-    objective, settings = fit_l0(
-        run, space, size, schedule, "discover", True, candidates, "held", _FEW, swaps=int(swaps)
-    )
+    objective = fit_l0(run, size, schedule, True, candidates, "held", _FEW, swaps=int(swaps))
 
-    search, checkpoint = _Swaps(objective, validation), objective.run.checkpoint
+    search, checkpoint = _Swaps(objective, validation), run.checkpoint
     if "kept" not in checkpoint.state:
         checkpoint.update(kept=objective.kept(size), rounds=0)
     search.worth[:] = checkpoint.state.get("worth", np.nan)
-    with checkpoint.saving(), progress_bar(run.label("Swapping"), swaps + 1, checkpoint.state["rounds"]) as bar:
+    with checkpoint.saving(), run.progress("Swapping", swaps + 1, checkpoint.state["rounds"]) as bar:
         while checkpoint.state["rounds"] < swaps:
             better = search.improved(checkpoint.state["kept"].numpy(), checkpoint.state["rounds"])
             if better is None:
@@ -95,7 +89,7 @@ def discover(
         kept = checkpoint.state["kept"].numpy()
         members = kept.nonzero()[0]
         scores = torch.from_numpy(search.changes(kept, members, search.to_score())) * run.orientation
-    about = Scores.scope(space) | provenance(run, "discover", **settings)
+    about = Scores.scope(space) | run.provenance()
     names = tuple(space.names[member] for member in members)
     return circuit_type(space.over)(names, scores=scores, orientation=run.orientation, **about)
 
@@ -106,16 +100,15 @@ class _Swaps:
     def __init__(self, objective: Objective, validation: Task | None) -> None:
         self.objective, self.run, self.space = objective, objective.run, objective.space
         self.intact, self.worth = Intact.of(self.run.settings), np.full(len(self.space), np.nan)
-        self.samples = samples(self.run, _SAMPLE if len(self.run.pairs) > _FEW else _FEW)
-        self._sample = lru_cache(maxsize=3)(lambda n: gradient_batches(self.samples[n], self.space, reuse=True))
-        held_out = None if validation is None else on_task(self.run, validation)
-        self.held_out = held_out and batches_of(held_out, self.space.points, self.space.token_bytes, reuse=True)
+        self.samples = self.run.samples(_SAMPLE if len(self.run.pairs) > _FEW else _FEW)
+        self._sample = lru_cache(maxsize=3)(lambda n: self.samples[n].batches(gradients=True, reuse=True))
+        self.held_out = None if validation is None else self.run.on_task(validation).batches(reuse=True)
 
     def to_score(self) -> Batches:
         if len(self.samples) == 1:
             return self._sample(0)
         self._sample.cache_clear()
-        return batches_of(samples(self.run, _FEW)[0], self.space.points, self.space.token_bytes)
+        return self.run.samples(_FEW)[0].batches()
 
     def improved(self, kept: _Kept, done: int) -> _Kept | None:
         """A better circuit of the same size. A round that finds none tries again with many more proposals."""

@@ -15,17 +15,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.metrics import METRICS, MetricLike, resolve
+from circuits.metrics import METRICS, MetricLike, default_for, resolve
 from circuits.results import Circuit, Estimate, Faithfulness, Learned, Scores, choosing, statistics
 from circuits.results.circuit import check_same_model, origins, recipe
 from circuits.results.curves import MIB_SHARES
 from circuits.results.statistics import PairMeans
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of
+from circuits.runs import Chunk, PairBatch, start
 from circuits.runs.options import OptionsWithoutMetric, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.spaces import start_on
-from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of, shape_of
 from interventions.batching import batched
@@ -54,7 +50,7 @@ def evaluate(
     model: Model,
     task: Task,
     circuit: Circuit | Learned | Sites,
-    metric: MetricLike = "logit_diff",
+    metric: MetricLike | None = None,
     **options: Unpack[OptionsWithoutMetric],
 ) -> Estimate:
     """The metric's value when only `circuit` is kept. KL and NIE are relative to the full model.
@@ -62,9 +58,9 @@ def evaluate(
     `circuit` may also be a list of edges or sites. As in every check of a circuit, `positions` and `source` are by
     default those that it was found with.
     """
-    evaluator = Evaluator(model, task, as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator("evaluate", model, task, as_circuit(model, circuit), metric, options)
     means = PairMeans.of(evaluator.measure([evaluator.kept])[0])
-    about = provenance(evaluator.run, "evaluate", size=len(evaluator.kept))
+    about = evaluator.run.provenance(size=len(evaluator.kept))
     return Estimate((evaluator.run.metric.name,), **means.fields(), **about)
 
 
@@ -73,7 +69,7 @@ def faithfulness(
     model: Model,
     task: Task,
     scores: Scores | Circuit,
-    metric: MetricLike = "logit_diff",
+    metric: MetricLike | None = None,
     *,
     sizes: Iterable[int] | None = None,
     selection: str | None = None,
@@ -102,7 +98,7 @@ def faithfulness(
             check_count("each of sizes", size, len(scores))
         shares = [size / len(scores) for size in sizes]
     whole = scores if isinstance(scores, Circuit) else scores.circuit(len(scores), selection="top")
-    evaluator = Evaluator(model, task, whole, metric, options, with_kl=True)
+    evaluator = Evaluator("faithfulness", model, task, whole, metric, options, with_kl=True)
     space, rng = evaluator.space, np.random.default_rng(evaluator.run.seed)
 
     def top(ranking: str, share: float) -> Kept:
@@ -146,7 +142,7 @@ def faithfulness(
         on_grid=torch.arange(len(points), device="cpu") < grid,
         values=measured[0].T,
         kl=measured[1].T,
-        **provenance(evaluator.run, "faithfulness", **settings),
+        **evaluator.run.provenance(**settings),
     )
 
 
@@ -155,7 +151,7 @@ def completeness(
     model: Model,
     task: Task,
     circuit: Circuit | Sites,
-    metric: MetricLike = "logit_diff",
+    metric: MetricLike | None = None,
     *,
     subsets: int | Iterable[Sites] = 10,
     **options: Unpack[OptionsWithoutMetric],
@@ -168,7 +164,7 @@ def completeness(
     Args:
         subsets: Lists of members, or a number of random subsets of growing size, up to half the circuit.
     """
-    evaluator = Evaluator(model, task, as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator("completeness", model, task, as_circuit(model, circuit), metric, options)
     if isinstance(subsets, Iterable):
         removed = [evaluator.members(subset) for subset in subsets]
     else:
@@ -184,7 +180,7 @@ def completeness(
     )
     names = tuple(f"subset {index} of size {len(subset)}" for index, subset in enumerate(removed))
     listed = {name: [evaluator.space.names[m] for m in subset] for name, subset in zip(names, removed, strict=True)}
-    about = provenance(evaluator.run, "completeness", subsets=listed)
+    about = evaluator.run.provenance(subsets=listed)
     return Scores(names, orientation=evaluator.run.orientation, **PairMeans.of(ours - theirs).fields(), **about)
 
 
@@ -193,7 +189,7 @@ def minimality(
     model: Model,
     task: Task,
     circuit: Circuit | Sites,
-    metric: MetricLike = "logit_diff",
+    metric: MetricLike | None = None,
     *,
     without: Sites = (),
     **options: Unpack[OptionsWithoutMetric],
@@ -203,13 +199,13 @@ def minimality(
     Args:
         without: Members to remove first. A backup shows its worth only once what it backs up is gone.
     """
-    evaluator = Evaluator(model, task, as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator("minimality", model, task, as_circuit(model, circuit), metric, options)
     gone = evaluator.members(without)
     kept = [member for member in evaluator.kept if member not in gone]
     if not kept:
         raise ValueError("The circuit has no members to test. Give a larger one.")
     (values,) = evaluator.measure([kept, *each_left_out(kept)])
-    about = provenance(evaluator.run, "minimality", without=[evaluator.space.names[member] for member in gone])
+    about = evaluator.run.provenance(without=[evaluator.space.names[member] for member in gone])
     names = tuple(evaluator.space.names[member] for member in kept)
     about["graph"] = asdict(evaluator.space.graph)
     return Scores(
@@ -222,10 +218,11 @@ class Evaluator:
 
     def __init__(
         self,
+        method: str,
         model: Model,
         task: Task,
         circuit: Circuit,
-        metric: MetricLike,
+        metric: MetricLike | None,
         options: OptionsWithoutMetric,
         with_kl: bool = False,
     ) -> None:
@@ -235,13 +232,13 @@ class Evaluator:
             options = {**options, "positions": "all"}
         self.space = space_of(model, circuit.over)
         self.kept, self.with_kl = self.space.find(circuit), with_kl
-        metric = resolve(metric)
+        metric = resolve(metric or default_for(task))
         if with_kl and metric.reads == "answers":
             metric = replace(metric, reads="probabilities")
-        run = start_on(model, task, self.space, {**options, "metric": metric}, at_once=True)
-        run = resume(run, "evaluation", over=self.space.over, circuit=self.kept)
-        self.run = replace(run, settings={**run.settings, "found_with": recipe(circuit)})
-        self.batches = batches_of(self.run, self.space.points, self.space.token_bytes, reuse=with_kl)
+        self.run = start(method, model, task, {**options, "metric": metric}, self.space, at_once=True)
+        self.run.resume({"method": "evaluation", "over": self.space.over, "circuit": self.kept})
+        self.run.settings["found_with"] = recipe(circuit)
+        self.batches = self.run.batches(reuse=with_kl)
 
     def members(self, names: Sites) -> list[int]:
         found = self.space.find(names)
@@ -254,9 +251,9 @@ class Evaluator:
         count, chunks = 1 + self.with_kl, []
         for some in batched(range(len(circuits)), 8):
             names = range(some[0] * count, (some[-1] + 1) * count)
-            chunks.append(Chunk(names, partial(self._run, [circuits[index] for index in some])))
+            chunks.append(Chunk(names, partial(self._run, [circuits[index] for index in some]), len(some)))
         key = count, [list(each) if isinstance(each, Without) else list(map(int, each)) for each in circuits]
-        means = mean_over_pairs(self.batches, chunks, key, "Evaluating", keep_pairs=True)
+        means = self.run.mean(chunks, self.batches, key=key, label="Evaluating", keep_pairs=True)
         return means.values.unflatten(0, (-1, count)).transpose(0, 1).contiguous()
 
     def faithfulness(
@@ -278,7 +275,7 @@ class Evaluator:
             )
         return empty, full
 
-    def _run(self, circuits: Sequence[Kept | Without], batch: PairBatch) -> Values:
+    def _run(self, circuits: Sequence[Kept | Without], batch: PairBatch) -> Float[Tensor, "name pair"]:
         batch, readout = batch.at(self.run.where), self._readout(batch)
         plain = readout.score(batch.context.unpatched[None])[0]
         gates = torch.stack(list(map(self._gates, circuits)))
@@ -288,7 +285,7 @@ class Evaluator:
             values[changed] = self.space.run_each(self.run.engine, batch, readout, gates[changed]).cpu().double()
         if batch.metric.ratio:
             values[:, 0] = batch.metric.change(values[:, 0] - plain[0])
-        yield slice(None), batch.finite(values.flatten(0, 1))
+        return batch.finite(values.flatten(0, 1))
 
     def _gates(self, circuit: Kept | Without) -> Float[Tensor, " member"]:
         named = torch.zeros(len(self.space), device="cpu")

@@ -19,9 +19,8 @@ from circuits.metrics import MetricLike
 from circuits.results import Circuit, Explorer, Scores
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.members import read_member
+from circuits.runs import PairRun, start
 from circuits.runs.options import OptionsWithoutMetric
-from circuits.runs.provenance import provenance
-from circuits.runs.run import Run, start
 from circuits.runs.texts import patterns
 from circuits.tasks import Task
 from circuits.tasks.tokenizing import token_labels
@@ -41,7 +40,7 @@ def explore(
     model: Model,
     task: Task,
     found: Scores | Circuit,
-    metric: MetricLike = "logit_diff",
+    metric: MetricLike | None = None,
     *,
     sizes: Iterable[int] | None = None,
     example: int = 0,
@@ -70,7 +69,7 @@ def explore(
         raise ValueError(
             f"The explorer draws edges, heads and MLPs, and features, not {others[0]}. Use .plot() for other sites."
         )
-    evaluator = Evaluator(model, task, circuits[-1], metric, options, with_kl=True)
+    evaluator = Evaluator("explore", model, task, circuits[-1], metric, options, with_kl=True)
     faithfulness, kl = evaluator.faithfulness(circuits)
 
     heads = tuple(dict.fromkeys(head for circuit in circuits for head in circuit.heads))
@@ -91,7 +90,7 @@ def explore(
         panels=panels,
         links=_links(found, names) if isinstance(found, FeatureGraph) else None,
         **Scores.scope(evaluator.space),
-        **provenance(evaluator.run, "explore", **settings),
+        **evaluator.run.provenance(**settings),
     )
 
 
@@ -131,7 +130,7 @@ def _links(graph: FeatureGraph, features: Sequence[str]) -> dict[str, list[float
     return dict(zip(names, map(explorer.rounded, _scores(graph, names).tolist()), strict=True))
 
 
-def _panels(run: Run, circuits: Sequence[Circuit], metric: MetricLike, pairs: int) -> dict[str, Any]:
+def _panels(run: PairRun, circuits: Sequence[Circuit], metric: MetricLike | None, pairs: int) -> dict[str, Any]:
     """A node of a position-aware circuit is described at its own span, if `positions=` can name that."""
     sample = run.task if len(run.task) <= pairs else run.task.sample(pairs, run.seed)
     options: Any = {**run.options, "metric": metric, "checkpoint": None}
@@ -149,8 +148,9 @@ def _panels(run: Run, circuits: Sequence[Circuit], metric: MetricLike, pairs: in
                 groups[span if span in slots or span.isdecimal() else ""][node] = site if at else node
     panels: dict[str, Any] = {}
     for span, nodes in groups.items():
-        part = start(run.model, sample, options | {"positions": span or options["positions"]}, at_once=True, warn=False)
-        part = replace(part, checkpoint=run.checkpoint)
+        at_span = options | {"positions": span or options["positions"]}
+        part = start("describe", run.model, sample, at_span, at_once=True, warn=False)
+        part.opened = run.checkpoint
         pages = describe_many(part, list(dict.fromkeys(nodes.values())), f"Describing nodes {span}".strip())
         panels |= {node: pages[site].panel() for node, site in nodes.items()}
     return panels

@@ -9,14 +9,10 @@ attribution's own cost, each feature takes one backward pass, from its site to t
 from dataclasses import asdict
 from typing import Unpack
 
-from circuits.methods.attribution import INPUT, integrated
+from circuits.methods.attribution import INPUT, estimate, integrated
 from circuits.results import Circuit
 from circuits.results.feature_graph import FeatureGraph
-from circuits.runs.batching import gradient_batches
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.spaces import start_on
-from circuits.runs.sweeps import estimate
+from circuits.runs import Options, start, takes_options
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.features.selecting import choose, is_feature
@@ -59,11 +55,11 @@ def feature_edges(
             f"{len(members):,} features have too many edges. Choose at most {_MOST:,}, with scores.circuit."
         )
     space = FeatureEdges(whole, members)
-    run = start_on(model, task, whole, options, at_once=True)
+    run = start("feature_edges", model, task, options, whole, at_once=True)
     estimator, settings = integrated(run, space, steps, path)
-    run = resume(run, "feature_edges", gradients=True, over=space.over, members=members, **settings)
-    batches = gradient_batches(run, space, [INPUT])
-    means = estimate(batches, space, estimator, "Attributing edges", run.metric.linear)
+    run.resume({"over": space.over, "members": members}, gradients=True, **settings)
+    batches = run.batches([INPUT], space, gradients=True)
+    means = estimate(run, batches, space, estimator, "Attributing edges", run.metric.linear)
 
     edges, sums = slice(-space.nodes), means.fields()
     per_pair = sums.pop("per_pair")
@@ -76,5 +72,5 @@ def feature_edges(
         orientation=run.orientation,
         over=space.over,
         graph=asdict(space.graph),
-        **provenance(run, "feature_edges", **settings),
+        **run.provenance(),
     )

@@ -16,13 +16,9 @@ from torch import Tensor, nn
 
 from circuits.results import Learned, Scores, choosing
 from circuits.results.statistics import without_interval
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import Batches, batches_of, in_order, training_batches
-from circuits.runs.options import Options
-from circuits.runs.provenance import provenance
-from circuits.runs.run import Run, on_task
-from circuits.runs.spaces import check_fits
-from circuits.runs.training import Trainer, Validation, Values, checked, optimised_names, train
+from circuits.runs import Options, PairBatch, PairRun
+from circuits.runs.sizing import Batches, in_order, training_batches
+from circuits.runs.training import Trainer, Validation, Values, checked, train
 from circuits.tasks import Task
 from circuits.tasks.encoding import Pair
 from interventions.adapter import has_user_hooks
@@ -32,7 +28,7 @@ from interventions.errors import check_count
 from interventions.gates import CachedBatch, Readout
 from interventions.graph import Intact
 from interventions.memory import without_onednn
-from interventions.spaces import Features, Space, SpanEdges
+from interventions.spaces import Features, SpanEdges
 
 _CHECKS = 20  # validations in a run
 
@@ -61,9 +57,9 @@ class Objective(nn.Module, ABC):
     settles = 0
     curve: dict[str, list[float]]
 
-    def __init__(self, run: Run, space: Space) -> None:
+    def __init__(self, run: PairRun) -> None:
         super().__init__()
-        self.run, self.space, self.support = run, space, np.ones(len(space), dtype=bool)
+        self.run, self.space, self.support = run, run.space, np.ones(len(run.space), dtype=bool)
 
     @abstractmethod
     def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
@@ -125,14 +121,15 @@ class Schedule:
         """This takes `batch_size` out of the options, since here it is the size of a step and no limit on memory."""
         return cls(steps, cast(int, options.pop("batch_size")), lr, validation, patience, bool(compile))
 
-    def check(self, run: Run, space: Space | None = None) -> None:
+    def check(self, run: PairRun) -> None:
         """Raise if this run cannot be trained in this way."""
+        space = run.space
         if isinstance(space, SpanEdges) and self.compile:
             raise ValueError("compile=True needs shapes that do not depend on the prompts' spans. Leave compile out.")
         if isinstance(space, Features) and self.compile:
             raise ValueError("compile=True needs shapes that do not depend on the active features. Leave compile out.")
         if isinstance(space, SpanEdges) and self.validation is not None:
-            check_fits(on_task(run, self.validation), space)
+            run.on_task(self.validation)  # its prompts must have the same spans
         if self.compile and (run.engine.name != "fused" or has_user_hooks(run.model)):
             raise ValueError(
                 "compile=True needs the fused engine, and a model that carries no hooks of yours. Leave compile out. "
@@ -147,8 +144,8 @@ class Schedule:
 
 def fit(objective: Objective, schedule: Schedule, label: str, recomputes_all: bool = False) -> None:
     """Train the objective. With validation it ends in its best state. `training_batches` explains `recomputes_all`."""
-    run, space = objective.run, objective.space
-    batches, pairs = training_batches(run, space, recomputes_all, schedule.compile), in_order(run.pairs)
+    run = objective.run
+    batches, pairs = training_batches(run, recomputes_all, schedule.compile), in_order(run.pairs)
     # A CPU saves time by looking at each draw, and skipping the nodes that it cuts off. A GPU would have to wait.
     looks = run.engine.device.type == "cpu" and not schedule.compile
     gated: GatedRun = partial(objective.gated, support=None if looks else objective.support)
@@ -168,14 +165,13 @@ def fit(objective: Objective, schedule: Schedule, label: str, recomputes_all: bo
     trainer = Trainer(dict(objective.named_parameters()), objective.optimiser, backward, update)
     validation = None
     if schedule.validation is not None:
-        held_out = batches_of(on_task(run, schedule.validation), space.points, space.token_bytes, reuse=True)
+        held_out = run.on_task(schedule.validation).batches(reuse=True)
         validation = Validation(
             lambda: fmean(mask_loss(objective, held_out, objective.kept(size)) for size in objective.validated()),
             range(schedule.steps, 0, -max(1, schedule.steps // _CHECKS))[::-1],
             schedule.patience,
             grace=objective.settles,
         )
-    _upgrade(run.checkpoint.state, optimised_names(trainer))
     how: dict[str, Any] = {"validation": validation, "checkpoint": run.checkpoint, "label": run.label(label)}
     with run.checkpoint.saving():
         curves = train(trainer, schedule.steps, len(groups), 1, seed=[run.seed], keep_state=True, **how)
@@ -223,19 +219,19 @@ def mask_loss(objective: Objective, batches: Batches, kept: Bool[Tensor, " membe
     return float(batches.total(summed)) / len(batches.run.pairs)
 
 
-def learned(objective: Objective, method: str, settings: dict[str, Any]) -> Learned:
+def learned(objective: Objective) -> Learned:
     """The result of an objective that has been fitted. Its loss is that of the binary mask.
 
     If training ended far from the size that was asked for, no mask of that size was learned, so the result only ranks.
     """
     run, space, size = objective.run, objective.space, objective.size
-    kept, loss = None, None
+    kept, loss, settings = None, None, {}
     if size is not None:
         expected = objective.curve["size"][-1]
-        settings = {**settings, "expected_size": expected, "missed_target": abs(expected - size) > max(1, size / 10)}
+        settings = {"expected_size": expected, "missed_target": abs(expected - size) > max(1, size / 10)}
         if not settings["missed_target"]:
             kept = objective.kept(size)
-            loss = mask_loss(objective, batches_of(run, space.points, space.token_bytes), kept)
+            loss = mask_loss(objective, run.batches(), kept)
     return Learned(
         tuple(space.names),
         orientation=1,
@@ -246,22 +242,5 @@ def learned(objective: Objective, method: str, settings: dict[str, Any]) -> Lear
         columns=tuple(objective.curve),
         **without_interval(objective.importance().detach()),
         **Scores.scope(space),
-        **provenance(run, method, **settings),
+        **run.provenance(**settings),
     )
-
-
-def _upgrade(state: dict[str, Any], names: Sequence[str]) -> None:
-    """Rename the entries of a checkpoint from the first release, which trained gates in a loop of their own."""
-    if "curve" not in state:
-        return
-    curve = dict(zip(state.pop("columns"), state.pop("curve").T.tolist(), strict=True))
-    state["fit losses"], state["fit sizes"] = curve["loss"], curve["size"]
-    state["fit validation"] = [loss for loss in curve.get("validation", ()) if not math.isnan(loss)]
-    for key in list(state):
-        match key.split():
-            case ["now", name]:
-                state[f"fit weight {name}"] = state.pop(key)
-            case ["best", name]:
-                state[f"fit best {name}"] = state.pop(key)
-            case ["optimiser", index, part]:
-                state[f"fit {part} {names[int(index)]}"] = state.pop(key)

@@ -7,7 +7,6 @@ noise of a prompt comes from the seed and its own tokens, so its text does not d
 of a prompt gets new noise. The cost is one pass over the prompts, and one pass over a single token for each new token.
 """
 
-import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, Unpack
@@ -16,9 +15,7 @@ import torch
 
 from circuits import processes
 from circuits.results.generation import Generation
-from circuits.runs.checkpoints import Checkpoint, weights_identity
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import text_provenance
+from circuits.runs import Options, Run, takes_options
 from circuits.runs.writing import Ending, Sampling, Writer
 from circuits.tasks.conversations import template_settings
 from circuits.tasks.prompting import end_of_turn, is_one, prompt_tokens
@@ -67,14 +64,12 @@ def generate(
             in the list gets a sample of its own.
         top_k, top_p: Sample only from so many of the likeliest tokens, or from those that make up this probability.
     """
-    began, single = time.perf_counter(), is_one(prompts)
+    run, single = Run("generate", model, options, _checked_hooks(hooks)), is_one(prompts)
     if not shape_of(model).causal:
         raise UnsupportedModel(f"{name_of(model)} is an encoder, so it writes no text. Use a causal model, like gpt2.")
     check_count("max_new_tokens", max_new_tokens)
     check_choice("on", on, STAGES)
-    if options["batch_size"] is not None:
-        check_count("batch_size", options["batch_size"])
-    given, sampling = _checked_hooks(hooks), Sampling(temperature, top_k, top_p, options["seed"])
+    given, sampling = run.hooks, Sampling(temperature, top_k, top_p, options["seed"])
     tokens, shown = prompt_tokens(model, [prompts] if single else prompts, bos, chat, prefill)
     _check_prompts(model, tokens, max_new_tokens)
     ending = Ending(model, end_tokens(model) | (end_of_turn(model) if chat else set()), _checked_stops(stop))
@@ -84,21 +79,18 @@ def generate(
     if records and options["checkpoint"] is not None:
         raise ValueError("A checkpoint does not keep what hooks.record has recorded. Leave one of the two out.")
     writer = Writer(model, tokens, [confined(model, hook, on) for hook in given], int(max_new_tokens), sampling, ending)
-    settings = {"max_new_tokens": writer.steps, "on": on, "chat": bool(chat), "stop": ending.texts, **sampling.settings}
-
-    def identity() -> dict[str, Any]:
-        ends = sorted(ending.tokens)
-        return {**weights_identity(model), **settings, "seed": sampling.seed, "prompts": digest(tokens), "ends": ends}
-
+    settings: dict[str, Any] = {"max_new_tokens": writer.steps, "on": on, "chat": bool(chat)}
+    settings |= {"stop": ending.texts, **sampling.settings}
+    key = {"seed": run.seed, "prompts": digest(tokens), "ends": sorted(ending.tokens)}
     with processes.alone() if records else nullcontext():  # so that each process's recorder has all the prompts
-        checkpoint = Checkpoint(options["checkpoint"], identity, fingerprint=writer.fingerprint)
-        new, log_probs = writer.write_all(options["batch_size"], checkpoint, options["progress"])
+        run.resume(key, fingerprint=writer.fingerprint, **settings)
+        new, log_probs = writer.write_all(run)
 
     written = [row[row >= 0].tolist() for row in new]
     texts = [ending.text(prompt, row) for prompt, row in zip(tokens, written, strict=True)]
     if single:
         return texts[0]
-    steps = max(map(len, written))
+    steps, template = max(map(len, written)), template_settings(model.tokenizer) if chat else {}
     return Generation(
         prompts=tuple(shown),
         texts=tuple(texts),
@@ -106,15 +98,7 @@ def generate(
         tokens=new[:, :steps],
         log_probs=log_probs[:, :steps],
         words=tuple(token_labels(model.tokenizer, [token for row in written for token in row])),
-        **text_provenance(
-            "generate",
-            model,
-            began,
-            {**settings, **(template_settings(model.tokenizer) if chat else {}), "key_value_cache": writer.mode.cached},
-            hooks=given,
-            engine="hooks",
-            seed=sampling.seed,
-        ),
+        **run.provenance({"engine": "hooks"}, **template, key_value_cache=writer.mode.cached),
     )
 
 

@@ -8,13 +8,10 @@ or that act only jointly. The cost is k sweeps.
 from dataclasses import asdict
 from typing import Unpack
 
+from circuits.methods.patching import sweep
 from circuits.results import Selection
 from circuits.results.statistics import PairMeans
-from circuits.runs.batching import batches_of
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.spaces import start_on
-from circuits.runs.sweeps import sweep
+from circuits.runs import Options, start, takes_options
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_count
@@ -31,15 +28,16 @@ def greedy(model: Model, task: Task, k: int = 10, over: Sites = "heads", **optio
     """
     space = space_of(model, over)
     check_count("k", k, len(space))
-    run = resume(start_on(model, task, space, options, at_once=True), "greedy", over=space.over)
-    batches = batches_of(run, space.points, space.token_bytes, reuse=True)
+    run = start("greedy", model, task, options, space, at_once=True)
+    run.resume()
+    batches = run.batches(reuse=True)
     candidates, chosen = list(range(len(space))), list[int]()
     joint = PairMeans(k, len(task))
     for step in range(k):
         groups = [(*chosen, member) for member in candidates]
-        tried = sweep(batches, space, groups, [run.where], f"Choosing {step + 1} of {k}")
+        tried = sweep(run, batches, groups, [run.where], f"Choosing {step + 1} of {k}")
         best = int((tried.means * run.orientation).argmax())
         chosen.append(candidates.pop(best))
         joint.put([step], tried, [best])
     names = tuple(space.names[member] for member in chosen)
-    return Selection(names, graph=asdict(space.graph), **joint.fields(), **provenance(run, "greedy"))
+    return Selection(names, graph=asdict(space.graph), **joint.fields(), **run.provenance())

@@ -21,7 +21,6 @@ from circuits.methods.evaluation import Evaluator, Kept, Without, as_circuit, ea
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Hypotheses, Learned
 from circuits.runs.options import OptionsWithoutMetric
-from circuits.runs.provenance import provenance
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.errors import check_choice, check_count
@@ -54,7 +53,7 @@ def hypothesis_tests(
     model: Model,
     task: Task,
     circuit: Circuit | Learned | Sites,
-    metric: MetricLike = "logit_diff",
+    metric: MetricLike | None = None,
     *,
     tests: str | Iterable[str] = TESTS,
     references: int = 100,
@@ -76,7 +75,7 @@ def hypothesis_tests(
     for name in asked or [""]:
         check_choice("tests", name, TESTS)
     _check_levels(asked, references, alpha, quantile, margin)
-    evaluator = Evaluator(model, task, as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator("hypothesis_tests", model, task, as_circuit(model, circuit), metric, options)
     space, kept, seed = evaluator.space, evaluator.kept, evaluator.run.seed
     if not kept:
         raise ValueError("The circuit has no members to test. Give a larger one.")
@@ -129,7 +128,7 @@ def hypothesis_tests(
         members=members,
         member_distances=column(distances),
         member_p=column(member_p),
-        **provenance(evaluator.run, "hypothesis_tests", size=len(kept), **levels),
+        **evaluator.run.provenance(size=len(kept), **levels),
     )
 
 

@@ -13,15 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from circuits import processes
 from circuits.io.files import PathLike
 from circuits.results import Interference
-from circuits.runs import fingerprints
-from circuits.runs.batching import cut, gradient_batches, in_order
-from circuits.runs.checkpoints import Checkpoint, weights_identity
-from circuits.runs.map_reduce import Advance, map_reduce
-from circuits.runs.options import Options
-from circuits.runs.provenance import provenance
-from circuits.runs.run import Run, start
+from circuits.runs import Options, PairRun, Run, fingerprints, start
+from circuits.runs.sizing import cut, in_order
 from circuits.tasks import Task
 from circuits.tasks.encoding import Pair
 from circuits.tasks.texts import digest
@@ -49,7 +45,7 @@ def interference(
         raise ValueError("interference needs two or more Tasks with different names, as in {'a': first, 'b': second}.")
     options: Options = {"source": "zero", "engine": "hooks", "batch_size": batch_size, "progress": progress}
     runs = [
-        start(model, task, {**options, "metric": "logit_diff" if task.wrong_answers else "log_prob"})
+        start("interference", model, task, {**options, "metric": "logit_diff" if task.wrong_answers else "log_prob"})
         for task in named.values()
     ]
     body = model.encoder if isinstance(model, Classifier) else model
@@ -57,58 +53,47 @@ def interference(
     weights = {name: parameter for name, parameter in body.named_parameters() if parameter.any()}
     digests, total = [task.digest for task in named.values()], sum(map(len, named.values()))
     orders = [[pair.index for pair in in_order(run.pairs)] for run in runs]
-    saved = Checkpoint(
-        checkpoint,
-        lambda: {"tasks": digests, "orders": orders, "method": "interference", **weights_identity(model)},
-        every=300,
-        fingerprint=lambda: fingerprints.of_run(runs[0], gradients=True),
-    )
+    whole = Run("interference", model, {"checkpoint": checkpoint, "progress": progress})
+    key = {"tasks": digests, "orders": orders, "method": "interference"}
+    whole.resume(key, fingerprint=lambda: fingerprints.of_pairs(runs[0], gradients=True), every=300)
     size = len(named) * 4 * sum(parameter.numel() for parameter in weights.values())
     memory.require(size, torch.device("cpu"), "A gradient for each task", "Give fewer tasks at once.")
     with _trainable(list(weights.values())):
-        gradients = [_gradient(each, weights, f"task {n} ", saved) for n, each in enumerate(runs)]
+        gradients = [_gradient(whole, each, weights, f"task {n} ") for n, each in enumerate(runs)]
 
     dots: dict[tuple[int, str], Tensor] = {}
     for name in gradients[0]:
         flat = torch.stack([summed[name].flatten().cpu() for summed in gradients]).double()
         dots[_part(name)] = dots.get(_part(name), 0) + flat @ flat.T
-    about = {**provenance(runs[0], "interference"), "task": "tasks", "pairs": total, "metric": "loss"}
+    about = {**runs[0].provenance(), "task": "tasks", "pairs": total, "metric": "loss"}
     about |= {"task_hash": digest(digests), "source": "", "direction": ""}
     parts, products = zip(*((key[1], dots[key]) for key in sorted(dots)), strict=True)
     return Interference(tasks=tuple(map(str, named)), parts=parts, dots=torch.stack(products), **about)
 
 
-def _gradient(run: Run, weights: Mapping[str, nn.Parameter], key: str, checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _gradient(whole: Run, run: PairRun, weights: Mapping[str, nn.Parameter], key: str) -> dict[str, Tensor]:
     """The gradient of one task's mean loss, on the CPU. The checkpoint keeps it under names that start with `key`."""
-    summed = {name: checkpoint.state[key + name] for name in weights if key + name in checkpoint.state}
-    done, batches = set(checkpoint.state.get(key + "pairs", ())), gradient_batches(run, None)
+    state = whole.restored(**{key + "pairs": []}, **{key + name: None for name in weights})
+    batches = run.batches(gradients=True)
 
-    def work(pairs: Sequence[Pair], advance: Advance) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+    def work(pairs: Sequence[Pair]) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
         batch = batches.of(pairs)
         values = run.engine.run(batch, Gates({}, [Point(0, Kind.RESIDUAL)]), batch.readout)[0]
         batch.finite(values.detach())
         losses = F.softplus(-values) if run.metric.name == "logit_diff" else -values
         with without_onednn(next(iter(weights.values()))):
             found = torch.autograd.grad(losses.sum() / len(run.pairs), list(weights.values()), allow_unused=True)
-        advance(len(pairs))
+        whole.bar.update(len(pairs))
         yield batch.context.pairs, {n: x.float().cpu() for n, x in zip(weights, found, strict=True) if x is not None}
 
-    def add(part: tuple[list[int], dict[str, Tensor]]) -> None:
-        done.update(part[0])
-        summed.update({name: summed.get(name, 0) + gradient for name, gradient in part[1].items()})
-
-    map_reduce(
-        [pair for pair in in_order(run.pairs) if pair.index not in done],
-        work,
-        add,
-        lambda: {key + "pairs": sorted(done), **{key + name: gradient for name, gradient in summed.items()}},
-        batches=lambda own: cut(run, batches.cost, own),
-        cost=lambda pair: 1,
-        budget=run.engine.budget,
-        checkpoint=checkpoint,
-        label=run.label(f"Gradient of {run.task.name}"),
-    )
-    return summed
+    done = set(state[key + "pairs"])
+    own = processes.share([pair for pair in in_order(run.pairs) if pair.index not in done])
+    bar = whole.progress(f"Gradient of {run.task.name}", len(own))
+    for indices, gradients in whole.parts(cut(run, batches.cost, own), work, state, run.engine.budget, bar):
+        state[key + "pairs"] += indices
+        for name, gradient in gradients.items():
+            state[key + name] = gradient if state[key + name] is None else state[key + name] + gradient
+    return {name: state[key + name] for name in weights if state[key + name] is not None}
 
 
 @contextmanager

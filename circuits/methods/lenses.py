@@ -25,12 +25,7 @@ from torch import Tensor
 from circuits.metrics import METRICS, Metric
 from circuits.results import Scores
 from circuits.results.lenses import MEASURES, Lens
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import Run, start
-from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
+from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
 from circuits.tasks import Task
 from circuits.tasks.tokenizing import token_labels
 from interventions.adapter import Model, has_user_hooks, shape_of
@@ -68,25 +63,30 @@ def logit_attribution(model: Model, task: Task, over: Sites = "nodes", **options
             "logit_attribution splits the logit difference, so the task needs answers and wrong_answers. Add them, or "
             "use logit_lens or describe."
         )
-    run = _start(model, task, METRICS["logit_diff"], options)
+    run = _start("logit_attribution", model, task, METRICS["logit_diff"], options)
     writers, unembedding = writers_of(model, neurons=any(point.kind is Kind.NEURON for point in space.points))
     terms = _terms(run, space)
     settings = {"positions": "last", "terms": terms, "soft_cap": unembedding.cap}
-    run = resume(run, "logit_attribution", over=space.over)
+    run.resume({"over": space.over})
 
     # Every layer's attention is read for its bias, also if none of its heads is scored.
     read = {point: writers[point] for point in sorted({*space.points, *space.shape.points(Kind.HEAD)})}
-    batches = batches_of(run, {_INPUT, space.shape.final, *read})
+    batches = run.batches({_INPUT, space.shape.final, *read})
     split = partial(_split, run, space, read, unembedding, terms)
-    chunk = Chunk(range(len(space) + len(terms)), split, finish=PairBatch.checked)
-    means = mean_over_pairs(batches, [chunk], "attribution", "Attributing the logits")
-    about = _provenance(run, "logit_attribution", **settings)
+    chunk = Chunk(range(len(space) + len(terms)), split)
+    means = run.mean([chunk], batches, key="attribution", label="Attributing the logits")
+    about = _provenance(run, **settings)
     return Scores((*space.names, *terms), orientation=1, **Scores.scope(space), **means.fields(), **about)
 
 
 def _split(
-    run: Run, space: Nodes, writers: dict[Point, Writer], unembedding: Unembedding, terms: list[str], batch: PairBatch
-) -> Values:
+    run: PairRun,
+    space: Nodes,
+    writers: dict[Point, Writer],
+    unembedding: Unembedding,
+    terms: list[str],
+    batch: PairBatch,
+) -> Float[Tensor, "name pair"]:
     """The score of each site and each term, for each pair."""
     reads, ids = batch.rows.reads, batch.readout.ids
     stream = last_stream(run, unembedding, batch)
@@ -117,7 +117,7 @@ def _split(
         "rest": by_pair(whole - embedding - bias - scores.sum(1)),
         "entropy": differences.detach() - by_pair(torch.linalg.vecdot(weights, logits.detach())),
     }
-    yield slice(None), torch.cat([by_pair(scores).T, torch.stack([found[term] for term in terms])])
+    return batch.checked(torch.cat([by_pair(scores).T, torch.stack([found[term] for term in terms])]))
 
 
 def _writing_sites(model: Model, over: Sites) -> Nodes:
@@ -142,7 +142,7 @@ def _writing_sites(model: Model, over: Sites) -> Nodes:
     return Nodes(space.shape, sites, tuple(name for name in space.over if name != str(Site(_INPUT))))
 
 
-def _terms(run: Run, space: Nodes) -> list[str]:
+def _terms(run: PairRun, space: Nodes) -> list[str]:
     """The terms that the sites need beside them to add up to the logit difference."""
     terms = ["input", "bias"]
     if not _has_every_writer(space) or space.shape.hybrid or has_user_hooks(run.model):
@@ -166,11 +166,11 @@ def logit_lens(model: Model, task: Task, **options: Unpack[Options]) -> Lens:
     The last row is the model's own prediction. A task without answers gets only the top tokens. For the corrupt
     prompts, pass `task.swapped()`.
     """
-    run = _start(model, task, _lens_metric(task), options)
+    run = _start("logit_lens", model, task, _lens_metric(task), options)
     unembedding, points = unembedding_of(model), shape_of(model).points(Kind.RESIDUAL)
-    run = resume(run, "logit_lens")
-    chunk = Chunk(range(len(points) * len(MEASURES)), partial(_look, run, unembedding), finish=PairBatch.checked)
-    means = mean_over_pairs(batches_of(run, points), [chunk], "lens", "Reading the layers", keep_pairs=True)
+    run.resume()
+    chunk = Chunk(range(len(points) * len(MEASURES)), partial(_look, run, unembedding))
+    means = run.mean([chunk], run.batches(points), key="lens", label="Reading the layers", keep_pairs=True)
 
     by_pair = dict(zip(MEASURES, means.values.T.unflatten(1, (len(points), -1)).unbind(2), strict=True))
     ids, top = by_pair["top"].long().unique(return_inverse=True)
@@ -182,7 +182,7 @@ def logit_lens(model: Model, task: Task, **options: Unpack[Options]) -> Lens:
         top=top,
         top_probability=by_pair["top_probability"],
         tokens=tuple(token_labels(model.tokenizer, ids.tolist())),
-        **{**_provenance(run, "logit_lens"), "metric": "predictions"},
+        **{**_provenance(run), "metric": "predictions"},
     )
 
 
@@ -193,17 +193,16 @@ def _lens_metric(task: Task) -> Metric:
     return replace(METRICS["logit_diff"], reads="probabilities") if task.wrong_answers else METRICS["log_prob"]
 
 
-def _look(run: Run, unembedding: Unembedding, batch: PairBatch) -> Values:
+def _look(run: PairRun, unembedding: Unembedding, batch: PairBatch) -> Float[Tensor, "name pair"]:
     """The `MEASURES` of each layer, for each pair."""
     shape, reads = run.engine.shape, batch.rows.reads
     last_stream(run, unembedding, batch)
     streams = torch.stack([batch.base.at(point, reads)[:, 0] for point in shape.points(Kind.RESIDUAL)])
-    done = 0
+    found = []
     for some in streams.split(max(1, run.engine.budget.scaled(_ROWS) // len(reads))):
         logits = unembedding.logits(some.flatten(0, 1)).unflatten(0, some.shape[:2])
-        found = _measures(batch, logits).flatten(0, 1)
-        yield slice(done, done + len(found)), found
-        done += len(found)
+        found.append(_measures(batch, logits).flatten(0, 1))
+    return batch.checked(torch.cat(found))
 
 
 def _measures(batch: PairBatch, logits: Float[Tensor, "layer read vocab"]) -> Float[Tensor, "layer measure pair"]:
@@ -222,7 +221,7 @@ def _measures(batch: PairBatch, logits: Float[Tensor, "layer read vocab"]) -> Fl
     return torch.stack([found.get(name, torch.zeros_like(best)) for name in MEASURES], 1)
 
 
-def last_stream(run: Run, unembedding: Unembedding, batch: PairBatch) -> Float[Tensor, "read d_model"]:
+def last_stream(run: PairRun, unembedding: Unembedding, batch: PairBatch) -> Float[Tensor, "read d_model"]:
     """The last residual stream where the logits are read. This raises if a hook of the user's acts after it."""
     stream = batch.base.at(run.engine.shape.final, batch.rows.reads)[:, 0]
     if run.engine.name == "hooks" and has_user_hooks(run.model):  # the fused engine carries no such hook
@@ -235,11 +234,11 @@ def last_stream(run: Run, unembedding: Unembedding, batch: PairBatch) -> Float[T
     return stream
 
 
-def _start(model: Model, task: Task, metric: Metric, options: Options) -> Run:
+def _start(method: str, model: Model, task: Task, metric: Metric, options: Options) -> PairRun:
     """A run of the clean prompts alone. Under an ablation, the corrupt prompts are not run."""
-    return start(model, task, {**options, "metric": metric, "source": "zero"})
+    return start(method, model, task, {**options, "metric": metric, "source": "zero"})
 
 
-def _provenance(run: Run, method: str, **settings: object) -> dict[str, Any]:
+def _provenance(run: PairRun, **settings: object) -> dict[str, Any]:
     """Nothing is patched, so there is no source and no direction."""
-    return {**provenance(run, method, **settings), "source": "", "direction": ""}
+    return run.provenance({"source": "", "direction": ""}, **settings)

@@ -15,12 +15,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.methods.attribution import integrated
+from circuits.methods.attribution import Estimates, estimate, integrated
 from circuits.results.statistics import PairMeans
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import gradient_batches
-from circuits.runs.run import Run
-from circuits.runs.sweeps import Estimates, estimate
+from circuits.runs import PairBatch, PairRun
 from interventions.edges.probing import roles_of
 from interventions.edges.writing import Writer, writers_of
 from interventions.gates import Activations, Gates
@@ -36,7 +33,7 @@ class Neighbours(Edges):
     If the model has no edges, this raises with the reason.
     """
 
-    def __init__(self, run: Run, site: Site) -> None:
+    def __init__(self, run: PairRun, site: Site) -> None:
         roles_of(run.model)
         self.site, self.writer = site, Writer()
         node = site
@@ -56,18 +53,18 @@ class Neighbours(Edges):
         return {*super().taps, self.site.point}
 
 
-def is_flat(run: Run, space: Neighbours) -> bool:
+def is_flat(run: PairRun, space: Neighbours) -> bool:
     """Whether the metric has no gradient at the clean run, so that `attribute` would take several steps."""
     return bool(integrated(run, space)[1]["steps"] > 1)
 
 
-def edge_scores(run: Run, space: Neighbours, halfway: bool, label: str) -> PairMeans:
+def edge_scores(run: PairRun, space: Neighbours, halfway: bool, label: str) -> PairMeans:
     """The estimated effect of each edge. With `halfway`, the gradient is taken with the site half patched."""
-    batches = gradient_batches(run, space, [space.site.point], one_pass=run.where.everywhere and not halfway)
-    return estimate(batches, space, partial(_estimate, run, space, halfway), label, run.metric.linear)
+    batches = run.batches([space.site.point], space, gradients=True, one_pass=run.where.everywhere and not halfway)
+    return estimate(run, batches, space, partial(_estimate, run, space, halfway), label, run.metric.linear)
 
 
-def _estimate(run: Run, space: Neighbours, halfway: bool, batch: PairBatch, weights: Tensor) -> Estimates:
+def _estimate(run: PairRun, space: Neighbours, halfway: bool, batch: PairBatch, weights: Tensor) -> Estimates:
     engine, (point, unit) = run.engine, space.site
     scorer = space.scorer(engine, _with_one_neuron(space, batch) if point.kind is Kind.NEURON else batch)
     opened = Gates.opening([[space.site]], engine.shape, engine.device)
@@ -81,7 +78,7 @@ def _estimate(run: Run, space: Neighbours, halfway: bool, batch: PairBatch, weig
         return kept.view(gradient.shape)
 
     forward.taps[point].register_hook(through_the_site)
-    return Estimates(scorer(forward, forward.gradients(), weights, space.points), forward.readout.detach())
+    return scorer(forward, forward.gradients(), weights, space.points), forward.readout.detach()
 
 
 def _with_one_neuron(space: Neighbours, batch: PairBatch) -> PairBatch:

@@ -13,15 +13,11 @@ from torch import Tensor, nn
 
 from circuits.methods.gate_training import Draw, Objective, Schedule, fit, learned
 from circuits.results import Learned
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import resume
-from circuits.runs.run import Run
-from circuits.runs.spaces import start_over
+from circuits.runs import Options, PairRun, start, takes_options
 from circuits.tasks import Task
 from interventions.adapter import Model
 from interventions.hooks.learned import shift_for
 from interventions.sites import Sites
-from interventions.spaces import Space
 
 _TEMPERATURE = 0.5
 
@@ -46,18 +42,18 @@ def nested_masks(
     averages the masks of 1%, 10% and 50% of the sites.
     """
     schedule = Schedule.of(options, steps, lr, validation, patience, compile)
-    run, space = start_over(model, task, over, options, at_once=True)
-    schedule.check(run, space)
-    run = resume(run, "nested_masks", gradients=True, over=space.over, **schedule.settings())
-    objective = _Nested(run, space, lr)
+    run = start("nested_masks", model, task, options, over, at_once=True)
+    schedule.check(run)
+    run.resume(gradients=True, **schedule.settings())
+    objective = _Nested(run, lr)
     fit(objective, schedule, "Nested masks")
-    return learned(objective, "nested_masks", schedule.settings())
+    return learned(objective)
 
 
 class _Nested(Objective):
-    def __init__(self, run: Run, space: Space, lr: float) -> None:
-        super().__init__(run, space)
-        self.scores = nn.Parameter(torch.zeros(len(space), device=run.engine.device))
+    def __init__(self, run: PairRun, lr: float) -> None:
+        super().__init__(run)
+        self.scores = nn.Parameter(torch.zeros(len(run.space), device=run.engine.device))
         self.optimiser = torch.optim.Adam([self.scores], lr=lr, fused=True)
 
     def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:

@@ -7,25 +7,24 @@ logit difference and a positive NIE. The cost is one partial forward pass for ea
 """
 
 import math
-from typing import Any, Unpack
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Unpack
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuits.methods.attribution import INPUT, integrated, was_noise
+from circuits.methods.attribution import INPUT, estimate, integrated
 from circuits.results import Estimate, Scores
 from circuits.results.statistics import PairMeans
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of, gradient_batches
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import Run, start
-from circuits.runs.spaces import start_on
-from circuits.runs.sweeps import Chunk, Values, estimate, mean_over_pairs, score_names, sweep
+from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
+from circuits.runs.sizing import Batches
 from circuits.tasks import Task
 from interventions.adapter import Model
+from interventions.batching import batched
 from interventions.errors import check_choice, check_count
+from interventions.positions import PositionSet
 from interventions.sites import Sites, listed
 from interventions.spaces import Features, Group, Space, parts, space_of
 
@@ -66,50 +65,78 @@ def patch(
             raise ValueError(
                 "top= screens the indirect effects of single sites. Leave it out for sets or direct effects."
             )
-    run = start_on(model, task, space, {**options, "direction": "denoise"} if direct else options)
-    names = score_names(run, ("+".join(space.names[member] for member in group) for group in groups))
-    settings: dict[str, Any] = {"effect": effect, "top": top and int(top)}
-    screens, named = top is not None, (*names, *space.over) if isinstance(space, Features) else names
-    run = resume(run, "patch", gradients=screens, corrected=lambda: screens and was_noise(run), over=named, **settings)
+    run = start("patch", model, task, {**options, "direction": "denoise"} if direct else options, space)
+    names = run.names(["+".join(space.names[member] for member in group) for group in groups])
+    scored = (*names, *space.over) if isinstance(space, Features) else names  # `over` has the dictionaries' hashes
+    run.resume({"over": scored}, gradients=top is not None, effect=effect, top=top and int(top))
     if top is None:
-        batches = batches_of(run, space.points, space.token_bytes)
-        means, exact = sweep(batches, space, groups, run.position_sets, "Patching", from_clean=direct), None
+        means, exact = sweep(run, run.batches(), groups, run.position_sets, "Patching", from_clean=direct), None
     else:
-        means, exact = _screen(run, space, top)
-    about = provenance(run, "patch", **settings)
-    about["direction"] = options["direction"]
+        means, exact = _screen(run, top)
+    about = run.provenance({"direction": options["direction"]})
     return Scores(names, orientation=run.orientation, exact=exact, **Scores.scope(space), **means.fields(), **about)
+
+
+def sweep(
+    run: PairRun,
+    batches: Batches,
+    groups: Sequence[Group],
+    sets: Sequence[PositionSet],
+    label: str,
+    from_clean: bool = False,
+) -> PairMeans:
+    """The exact effect of patching each group of members, at each set of positions."""
+
+    def effects(some: Sequence[Group], where: PositionSet, batch: PairBatch) -> Float[Tensor, "group pair"]:
+        batch = batch.at(where)
+        baseline = batch.value(batch.context.clean) if from_clean else None
+        return batch.effects(run.patched(batch, some), baseline)
+
+    chunks = []
+    for indices in in_chunks(run.space, groups):
+        some = [groups[index] for index in indices]
+        for column, where in enumerate(sets):
+            names = [index * len(sets) + column for index in indices]
+            chunks.append(Chunk(names, partial(effects, some, where), run.costs(some).sum()))
+    key = [list(group) for group in groups], [where.label for where in sets]
+    return run.mean(chunks, batches, key=key, label=label)
+
+
+def in_chunks(space: Space, groups: Sequence[Group]) -> Iterator[list[int]]:
+    """Indices into `groups`, in forward order, a few hundred at a time."""
+    order = sorted(range(len(groups)), key=lambda index: space.start(groups[index]))
+    return batched(order, max(256, len(groups) // 64))
 
 
 @takes_options(without=["positions", "source", "direction", "reference"])
 def total_effect(model: Model, task: Task, **options: Unpack[Options]) -> Estimate:
     """The change in the metric from the clean prompts to the corrupt ones."""
-    run = resume(start(model, task, options), "total_effect")
+    run = start("total_effect", model, task, options)
 
-    def effect(batch: PairBatch) -> Values:
+    def effect(batch: PairBatch) -> Float[Tensor, "1 pair"]:
         assert batch.corrupt_logits is not None
-        yield [0], batch.effects(batch.value(batch.corrupt_logits)[None])
+        return batch.effects(batch.value(batch.corrupt_logits)[None])
 
-    means = mean_over_pairs(batches_of(run, ()), [Chunk([0], effect)], "", "Total effect")
-    return Estimate(("total effect",), **means.fields(), **provenance(run, "total_effect"))
+    means = run.mean([Chunk([0], effect)], label="Total effect")
+    return Estimate(("total effect",), **means.fields(), **run.provenance())
 
 
-def _screen(run: Run, space: Space, top: int) -> tuple[PairMeans, Bool[Tensor, " name"]]:
+def _screen(run: PairRun, top: int) -> tuple[PairMeans, Bool[Tensor, " name"]]:
     """Estimate every score by attribution, and patch the leaders. Also return which scores are exact.
 
     Estimates near the cut are often out of order, so half as many again as are wanted get patched at first. If a
     leader's exact score then drops below an estimate, that site is patched too, until the top is all exact.
     """
-    estimator, _ = integrated(run, space)
-    batches, sets = gradient_batches(run, space, [INPUT], reuse=True), run.position_sets
-    means = estimate(batches, space, estimator, "Screening", run.metric.change)
+    estimator, _ = integrated(run, run.space)
+    batches, sets = run.batches([INPUT], gradients=True, reuse=True), run.position_sets
+    means = estimate(run, batches, run.space, estimator, "Screening", run.metric.change)
     exact = torch.zeros_like(means.means, dtype=torch.bool)
     wanted = math.ceil(1.5 * top)
     while leaders := [i for i in means.means.abs().argsort(descending=True)[:wanted].tolist() if not exact[i]]:
         for column, where in enumerate(sets):
             if names := [name for name in leaders if name % len(sets) == column]:
                 groups = [(name // len(sets),) for name in names]
-                means.put(names, sweep(batches, space, groups, [where], "Patching"))
+                means.put(names, sweep(run, batches, groups, [where], "Patching"))
         exact[leaders], wanted = True, top
     return means, exact
 

@@ -10,17 +10,14 @@ The score is the change in the metric, with the sign of `circuits.patch`. Each s
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
+from circuits.methods.patching import sweep
 from circuits.results import Scores
-from circuits.runs.batching import batches_of
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import provenance, resume
-from circuits.runs.run import start
-from circuits.runs.sweeps import score_names, sweep
+from circuits.runs import Options, start, takes_options
 from circuits.tasks import Task
 from interventions.adapter import Model, shape_of
 from interventions.batching import batched
@@ -65,12 +62,11 @@ def path_patch(
         raise ValueError("No sender comes before a receiver. Choose senders in earlier layers.")
     frozen = shape.points(Kind.HEAD) if through_mlps else shape.points(Kind.HEAD, Kind.MLP)
     paths = _Paths(shape, sites, targets, frozen)
-    settings: dict[str, Any] = {"receivers": list(map(str, listed(receivers))), "through_mlps": through_mlps}
-    run = resume(start(model, task, options), "path_patch", over=paths.names, **settings)
-    batches = batches_of(run, {*paths.points, *frozen, *(point for point, _ in targets)})
-    means = sweep(batches, paths, [(member,) for member in range(len(paths))], run.position_sets, "Path patching")
-    about = provenance(run, "path_patch", **settings)
-    return Scores(score_names(run, paths.names), orientation=run.orientation, **means.fields(), **about)
+    run = start("path_patch", model, task, options, paths)
+    run.resume({"over": paths.names}, receivers=list(map(str, listed(receivers))), through_mlps=through_mlps)
+    batches = run.batches({*frozen, *(point for point, _ in targets)})
+    means = sweep(run, batches, [(member,) for member in range(len(paths))], run.position_sets, "Path patching")
+    return Scores(run.names(paths.names), orientation=run.orientation, **means.fields(), **run.provenance())
 
 
 def direct_path(shape: Shape, sender: Site) -> tuple[Nodes, set[Point]]:

@@ -13,15 +13,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from circuits.methods.attribution import strengths, was_noise
+from circuits.methods.attribution import strengths
 from circuits.methods.gate_training import Draw, Objective, Schedule, fit, learned
 from circuits.results import Circuit, Learned, Scores
 from circuits.results.circuit import check_same_model
-from circuits.runs.batching import samples
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import resume
-from circuits.runs.run import Run
-from circuits.runs.spaces import start_over
+from circuits.runs import Options, PairRun, start, takes_options
 from circuits.tasks import Task
 from interventions.adapter import Model, name_of
 from interventions.errors import check_choice, check_count
@@ -66,29 +62,24 @@ def prune(
         options: Among them, `seed` decides the batches and the draws. The same seed gives the same mask.
     """
     schedule = Schedule.of(options, steps, lr, validation, patience, compile)
-    run, space = start_over(model, task, over, options, at_once=True)
-    objective, settings = fit_l0(run, space, size, schedule, "prune", warm_start, candidates, constraint)
-    return learned(objective, "prune", settings)
+    run = start("prune", model, task, options, over, at_once=True)
+    return learned(fit_l0(run, size, schedule, warm_start, candidates, constraint))
 
 
 def fit_l0(
-    run: Run,
-    space: Space,
+    run: PairRun,
     size: int | None,
     schedule: Schedule,
-    method: str,
     warm_start: bool | Scores,
     candidates: int | Sites | Circuit | None,
     constraint: str,
     ranked: int | None = None,
     **settings: Any,
-) -> tuple[Objective, dict[str, Any]]:
-    """Check the arguments of `prune`, and train its gates. Also return the settings that a result should record.
-
-    Attribution takes at most `ranked` of the pairs.
-    """
+) -> Objective:
+    """Check the arguments of `prune`, and train its gates. Attribution takes at most `ranked` of the pairs."""
+    space = run.space
     check_count("size", size, len(space))
-    schedule.check(run, space)
+    schedule.check(run)
     check_choice("constraint", constraint, ("held", "lagrangian"))
     if not isinstance(warm_start, bool | Scores):
         raise TypeError(f"warm_start is True, False or Scores, not a {type(warm_start).__name__}.")
@@ -101,22 +92,21 @@ def fit_l0(
 
     settings |= {"size": size, "candidates": count, "constraint": constraint, "warm_start": warm, **schedule.settings()}
     given = [None if values is None else values.tolist() for values in (ranking, chosen)]
-    identity = {**settings, "over": space.over, "start": given}
-    run = resume(run, method, gradients=True, corrected=lambda: attributes and was_noise(run), **identity)
+    run.resume({"over": space.over, "start": given}, gradients=True, **settings)
     if attributes:
         with run.checkpoint.saving():
             if "ranking" not in run.checkpoint.state:
-                run.checkpoint.update(ranking=strengths(samples(run, ranked or len(run.pairs))[0], space, "Ranking"))
+                run.checkpoint.update(ranking=strengths(run.samples(ranked or len(run.pairs))[0], "Ranking"))
         ranking = run.checkpoint.state["ranking"]
     if candidates is None and ranking is not None and isinstance(space, Features):
         count = max(size, int(ranking.count_nonzero()))  # most features are active on no prompt
     if chosen is None:
         chosen = np.arange(len(space)) if ranking is None else np.sort(ranking.topk(count).indices.numpy())
 
-    objective = _L0(run, space, chosen, ranking if warm else None, size, schedule, held=constraint == "held")
+    objective = _L0(run, chosen, ranking if warm else None, size, schedule, held=constraint == "held")
     recomputes_all = run.where.everywhere and isinstance(space, Nodes) and space.points[0].layer == 0
     fit(objective, schedule, "Pruning", recomputes_all)
-    return objective, settings
+    return objective
 
 
 class _L0(Objective):
@@ -124,19 +114,18 @@ class _L0(Objective):
 
     def __init__(
         self,
-        run: Run,
-        space: Space,
+        run: PairRun,
         candidates: Int[np.ndarray, " candidate"],
         ranking: Float[Tensor, " member"] | None,
         size: int,
         schedule: Schedule,
         held: bool,
     ) -> None:
-        super().__init__(run, space)
+        super().__init__(run)
         self.size, self.held, self.steps, self.settles = size, held, schedule.steps, int(_SETTLES * schedule.steps)
         self.mask = Concrete(torch.full([len(candidates)], 3, dtype=torch.float32, device=run.engine.device))
         self.candidates = torch.from_numpy(candidates).to(run.engine.device)
-        self.support = np.isin(np.arange(len(space)), candidates)
+        self.support = np.isin(np.arange(len(run.space)), candidates)
         self.first = max(size, 0.95 * len(candidates))
         if ranking is not None:  # the logit of a member falls with the log of its rank
             self.first = min(self.first, _WARM_SIZE * size)
@@ -177,7 +166,7 @@ class _L0(Objective):
         return (logits.min() - 1).expand(len(self.space)).index_copy(0, self.candidates, logits)
 
 
-def _ranking(scores: Scores, run: Run, space: Space) -> Float[Tensor, " member"]:
+def _ranking(scores: Scores, run: PairRun, space: Space) -> Float[Tensor, " member"]:
     if scores.graph is not None:
         check_same_model(scores, name_of(run.model), space.graph)
     if missing := [name for name in space.names if name not in scores.lookup]:
@@ -186,7 +175,7 @@ def _ranking(scores: Scores, run: Run, space: Space) -> Float[Tensor, " member"]
 
 
 def _candidates(
-    candidates: int | Sites | Circuit | None, run: Run, space: Space
+    candidates: int | Sites | Circuit | None, run: PairRun, space: Space
 ) -> tuple[int, Int[np.ndarray, " candidate"] | None]:
     """How many members are trained, and which, unless the ranking is to decide that."""
     if candidates is None:

@@ -4,7 +4,6 @@
 costs one forward pass without the unembedding, in memory that does not grow with the texts.
 """
 
-import time
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -12,8 +11,9 @@ from plotly.graph_objects import Figure
 
 from circuits.io.files import PathLike
 from circuits.results import Sinks
-from circuits.runs.provenance import first_texts, text_provenance
-from circuits.runs.texts import checkpoint_of, encoded, patterns, watch
+from circuits.runs import Run
+from circuits.runs.run import EXAMPLES, shortened
+from circuits.runs.texts import encoded, patterns, resume_on_texts, watch
 from circuits.tasks import Task
 from circuits.tasks.texts import Text, checked_texts, digest
 from circuits.tasks.tokenizing import token_labels
@@ -40,7 +40,7 @@ def sinks(
     max_length: int | None = None,
     truncate: bool = True,
     bos: bool = True,
-    fwd_hooks: Iterable[Hook] = (),
+    fwd_hooks: Sequence[Hook] = (),
     batch_size: int | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
@@ -54,29 +54,26 @@ def sinks(
         bos: Whether a causal model's texts start with its BOS token.
         fwd_hooks: Hooks to measure under, such as `hooks.ablate(...)`. Those that the model carries act too.
     """
-    began, shape = time.perf_counter(), shape_of(model)
+    run = Run("sinks", model, {"batch_size": batch_size, "checkpoint": checkpoint, "progress": progress}, fwd_hooks)
+    shape = shape_of(model)
     texts = texts if isinstance(texts, Task) else checked_texts(texts)
-    if batch_size is not None:
-        check_count("batch_size", batch_size)
     options = {"top": top, "count": count, "eigenvalues": eigenvalues}
     meter = hooks.sinks(model, common=common, common_positions=common_positions, **options)  # type: ignore[arg-type]
     sequences, cut, limit = encoded(model, texts, max_length, truncate, bos)
     names = [str(token) if model.tokenizer is None else model.tokenizer.decode([token]) for token in meter.common]
     settings = {**options, "common": names, "common_positions": meter.places}
-    fwd_hooks = fwd_hooks if isinstance(fwd_hooks, list) else list(fwd_hooks)
-    saved = checkpoint_of(checkpoint, model, sequences, [fwd_hooks], method="sinks", settings=repr(settings))
-    sums, counts = watch(model, sequences, meter, fwd_hooks, batch_size, "Measuring sinks" if progress else None, saved)
+    resume_on_texts(run, sequences, [run.hooks], method="sinks", settings=repr(settings))
+    sums, counts = watch(run, sequences, meter, "Measuring sinks")
 
     ids = sorted({token for *_, token in counts})
     index = {token: position for position, token in enumerate(ids)}
     found = [(layer, head, index[token], times) for (layer, head, token), times in sorted(counts.items())]
     settings["common"] = token_labels(model.tokenizer, meter.common)
     settings |= {"max_length": limit, "cut": cut, "causal": shape.causal}
-    settings["prompts"] = first_texts(texts.clean if isinstance(texts, Task) else texts)
+    given: Sequence[object] = texts.clean if isinstance(texts, Task) else texts
+    settings["prompts"] = [{"text": shortened(text)} for text in given[:EXAMPLES]]
     name, task_hash = (texts.name, texts.digest) if isinstance(texts, Task) else ("texts", digest(texts))
-    about = text_provenance(
-        "sinks", model, began, settings, fwd_hooks, task=name, task_hash=task_hash, pairs=len(texts), engine="hooks"
-    )
+    about = run.provenance({"task": name, "task_hash": task_hash, "pairs": len(texts), "engine": "hooks"}, **settings)
     words = tuple(token_labels(model.tokenizer, ids))
     return Sinks(sums=sums, words=words, found=torch.tensor(found, device="cpu"), **about)
 

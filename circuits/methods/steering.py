@@ -15,12 +15,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of
-from circuits.runs.options import Options, takes_options
-from circuits.runs.provenance import resume
-from circuits.runs.run import Run, Source, at_positions, start
-from circuits.runs.sweeps import Chunk, Values, mean_over_pairs
+from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
+from circuits.runs.batch import Source
 from circuits.tasks import Task
 from circuits.tasks.encoding import Pair
 from interventions.adapter import Model, shape_of
@@ -45,9 +41,8 @@ def direction(model: Model, task: Task, site: SiteLike, **options: Unpack[Option
     if isinstance(task, Task) and task.corrupt is None:
         raise ValueError("A direction is clean minus corrupt, but the task has no corrupt prompts. Add them.")
 
-    # KL needs no answers, so each prompt takes one row of a batch.
-    run = start(model, task, {**options, "metric": "kl"}, at_once=True)
-    run = resume(run, "direction", site=str(sites[0]))
+    run = start("direction", model, task, options, at_once=True)
+    run.resume(site=str(sites[0]))
     sides = {side: _one_side(run, side) for side in ("clean", "corrupt")}
     clean, corrupt = (_mean(each, sites[0], side) for side, each in sides.items())
     if (clean - corrupt).norm() <= _CANCELLED * clean.norm():
@@ -59,21 +54,21 @@ def direction(model: Model, task: Task, site: SiteLike, **options: Unpack[Option
     return (clean - corrupt).to(torch.promote_types(run.engine.dtype, torch.float32)).to(run.engine.device)
 
 
-def _one_side(run: Run, side: str) -> Run:
+def _one_side(run: PairRun, side: str) -> PairRun:
     """A run of only the clean or only the corrupt prompts. Its source is zero, so that no other prompt is run."""
     pairs = [Pair(pair.index, getattr(pair, side), getattr(pair, side), (), ()) for pair in run.pairs]
     metric = replace(run.metric, name=f"the {side} activation")  # as an error names a value that is not finite
     one_side = replace(run, pairs=pairs, source=Source("zero"), metric=metric)
-    return at_positions(one_side, run.options["positions"], at_once=True)
+    return one_side.at_positions(run.options["positions"], at_once=True)
 
 
-def _mean(run: Run, site: Site, side: str) -> Float[Tensor, " width"]:
-    def measure(batch: PairBatch) -> Values:
+def _mean(run: PairRun, site: Site, side: str) -> Float[Tensor, " width"]:
+    def measure(batch: PairBatch) -> Float[Tensor, "width pair"]:
         activations = widen(batch.base.padded(site.point)[:, :, site.unit])
         chosen = batch.at(run.where).gated.to(activations.device)[..., None]
         means = activations.where(chosen, 0).sum(1) / chosen.sum(1)
-        yield slice(None), batch.finite(means.T.cpu().double())
+        return batch.finite(means.T.cpu().double())
 
     width = run.engine.shape.axes(site.point)[1]
     chunks = [Chunk(range(width), measure)]
-    return mean_over_pairs(batches_of(run, [site.point]), chunks, side, f"direction, {side} prompts").means
+    return run.mean(chunks, run.batches([site.point]), key=side, label=f"direction, {side} prompts").means

@@ -1,7 +1,5 @@
 """Results: small frozen values, which give their tables to `views` to be drawn."""
 
-from contextlib import suppress
-
 from circuits.results.attention import AttentionTargets, Sinks
 from circuits.results.base import Result, read, result_type
 from circuits.results.behaviour import Behaviour
@@ -19,14 +17,3 @@ from circuits.results.members import Member
 from circuits.results.scores import Scores
 from circuits.results.span_circuit import SpanCircuit
 from circuits.results.training import Finetuning, Interference
-from circuits.views.images import save_figure
-from circuits.views.pages import Section
-from circuits.views.reports import report
-
-
-def __getattr__(name: str) -> type[Result]:
-    """Any other kind of result can be imported from here too, as it could in the first release."""
-    if name[0].isupper():
-        with suppress(KeyError):
-            return result_type(name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,9 +2,9 @@
 
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
-from typing import Self
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,6 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits import metrics
-from circuits.runs.run import Run
 from circuits.tasks.answers import Answers
 from circuits.tasks.encoding import Encoded, Pair, rows_of
 from interventions import sources
@@ -24,6 +23,34 @@ from interventions.gates import Activations, CachedBatch, Readout
 from interventions.positions import PositionSet
 from interventions.rows import Rows, Tokens, common_prefix, padded
 from interventions.sites import Point, patterns_among
+
+if TYPE_CHECKING:
+    from circuits.runs.pairs import PairRun
+
+SOURCES = ("corrupt", *sources.ABLATIONS)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One of `SOURCES`. Means are over the clean prompts of `reference`, and `means` keeps those that are known."""
+
+    name: str
+    reference: Sequence[Pair] = ()
+    means: dict[Point, Tensor] = field(default_factory=dict)
+    plain_logits: dict[Tokens, Tensor] = field(default_factory=dict)  # kept by `prepare_without_cache`
+
+    @cached_property
+    def width(self) -> int:
+        """How many positions have a mean of their own."""
+        return max(len(pair.clean.tokens) for pair in self.reference) if self.name == "position_mean" else 0
+
+    @property
+    def is_its_own_mean(self) -> bool:
+        """Whether the means equal the very activations that they would replace, so that any effect is rounding."""
+        prompts = {pair.clean.tokens for pair in self.reference}
+        if "mean" not in self.name or len(prompts) > 1:
+            return False
+        return self.name == "position_mean" or len(prompts.pop()) == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +94,7 @@ class PairBatch(CachedBatch):
         It is exactly 0 for a pair whose source equals its run at the batch's positions.
         """
         known = torch.stack([self.unpatched, self.unpatched if baseline is None else baseline])
-        unpatched, start, values = torch.cat([known, values]).cpu().double().split([1, 1, len(values)])
+        (unpatched, start), values = known.cpu().double(), values.cpu().double()
         values = torch.where(torch.from_numpy(self.pairs_with(self.effective())), values, unpatched)
         return self.checked(self.metric.change(values - start))
 
@@ -86,7 +113,9 @@ class PairBatch(CachedBatch):
         return values
 
 
-def prepare(run: Run, pairs: Sequence[Pair], points: Collection[Point], taps: Collection[Point] = ()) -> PairBatch:
+def prepare(
+    run: "PairRun", pairs: Sequence[Pair], points: Collection[Point], taps: Collection[Point] = ()
+) -> PairBatch:
     """Run these pairs plainly, and cache their own and their source's activations at `points`.
 
     With `taps`, the batch serves only for the gradient of its unpatched run at those points. The fused engine then
@@ -125,22 +154,22 @@ def prepare(run: Run, pairs: Sequence[Pair], points: Collection[Point], taps: Co
     return _pair_batch(run, cached, answers, logits, other_logits)
 
 
-def prepare_without_cache(run: Run, pairs: Sequence[Pair], points: Collection[Point]) -> PairBatch:
+def prepare_without_cache(run: "PairRun", pairs: Sequence[Pair], points: Collection[Point]) -> PairBatch:
     """A batch for ablations that recompute every token. Of the plain run they need only the logits, which are kept."""
     engine, prompts = run.engine, [pair.clean for pair in pairs]
     found = {}
-    if new := [prompt for prompt in prompts if prompt.tokens not in run.plain_logits]:
+    if new := [prompt for prompt in prompts if prompt.tokens not in run.source.plain_logits]:
         _, logits = engine.record(rows_of(new, engine.device), (), None)
         found = {prompt.tokens: row for prompt, row in zip(new, logits, strict=True)}
-        if len(run.plain_logits) * logits[0].nbytes < engine.budget.to_keep:
-            run.plain_logits.update(found)
-    logits = torch.stack([ChainMap(found, run.plain_logits)[prompt.tokens] for prompt in prompts])
+        if len(run.source.plain_logits) * logits[0].nbytes < engine.budget.to_keep:
+            run.source.plain_logits.update(found)
+    logits = torch.stack([ChainMap(found, run.source.plain_logits)[prompt.tokens] for prompt in prompts])
     rows = rows_of(prompts, engine.device)
     cached = CachedBatch(rows, engine.begin(rows), _ablation(run, rows, points), np.zeros_like(rows.last), rows.filled)
     return _pair_batch(run, cached, Answers(pairs, run.metric.reads, run.task.reduce, engine.device), logits, None)
 
 
-def static_shape(run: Run) -> tuple[int, int]:
+def static_shape(run: "PairRun") -> tuple[int, int]:
     """The most tokens in a row of any batch, and the most of them that an intervention at `run.where` recomputes."""
     cpu = torch.device("cpu")
     prompts, others, forced = _by_row(run, Answers(run.pairs, run.metric.reads, run.task.reduce, cpu))
@@ -150,7 +179,7 @@ def static_shape(run: Run) -> tuple[int, int]:
     return len(rows.positions), int((rows.lengths - CachedBatch(rows, nothing, nothing, differs, where).start).max())
 
 
-def _by_row(run: Run, answers: Answers) -> tuple[tuple[Encoded, ...], tuple[Encoded, ...], tuple[Tokens, ...]]:
+def _by_row(run: "PairRun", answers: Answers) -> tuple[tuple[Encoded, ...], tuple[Encoded, ...], tuple[Tokens, ...]]:
     """For each row of a batch: the prompt that is run, its source prompt, and its teacher-forced tokens."""
     owners, forced = zip(*answers.rows, strict=True)
     prompts, others = zip(*(run.sides(answers.pairs[owner]) for owner in owners), strict=True)
@@ -158,12 +187,14 @@ def _by_row(run: Run, answers: Answers) -> tuple[tuple[Encoded, ...], tuple[Enco
 
 
 @torch.no_grad()
-def _pair_batch(run: Run, cached: CachedBatch, answers: Answers, logits: Tensor, other: Tensor | None) -> PairBatch:
+def _pair_batch(
+    run: "PairRun", cached: CachedBatch, answers: Answers, logits: Tensor, other: Tensor | None
+) -> PairBatch:
     """`logits` are those of the prompts that are run, and `other` those of their source prompts."""
     clean, corrupt = (other, logits) if run.denoises and other is not None else (logits, other)
     context = metrics.Batch([pair.index for pair in answers.pairs], answers, logits, clean)
     return PairBatch(
-        **{field.name: getattr(cached, field.name) for field in fields(cached)},
+        **{each.name: getattr(cached, each.name) for each in fields(cached)},
         pairs=answers.pairs,
         prompts=_by_row(run, answers)[0],
         owner=np.array([owner for owner, _ in answers.rows]),
@@ -174,7 +205,7 @@ def _pair_batch(run: Run, cached: CachedBatch, answers: Answers, logits: Tensor,
     )
 
 
-def _ablation(run: Run, rows: Rows, points: Collection[Point]) -> Activations:
+def _ablation(run: "PairRun", rows: Rows, points: Collection[Point]) -> Activations:
     if run.source.name == "zero":
         return sources.zeros(run.engine.shape, rows, points, run.engine.dtype)
     wanted = {point: mean for point, mean in run.source.means.items() if point in points}
@@ -188,7 +219,7 @@ def _ablation(run: Run, rows: Rows, points: Collection[Point]) -> Activations:
 
 
 def _with_aligned_keys(
-    run: Run,
+    run: "PairRun",
     source: Activations,
     differs: Int[np.ndarray, " row"],
     prompts: Sequence[Encoded],
@@ -207,7 +238,7 @@ def _with_aligned_keys(
 
 
 def _moved(
-    run: Run, keys: Int[Tensor, "row old_key"], point: Point, pattern: Float[Tensor, "row pos head old_key"]
+    run: "PairRun", keys: Int[Tensor, "row old_key"], point: Point, pattern: Float[Tensor, "row pos head old_key"]
 ) -> Float[Tensor, "row pos head pos"]:
     """A pattern with its attention moved to `keys`, or to the query itself where it could not see those."""
     queries = torch.arange(pattern.shape[1], device=keys.device)[None]
@@ -222,7 +253,7 @@ def _alignment(prompt: Encoded, other: Encoded, forced: Tokens) -> list[int]:
 
 
 def _aligned(
-    run: Run, prompts: Sequence[Encoded], others: Sequence[Encoded], forced: Sequence[Tokens]
+    run: "PairRun", prompts: Sequence[Encoded], others: Sequence[Encoded], forced: Sequence[Tokens]
 ) -> tuple[Int[Tensor, "row pos"], Int[np.ndarray, " row"]]:
     """For each token, the position in its source that patches it. For each row, the first position that can differ."""
     shape = run.engine.shape

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,8 +13,7 @@ from torch import Tensor
 
 from circuits import processes
 from circuits.runs.batch import PairBatch
-from circuits.runs.batching import cut, in_order
-from circuits.runs.run import Run
+from circuits.runs.sizing import cut, in_order
 from circuits.tasks.encoding import Pair, rows_of
 from interventions import sources
 from interventions.adapter import has_user_hooks, name_of
@@ -29,6 +29,9 @@ from interventions.rows import PackedTokens, Rows
 from interventions.spaces import Features, Group
 from interventions.spaces.features import Part
 
+if TYPE_CHECKING:
+    from circuits.runs.pairs import PairRun
+
 _CHECKED = 8  # prompts on which each dictionary is tried before a run
 _POOR = 0.5  # a share of the variance
 
@@ -37,7 +40,7 @@ class ReconstructionWarning(UserWarning):
     """A dictionary explains under half of its site's variance. The scores are right, but its error carries the rest."""
 
 
-def prepare_features(run: Run, space: Features) -> None:
+def prepare_features(run: "PairRun", space: Features) -> None:
     """Refuse dictionaries that do not suit the model, and tell each what the run's source is."""
     pairs = in_order(run.pairs)
     _check(run, space.parts, pairs[:: -(-len(pairs) // _CHECKED)])
@@ -51,7 +54,7 @@ def prepare_features(run: Run, space: Features) -> None:
 
 @torch.no_grad()
 def _summed(
-    run: Run, pairs: Sequence[Pair], parts: Collection[Attached], terms: Callable[[Rows, Activations], Tensor]
+    run: "PairRun", pairs: Sequence[Pair], parts: Collection[Attached], terms: Callable[[Rows, Activations], Tensor]
 ) -> Tensor:
     """The sum of `terms` over the unpatched runs of the clean prompts."""
     engine, points = run.engine, {point for part in parts for point in part.points}
@@ -66,7 +69,7 @@ def _summed(
     return processes.total(engine.budget.each(batches, work))
 
 
-def reconstructions(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Reconstruction]:
+def reconstructions(run: "PairRun", parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Reconstruction]:
     """How well each dictionary does on the clean prompts.
 
     A prompt's first token is left out. Its activations are often so large that they would be most of the variance.
@@ -87,7 +90,7 @@ def reconstructions(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) 
     return found
 
 
-def _tried(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Reconstruction]:
+def _tried(run: "PairRun", parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Reconstruction]:
     """The `reconstructions`, which are computed once for a model and its prompts."""
     if has_user_hooks(run.model):
         return reconstructions(run, parts, pairs)
@@ -98,7 +101,7 @@ def _tried(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[R
     return [part.findings.tried[prompts] for part in parts]
 
 
-def _check(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> None:
+def _check(run: "PairRun", parts: Sequence[Attached], pairs: Sequence[Pair]) -> None:
     """Refuse a dictionary that is worse than the mean, and note in the run's settings how each one was read."""
     poor, shares = [], dict(run.settings.get("variance_explained", {}))
     for part, (explained, active) in zip(parts, _tried(run, parts, pairs), strict=True):
@@ -124,7 +127,7 @@ def _check(run: Run, parts: Sequence[Attached], pairs: Sequence[Pair]) -> None:
         )
 
 
-def _take_means(run: Run, parts: Sequence[Part]) -> None:
+def _take_means(run: "PairRun", parts: Sequence[Part]) -> None:
     """The means of the features, which are not the features of the mean."""
     width = run.source.width
 

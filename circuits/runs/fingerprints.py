@@ -6,7 +6,7 @@ keeps what the model and the metric gave on a few prompts, and a run that resume
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -15,11 +15,10 @@ from torch import Tensor
 
 from circuits import processes
 from circuits.metrics import METRICS
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of, gradient_batches, in_order
+from circuits.runs.batch import PairBatch, Source
 from circuits.runs.checkpoints import GRADIENTS, Fingerprint
-from circuits.runs.run import Run, Source
-from interventions.adapter import Model, Runner, has_user_hooks, hook_name, is_headless, shape_of
+from circuits.runs.sizing import in_order
+from interventions.adapter import Model, Runner, hook_name, is_headless, shape_of
 from interventions.devices import full_precision
 from interventions.engines.base import Engine
 from interventions.gates import Gates, Readout
@@ -27,6 +26,10 @@ from interventions.memory import without_onednn
 from interventions.rows import Tokens
 from interventions.sites import Kind, Point
 from interventions.sources import zeros
+from interventions.spaces import Nodes
+
+if TYPE_CHECKING:
+    from circuits.runs.pairs import PairRun
 
 T = TypeVar("T")
 
@@ -38,23 +41,23 @@ _INPUT = Point(0, Kind.RESIDUAL)
 
 
 @full_precision()
-def of_run(run: Run, gradients: bool = False) -> Fingerprint:
+def of_pairs(run: "PairRun", gradients: bool = False) -> Fingerprint:
     """What the model, with any hooks that it carries, and the metric give on a few of the pairs."""
     if run.metric.value is METRICS["accuracy"].value:  # it would hide most changes, and could flip by rounding
         run = replace(run, metric=replace(run.metric, value=METRICS["logit_diff"].value))
     points = run.engine.shape.points(Kind.HEAD, Kind.MLP)
     parts = on_a_sample(run, lambda batch: _of_batch(run.engine, batch, gradients), points, gradients)
-    return _joined(parts, run.model, own_metric=bool(run.metric.source))
+    return _joined(parts, run.model)
 
 
 def on_a_sample(
-    run: Run, work: Callable[[PairBatch], T], points: Collection[Point] = (), gradients: bool = False
+    run: "PairRun", work: Callable[[PairBatch], T], points: Collection[Point] = (), gradients: bool = False
 ) -> list[T]:
     """Apply `work` to a few pairs of all lengths, in this process alone. Zeros stand in for means, which take time."""
     source = run.source if run.source.name == "corrupt" else Source("zero")
     sample = replace(run, pairs=_spread(in_order(run.pairs), _PAIRS), source=source)
     with processes.alone():
-        return list((gradient_batches(sample, None, points) if gradients else batches_of(sample, points)).map(work))
+        return list(sample.batches(points, Nodes(run.engine.shape, [], ()), gradients=gradients).map(work))
 
 
 def _spread(items: Sequence[T], most: int) -> list[T]:
@@ -62,13 +65,13 @@ def _spread(items: Sequence[T], most: int) -> list[T]:
     return [items[index] for index in np.unique(np.linspace(0, len(items) - 1, most).astype(int))]
 
 
-def _joined(parts: Sequence[Mapping[str, Tensor]], model: Model, own_metric: bool = False) -> Fingerprint:
+def _joined(parts: Sequence[Mapping[str, Tensor]], model: Model) -> Fingerprint:
     numbers = {}
     for name in parts[0]:
         values = torch.cat([part[name].detach().cpu().double().flatten() for part in parts])
         numbers[name] = values.nan_to_num(0, 0, 0).tolist()
     tolerance = _ROUNDING.get(next(model.parameters()).dtype, max(_ROUNDING.values()))
-    return Fingerprint(numbers, tolerance, own_metric or has_user_hooks(model))
+    return Fingerprint(numbers, tolerance)
 
 
 def _of_batch(engine: Engine, batch: PairBatch, gradients: bool) -> dict[str, Float[Tensor, "entry ..."]]:

@@ -42,7 +42,8 @@ class Options(OptionsWithoutMetric, total=False):
     Attributes:
         positions: `"all"` at once, `"last"`, a token index, a slot, or several joined by `+`. With `"each"`
             or a list, every position gets scores of its own, named like `a9.h7@3` and `a9.h7@subject`.
-        metric: A name from `circuits.metrics`, or a function `metric(logits, batch)`.
+        metric: A name from `circuits.metrics`, or a function `metric(logits, batch)`. None follows the task: it is
+            `"logit_diff"` if the task has wrong answers, `"log_prob"` if it has only answers, and otherwise `"kl"`.
         source: What a patched site is set to: `"corrupt"`, `"zero"`, `"mean"` or `"position_mean"`.
         direction: `"noise"` runs the clean prompts. `"denoise"` runs the corrupt ones, with clean sources.
         reference: The task whose clean prompts give the means. By default that is the task itself.
@@ -54,12 +55,12 @@ class Options(OptionsWithoutMetric, total=False):
         progress: Whether to show a progress bar.
     """
 
-    metric: MetricLike
+    metric: MetricLike | None
 
 
 DEFAULTS: Options = {
     "positions": "all",
-    "metric": "logit_diff",
+    "metric": None,
     "source": "corrupt",
     "direction": "noise",
     "reference": None,

@@ -1,222 +1,204 @@
-"""Check the arguments of a call to a method, and tokenise its task, before any long work starts."""
+"""One call of a method: the checkpoint that it resumes from, its loop over batches, and the record of its result.
 
+The items of a run may be anything, such as texts or prompts to continue. `PairRun` adds what the pairs of a task need.
+"""
+
+import sys
 import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor
+from tqdm import std
+from tqdm.auto import tqdm
 
-from circuits import metrics
-from circuits.metrics import Metric, MetricLike
-from circuits.runs.checkpoints import Checkpoint
-from circuits.runs.options import DEFAULTS, Options, RunOptions
-from circuits.runs.sanity import warn_unless_done
-from circuits.tasks import Task
-from circuits.tasks.conversations import template_settings
-from circuits.tasks.encoding import Encoded, Pair, encode
-from circuits.tasks.tokenizing import token_labels
-from interventions.adapter import Model, is_processed
-from interventions.engines.base import Engine
-from interventions.engines.choice import choose
-from interventions.errors import check_choice, check_count
-from interventions.positions import EVERYWHERE, PositionSet, position_sets
-from interventions.rows import Tokens
-from interventions.sites import Point
-from interventions.sources import ABLATIONS
+from circuits import processes
+from circuits.results.base import unmeasured
+from circuits.results.checksums import weights_identity
+from circuits.runs.checkpoints import Checkpoint, Fingerprint
+from circuits.runs.options import DEFAULTS, Options
+from interventions.adapter import Hook, Model, name_of, revision_of, without_path
+from interventions.errors import check_count
+from interventions.hooks import described
+from interventions.memory import Budget
 
-SOURCES = ("corrupt", *ABLATIONS)
+Item = TypeVar("Item")
+Part = TypeVar("Part")
 
-
-@dataclass(frozen=True)
-class Source:
-    """One of `SOURCES`. Means are over the clean prompts of `reference`, and `means` keeps those that are known."""
-
-    name: str
-    reference: Sequence[Pair] = ()
-    means: dict[Point, Tensor] = field(default_factory=dict)
-
-    @cached_property
-    def width(self) -> int:
-        """How many positions have a mean of their own."""
-        return max(len(pair.clean.tokens) for pair in self.reference) if self.name == "position_mean" else 0
+EXAMPLES = 3  # the prompts that a result keeps in memory for its report
+_CHARACTERS = 200  # of each
+_PACKAGES = "lens-circuits", "transformer-lens", "transformers", "torch"
+_LOG_EVERY = 60  # seconds
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Run:
-    """The checked arguments of one call. It only holds values, which the other modules of `runs` work with.
+    """What every method needs around its algorithm.
 
     Attributes:
-        options: As the user gave them, with the defaults for the rest.
-        checkpoint: Keeps nothing until `resume` gives the run a file.
-        plain_logits: Those of the prompts that `prepare_without_cache` has met so far.
+        method: The name that the result records.
+        model: Or only its name, for a method that loads a model of its own to train.
+        options: As the user gave them. The defaults are added.
+        hooks: Those that the call was given, besides any that the model carries.
+        settings: The method's own arguments, which its result records.
+        bar: The progress of the loop that is running.
     """
 
+    method: str
     model: Model
-    task: Task
-    pairs: Sequence[Pair]
-    metric: Metric
-    source: Source
-    engine: Engine
     options: Options
-    began: float
-    position_sets: Sequence[PositionSet] = (EVERYWHERE,)
-    settings: dict[str, Any] = field(default_factory=dict)  # those that every result of the run records
-    checkpoint: Checkpoint = field(default_factory=Checkpoint)
-    plain_logits: dict[Tokens, Tensor] = field(default_factory=dict)
+    hooks: Sequence[Hook] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    began: float = field(default_factory=time.perf_counter)
+    bar: tqdm = field(default_factory=lambda: std.tqdm(disable=True))
+    opened: Checkpoint | None = None
+
+    def __post_init__(self) -> None:
+        self.options = DEFAULTS | self.options
+        self.hooks = self.hooks if isinstance(self.hooks, list) else list(self.hooks)  # a mask's list knows its heads
+        if self.options["batch_size"] is not None:
+            check_count("batch_size", self.options["batch_size"])
+        if not hasattr(self.options["seed"], "__index__") or self.options["seed"] < 0:
+            raise ValueError(f"seed must be a whole number of at least 0, not {self.options['seed']!r}.")
 
     @property
     def seed(self) -> int:
         return int(self.options["seed"])
 
-    @property
-    def denoises(self) -> bool:
-        return self.options["direction"] == "denoise"
+    def resume(
+        self,
+        key: Mapping[str, Any] | None = None,
+        /,
+        *,
+        fingerprint: Callable[[], Fingerprint] | None = None,
+        every: float = 15,
+        **settings: Any,
+    ) -> None:
+        """Open the user's `checkpoint=`, so that the work in it is skipped. That of another run is refused.
+
+        Args:
+            key: What else must be the same in a run that resumes, but is not for the result to record.
+            fingerprint: Computes a few numbers that must be the same too. They show a change to the model's hooks.
+            every: The seconds between two saves.
+            settings: The method's own arguments. The result records them, and they must be the same in such a run.
+        """
+        self.settings = self.settings | settings
+        self.opened = Checkpoint(self, key, fingerprint, every)
 
     @property
-    def orientation(self) -> int:
-        """This is 1 if the sites that the behaviour needs get high scores, and -1 if they get low ones."""
-        return self.metric.sign * (1 if self.denoises else -1)
+    def checkpoint(self) -> Checkpoint:
+        """The run's checkpoint. A method without settings of its own need not call `resume` for it."""
+        if self.opened is None:
+            self.resume()
+        assert self.opened is not None
+        return self.opened
 
-    @property
-    def where(self) -> PositionSet:
-        """The positions of a run that was started with `at_once=True`."""
-        (only,) = self.position_sets
-        return only
+    def identity(self, key: Mapping[str, Any] | None) -> dict[str, Any]:
+        """What must be the same in a run that resumes this one, besides the model's weights."""
+        return {**self.settings, **(key or {})}
 
-    def sides(self, pair: Pair) -> tuple[Encoded, Encoded]:
-        """The prompt that is run, and the one that activations are taken from."""
-        return (pair.corrupt, pair.clean) if self.denoises else (pair.clean, pair.corrupt)
+    def parts(
+        self,
+        batches: Iterable[Sequence[Item]],
+        work: Callable[[Sequence[Item]], Iterable[Part]],
+        state: dict[str, Any],
+        budget: Budget,
+        bar: tqdm,
+    ) -> Iterator[Part]:
+        """What `work` yields for this process's batches, and what it yields in all the other processes.
+
+        The caller adds each part to `state`, in place, and the checkpoint keeps copies of that. So a part is the most
+        work that an interruption can lose. If memory runs out, a batch is tried again in halves.
+        """
+        checkpoint, consistent = self.checkpoint, False
+        with bar as self.bar, checkpoint.saving():
+            try:
+                for finished in processes.rounds(budget.each(batches, work)):
+                    consistent = False
+                    yield from finished
+                    consistent = True
+                    if checkpoint.due():
+                        checkpoint.update(**_copied(state))
+            finally:
+                if consistent and checkpoint.path is not None:
+                    checkpoint.update(**_copied(state))
+
+    def restored(self, **blank: Any) -> dict[str, Any]:
+        """A state for `parts`: each entry as the checkpoint has it, or else as it is given here."""
+        kept = {name: value for name, value in self.checkpoint.state.items() if name in blank}
+        return blank | _copied(kept)
 
     def label(self, text: str) -> str | None:
         """The label of a progress bar, or None if the user wants no bar."""
         return text if self.options["progress"] else None
 
+    def progress(self, label: str, total: float, done: float = 0) -> tqdm:
+        return progress_bar(self.label(label), total, done)
 
-def start(model: Model, task: Task, options: Options, *, at_once: bool = False, warn: bool = True) -> Run:
-    """Check a call's arguments and choose its engine.
+    def provenance(self, fields: Mapping[str, Any] | None = None, /, **settings: Any) -> dict[str, Any]:
+        """The fields that every result has, with these values for some `fields`, and these further `settings`."""
+        settings = self.settings | settings
+        if isinstance(self.model, str):
+            name = without_path(self.model)
+        else:
+            name = name_of(self.model)
+            state = {"hooks": described(self.model, self.hooks), "revision": revision_of(self.model)}
+            settings |= {key: value for key, value in state.items() if value}
+            settings["weights_hash"] = weights_identity(self.model)["checksum"]
+        return unmeasured(self.method, name, **plain(settings)) | {
+            "seed": self.seed,
+            "versions": {package: _version(package) for package in _PACKAGES},
+            "seconds": round(time.perf_counter() - self.began, 3),
+            **(fields or {}),
+        }
 
-    With `at_once`, `positions=` may ask for only one score. With `warn`, the user is told if the model plainly does
-    not do the task.
+
+def plain(values: Mapping[str, object]) -> dict[str, Any]:
+    """NumPy's numbers become Python's, which JSON can hold."""
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
+
+
+def shortened(value: object) -> str:
+    """A prompt for a report's examples. Its end matters most, so more of that is kept."""
+    text = " | ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS // 3]} ... {text[-2 * _CHARACTERS // 3 :]}"
+
+
+def _copied(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.clone() if isinstance(value, Tensor) else copy(value) for name, value in state.items()}
+
+
+@cache
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def progress_bar(label: str | None, total: float, done: float = 0) -> tqdm:
+    """A bar with the time left, or none without a label. It appears only once the work has taken a second.
+
+    Where the output goes to a file, a line is written every minute instead.
     """
-    began, given = time.perf_counter(), DEFAULTS | options
-    check_choice("source", given["source"], SOURCES)
-    check_choice("direction", given["direction"], ("noise", "denoise"))
-    if given["batch_size"] is not None:
-        check_count("batch_size", given["batch_size"])
-    if not hasattr(given["seed"], "__index__") or given["seed"] < 0:
-        raise ValueError(f"seed must be a whole number of at least 0, not {given['seed']!r}.")
-    metric, pairs, reference = metrics.resolve(given["metric"]), encode(model, task), given["reference"]
-    source = Source(given["source"], pairs if reference is None else encode(model, reference))
-    if given["direction"] == "denoise" and source.name != "corrupt":
-        raise ValueError(
-            f"source={source.name!r} has no corrupt run to restore clean activations into. "
-            "Use source='corrupt', or ablate the clean run with the default direction and effect."
-        )
-    if reference is not None and "mean" not in source.name:
-        raise ValueError("reference= gives the prompts for means. Pass source='mean' or 'position_mean' too.")
-    _check_task(task, pairs, metric, source)
-    if reference is None:
-        _check_means(source)
-
-    engine = choose(model, given["engine"], [side.tokens for pair in pairs for side in (pair.clean, pair.corrupt)])
-    run = Run(model, task, pairs, metric, source, engine, given, began)
-    engine.budget.releases.append(run.plain_logits.clear)
-    # Zero ablation means something else once biases are folded, so results say whether they are.
-    run.settings.update(dtype=str(engine.dtype).removeprefix("torch."), folded=is_processed(model))
-    if reference is not None:
-        run.settings["reference_hash"] = reference.digest
-    if task.chat or (reference is not None and reference.chat):  # the task's hash does not cover the model's template
-        run.settings.update(template_settings(model.tokenizer))
-    if "positions" in options:
-        run = at_positions(run, options["positions"], at_once)
-    if warn:
-        warn_unless_done(model, task, pairs, engine, given["batch_size"])
-    return run
+    options = {"desc": label, "total": total, "initial": done, "leave": False, "smoothing": 0.05}
+    options["disable"] = label is None or not processes.is_first()
+    times = "{elapsed} done, {remaining} left{postfix}"
+    if "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()):
+        return tqdm(bar_format="{desc}: {percentage:3.0f}%|{bar}| " + times, delay=1, mininterval=0.5, **options)
+    layout = "{desc}: {percentage:.0f}%, " + times
+    return _Lines(bar_format=layout, delay=_LOG_EVERY, mininterval=_LOG_EVERY, miniters=0, **options)
 
 
-def at_positions(run: Run, positions: object, at_once: bool = False) -> Run:
-    """The run with its interventions at these `positions=`."""
-    prompts = [run.sides(pair)[0] for pair in run.pairs]
-    slots = [name for name in prompts[0].slots if all(name in prompt.slots for prompt in prompts)]
-    sets = position_sets(positions, [len(prompt.tokens) for prompt in prompts], slots)
-    if at_once and len(sets) > 1:
-        raise ValueError(f"positions={positions!r} asks for several scores. Join them with '+', as in 's1+s2'.")
-    settings = {**run.settings, "positions": str(positions)}
-    teacher_forced = run.metric.reads != "next_token" and any(any(pair.forced) for pair in run.pairs)
-    if str(positions) == "each":
-        settings["last_column"] = _label_of_last(prompts, sets)
-    elif str(positions) != "all" and teacher_forced:
-        settings["teacher_forced"] = True
-    if indexed := [each for each in sets if each.label and len(each.parts) == 1 and isinstance(each.parts[0], int)]:
-        settings["position_labels"] = {each.label: _tokens_at(run.model, prompts, each) for each in indexed}
-    return replace(run, position_sets=[replace(sets[0], label=None)] if at_once else sets, settings=settings)
+class _Lines(std.tqdm):
+    """Progress for a log, where a line cannot be drawn over."""
 
-
-def on_task(run: Run, task: Task, metric: MetricLike | None = None) -> Run:
-    """The same run on other pairs. It keeps its means, but not its checkpoint."""
-    pairs, resolved = encode(run.model, task), metrics.resolve(metric or run.metric)
-    _check_task(task, pairs, resolved, run.source)
-    other = replace(run, task=task, pairs=pairs, metric=resolved, checkpoint=Checkpoint())
-    return at_positions(other, run.options["positions"], at_once=True) if "positions" in run.settings else other
-
-
-def with_options(run: Run, **options: Unpack[RunOptions]) -> Run:
-    """The same run with another seed or another path for its checkpoint."""
-    return replace(run, options={**run.options, **options})
-
-
-def _check_task(task: Task, pairs: Sequence[Pair], metric: Metric, source: Source) -> None:
-    if missing := [column for column in metric.needs if getattr(task, column) is None]:
-        usable = [each.name for each in metrics.METRICS.values() if all(getattr(task, c) for c in each.needs)]
-        raise ValueError(
-            f"{metric.name} needs {' and '.join(missing)}, which the task lacks. Add them, or use "
-            f"one of these metrics: {', '.join(usable)}."
-        )
-    if source.name == "corrupt" and task.corrupt is None:
-        raise ValueError(f"The task has no corrupt prompts. Add them, or use a source among {ABLATIONS}.")
-    for pair in pairs:
-        if source.width and len(pair.clean.tokens) > source.width:
-            raise ValueError(
-                f"pair {pair.index}: {len(pair.clean.tokens)} tokens, but the reference prompts have at most "
-                f"{source.width}, so some positions have no mean. Add longer ones, or use source='mean'."
-            )
-
-
-def _check_means(source: Source) -> None:
-    """Refuse a mean that equals the very activations that it would replace, since every effect would be rounding."""
-    prompts = {pair.clean.tokens for pair in source.reference}
-    if "mean" not in source.name or len(prompts) > 1:
-        return
-    if source.name == "position_mean" or len(prompts.pop()) == 1:
-        raise ValueError(
-            f"source={source.name!r} takes its means from the task's clean prompts, but there is only one distinct "
-            "prompt, which is its own mean. Nothing would be patched. Give other prompts as reference=, add corrupt "
-            "prompts, or use source='zero'. If you do mean it, pass reference=task."
-        )
-
-
-def _tokens_at(model: Model, prompts: Sequence[Encoded], where: PositionSet) -> str:
-    """What stands at one position: the token if all prompts agree, or else their slots, or else the commonest token."""
-    tokens, slots = Counter[int](), set[str | None]()
-    for prompt in prompts:
-        length, index = len(prompt.tokens), int(where.parts[0])
-        if not (where.before_last and index >= length - 1):
-            tokens[prompt.tokens[index]] += 1
-            inside = (name for name, span in prompt.slots.items() if name != "last" and index % length in span)
-            slots.add(next(inside, None))
-    if len(tokens) > 1 and None not in slots:
-        return "{" + "/".join(sorted(map(str, slots))) + "}"
-    (commonest,) = token_labels(model.tokenizer, [max(sorted(tokens), key=tokens.__getitem__)])
-    return repr(commonest) + ", …" * (len(tokens) > 1)
-
-
-def _label_of_last(prompts: Sequence[Encoded], each: Sequence[PositionSet]) -> str | None:
-    """Which of the sets of `positions="each"` is `"last"`. In an encoder that is the token read, which may vary."""
-    if all(prompt.slots.get("last", range(len(prompt.tokens))).stop == len(prompt.tokens) for prompt in prompts):
-        return each[-1].label
-    read = {prompt.slots["last"].start for prompt in prompts}
-    before_the_end = all(prompt.slots["last"].stop < len(prompt.tokens) for prompt in prompts)
-    return str(min(read)) if len(read) == 1 and before_the_end else None
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None:  # a message is given only to wipe the bar
+            print(self, file=self.fp, flush=True)
+        return False

@@ -9,10 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.io.files import PathLike
+from circuits import processes
 from circuits.runs import fingerprints
-from circuits.runs.checkpoints import Checkpoint, weights_identity
-from circuits.runs.map_reduce import Advance, map_reduce
+from circuits.runs.run import Run
 from circuits.tasks import Task
 from circuits.tasks.encoding import encode
 from circuits.tasks.texts import Text, digest, framed, report_cuts
@@ -26,7 +25,6 @@ from interventions.layers import widen
 from interventions.memory import Budget
 from interventions.rows import Rows, Tokens
 from interventions.sites import SiteLike, select, site
-from interventions.turns import own_turn
 
 T = TypeVar("T", Tokens, Passage)
 TableRows = Iterable[tuple[int | slice, Float[Tensor, "*row passage"]]]
@@ -34,28 +32,23 @@ TableRows = Iterable[tuple[int | slice, Float[Tensor, "*row passage"]]]
 _TOKENS = 1024, 400  # in a batch on a CPU, without and with a backward pass
 
 
-def checkpoint_of(
-    path: PathLike | None,
-    model: Model,
+def resume_on_texts(
+    run: Run,
     texts: Sequence[Passage] | Sequence[Tokens],
     masks: Sequence[Sequence[Hook]],
     *,
     gradients: bool = False,
-    **settings: object,
-) -> Checkpoint:
-    """The checkpoint of a run on whole texts, under lists of hooks. `gradients` says whether it takes any."""
+    **key: object,
+) -> None:
+    """`Run.resume` for a run on whole texts, under each of some lists of hooks. Say if it takes `gradients`."""
     known = list(map(Silence.of, masks))
-    if path is not None and None in known:
+    if run.options["checkpoint"] is not None and None in known:
         raise ValueError(
             "A checkpoint cannot tell hooks apart, except those from mask or hooks.silence. Leave the checkpoint out."
         )
-    described = [(mask.heads, mask.columns) for mask in known if mask is not None]
+    key |= {"texts": digest(texts), "masks": [(mask.heads, mask.columns) for mask in known if mask is not None]}
     tokens = (text.tokens if isinstance(text, Passage) else text for text in texts)
-    return Checkpoint(
-        path,
-        lambda: {**weights_identity(model), "texts": digest(texts), "masks": described, **settings},
-        fingerprint=lambda: fingerprints.of_texts(model, tokens, gradients),
-    )
+    run.resume(key, fingerprint=lambda: fingerprints.of_texts(run.model, tokens, gradients))
 
 
 def text_batches(
@@ -82,23 +75,23 @@ def _length(text: Tokens | Passage) -> int:
     return len(text.tokens if isinstance(text, Passage) else text)
 
 
-@own_turn()
 def measure_passages(
+    run: Run,
     passages: Sequence[Passage],
     rows: int,
-    batches: Callable[[Sequence[Passage]], Iterable[Sequence[Passage]]],
     measure: Callable[[Sequence[Passage]], TableRows],
-    budget: Budget,
-    label: str | None,
-    checkpoint: Checkpoint,
+    label: str,
+    scorer: Scorer | None = None,
 ) -> Float[Tensor, "row passage"]:
-    """Fill a table whose rows `measure` yields for a batch. Equal passages get exactly equal values."""
-    columns = {passage: column for column, passage in enumerate(sorted(set(passages)))}
-    table = torch.full((rows, len(columns)), torch.nan, dtype=torch.float64, device="cpu")
-    table = checkpoint.state.get("totals", table).clone()
-    done = table[0].isfinite().tolist()
+    """Fill a table whose rows `measure` yields for a batch. Equal passages get exactly equal values.
 
-    def work(batch: Sequence[Passage], advance: Advance) -> Iterator[tuple[list[int], Tensor]]:
+    The batches are those of the `scorer`, or without one are small enough for a backward pass.
+    """
+    columns = {passage: column for column, passage in enumerate(sorted(set(passages)))}
+    state = run.restored(totals=torch.full((rows, len(columns)), torch.nan, dtype=torch.float64, device="cpu"))
+    table, device = state["totals"], next(run.model.parameters()).device
+
+    def work(batch: Sequence[Passage]) -> Iterator[tuple[list[int], Tensor]]:
         found = table.new_empty(rows, len(batch))
         for row, values in measure(batch):
             if not values.isfinite().all():
@@ -107,32 +100,17 @@ def measure_passages(
                     "it in float32; otherwise check the hooks and the weights."
                 )
             found[row] = values
-            advance(values.numel() // len(batch) * sum(map(_length, batch)))
+            run.bar.update(values.numel() // len(batch) * sum(map(_length, batch)))
         yield [columns[passage] for passage in batch], found
 
-    def add(part: tuple[list[int], Tensor]) -> None:
-        table[:, part[0]] = part[1]
-
-    map_reduce(
-        [passage for passage, column in columns.items() if not done[column]],
-        work,
-        add,
-        lambda: {"totals": table.clone()},
-        batches=batches,
-        cost=lambda passage: rows * _length(passage),
-        budget=budget,
-        checkpoint=checkpoint,
-        label=label,
-        neighbours=True,  # sorted neighbours share their prefixes
-    )
+    done = table[0].isfinite().tolist()
+    left = [passage for passage, column in columns.items() if not done[column]]
+    own = processes.share(left, together=True)  # sorted neighbours share their prefixes
+    batches = scorer.batches(own) if scorer else text_batches(own, run.options["batch_size"], device, backward=True)
+    budget = scorer.engine.budget if scorer else Budget(device)
+    for indices, found in run.parts(batches, work, state, budget, run.progress(label, rows * sum(map(_length, own)))):
+        table[:, indices] = found
     return table[:, [columns[passage] for passage in passages]]
-
-
-def log_probabilities(
-    scorer: Scorer, passages: Sequence[Passage], variants: int, label: str | None, checkpoint: Checkpoint
-) -> Float[Tensor, "variant passage"]:
-    """The summed log-probability of each passage's scored tokens."""
-    return measure_passages(passages, variants, scorer.batches, scorer.run, scorer.engine.budget, label, checkpoint)
 
 
 def encoded(
@@ -156,57 +134,38 @@ def encoded(
     return sequences, len(long), int(limit)
 
 
-@own_turn()
 def watch(
-    model: Model,
-    sequences: Sequence[Tokens],
-    meter: SinkMeter | TargetMeter,
-    fwd_hooks: list[Hook],
-    batch_size: int | None,
-    label: str | None,
-    checkpoint: Checkpoint,
-) -> tuple[Tensor, Counter[tuple[int, ...]]]:
-    """What a meter finds on all the texts: its sums, and any tokens that it counts."""
-    runner, device, blank = Runner(model), next(model.parameters()).device, meter.result
-    sums = checkpoint.state.get("sums", blank.sums).clone()
-    counts = Counter({tuple(row[:-1]): row[-1] for row in checkpoint.state.get("counts", ())})
-    distinct = sorted(set(sequences))
-    done = Counter(dict(zip(distinct, checkpoint.state.get("done", ()), strict=False)))
-    sites = select("heads", shape_of(model))
+    run: Run, sequences: Sequence[Tokens], meter: SinkMeter | TargetMeter, label: str
+) -> tuple[Tensor, dict[tuple[int, ...], int]]:
+    """What a meter finds on all the texts, under the run's hooks: its sums, and any tokens that it counts."""
+    runner, device, blank = Runner(run.model), next(run.model.parameters()).device, meter.result
+    distinct = {text: index for index, text in enumerate(sorted(set(sequences)))}
+    state = run.restored(sums=blank.sums.clone(), counts={}, done=[0] * len(distinct))
+    sites = select("heads", shape_of(run.model))
     heads = [each.point.layer for each in sites], [each.unit for each in sites]
 
-    def work(batch: Sequence[Tokens], advance: Advance) -> Iterator[tuple[Sequence[Tokens], Any]]:
+    def work(batch: Sequence[Tokens]) -> Iterator[tuple[Sequence[Tokens], Any]]:
         rows, meter.result = Rows.of(batch, device), deepcopy(blank)
-        run_blocks(runner, rows, fwd_hooks + meter.expect(rows.tokens, rows.real))
+        run_blocks(runner, rows, [*run.hooks, *meter.expect(rows.tokens, rows.real)])
         if isinstance(meter, SinkMeter) and meter.result["degree"][heads].isnan().any():
             raise UnsupportedModel(
-                f"{name_of(model)} gave no attention patterns, or ones that are not finite. Load it with eager "
+                f"{name_of(run.model)} gave no attention patterns, or ones that are not finite. Load it with eager "
                 "attention and in float32, as circuits.load does."
             )
-        advance(sum(map(len, batch)))
+        run.bar.update(sum(map(len, batch)))
         yield batch, meter.result
 
-    def add(part: tuple[Sequence[Tokens], Any]) -> None:
-        done.update(part[0])
-        sums.add_(part[1].sums)
-        counts.update(getattr(part[1], "tokens", ()))
-
-    def state() -> dict[str, object]:
-        listed = [[*key, times] for key, times in counts.items()]
-        return {"sums": sums.clone(), "counts": listed, "done": [done[row] for row in distinct]}
-
-    map_reduce(
-        sorted((Counter(sequences) - done).elements(), key=lambda row: (len(row), row)),
-        work,
-        add,
-        state,
-        batches=lambda own: text_batches(own, batch_size, device),
-        cost=len,
-        budget=Budget(device),
-        checkpoint=checkpoint,
-        label=label,
-    )
-    return sums, counts
+    left = Counter(sequences) - Counter(dict(zip(distinct, state["done"], strict=True)))
+    own = processes.share(sorted(left.elements(), key=lambda row: (len(row), row)))
+    batches = text_batches(own, run.options["batch_size"], device)
+    for batch, found in run.parts(batches, work, state, Budget(device), run.progress(label, sum(map(len, own)))):
+        state["sums"] += found.sums
+        for text in batch:
+            state["done"][distinct[text]] += 1
+        for key, times in getattr(found, "tokens", {}).items():
+            name = " ".join(map(str, key))  # a checkpoint's keys are texts
+            state["counts"][name] = state["counts"].get(name, 0) + times
+    return state["sums"], {tuple(map(int, name.split())): times for name, times in state["counts"].items()}
 
 
 @torch.no_grad()

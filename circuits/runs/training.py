@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from circuits.io.interrupts import uninterrupted
 from circuits.runs.checkpoints import Checkpoint
-from circuits.runs.map_reduce import progress_bar
+from circuits.runs.run import progress_bar
 
 Curves = dict[str, list[float]]  # a value for each step, under `losses` and any other names
 Values = dict[str, Float[Tensor, ""]]  # one step's value for each curve
@@ -182,7 +182,7 @@ class _Unread:
             self.steps, self.read_at = [], time.monotonic()
 
 
-def optimised_names(trainer: Trainer) -> list[str]:
+def _optimised_names(trainer: Trainer) -> list[str]:
     """The names of the parameters, in the order in which the optimiser numbers them."""
     names = {parameter: name for name, parameter in trainer.trained.items()}
     return [names[parameter] for group in trainer.optimiser.param_groups for parameter in group["params"]]
@@ -207,7 +207,7 @@ def _state(trainer: Trainer, validation: Validation, curves: Curves) -> dict[str
 def _restore(trainer: Trainer, validation: Validation, state: dict[str, Any]) -> Curves:
     curves: Curves = {"losses": []}
     moments: dict[int, dict[str, Tensor]] = {}
-    names = optimised_names(trainer)
+    names = _optimised_names(trainer)
     for key, value in state.items():
         match key.split(" ", 2):
             case ["fit", "validation"]:

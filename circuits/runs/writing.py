@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, groupby
 from numbers import Integral, Real
@@ -12,9 +12,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from circuits import processes
 from circuits.runs import fingerprints
-from circuits.runs.checkpoints import Checkpoint, Fingerprint
-from circuits.runs.map_reduce import Advance, map_reduce
+from circuits.runs.checkpoints import Fingerprint
+from circuits.runs.run import Run
 from circuits.tasks.prompting import new_text
 from interventions.adapter import Hook, Model, Runner, shape_of, without_user_hooks
 from interventions.adapter.decoding import Decoding, left_padded, mode_of
@@ -119,35 +120,24 @@ class Writer:
         counters = defaultdict[Tokens, Iterator[int]](count)
         self._repeats = [next(counters[prompt]) for prompt in prompts]
 
-    def write_all(self, batch_size: int | None, checkpoint: Checkpoint, progress: bool) -> Written:
+    def write_all(self, run: Run) -> Written:
         """The new tokens of all the prompts, and their log-probabilities."""
-        tokens, log_probs = self._blank(len(self.prompts))
-        tokens.copy_(checkpoint.state.get("tokens", tokens))
-        log_probs.copy_(checkpoint.state.get("log_probs", log_probs))
+        state = run.restored(**dict(zip(("tokens", "log_probs"), self._blank(len(self.prompts)), strict=True)))
+        tokens, log_probs = state["tokens"], state["log_probs"]
 
-        def work(rows: Sequence[int], advance: Advance) -> Iterator[tuple[list[int], Written]]:
-            yield list(rows), self._write(rows, advance)
-
-        def add(part: tuple[list[int], Written]) -> None:
-            rows, written = part
-            tokens[rows], log_probs[rows] = written
+        def work(rows: Sequence[int]) -> Iterator[tuple[list[int], Written]]:
+            yield list(rows), self._write(rows, run.bar.update)
 
         left = [index for index, first in enumerate(tokens[:, 0].tolist()) if first < 0]
-        map_reduce(
-            sorted(left, key=lambda index: -len(self.prompts[index])),  # a lack of memory then shows at once
-            work,
-            add,
-            lambda: {"tokens": tokens.clone(), "log_probs": log_probs.clone()},
-            batches=lambda own: self._batches(own, batch_size),
-            cost=lambda index: self.steps,
-            budget=self.budget,
-            checkpoint=checkpoint,
-            label="generate" if progress else None,
-        )
+        left.sort(key=lambda index: -len(self.prompts[index]))  # a lack of memory then shows at once
+        own = processes.share(left)
+        batches, bar = self._batches(own, run.options["batch_size"]), run.progress("generate", self.steps * len(own))
+        for rows, written in run.parts(batches, work, state, self.budget, bar):
+            tokens[rows], log_probs[rows] = written
         return tokens, log_probs
 
     @torch.no_grad()
-    def _write(self, rows: Sequence[int], advance: Advance) -> Written:
+    def _write(self, rows: Sequence[int], advance: Callable[[int], object]) -> Written:
         prompts, decoding = [self.prompts[row] for row in rows], self._begin(rows)
         generators = [self.sampling.generator(self.prompts[row], self._repeats[row]) for row in rows]
         tokens, log_probs = self._blank(len(rows))

@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 
 from circuits import processes, read, report
 from circuits.io import files
-from circuits.results import Result, Section
+from circuits.results import Result
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
-from circuits.runs.checkpoints import Fingerprint, accepted, weights_identity
+from circuits.results.migrations import weights_identities
+from circuits.runs.checkpoints import Fingerprint
 from circuits.runs.fingerprints import of_texts
 from circuits.studies.claims import Claim, heading, section
 from circuits.tasks.texts import digest
+from circuits.views.pages import Section
 from interventions.adapter import Model, probe_tokens, without_path
 from interventions.errors import check_choice
 from interventions.sites import listed
@@ -90,7 +92,7 @@ class Stages:
 
 def keys_of(model: Model, *inputs: object) -> list[str]:
     """The hash of a model's weights and these inputs, and after it any that earlier versions made of them."""
-    return [digest(identity, *inputs) for identity in accepted(weights_identity(model))]
+    return [digest(identity, *inputs) for identity in weights_identities(model)]
 
 
 def _fingerprint(model: Model | None) -> Fingerprint | None:

@@ -15,6 +15,8 @@ from interventions.spans import spans_in
 
 def space_of(model: Model, over: object) -> Space:
     """The space that a method's `over=` means: families, sites, `"edges"`, some edges, or features."""
+    if isinstance(over, Space):
+        return over
     shape, items = shape_of(model), listed(over)
     names = [
         part.strip() if isinstance(part, str) and not is_feature(part) else part

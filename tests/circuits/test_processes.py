@@ -9,7 +9,7 @@ import pytest
 
 import circuits
 from circuits import processes
-from circuits.runs import batching
+from circuits.runs import sizing
 from tests.support import language, toys, worker
 from tests.support.calls import CALLS, TASK, same
 
@@ -80,10 +80,8 @@ def test_the_command_prints_and_writes_once(job):
 
 def test_a_dead_worker_ends_the_job_and_leaves_a_checkpoint_that_one_process_can_finish(job, model, monkeypatch):
     assert job[1].returncode and "SIGKILL" in job[1].stderr
-    expected, prepare, seen = circuits.patch(model, TASK, metric="log_prob"), batching.prepare, []
-    monkeypatch.setattr(
-        batching, "prepare", lambda run, pairs, **more: seen.extend(pairs) or prepare(run, pairs, **more)
-    )
+    expected, prepare, seen = circuits.patch(model, TASK, metric="log_prob"), sizing.prepare, []
+    monkeypatch.setattr(sizing, "prepare", lambda run, pairs, **more: seen.extend(pairs) or prepare(run, pairs, **more))
     same(
         circuits.patch(model, TASK, metric="log_prob", batch_size=1, checkpoint=job[0] / "dying.safetensors"),
         expected,

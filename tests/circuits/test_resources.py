@@ -40,7 +40,7 @@ def test_peak_memory_is_flat_in_the_number_of_pairs(model, engine, method, monke
 
 
 def test_a_long_run_shows_the_time_left(model, task, capsys, monkeypatch):
-    monkeypatch.setattr("circuits.runs.map_reduce._LOG_EVERY", 0)
+    monkeypatch.setattr("circuits.runs.run._LOG_EVERY", 0)
     circuits.patch(model, task, batch_size=3)
     assert "Patching: 50%" in (shown := capsys.readouterr().err) and "00:00 left" in shown
     circuits.patch(model, task, progress=False)

@@ -8,8 +8,7 @@ import torch
 import transformers
 
 import circuits
-from circuits.results import storage
-from circuits.runs import checkpoints
+from circuits.results import checksums, storage
 from circuits.studies import reserve
 from circuits.studies.stages import Stages
 from tests.support import toys
@@ -93,13 +92,13 @@ def without_fingerprint(path, change=lambda value: value):
     storage.save(path, kind, state, overwrite=True)
 
 
-def test_a_checkpoint_without_a_fingerprint_resumes_and_says_what_it_cannot_check(model, tmp_path):
+def test_a_checkpoint_without_a_fingerprint_resumes_unless_hooks_may_have_changed(model, tmp_path):
     path = tmp_path / "checkpoint.safetensors"
     expected = reserve.perplexities(model, TEXTS, checkpoint=path)
     without_fingerprint(path, lambda totals: 2 * totals)
     with warnings.catch_warnings(action="error"):
         same(reserve.perplexities(model, TEXTS, checkpoint=path), expected**2, 1e-6)
-    with scaling(model, 1), pytest.warns(UserWarning, match="cannot show whether your hooks"):
+    with scaling(model, 1), pytest.raises(ValueError, match="cannot show whether your hooks"):
         reserve.perplexities(model, TEXTS, checkpoint=path)
 
 
@@ -112,12 +111,27 @@ def test_a_checkpoint_without_a_fingerprint_resumes_and_says_what_it_cannot_chec
         lambda m, **o: circuits.prune(m, TASK, "nodes", 4, steps=2, **o),
     ],
 )
-def test_work_that_the_first_release_got_wrong_is_redone(model, tmp_path, call):
+def test_work_that_the_first_release_got_wrong_is_refused(model, tmp_path, call):
     options = {"positions": "last", "metric": "kl", "checkpoint": tmp_path / "checkpoint.safetensors"}
-    expected = call(model, **options)
-    without_fingerprint(options["checkpoint"], torch.ones_like)
-    with pytest.warns(UserWarning, match="computed this run wrongly"):
-        same(call(model, **options), expected)
+    call(model, **options)
+    without_fingerprint(options["checkpoint"])
+    with pytest.raises(ValueError, match="computed this run wrongly"):
+        call(model, **options)
+
+
+def test_a_ranking_of_the_first_release_is_refused_only_where_a_prompt_inserts_tokens(model, tmp_path):
+    def screened(corrupt):
+        task = circuits.Task(["The nurse said that"], [corrupt])
+        return circuits.patch(model, task, top=2, metric="kl", checkpoint=tmp_path / f"{corrupt}.json")
+
+    replacing, inserting = "The man said that", "The old nurse said that"
+    expected = screened(replacing)
+    screened(inserting)
+    for path in list(tmp_path.iterdir()):
+        without_fingerprint(path)
+    same(screened(replacing), expected)
+    with pytest.raises(ValueError, match="only inserts tokens"):
+        screened(inserting)
 
 
 def loaded_after(seed, folder, kind):
@@ -143,7 +157,7 @@ def test_an_encoder_resumes_whatever_was_drawn_for_its_unused_head(tmp_path, mon
 
     with monkeypatch.context() as patched:
         if earlier:  # that head was part of the identity, so only a script that set a seed could resume
-            patched.setattr(checkpoints, "unused_parameters", lambda model: [])
+            patched.setattr(checksums, "unused_parameters", lambda model: [])
         first = stage(loaded_after(1, folder, kind))
     model = loaded_after(1 if earlier else 2, folder, kind)
     for again, expected in zip(stage(model), first, strict=True):
@@ -167,6 +181,6 @@ def test_a_classifiers_family_is_extended_in_a_new_process(tmp_path, monkeypatch
 
     with monkeypatch.context() as patched:
         if earlier:
-            patched.setattr(checkpoints, "unused_parameters", lambda model: [])
+            patched.setattr(checksums, "unused_parameters", lambda model: [])
         first = family(1, [0])
     assert sorted(family(1 if earlier else 2, [1], extend=first).seeds) == [0, 1]

@@ -3,12 +3,13 @@
 import inspect
 import random
 import sys
+import traceback
 from itertools import pairwise
 
 import pytest
 
 import circuits
-from circuits.runs.map_reduce import progress_bar
+from circuits.runs.run import progress_bar
 from interventions.batching import batched
 from tests.support import calls, toys
 from tests.support.oracle import close
@@ -73,3 +74,24 @@ def test_a_log_gets_a_line_of_progress_each_minute(capsys, monkeypatch):
         "Patching: 90%, 03:00 done, 00:20 left",
         "",
     ]
+
+
+def test_the_default_metric_follows_the_task(model, task):
+    tasks = task, circuits.Task(task.clean, task.corrupt, task.answers), circuits.Task(task.clean, task.corrupt)
+    for each, metric in zip(tasks, ("logit_diff", "log_prob", "kl"), strict=True):
+        scores = circuits.patch(model, each, "mlps")
+        assert scores.metric == circuits.evaluate(model, each, ["m0"]).metric == metric
+        close(scores.values, circuits.patch(model, task, "mlps", metric=metric).values)
+
+
+def test_an_error_inside_a_sweep_comes_through_the_algorithm(model, task):
+    def metric(logits, batch):
+        if any(frame.name == "patched" for frame in traceback.extract_stack()):
+            raise ZeroDivisionError
+        return logits[:, 0]
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        circuits.patch(model, task, metric=metric)
+    names = [entry.name for entry in caught.traceback if "torch" not in entry.path.parts]
+    start, end = names.index("patch"), names.index("patched")
+    assert names[start : end + 1] == ["patch", "sweep", "mean", "parts", "each", "work", "effects", "patched"]

@@ -12,7 +12,7 @@ import circuits
 from circuits import processes
 from circuits.cli import main
 from circuits.continual import learn
-from circuits.runs import batching
+from circuits.runs import sizing
 from circuits.studies import bias, core, reserve
 from tests.support import language, toys
 from tests.support.calls import CALLS, TASK
@@ -37,7 +37,7 @@ def studies(root, out):
 
 
 def work(root):
-    model, rank, seen, prepare = circuits.load(root / "gpt2"), os.environ["RANK"], [], batching.prepare
+    model, rank, seen, prepare = circuits.load(root / "gpt2"), os.environ["RANK"], [], sizing.prepare
 
     def watched(run, pairs, **options):
         seen.extend(pair.index for pair in pairs)
@@ -45,7 +45,7 @@ def work(root):
             os.kill(os.getpid(), signal.SIGKILL)
         return prepare(run, pairs, **options)
 
-    batching.prepare = watched
+    sizing.prepare = watched
     circuits.patch(model, TASK)
     (root / f"pairs {rank}").write_text(str(len(seen)))
     results = {name: call(model, checkpoint=root / f"{name}.safetensors") for name, call in CALLS.items()}

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from numbers import Real
@@ -20,8 +19,8 @@ from circuits.io.interrupts import uninterrupted
 from circuits.methods.training.exporting import model_files, replacing_model, save_model
 from circuits.methods.training.weights import Recipe, fit
 from circuits.results import Finetuning
-from circuits.runs.checkpoints import Checkpoint, weights_identity
-from circuits.runs.provenance import text_provenance
+from circuits.results.checksums import weights_identity
+from circuits.runs import Run
 from circuits.runs.texts import step_parts
 from circuits.tasks import Labelled
 from circuits.tasks.benchmarks import outputs_for
@@ -59,7 +58,7 @@ def finetune_classifier(
     texts' classes. A text labelled non-entailment raises the sum of neutral and contradiction. Repeating an
     interrupted call resumes it. `overwrite=True` replaces the models of an earlier run, once training has ended.
     """
-    began, recipe, out = time.perf_counter(), Recipe(lr, epochs, batch_size), Path(out).expanduser()
+    recipe, out = Recipe(lr, epochs, batch_size), Path(out).expanduser()
     outputs, steps = list(texts.classes if labels is None else labels), recipe.steps(len(texts))
     right = {label: outputs_for(label, outputs) for label in dict.fromkeys(texts.labels)}
     for label in right:
@@ -70,12 +69,14 @@ def finetune_classifier(
     if not (overwrite or state.exists()) and any(out.glob("step-*")):
         raise FileExistsError(f"{out} holds a trained classifier. Choose another folder, or pass overwrite=True.")
     earlier = {folder: model_files(folder) for folder in out.glob("step-*") if re.fullmatch(r"step-\d+", folder.name)}
+    run = Run("finetune_classifier", str(model), {"checkpoint": state, "seed": seed, "progress": progress})
     module, tokenizer = load_trainable(model, device, outputs, seed)
     rows, long = framed(tokenizer, texts.texts, limit := min(max_length, context_of(module)))
     report_cuts(long, len(rows), limit)
     settings = {**asdict(recipe), "labels": outputs, "max_length": limit, "steps": list(folders), "only": ["all"]}
     about: dict[str, Any] = {"task": texts.name, "task_hash": texts.digest, "pairs": len(texts), "seed": int(seed)}
-    saved = Checkpoint(state, lambda: {**settings, **about, **weights_identity(module)}, every=300)
+    run.resume(about | weights_identity(module), every=300, **settings)
+    saved = run.checkpoint
     # An earlier run's models stay until this run is whole, so the new ones wait in a folder of their own.
     replaces = saved.state.get("replaces", bool(earlier) and not saved.state)
     written = out / "unfinished" if replaces else out
@@ -108,14 +109,13 @@ def finetune_classifier(
             stepped=stepped,
             saved=saved,
             budget=budget,
-            label="Fine-tuning" if progress else None,
+            label=run.label("Fine-tuning"),
         )
     with uninterrupted():
         if replaces:
             _replace(list(earlier), list(folders.values()), written)
         state.unlink()
-    settings |= {"values": module.num_parameters(), "out": without_path(out)}
-    about = text_provenance("finetune_classifier", str(model), began, settings, metric="loss", **about)
+    about = run.provenance({"metric": "loss", **about}, values=module.num_parameters(), out=without_path(out))
     curve = torch.tensor(losses, dtype=torch.float64, device="cpu")
     record = Finetuning(losses=curve, validation=curve[:0], **about)
     vars(record)["folders"] = list(folders.values())  # no field, so a saved record does not hold their paths

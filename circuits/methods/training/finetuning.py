@@ -6,7 +6,6 @@ CPU, so next to nothing is spent on padding and memory does not grow with the ba
 """
 
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Real
@@ -23,8 +22,7 @@ from circuits.methods.training.packing import Packer
 from circuits.methods.training.parts import Trainable, checked_names, parts_of
 from circuits.methods.training.weights import Recipe, fit
 from circuits.results import Finetuning
-from circuits.runs.checkpoints import Checkpoint, weights_identity
-from circuits.runs.provenance import text_provenance
+from circuits.runs import Run
 from circuits.runs.training import Validation
 from circuits.tasks.labelled import read_texts
 from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, tokenized, windows
@@ -88,7 +86,8 @@ def finetune(
         as_written: Accept a table whose cells look shifted.
         checkpoint: A `.safetensors` file. Progress is saved there, and the same call resumes from it.
     """
-    began, recipe = time.perf_counter(), Recipe(lr, epochs, batch_size, weight_decay, warmup, eps=1e-8)
+    run = Run("finetune", model, {"checkpoint": checkpoint, "seed": seed, "progress": progress})
+    recipe = Recipe(lr, epochs, batch_size, weight_decay, warmup, eps=1e-8)
     names, window = checked_names(model, only, parts), checked_window(model, max_length, "max_length")
     if patience is not None:
         check_count("patience", patience)
@@ -108,12 +107,14 @@ def finetune(
     module = module_of(model)
     module.to(torch.promote_types(module.dtype, torch.float32))
     trainable = Trainable(_with_fused_gelu(module), parts_of(module, shape_of(model), names, parts, whole_layers))
-    settings = {"only": names, "parts": parts, "whole_layers": whole_layers, "values": trainable.size, "bos": bos}
+    settings: dict[str, Any] = {"only": names, "parts": parts, "whole_layers": whole_layers}
+    settings |= {"values": trainable.size, "bos": bos}
     settings |= {**{name: np.asarray(value).item() for name, value in vars(recipe).items()}, "max_length": window}
     settings |= {"validation": len(held_out), "patience": patience and int(patience)}
     about: dict[str, Any] = {"model": name_of(model), "task_hash": digest(train, held_out), "seed": int(seed)}
     every = max(15, trainable.size / 4e5)  # five minutes for the whole of GPT-2
-    saved = Checkpoint(checkpoint, lambda: {**settings, **about, **weights_identity(model)}, every)
+    run.resume(about, every=every, **settings)
+    saved = run.checkpoint
 
     budget = Budget(module.device)
     packer = Packer(module, window, budget)
@@ -130,13 +131,13 @@ def finetune(
             validation=checks if held_out else None,
             saved=saved,
             budget=budget,
-            label="Fine-tuning" if progress else None,
+            label=run.label("Fine-tuning"),
             keep_state=True,
         )
     curves = {"losses": losses, "validation": checks.losses}
     del checks  # it holds a copy of the best weights
     about |= {name: torch.tensor(values, dtype=torch.float64, device="cpu") for name, values in curves.items()}
-    about = text_provenance("finetune", model, began, settings, task="texts", pairs=len(train), metric="loss") | about
+    about = run.provenance({"task": "texts", "pairs": len(train), "metric": "loss", **about})
     tuned = model_of(trainable.merged(), model)
     tuned.finetuning = Finetuning(**about)
     return tuned

@@ -20,9 +20,10 @@ from torch import Tensor, nn
 from circuits import processes
 from circuits.io.files import PathLike
 from circuits.methods.training.weights import Recipe, fit
-from circuits.runs.checkpoints import Checkpoint, beside, weights_identity
-from circuits.runs.map_reduce import progress_bar
-from circuits.runs.provenance import shortened, text_provenance
+from circuits.results.checksums import weights_identity
+from circuits.runs import Run
+from circuits.runs.checkpoints import Checkpoint, beside
+from circuits.runs.run import shortened
 from circuits.studies.continual.comparators import (
     Comparator,
     Comparators,
@@ -126,7 +127,10 @@ def learn(
         checkpoint: A `.safetensors` file of three times the model's size. The same call resumes from it. Several
             processes share out the runs, and each keeps a file of its own beside that path.
     """
-    began, settings = time.perf_counter(), settings or Settings()
+    if processes.count() > 1:
+        checkpoint = beside(checkpoint, f".{processes.rank() + 1}-of-{processes.count()}")
+    run = Run("continual", str(model), {"checkpoint": checkpoint, "seed": seed, "progress": progress})
+    settings = settings or Settings()
     names = list(dict.fromkeys([methods] if isinstance(methods, str) else methods))
     for name in names or [""]:
         check_choice("method", name, METHODS)
@@ -140,17 +144,14 @@ def learn(
     train, test, cut = _examples(tokenizer, tasks, settings.max_length)
     data = digest([[task.train.digest, task.test.digest] for task in tasks])
     used = asdict(settings)
-    if settings.test_ahead:  # settings that change nothing are left out, so that older checkpoints still match
-        del used["test_ahead"]
     if not any(METHODS[name].comparator for name in names):
         del used["comparators"]
     identity = {"methods": names, "orders": sequences, "seed": seed, "data": data, **used}
     processes.agree(identity)
-    if processes.count() > 1:
-        checkpoint = beside(checkpoint, f".{processes.rank() + 1}-of-{processes.count()}")
     runs = processes.share(list(product(range(len(sequences)), range(len(names)))))
     with processes.alone():
-        saved = Checkpoint(checkpoint, lambda: {**identity, **weights_identity(encoder)}, every=_SAVE_EVERY)
+        run.resume(identity | (weights_identity(encoder) if checkpoint else {}), every=_SAVE_EVERY)
+    saved = run.checkpoint
 
     shape = len(names), len(sequences), len(tasks), len(tasks), 2
     accuracy = saved.state.get("accuracy", torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")).clone()
@@ -160,7 +161,7 @@ def learn(
     with (
         processes.alone(),
         saved.saving(),
-        progress_bar("Tasks" if progress else None, len(runs) * len(tasks), done * len(tasks)) as bar,
+        run.progress("Tasks", len(runs) * len(tasks), done * len(tasks)) as bar,
     ):
         for index, (number, which) in list(enumerate(runs))[done:]:
             method, order, first = METHODS[names[which]], sequences[number], resumed * (index == done)
@@ -197,7 +198,7 @@ def learn(
     shown = [{"task": t.name, "text": shortened(t.train.texts[0]), "class": t.train.labels[0]} for t in tasks]
     majority = [100 * max(Counter(task.test.labels).values()) / len(task.test) for task in tasks]
     recorded = {**used, **sizes, "cut": cut, "majority": majority, "costs": costs.tolist(), "prompts": shown}
-    about = text_provenance("continual", str(model), began, recorded, seed=seed)
+    about = run.provenance(**recorded)
     about |= {"task": f"{len(tasks)} tasks", "task_hash": data, "pairs": sum(sizes["train"]), "metric": "accuracy"}
     about |= {"methods": tuple(names), "tasks": tuple(task.name for task in tasks)}
     return Continual(orders=torch.tensor(sequences, device="cpu"), accuracy=accuracy, **about)

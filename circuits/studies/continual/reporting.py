@@ -8,10 +8,10 @@ import pandas as pd
 from circuits import Sinks
 from circuits.data import bundled
 from circuits.methods.training.weights import Recipe
-from circuits.results import Section
 from circuits.studies.claims import Claim, Estimate, above
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split
+from circuits.views.pages import Section
 
 PAPER = (
     'Bai et al. 2024, "Does RoBERTa Perform Better than BERT in Continual Learning: An Attention Sink Perspective" '

@@ -11,8 +11,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.results import Result, Section, statistics
+from circuits.results import Result, statistics
 from circuits.views import plots
+from circuits.views.pages import Section
 from interventions.errors import check_choice, check_count
 from interventions.moments import moments
 

@@ -16,7 +16,7 @@ import torch
 import circuits
 from circuits import BehaviourWarning, Interference, Sinks, processes
 from circuits.io import files
-from circuits.results import Result, Section
+from circuits.results import Result
 from circuits.studies import forecast
 from circuits.studies.continual import reporting
 from circuits.studies.continual.learner import Learner
@@ -25,6 +25,7 @@ from circuits.studies.continual.presets import MAIN, PRESETS, Preset, work
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split, read_sequence
 from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
+from circuits.views.pages import Section
 from interventions.adapter import Model, load_trainable
 from interventions.errors import UnsupportedModel, check_count
 from interventions.sites import listed

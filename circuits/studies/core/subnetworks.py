@@ -5,13 +5,14 @@ but the data. The means and the full model's outputs are computed once for all o
 backward pass for a step. A subnetwork is the binary mask of its largest logits, and nothing else is ever evaluated.
 """
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, product
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -22,19 +23,16 @@ from circuits import Scores, Task, processes
 from circuits.io import files
 from circuits.io.files import PathLike
 from circuits.methods.gate_training import Schedule
+from circuits.methods.patching import in_chunks
 from circuits.methods.pruning import fit_l0
 from circuits.results.circuit import check_same_model
 from circuits.results.members import read_member
+from circuits.results.migrations import weights_identities
 from circuits.results.statistics import PairMeans
-from circuits.runs import fingerprints
-from circuits.runs.batch import PairBatch
-from circuits.runs.batching import batches_of, take_means
-from circuits.runs.checkpoints import Checkpoint, accepted, beside
-from circuits.runs.map_reduce import Advance, map_reduce
-from circuits.runs.provenance import identity, provenance, resume
-from circuits.runs.run import Run, at_positions, on_task, with_options
-from circuits.runs.spaces import start_on
-from circuits.runs.sweeps import Chunk, Values, in_chunks, mean_over_pairs
+from circuits.runs import Chunk, Options, PairBatch, PairRun, fingerprints, start
+from circuits.runs.checkpoints import beside
+from circuits.runs.run import progress_bar
+from circuits.runs.sizing import take_means
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction
 from circuits.tasks.texts import digest
@@ -42,7 +40,7 @@ from interventions.adapter import Model, name_of
 from interventions.batching import batched
 from interventions.errors import check_count
 from interventions.sites import Sites
-from interventions.spaces import Group, space_of
+from interventions.spaces import Group
 from interventions.turns import own_turn
 
 
@@ -68,13 +66,14 @@ class Subnetworks:
         engine: str = "auto",
         progress: bool = True,
     ) -> None:
-        self.space = space_of(model, over)
-        self.run = start_on(
-            model,
-            task,
-            self.space,
-            {"metric": "kl", "source": source, "reference": reference, "engine": engine, "progress": progress},
-        )
+        options: Options = {"source": source, "reference": reference, "engine": engine, "progress": progress}
+        self.run = start("subnetworks", model, task, options, over)
+        self.space = self.run.space
+
+    def _call(self, method: str, run: PairRun | None = None, **options: Unpack[Options]) -> PairRun:
+        """A run for one call, which shares the engine and the means with all the others."""
+        run = run or self.run
+        return replace(run, method=method, options=run.options | options, began=time.perf_counter(), opened=None)
 
     @own_turn()
     @torch.inference_mode(False)
@@ -97,12 +96,12 @@ class Subnetworks:
         """
         asked, schedule = self._runs(sparsities, seeds), Schedule(steps, batch_size, lr)
         settings = {**schedule.settings(), "constraint": constraint, "over": list(self.space.over)}
-        about = provenance(self.run, "subnetworks", **settings)
-        same_run = identity(self.run, "subnetworks", **settings)
-        fingerprint = processes.once(partial(fingerprints.of_run, self.run, gradients=True))
-        saved = Checkpoint(checkpoint, lambda: same_run, every=0, fingerprint=lambda: fingerprint)
-        keys = [digest(each) for each in accepted(same_run)]
-        about["settings"]["identity"] = keys[0]
+        run = self._call("subnetworks", checkpoint=checkpoint)
+        run.resume({}, gradients=True, **settings)
+        saved, same_run = run.checkpoint, run.identity({})
+        saved.every = 0
+        fingerprint = processes.once(partial(fingerprints.of_pairs, run, gradients=True))
+        keys = [digest(dict(sorted((same_run | each).items()))) for each in weights_identities(run.model)]
         done = {}
         if extend is not None:
             if extend.settings["identity"] not in keys:
@@ -110,34 +109,25 @@ class Subnetworks:
             if change := fingerprint.change_from(extend.fingerprint):
                 raise ValueError(f"extend= was pruned under other hooks: {change}. Restore the hooks of that run.")
             done = dict(zip(zip(extend.sparsities, extend.seeds, strict=True), extend.kept, strict=True))
-        names = {run: f"size {self._size(run[0])} seed {run[1]}" for run in asked if run not in done}
-        missing = list({name: run for run, name in names.items() if name not in saved.state}.items())
+        names = {each: f"size {self._size(each[0])} seed {each[1]}" for each in asked if each not in done}
+        missing = list({name: each for each, name in names.items() if name not in saved.state}.items())
         paths = {name: beside(saved.path, f".{name}".replace(" ", "-")) for name in names.values()}
-        take_means(self.run, self.space.points)  # all processes take the means together
+        take_means(run, self.space.points)  # all processes take the means together
 
-        def work(some: Sequence[tuple[str, tuple[float, int]]], advance: Advance) -> Iterator[dict[str, Tensor]]:
+        def work(some: Sequence[tuple[str, tuple[float, int]]]) -> Iterator[dict[str, Tensor]]:
             for name, (sparsity, seed) in some:
-                run = with_options(at_positions(self.run, "all"), seed=seed, checkpoint=paths[name])
+                pruning = self._call("prune", seed=seed, checkpoint=paths[name]).at_positions("all")
                 size = self._size(sparsity)
-                objective, _ = fit_l0(run, self.space, size, schedule, "prune", False, None, constraint)
-                yield {name: objective.kept(size)}
+                yield {name: fit_l0(pruning, size, schedule, False, None, constraint).kept(size)}
 
-        map_reduce(
-            missing,
-            work,
-            lambda part: saved.update(**part),
-            dict,
-            batches=lambda own: batched(own, 1),
-            cost=lambda item: 1,
-            budget=self.run.engine.budget,
-            checkpoint=saved,
-            label=None,  # each subnetwork shows its own progress
-        )
+        state, no_bar = dict(saved.state), progress_bar(None, 0)  # each subnetwork shows its own progress
+        for part in run.parts(batched(processes.share(missing), 1), work, state, run.engine.budget, no_bar):
+            state |= part
         processes.once(lambda: files.remove(*paths.values()))
-        done |= {run: saved.state[name] for run, name in names.items()}
+        done |= {each: state[name] for each, name in names.items()}
         shares, numbers = zip(*sorted(done), strict=True)
-        kept = torch.stack([done[run] for run in sorted(done)])
-        about["seconds"] = provenance(self.run, "")["seconds"]
+        kept = torch.stack([done[each] for each in sorted(done)])
+        about = run.provenance(identity=keys[0])
         return Family(
             names=tuple(self.space.names),
             sparsities=shares,
@@ -176,13 +166,13 @@ class Subnetworks:
         names = tuple(tasks if isinstance(tasks, Mapping) else (task.name for task in listed))
         if not listed or len(set(names)) < len(names):
             raise ValueError("Give at least one task, and each another name, as in {'dev': task}.")
-        runs = [on_task(self.run, task, "logit_diff") for task in listed]
+        runs = [self.run.on_task(task, "logit_diff") for task in listed]
         removed = [(~kept).nonzero()[:, 0].tolist() for kept in family.kept]
         sets = [task.digest for task in listed]
-        saved = resume(
-            with_options(self.run, checkpoint=checkpoint), "generalisation", sets=sets, removed=removed
-        ).checkpoint
-        about = provenance(self.run, "generalisation")
+        run = self._call("generalisation", checkpoint=checkpoint)
+        run.resume({"sets": sets, "removed": removed})
+        accuracy = [(_margins(replace(each, opened=run.checkpoint), removed) > 0).double().mean(1) for each in runs]
+        about = run.provenance()
         about |= {"metric": "accuracy", "pairs": sum(map(len, listed))}
         return Generalisation(
             sets=names,
@@ -191,9 +181,7 @@ class Subnetworks:
             sparsities=family.sparsities,
             achieved=tuple(len(group) / len(self.space) for group in removed),
             seeds=family.seeds,
-            accuracy=torch.stack(
-                [(self._margins(replace(each, checkpoint=saved), removed) > 0).double().mean(1) for each in runs], 1
-            ),
+            accuracy=torch.stack(accuracy, 1),
             **about,
         )
 
@@ -243,8 +231,9 @@ class Subnetworks:
         }
         groups = [tuple(sorted(group)) for groups in sets.values() for group in groups]
         groups = sorted({*groups, *((member,) for group in groups for member in group)})
-        run = with_options(on_task(self.run, task, "logit_diff"), checkpoint=checkpoint)
-        margins = self._margins(resume(run, "interaction", sets=groups), groups)
+        run = self._call("interaction", self.run.on_task(task, "logit_diff"), checkpoint=checkpoint)
+        run.resume({"sets": groups})
+        margins = _margins(run, groups)
         excess: dict[str, Tensor] = {}
         for measure, values in {"accuracy": (margins > 0).double(), "margin": margins}.items():
             drop = dict(zip(groups, values[0] - values[1:], strict=True))
@@ -259,19 +248,18 @@ class Subnetworks:
         tried: dict[str, Any] = {
             kind: [[self.space.names[m] for m in g] for g in chosen] for kind, chosen in sets.items()
         }
-        about = provenance(run, "interaction", sets=tried)
+        about = run.provenance(sets=tried)
         about |= {"metric": "excess", "seed": int(seed)}
         return Interaction(tuple(excess), **PairMeans.of(torch.stack(list(excess.values()))).fields(), **about)
 
-    def _margins(self, run: Run, groups: Sequence[Group]) -> Float[Tensor, "1+group pair"]:
-        """The logit difference of the full model, and then with each group ablated."""
 
-        def ablated(some: Sequence[Group], batch: PairBatch) -> Values:
-            for chunk, values in self.space.sweep(run.engine, batch, batch.readout, some):
-                yield chunk, batch.finite(values.cpu().double())
+def _margins(run: PairRun, groups: Sequence[Group]) -> Float[Tensor, "1+group pair"]:
+    """The logit difference of the full model, and then with each group ablated."""
 
-        chunks = [Chunk([0], lambda batch: [([0], batch.finite(batch.unpatched.cpu().double()[None]))])]
-        for indices in in_chunks(self.space, groups):
-            chunks.append(Chunk([1 + index for index in indices], partial(ablated, [groups[i] for i in indices])))
-        batches, label = batches_of(run, self.space.points, self.space.token_bytes), f"Evaluating on {run.task.name}"
-        return mean_over_pairs(batches, chunks, run.task.digest, label, keep_pairs=True).values
+    def ablated(some: Sequence[Group], batch: PairBatch) -> Float[Tensor, "group pair"]:
+        return batch.checked(run.patched(batch, some))
+
+    chunks = [Chunk([0], lambda batch: batch.checked(batch.unpatched[None]))]
+    for indices in in_chunks(run.space, groups):
+        chunks.append(Chunk([1 + i for i in indices], partial(ablated, [groups[i] for i in indices]), len(indices)))
+    return run.mean(chunks, key=run.task.digest, label=f"Evaluating on {run.task.name}", keep_pairs=True).values

@@ -1,6 +1,5 @@
 """Tell two groups of texts apart by log(intact perplexity / masked perplexity)."""
 
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from circuits import Corpus, Scores
 from circuits.io.files import PathLike
-from circuits.runs.provenance import text_provenance
+from circuits.runs import Run
 from circuits.studies.reserve.classification import Classification, Rule
 from circuits.studies.reserve.measuring import (
     SHARES,
@@ -113,7 +112,8 @@ def classify(
 
     Without `test`, three tenths of the speakers are held out.
     """
-    began, classifier = time.perf_counter(), PairedPerplexity(model, **options)
+    classifier = PairedPerplexity(model, **options)
+    run = Run("paired perplexity", model, {"seed": classifier.seed})
     if not isinstance(train, Corpus) or not isinstance(test, Corpus | None):
         raise TypeError("Give a Corpus, from Corpus.read(path) or Corpus(texts, labels, groups).")
     numbers = {document: str(number) for number, document in enumerate([*train, *(test or ())])}
@@ -123,8 +123,8 @@ def classify(
     lengths = np.concatenate([Passages.of(model, part, **classifier.reading).lengths for part in (train, test)])
     shares = classifier.prepare(train)
     intact, *masked = classifier.log_perplexities(texts, [0, *shares], checkpoint)
-    about = text_provenance("paired perplexity", model, began, {"kind": classifier.kind, **classifier.reading})
-    about |= {"task": train.name, "task_hash": digest(train.digest, test.digest), "seed": int(classifier.seed)}
+    about = run.provenance(kind=classifier.kind, **classifier.reading)
+    about |= {"task": train.name, "task_hash": digest(train.digest, test.digest)}
     return Classification(
         classes=tuple(train.classes),
         ids=tuple(numbers[document] for document in (*train, *test)),

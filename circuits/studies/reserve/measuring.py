@@ -6,10 +6,8 @@ that. A head's importance is the mean over texts of |d loss / d gate|, where the
 """
 
 import math
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 from typing import TypedDict, Unpack
 
@@ -21,16 +19,16 @@ from torch import Tensor
 from circuits import Corpus, Scores
 from circuits.io.files import PathLike
 from circuits.results.statistics import PairMeans
-from circuits.runs.provenance import text_provenance
-from circuits.runs.texts import TableRows, checkpoint_of, log_probabilities, measure_passages, text_batches
+from circuits.runs import Run
+from circuits.runs.texts import TableRows, measure_passages, resume_on_texts
 from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import digest
 from interventions import hooks
 from interventions.adapter import Hook, Model, Runner, check_unfolded, name_of, shape_of
 from interventions.engines.likelihood import Passage, scorer
-from interventions.errors import check_choice, check_count
+from interventions.errors import check_choice
 from interventions.layers import widen
-from interventions.memory import Budget, without_onednn
+from interventions.memory import without_onednn
 from interventions.sites import Sites, select
 from interventions.spaces import space_of
 from interventions.turns import own_turn
@@ -105,8 +103,12 @@ def perplexities(
     masks, cut = list(masks), Passages.of(model, texts, **reading)
     if not masks:
         raise ValueError("Give at least one mask. An empty list of hooks is the intact model.")
-    scoring, saved = scorer(model, masks, engine), checkpoint_of(checkpoint, model, cut.passages, masks)
-    sums = log_probabilities(scoring, cut.passages, len(masks), "Masking" if progress else None, saved)
+    run, scoring = (
+        Run("perplexities", model, {"checkpoint": checkpoint, "progress": progress}),
+        scorer(model, masks, engine),
+    )
+    resume_on_texts(run, cut.passages, masks)
+    sums = measure_passages(run, cut.passages, len(masks), scoring.run, "Masking", scoring)
     return np.exp(-cut.per_token(sums))
 
 
@@ -128,12 +130,13 @@ def rank_heads(
     `running_sum=True` repeats the authors' code, which never resets the gradient: each text then adds the absolute
     value of the sum so far. That depends on the order, and has no interval.
     """
-    began, cut, space = time.perf_counter(), Passages.of(model, texts, **reading), space_of(model, "heads")
+    run = Run(
+        "rank_heads", model, {"batch_size": batch_size, "checkpoint": checkpoint, "seed": seed, "progress": progress}
+    )
+    cut, space = Passages.of(model, texts, **reading), space_of(model, "heads")
     check_unfolded(model)
-    if batch_size is not None:
-        check_count("batch_size", batch_size)
     runner, first = Runner(model), next(model.parameters())
-    saved = checkpoint_of(checkpoint, model, cut.passages, [], gradients=True, method="rank_heads")
+    resume_on_texts(run, cut.passages, [], gradients=True, method="rank_heads")
 
     def slopes(batch: Sequence[Passage]) -> TableRows:
         inputs, targets = teacher_forced(batch, first.device)
@@ -144,14 +147,11 @@ def rank_heads(
             loss = summed_loss(runner(inputs, real, gating), targets)
             return [(slice(None), torch.autograd.grad(loss, gates)[0].cpu().double())]
 
-    alike = partial(text_batches, size=batch_size, device=first.device, backward=True)
-    sums = measure_passages(
-        cut.passages, len(space), alike, slopes, Budget(first.device), "Ranking" if progress else None, saved
-    )
+    sums = measure_passages(run, cut.passages, len(space), slopes, "Ranking")
     gradients = torch.from_numpy(cut.per_token(sums))
     means = PairMeans.of(gradients.cumsum(1).abs().mean(1, keepdim=True) if running_sum else gradients.abs())
-    about = text_provenance("rank_heads", model, began, {"running_sum": running_sum, **reading})
-    about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(cut.passages)), "seed": int(seed)}
+    about = run.provenance(running_sum=running_sum, **reading)
+    about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(cut.passages))}
     about |= {"pairs": gradients.shape[1], "metric": "loss", "source": "zero", "engine": "hooks"}
     return Scores(tuple(space.names), orientation=1, importance=True, **means.fields(), **Scores.scope(space), **about)
 

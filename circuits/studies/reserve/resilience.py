@@ -1,6 +1,5 @@
 """How perplexity rises as a growing share of a model is silenced, and what the damaged model writes."""
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Unpack
@@ -16,7 +15,7 @@ from torch import Tensor
 from circuits import Corpus, Scores
 from circuits.io.files import PathLike
 from circuits.results import Result, statistics
-from circuits.runs.provenance import text_provenance
+from circuits.runs import Run
 from circuits.studies.reserve.measuring import (
     SHARES,
     Passages,
@@ -212,15 +211,15 @@ def degradation(
         seeds |= {f"random {draw + 1}": seed + draw for draw in range(1, draws)}
 
     def curves(name: str, model: Model) -> Degradation:
-        began, order = time.perf_counter(), ranking
+        run, order = Run("degradation", model, {"seed": seed}), ranking
         if not isinstance(order, Scores) and set(names) - {"random", "embedding"}:
             order = rank_heads(model, texts if order is None else order, seed=seed, progress=progress, **reading)
         masks = [mask(model, order, share, kind_of(m), seed=seeds[m]) for m in seeds for share in grid]  # type: ignore[arg-type]
         values = perplexities(model, texts, masks, engine=engine, checkpoint=checkpoint, progress=progress, **reading)
         shown = sorted({round(step * (len(grid) - 1) / 8) for step in (0, 1, 2, 4, 6)}) if prompt else []
         written = [[name, grid[index], generate(model, str(prompt), masks[index])] for index in shown]
-        about = text_provenance("degradation", model, began, {"factor": float(factor), "prompt": prompt, **reading})
-        about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(list(texts)), "seed": int(seed)}
+        about = run.provenance(factor=float(factor), prompt=prompt, **reading)
+        about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(list(texts))}
         about |= {"model": name, "pairs": values.shape[1], "metric": "perplexity", "source": "zero"}
         perplexity = torch.from_numpy(values).view(1, len(seeds), len(grid), -1)
         return Degradation(

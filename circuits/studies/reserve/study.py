@@ -12,7 +12,6 @@ from circuits import Corpus, Scores
 from circuits.data import bundled, locate
 from circuits.io.decoding import read_text
 from circuits.io.files import PathLike
-from circuits.results import Section
 from circuits.studies import forecast
 from circuits.studies.reserve import claims
 from circuits.studies.reserve.classification import COLUMNS, Classification
@@ -21,6 +20,7 @@ from circuits.studies.reserve.measuring import KINDS, SHARES, Reading, checked_s
 from circuits.studies.reserve.resilience import PROMPT, Degradation, Resilience, degradation
 from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
 from circuits.tasks.corpus import check_split
+from circuits.views.pages import Section
 from interventions.adapter import Model, check_causal, size_of
 from interventions.errors import check_choice, check_count
 from interventions.sites import listed

@@ -5,7 +5,7 @@ import torch
 
 import circuits
 from circuits import Circuit
-from circuits.runs.run import SOURCES
+from circuits.runs.batch import SOURCES
 from interventions import hooks
 from interventions.errors import UnsupportedModel
 from tests.support import families, toys

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 
 import circuits
+from circuits.runs import start
 from circuits.runs.batch import prepare
-from circuits.runs.spaces import start_over
 from circuits.tasks.encoding import encode
 from interventions import hooks
 from interventions.engines.fused import FusedEngine
@@ -160,7 +160,8 @@ def test_the_gradient_of_a_mask_passes_through_the_encoders(toy, oracle, engine)
         logits = model.run_with_hooks(tokens_of(model, TASK[0])[0], fwd_hooks=fwd)
         ours = oracle().logit_diff(logits[0], TASK, 0)
     else:
-        run, space = start_over(model, TASK[0], EVERY, {"positions": "all"})
+        run = start("gates", model, TASK[0], {"positions": "all", "metric": "logit_diff"}, EVERY)
+        space = run.space
         batch = prepare(run, run.pairs, space.points)
         ours = space.run(run.engine, batch, batch.readout, gates.requires_grad_()).sum()
     close(ours.detach(), values[0])

@@ -8,8 +8,8 @@ import torch
 
 import circuits
 from circuits.methods import gate_training
+from circuits.runs import start
 from circuits.runs.batch import prepare
-from circuits.runs.run import start
 from interventions.engines import layerwise
 from interventions.spaces import space_of
 from tests.support import toys
@@ -167,7 +167,7 @@ def test_edge_gradients_by_layer_are_those_of_the_hooks_engine(toy, family, task
     support = rng.random(len(space)) < share
     gates = torch.from_numpy(1 - support * rng.random(len(space))).float().requires_grad_()
     for engine in "fused", "hooks":
-        run = start(toy(family), task, {"engine": engine, "positions": positions})
+        run = start("gates", toy(family), task, {"metric": "logit_diff", "engine": engine, "positions": positions})
         batch = prepare(run, run.pairs, space.points).at(run.where)
         values = space.run(run.engine, batch, batch.readout, gates, support)
         found.append((values.detach(), torch.autograd.grad(values.sum(), gates)[0][support]))

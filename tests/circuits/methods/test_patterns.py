@@ -8,8 +8,8 @@ import torch
 
 import circuits
 from circuits.results import read
-from circuits.runs.batching import bytes_of_a_pair
-from circuits.runs.run import start
+from circuits.runs import start
+from circuits.runs.sizing import bytes_of_a_pair
 from interventions.adapter import shape_of
 from interventions.engines.attention import Attention
 from interventions.errors import UnsupportedModel
@@ -242,7 +242,9 @@ def test_patterns_are_computed_only_in_the_layers_that_need_them(model, task, mo
 
 
 def test_the_memory_estimate_counts_the_keys(model):
-    run = start(model, circuits.Task([[0, *[9] * 29]], [[0, *[10] * 29]], [22], [23]), {})
+    run = start(
+        "patch", model, circuits.Task([[0, *[9] * 29]], [[0, *[10] * 29]], [22], [23]), {"metric": "logit_diff"}
+    )
     points = shape_of(model).points(Kind.PATTERN)
     with_patterns, without = (bytes_of_a_pair(run, each, 0)(run.pairs[0]) for each in (points, []))
     assert with_patterns - without >= 2 * len(points) * 4 * 30 * 30 * 4  # prompts, layers, heads, queries, keys, bytes

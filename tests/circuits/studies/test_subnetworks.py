@@ -7,7 +7,7 @@ import torch
 import circuits
 from circuits import Subnetworks
 from circuits.methods import gate_training
-from circuits.runs.batching import training_batches
+from circuits.runs.sizing import training_batches
 from interventions import hooks
 from interventions.engines.fused import FusedEngine
 from tests.support import toys
@@ -53,7 +53,7 @@ def test_a_run_is_prunes_with_every_activation_recomputed(toy, task, engine, nam
     options = {"source": "mean", "warm_start": False, "seed": 3, "engine": engine, **QUICK}
     light = circuits.prune(model, task, "nodes", 6, **options)
     family = Subnetworks(model, task, engine=engine).family(0.6, [3], **QUICK)
-    monkeypatch.setattr(gate_training, "training_batches", lambda *given: training_batches(*given[:2], False, False))
+    monkeypatch.setattr(gate_training, "training_batches", lambda *given: training_batches(given[0], False, False))
     close(light.curve, circuits.prune(model, task, "nodes", 6, **options).curve)
     assert family.circuit(0.6, 3) == light.mask
 

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from circuits import processes
 from circuits.runs.batch import PairBatch, prepare, prepare_without_cache, static_shape
-from circuits.runs.run import Run, on_task
 from circuits.tasks.encoding import Pair, rows_of
 from interventions import memory, sources
 from interventions.batching import batched
 from interventions.engines.compiled import with_static_shapes
 from interventions.sites import Kind, Point, Site, patterns_among
-from interventions.spaces import Scored, Space
+from interventions.spaces import Scored
+
+if TYPE_CHECKING:
+    from circuits.runs.pairs import PairRun
 
 T = TypeVar("T")
 Bytes = Callable[[Pair], int]
@@ -28,7 +29,7 @@ _CPU_PAIRS = 64  # a larger batch is no faster on a CPU
 class Batches:
     """The batches of a run, which can be gone through many times. As many as fit in `room` bytes are prepared once."""
 
-    def __init__(self, run: Run, cost: Bytes, make: Callable[[Sequence[Pair]], PairBatch], room: float) -> None:
+    def __init__(self, run: "PairRun", cost: Bytes, make: Callable[[Sequence[Pair]], PairBatch], room: float) -> None:
         self.run, self.cost, self._make, self._room = run, cost, make, room
         self._kept: dict[tuple[int, ...], PairBatch] = {}
         self._halvings = run.engine.budget.halvings
@@ -63,36 +64,35 @@ class Batches:
         return processes.total(terms if processes.count() == 1 else (term.cpu().double() for term in terms))
 
 
-def batches_of(run: Run, points: Collection[Point], token_bytes: int = 0, reuse: bool = False) -> Batches:
-    """Batches with sources at `points`. The method needs `token_bytes` for each token, beyond the engine's own."""
-    cost = bytes_of_a_pair(run, points, token_bytes)
-    take_means(run, points)
-    return Batches(run, cost, partial(prepare, run, points=points), run.engine.budget.bytes * reuse)
-
-
-def gradient_batches(
-    run: Run, space: Scored | None, points: Collection[Point] = (), reuse: bool = False, one_pass: bool = False
+def batches_for(
+    run: "PairRun",
+    space: Scored,
+    points: Collection[Point],
+    token_bytes: int,
+    gradients: bool,
+    one_pass: bool,
+    reuse: bool,
 ) -> Batches:
-    """Batches that are small enough for a backward pass, and for each pair's scores of `space`.
-
-    `one_pass` promises that a batch serves only for one gradient of its unpatched run, at all positions.
-    """
-    token_bytes, pair_bytes, taps = 0, 0, set[Point]()
-    if space is not None:
-        points, token_bytes = {*space.points, *points}, space.token_bytes // 2
-        pair_bytes, taps = space.member_bytes * len(space) * len(run.position_sets), space.taps if one_pass else taps
-    cost = bytes_of_a_pair(run, points, token_bytes, pair_bytes, backward=True)
+    """What `PairRun.batches` gives."""
+    points = {*space.points, *points}
+    if gradients:
+        pair_bytes = space.member_bytes * len(space) * len(run.position_sets)
+        cost = bytes_of_a_pair(run, points, token_bytes + space.token_bytes // 2, pair_bytes, backward=True)
+    else:
+        cost = bytes_of_a_pair(run, points, token_bytes + space.token_bytes)
     take_means(run, points)
-    return Batches(run, cost, partial(prepare, run, points=points, taps=taps), run.engine.budget.bytes * reuse)
+    make = partial(prepare, run, points=points, taps=space.taps if one_pass else ())
+    return Batches(run, cost, make, run.engine.budget.bytes * reuse)
 
 
-def training_batches(run: Run, space: Space, recomputes_all: bool, static: bool) -> Batches:
+def training_batches(run: "PairRun", recomputes_all: bool, static: bool) -> Batches:
     """Batches for the steps of training, of which many are kept for further epochs.
 
     `recomputes_all` promises that sites are gated at every position, from the first layer on. Under an ablation no
     activation of the plain run is then of use, so only its logits are kept, for all batches and seeds.
     With `static`, all batches of as many rows have the same shapes.
     """
+    space = run.space
     if static and (patterns := patterns_among(space.points)):
         raise ValueError(f"compile=True cannot gate attention patterns such as {Site(patterns[0])}. Leave compile out.")
     cost = bytes_of_a_pair(run, space.points, space.token_bytes // 2, backward=True)
@@ -114,15 +114,7 @@ def in_order(pairs: Iterable[Pair]) -> list[Pair]:
     )
 
 
-def samples(run: Run, size: int) -> list[Run]:
-    """The run on each of some random parts of its pairs, which together are all. None has more than `size`."""
-    if len(run.pairs) <= size:
-        return [run]
-    order = np.random.default_rng(run.seed).permutation([pair.index for pair in in_order(run.pairs)])
-    return [on_task(run, run.task[part.tolist()]) for part in np.array_split(order, -(-len(order) // size))]
-
-
-def cut(run: Run, cost: Bytes, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+def cut(run: "PairRun", cost: Bytes, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
     """Group pairs by the user's `batch_size`, or else by the memory budget."""
     if run.options["batch_size"] is not None:
         return batched(pairs, run.options["batch_size"])
@@ -130,7 +122,7 @@ def cut(run: Run, cost: Bytes, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
     return batched(pairs, size, cost=lambda pair, _: cost(pair), max_cost=run.engine.budget.bytes)
 
 
-def take_means(run: Run, points: Collection[Point]) -> None:
+def take_means(run: "PairRun", points: Collection[Point]) -> None:
     """Add the means at these points to the run's source, if it is a mean and does not have them yet."""
     engine, source = run.engine, run.source
     sources.check_ablation(source.name, points)
@@ -159,7 +151,7 @@ def take_means(run: Run, points: Collection[Point]) -> None:
 
 
 def bytes_of_a_pair(
-    run: Run, points: Collection[Point], token_bytes: int, pair_bytes: int = 0, backward: bool = False
+    run: "PairRun", points: Collection[Point], token_bytes: int, pair_bytes: int = 0, backward: bool = False
 ) -> Bytes:
     """A function that estimates the memory of a pair. If the largest pair alone would not fit, this raises."""
     engine, shape, reads = run.engine, run.engine.shape, run.metric.reads

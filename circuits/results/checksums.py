@@ -1,0 +1,29 @@
+"""Checksums that tell a model from a fine-tuned one of the same name."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from circuits.tasks.texts import digest
+from interventions.adapter import unused_parameters
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def weights_identity(model: nn.Module, unused_too: bool = False) -> dict[str, str]:
+    """`checksum` covers the bits of every value in memory, and `weights` is the summed size of a few of them.
+
+    An encoder's unused head may be drawn anew at each load, so by default it is left out.
+    """
+    unused = set() if unused_too else set(map(id, unused_parameters(model)))
+    weights = [weight.detach() for weight in model.parameters() if not weight.is_meta and id(weight) not in unused]
+    sample = sum(weight[(slice(8),) * weight.ndim].cpu().double().abs().sum() for weight in weights)
+    sums = [total for weight in weights for total in _sums_of_bits(weight)]
+    return {"weights": f"{float(sample):.12g}", "checksum": digest(sums)}
+
+
+def _sums_of_bits(weight: Tensor) -> list[int]:
+    parts = torch.atleast_1d(weight).view(_INTEGERS[weight.itemsize]).split(4096)
+    if weight.device.type == "cpu" and type(weight) is Tensor:  # torch would first copy them into int64
+        return [int(part.numpy().sum(dtype=np.int64)) for part in parts]
+    return [int(part.sum()) for part in parts]
