@@ -17,7 +17,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import circuits
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
 from tests.support.edge_oracle import some_edges
 from tests.support.families import TASK, FamilyOracle, error, identities, save, sites_of
 

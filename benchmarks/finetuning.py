@@ -11,8 +11,8 @@ import transformers
 
 import circuits
 from benchmarks.timing import DATA, chosen, machine, spread, timed
-from circuits.methods.training import weights
 from circuits.studies.bias.material import corpus
+from circuits.tuning import weights
 
 HEADS = ["9.7", "10.9", "8.11", "6.0", "11.1", "9.2", "11.7", "4.3", "7.5", "8.5"]
 ROUNDS, BATCH = 3, 32

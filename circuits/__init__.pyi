@@ -10,43 +10,36 @@ from . import (
     tasks as tasks,
 )
 from .dictionaries import Dictionary as Dictionary
-from .methods.acdc import acdc as acdc, acdc_sweep as acdc_sweep
-from .methods.aligning import Interchange as Interchange, Subspace as Subspace, align as align
-from .methods.attention import attention_targets as attention_targets
-from .methods.attribution import attribute as attribute
-from .methods.behaviour import behaviour as behaviour
-from .methods.comparing import compare as compare
-from .methods.describing import describe as describe
-from .methods.diffmask import diffmask as diffmask
-from .methods.discovery import discover as discover
-from .methods.evaluation import (
+from .methods.check.comparing import compare as compare
+from .methods.check.evaluation import (
     completeness as completeness,
     evaluate as evaluate,
     faithfulness as faithfulness,
     minimality as minimality,
 )
-from .methods.exploring import explore as explore
-from .methods.feature_edges import feature_edges as feature_edges
-from .methods.generating import generate as generate
-from .methods.greedy import greedy as greedy
-from .methods.hypotheses import hypothesis_tests as hypothesis_tests
-from .methods.interference import interference as interference
-from .methods.lenses import logit_attribution as logit_attribution, logit_lens as logit_lens
-from .methods.nested import nested_masks as nested_masks
-from .methods.patching import patch as patch, total_effect as total_effect
-from .methods.paths import path_patch as path_patch
-from .methods.pruning import prune as prune
-from .methods.sinks import plot_attention as plot_attention, sinks as sinks
-from .methods.sizes import token_edges as token_edges
-from .methods.stability import stability as stability
-from .methods.steering import direction as direction
-from .methods.training.classifiers import finetune_classifier as finetune_classifier
-from .methods.training.exporting import (
-    apply_changes as apply_changes,
-    export as export,
-    export_changes as export_changes,
-)
-from .methods.training.finetuning import finetune as finetune
+from .methods.check.hypotheses import hypothesis_tests as hypothesis_tests
+from .methods.check.sizes import token_edges as token_edges
+from .methods.check.stability import stability as stability
+from .methods.explain.attention import attention_targets as attention_targets
+from .methods.explain.describing import describe as describe
+from .methods.explain.exploring import explore as explore
+from .methods.explain.interference import interference as interference
+from .methods.explain.lenses import logit_attribution as logit_attribution, logit_lens as logit_lens
+from .methods.explain.sinks import plot_attention as plot_attention, sinks as sinks
+from .methods.find.acdc import acdc as acdc, acdc_sweep as acdc_sweep
+from .methods.find.aligning import Interchange as Interchange, Subspace as Subspace, align as align
+from .methods.find.diffmask import diffmask as diffmask
+from .methods.find.discovery import discover as discover
+from .methods.find.greedy import greedy as greedy
+from .methods.find.nested import nested_masks as nested_masks
+from .methods.find.pruning import prune as prune
+from .methods.score.attribution import attribute as attribute
+from .methods.score.behaviour import behaviour as behaviour
+from .methods.score.feature_edges import feature_edges as feature_edges
+from .methods.score.patching import patch as patch, total_effect as total_effect
+from .methods.score.paths import path_patch as path_patch
+from .methods.steer.generating import generate as generate
+from .methods.steer.steering import direction as direction
 from .models import Classifier as Classifier, Support as Support, load as load, support as support
 from .references import roc as roc
 from .results.attention import AttentionTargets as AttentionTargets, Sinks as Sinks
@@ -78,5 +71,8 @@ from .studies.core.subnetworks import Subnetworks as Subnetworks
 from .studies.reserve.classification import Classification as Classification
 from .studies.reserve.resilience import Degradation as Degradation, Resilience as Resilience
 from .tasks import Corpus as Corpus, Labelled as Labelled, Task as Task, pair_up as pair_up, tokenize as tokenize
+from .tuning.classifiers import finetune_classifier as finetune_classifier
+from .tuning.exporting import apply_changes as apply_changes, export as export, export_changes as export_changes
+from .tuning.finetuning import finetune as finetune
 from .views.images import save_figure as save_figure
 from .views.reports import report as report

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from circuits.tasks import Task
 from circuits.tasks.answers import Answers
-from interventions.errors import unknown
+from interventions.core.errors import unknown
 
 Logits = Float[Tensor, "variant read n"]
 Values = Float[Tensor, "variant batch"]

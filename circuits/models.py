@@ -6,14 +6,14 @@ from functools import partial
 
 import pandas as pd
 
-from interventions.adapter import Classifier, Model, load, name_of, probe_tokens, shape_of
+from interventions.core.errors import UnsupportedModel
+from interventions.core.rows import Rows
+from interventions.core.sites import FAMILIES, select
 from interventions.engines.base import Engine
 from interventions.engines.choice import checked_fused
 from interventions.engines.hooked import HooksEngine
-from interventions.errors import UnsupportedModel
-from interventions.rows import Rows
-from interventions.sites import FAMILIES, select
-from interventions.turns import own_turn
+from interventions.model import Classifier, Model, load, name_of, probe_tokens, shape_of
+from interventions.tensors.turns import own_turn
 
 __all__ = ["Classifier", "Support", "load", "support"]
 

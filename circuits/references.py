@@ -10,8 +10,8 @@ from circuits.data import bundled
 from circuits.results import Circuit, Roc, Scores
 from circuits.results.base import unmeasured
 from circuits.results.circuit import check_ordinary, check_same_model, unscored
-from interventions.errors import check_choice
-from interventions.graph import Graph
+from interventions.core.errors import check_choice
+from interventions.core.graph import Graph
 
 _GPT2 = Graph(n_layers=12, n_heads=12, n_kv_heads=12, d_model=768, mlps=True, parallel=False)
 

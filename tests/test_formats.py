@@ -12,12 +12,12 @@ import pandas as pd
 import pytest
 
 import circuits
-from circuits.methods import gate_training
-from circuits.methods.training import packing, weights
+from circuits.methods.find import gate_training
 from circuits.results import Result, storage
 from circuits.runs import texts
 from circuits.runs.batch import PairBatch
 from circuits.studies import reserve
+from circuits.tuning import packing, weights
 from tests.support import language, toys
 from tests.support.calls import same
 from tests.support.oracle import close

@@ -16,8 +16,8 @@ import transformers
 
 import circuits
 from circuits.cli.arguments import parser
-from circuits.io.dictionaries import site_named
-from circuits.methods.gate_training import Schedule
+from circuits.dictionaries.formats import site_named
+from circuits.methods.find.gate_training import Schedule
 from interventions import hooks
 from tests.support import feature_oracle, language
 

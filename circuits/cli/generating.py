@@ -6,8 +6,8 @@ import circuits
 from circuits import processes
 from circuits.cli import inputs, outputs
 from interventions import hooks
-from interventions.adapter import Hook, Model
-from interventions.errors import check_count
+from interventions.core.errors import check_count
+from interventions.model import Hook, Model
 
 _OF_GENERATE = {"max_new_tokens", "on", "chat", "prefill", "bos", "stop", "temperature", "top_k", "top_p"}
 _OF_GENERATE |= {"seed", "batch_size", "progress"}

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import circuits
-from circuits.io.tables import Source
 from circuits.tasks import BUILT_IN, Task, pair_up
 from circuits.tasks.labelled import read_texts
 from circuits.tasks.reading import read_task
-from interventions.adapter import Model
-from interventions.errors import check_count, unknown
+from circuits.tasks.tables.formats import Source
+from interventions.core.errors import check_count, unknown
+from interventions.model import Model
 
 OPTIONS: tuple[str, ...] = (
     "task",

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import circuits
-from circuits.io import files, spreadsheets
+from circuits import files
 from circuits.results import Circuit, Result
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.behaviour import Behaviour
 from circuits.tasks import Task
+from circuits.tasks.tables import spreadsheets
 from circuits.tasks.texts import digest
 from circuits.views import images
-from interventions.adapter import Model
-from interventions.errors import check_choice
+from interventions.core.errors import check_choice
+from interventions.model import Model
 from interventions.spaces import space_of
 
 _EXPORTS: dict[str, Callable[..., Path]] = {".graphml": Circuit.to_graphml}

@@ -10,8 +10,8 @@ from circuits.results import Circuit, Learned, Result, Scores, mib
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.studies import claims
 from circuits.tasks import Task
-from interventions.adapter import Model
-from interventions.errors import check_count
+from interventions.core.errors import check_count
+from interventions.model import Model
 
 # The options that the command uses itself. All others go to the method.
 _OWN = {"verb", "model", "revision", "device", "dtype", "trust_remote_code", "circuit", "cut", *inputs.OPTIONS}

@@ -12,8 +12,8 @@ from typing import Any
 
 import pooch
 
-from circuits.io import files
-from interventions.hub import HUB_ERRORS
+from circuits import files
+from interventions.model.hub import HUB_ERRORS
 
 
 class Unreachable(Exception):

@@ -10,8 +10,8 @@ import pandas as pd
 import pooch
 
 from circuits.data import downloads
-from circuits.io.files import PathLike
-from interventions.errors import check_choice
+from circuits.files import PathLike
+from interventions.core.errors import check_choice
 
 _PACKAGE = Path(__file__).parents[1]
 _BUNDLED = next(folder for folder in (_PACKAGE / "datasets", _PACKAGE.parent / "datasets") if folder.is_dir())

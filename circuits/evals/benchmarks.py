@@ -14,14 +14,14 @@ from circuits import tasks
 from circuits.data import bundled
 from circuits.evals import readers
 from circuits.evals.running import Options, TextRun
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.results import Evaluation
 from circuits.tasks import Task
 from circuits.tasks.encoding import encode
 from circuits.tasks.texts import checked_texts
-from interventions.adapter import Model
-from interventions.errors import check_choice
-from interventions.sites import listed
+from interventions.core.errors import check_choice
+from interventions.core.sites import listed
+from interventions.model import Model
 
 
 def professions(

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from circuits.evals.running import Options, TextRun
-from circuits.io.decoding import read_text
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.results import Evaluation
 from circuits.tasks.passages import checked_window, starts_with_bos, tokenized, windows
-from interventions.adapter import Model
-from interventions.errors import check_count
+from circuits.tasks.tables.decoding import read_text
+from interventions.core.errors import check_count
+from interventions.model import Model
 
 
 def perplexity(

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 
 from circuits.data import locate
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.results import Evaluation
 from circuits.runs import Run
 from circuits.runs.checkpoints import beside
@@ -20,10 +20,10 @@ from circuits.runs.texts import measure_passages, resume_on_texts
 from circuits.tasks.passages import starts_with_bos, tokenized
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import Tokenizer
-from interventions.adapter import Hook, Model, shape_of
+from interventions.core.errors import check_choice, check_count
 from interventions.engines.likelihood import Passage, scorer
-from interventions.errors import check_choice, check_count
-from interventions.turns import own_turn
+from interventions.model import Hook, Model, shape_of
+from interventions.tensors.turns import own_turn
 
 
 class Options(RunOptions, total=False):

@@ -13,10 +13,10 @@ from circuits.results import statistics
 from circuits.results.base import Result
 from circuits.views import plots
 from circuits.views.attention import TITLES, sinks_by_layer
-from interventions.errors import check_choice
+from interventions.core.errors import check_choice
+from interventions.core.sites import read_site
 from interventions.hooks.attention import MEASURES
 from interventions.hooks.targets import TARGETS
-from interventions.sites import read_site
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

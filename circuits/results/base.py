@@ -8,7 +8,7 @@ from typing import Any, ClassVar, get_args
 
 from torch import Tensor
 
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.results import storage
 from circuits.views.pages import Viewable
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from circuits.tasks.texts import digest
-from interventions.adapter import unused_parameters
+from interventions.model import unused_parameters
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

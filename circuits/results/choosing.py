@@ -7,8 +7,8 @@ from bisect import bisect_right
 import numpy as np
 from jaxtyping import Int
 
-from interventions.graph import NOTHING_INTACT, Intact
-from interventions.paths import Kept, Paths
+from interventions.core.graph import NOTHING_INTACT, Intact
+from interventions.core.paths import Kept, Paths
 from interventions.spaces import Space
 
 Edges = Int[np.ndarray, " edge"]

@@ -16,18 +16,18 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.io import files
+from circuits import files
 from circuits.results import mib
 from circuits.results.base import Result, shareable, unmeasured
 from circuits.results.members import HasMembers
 from circuits.views import effects, graphs, plots, words
-from interventions.adapter import Model, name_of, shape_of
-from interventions.features.selecting import bound, choose, is_feature
-from interventions.graph import Graph, Intact, edge_name, is_edge
-from interventions.paths import Paths
-from interventions.sites import Kind, Sites, listed, read_site
+from interventions.core.graph import Graph, Intact, edge_name, is_edge
+from interventions.core.paths import Paths
+from interventions.core.sites import Kind, Sites, listed, read_site
+from interventions.core.spans import SpanGraph, spans_in
+from interventions.model import Model, name_of, shape_of
 from interventions.spaces import space_of
-from interventions.spans import SpanGraph, spans_in
+from interventions.spaces.features.selecting import bound, choose, is_feature
 
 _NO_RECIPE = ("position_labels", "labels", "about", "left_out")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from circuits.results.base import Result
 from circuits.views import description, features
 from circuits.views.pages import Section
-from interventions.errors import check_choice
+from interventions.core.errors import check_choice
 
 PARTS = "effect", "attention", "writes", "promotes", "suppresses", "inputs", "outputs"
 _VALUES, _RANKS = ["score", "low", "high"], ["rank", "top", "bottom"]

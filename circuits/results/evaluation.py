@@ -15,7 +15,7 @@ from torch import Tensor
 from circuits.results import statistics
 from circuits.results.base import Result
 from circuits.views import plots, words
-from interventions.errors import check_choice
+from interventions.core.errors import check_choice
 
 _MEANINGS = {
     "margin": "the mean lead of that sentence's score",

@@ -15,9 +15,9 @@ from circuits.results.base import Result
 from circuits.results.circuit import Circuit, circuit_type
 from circuits.results.curves import advice
 from circuits.views import effects, explorer, words
-from interventions.errors import check_choice
-from interventions.features.names import place_name, read_feature
-from interventions.spans import spans_in
+from interventions.core.errors import check_choice
+from interventions.core.spans import spans_in
+from interventions.spaces.features.names import place_name, read_feature
 
 _FAITHFUL = 0.8
 

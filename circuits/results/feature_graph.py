@@ -12,8 +12,8 @@ from torch import Tensor
 from circuits.results.circuit import Circuit
 from circuits.results.scores import Scores
 from circuits.views import graphs
-from interventions.errors import check_count
-from interventions.features.names import ERROR, place_name, read_feature
+from interventions.core.errors import check_count
+from interventions.spaces.features.names import ERROR, place_name, read_feature
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 from circuits.results.circuit import Circuit
 from circuits.results.scores import Scores
 from circuits.views import curves
-from interventions.spans import spans_in
+from interventions.core.spans import spans_in
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -13,7 +13,7 @@ from torch import Tensor
 from circuits.results import statistics
 from circuits.results.base import Result
 from circuits.views import lenses
-from interventions.errors import check_count
+from interventions.core.errors import check_count
 
 MEASURES = "logit_diff", "probability", "rank", "top", "top_probability"
 _UNSAVED = "(not saved)"

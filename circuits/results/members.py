@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from circuits.io.labels import Labels, read_labels
-from interventions.features.names import ERROR, Feature, place_name, read_feature
-from interventions.graph import Graph
-from interventions.sites import Kind, Site, read_site
+from circuits.tasks.tables.labels import Labels, read_labels
+from interventions.core.graph import Graph
+from interventions.core.sites import Kind, Site, read_site
+from interventions.spaces.features.names import ERROR, Feature, place_name, read_feature
 
 
 @lru_cache(maxsize=2**16)  # a model has few sites, and each is in many edges

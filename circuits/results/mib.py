@@ -14,14 +14,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.io import files
+from circuits import files
 from circuits.results import mib_files
 from circuits.results.base import unmeasured
 from circuits.results.mib_files import Contents
-from interventions.adapter import Model, name_of, shape_of
-from interventions.errors import check_choice, check_count
-from interventions.graph import Graph
-from interventions.sites import Kind
+from interventions.core.errors import check_choice, check_count
+from interventions.core.graph import Graph
+from interventions.core.sites import Kind
+from interventions.model import Model, name_of, shape_of
 
 _MOST_EDGES = 50_000_000  # a model of 70 billion parameters has about that many
 _DIMENSIONS = (

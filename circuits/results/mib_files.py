@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 
-from circuits.io.decoding import check_file, read_json, read_text
-from interventions.graph import Graph
+from circuits.tasks.tables.decoding import check_file, read_json, read_text
+from interventions.core.graph import Graph
 
 TORCH_SUFFIXES = ".pt", ".pth"
 

@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from circuits.results.checksums import weights_identity
-from interventions.adapter import Model, has_user_hooks, unused_parameters
+from interventions.model import Model, has_user_hooks, unused_parameters
 
 
 def weights_identities(model: Model) -> Iterator[dict[str, str]]:

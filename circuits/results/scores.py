@@ -13,20 +13,20 @@ from jaxtyping import Bool, Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.results import choosing, mib
 from circuits.results.circuit import Circuit, circuit_type, paths_of
 from circuits.results.estimates import Means
 from circuits.results.members import HasMembers
 from circuits.results.statistics import without_interval
 from circuits.views import effects, plots, words
-from interventions.adapter import Model
-from interventions.errors import check_choice, check_count
-from interventions.features.selecting import bound
-from interventions.graph import Graph, edge_name, is_edge
-from interventions.sites import SiteLike, read_site
+from interventions.core.errors import check_choice, check_count
+from interventions.core.graph import Graph, edge_name, is_edge
+from interventions.core.sites import SiteLike, read_site
+from interventions.core.spans import spans_in
+from interventions.model import Model
 from interventions.spaces import Space
-from interventions.spans import spans_in
+from interventions.spaces.features.selecting import bound
 
 _DRAWN = 100  # edges in the figure of edge scores
 _TERMS = {

@@ -1,4 +1,4 @@
-"""A position-aware circuit. `interventions.spans` says how its edges are named."""
+"""A position-aware circuit. `interventions.core.spans` says how its edges are named."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,9 +12,9 @@ from plotly.graph_objects import Figure
 from circuits.results.circuit import Circuit, unscored
 from circuits.results.members import Edge, Member
 from circuits.views import graphs
-from interventions.graph import is_edge
-from interventions.sites import QKV, Kind, Site, read_site
-from interventions.spans import SpanGraph, spelled
+from interventions.core.graph import is_edge
+from interventions.core.sites import QKV, Kind, Site, read_site
+from interventions.core.spans import SpanGraph, spelled
 
 
 @dataclass(frozen=True, eq=False, repr=False)

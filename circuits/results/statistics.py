@@ -9,7 +9,7 @@ from jaxtyping import Float
 from scipy.special import stdtrit
 from torch import Tensor
 
-from interventions.moments import RunningMean, moments
+from interventions.core.moments import RunningMean, moments
 
 LEVEL = 0.95
 RESAMPLES = 2000

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from circuits.io import files
-from interventions.errors import check_choice
+from circuits import files
+from interventions.core.errors import check_choice
 
 FORMAT = 1
 _MARK = "lens-circuits"

@@ -14,15 +14,15 @@ from torch import Tensor
 from circuits import metrics
 from circuits.tasks.answers import Answers
 from circuits.tasks.encoding import Encoded, Pair, rows_of
-from interventions import sources
-from interventions.adapter import has_user_hooks
-from interventions.adapter.windows import earliest_keys
-from interventions.devices import upload
+from interventions.core import sources
+from interventions.core.gates import Activations, CachedBatch, Readout
+from interventions.core.positions import PositionSet
+from interventions.core.rows import Rows, Tokens, common_prefix, padded
+from interventions.core.sites import Point, patterns_among
 from interventions.engines.fused import FusedEngine
-from interventions.gates import Activations, CachedBatch, Readout
-from interventions.positions import PositionSet
-from interventions.rows import Rows, Tokens, common_prefix, padded
-from interventions.sites import Point, patterns_among
+from interventions.model import has_user_hooks
+from interventions.model.windows import earliest_keys
+from interventions.tensors.devices import upload
 
 if TYPE_CHECKING:
     from circuits.runs.pairs import PairRun

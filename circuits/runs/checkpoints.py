@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from circuits import processes
-from circuits.io import files
+from circuits import files, processes
 from circuits.results import migrations, storage
 from circuits.results.checksums import weights_identity
-from interventions.adapter import Model
+from interventions.model import Model
 
 if TYPE_CHECKING:
     from circuits.runs.run import Run

@@ -15,19 +15,19 @@ from circuits import processes
 from circuits.runs.batch import PairBatch
 from circuits.runs.sizing import cut, in_order
 from circuits.tasks.encoding import Pair, rows_of
-from interventions import sources
-from interventions.adapter import has_user_hooks, name_of
-from interventions.batching import batched
-from interventions.devices import upload
+from interventions.core import sources
+from interventions.core.gates import Activations, Gates
+from interventions.core.rows import PackedTokens, Rows
 from interventions.engines.base import Engine
-from interventions.features.active import Active
-from interventions.features.attached import ALLOW, Attached, what_to_check
-from interventions.features.fitting import Reconstruction, moments
-from interventions.features.names import ERROR
-from interventions.gates import Activations, Gates
-from interventions.rows import PackedTokens, Rows
+from interventions.model import has_user_hooks, name_of
 from interventions.spaces import Features, Group
-from interventions.spaces.features import Part
+from interventions.spaces.features.active import Active
+from interventions.spaces.features.attached import ALLOW, Attached, what_to_check
+from interventions.spaces.features.fitting import Reconstruction, moments
+from interventions.spaces.features.names import ERROR
+from interventions.spaces.features.space import Part
+from interventions.tensors.batching import batched
+from interventions.tensors.devices import upload
 
 if TYPE_CHECKING:
     from circuits.runs.pairs import PairRun

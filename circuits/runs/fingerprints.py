@@ -18,15 +18,15 @@ from circuits.metrics import METRICS
 from circuits.runs.batch import PairBatch, Source
 from circuits.runs.checkpoints import GRADIENTS, Fingerprint
 from circuits.runs.sizing import in_order
-from interventions.adapter import Model, Runner, hook_name, is_headless, shape_of
-from interventions.devices import full_precision
+from interventions.core.gates import Gates, Readout
+from interventions.core.rows import Tokens
+from interventions.core.sites import Kind, Point
+from interventions.core.sources import zeros
 from interventions.engines.base import Engine
-from interventions.gates import Gates, Readout
-from interventions.memory import without_onednn
-from interventions.rows import Tokens
-from interventions.sites import Kind, Point
-from interventions.sources import zeros
+from interventions.model import Model, Runner, hook_name, is_headless, shape_of
 from interventions.spaces import Nodes
+from interventions.tensors.devices import full_precision
+from interventions.tensors.memory import without_onednn
 
 if TYPE_CHECKING:
     from circuits.runs.pairs import PairRun

@@ -9,8 +9,8 @@ from circuits.tasks import Task
 from circuits.tasks.cells import answer_set
 from circuits.tasks.encoding import Encoded, Pair
 from circuits.tasks.tokenizing import token_labels
-from interventions.adapter import Model, shape_of
-from interventions.positions import PositionSet
+from interventions.core.positions import PositionSet
+from interventions.model import Model, shape_of
 
 
 def first_pairs(model: Model, task: Task, pairs: Sequence[Pair]) -> list[dict[str, str]]:

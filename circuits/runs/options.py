@@ -7,11 +7,11 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 import torch
 
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.metrics import MetricLike
 from circuits.tasks import Task
-from interventions.errors import unknown
-from interventions.turns import own_turn
+from interventions.core.errors import unknown
+from interventions.tensors.turns import own_turn
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -27,15 +27,15 @@ from circuits.tasks import Task
 from circuits.tasks.conversations import template_settings
 from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.texts import digest
-from interventions.adapter import Model, is_processed, name_of, shape_of
+from interventions.core.errors import check_choice
+from interventions.core.positions import EVERYWHERE, PositionSet, position_sets
+from interventions.core.sites import Point, Site
+from interventions.core.sources import ABLATIONS
+from interventions.core.spans import over_for, span_of_tokens, spans_in
 from interventions.engines.base import Engine
 from interventions.engines.choice import choose
-from interventions.errors import check_choice
-from interventions.positions import EVERYWHERE, PositionSet, position_sets
-from interventions.sites import Point, Site
-from interventions.sources import ABLATIONS
+from interventions.model import Model, is_processed, name_of, shape_of
 from interventions.spaces import Features, Group, Nodes, Scored, Space, space_of
-from interventions.spans import over_for, span_of_tokens, spans_in
 
 Measure = Callable[[PairBatch], Float[Tensor, "name pair"]]
 

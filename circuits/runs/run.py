@@ -22,10 +22,10 @@ from circuits.results.base import unmeasured
 from circuits.results.checksums import weights_identity
 from circuits.runs.checkpoints import Checkpoint, Fingerprint
 from circuits.runs.options import DEFAULTS, Options
-from interventions.adapter import Hook, Model, name_of, revision_of, without_path
-from interventions.errors import check_count
+from interventions.core.errors import check_count
 from interventions.hooks import described
-from interventions.memory import Budget
+from interventions.model import Hook, Model, name_of, revision_of, without_path
+from interventions.tensors.memory import Budget
 
 Item = TypeVar("Item")
 Part = TypeVar("Part")

@@ -11,11 +11,12 @@ from torch import Tensor
 from circuits import processes
 from circuits.runs.batch import PairBatch, prepare, prepare_without_cache, static_shape
 from circuits.tasks.encoding import Pair, rows_of
-from interventions import memory, sources
-from interventions.batching import batched
+from interventions.core import sources
+from interventions.core.sites import Kind, Point, Site, patterns_among
 from interventions.engines.compiled import with_static_shapes
-from interventions.sites import Kind, Point, Site, patterns_among
 from interventions.spaces import Scored
+from interventions.tensors import memory
+from interventions.tensors.batching import batched
 
 if TYPE_CHECKING:
     from circuits.runs.pairs import PairRun

@@ -16,15 +16,15 @@ from circuits.tasks import Task
 from circuits.tasks.encoding import encode
 from circuits.tasks.texts import Text, digest, framed, report_cuts
 from circuits.tasks.tokenizing import Tokenizer, check_framing
-from interventions.adapter import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
-from interventions.batching import batched
+from interventions.core.errors import UnsupportedModel, check_count
+from interventions.core.rows import Rows, Tokens
+from interventions.core.sites import SiteLike, select, site
 from interventions.engines.likelihood import Passage, Scorer
-from interventions.errors import UnsupportedModel, check_count
 from interventions.hooks import Silence, SinkMeter, TargetMeter
-from interventions.layers import widen
-from interventions.memory import Budget
-from interventions.rows import Rows, Tokens
-from interventions.sites import SiteLike, select, site
+from interventions.model import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
+from interventions.tensors.batching import batched
+from interventions.tensors.layers import widen
+from interventions.tensors.memory import Budget
 
 T = TypeVar("T", Tokens, Passage)
 TableRows = Iterable[tuple[int | slice, Float[Tensor, "*row passage"]]]

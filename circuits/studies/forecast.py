@@ -13,7 +13,7 @@ import torch
 from circuits import processes
 from circuits.runs.texts import batch_tokens
 from circuits.tasks.texts import Text
-from interventions.adapter import Model, Runner, hook_name, shape_of
+from interventions.model import Model, Runner, hook_name, shape_of
 
 _LENGTH, _SAMPLE = 32, 200
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from circuits import processes, read, report
-from circuits.io import files
+from circuits import files, processes, read, report
 from circuits.results import Result
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.migrations import weights_identities
@@ -16,9 +15,9 @@ from circuits.runs.fingerprints import of_texts
 from circuits.studies.claims import Claim, heading, section
 from circuits.tasks.texts import digest
 from circuits.views.pages import Section
-from interventions.adapter import Model, probe_tokens, without_path
-from interventions.errors import check_choice
-from interventions.sites import listed
+from interventions.core.errors import check_choice
+from interventions.core.sites import listed
+from interventions.model import Model, probe_tokens, without_path
 
 P = TypeVar("P")
 R = TypeVar("R", bound=Result)

@@ -13,8 +13,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits.tasks.encoding import Pair
-from interventions.devices import upload
-from interventions.rows import Tokens, padded
+from interventions.core.rows import Tokens, padded
+from interventions.tensors.devices import upload
 
 
 class Answers:

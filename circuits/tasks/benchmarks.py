@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from circuits.io.tables import Origin, Source
 from circuits.tasks.labelled import COLUMNS, Labelled
+from circuits.tasks.tables.formats import Origin, Source
 from circuits.tasks.task import Task
 from circuits.tasks.texts import framed
-from interventions.adapter import Model, name_of, shape_of
-from interventions.errors import unknown
+from interventions.core.errors import unknown
+from interventions.model import Model, name_of, shape_of
 
 INFERENCE, PARAPHRASE = ("entailment", "neutral", "contradiction"), ("not_duplicate", "duplicate")
 _SYNONYMS = {"notentailment": "nonentailment", "contradictory": "contradiction"}

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from circuits.data import bundled
-from circuits.io.decoding import read_json, read_text
-from circuits.io.files import PathLike
+from circuits.files import PathLike
+from circuits.tasks.tables.decoding import read_json, read_text
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer
-from interventions.adapter import Model, name_of
-from interventions.errors import check_choice, check_count
+from interventions.core.errors import check_choice, check_count
+from interventions.model import Model, name_of
 
 _IOI_CORRUPTIONS = {
     "names": " The corrupt prompt has three new names.",

@@ -13,9 +13,9 @@ from jinja2 import TemplateError
 
 from circuits.tasks.cells import Message, Prompt, Span
 from circuits.tasks.texts import digest
-from interventions.adapter import Model, name_of
-from interventions.adapter.tokens import bos_id
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
+from interventions.model import Model, name_of
+from interventions.model.tokens import bos_id
 
 _FIRST_MARK = 0x100000  # Unicode gives the characters from here on no meaning, so they can mark places in a text
 _MARK = re.compile("[\U00100000-\U0010fffd]")

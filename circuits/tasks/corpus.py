@@ -11,11 +11,11 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from circuits.io.decoding import read_text
-from circuits.io.files import PathLike
-from circuits.io.tables import Origin, Source
+from circuits.files import PathLike
 from circuits.tasks import chat
 from circuits.tasks.labelled import as_labels, check_spellings
+from circuits.tasks.tables.decoding import read_text
+from circuits.tasks.tables.formats import Origin, Source
 from circuits.tasks.texts import digest
 
 _COLUMNS = {

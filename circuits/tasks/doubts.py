@@ -11,7 +11,7 @@ from circuits.tasks import cells, conversations
 from circuits.tasks.cells import answer_set
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import MASK, Tokenizer
-from interventions.adapter import Model, name_of, shape_of
+from interventions.model import Model, name_of, shape_of
 
 Doubts = Iterator[tuple[int, str]]
 Texts = Sequence[str | list[int]]  # the clean or the corrupt prompts as the model reads them, with any chat template

@@ -12,10 +12,10 @@ from circuits.tasks.cells import Answer, Span, answer_set
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer, tokenizer_for
 from circuits.tasks.unpadding import unpadded
-from interventions.adapter import Model, shape_of
-from interventions.adapter.tokens import output_count
-from interventions.rows import Rows, Tokens, align
-from interventions.sites import Shape
+from interventions.core.rows import Rows, Tokens, align
+from interventions.core.sites import Shape
+from interventions.model import Model, shape_of
+from interventions.model.tokens import output_count
 
 
 @dataclass(frozen=True)

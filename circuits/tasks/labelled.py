@@ -10,13 +10,13 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from circuits.io.decoding import read_text
-from circuits.io.delimited import split
-from circuits.io.tables import Origin, Source
 from circuits.tasks import splitting
+from circuits.tasks.tables.decoding import read_text
+from circuits.tasks.tables.delimited import split
+from circuits.tasks.tables.formats import Origin, Source
 from circuits.tasks.task import Task
 from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cuts
-from interventions.errors import check_count, unknown
+from interventions.core.errors import check_count, unknown
 
 COLUMNS = {
     "text": ("text", "sentence", "sentencetext", "sentence1", "texta", "premise", "question1", "1string", "clean"),

@@ -9,8 +9,8 @@ import numpy as np
 from circuits.tasks.cells import Answer, Prompt
 from circuits.tasks.encoding import Pair, encode
 from circuits.tasks.task import Task
-from interventions.adapter import Model
-from interventions.rows import Tokens
+from interventions.core.rows import Tokens
+from interventions.model import Model
 
 
 class _Prompt(NamedTuple):

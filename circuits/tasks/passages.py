@@ -10,12 +10,12 @@ from torch import Tensor
 
 from circuits.tasks.texts import checked_texts
 from circuits.tasks.tokenizing import Tokenizer
-from interventions.adapter import Model, name_of, shape_of
-from interventions.adapter.tokens import bos_id
+from interventions.core.errors import UnsupportedModel, check_count
+from interventions.core.rows import Tokens, padded
 from interventions.engines.likelihood import Passage
-from interventions.errors import UnsupportedModel, check_count
-from interventions.layers import widen
-from interventions.rows import Tokens, padded
+from interventions.model import Model, name_of, shape_of
+from interventions.model.tokens import bos_id
+from interventions.tensors.layers import widen
 
 
 def starts_with_bos(model: Model, wanted: bool) -> bool:

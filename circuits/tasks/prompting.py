@@ -8,8 +8,8 @@ from circuits.tasks.conversations import messages_of, templated
 from circuits.tasks.encoding import encode
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer
-from interventions.adapter import Model
-from interventions.rows import Tokens
+from interventions.core.rows import Tokens
+from interventions.model import Model
 
 Messages = Sequence[Mapping[str, Any]]
 

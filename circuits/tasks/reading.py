@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from circuits.io.decoding import read_json
-from circuits.io.delimited import has_spaces
-from circuits.io.records import Record, column, names_of, simplified
-from circuits.io.tables import Source
 from circuits.tasks import cells
-from interventions.errors import check_choice, unknown
+from circuits.tasks.tables.decoding import read_json
+from circuits.tasks.tables.delimited import has_spaces
+from circuits.tasks.tables.formats import Source
+from circuits.tasks.tables.records import Record, column, names_of, simplified
+from interventions.core.errors import check_choice, unknown
 
 FORMAT = 2
 SETTINGS = "name", "bos", "reduce", "as_written", "id_words"  # those that a saved task holds beside its pairs

@@ -13,10 +13,10 @@ from circuits.tasks.cells import Prompt
 from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import output_labels, token_labels
-from interventions.adapter import Model
-from interventions.devices import upload
-from interventions.positions import Slot
-from interventions.rows import Tokens
+from interventions.core.positions import Slot
+from interventions.core.rows import Tokens
+from interventions.model import Model
+from interventions.tensors.devices import upload
 
 _SHOWN = 3  # pairs, when the tokens are printed
 

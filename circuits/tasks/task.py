@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from circuits.io import files
-from circuits.io.spreadsheets import write_table
-from circuits.io.tables import Origin, Source
+from circuits import files
 from circuits.tasks import cells, conversations, reading, splitting
 from circuits.tasks.cells import Answer, Prompt, Span
+from circuits.tasks.tables.formats import Origin, Source
+from circuits.tasks.tables.spreadsheets import write_table
 from circuits.tasks.templates import fill
 from circuits.tasks.texts import digest
 from circuits.tasks.unpadding import IdBatch, id_batches
-from interventions.errors import check_choice, check_count
+from interventions.core.errors import check_choice, check_count
 
 _POSITION_WORDS = ("all", "last", "each")
 

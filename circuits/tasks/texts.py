@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from interventions.errors import check_count
-from interventions.rows import Tokens
+from interventions.core.errors import check_count
+from interventions.core.rows import Tokens
 
 Text = str | tuple[str, str]
 

@@ -7,10 +7,10 @@ from functools import cache
 from typing import Any
 
 from circuits.tasks.cells import Span
-from interventions.adapter import Model, is_headless, name_of, shape_of
-from interventions.adapter.tokens import bos_id
-from interventions.errors import UnsupportedModel, unknown
-from interventions.rows import Tokens
+from interventions.core.errors import UnsupportedModel, unknown
+from interventions.core.rows import Tokens
+from interventions.model import Model, is_headless, name_of, shape_of
+from interventions.model.tokens import bos_id
 
 # How a task spells these for any encoder.
 MASK, SEPARATOR = "[MASK]", "[SEP]"

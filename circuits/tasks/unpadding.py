@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from interventions.positions import find_padding
-from interventions.rows import Tokens
+from interventions.core.positions import find_padding
+from interventions.core.rows import Tokens
 
 _EXACTLY = "give each prompt's ids without padding, or give the prompts as text."
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from interventions import layers
+from interventions.tensors import layers
 
 _FROM_GRADIENTS = "attribute", "feature_edges"
 

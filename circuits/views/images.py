@@ -4,9 +4,9 @@ from pathlib import Path
 
 from plotly.graph_objects import Figure
 
-from circuits.io import files
+from circuits import files
 from circuits.views.pages import Viewable
-from interventions.errors import check_choice
+from interventions.core.errors import check_choice
 
 SUFFIXES = ".png", ".svg", ".pdf"
 _INCHES = {"column": 3.25, "page": 6.75}  # the widths of a two-column paper

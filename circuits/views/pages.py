@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from circuits.io import files
-from circuits.io.files import PathLike
-from circuits.io.spreadsheets import write_table
+from circuits import files
+from circuits.files import PathLike
+from circuits.tasks.tables.spreadsheets import write_table
 from circuits.views import effects, latex
 
 

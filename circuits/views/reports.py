@@ -10,7 +10,7 @@ from plotly.graph_objects import Figure
 from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
-from circuits.io import files
+from circuits import files
 from circuits.tasks import Task
 from circuits.views import stacking, words
 from circuits.views.pages import Section, Viewable, number

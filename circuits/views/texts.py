@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import plotly.graph_objects as go
 
 from circuits.views import plots
-from interventions.rows import common_prefix
+from interventions.core.rows import common_prefix
 
 _ACROSS, _LINES = 8, 40  # the tokens in a line, and the most lines
 _PROMPT, _WORD = 44, 12  # the most characters that are shown

@@ -11,7 +11,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from interventions.adapter import (
+from interventions.core.errors import UnsupportedModel
+from interventions.core.graph import Graph
+from interventions.core.sites import QKV, Kind, Point, Shape
+from interventions.edges.structure import Roles, Structure
+from interventions.model import (
     BlockParts,
     Model,
     Runner,
@@ -24,12 +28,8 @@ from interventions.adapter import (
     shape_of,
     without_user_hooks,
 )
-from interventions.devices import full_precision
-from interventions.edges.structure import Roles, Structure
-from interventions.errors import UnsupportedModel
-from interventions.graph import Graph
-from interventions.layers import NO_NORM, Norm, distance, matches, multiples, precision_of, rounding
-from interventions.sites import QKV, Kind, Point, Shape
+from interventions.tensors.devices import full_precision
+from interventions.tensors.layers import NO_NORM, Norm, distance, matches, multiples, precision_of, rounding
 
 _verdicts: Verdicts[list[Roles]] = Verdicts()
 

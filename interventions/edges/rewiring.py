@@ -13,11 +13,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, shape_of
-from interventions.adapter.hook_points import Activation, at_point
+from interventions.core.graph import Mask
+from interventions.core.sites import Kind, Point
 from interventions.edges.structure import Structure
-from interventions.graph import Mask
-from interventions.sites import Kind, Point
+from interventions.model import Hook, Model, shape_of
+from interventions.model.hook_points import Activation, at_point
 
 
 class Pass:

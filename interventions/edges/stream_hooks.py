@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from interventions.adapter import Model, Runner, hook_name, hooked_modules, is_bridge, shape_of
-from interventions.adapter.state import has_foreign_hooks
-from interventions.adapter.tokens import ForwardCall
-from interventions.devices import full_precision
-from interventions.errors import UnsupportedModel
-from interventions.layers import rounding, widen
-from interventions.rows import Rows
-from interventions.sites import Kind, Point
+from interventions.core.errors import UnsupportedModel
+from interventions.core.rows import Rows
+from interventions.core.sites import Kind, Point
+from interventions.model import Model, Runner, hook_name, hooked_modules, is_bridge, shape_of
+from interventions.model.state import has_foreign_hooks
+from interventions.model.tokens import ForwardCall
+from interventions.tensors.devices import full_precision
+from interventions.tensors.layers import rounding, widen
 
 _WITHIN_A_NODE = (
     r"(?!blocks\.).*|blocks\.0\.(hook_in|hook_resid_pre)|blocks\.\d+\.(mlp\..*|hook_mlp_out|ln2_post\..*"

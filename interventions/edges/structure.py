@@ -17,12 +17,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interventions import memory
-from interventions.adapter import BlockParts
-from interventions.devices import picked
-from interventions.graph import Graph
-from interventions.layers import NO_NORM, Linear, Norm, widen
-from interventions.sites import Kind, Point, Shape
+from interventions.core.graph import Graph
+from interventions.core.sites import Kind, Point, Shape
+from interventions.model import BlockParts
+from interventions.tensors import memory
+from interventions.tensors.devices import picked
+from interventions.tensors.layers import NO_NORM, Linear, Norm, widen
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Model, Runner, Verdicts, faithful, name_of, probe_tokens, shape_of, without_user_hooks
-from interventions.adapter.hook_points import at_point
-from interventions.adapter.outputs import BlockOutputs, Ending, block_outputs, ending_of, mixer_outputs
-from interventions.devices import full_precision
-from interventions.errors import UnsupportedModel
-from interventions.layers import NO_NORM, Linear, Norm, distance, multiples, precision_of, rounding, widen
-from interventions.memory import ran_out
-from interventions.sites import Kind, Point
+from interventions.core.errors import UnsupportedModel
+from interventions.core.sites import Kind, Point
+from interventions.model import Model, Runner, Verdicts, faithful, name_of, probe_tokens, shape_of, without_user_hooks
+from interventions.model.hook_points import at_point
+from interventions.model.outputs import BlockOutputs, Ending, block_outputs, ending_of, mixer_outputs
+from interventions.tensors.devices import full_precision
+from interventions.tensors.layers import NO_NORM, Linear, Norm, distance, multiples, precision_of, rounding, widen
+from interventions.tensors.memory import ran_out
 
 Stream = Float[Tensor, "token d_model"]
 Values = Float[Tensor, "token unit width"]

@@ -10,10 +10,10 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.adapter.interface import softmax
+from interventions.core.rows import PackedTokens
 from interventions.engines.rules import with_gradient_of
-from interventions.layers import capped, widen
-from interventions.rows import PackedTokens
+from interventions.model.interface import softmax
+from interventions.tensors.layers import capped, widen
 
 _MOST_HEADS = 65_535  # in one launch of a CUDA attention kernel, over all its rows
 

@@ -9,16 +9,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Model, faithful, shape_of
+from interventions.core.gates import Activations, CachedBatch, Gates, Readout
+from interventions.core.graph import Graph, Mask
+from interventions.core.rows import Rows
+from interventions.core.sites import Point, patterns_among
 from interventions.edges.probing import structure_of
 from interventions.edges.stream_hooks import check_stream_hooks
 from interventions.edges.structure import Structure
-from interventions.gates import Activations, CachedBatch, Gates, Readout
-from interventions.graph import Graph, Mask
-from interventions.layers import Scratch
-from interventions.memory import Budget, without_onednn
-from interventions.rows import Rows
-from interventions.sites import Point, patterns_among
+from interventions.model import Model, faithful, shape_of
+from interventions.tensors.layers import Scratch
+from interventions.tensors.memory import Budget, without_onednn
 
 Probe = Callable[[Float[Tensor, "variant writer"]], Float[Tensor, "variant ..."]]
 

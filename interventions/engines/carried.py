@@ -9,15 +9,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from interventions.adapter import Model, hook_name, hooked_modules, shape_of
-from interventions.adapter.state import has_backward_hooks, hook_functions
-from interventions.adapter.tokens import ForwardCall, declaring
+from interventions.core.errors import UnsupportedModel
+from interventions.core.gates import Activations
+from interventions.core.rows import PackedTokens, Rows
+from interventions.core.sites import Kind, Point
 from interventions.engines.stack import Packed, whole_rows
-from interventions.errors import UnsupportedModel
-from interventions.gates import Activations
-from interventions.layers import matches
-from interventions.rows import PackedTokens, Rows
-from interventions.sites import Kind, Point
+from interventions.model import Model, hook_name, hooked_modules, shape_of
+from interventions.model.state import has_backward_hooks, hook_functions
+from interventions.model.tokens import ForwardCall, declaring
+from interventions.tensors.layers import matches
 
 _SITES = Kind.RESIDUAL, Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.NEURON, Kind.MLP
 

@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interventions.adapter import (
+from interventions.core.errors import UnsupportedModel, check_choice
+from interventions.core.gates import CachedBatch, Gates, Readout
+from interventions.core.rows import Rows, Tokens
+from interventions.core.sites import Kind, Point
+from interventions.engines.base import Engine
+from interventions.engines.fused import FusedEngine
+from interventions.engines.hooked import HooksEngine
+from interventions.model import (
     Model,
     Verdicts,
     agree,
@@ -20,15 +27,8 @@ from interventions.adapter import (
     shape_of,
     without_user_hooks,
 )
-from interventions.devices import full_precision
-from interventions.engines.base import Engine
-from interventions.engines.fused import FusedEngine
-from interventions.engines.hooked import HooksEngine
-from interventions.errors import UnsupportedModel, check_choice
-from interventions.gates import CachedBatch, Gates, Readout
-from interventions.memory import ran_out
-from interventions.rows import Rows, Tokens
-from interventions.sites import Kind, Point
+from interventions.tensors.devices import full_precision
+from interventions.tensors.memory import ran_out
 
 ENGINES = ("auto", "fused", "hooks")
 

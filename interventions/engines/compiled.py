@@ -14,11 +14,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interventions.devices import upload
-from interventions.errors import UnsupportedModel
-from interventions.gates import Activations, CachedBatch, Readout
-from interventions.memory import ran_out
-from interventions.rows import PackedTokens, Rows, padded
+from interventions.core.errors import UnsupportedModel
+from interventions.core.gates import Activations, CachedBatch, Readout
+from interventions.core.rows import PackedTokens, Rows, padded
+from interventions.tensors.devices import upload
+from interventions.tensors.memory import ran_out
 
 Batch = TypeVar("Batch", bound=CachedBatch)
 GatedRun = Callable[[CachedBatch, Readout, Tensor], Tensor]  # the last argument is the gates

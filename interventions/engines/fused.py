@@ -18,8 +18,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Classifier, FirstToken, Model, body_of, is_bridge
-from interventions.adapter.copies import twin
+from interventions.core.errors import Reached, UnsupportedModel
+from interventions.core.gates import Activations, CachedBatch, Gates, Readout, Tape, mix
+from interventions.core.rows import PackedTokens, Rows
+from interventions.core.sites import Kind, Point
 from interventions.engines.attention import Attention
 from interventions.engines.base import Engine, ForwardPass, Wiring
 from interventions.engines.carried import Carried
@@ -29,11 +31,9 @@ from interventions.engines.layerwise import LayerwiseWiring
 from interventions.engines.own_layers import OwnLayers
 from interventions.engines.rules import Following, Rules
 from interventions.engines.stack import Stack, Step, Visitor, unwatched
-from interventions.errors import Reached, UnsupportedModel
-from interventions.gates import Activations, CachedBatch, Gates, Readout, Tape, mix
-from interventions.layers import widen
-from interventions.rows import PackedTokens, Rows
-from interventions.sites import Kind, Point
+from interventions.model import Classifier, FirstToken, Model, body_of, is_bridge
+from interventions.model.copies import twin
+from interventions.tensors.layers import widen
 
 # Matrix products reach their peak by this many rows on a CPU, and larger temporaries fall out of its cache.
 _CPU_ROWS = 2048

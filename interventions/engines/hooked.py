@@ -8,19 +8,19 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, Runner, has_user_hooks
-from interventions.adapter.hook_points import Activation, at_point
-from interventions.adapter.pattern_hooks import at_pattern, with_editable_patterns
-from interventions.adapter.tokens import ForwardCall
-from interventions.devices import upload
+from interventions.core.errors import Reached
+from interventions.core.gates import Activations, CachedBatch, Gates, Readout, mix
+from interventions.core.graph import Mask
+from interventions.core.rows import Rows
+from interventions.core.sites import Kind, Point
 from interventions.edges.rewiring import Rewiring, feed_mlp
 from interventions.engines.base import Engine, ForwardPass, Wiring
-from interventions.errors import Reached
-from interventions.gates import Activations, CachedBatch, Gates, Readout, mix
-from interventions.graph import Mask
-from interventions.layers import widen
-from interventions.rows import Rows
-from interventions.sites import Kind, Point
+from interventions.model import Hook, Model, Runner, has_user_hooks
+from interventions.model.hook_points import Activation, at_point
+from interventions.model.pattern_hooks import at_pattern, with_editable_patterns
+from interventions.model.tokens import ForwardCall
+from interventions.tensors.devices import upload
+from interventions.tensors.layers import widen
 
 Edit = tuple[Point, Callable[[Activation], Activation | None]]  # a function that reads or changes a point
 

@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interventions.adapter import Model, body_of, check_fusable, shape_of, weights_of
+from interventions.core.rows import PackedTokens, Rows
+from interventions.core.sites import Kind
 from interventions.engines.attention import Scores
 from interventions.engines.stack import Stack, Step
-from interventions.layers import Scratch, capped
-from interventions.rows import PackedTokens, Rows
-from interventions.sites import Kind
+from interventions.model import Model, body_of, check_fusable, shape_of, weights_of
+from interventions.tensors.layers import Scratch, capped
 
 
 class HookedLayers(Stack):

@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.devices import selection, upload
+from interventions.core.gates import CachedBatch, Gates, Readout
+from interventions.core.sites import Kind, Point
 from interventions.edges.structure import Structure
 from interventions.engines.base import Engine, ForwardPass
-from interventions.gates import CachedBatch, Gates, Readout
-from interventions.layers import Scratch, widen
-from interventions.sites import Kind, Point
+from interventions.tensors.devices import selection, upload
+from interventions.tensors.layers import Scratch, widen
 
 Gradients = Mapping[Point, Float[Tensor, "token unit width"]]
 

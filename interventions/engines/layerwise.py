@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.devices import picked, upload
+from interventions.core.graph import Mask
+from interventions.core.sites import Kind, Point
 from interventions.engines.wiring import ALL, READS, FusedWiring
-from interventions.graph import Mask
-from interventions.sites import Kind, Point
+from interventions.tensors.devices import picked, upload
 
 # With under this share of the edges, a CPU is faster if each reader gathers only its own writers.
 _SPARSE = 0.1

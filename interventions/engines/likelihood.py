@@ -15,18 +15,18 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, Runner, agree, has_user_hooks, hooked_modules, probe_tokens, shape_of
-from interventions.adapter.state import hook_functions
-from interventions.batching import batched
-from interventions.devices import full_precision
+from interventions.core.errors import UnsupportedModel, check_choice
+from interventions.core.rows import PackedTokens, Rows, Tokens, common_prefix
+from interventions.core.sites import Kind, Point, Site
 from interventions.engines.base import Engine
 from interventions.engines.choice import ENGINES, choose, fall_back
 from interventions.engines.fused import FusedEngine
 from interventions.engines.hooked import HooksEngine
-from interventions.errors import UnsupportedModel, check_choice
-from interventions.layers import Linear, widen
-from interventions.rows import PackedTokens, Rows, Tokens, common_prefix
-from interventions.sites import Kind, Point, Site
+from interventions.model import Hook, Model, Runner, agree, has_user_hooks, hooked_modules, probe_tokens, shape_of
+from interventions.model.state import hook_functions
+from interventions.tensors.batching import batched
+from interventions.tensors.devices import full_precision
+from interventions.tensors.layers import Linear, widen
 
 _UNEMBEDDING = "unembed.hook_in"
 

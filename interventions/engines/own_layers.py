@@ -15,19 +15,19 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interventions.adapter import Model, shape_of
-from interventions.adapter.anatomy import Columns, Layer, edited
-from interventions.adapter.shell import Arguments, Shell
-from interventions.adapter.tracing import main_input, main_output, with_input, with_output
-from interventions.adapter.twins import speed_up
-from interventions.devices import selection
+from interventions.core.errors import UnsupportedModel
+from interventions.core.rows import PackedTokens, Rows
+from interventions.core.sites import Kind, Point
 from interventions.engines.attention import Scores
 from interventions.engines.rules import is_activation
 from interventions.engines.stack import Packed, Stack, Step, unwatched, whole_rows
-from interventions.errors import UnsupportedModel
-from interventions.layers import Linear, Scratch
-from interventions.rows import PackedTokens, Rows
-from interventions.sites import Kind, Point
+from interventions.model import Model, shape_of
+from interventions.model.anatomy import Columns, Layer, edited
+from interventions.model.shell import Arguments, Shell
+from interventions.model.tracing import main_input, main_output, with_input, with_output
+from interventions.model.twins import speed_up
+from interventions.tensors.devices import selection
+from interventions.tensors.layers import Linear, Scratch
 
 
 class OwnLayers(Stack):

@@ -28,7 +28,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from interventions.layers import widen
+from interventions.tensors.layers import widen
 
 _AWAY_FROM_ZERO = 1e-6
 _ACTIVATION_MODULES = ("transformers.activations", "torch.nn.modules.activation")

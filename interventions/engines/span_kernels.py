@@ -19,13 +19,13 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from interventions.core.sites import Kind, Point
+from interventions.core.spans import SpanGraph
 from interventions.engines.attention import Past, PatternEdit, Scores
 from interventions.engines.base import ForwardPass
 from interventions.engines.kernels import EdgeScorer, Gradients, Scorer
 from interventions.engines.span_wiring import SpanAttention, SpanWiring
-from interventions.layers import widen
-from interventions.sites import Kind, Point
-from interventions.spans import SpanGraph
+from interventions.tensors.layers import widen
 
 Pairwise = Float[Tensor, "row head query key"]
 

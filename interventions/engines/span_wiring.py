@@ -11,12 +11,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.devices import picked, upload
+from interventions.core.sites import QKV, Kind, Point
 from interventions.engines.attention import Attention, Past, PatternEdit, Scores
 from interventions.engines.stack import Step
 from interventions.engines.wiring import ALL, FusedWiring
-from interventions.layers import capped, widen
-from interventions.sites import QKV, Kind, Point
+from interventions.tensors.devices import picked, upload
+from interventions.tensors.layers import capped, widen
 
 ByRow = Float[Tensor, "variant row head token d_head"]
 

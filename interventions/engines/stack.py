@@ -9,13 +9,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from interventions.devices import picked, selection
+from interventions.core.gates import Activations
+from interventions.core.rows import PackedTokens, Rows
+from interventions.core.sites import Kind, Point
 from interventions.engines.attention import Attention, Past, Scores
 from interventions.engines.rules import Following, scaled_back
-from interventions.gates import Activations
-from interventions.layers import Linear, widen
-from interventions.rows import PackedTokens, Rows
-from interventions.sites import Kind, Point
+from interventions.tensors.devices import picked, selection
+from interventions.tensors.layers import Linear, widen
 
 Packed = Float[Tensor, "variant token width"]
 # Sees the activations of some packed tokens at a point. It may replace them, and add variants after them.

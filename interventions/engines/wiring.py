@@ -19,13 +19,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.devices import picked, upload
+from interventions.core.gates import CachedBatch, Gates, Readout
+from interventions.core.graph import Mask
+from interventions.core.sites import Kind, Point
 from interventions.engines.attention import Attention
 from interventions.engines.base import Engine, Probe, Wiring
 from interventions.engines.stack import Stack, Step, Visitor
-from interventions.gates import CachedBatch, Gates, Readout
-from interventions.graph import Mask
-from interventions.sites import Kind, Point
+from interventions.tensors.devices import picked, upload
 
 # At which tokens a node is needed: none, those that are read, or all that are packed.
 UNUSED, READS, ALL = 0, 1, 2

@@ -10,15 +10,15 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, editing_hooks, hook_name, shape_of, watching_hook
-from interventions.errors import check_count, unknown
+from interventions.core.errors import check_count, unknown
+from interventions.core.moments import RunningMean, moments
+from interventions.core.positions import Positions
+from interventions.core.sites import Kind, Point, Shape, Sites, listed, select
 from interventions.hooks.batches import Batch, Step, check_positions
 from interventions.hooks.descriptions import labelled
-from interventions.layers import widen
-from interventions.moments import RunningMean, moments
-from interventions.patterns import Columns, Pattern, attended, drained, similarity
-from interventions.positions import Positions
-from interventions.sites import Kind, Point, Shape, Sites, listed, select
+from interventions.hooks.sink_measures import Columns, Pattern, attended, drained, similarity
+from interventions.model import Hook, Model, editing_hooks, hook_name, shape_of, watching_hook
+from interventions.tensors.layers import widen
 
 MEASURES = ("degree", "top_degree", "deviation", "cst", "bound", "eigenvalue", "similarity")
 

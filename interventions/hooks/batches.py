@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.adapter import Model, shape_of
-from interventions.adapter.tokens import ForwardCall, Part, current_call
-from interventions.devices import upload
-from interventions.patterns import Pattern
-from interventions.positions import Layout, Positions, Prompts, as_indices, find_padding
-from interventions.rows import Tokens
+from interventions.core.positions import Layout, Positions, Prompts, as_indices, find_padding
+from interventions.core.rows import Tokens
+from interventions.hooks.sink_measures import Pattern
+from interventions.model import Model, shape_of
+from interventions.model.tokens import ForwardCall, Part, current_call
+from interventions.tensors.devices import upload
 
 Real = Bool[Tensor, "batch pos"]
 

@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, hooked_modules
-from interventions.adapter.state import _TABLES, _handles, _is_users, _unwrapped, hook_functions
-from interventions.features.selecting import choose, is_feature
-from interventions.positions import Slot
-from interventions.sites import listed, read_site
+from interventions.core.positions import Slot
+from interventions.core.sites import listed, read_site
+from interventions.model import Hook, Model, hooked_modules
+from interventions.model.state import _TABLES, _handles, _is_users, _unwrapped, hook_functions
+from interventions.spaces.features.selecting import choose, is_feature
 
 Hooks = TypeVar("Hooks", bound=list[Hook])
 

@@ -1,4 +1,4 @@
-"""The gates of a dictionary's features and error, as hooks. `interventions.spaces.features` gives their meaning."""
+"""The gates of a dictionary's features and error, as hooks. `spaces.features.space` gives their meaning."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,19 +9,19 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model
-from interventions.adapter.hook_points import Activation, at_point
-from interventions.devices import upload
+from interventions.core.positions import Positions, Prompts
+from interventions.core.sites import Point
 from interventions.edges.rewiring import Pass
-from interventions.features.attached import Attached
-from interventions.features.dictionary import Dictionary
-from interventions.features.names import ERROR
 from interventions.hooks.batches import Batch, Step
 from interventions.hooks.point_gates import Gate
 from interventions.hooks.sources import Source
-from interventions.layers import widen
-from interventions.positions import Positions, Prompts
-from interventions.sites import Point
+from interventions.model import Hook, Model
+from interventions.model.hook_points import Activation, at_point
+from interventions.spaces.features.attached import Attached
+from interventions.spaces.features.dictionary import Dictionary
+from interventions.spaces.features.names import ERROR
+from interventions.tensors.devices import upload
+from interventions.tensors.layers import widen
 
 # The values of the gated features, and after them those of the error, each as a unit of its own.
 Parts = Float[Tensor, "batch pos part 1"]

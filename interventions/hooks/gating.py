@@ -9,26 +9,26 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings
-from interventions.adapter.hook_points import Activation, at_point
-from interventions.adapter.pattern_hooks import at_pattern
+from interventions.core.errors import UnsupportedModel, check_count
+from interventions.core.graph import Graph, is_edge
+from interventions.core.positions import Positions
+from interventions.core.sites import Kind, Point, Sites, listed, select
+from interventions.core.sources import check_ablation
 from interventions.edges.probing import structure_of
 from interventions.edges.rewiring import Pass, Rewiring
 from interventions.edges.stream_hooks import refuse_stream_hooks
 from interventions.engines.likelihood import Silence
-from interventions.errors import UnsupportedModel, check_count
-from interventions.features.dictionary import Dictionary
-from interventions.features.selecting import choose, is_feature
-from interventions.graph import Graph, is_edge
 from interventions.hooks.batches import Batch, check_positions
 from interventions.hooks.descriptions import labelled
 from interventions.hooks.features import Opened, feature_hooks
 from interventions.hooks.point_gates import Entry, Gate, PatternGate
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
-from interventions.positions import Positions
-from interventions.sites import Kind, Point, Sites, listed, select
-from interventions.sources import check_ablation
+from interventions.model import Hook, Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings
+from interventions.model.hook_points import Activation, at_point
+from interventions.model.pattern_hooks import at_pattern
+from interventions.spaces.features.dictionary import Dictionary
+from interventions.spaces.features.selecting import choose, is_feature
 
 
 def patch(

@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from interventions.adapter import Hook, Model
-from interventions.devices import upload
-from interventions.errors import check_count
+from interventions.core.errors import check_count
+from interventions.core.sites import Sites
 from interventions.hooks.gating import gate
-from interventions.sites import Sites
+from interventions.model import Hook, Model
 from interventions.spaces import Nodes, space_of
+from interventions.tensors.devices import upload
 
 
 class Concrete(nn.Module):

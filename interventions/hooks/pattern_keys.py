@@ -7,10 +7,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.adapter import Model
-from interventions.adapter.windows import earliest_keys
-from interventions.positions import Prompts
-from interventions.sources import keys_of_mean, rekeyed, within_sight
+from interventions.core.positions import Prompts
+from interventions.core.sources import keys_of_mean, rekeyed, within_sight
+from interventions.model import Model
+from interventions.model.windows import earliest_keys
 
 Real = Bool[Tensor, "batch pos"]
 

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interventions.adapter.hook_points import Activation
-from interventions.gates import mix
+from interventions.core.gates import mix
+from interventions.core.positions import Positions
+from interventions.core.sites import Point
 from interventions.hooks.batches import Batch, Step
 from interventions.hooks.pattern_keys import check_whole, mean_keys, moved
 from interventions.hooks.sources import Source
-from interventions.positions import Positions
-from interventions.sites import Point
+from interventions.model.hook_points import Activation
 
 Entry = tuple[Tensor, int]  # one element of a family's gates
 

@@ -9,19 +9,19 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, hook_name, shape_of
-from interventions.adapter.hook_points import Activation, at_point, by_unit, watching_hook
-from interventions.adapter.tokens import Part
-from interventions.devices import upload
-from interventions.features.attached import Attached
-from interventions.features.names import ERROR
-from interventions.features.selecting import choose, is_feature
-from interventions.graph import Graph, is_edge
+from interventions.core.graph import Graph, is_edge
+from interventions.core.positions import Positions, Prompts, as_indices
+from interventions.core.sites import Kind, Point, Shape, Sites, listed, read_site, select
 from interventions.hooks.batches import Batch, check_positions
 from interventions.hooks.descriptions import labelled
 from interventions.hooks.pattern_keys import check_whole
-from interventions.positions import Positions, Prompts, as_indices
-from interventions.sites import Kind, Point, Shape, Sites, listed, read_site, select
+from interventions.model import Hook, Model, hook_name, shape_of
+from interventions.model.hook_points import Activation, at_point, by_unit, watching_hook
+from interventions.model.tokens import Part
+from interventions.spaces.features.attached import Attached
+from interventions.spaces.features.names import ERROR
+from interventions.spaces.features.selecting import choose, is_feature
+from interventions.tensors.devices import upload
 
 
 @dataclass(eq=False)

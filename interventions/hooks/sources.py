@@ -9,15 +9,15 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Model, hook_name, shape_of
-from interventions.adapter.hook_points import Activation, by_unit
-from interventions.errors import check_choice
+from interventions.core.errors import check_choice
+from interventions.core.positions import Positions, Prompts, as_indices, find_padding
+from interventions.core.sites import Kind, Point, Shape
+from interventions.core.sources import ABLATIONS, averaged, keyed_by_mean, mean_positions, summed_by_position
 from interventions.hooks.pattern_keys import aligned_keys, mean_keys, moved
 from interventions.hooks.recording import Cache, take
-from interventions.layers import widen
-from interventions.positions import Positions, Prompts, as_indices, find_padding
-from interventions.sites import Kind, Point, Shape
-from interventions.sources import ABLATIONS, averaged, keyed_by_mean, mean_positions, summed_by_position
+from interventions.model import Model, hook_name, shape_of
+from interventions.model.hook_points import Activation, by_unit
+from interventions.tensors.layers import widen
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from interventions.adapter import Hook, Model
-from interventions.adapter.tokens import current_call
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
+from interventions.model import Hook, Model
+from interventions.model.tokens import current_call
 
 STAGES = "both", "prompt", "generated"
 

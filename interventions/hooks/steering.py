@@ -14,19 +14,19 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, shape_of
-from interventions.adapter.hook_points import Activation, at_point
+from interventions.core.errors import unknown
+from interventions.core.graph import is_edge
+from interventions.core.positions import Positions
+from interventions.core.sites import Kind, Point, Shape, Site, Sites, listed, select
 from interventions.edges.rewiring import Pass
-from interventions.errors import unknown
-from interventions.features.attached import Attached
-from interventions.features.names import ERROR
-from interventions.features.selecting import choose, is_feature
-from interventions.graph import is_edge
 from interventions.hooks.batches import Batch, Step, check_positions
 from interventions.hooks.descriptions import labelled
-from interventions.layers import widen
-from interventions.positions import Positions
-from interventions.sites import Kind, Point, Shape, Site, Sites, listed, select
+from interventions.model import Hook, Model, shape_of
+from interventions.model.hook_points import Activation, at_point
+from interventions.spaces.features.attached import Attached
+from interventions.spaces.features.names import ERROR
+from interventions.spaces.features.selecting import choose, is_feature
+from interventions.tensors.layers import widen
 
 _KINDS = Kind.RESIDUAL, Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.NEURON, Kind.MLP
 _NAMED_POSITIONS = "all", "last", "prompt", "generated"

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, shape_of
-from interventions.adapter.hook_points import Activation, at_point
+from interventions.core.positions import Positions
+from interventions.core.sites import Point, Site, Sites
 from interventions.edges.rewiring import Pass
 from interventions.hooks.batches import Batch, check_positions
 from interventions.hooks.descriptions import labelled
@@ -18,9 +18,9 @@ from interventions.hooks.point_gates import Gate
 from interventions.hooks.recording import Cache
 from interventions.hooks.sources import Source
 from interventions.hooks.steering import vector_sites
-from interventions.layers import widen
-from interventions.positions import Positions
-from interventions.sites import Point, Site, Sites
+from interventions.model import Hook, Model, shape_of
+from interventions.model.hook_points import Activation, at_point
+from interventions.tensors.layers import widen
 
 Bases = Float[Tensor, "site width k"]
 

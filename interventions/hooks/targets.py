@@ -10,14 +10,14 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.adapter import Hook, Model, second_text, shape_of, watching_hook
-from interventions.errors import check_choice
+from interventions.core.errors import check_choice
+from interventions.core.moments import RunningMean, moments
+from interventions.core.positions import Prompts
 from interventions.hooks.batches import Batch
 from interventions.hooks.descriptions import labelled
-from interventions.layers import widen
-from interventions.moments import RunningMean, moments
-from interventions.patterns import Pattern
-from interventions.positions import Prompts
+from interventions.hooks.sink_measures import Pattern
+from interventions.model import Hook, Model, second_text, shape_of, watching_hook
+from interventions.tensors.layers import widen
 
 TARGETS = "overlap", "previous", "next", "self", "separators"
 

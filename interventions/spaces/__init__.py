@@ -2,8 +2,8 @@
 
 from interventions.spaces.base import Group, Scored, Space
 from interventions.spaces.edges import Edges
-from interventions.spaces.feature_edges import FeatureEdges
-from interventions.spaces.features import Features
+from interventions.spaces.features.links import FeatureEdges
+from interventions.spaces.features.space import Features
 from interventions.spaces.naming import parts, space_of
 from interventions.spaces.nodes import Nodes
 from interventions.spaces.span_edges import SpanEdges

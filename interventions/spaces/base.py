@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from interventions.core.gates import CachedBatch, Gates, Readout
+from interventions.core.graph import Graph, Intact
+from interventions.core.paths import Paths
+from interventions.core.sites import Point, Shape
 from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.gates import CachedBatch, Gates, Readout
-from interventions.graph import Graph, Intact
-from interventions.paths import Paths
-from interventions.sites import Point, Shape
 
 Group = Sequence[int]  # indices into a space
 _CPU_BYTES = 2**26  # circuits that take more together are no faster than one by one

@@ -7,17 +7,17 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.batching import batched
-from interventions.devices import upload
+from interventions.core.gates import CachedBatch, Readout
+from interventions.core.graph import Intact
+from interventions.core.paths import Paths
+from interventions.core.sites import Kind, Point, Shape
 from interventions.engines import kernels
 from interventions.engines.base import Engine
 from interventions.engines.span_wiring import SpanWiring
 from interventions.engines.wiring import FusedWiring
-from interventions.gates import CachedBatch, Readout
-from interventions.graph import Intact
-from interventions.paths import Paths
-from interventions.sites import Kind, Point, Shape
 from interventions.spaces.base import Group, Space, circuits_at_once
+from interventions.tensors.batching import batched
+from interventions.tensors.devices import upload
 
 
 class Edges(Space):

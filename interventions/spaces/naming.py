@@ -1,16 +1,16 @@
 """From a method's `over=` to a space."""
 
-from interventions.adapter import Model, shape_of
+from interventions.core.graph import Graph, is_edge
+from interventions.core.sites import FAMILIES, listed, select
+from interventions.core.spans import spans_in
 from interventions.edges.probing import roles_of
-from interventions.features.selecting import is_feature
-from interventions.graph import Graph, is_edge
-from interventions.sites import FAMILIES, listed, select
+from interventions.model import Model, shape_of
 from interventions.spaces.base import Space
 from interventions.spaces.edges import Edges
-from interventions.spaces.features import Features
+from interventions.spaces.features.selecting import is_feature
+from interventions.spaces.features.space import Features
 from interventions.spaces.nodes import Nodes
 from interventions.spaces.span_edges import SpanEdges
-from interventions.spans import spans_in
 
 
 def space_of(model: Model, over: object) -> Space:

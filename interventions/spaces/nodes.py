@@ -7,13 +7,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interventions.batching import batched
-from interventions.devices import selection, upload
+from interventions.core.gates import CachedBatch, GateLayout, Gates, Readout
+from interventions.core.sites import Point, Shape, Site, select
 from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.gates import CachedBatch, GateLayout, Gates, Readout
-from interventions.sites import Point, Shape, Site, select
 from interventions.spaces.base import Group, InPlace
+from interventions.tensors.batching import batched
+from interventions.tensors.devices import selection, upload
 
 
 class Nodes(InPlace):

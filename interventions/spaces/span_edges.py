@@ -7,20 +7,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interventions.batching import batched
-from interventions.devices import upload
+from interventions.core.errors import UnsupportedModel
+from interventions.core.gates import CachedBatch, Readout
+from interventions.core.graph import Intact
+from interventions.core.paths import Paths
+from interventions.core.sites import Kind, Point, Shape
+from interventions.core.spans import SpanGraph, span_of_tokens
 from interventions.engines import kernels
 from interventions.engines.base import Engine
 from interventions.engines.span_kernels import SpanScorer
 from interventions.engines.span_wiring import SpanWiring
 from interventions.engines.wiring import FusedWiring
-from interventions.errors import UnsupportedModel
-from interventions.gates import CachedBatch, Readout
-from interventions.graph import Intact
-from interventions.paths import Paths
-from interventions.sites import Kind, Point, Shape
 from interventions.spaces.base import Group, Space, circuits_at_once
-from interventions.spans import SpanGraph, span_of_tokens
+from interventions.tensors.batching import batched
+from interventions.tensors.devices import upload
 
 
 class SpanEdges(Space):

@@ -5,7 +5,7 @@ import transformers
 import circuits
 from circuits.tasks.encoding import encode
 from interventions import hooks
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
 from tests.support import toys
 from tests.support.encoder_oracle import EncoderOracle
 from tests.support.oracle import close

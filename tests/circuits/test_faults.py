@@ -16,10 +16,11 @@ from circuits.cli import main
 from circuits.results import storage
 from circuits.runs.checkpoints import Checkpoint
 from circuits.tasks.passages import summed_loss
-from interventions import hooks, memory
-from interventions.adapter import Runner
+from interventions import hooks
 from interventions.engines.fused import FusedEngine
-from interventions.memory import TooLarge
+from interventions.model import Runner
+from interventions.tensors import memory
+from interventions.tensors.memory import TooLarge
 from tests.support import toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
 
@@ -210,7 +211,7 @@ def test_training_repeats_a_step_in_smaller_parts(toy, monkeypatch):
     def starved(logits, targets):
         return torch.empty(2**50) if targets.numel() > 24 else loss(logits, targets)
 
-    monkeypatch.setattr("circuits.methods.training.finetuning.summed_loss", starved)
+    monkeypatch.setattr("circuits.tuning.finetuning.summed_loss", starved)
     with pytest.warns(UserWarning, match="ran out of memory"):
         same(circuits.finetune(model, TEXTS, "m1", lr=0.01).finetuning, expected, 1e-4)
 

@@ -9,7 +9,7 @@ import torch
 import circuits
 from circuits.results import storage
 from interventions import hooks
-from interventions.adapter import without_path
+from interventions.model import without_path
 from tests.support import calls, toys
 
 # The tables of these show their prompts or tokens, or they have no result to save.

@@ -16,8 +16,8 @@ from accelerate import dispatch_model
 import circuits
 from circuits.continual import learn
 from interventions import hooks
-from interventions.adapter import Runner
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
+from interventions.model import Runner
 from tests.support import families, toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
 from tests.support.oracle import close

@@ -7,7 +7,7 @@ import torch
 
 import circuits
 from interventions import hooks
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
 from tests.support import families, toys
 from tests.support.calls import CALLS, same
 from tests.support.families import TASK, error

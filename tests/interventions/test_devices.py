@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import circuits
-from interventions.devices import full_precision, selection
 from interventions.engines import attention
+from interventions.tensors.devices import full_precision, selection
 from tests.support.oracle import close
 
 

@@ -4,9 +4,9 @@ import transformer_lens
 import transformers
 
 import circuits
-from interventions.adapter import is_bridge, weights_of
+from interventions.core.errors import UnsupportedModel
 from interventions.engines.fused import FusedEngine
-from interventions.errors import UnsupportedModel
+from interventions.model import is_bridge, weights_of
 from tests.support import toys
 from tests.support.oracle import Oracle, close
 

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import circuits
-from interventions.adapter.loading import revision_of
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
+from interventions.model.loading import revision_of
 from tests.support import families, toys
 from tests.support.families import TASK, FamilyOracle, error
 

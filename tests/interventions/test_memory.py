@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from interventions import memory
+from interventions.tensors import memory
 
 VERSIONS = {
     1: ("5:cpu,cpuacct:/other\n4:memory:/slurm/job_7/step_0\n0::/\n", "memory", "limit_in_bytes", "usage_in_bytes"),

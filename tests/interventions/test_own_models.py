@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import circuits
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
 from tests.support import families, toys
 from tests.support.families import TASK, FamilyOracle, error, identities
 from tests.support.oracle import close

@@ -6,7 +6,7 @@ import torch
 
 import circuits
 from interventions import hooks
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
 from tests.support import toys
 from tests.support.oracle import close
 

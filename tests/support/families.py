@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import circuits
-from interventions.adapter import shape_of
-from interventions.sites import select
+from interventions.core.sites import select
+from interventions.model import shape_of
 from tests.support import toys
 from tests.support.oracle import Oracle
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import circuits
 from circuits import evals
 from circuits.continual import Settings, Split, learn
-from circuits.methods.training.weights import Recipe
 from circuits.studies import reserve
 from circuits.studies.bias.mitigation import Mitigation
 from circuits.studies.reserve.study import combined
+from circuits.tuning.weights import Recipe
 from tests.support import feature_oracle, language, toys
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"

@@ -10,7 +10,7 @@ import pandas as pd
 import circuits
 from circuits import Circuit, Learned, Scores, Task
 from circuits.studies.stages import Stages, at_most
-from interventions.adapter import Model
+from interventions.model import Model
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pandas as pd
 from circuits import Task, tasks
 from circuits.data import bundled, locate
 from circuits.evals import readers
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.studies.holding_out import spelling
 from circuits.tasks.labelled import read_texts
 

@@ -12,16 +12,16 @@ import numpy as np
 import circuits
 from circuits import Circuit, Evaluation, Finetuning, Task, processes
 from circuits.data import locate
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.studies import forecast
 from circuits.studies.bias import claims, discovery, material
 from circuits.studies.bias.mitigation import Mitigation, sections
 from circuits.studies.bias.presets import EVALUATIONS, HEADS, PRESETS, VARIANTS, Preset
 from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks.texts import digest
-from interventions.adapter import Model, shape_of
-from interventions.errors import check_count
-from interventions.turns import own_turn
+from interventions.core.errors import check_count
+from interventions.model import Model, shape_of
+from interventions.tensors.turns import own_turn
 
 # For the estimate of the time: roughly how many items each evaluation has, and the tokens that an item takes.
 _TEST_SIZES = {

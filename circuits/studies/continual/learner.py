@@ -20,16 +20,16 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from circuits import Classifier, load
-from circuits.io.files import PathLike
-from circuits.methods.training.weights import mixed_precision
+from circuits.files import PathLike
 from circuits.studies.continual.sequences import Split
-from interventions.adapter import FirstToken, encoder_inputs, load_trainable, quietly
-from interventions.batching import batched
-from interventions.errors import UnsupportedModel, check_choice
+from circuits.tuning.weights import mixed_precision
+from interventions.core.errors import UnsupportedModel, check_choice
+from interventions.core.rows import Tokens
 from interventions.hooks.attention import common_ids
-from interventions.memory import Budget
-from interventions.rows import Tokens
-from interventions.turns import own_turn
+from interventions.model import FirstToken, encoder_inputs, load_trainable, quietly
+from interventions.tensors.batching import batched
+from interventions.tensors.memory import Budget
+from interventions.tensors.turns import own_turn
 
 _BATCH = 32  # texts at once, where no gradient is taken
 

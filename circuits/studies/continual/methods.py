@@ -18,8 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from circuits import processes
-from circuits.io.files import PathLike
-from circuits.methods.training.weights import Recipe, fit
+from circuits.files import PathLike
 from circuits.results.checksums import weights_identity
 from circuits.runs import Run
 from circuits.runs.checkpoints import Checkpoint, beside
@@ -38,9 +37,10 @@ from circuits.studies.continual.learner import Example, Learner
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split
 from circuits.tasks.texts import digest, framed, report_cuts
-from interventions.adapter import context_of, load_trainable
-from interventions.errors import check_choice, check_count
-from interventions.turns import own_turn
+from circuits.tuning.weights import Recipe, fit
+from interventions.core.errors import check_choice, check_count
+from interventions.model import context_of, load_trainable
+from interventions.tensors.turns import own_turn
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from circuits.methods.training.weights import Recipe
 from circuits.studies.continual.comparators import Comparators
 from circuits.studies.continual.methods import METHODS, TUNING, Settings
+from circuits.tuning.weights import Recipe
 
 MAIN = "finetune", "probe_finetune", "prescale"
 

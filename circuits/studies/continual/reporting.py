@@ -7,10 +7,10 @@ import pandas as pd
 
 from circuits import Sinks
 from circuits.data import bundled
-from circuits.methods.training.weights import Recipe
 from circuits.studies.claims import Claim, Estimate, above
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split
+from circuits.tuning.weights import Recipe
 from circuits.views.pages import Section
 
 PAPER = (

@@ -14,8 +14,8 @@ from torch import Tensor
 from circuits.results import Result, statistics
 from circuits.views import plots
 from circuits.views.pages import Section
-from interventions.errors import check_choice, check_count
-from interventions.moments import moments
+from interventions.core.errors import check_choice, check_count
+from interventions.core.moments import moments
 
 _MODES = "task-aware", "task-agnostic"
 _MOST_BANDS = 4  # more bands than this hide each other in one panel

@@ -8,9 +8,9 @@ import pandas as pd
 
 from circuits import Labelled
 from circuits.data import locate
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.studies.holding_out import spelling, unseen
-from interventions.errors import unknown
+from interventions.core.errors import unknown
 
 # The folder, and each task's classes, numbered from 1.
 _SPLITS = {

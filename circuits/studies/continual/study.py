@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 import circuits
-from circuits import BehaviourWarning, Interference, Sinks, processes
-from circuits.io import files
+from circuits import BehaviourWarning, Interference, Sinks, files, processes
 from circuits.results import Result
 from circuits.studies import forecast
 from circuits.studies.continual import reporting
@@ -26,10 +25,10 @@ from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split, read_sequence
 from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
 from circuits.views.pages import Section
-from interventions.adapter import Model, load_trainable
-from interventions.errors import UnsupportedModel, check_count
-from interventions.sites import listed
-from interventions.turns import own_turn
+from interventions.core.errors import UnsupportedModel, check_count
+from interventions.core.sites import listed
+from interventions.model import Model, load_trainable
+from interventions.tensors.turns import own_turn
 
 _TINY_LAYERS = 4
 

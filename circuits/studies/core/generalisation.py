@@ -16,8 +16,8 @@ from circuits.results import Result
 from circuits.results.estimates import Means
 from circuits.studies.claims import Estimate
 from circuits.views import plots, words
-from interventions.errors import check_choice
-from interventions.sites import listed
+from interventions.core.errors import check_choice
+from interventions.core.sites import listed
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import circuits
 from circuits import AttentionTargets, Finetuning, Labelled, Task, processes
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.studies import forecast
 from circuits.studies.core import claims, material, reporting
 from circuits.studies.core.family import Family
@@ -19,9 +19,9 @@ from circuits.studies.core.presets import PRESETS, SPARSITIES, Preset
 from circuits.studies.stages import Stages, at_most, chosen_preset, keys_of
 from circuits.tasks import for_classifier
 from circuits.tasks.benchmarks import outputs_for
-from interventions.adapter import Model
-from interventions.errors import check_choice, check_count
-from interventions.turns import own_turn
+from interventions.core.errors import check_choice, check_count
+from interventions.model import Model
+from interventions.tensors.turns import own_turn
 
 
 @own_turn()

@@ -19,12 +19,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits import Scores, Task, processes
-from circuits.io import files
-from circuits.io.files import PathLike
-from circuits.methods.gate_training import Schedule
-from circuits.methods.patching import in_chunks
-from circuits.methods.pruning import fit_l0
+from circuits import Scores, Task, files, processes
+from circuits.files import PathLike
+from circuits.methods.find.gate_training import Schedule
+from circuits.methods.find.pruning import fit_l0
+from circuits.methods.score.patching import in_chunks
 from circuits.results.circuit import check_same_model
 from circuits.results.members import read_member
 from circuits.results.migrations import weights_identities
@@ -36,12 +35,12 @@ from circuits.runs.sizing import take_means
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction
 from circuits.tasks.texts import digest
-from interventions.adapter import Model, name_of
-from interventions.batching import batched
-from interventions.errors import check_count
-from interventions.sites import Sites
+from interventions.core.errors import check_count
+from interventions.core.sites import Sites
+from interventions.model import Model, name_of
 from interventions.spaces import Group
-from interventions.turns import own_turn
+from interventions.tensors.batching import batched
+from interventions.tensors.turns import own_turn
 
 
 class Subnetworks:

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from circuits import Corpus, Scores
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.runs import Run
 from circuits.studies.reserve.classification import Classification, Rule
 from circuits.studies.reserve.measuring import (
@@ -25,8 +25,8 @@ from circuits.studies.reserve.measuring import (
 )
 from circuits.tasks.corpus import check_split
 from circuits.tasks.texts import checked_texts, digest
-from interventions.adapter import Model
-from interventions.turns import own_turn
+from interventions.model import Model
+from interventions.tensors.turns import own_turn
 
 
 class PairedPerplexity(ClassifierMixin, BaseEstimator):

@@ -17,21 +17,21 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits import Corpus, Scores
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.results.statistics import PairMeans
 from circuits.runs import Run
 from circuits.runs.texts import TableRows, measure_passages, resume_on_texts
 from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
 from circuits.tasks.texts import digest
 from interventions import hooks
-from interventions.adapter import Hook, Model, Runner, check_unfolded, name_of, shape_of
+from interventions.core.errors import check_choice
+from interventions.core.sites import Sites, select
 from interventions.engines.likelihood import Passage, scorer
-from interventions.errors import check_choice
-from interventions.layers import widen
-from interventions.memory import without_onednn
-from interventions.sites import Sites, select
+from interventions.model import Hook, Model, Runner, check_unfolded, name_of, shape_of
 from interventions.spaces import space_of
-from interventions.turns import own_turn
+from interventions.tensors.layers import widen
+from interventions.tensors.memory import without_onednn
+from interventions.tensors.turns import own_turn
 
 Texts = Iterable[str] | Corpus
 KINDS = "bidirectional", "top", "bottom", "random", "embedding"

@@ -13,7 +13,7 @@ from scipy.integrate import trapezoid
 from torch import Tensor
 
 from circuits import Corpus, Scores
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.results import Result, statistics
 from circuits.runs import Run
 from circuits.studies.reserve.measuring import (
@@ -30,10 +30,10 @@ from circuits.tasks.texts import checked_texts, digest
 from circuits.tasks.tokenizing import Tokenizer
 from circuits.views import plots
 from circuits.views.pages import number
-from interventions.adapter import Hook, Model, Runner, name_of, shape_of
-from interventions.errors import check_count
-from interventions.sites import listed
-from interventions.turns import own_turn
+from interventions.core.errors import check_count
+from interventions.core.sites import listed
+from interventions.model import Hook, Model, Runner, name_of, shape_of
+from interventions.tensors.turns import own_turn
 
 PROMPT = "The boy is reaching for the cookie jar, and"
 

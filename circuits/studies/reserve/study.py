@@ -10,8 +10,7 @@ import pandas as pd
 import circuits
 from circuits import Corpus, Scores
 from circuits.data import bundled, locate
-from circuits.io.decoding import read_text
-from circuits.io.files import PathLike
+from circuits.files import PathLike
 from circuits.studies import forecast
 from circuits.studies.reserve import claims
 from circuits.studies.reserve.classification import COLUMNS, Classification
@@ -20,11 +19,12 @@ from circuits.studies.reserve.measuring import KINDS, SHARES, Reading, checked_s
 from circuits.studies.reserve.resilience import PROMPT, Degradation, Resilience, degradation
 from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
 from circuits.tasks.corpus import check_split
+from circuits.tasks.tables.decoding import read_text
 from circuits.views.pages import Section
-from interventions.adapter import Model, check_causal, size_of
-from interventions.errors import check_choice, check_count
-from interventions.sites import listed
-from interventions.turns import own_turn
+from interventions.core.errors import check_choice, check_count
+from interventions.core.sites import listed
+from interventions.model import Model, check_causal, size_of
+from interventions.tensors.turns import own_turn
 
 STAND_IN = "A stand-in for clinical speech: OneStopEnglish's articles at two reading levels, split by article"
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import circuits
-from circuits.methods.acdc import _Search
+from circuits.methods.find.acdc import _Search
 from tests.support import toys
 from tests.support.oracle import close
 

@@ -5,7 +5,7 @@ import torch
 
 import circuits
 from interventions import hooks
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
 from tests.support import families, toys
 from tests.support.oracle import close
 

@@ -7,7 +7,7 @@ import circuits
 from circuits import Circuit
 from circuits.runs.batch import SOURCES
 from interventions import hooks
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
 from tests.support import families, toys
 from tests.support.edge_oracle import logit_diffs, some_edges
 from tests.support.oracle import aligned, close

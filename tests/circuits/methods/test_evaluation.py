@@ -5,7 +5,7 @@ from scipy.integrate import trapezoid
 
 import circuits
 from circuits import Circuit
-from circuits.methods.evaluation import MIB_SHARES
+from circuits.methods.check.evaluation import MIB_SHARES
 from tests.support import toys
 from tests.support.oracle import close
 

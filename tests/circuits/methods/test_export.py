@@ -12,9 +12,9 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import circuits
-from circuits.methods.training import finetuning, weights as training
+from circuits.tuning import finetuning, weights as training
 from interventions import hooks
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
 from tests.support import families, language, toys
 
 TEXTS = language.texts(6)

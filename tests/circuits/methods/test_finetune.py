@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import circuits
-from circuits.methods.training import finetuning, weights as training
-from interventions.adapter import module_of
+from circuits.tuning import finetuning, weights as training
+from interventions.model import module_of
 from tests.support import language, toys
 from tests.support.language import SENTENCES, pretrained
 

@@ -12,9 +12,9 @@ import transformers
 from tokenizers import decoders
 
 import circuits
-from circuits.runs import writing
+from circuits.methods.steer import writing
 from interventions import hooks
-from interventions.adapter.decoding import Mode
+from interventions.model.decoding import Mode
 from tests.support import families, toys
 from tests.support.oracle import Oracle, close
 

@@ -4,9 +4,9 @@ import torch
 from scipy.stats import binom
 
 import circuits
-from circuits.methods.hypotheses import TESTS, hsic
-from interventions.graph import NOTHING_INTACT, Graph
-from interventions.paths import Paths, Walks
+from circuits.methods.check.hypotheses import TESTS, hsic
+from interventions.core.graph import NOTHING_INTACT, Graph
+from interventions.core.paths import Paths, Walks
 from tests.support import toys
 from tests.support.calls import same
 from tests.support.edge_oracle import logit_diffs

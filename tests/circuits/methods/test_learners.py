@@ -7,7 +7,7 @@ import scipy.stats
 import torch
 
 import circuits
-from circuits.methods import gate_training
+from circuits.methods.find import gate_training
 from circuits.runs import start
 from circuits.runs.batch import prepare
 from interventions.engines import layerwise
@@ -288,7 +288,7 @@ def test_a_comparison_of_methods(model, task, tmp_path):
 
 
 def test_discover_on_many_pairs_takes_samples_and_resumes(toy, tmp_path, monkeypatch):
-    from circuits.methods import discovery
+    from circuits.methods.find import discovery
 
     monkeypatch.setattr(discovery, "_FEW", 8)
     monkeypatch.setattr(discovery, "_SAMPLE", 6)

@@ -10,8 +10,8 @@ import torch
 import circuits
 from circuits import Task
 from interventions import hooks
+from interventions.core.errors import UnsupportedModel
 from interventions.engines.fused import FusedEngine
-from interventions.errors import UnsupportedModel
 from tests.circuits.test_resources import Peak
 from tests.interventions.test_own_models import adapted, merged
 from tests.support import families, toys, writing_oracle as brute

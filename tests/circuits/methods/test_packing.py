@@ -3,10 +3,10 @@ import pytest
 import torch
 import transformers
 
-from circuits.methods.training.packing import Packer
 from circuits.tasks.passages import summed_loss
+from circuits.tuning.packing import Packer
 from interventions.engines.likelihood import Passage
-from interventions.memory import Budget
+from interventions.tensors.memory import Budget
 from tests.support import families
 
 BUDGET = Budget(torch.device("cpu"))

@@ -10,10 +10,10 @@ import circuits
 from circuits.results import read
 from circuits.runs import start
 from circuits.runs.sizing import bytes_of_a_pair
-from interventions.adapter import shape_of
+from interventions.core.errors import UnsupportedModel
+from interventions.core.sites import Kind, read_site
 from interventions.engines.attention import Attention
-from interventions.errors import UnsupportedModel
-from interventions.sites import Kind, read_site
+from interventions.model import shape_of
 from tests.support import families, toys
 from tests.support.oracle import close
 from tests.support.pattern_oracle import EncoderPatternOracle, FamilyPatternOracle, PatternOracle

@@ -11,9 +11,9 @@ import pytest
 import circuits
 from circuits import Circuit, Scores
 from circuits.results.base import shareable
-from interventions.graph import NOTHING_INTACT, Graph
-from interventions.paths import FINISH, START, Paths
-from interventions.spans import SpanGraph
+from interventions.core.graph import NOTHING_INTACT, Graph
+from interventions.core.paths import FINISH, START, Paths
+from interventions.core.spans import SpanGraph
 from tests.support.edge_oracle import some_edges
 from tests.support.oracle import close
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import circuits
-from interventions.sites import read_site
+from interventions.core.sites import read_site
 
 
 def row(result, name, *columns):

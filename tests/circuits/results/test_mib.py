@@ -9,7 +9,7 @@ import torch
 
 import circuits
 from circuits import Circuit, Scores
-from interventions.adapter import shape_of
+from interventions.model import shape_of
 
 SOURCES = ["input", *(name for n in range(3) for name in (*(f"a{n}.h{h}" for h in range(4)), f"m{n}"))]
 DESTINATIONS = [name for n in range(3) for name in (*(f"a{n}.h{h}<{x}>" for x in "qkv" for h in range(4)), f"m{n}")]

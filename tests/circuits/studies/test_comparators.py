@@ -11,12 +11,12 @@ import torch.nn.functional as F
 
 import circuits
 from circuits.continual import Comparators, Recipe, Settings, Steady, learn
-from circuits.methods.training import weights
 from circuits.results.base import unmeasured
 from circuits.studies.continual import methods
 from circuits.studies.continual.comparators import Comparator, Idbr
 from circuits.studies.continual.learner import Learner, own_class_loss
-from interventions.adapter import load_trainable
+from circuits.tuning import weights
+from interventions.model import load_trainable
 from tests.support.oracle import close
 from tests.support.sequences import TASKS
 

@@ -10,12 +10,12 @@ from torch import nn
 import circuits
 from circuits.cli import main
 from circuits.continual import METHODS, Learner, Prescale, Settings, learn, read_sequence
-from circuits.methods.training import weights
-from circuits.methods.training.weights import Recipe, fit
 from circuits.results.base import unmeasured
 from circuits.studies import continual
 from circuits.studies.continual import methods
 from circuits.studies.continual.learner import Example
+from circuits.tuning import weights
+from circuits.tuning.weights import Recipe, fit
 from tests.support import toys
 from tests.support.oracle import close
 from tests.support.sequences import TASKS

@@ -9,11 +9,11 @@ import transformers
 import circuits
 from circuits import Labelled, tasks
 from circuits.cli import main
-from circuits.methods import gate_training
-from circuits.methods.training import weights
+from circuits.methods.find import gate_training
 from circuits.studies import core
 from circuits.studies.core import material
 from circuits.tasks.benchmarks import INFERENCE
+from circuits.tuning import weights
 from tests.support import toys
 
 WORDS = toys.FEMALE + toys.MALE

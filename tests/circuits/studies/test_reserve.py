@@ -13,9 +13,9 @@ from circuits.runs.checkpoints import Checkpoint
 from circuits.studies import reserve
 from circuits.studies.reserve.classification import Rates
 from interventions import hooks
+from interventions.core.errors import UnsupportedModel
+from interventions.core.sites import read_site
 from interventions.engines import likelihood
-from interventions.errors import UnsupportedModel
-from interventions.sites import read_site
 from tests.support import language, toys
 from tests.support.language import pretrained
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import circuits
+from circuits import files
 from circuits.cli import main
-from circuits.io import files
 from circuits.studies import bias, continual, core, reserve
 from tests.support import language, toys
 

@@ -6,7 +6,7 @@ import torch
 
 import circuits
 from circuits import Subnetworks
-from circuits.methods import gate_training
+from circuits.methods.find import gate_training
 from circuits.runs.sizing import training_batches
 from interventions import hooks
 from interventions.engines.fused import FusedEngine

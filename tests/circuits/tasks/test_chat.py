@@ -11,7 +11,7 @@ import circuits
 from circuits import Task
 from circuits.tasks.conversations import template_settings, templated
 from interventions import hooks
-from interventions.errors import UnsupportedModel
+from interventions.core.errors import UnsupportedModel
 from tests.support import toys
 from tests.support.oracle import Oracle, close
 

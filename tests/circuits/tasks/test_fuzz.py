@@ -15,8 +15,8 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 import circuits
 from circuits import Corpus, Labelled, Task, tasks
 from circuits.evals import readers
-from interventions.graph import Graph, edge_name
-from interventions.sites import Shape, read_site, select
+from interventions.core.graph import Graph, edge_name
+from interventions.core.sites import Shape, read_site, select
 
 EXAMPLES = int(os.environ.get("CIRCUITS_FUZZ", 0))
 fuzz = settings(

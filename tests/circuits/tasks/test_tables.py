@@ -13,9 +13,9 @@ import pytest
 import circuits
 import datasets
 from circuits import Corpus, Labelled, Task
-from circuits.io import decoding, delimited
-from circuits.io.spreadsheets import write_table
 from circuits.tasks.labelled import read_texts
+from circuits.tasks.tables import decoding, delimited
+from circuits.tasks.tables.spreadsheets import write_table
 
 TEXTS = [' "Hi," the café\u2019s owner said', "NA", "=1+1", "</script>\nnull"]
 ROWS = {

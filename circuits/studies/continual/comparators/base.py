@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.methods.training.weights import Recipe, fit
 from circuits.runs.checkpoints import Checkpoint
 from circuits.studies.continual.learner import Example, Learner
 from circuits.studies.continual.sequences import Split
-from interventions.batching import batched
-from interventions.errors import check_count
+from circuits.tuning.weights import Recipe, fit
+from interventions.core.errors import check_count
+from interventions.tensors.batching import batched
 
 Batch = Sequence[Example]
 

@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from circuits.studies.continual.comparators.base import Batch, Comparator, Training, drawn, shuffled
 from circuits.studies.continual.learner import first_tokens, own_class_loss
 from circuits.studies.continual.sequences import Split
-from interventions.adapter import context_of
-from interventions.rows import Tokens
+from interventions.core.rows import Tokens
+from interventions.model import context_of
 
 _WIDTH, _REPLAY_EVERY = 128, 10
 _GENERAL, _SPECIFIC = 0.5, 0.3

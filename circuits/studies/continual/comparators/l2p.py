@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from circuits.studies.continual.comparators.base import Comparator, Training
 from circuits.studies.continual.learner import Example, first_tokens, own_class_loss
 from circuits.studies.continual.sequences import Split
-from interventions.rows import Tokens
+from interventions.core.rows import Tokens
 
 _POOL, _LENGTH, _CHOSEN = 10, 10, 4
 _DISSIMILAR_POOL = 20  # or more, if that does not give each task prompts of its own

@@ -17,8 +17,8 @@ from torch import Tensor
 from circuits.studies.continual.comparators.base import Batch, Comparator, Training, drawn
 from circuits.studies.continual.learner import Example, first_tokens
 from circuits.studies.continual.sequences import Split
-from interventions.memory import without_onednn
-from interventions.rows import Tokens
+from interventions.core.rows import Tokens
+from interventions.tensors.memory import without_onednn
 
 _PULL, _MOMENTUM = 0.001, 0.9
 

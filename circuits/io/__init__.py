@@ -1,1 +1,0 @@
-"""Read text and tables as people save them, and write files without losing any."""

@@ -1,0 +1,166 @@
+"""How far a method's choice depends on its seed, or on the sample of pairs. It costs one run of the method for each."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from circuits import metrics
+from circuits.methods.check.comparing import Found, circuit_of, overlap
+from circuits.methods.find.acdc import acdc
+from circuits.methods.find.nested import nested_masks
+from circuits.methods.score.attribution import attribute
+from circuits.methods.score.patching import patch
+from circuits.metrics import Batch, Logits, Metric, Values
+from circuits.results import Circuit, Scores, Stability, statistics
+from circuits.runs.checkpoints import beside
+from circuits.tasks import Task
+from interventions.core.errors import check_count
+from interventions.model import Model
+from interventions.spaces import space_of
+
+
+def stability(
+    method: Callable[..., Found],
+    model: Model,
+    task: Task,
+    seeds: int | Iterable[int] = 5,
+    *,
+    top: int | None = None,
+    resample: bool | None = None,
+    **options: Any,
+) -> Stability:
+    """Run `method(model, task, seed=seed, **options)` for each seed, and count what it chooses.
+
+    Args:
+        top: Cuts a method's ranking where it gives no mask of its own.
+        resample: Give each run its own sample of the pairs, drawn with replacement. By default that is done if the
+            method's result does not depend on the seed, as with `patch`, `attribute` and `acdc`.
+        options: The method's own keywords. With `checkpoint=`, each run gets its own file.
+    """
+    if not isinstance(seeds, Iterable):
+        check_count("seeds", seeds)
+        seeds = range(seeds)
+    if len(seeds := list(dict.fromkeys(map(int, seeds)))) < 2:
+        raise ValueError(f"Stability needs at least two seeds, not {len(seeds)}.")
+    if top is not None:
+        check_count("top", top)
+    runs = _Repeats(method, model, task, options)
+    if top is None and runs.only_ranks:
+        raise ValueError(f"{runs.method.__name__} only ranks. Say how many members to compare with top=.")
+    if resample is None and runs.never_uses_seed:
+        resample = True
+    if not resample:
+        circuits, varied = _over_seeds(runs, seeds, top, until_constant=resample is None)
+        resample = resample is None and not varied
+    if resample:
+        circuits = [circuit_of(runs.resampled(seed), top) for seed in seeds]
+
+    space, first = space_of(model, circuits[0].over), circuits[0]
+    chosen = torch.zeros(len(space), len(seeds), device="cpu")
+    for column, circuit in enumerate(circuits):
+        chosen[space.find(circuit), column] = 1
+    about = {
+        **first.provenance(),
+        "method": f"stability of {first.method}",
+        "seconds": sum(c.seconds for c in circuits),
+    }
+    if resample:
+        about["task_hash"] = task.digest
+    about |= {"settings": {**first.settings, "seeds": seeds, "resampled": bool(resample)}, **Scores.scope(space)}
+    sums: dict[str, Any] = {**statistics.PairMeans.of(chosen).fields(), "per_pair": None}
+    return Stability(tuple(space.names), orientation=1, importance=True, overlap=overlap(circuits), **sums, **about)
+
+
+def _over_seeds(
+    runs: "_Repeats", seeds: Sequence[int], top: int | None, until_constant: bool
+) -> tuple[list[Circuit], bool]:
+    """Each seed's circuit, and whether the seed made a difference. It may stop once it is clear that it makes none."""
+    first = runs.seeded(seeds[0])
+    circuits, varied = [circuit_of(first, top)], False
+    for seed in seeds[1:]:
+        result = runs.seeded(seed)
+        circuits.append(circuit_of(result, top))
+        varied = varied or _seed_mattered(first, result)
+        # Two seeds can agree on a circuit by chance, but not on every score.
+        if until_constant and not varied and isinstance(result, Scores):
+            break
+    return circuits, varied
+
+
+class _Repeats:
+    """A call of `method`. The keywords of a `functools.partial` count among the options."""
+
+    def __init__(
+        self, method: Callable[..., Scores | Circuit], model: Model, task: Task, options: dict[str, Any]
+    ) -> None:
+        if not callable(method):
+            raise TypeError(f"Expected a method such as circuits.prune, not {method!r:.80}. It goes before the model.")
+        while isinstance(method, partial) and not method.args:
+            options = {**method.keywords, **options}
+            method = method.func
+        self.method, self.model, self.task, self.options = method, model, task, dict(options)
+        self.checkpoint = self.options.pop("checkpoint", None)
+        self.options.pop("seed", None)
+        parameters = inspect.signature(method).parameters.values()
+        self.takes_seed = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+    @property
+    def only_ranks(self) -> bool:
+        """Whether the method is known to give scores without a mask."""
+        return self.method in (nested_masks, attribute, patch)
+
+    @property
+    def never_uses_seed(self) -> bool:
+        """Whether it is clear, without running the method, that every seed would give the same result."""
+        return not self.takes_seed or self.method in (attribute, patch, acdc)
+
+    def seeded(self, seed: int) -> Scores | Circuit:
+        """The result on the whole task."""
+        return self._run(self.task, seed, f"-seed{seed}", dict(self.options))
+
+    def resampled(self, seed: int) -> Scores | Circuit:
+        """The result on as many pairs as the task has, drawn with replacement."""
+        if len(self.task) < 2:
+            raise ValueError(
+                "Stability over samples of the pairs needs at least two pairs, and the task has one. Give more pairs."
+            )
+        drawn = np.random.default_rng(seed).integers(len(self.task), size=len(self.task)).tolist()
+        options = dict(self.options)
+        if not isinstance(options.get("metric", ""), str):
+            options["metric"] = _reindexed(metrics.resolve(options["metric"]), drawn)
+        return self._run(self.task[drawn], seed, f"-sample{seed}", options)
+
+    def _run(self, task: Task, seed: int, suffix: str, options: dict[str, Any]) -> Scores | Circuit:
+        if self.takes_seed:
+            options["seed"] = seed
+        if self.checkpoint is not None:
+            options["checkpoint"] = beside(self.checkpoint, suffix)
+        result = self.method(self.model, task, **options)
+        if not isinstance(result, Scores | Circuit):
+            raise TypeError(f"The method gave a {type(result).__name__}. Use one that gives Scores or a Circuit.")
+        return result
+
+
+def _seed_mattered(first: Scores | Circuit, second: Scores | Circuit) -> bool:
+    """Whether two seeds' results differ by more than rounding."""
+    if first.method == "discover" and first.seed != second.seed:
+        return True  # it trained from other seeds, and its scores are equal whenever its circuits are
+    if first.names != second.names:
+        return True
+    ours, theirs = (result.values if isinstance(result, Scores) else result.scores for result in (first, second))
+    ours, theirs = ours.nan_to_num(), theirs.nan_to_num()
+    return bool(torch.dist(ours, theirs) > 1e-5 * ours.norm())
+
+
+def _reindexed(metric: Metric, drawn: list[int]) -> Metric:
+    """The metric on a sample, with `batch.pairs` still counting in the whole task."""
+
+    def value(logits: Logits, batch: Batch) -> Values:
+        return metric.value(logits, replace(batch, pairs=[drawn[index] for index in batch.pairs]))
+
+    return replace(metric, value=value)

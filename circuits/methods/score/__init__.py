@@ -1,0 +1,1 @@
+"""Methods that give each site, edge or feature a score."""

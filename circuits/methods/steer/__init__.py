@@ -1,0 +1,1 @@
+"""Find a direction, and generate text under hooks."""

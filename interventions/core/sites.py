@@ -1,0 +1,240 @@
+"""The places in a model that can be read or changed, and their names.
+
+| Name       | Site                                                                     |
+|------------|--------------------------------------------------------------------------|
+| `a9.h7`    | the output of head 7 in layer 9; also `"9.7"`, `"L9H7"` or `(9, 7)`      |
+| `a9.h7<q>` | that head's query; `<k>` and `<v>` are the key and value of key-value head 7 |
+| `a9.h7<pattern>` | its attention pattern: for each query, the probabilities over the keys |
+| `m3`       | the output of the MLP in layer 3                                         |
+| `m3.n120`  | neuron 120 of that MLP, after the nonlinearity                           |
+| `r4`       | the residual stream entering layer 4; `input` is `r0`                    |
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from numbers import Integral
+from typing import NamedTuple, Protocol
+
+from interventions.core.errors import UnsupportedModel, check_key_value_head
+
+
+class Kind(IntEnum):
+    """The activations of a block, in the order in which they are computed. Files hold names, never these numbers."""
+
+    RESIDUAL = 0  # entering the block
+    Q = 1  # Q, K and V are the projections, before any rotation
+    K = 2
+    V = 3
+    PATTERN = 4  # after the softmax; a query's width is the number of keys
+    HEAD = 5  # z, before the output projection
+    ATTENTION = 6  # after the output projection. Only a dictionary stands here.
+    MIDDLE = 7  # the residual stream with the attention output added
+    MLP_IN = 8  # the MLP's own copy of the stream that it reads
+    NEURON = 9
+    MLP = 10
+
+
+QKV = (Kind.Q, Kind.K, Kind.V)
+
+
+class Point(NamedTuple):
+    """One activation tensor, seen as `[..., unit, width]`. Points sort in forward order."""
+
+    layer: int
+    kind: Kind
+
+
+class Site(NamedTuple):
+    """One unit of a point: a head, a neuron, or the whole of an MLP's output or the residual stream."""
+
+    point: Point
+    unit: int = 0
+
+    def __str__(self) -> str:
+        return _FORMATS[self.point.kind].format(self.point.layer, self.unit)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A model's dimensions. `d_mlp` is 0 in an attention-only model, and only a classifier has `labels`.
+
+    Not all layers need be alike: some may have no attention, wider heads, or experts in place of neurons. `unusual` has
+    the `axes` of the points that differ from the model's dimensions, and no units for those that do not exist.
+    """
+
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    d_model: int
+    d_head: int
+    d_mlp: int
+    d_vocab: int
+    n_ctx: int
+    parallel: bool
+    causal: bool = True
+    labels: tuple[str, ...] = ()
+    output_hook: str = "hook_resid_post"  # on what a block hands to the next
+    unusual: Mapping[Point, tuple[int, int]] = field(default_factory=dict, hash=False)
+    by_length: bool = False  # whether the rotary embedding, and so every token, depends on the prompt's length
+    hybrid: bool = False  # whether some layers mix tokens without attention, as state-space layers do
+
+    @property
+    def final(self) -> Point:
+        """The residual stream after the last block."""
+        return Point(self.n_layers, Kind.RESIDUAL)
+
+    def axes(self, point: Point, keys: int = -1) -> tuple[int, int]:
+        """The number of units that a point has, and the width of each.
+
+        A pattern is as wide as there are `keys`. The default of -1 lets `unflatten` and `reshape` work that out.
+        """
+        if point.kind is Kind.PATTERN:
+            return self.axes(Point(point.layer, Kind.HEAD))[0], keys
+        if point in self.unusual:
+            return self.unusual[point]
+        if point.kind in (Kind.Q, Kind.HEAD):
+            return self.n_heads, self.d_head
+        if point.kind in (Kind.K, Kind.V):
+            return self.n_kv_heads, self.d_head
+        if point.kind is Kind.NEURON:
+            return self.d_mlp, 1
+        return int(self.d_mlp > 0 or point.kind < Kind.MLP_IN), self.d_model
+
+    def points(self, *kinds: Kind) -> list[Point]:
+        """Every point of these kinds that the model has, in forward order."""
+        points = [Point(layer, kind) for layer in range(self.n_layers) for kind in sorted(kinds)]
+        points = [point for point in points if self.axes(point)[0]]
+        return [*points, self.final] if Kind.RESIDUAL in kinds else points
+
+    @property
+    def attending(self) -> list[int]:
+        """The layers that have attention."""
+        return [point.layer for point in self.points(Kind.HEAD)]
+
+    def why_not(self, point: Point) -> str:
+        """Why the model does not have a point of one of its layers, and what to use in its place."""
+        layer, kind = point
+        if kind <= Kind.HEAD and not self.axes(Point(layer, Kind.HEAD))[0]:
+            layers = ", ".join(map(str, self.attending))
+            return f"Layer {layer} has no attention. The layers that have heads are {layers}."
+        if kind < Kind.HEAD:
+            return (
+                f"The queries, keys and values of layer {layer} are not each a projection of the stream, as in latent "
+                "attention or where layers share keys. Use the heads' outputs: over='heads'."
+            )
+        if not self.d_mlp:
+            return "This model is attention-only. Use heads or residual."
+        if not self.axes(Point(layer, Kind.MLP))[0]:
+            return f"Layer {layer} has no MLP whose output can be read. Use the residual stream."
+        return f"The MLP of layer {layer} has experts, so it has no single list of neurons. Use over='mlps'."
+
+
+class HasFeatures(Protocol):
+    """A sparse dictionary, which stands for all its features. `interventions.spaces.features` has those."""
+
+    site: str
+
+
+SiteLike = str | tuple[int, int] | Site
+Sites = SiteLike | HasFeatures | Iterable[SiteLike | HasFeatures]
+
+FAMILIES = {
+    "heads": (Kind.HEAD,),
+    "mlps": (Kind.MLP,),
+    "nodes": (Kind.HEAD, Kind.MLP),
+    "neurons": (Kind.NEURON,),
+    "residual": (Kind.RESIDUAL,),
+    "qkv": QKV,
+    "patterns": (Kind.PATTERN,),
+}
+
+_FORMATS = {Kind.HEAD: "a{}.h{}", Kind.MLP: "m{}", Kind.NEURON: "m{}.n{}", Kind.RESIDUAL: "r{}"}
+_FORMATS |= {Kind.Q: "a{}.h{}<q>", Kind.K: "a{}.h{}<k>", Kind.V: "a{}.h{}<v>", Kind.MLP_IN: "m{}"}
+_FORMATS |= {Kind.PATTERN: "a{}.h{}<pattern>", Kind.ATTENTION: "a{}"}
+_OF_A_HEAD = {"q>": Kind.Q, "k>": Kind.K, "v>": Kind.V, "pattern>": Kind.PATTERN}
+_SPELLINGS = [
+    (kind, re.compile(pattern.replace("#", r"([0-9]{1,9})"), re.IGNORECASE))
+    for kind, pattern in [
+        (Kind.HEAD, r"a#\.h#"),
+        (Kind.HEAD, r"#\.#"),
+        (Kind.HEAD, r"L#\.?H#"),
+        (Kind.MLP, r"m#"),
+        (Kind.NEURON, r"m#\.n#"),
+        (Kind.RESIDUAL, r"r#"),
+    ]
+]
+
+
+def patterns_among(points: Iterable[Point]) -> list[Point]:
+    """Those of the points that are attention patterns."""
+    return [point for point in points if point.kind is Kind.PATTERN]
+
+
+def read_site(name: object) -> Site | None:
+    """The site that `name` spells, in any model, or None."""
+    if isinstance(name, Site):
+        return name
+    if isinstance(name, tuple | list) and len(name) == 2 and all(isinstance(n, Integral) for n in name):
+        return Site(Point(int(name[0]), Kind.HEAD), int(name[1]))
+    if not isinstance(name, str):
+        return None
+    text = "r0" if name.strip() == "input" else name.strip()
+    owner, _, part = text.partition("<")
+    if part in _OF_A_HEAD:
+        head = read_site(owner)
+        if head is None or head.point.kind is not Kind.HEAD:
+            return None
+        return Site(Point(head.point.layer, _OF_A_HEAD[part]), head.unit)
+    for kind, pattern in _SPELLINGS:
+        if match := pattern.fullmatch(text):
+            layer, *unit = map(int, match.groups())
+            return Site(Point(layer, kind), *unit)
+    return None
+
+
+def site(name: object, shape: Shape) -> Site:
+    """The site of this model that `name` spells."""
+    found = read_site(name)
+    if found is not None:
+        kind = found.point.kind
+        if found.point in shape.points(kind) and 0 <= found.unit < shape.axes(found.point)[0]:
+            return found
+        if kind in (Kind.K, Kind.V) and found.point in shape.points(kind):
+            check_key_value_head(
+                found.point.layer, found.unit, kind.name.lower(), shape.n_heads, shape.axes(found.point)[0]
+            )
+        if (found.point in shape.unusual or kind is Kind.PATTERN) and not shape.axes(found.point)[0]:
+            raise UnsupportedModel(f"This model has no {found}. {shape.why_not(found.point)}")
+    layer = shape.n_layers - 1
+    valid = [f"heads a0.h0 to a{layer}.h{shape.n_heads - 1} (or '0.0', 'L0H0', (0, 0))"]
+    valid += ["their <q>, <k>, <v> and <pattern>"]
+    if shape.d_mlp:
+        valid += [f"MLPs m0 to m{layer}", f"neurons m0.n0 to m{layer}.n{shape.d_mlp - 1}"]
+    valid += [f"the residual stream r0 (or input) to r{layer + 1}", f"or all of {', '.join(FAMILIES)}, edges"]
+    raise ValueError(f"Unknown site {name!r:.80}. This model has {'; '.join(valid)}.")
+
+
+def listed(sites: object) -> list[object]:
+    """The items of a collection of names, or a single name as the only item."""
+    if isinstance(sites, str) or read_site(sites) is not None or not isinstance(sites, Iterable):
+        return [sites]
+    return list(sites)
+
+
+def select(sites: object, shape: Shape) -> list[Site]:
+    """The sites meant by a name, a family such as `"heads"`, or a collection of either, each once."""
+    found: list[Site] = []
+    for name in listed(sites):
+        if isinstance(name, str) and name in FAMILIES:
+            points = shape.points(*FAMILIES[name])
+            if not points:
+                layer = min(shape.attending, default=0)
+                raise UnsupportedModel(f"This model has no {name}. {shape.why_not(Point(layer, FAMILIES[name][0]))}")
+            found += [Site(point, unit) for point in points for unit in range(shape.axes(point)[0])]
+        elif isinstance(name, str) and "+" in name:
+            found += select(name.split("+"), shape)
+        else:
+            found.append(site(name, shape))
+    return list(dict.fromkeys(found))

@@ -1,0 +1,257 @@
+"""The Hugging Face modules that weights are trained on, and the way from a TransformerLens model to one and back.
+
+Training and export need such a module: a `HookedTransformer` has no dropout and unties its embeddings, and a bridge has
+replaced its module's layers. The module is made by transformers' own loader, from the model's weights, buffers and
+settings. So it is what a reader of the saved files will get.
+"""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from interventions.core.errors import UnsupportedModel
+from interventions.core.rows import Rows, Tokens
+from interventions.model.copies import is_foreign
+from interventions.model.encoders import is_bridge, second_text
+from interventions.model.hub import HUB_ERRORS
+from interventions.model.layouts import laid_out
+from interventions.model.loading import checked_device, known_to_hooked_transformer
+from interventions.model.outline import REVISION, Model, name_of, probe_tokens, shape_of
+from interventions.model.pretrained import pretrained, quietly, unannounced
+from interventions.model.state import has_user_hooks
+from interventions.model.tokens import bos_id
+from interventions.model.twins import plain_state, twin_of
+from interventions.model.verifying import agree, faithful, plain_logits
+from interventions.model.weights import is_processed, weights_of
+from interventions.model.wrapping import wrapped
+from interventions.tensors.devices import full_precision
+from interventions.tensors.layers import epsilon, widen
+
+_WITHOUT_PAD = "given_without_pad"  # `wrapped` notes this on every tokenizer that it is given
+
+
+def module_of(model: Model) -> Any:
+    """A Hugging Face module with the model's weights. It shares their memory, so clone one before changing it.
+
+    If TransformerLens has processed the weights, they are read again from where the model was loaded. Either way the
+    module is checked against the model on a probe.
+    """
+    if not shape_of(model).causal:
+        raise UnsupportedModel(f"{name_of(model)} is an encoder. Give a causal language model, such as gpt2.")
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        raise UnsupportedModel(f"{name_of(model)} is spread over devices. To train or export it, load it on one.")
+    if has_user_hooks(model):
+        raise UnsupportedModel(
+            f"{name_of(model)} carries hooks, which are no part of its weights, so the new model would behave "
+            "differently. Make this call outside `with model.hooks(...)`, or remove them first, as with "
+            "model.reset_hooks(including_permanent=True). You can add them to the new model."
+        )
+    with unannounced(), quietly(), torch.no_grad(), torch.device("cpu"):
+        for module in _candidates(model):
+            if same_logits(module.eval().requires_grad_(False), model):
+                return module
+    raise UnsupportedModel(
+        f"No Hugging Face model gives the logits of {name_of(model)}. It was built by hand, or changed after its "
+        "weights were processed, or changed in a way that saved files can't hold. Start from "
+        "circuits.load(name_or_folder), and change only its weights."
+    )
+
+
+@torch.no_grad()
+@full_precision()
+def same_logits(module: Any, model: Model) -> bool:
+    """Whether a Hugging Face module computes what the model does, on a probe."""
+    tokens = probe_tokens(model)
+    expected = plain_logits(faithful(model), tokens)
+    with torch.device(tokens.device):
+        return agree(module(tokens, use_cache=False).logits, expected, model)
+
+
+def model_of(module: Any, like: Model) -> Model:
+    """A new model with the name and tokenizer of `like` and a copy of the weights of `module`, which it uses up."""
+    import transformer_lens
+
+    first, name = next(like.parameters()), like.cfg.model_name
+    for parameter in module.parameters():
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    with unannounced(), quietly(), torch.device("cpu"):
+        module = _copy_of(module, module.state_dict(), first, "eager").requires_grad_(True)
+        if not is_bridge(like) and known_to_hooked_transformer(name):
+            load = transformer_lens.HookedTransformer.from_pretrained_no_processing
+            model = load(name, hf_model=module, device=str(first.device), dtype=first.dtype).eval()
+            model.tokenizer = copy.deepcopy(like.tokenizer)  # as an argument, it might be read again from disk
+            return model
+        model = wrapped(module, name, like.tokenizer)
+    if like.tokenizer is not None:
+        vars(model.tokenizer)[_WITHOUT_PAD] = vars(like.tokenizer).get(_WITHOUT_PAD)
+    return model
+
+
+def tokenizer_of(model: Model) -> Any:
+    """A copy of the model's tokenizer, without the BOS and the pad token that were filled in when it was loaded."""
+    from transformers import AutoTokenizer
+
+    if model.tokenizer is None:
+        return None
+    tokenizer = copy.deepcopy(model.tokenizer)
+    without_pad = vars(tokenizer).get(_WITHOUT_PAD)
+    if without_pad is None and "add_bos_token" in tokenizer.init_kwargs:  # TransformerLens has set it up
+        without_pad = tokenizer.init_kwargs.get("pad_token") is None
+        with suppress(*HUB_ERRORS, ValueError), quietly():  # only its files know whether it added a BOS before
+            where = {"revision": vars(model).get(REVISION), "trust_remote_code": False}
+            saved = AutoTokenizer.from_pretrained(tokenizer.name_or_path, **where)
+            if saved.is_fast and tokenizer.is_fast and saved.get_vocab().items() <= tokenizer.get_vocab().items():
+                tokenizer.backend_tokenizer.post_processor = saved.backend_tokenizer.post_processor
+    if without_pad and tokenizer.pad_token == tokenizer.eos_token:
+        tokenizer.pad_token = None
+    if vars(tokenizer).get(_WITHOUT_PAD) is None and bos_id(tokenizer) is None:
+        tokenizer.bos_token = None
+    return tokenizer
+
+
+def is_tied(module: Any) -> bool:
+    """Whether its embedding and unembedding are one weight, whatever its configuration says."""
+    embedding, unembedding = module.get_input_embeddings(), module.get_output_embeddings()
+    if is_foreign(embedding) or is_foreign(unembedding):  # an adapter may change only one of them
+        return False
+    return embedding.weight.data_ptr() == unembedding.weight.data_ptr()
+
+
+def tie(module: Any, tied: bool) -> None:
+    """Make its embedding and unembedding one weight or two, and let its configuration say so."""
+    embedding, unembedding = module.get_input_embeddings(), module.get_output_embeddings()
+    if tied:
+        unembedding.weight = embedding.weight
+    elif is_tied(module):
+        unembedding.weight = nn.Parameter(embedding.weight.detach().clone(), embedding.weight.requires_grad)
+    for config in module.config, module.config.get_text_config():
+        if getattr(config, "tie_word_embeddings", tied) != tied:
+            config.tie_word_embeddings = tied
+
+
+def _candidates(model: Model) -> Iterator[Any]:
+    from transformers import AutoModelForCausalLM
+
+    first = next(model.parameters())
+    if is_bridge(model) and not is_processed(model):
+        yield _copy_of(twin_of(model), plain_state(model), first)
+        return
+    name = model.original_model.config.name_or_path if is_bridge(model) else model.cfg.model_name
+    sources = [name, getattr(model.tokenizer, "name_or_path", ""), getattr(model.cfg, "tokenizer_name", "")]
+    for source in filter(None, dict.fromkeys(sources)):
+        where = {"revision": vars(model).get(REVISION), "trust_remote_code": False}
+        try:
+            saved = AutoModelForCausalLM.from_pretrained(source, dtype=first.dtype, **where).to(first.device)
+        except (*HUB_ERRORS, ValueError):
+            continue
+        with suppress(KeyError, RuntimeError, AttributeError, UnsupportedModel):  # of another shape, or family
+            if not is_processed(model):
+                yield _with_weights_of(model, saved)
+        if _same_embeddings(saved, model):
+            yield _copy_of(saved, saved.state_dict(), first)
+
+
+def _with_weights_of(model: Model, saved: Any) -> Any:
+    """The saved module with a `HookedTransformer`'s weights. Its embeddings stay tied unless they have come apart."""
+    weights = weights_of(model)
+    tie(saved, is_tied(saved) and torch.equal(weights.embedding, weights.unembedding.matrix.T))
+    state = saved.state_dict() | laid_out(weights, saved, shape_of(model))
+    return _copy_of(saved, state, next(model.parameters()))
+
+
+def _same_embeddings(saved: Any, model: Model) -> bool:
+    """A probe has only a few tokens, so it would miss an edit to another's embedding, or to a later position's.
+
+    Processing may have centred each embedding, and scaled them all alike.
+    """
+
+    def standard(table: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_model"]:
+        centred = widen(table) - widen(table).mean(1, keepdim=True)
+        return centred / centred.abs().mean()
+
+    tables = [part.weight for part in saved.modules() if isinstance(part, nn.Embedding)]
+    ours = [model.W_E, model.pos_embed.W_pos] if len(tables) == 2 and hasattr(model, "pos_embed") else [model.W_E]
+    for theirs, own in zip(tables, ours, strict=False):
+        if theirs.shape == own.shape:
+            theirs, own = standard(theirs), standard(own)
+            if (theirs - own).abs().max() > 16 * max(epsilon(saved.dtype), 1e-6) * theirs.abs().max():
+                return False
+    return True
+
+
+def _copy_of(original: Any, state: dict[str, Tensor], like: Tensor, attention: str | None = None) -> Any:
+    """What transformers loads from the original's settings and this state, with the type and device of `like`."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    config = copy.deepcopy(original.config)
+    config.output_attentions = False
+    vars(config).pop("quantization_config", None)
+    if getattr(config, "attn_logit_softcapping", None):
+        attention = "eager"  # torch's kernel would leave the cap out
+    config._attn_implementation = attention
+    standard = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), type(original))
+    kind = standard if isinstance(original, standard) else type(original)  # a reader will not have the user's subclass
+    state = {name: value.clone() if value.is_inference() else value.detach() for name, value in state.items()}
+    module, report = kind.from_pretrained(
+        None, config=config, state_dict=state, dtype=like.dtype, device_map=like.device, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise UnsupportedModel(
+            f"A {kind.__name__} needs the weight {min(report['missing_keys'])}, which this model lacks. Undo any "
+            "change to its layers, such as pruning or a parametrisation, and load it again."
+        )
+    for buffer in module.buffers():  # a forward pass may write to one
+        buffer.data = buffer.data.clone()
+    module.generation_config = copy.deepcopy(original.generation_config)
+    module.name_or_path = module.config.name_or_path = original.config.name_or_path
+    tie(module, is_tied(original))
+    return module.eval()
+
+
+def load_trainable(
+    name: str | os.PathLike[str], device: str | None = None, labels: Sequence[str] = (), seed: int = 0
+) -> tuple[Any, Any]:
+    """A BERT or RoBERTa in float32, and its tokenizer. It has no head, or one for `labels` that `seed` draws."""
+    from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"Training starts from a hub name or a folder, not a {type(name).__name__}.")
+    device = checked_device(device)
+    try:
+        if (kind := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type) not in ("bert", "roberta"):
+            raise UnsupportedModel(f"{name} is a {kind}. Give a BERT or a RoBERTa, such as bert-base-cased.")
+        options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
+        if labels:
+            options |= {"id2label": dict(enumerate(labels)), "label2id": {one: i for i, one in enumerate(labels)}}
+            options |= {"problem_type": "single_label_classification", "fresh": ("classifier.", "bert.pooler.")}
+        else:
+            options["add_pooling_layer"] = False
+        with unannounced():  # it puts the random state back
+            torch.default_generator.manual_seed(seed)
+            auto = AutoModelForSequenceClassification if labels else AutoModel
+            encoder, _ = pretrained(auto, os.fspath(name), **options)
+        return encoder.to(device), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except HUB_ERRORS as error:
+        raise ValueError(
+            f"Could not load {os.fspath(name)!r}. Give a hub name or a folder. The loader said: {error}"
+        ) from error
+
+
+def context_of(encoder: Any) -> int:
+    """The most tokens that it takes. RoBERTa reserves its first positions."""
+    config = encoder.config
+    return int(config.max_position_embeddings - (config.pad_token_id + 1) * (config.model_type == "roberta"))
+
+
+def encoder_inputs(encoder: Any, tokenizer: Any, sequences: Sequence[Tokens]) -> dict[str, Int[Tensor, "batch pos"]]:
+    """The keywords of its forward pass."""
+    rows = Rows.of(sequences, encoder.device)
+    tokens = rows.tokens.masked_fill(~rows.real, tokenizer.pad_token_id)
+    segments = second_text(tokens, tokenizer.sep_token_id) * (encoder.config.type_vocab_size > 1)
+    return {"input_ids": tokens, "attention_mask": rows.real.long(), "token_type_ids": segments}

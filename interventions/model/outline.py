@@ -1,0 +1,230 @@
+"""Describe a TransformerLens model: its name, its dimensions, and the names of its hooks."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import PureWindowsPath
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
+
+from interventions.core.errors import UnsupportedModel
+from interventions.core.sites import Kind, Point, Shape
+from interventions.model.anatomy import Anatomy, dissected
+from interventions.model.encoders import Classifier, is_bridge, is_encoder, is_headless
+from interventions.model.rotary import scaled_by_length
+from interventions.tensors.turns import own_turn
+
+Model = Any  # TransformerLens's classes and our Classifier, which share no base class across versions
+Hook = tuple[str, Callable[..., Tensor | None]]
+T = TypeVar("T")
+
+REVISION = "_loaded_revision"  # where `load` notes the revision that it was asked for
+
+_HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-][\w.@-]*")
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # quantised types are not checked
+_HOOKS = {
+    Kind.RESIDUAL: "hook_resid_pre",
+    Kind.Q: "attn.hook_q",
+    Kind.K: "attn.hook_k",
+    Kind.V: "attn.hook_v",
+    Kind.PATTERN: "attn.hook_pattern",
+    Kind.HEAD: "attn.hook_z",
+    Kind.ATTENTION: "hook_attn_out",
+    Kind.MIDDLE: "hook_resid_mid",  # on a bridge this can be read, but a change reaches the MLP alone
+    Kind.NEURON: "mlp.hook_post",
+    Kind.MLP: "hook_mlp_out",
+}
+
+
+def name_of(model: Model) -> str:
+    """The name by which results and messages call a model."""
+    name, revision = without_path(model.cfg.model_name), vars(model).get(REVISION)
+    return f"{name}@{revision}" if revision else name
+
+
+def without_path(source: object) -> str:
+    """A hub name as it is, and a folder by its own name alone, since results are shared and paths are private."""
+    name = str(source)
+    if _HUB_NAME.fullmatch(name) and not os.path.exists(name):
+        return name
+    return PureWindowsPath(os.path.abspath(name)).name if name else ""  # this kind of path knows both separators
+
+
+def body_of(model: Model) -> Model:
+    """The TransformerLens model itself, which a classifier holds as its encoder."""
+    return model.encoder if isinstance(model, Classifier) else model
+
+
+def shape_of(model: Model) -> Shape:
+    """The dimensions of a causal language model, or of a BERT-style encoder or classifier. Others are refused."""
+    if not (hasattr(model, "cfg") and hasattr(model, "run_with_hooks")):
+        raise TypeError(
+            f"Expected a HookedTransformer, HookedEncoder or TransformerBridge, not a {type(model).__name__}. "
+            "Load one with circuits.load, which takes a name, a folder or a Hugging Face model."
+        )
+    labels, model = (model.labels, model.encoder) if isinstance(model, Classifier) else ((), model)
+    cfg = model.cfg
+    if next(model.parameters()).is_meta:
+        raise UnsupportedModel(
+            f"The first weights of {name_of(model)} are offloaded. Put them on a device in device_map."
+        )
+    causal = cfg.attention_dir == "causal" and hasattr(model, "blocks")
+    if is_bridge(model):  # on 3.x it calls BERT causal
+        original = model.original_model
+        generates = not hasattr(original, "can_generate") or original.can_generate()
+        causal = causal and generates and getattr(model.adapter, "supports_causal_loss", True)
+    if not (causal or is_encoder(model)):
+        raise UnsupportedModel(
+            f"{name_of(model)} is neither a causal language model nor a masked BERT or RoBERTa. Use one of those. "
+            "Open a sequence classifier with circuits.load(folder)."
+        )
+    shape = Shape(
+        n_layers=cfg.n_layers,
+        n_heads=cfg.n_heads,
+        n_kv_heads=cfg.n_key_value_heads or cfg.n_heads,
+        d_model=cfg.d_model,
+        d_head=cfg.d_head,
+        d_mlp=0 if cfg.attn_only else cfg.d_mlp or 0,
+        d_vocab=cfg.d_vocab,
+        n_ctx=cfg.n_ctx,
+        parallel=bool(cfg.parallel_attn_mlp),
+        causal=causal,
+        labels=labels,
+        output_hook="hook_resid_post" if causal or is_bridge(model) else "hook_normalized_resid_post",
+    )
+    return _refined(shape, model) if is_bridge(model) else shape
+
+
+def unused_parameters(model: Model) -> list[torch.nn.Parameter]:
+    """The masked-word head of a classifier or a headless encoder. Where none was saved, each load draws another."""
+    encoder = body_of(model)
+    if not is_bridge(encoder) or (encoder is model and not is_headless(model)):
+        return []
+    used = {id(parameter) for parameter in encoder.original_model.base_model.parameters()}
+    return [parameter for parameter in encoder.parameters() if id(parameter) not in used]
+
+
+def hook_name(point: Point, shape: Shape) -> str:
+    """TransformerLens's name for a point."""
+    if point == shape.final:
+        return f"blocks.{point.layer - 1}.{shape.output_hook}"
+    return f"blocks.{point.layer}.{_HOOKS[point.kind]}"
+
+
+def probe_tokens(model: Model) -> Int[Tensor, "1 pos"]:
+    """A short row of arbitrary tokens."""
+    length = min(6, model.cfg.n_ctx) if model.cfg.n_ctx > 0 else 6
+    with torch.inference_mode(False):
+        return (7 + 101 * torch.arange(length, device=next(model.parameters()).device))[None] % model.cfg.d_vocab
+
+
+def without_cache(model: Model) -> dict[str, bool]:
+    """The keywords that keep a causal model's forward pass from building a key-value cache, which we never use."""
+    return {"use_cache": False} if is_bridge(model) and hasattr(model.original_model, "can_generate") else {}
+
+
+class Verdicts(Generic[T]):
+    """Remembers what a probe of a model gives, or how it refuses the model, until the model's weights change."""
+
+    def __init__(self) -> None:
+        self._known: WeakKeyDictionary[Model, tuple[object, T | UnsupportedModel]] = WeakKeyDictionary()
+
+    @own_turn()
+    def get(self, model: Model, probe: Callable[[], T]) -> T:
+        state: list[object] = []
+        for module in modules_of(model):
+            weights = [weight for weight in module._parameters.values() if weight is not None]
+            state += [id(module), *((w.data_ptr(), w.dtype, 0 if w.is_inference() else w._version) for w in weights)]
+        if model not in self._known or self._known[model][0] != state:
+            check_finite(model)
+            try:
+                self._known[model] = state, probe()
+            except UnsupportedModel as error:  # a new one, since the old one's traceback would keep the model alive
+                self._known[model] = state, UnsupportedModel(*error.args)
+        outcome = self._known[model][1]
+        if isinstance(outcome, UnsupportedModel):
+            raise UnsupportedModel(*outcome.args)
+        return outcome
+
+
+def check_finite(model: Model, called: str | None = None) -> None:
+    """Raise if a weight is not a finite number. A probe would fail on it, and blame the architecture.
+
+    For a plain Hugging Face model, say what it is `called`.
+    """
+    module = body_of(model).original_model if is_bridge(body_of(model)) else model
+    for name, weight in module.named_parameters():
+        if weight.dtype not in _FLOATS or weight.is_meta or not weight.numel() or type(weight.data) is not Tensor:
+            continue
+        if not torch.stack(weight.detach().aminmax()).isfinite().all():
+            name = name.replace("._original_component", "")
+            raise FloatingPointError(
+                f"The weight {name} of {called or name_of(model)} is not finite. Load the model again, or "
+                "take a checkpoint from before its training diverged."
+            )
+
+
+def modules_of(model: Model) -> list[nn.Module]:
+    """All of a model's modules. A bridge keeps the Hugging Face model outside its own module tree."""
+    body = body_of(model)
+    found = [model, body.original_model] if is_bridge(body) else [model]
+    seen = set(found)
+    for module in found:  # this is many times faster than `modules()`, which builds every name
+        children = [child for child in module._modules.values() if child is not None and child not in seen]
+        seen.update(children)
+        found += children
+    return found
+
+
+_anatomies: Verdicts[Anatomy] = Verdicts()
+_first_seen: WeakKeyDictionary[Model, tuple[Anatomy | None, bool]] = WeakKeyDictionary()
+
+
+def anatomy_of(model: Model) -> Anatomy:
+    """Where the heads and MLPs are in a bridge's Hugging Face model. If they are not found, this raises."""
+    bridge = body_of(model)
+    return _anatomies.get(bridge, lambda: dissected(bridge.original_model, probe_tokens(bridge)))
+
+
+def _refined(shape: Shape, bridge: Model) -> Shape:
+    """A configuration gives one size for all layers. The layers themselves show where they differ."""
+    if bridge not in _first_seen:
+        anatomy = None
+        with suppress(UnsupportedModel):
+            anatomy = anatomy_of(bridge)
+        _first_seen[bridge] = anatomy, bool(scaled_by_length(bridge.original_model))
+    anatomy, by_length = _first_seen[bridge]
+    if anatomy is None:
+        return replace(shape, by_length=by_length)
+    axes: dict[Point, tuple[int, int]] = {}
+    for index, layer in enumerate(anatomy.layers):
+        found = dict(layer.heads.axes) if layer.heads else {}
+        if layer.mlp:
+            found |= {
+                Kind.MLP_IN: (1, shape.d_model),
+                Kind.NEURON: (layer.mlp.neurons, 1),
+                Kind.MLP: (1, shape.d_model),
+            }
+        for kind in set(Kind) - {Kind.RESIDUAL, Kind.PATTERN, Kind.ATTENTION, Kind.MIDDLE}:
+            axes[Point(index, kind)] = found.get(kind, (0, 1))
+    mlps = [layer.mlp for layer in anatomy.layers if layer.mlp]
+    heads = next(layer.heads.axes for layer in anatomy.layers if layer.heads)
+    shape = replace(
+        shape,
+        n_layers=len(anatomy.layers),
+        n_heads=max(units for point, (units, _) in axes.items() if point.kind is Kind.HEAD),
+        n_kv_heads=heads.get(Kind.K, heads[Kind.HEAD])[0],
+        d_head=heads[Kind.HEAD][1],
+        d_mlp=max((mlp.neurons or shape.d_mlp or shape.d_model for mlp in mlps), default=0),
+        parallel=any(mlp.parallel for mlp in mlps),
+        by_length=by_length,
+        hybrid=any(layer.mixers for layer in anatomy.layers),
+    )
+    unusual = {point: sizes for point, sizes in axes.items() if sizes != shape.axes(point)}
+    return replace(shape, unusual=unusual)

@@ -1,0 +1,178 @@
+"""A TransformerLens bridge for any model whose anatomy we can find, in which the model's own layers do all the work.
+
+TransformerLens's own bridges compute attention themselves, from what they know of each family. This one is for models
+that they get wrong or do not know. It has hook points for our sites and for attention's scores and pattern.
+
+Importing this file imports TransformerLens.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
+from transformer_lens.model_bridge import TransformerBridge, generalized_components as components
+from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
+from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
+from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
+
+from interventions.core.errors import UnsupportedModel
+from interventions.core.sites import Kind
+from interventions.model import interface
+from interventions.model.anatomy import Anatomy, Heads, Layer, Mlp, dissected, edited
+from interventions.model.copies import is_foreign, twin
+from interventions.model.tracing import main_input, main_output, with_input, with_output
+from interventions.tensors.devices import full_precision
+from interventions.tensors.layers import matches
+
+
+@full_precision()
+def plain_bridge(module: Any, name: str, set_up: Callable[[Any], Any]) -> Any:
+    """A bridge around `module`, which it takes apart. `set_up` gets the bridge's `cfg` and gives its tokenizer."""
+    first = next(module.parameters())
+    cfg = build_bridge_config_from_hf(module.config, type(module).__name__, name, first.dtype)
+    cfg.device = str(first.device)
+    tokens = (7 + 101 * torch.arange(6, device=first.device))[None] % cfg.d_vocab
+    anatomy = dissected(module, tokens)
+    if module.get_output_embeddings() is None or _looks_ahead(module, tokens):
+        raise UnsupportedModel("it is not a causal language model")
+    for part in module.modules():
+        if hasattr(vars(part).get("config"), "_attn_implementation"):
+            vars(part.config)["_attn_implementation_internal"] = interface.WHOLE
+    return TransformerBridge(module, _Adapter(cfg, module, anatomy), set_up(cfg))
+
+
+def _looks_ahead(module: nn.Module, tokens: Tensor) -> bool:
+    rows = torch.cat([tokens, torch.cat([tokens[:, :2], tokens[:, :4]], 1)])
+    with torch.no_grad():  # in float16 the model's plain attention may overflow
+        logits = twin(module, "sdpa" if module.dtype == torch.float16 else None)(rows, use_cache=False).logits
+    return not matches(logits[0, :2], logits[1, :2])
+
+
+class _Adapter(ArchitectureAdapter):
+    supports_compatibility_mode = False
+
+    def __init__(self, cfg: Any, module: Any, anatomy: Anatomy) -> None:
+        super().__init__(cfg)
+        paths = {part: path for path, part in module.named_modules()}
+        self.weight_processing_conversions: dict[str, Any] = {}
+        self.component_mapping = {
+            "embed": components.EmbeddingBridge(paths[module.get_input_embeddings()]),
+            "blocks": _Block(anatomy),
+            **({"ln_final": GeneralizedComponent(anatomy.final)} if anatomy.final else {}),
+            "unembed": components.UnembeddingBridge(paths[module.get_output_embeddings()]),
+        }
+
+
+class _Block(components.BlockBridge):
+    """TransformerLens copies this for each layer, and ends the copy's name with the layer's number."""
+
+    hook_aliases = {"hook_resid_pre": "hook_in", "hook_resid_post": "hook_out"}  # noqa: RUF012
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        super().__init__(anatomy.blocks)
+        self._anatomy = anatomy
+
+    def set_original_component(self, original_component: nn.Module) -> None:
+        super().set_original_component(original_component)
+        layer = self._anatomy.layers[int(self.name.rpartition(".")[2])]
+        wiring = _Wiring(layer, original_component)
+        points: dict[str, nn.Module] = {}
+        if layer.heads:
+            points["attn"] = _Attention(layer.heads, wiring)
+        if layer.mlp:
+            points |= _mlp_points(layer.mlp, wiring)
+        self._modules.update(points)
+        self._hook_registry.update({name: point for name, point in points.items() if isinstance(point, HookPoint)})
+
+
+class _Wiring:
+    """Shows hook points the inputs and outputs of a block's modules, as `[batch, pos, ...]`."""
+
+    def __init__(self, layer: Layer, block: nn.Module) -> None:
+        self.prefix, self.block = f"{layer.path}.", block
+        self.batch_and_pos: tuple[int, ...] = ()
+        self.beside: Tensor | float = 0.0
+        block.register_forward_pre_hook(self._begin, with_kwargs=True)
+
+    def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.batch_and_pos = main_input(args, kwargs).shape[:2]
+
+    def module(self, path: str) -> nn.Module:
+        """The module at a path. One that the user's model holds too is wrapped first, so that it gets no hooks."""
+        parent, _, name = path.removeprefix(self.prefix).rpartition(".")
+        siblings: dict[str, Any] = self.block.get_submodule(parent)._modules
+        if is_foreign(siblings[name]):
+            wrapper = GeneralizedComponent(name)
+            wrapper.set_original_component(siblings[name])
+            siblings[name] = wrapper
+        return siblings[name]
+
+    def shown(self, point: nn.Module, axes: tuple[int, ...], x: Tensor) -> Tensor:
+        return point(x.reshape(*self.batch_and_pos, *axes)).reshape(x.shape)
+
+    def on_input(self, path: str, axes: tuple[int, ...] = (-1,)) -> nn.Module:
+        point = HookPoint()
+        self.module(path).register_forward_pre_hook(partial(self._input, point, axes), with_kwargs=True)
+        return point
+
+    def on_output(self, path: str) -> nn.Module:
+        point = HookPoint()
+        self.module(path).register_forward_hook(partial(self.mlp_output, point, 1.0))
+        return point
+
+    def _input(self, point: nn.Module, axes: tuple[int, ...], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return with_input(self.shown(point, axes, main_input(args, kwargs)), args, kwargs)
+
+    def note_beside(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.beside = main_output(output)
+
+    def mlp_output(self, point: nn.Module, scale: float, module: nn.Module, args: Any, output: Any) -> Any:
+        beside, self.beside = self.beside, 0.0
+        if scale == 1 and not isinstance(beside, Tensor):
+            return with_output(self.shown(point, (-1,), main_output(output)), output)
+        return with_output(self.shown(point, (-1,), (main_output(output) + beside) * scale) / scale - beside, output)
+
+
+class _Attention(nn.Module):
+    """The hook points of a layer's attention, and the attention function that shows two of them the pattern."""
+
+    def __init__(self, heads: Heads, wiring: _Wiring) -> None:
+        super().__init__()
+        self.heads, self.wiring = heads, wiring
+        for kind in heads.qkv:
+            self.add_module(f"hook_{kind.name.lower()}", HookPoint())
+        for path in heads.projections:
+            wiring.module(path).register_forward_hook(partial(self._projected, path))
+        self.hook_attn_scores, self.hook_pattern = HookPoint(), HookPoint()
+        self.hook_z = wiring.on_input(heads.out, heads.axes[Kind.HEAD])
+        vars(wiring.module(heads.path))["attend"] = self._attend
+
+    def _projected(self, path: str, module: nn.Module, args: Any, output: Float[Tensor, "... d_out"]) -> Tensor:
+        def show(kind: Kind, x: Tensor) -> Tensor:
+            return self.wiring.shown(self.get_submodule(f"hook_{kind.name.lower()}"), self.heads.axes[kind], x)
+
+        return edited(output, self.heads.projections[path], show)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
+        return interface.attention(q, k, v, attention_mask, options, self.hook_attn_scores, self.hook_pattern)
+
+
+def _mlp_points(mlp: Mlp, wiring: _Wiring) -> dict[str, nn.Module]:
+    inner = nn.Module()
+    points = {"mlp": inner, "hook_mlp_out": HookPoint()}
+    if mlp.steps and not mlp.parallel:
+        points["hook_resid_mid"] = wiring.on_input(mlp.steps[0])
+    if mlp.entry:
+        inner.add_module("hook_in", wiring.on_input(mlp.entry))
+    elif mlp.steps:  # experts and a dense MLP, which both read the norm's output
+        inner.add_module("hook_in", wiring.on_output(mlp.steps[-2]))
+    if mlp.down:
+        inner.add_module("hook_post", wiring.on_input(mlp.down))
+    if mlp.beside:
+        wiring.module(mlp.beside).register_forward_hook(wiring.note_beside)
+    wiring.module(mlp.exit).register_forward_hook(partial(wiring.mlp_output, points["hook_mlp_out"], mlp.scale))
+    return points

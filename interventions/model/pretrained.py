@@ -1,0 +1,68 @@
+"""Read a checkpoint with transformers, and refuse it if a weight that we use would be drawn at random."""
+
+import contextlib
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from interventions.core.errors import UnsupportedModel
+
+
+def pretrained(kind: Any, name: str, fresh: tuple[str, ...] = (), **options: Any) -> tuple[Any, list[str]]:
+    """The module that `kind.from_pretrained` gives, and the names of its weights that were drawn at random.
+
+    transformers draws each weight that the checkpoint lacks or has in another shape. We accept that only for names that
+    start with one of `fresh`, such as those of a head that is about to be trained.
+    """
+    with quietly():
+        module, report = kind.from_pretrained(name, ignore_mismatched_sizes=True, output_loading_info=True, **options)
+    faults = dict.fromkeys(report["missing_keys"], "is missing")
+    for key, saved, needed in report["mismatched_keys"]:
+        faults[key] = f"has the shape {list(saved)} in place of {list(needed)}"
+    needed = sorted(key for key in faults if not key.startswith(fresh))
+    if needed:
+        others = f" So would {len(needed) - 1} more." if len(needed) > 1 else ""
+        raise UnsupportedModel(
+            f"{name} is not a whole {type(module).__name__}: its weight {needed[0]} {faults[needed[0]]}, and would be "
+            f"drawn at random.{others} Give a checkpoint that was saved with all its weights, and with its own "
+            "config.json. If you mean to study random weights, load it with transformers and give load that object."
+        )
+    return module, sorted(faults)
+
+
+@contextlib.contextmanager
+def unannounced() -> Iterator[None]:
+    """TransformerLens draws initial weights before it overwrites them, and announces every load and short name."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "model_name alias" not in record.getMessage()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=DeprecationWarning))
+        logging.root.addFilter(wanted)
+        stack.callback(logging.root.removeFilter, wanted)
+        if not sys.stderr.isatty() and "ipykernel" not in sys.modules:  # transformers' bars would flood a log
+            before = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+            stack.callback(set_tqdm_hook, before)
+        yield
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Load without Hugging Face's reports on heads that are missing or left over."""
+    from transformers.utils import logging as reports
+
+    level = reports.get_verbosity()
+    reports.set_verbosity_error()
+    try:
+        yield
+    finally:
+        reports.set_verbosity(level)

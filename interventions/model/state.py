@@ -1,0 +1,110 @@
+"""The state that users leave a model in, its mode and its hooks, and how we set that aside for a moment."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from interventions.model.outline import Model, modules_of
+
+_LIBRARIES = ("transformer_lens.", "transformers.", "accelerate.", "interventions.model.")
+_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+
+
+@contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Turn dropout off. Afterwards each module is in the mode that it was in, whatever was set meanwhile."""
+    modes = [(module, module.training) for module in modules]
+    try:
+        for module, _ in modes:
+            vars(module)["training"] = False
+        yield
+    finally:
+        for module, training in modes:
+            vars(module)["training"] = training
+
+
+def making_tensors_on(device: torch.device) -> AbstractContextManager[object]:
+    """Make this torch's default device. That slows every operation, so it is left alone if it is already."""
+    return nullcontext() if torch.get_default_device() == device else device
+
+
+def _package(function: object) -> str:
+    function = getattr(function, "func", function)  # the libraries use `functools.partial` too
+    return getattr(function, "__module__", None) or ""
+
+
+def _is_users(function: object) -> bool:
+    return not _package(function).startswith(_LIBRARIES)
+
+
+def _handles(module: nn.Module, direction: str) -> list[Any]:
+    """The user's TransformerLens hooks on a hook point. TransformerLens's own are all permanent."""
+    handles = vars(module).get(f"{direction}_hooks", ())
+    return [handle for handle in handles if not handle.is_permanent or _is_users(getattr(handle, "user_hook", None))]
+
+
+def _keys(module: nn.Module) -> set[int]:
+    """The keys of the user's forward hooks in PyTorch's tables."""
+    plain = {key for table in _TABLES for key, function in vars(module)[table].items() if _is_users(function)}
+    return plain | {handle.hook.id for handle in _handles(module, "fwd")}
+
+
+def hooked_modules(model: Model) -> list[nn.Module]:
+    """The modules that carry TransformerLens or plain PyTorch hooks which the libraries did not put there."""
+    return [module for module in modules_of(model) if _keys(module) or _handles(module, "bwd")]
+
+
+def has_user_hooks(model: Model) -> bool:
+    return bool(hooked_modules(model))
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(_handles(module, "bwd"))
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether it has a hook that is neither one of our hook functions nor TransformerLens's own caching.
+
+    Those of ours that say that they rewrite an activation count too.
+    """
+    if any(getattr(function, "rewrites", False) for function in hook_functions(module)):
+        return True
+    plain = [function for table in _TABLES for function in vars(module)[table].values()]
+    packages = [_package(function) for function in [*plain, *hook_functions(module)]]
+    return any(not package.startswith((*_LIBRARIES, "interventions.")) for package in packages)
+
+
+def hook_functions(module: nn.Module) -> list[object]:
+    """The functions that the user has added to a hook point."""
+    return [_unwrapped(getattr(handle, "user_hook", None)) for handle in _handles(module, "fwd")]
+
+
+def _unwrapped(function: object) -> object:
+    """TransformerLens 4 wraps a hook, to see whether it fires, in a function that has it as a default argument."""
+    defaults = getattr(function, "__defaults__", None)
+    if defaults and callable(defaults[0]) and _package(function).startswith("transformer_lens."):
+        return _unwrapped(defaults[0])
+    return function
+
+
+@contextmanager
+def without_user_hooks(model: Model) -> Iterator[None]:
+    """Set the user's forward hooks aside, to probe the model itself."""
+    held: list[tuple[nn.Module, str, object]] = []
+    try:
+        for module in hooked_modules(model):
+            keys, attributes = _keys(module), vars(module)
+            for table in _TABLES:
+                held.append((module, table, attributes[table]))
+                attributes[table] = OrderedDict(item for item in attributes[table].items() if item[0] not in keys)
+            if "fwd_hooks" in attributes:
+                held.append((module, "fwd_hooks", attributes["fwd_hooks"]))
+                attributes["fwd_hooks"] = [handle for handle in attributes["fwd_hooks"] if handle.hook.id not in keys]
+        yield
+    finally:
+        for module, name, value in held:
+            vars(module)[name] = value

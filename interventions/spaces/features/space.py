@@ -1,0 +1,252 @@
+"""The features of some dictionaries as a space (Marks et al. 2024, arXiv 2403.19647).
+
+A site x is the sum of what its features write, `a . decoder`, and of an error, which is all the rest. Each of those
+parts has a gate of its own. With primes for the source, the site then carries
+
+    x + gate_error * (x' - x) + ((gates - gate_error) * (a' - a)) . decoder
+
+So closed gates leave the model exactly as it is, and open ones are the same as patching the whole site. The features
+`a` are encoded from the live run, so they respond to what earlier gates have changed. Under `source="zero"`, a' is
+zero, and x' is the decoder's bias: ablating only the error leaves the dictionary's reconstruction.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interventions.core.gates import CachedBatch, Gates, Readout, Rewrite
+from interventions.core.rows import PackedTokens, Rows
+from interventions.core.sites import Point, listed, select
+from interventions.engines import kernels
+from interventions.engines.base import Engine, ForwardPass
+from interventions.model import Model, shape_of
+from interventions.spaces.base import Group, InPlace
+from interventions.spaces.features.active import Active
+from interventions.spaces.features.attached import Attached
+from interventions.spaces.features.names import ERROR
+from interventions.spaces.features.selecting import Chosen, choose, is_feature
+from interventions.spaces.nodes import Nodes
+from interventions.tensors.batching import batched
+from interventions.tensors.devices import upload
+from interventions.tensors.layers import widen
+
+_USUALLY_ACTIVE = 8192  # on at least one token of a batch. It serves only to estimate memory.
+_AT_ONCE = 16  # groups in a sweep, each of which takes a gate for every member
+
+Site = Float[Tensor, "token d_out"]
+# Gets one variant's site and its dictionary's input, the variant's number, and the tokens. It returns the new site.
+Change = Callable[[Site, Float[Tensor, "token d_in"], int, PackedTokens], Site]
+
+
+class Part(Attached):
+    """One dictionary of a space. Its `units` are the space's `members`.
+
+    Attributes:
+        source: The name of the run's source. `circuits.runs.features` sets it.
+        means: Under a mean ablation, the mean features, with a row for each mean that the batches' sources have.
+    """
+
+    source: str
+    means: Active
+
+    def __init__(self, model: Model, chosen: Chosen, members: slice) -> None:
+        super().__init__(model, chosen.dictionary, has_prompts=True)
+        self.units, self.members = chosen.units, members
+        self._sources: WeakKeyDictionary[Rows, tuple[bytes, Active]] = WeakKeyDictionary()
+
+    def source_features(self, batch: CachedBatch) -> Active:
+        """The source's features at the batch's packed tokens."""
+        packed = batch.packed
+        if self.source == "corrupt":
+            return self.dictionary.active(self.read(batch.source.at(self.input, packed).flatten(1)))
+        if self.source == "zero":
+            return Active(packed.row[:0], widen(batch.source.at(self.point, packed)).flatten(1)[:, :0])
+        return self.means.at(batch.source.index[packed.row, packed.pos])
+
+    def source_site(self, batch: CachedBatch, tokens: PackedTokens, read: Float[Tensor, "token d_in"]) -> Site:
+        if self.source == "zero":
+            return self.dictionary.rest(read)
+        return widen(batch.source.at(self.point, tokens)).flatten(1)
+
+    def shifts(self, batch: CachedBatch) -> tuple[Active, Site]:
+        """The source less the unpatched run at the packed tokens: of the features, and of the whole site."""
+        site, read = (batch.base.at(point, batch.packed).flatten(1) for point in (self.point, self.input))
+        read = self.read(read)
+        features = self.source_features(batch) - self.dictionary.active(read)
+        return features, self.source_site(batch, batch.packed, read) - widen(site)
+
+    def rewrites(self, change: Change) -> dict[Point, Rewrite]:
+        """What makes an engine apply `change` to every variant."""
+        inputs: list[Tensor] = []
+
+        def note(live: Tensor, first: int, tokens: PackedTokens) -> Tensor:
+            inputs[:] = [live]
+            return live
+
+        def rewrite(live: Tensor, first: int, tokens: PackedTokens) -> Tensor:
+            variants = enumerate(zip(live, inputs.pop() if inputs else live, strict=True), first)
+            return torch.stack([change(widen(x), self.read(read), n, tokens) for n, (x, read) in variants]).to(live)
+
+        return {self.input: note, self.point: rewrite}
+
+    def gated(self, batch: CachedBatch, gates: Float[Tensor, "variant row unit"]) -> dict[Point, Rewrite]:
+        """The rewrites that apply the gates of this dictionary's members."""
+        every = gates.new_zeros(*gates.shape[:2], len(self.dictionary) + 1)
+        every[..., upload(self.units % every.shape[-1], gates.device)] = gates
+        error = every[..., ERROR:]
+        return self.rewrites(partial(self._mixed, batch, error, every[..., :ERROR] - error))
+
+    def _mixed(
+        self,
+        batch: CachedBatch,
+        error: Float[Tensor, "variant row 1"],
+        beyond: Float[Tensor, "variant row feature"],
+        site: Site,
+        read: Float[Tensor, "token d_in"],
+        variant: int,
+        tokens: PackedTokens,
+    ) -> Site:
+        """The formula of this module. `beyond` is each feature's gate less the error's."""
+
+        def by_token(gates: Float[Tensor, "row n"]) -> Float[Tensor, "#token n"]:
+            return gates if len(gates) == 1 else gates[tokens.row]
+
+        # Fixed gates show which features make a difference. The others need not be encoded.
+        needed = None if beyond.requires_grad else upload(beyond[variant].any(0).nonzero()[:, 0], site.device)
+        change = by_token(upload(error[variant], site.device, site.dtype)) * (
+            self.source_site(batch, tokens, read) - site
+        )
+        if needed is None or len(needed):
+            source = self._kept_source(batch).at(batch.packed.locate(tokens))
+            if needed is not None and 2 * len(needed) < len(self.dictionary):
+                shifts = source.among(needed) - self.dictionary.active(read, needed)
+            else:
+                shifts = source - self.dictionary.active(read)
+            gates = by_token(upload(beyond[variant], site.device, site.dtype)[:, shifts.features])
+            change = change + self.dictionary.written(shifts.times(gates))
+        return site + (change if batch.all_gated else change * batch.gated[tokens.row, tokens.pos, None])
+
+    def _kept_source(self, batch: CachedBatch) -> Active:
+        """`source_features`, which is kept for as long as the batch is."""
+        key = batch.start.tobytes()
+        if batch.rows not in self._sources or self._sources[batch.rows][0] != key:
+            self._sources[batch.rows] = key, self.source_features(batch)
+        return self._sources[batch.rows][1]
+
+
+class Features(InPlace):
+    """Any ordinary sites come first, and then the members of each dictionary."""
+
+    def __init__(self, model: Model, names: Sequence[object]) -> None:
+        super().__init__(shape_of(model))
+        others, chosen = [name for name in names if not is_feature(name)], choose(names)
+        self.nodes = Nodes(self.shape, select(others, self.shape), ())
+        self._ends = list(accumulate((len(each.units) for each in chosen), initial=len(self.nodes)))
+        self.parts = [Part(model, each, slice(*ends)) for each, ends in zip(chosen, pairwise(self._ends), strict=True)]
+        self.names = (*self.nodes.names, *(name for each in chosen for name in each.names))
+        self.over = (*self.nodes.names, *(name for each in chosen for name in each.over))
+        self.points = sorted({*self.nodes.points, *(point for part in self.parts for point in part.points)})
+
+    @property
+    def written(self) -> list[Point]:
+        return sorted({*self.nodes.points, *(part.point for part in self.parts)})
+
+    @cached_property
+    def labels(self) -> Mapping[str, str]:
+        found = {name: label for part in self.parts for name, label in part.dictionary.labels.items()}
+        return {name: label for name, label in found.items() if name in self.lookup}
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(12 * min(len(part.dictionary), _USUALLY_ACTIVE) for part in self.parts)
+
+    @property
+    def member_bytes(self) -> int:
+        return 128
+
+    def _spelled(self, names: object) -> list[str]:
+        items = listed(getattr(names, "names", names))
+        if all(type(name) is str and name in self.lookup for name in items):
+            return list(dict.fromkeys(map(str, items)))
+        chosen = choose(items, [part.dictionary for part in self.parts])
+        sites = select([name for name in items if not is_feature(name)], self.shape)
+        return [*map(str, sites), *(name for each in chosen for name in each.names)]
+
+    def part_of(self, member: int) -> Part | None:
+        """The dictionary that a member is of, or None for an ordinary site."""
+        return next((part for part in self.parts if part.members.start <= member < part.members.stop), None)
+
+    def start(self, group: Group) -> Point:
+        parts = zip(group, map(self.part_of, group), strict=True)
+        return min(self.nodes.sites[member].point if part is None else part.input for member, part in parts)
+
+    def _run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant row member"]
+    ) -> Float[Tensor, "variant ..."]:
+        values = self.nodes.by_point(gates[..., : len(self.nodes)], engine.device)
+        rewrites: dict[Point, Rewrite] = {}
+        for part in self.parts:
+            if gates.requires_grad or gates[..., part.members].any():
+                rewrites |= part.gated(batch, gates[..., part.members])
+        start = min([*values, *rewrites], default=self.points[-1])
+        return engine.run(batch, Gates(values, [start] * len(gates), rewrites=rewrites), readout)
+
+    def sweep(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        for chunk in batched(range(len(groups)), _AT_ONCE):
+            gates = torch.zeros(len(chunk), len(self), device="cpu")
+            for row, index in enumerate(chunk):
+                gates[row, list(groups[index])] = 1
+            yield chunk, self.run_each(engine, batch, readout, gates)
+
+    def towards_source(self, batch: CachedBatch, gates: Gates) -> Gates:
+        """A site whose features and error are all zero is the decoder's bias, so that is where its path leads."""
+        parts = [part for part in self.parts if part.source == "zero" and part.point in gates.values]
+        if not parts:
+            return gates
+        (part,) = parts
+        shares = gates.values[part.point][0]
+
+        def moved(site: Site, read: Tensor, variant: int, tokens: PackedTokens) -> Site:
+            share = shares.expand(len(batch.rows), 1)[tokens.row] * batch.gated[tokens.row, tokens.pos, None]
+            return site + share.to(site) * (part.source_site(batch, tokens, read) - site).detach()
+
+        return replace(gates, values={}, starts=[part.input], rewrites=part.rewrites(moved))
+
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
+        return _FeatureScorer(batch, self)
+
+
+class _FeatureScorer(kernels.NodeScorer):
+    """A feature scores (a' - a) (its direction . gradient). The error scores what is left of (x' - x) . gradient."""
+
+    def __init__(self, batch: CachedBatch, space: Features) -> None:
+        super().__init__(batch, space.nodes.members, len(space))
+        self.parts = space.parts
+        self._shifts: dict[Point, tuple[Active, Site]] = {}
+
+    def __call__(
+        self, forward: ForwardPass, gradients: kernels.Gradients, weights: Tensor, points: Collection[Point]
+    ) -> Float[Tensor, "n member"]:
+        scores = super().__call__(forward, gradients, weights, [point for point in points if point in self.members])
+        for part in self.parts:
+            if part.point in points:
+                scores[:, part.members] = self._scores(part, widen(gradients[part.point]).flatten(1), weights)
+        return scores
+
+    def _scores(self, part: Part, gradient: Site, weights: Float[Tensor, "n token"]) -> Float[Tensor, "n unit"]:
+        features, site = self._shifts.get(part.point) or part.shifts(self.batch)
+        if self.reused:
+            self._shifts[part.point] = features, site
+        effects = weights @ part.dictionary.along(features, gradient).values.to(weights)
+        every = weights.new_zeros(len(weights), len(part.dictionary) + 1).index_copy_(1, features.features, effects)
+        every[:, ERROR] = weights @ torch.linalg.vecdot(site, gradient).to(weights) - effects.sum(1)
+        units: Int[Tensor, " unit"] = upload(part.units % every.shape[1], every.device)
+        return every.index_select(1, units)

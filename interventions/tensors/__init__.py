@@ -1,0 +1,1 @@
+"""Plain tensors: projections and norms, memory, devices and precision."""
