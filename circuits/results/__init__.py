@@ -1,7 +1,7 @@
 """Results: small frozen values, which give their tables to `views` to be drawn."""
 
 from circuits.results.attention import AttentionTargets, Sinks
-from circuits.results.base import Result, read, result_type
+from circuits.results.base import Result, read
 from circuits.results.behaviour import Behaviour
 from circuits.results.circuit import Circuit
 from circuits.results.curves import Comparison, Faithfulness, Roc
@@ -9,6 +9,7 @@ from circuits.results.description import Description
 from circuits.results.estimates import Estimate, Selection
 from circuits.results.evaluation import Evaluation
 from circuits.results.explorer import Explorer
+from circuits.results.feature_graph import FeatureGraph
 from circuits.results.generation import Generation
 from circuits.results.hypotheses import Hypotheses
 from circuits.results.learned import Learned, Stability

@@ -9,10 +9,23 @@ from typing import Any, ClassVar, get_args
 from torch import Tensor
 
 from circuits.files import PathLike
-from circuits.results import storage
+from circuits.results import migrations, storage
 from circuits.views.pages import Viewable
 
 RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
+
+# The kinds of result that are defined outside `circuits.results`, and the module to import before one is opened.
+_OWNERS = {
+    "Classification": "circuits.studies.reserve",
+    "Continual": "circuits.studies.continual",
+    "Degradation": "circuits.studies.reserve",
+    "Family": "circuits.studies.core",
+    "Generalisation": "circuits.studies.core",
+    "Interaction": "circuits.studies.core",
+    "Mitigation": "circuits.studies.bias",
+    "Resilience": "circuits.studies.reserve",
+    "Subspace": "circuits.methods.find.aligning",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -107,13 +120,6 @@ def unmeasured(method: str, model: str, **settings: object) -> dict[str, Any]:
     return {**blank, "method": method, "model": model, "pairs": 0, "seed": 0, "versions": {}, "settings": settings}
 
 
-def result_type(name: str) -> type[Result]:
-    """The kind of result that has this name. One that a higher layer defines is imported through its public name."""
-    if name not in Result.kinds:
-        getattr(import_module("circuits"), name, None)
-    return Result.kinds[name]
-
-
 def read(path: PathLike) -> Any:
     """Open a saved result, or the one in a folder that the command line wrote."""
     path = Path(path).expanduser()
@@ -121,8 +127,11 @@ def read(path: PathLike) -> Any:
     kind, values = storage.load(path)
     if kind == "Changes":
         raise ValueError(f"{path} holds changed weights. Open it with circuits.apply_changes(model, path).")
-    values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
     try:
-        return result_type(kind)(**values)
+        kind, values = migrations.result(kind, values)
+        if kind in _OWNERS:
+            import_module(_OWNERS[kind])
+        values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+        return Result.kinds[kind](**values)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise storage.damaged(path, error) from error

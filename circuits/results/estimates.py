@@ -1,6 +1,6 @@
 """Results that are means over pairs, with intervals."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from circuits.results import statistics
 from circuits.results.base import Result
 from circuits.results.members import HasMembers
-from circuits.views import effects, plots, words
+from circuits.views import effects, plots
+from circuits.views.words import meaning_of_names, with_interval
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,7 +66,14 @@ class Means(Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate(Means):
-    """One mean over pairs, with its 95% interval."""
+    """A mean over pairs with its 95% interval, or a few that have names. `mean`, `low` and `high` are of the first.
+
+    The method that makes it may say what it shows in `words`: a `"title"`, a `"finding"`, a list of `"notes"`, and
+    under `"columns"`, the meanings of the columns `name` and `score`.
+    """
+
+    _: KW_ONLY
+    words: dict[str, Any] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -82,15 +90,40 @@ class Estimate(Means):
     def __float__(self) -> float:
         return self.mean
 
+    def __getitem__(self, name: str) -> float:
+        if name not in self.names:
+            raise KeyError(f"No estimate of {name!r}. There are {', '.join(self.names)}.")
+        return float(self.values[self.names.index(name)])
+
+    @property
+    def title(self) -> str:
+        return self.words.get("title") or super().title
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        return self._table() if len(self.names) == 1 else self._table().drop(columns="count")
+
     def finding(self) -> str:
-        value = words.with_interval(self.mean, self.low, self.high)
+        if "finding" in self.words:
+            return self.words["finding"]
+        value = with_interval(self.mean, self.low, self.high)
         if self.method == "total_effect":
             doubt = effects.doubt(self.mean, self.low, self.high, self.provenance())
             return f"Corrupting the prompts changes {self.metric} by {value}. {doubt}".strip()
-        return f"With the circuit alone, {self.metric} is {value}."
+        if self.method == "evaluate":
+            return f"With the circuit alone, {self.metric} is {value}."
+        return f"The mean for {self.names[0]} is {value}."
+
+    def columns_explained(self) -> dict[str, str]:
+        return super().columns_explained() | self.words.get("columns", {})
+
+    def notes(self) -> list[str]:
+        return [*self.words.get("notes", ()), *super().notes()]
 
     def plot(self) -> Figure:
-        """The spread over pairs, with the mean and its interval."""
+        """The spread over pairs, with the mean and its interval. Several means get a bar each."""
+        if len(self.names) > 1:
+            figure = plots.bars(self._table(), self.title, self.metric)
+            return plots.captioned(figure, "A black line is a 95% interval.")
         values = [] if self.per_pair is None else self.per_pair[:, 0].tolist()
         return plots.spread(values, self.mean, self.low, self.high, self.title, self.metric)
 
@@ -111,11 +144,11 @@ class Selection(Means, HasMembers):
 
     def finding(self) -> str:
         score, (low, high) = float(self.values[-1]), self.intervals[:, -1].tolist()
-        value, doubt = words.with_interval(score, low, high), effects.doubt(score, low, high, self.provenance())
+        value, doubt = with_interval(score, low, high), effects.doubt(score, low, high, self.provenance())
         return f"Patching {', '.join(self.names)} together changes {self.metric} by {value}. {doubt}".strip()
 
     def columns_explained(self) -> dict[str, str]:
-        return {"name": words.meaning_of_names(self.names), "score": f"The change in {self.metric}."}
+        return {"name": meaning_of_names(self.names), "score": f"The change in {self.metric}."}
 
     def notes(self) -> list[str]:
         meaning = "Each score is the joint effect of that site and all above it."

@@ -8,6 +8,14 @@ from typing import Any
 from circuits.results.checksums import weights_identity
 from interventions.model import Model, has_user_hooks, unused_parameters
 
+# Each kind of result that has no class any more, and the class that opens its files.
+_ABSORBED: dict[str, str] = {}
+
+
+def result(kind: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The class that opens a saved result today, and its fields under today's names."""
+    return _ABSORBED.get(kind, kind), fields
+
 
 def weights_identities(model: Model) -> Iterator[dict[str, str]]:
     """Each way in which a file may know this model, today's first. Some count an encoder's unused head."""
