@@ -11,7 +11,7 @@ from interventions.core.rows import Rows
 from interventions.core.sites import FAMILIES, select
 from interventions.engines.base import Engine
 from interventions.engines.choice import checked_fused
-from interventions.engines.hooked import HooksEngine
+from interventions.engines.hooks import HooksEngine
 from interventions.model import Classifier, Model, load, name_of, probe_tokens, shape_of
 from interventions.tensors.turns import own_turn
 

@@ -19,7 +19,7 @@ from interventions.core.gates import Activations, CachedBatch, Readout
 from interventions.core.positions import PositionSet
 from interventions.core.rows import Rows, Tokens, common_prefix, padded
 from interventions.core.sites import Point, patterns_among
-from interventions.engines.fused import FusedEngine
+from interventions.engines.fused.engine import FusedEngine
 from interventions.model import has_user_hooks
 from interventions.model.windows import earliest_keys
 from interventions.tensors.devices import upload

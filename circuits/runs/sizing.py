@@ -13,7 +13,7 @@ from circuits.runs.batch import PairBatch, prepare, prepare_without_cache, stati
 from circuits.tasks.encoding import Pair, rows_of
 from interventions.core import sources
 from interventions.core.sites import Kind, Point, Site, patterns_among
-from interventions.engines.compiled import with_static_shapes
+from interventions.engines.fused.compiled import with_static_shapes
 from interventions.spaces import Scored
 from interventions.tensors import memory
 from interventions.tensors.batching import batched

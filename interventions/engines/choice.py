@@ -13,8 +13,8 @@ from interventions.core.gates import CachedBatch, Gates, Readout
 from interventions.core.rows import Rows, Tokens
 from interventions.core.sites import Kind, Point
 from interventions.engines.base import Engine
-from interventions.engines.fused import FusedEngine
-from interventions.engines.hooked import HooksEngine
+from interventions.engines.fused.engine import FusedEngine
+from interventions.engines.hooks import HooksEngine
 from interventions.model import (
     Model,
     Verdicts,

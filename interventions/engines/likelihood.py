@@ -20,8 +20,8 @@ from interventions.core.rows import PackedTokens, Rows, Tokens, common_prefix
 from interventions.core.sites import Kind, Point, Site
 from interventions.engines.base import Engine
 from interventions.engines.choice import ENGINES, choose, fall_back
-from interventions.engines.fused import FusedEngine
-from interventions.engines.hooked import HooksEngine
+from interventions.engines.fused.engine import FusedEngine
+from interventions.engines.hooks import HooksEngine
 from interventions.model import Hook, Model, Runner, agree, has_user_hooks, hooked_modules, probe_tokens, shape_of
 from interventions.model.state import hook_functions
 from interventions.tensors.batching import batched

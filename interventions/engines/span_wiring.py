@@ -12,9 +12,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.core.sites import QKV, Kind, Point
-from interventions.engines.attention import Attention, Past, PatternEdit, Scores
-from interventions.engines.stack import Step
-from interventions.engines.wiring import ALL, FusedWiring
+from interventions.engines.edges.wiring import ALL, FusedWiring
+from interventions.engines.fused.attention import Attention, Past, PatternEdit, Scores
+from interventions.engines.fused.stack import Step
 from interventions.tensors.devices import picked, upload
 from interventions.tensors.layers import capped, widen
 

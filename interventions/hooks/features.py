@@ -11,7 +11,7 @@ from torch import Tensor
 
 from interventions.core.positions import Positions, Prompts
 from interventions.core.sites import Point
-from interventions.edges.rewiring import Pass
+from interventions.engines.edges.rewiring import Pass
 from interventions.hooks.batches import Batch, Step
 from interventions.hooks.point_gates import Gate
 from interventions.hooks.sources import Source

@@ -15,8 +15,8 @@ from interventions.core.positions import Positions
 from interventions.core.sites import Kind, Point, Sites, listed, select
 from interventions.core.sources import check_ablation
 from interventions.edges.probing import structure_of
-from interventions.edges.rewiring import Pass, Rewiring
 from interventions.edges.stream_hooks import refuse_stream_hooks
+from interventions.engines.edges.rewiring import Pass, Rewiring
 from interventions.engines.likelihood import Silence
 from interventions.hooks.batches import Batch, check_positions
 from interventions.hooks.descriptions import labelled

@@ -18,7 +18,7 @@ from interventions.core.errors import unknown
 from interventions.core.graph import is_edge
 from interventions.core.positions import Positions
 from interventions.core.sites import Kind, Point, Shape, Site, Sites, listed, select
-from interventions.edges.rewiring import Pass
+from interventions.engines.edges.rewiring import Pass
 from interventions.hooks.batches import Batch, Step, check_positions
 from interventions.hooks.descriptions import labelled
 from interventions.model import Hook, Model, shape_of

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from interventions.core.positions import Positions
 from interventions.core.sites import Point, Site, Sites
-from interventions.edges.rewiring import Pass
+from interventions.engines.edges.rewiring import Pass
 from interventions.hooks.batches import Batch, check_positions
 from interventions.hooks.descriptions import labelled
 from interventions.hooks.point_gates import Gate

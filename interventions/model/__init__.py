@@ -22,4 +22,4 @@ from interventions.model.parts import BlockParts, parts_of
 from interventions.model.runner import Runner
 from interventions.model.state import has_user_hooks, hooked_modules, without_user_hooks
 from interventions.model.verifying import agree, faithful, logit_gap
-from interventions.model.weights import check_fusable, check_unfolded, is_processed, ties_embeddings, weights_of
+from interventions.model.weights import check_unfolded, is_processed, ties_embeddings

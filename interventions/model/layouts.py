@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind, Point, Shape
-from interventions.tensors.layers import Linear, Norm, Weights
+from interventions.model.hooked.weights import Weights
+from interventions.tensors.layers import Linear, Norm
 
 
 @dataclass(frozen=True)

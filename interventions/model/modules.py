@@ -19,6 +19,7 @@ from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import Rows, Tokens
 from interventions.model.copies import is_foreign
 from interventions.model.encoders import is_bridge, second_text
+from interventions.model.hooked.weights import weights_of
 from interventions.model.hub import HUB_ERRORS
 from interventions.model.layouts import laid_out
 from interventions.model.loading import checked_device, known_to_hooked_transformer
@@ -28,7 +29,7 @@ from interventions.model.state import has_user_hooks
 from interventions.model.tokens import bos_id
 from interventions.model.twins import plain_state, twin_of
 from interventions.model.verifying import agree, faithful, plain_logits
-from interventions.model.weights import is_processed, weights_of
+from interventions.model.weights import is_processed
 from interventions.model.wrapping import wrapped
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import epsilon, widen

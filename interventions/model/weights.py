@@ -1,44 +1,10 @@
-"""Read the weights of a `HookedTransformer` or `HookedEncoder` as `layers.Weights`, without copying them."""
-
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+"""What TransformerLens has done to a model's weights: whether it has folded, centred or untied them."""
 
 import torch
-from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel
-from interventions.model.encoders import is_bridge, is_encoder, segment_ids
+from interventions.model.encoders import is_bridge
 from interventions.model.outline import Model, body_of, name_of
-from interventions.tensors.layers import ACTIVATIONS, NO_NORM, Block, Linear, Mlp, Norm, Rotary, Weights
-
-# A short probe would not notice most of these, since they change the result only on long prompts.
-_NOT_IMPLEMENTED = (
-    "rotary_adjacent_pairs",
-    "rotary_base_local",
-    "use_dynamic_ntk_rope",
-    "use_logn_attn",
-    "yarn_global_attn_only",
-)
-
-
-def check_fusable(model: Model) -> None:
-    """Raise `UnsupportedModel` if a `HookedTransformer`'s configuration alone rules the fused engine out."""
-    cfg = model.cfg
-    if flags := [flag for flag in _NOT_IMPLEMENTED if getattr(cfg, flag, False)]:
-        raise UnsupportedModel(f"it does not implement {flags[0]}")
-    if cfg.positional_embedding_type not in ("standard", "rotary"):
-        raise UnsupportedModel(f"it does not implement {cfg.positional_embedding_type} positions")
-    if not cfg.attn_only and cfg.act_fn not in ACTIVATIONS:
-        raise UnsupportedModel(f"it does not implement the activation {cfg.act_fn}")
-
-
-def weights_of(model: Model) -> Weights:
-    """Views of the weights, read as those of a pre-norm transformer or a BERT. Callers verify that reading."""
-    try:
-        return _read(model)
-    except AttributeError as error:
-        raise UnsupportedModel(f"{name_of(model)} is not laid out as a pre-norm transformer: {error}") from error
 
 
 def is_processed(model: Model) -> bool:
@@ -73,89 +39,3 @@ def check_unfolded(model: Model) -> None:
 def ties_embeddings(model: Model) -> bool:
     embedding, unembedding = model.W_E, model.unembed.W_U.T
     return embedding.shape == unembedding.shape and torch.equal(embedding[:256], unembedding[:256].to(embedding.device))
-
-
-def _encoder(
-    model: Model, weights: Weights, segments: Tensor, norm: Norm, dense: Linear, activation: Callable[[Tensor], Tensor]
-) -> Weights:
-    """Weights that were read as if pre-norm, with their norms moved, and the transform of the masked-word head."""
-
-    def moved(block: Block) -> Block:
-        assert block.mlp is not None
-        mlp = replace(block.mlp, norm=NO_NORM)
-        return replace(block, norm=NO_NORM, mlp=mlp, after_attention=block.norm, after_mlp=block.mlp.norm)
-
-    return replace(
-        weights,
-        segments=lambda tokens: segments[segment_ids(model, tokens)],
-        after_embedding=norm,
-        blocks=tuple(map(moved, weights.blocks)),
-        final=lambda x: weights.final(activation(dense(x))),
-    )
-
-
-def _view(module: object, name: str) -> Tensor | None:
-    value = getattr(module, name, None)
-    return None if value is None else value.detach()
-
-
-def _cap(value: float | None) -> float | None:
-    return value if value and value > 0 else None
-
-
-def _extras(layer: Any, norm: Callable[[Any], Norm], cap: float | None, span: int | None) -> dict[str, Any]:
-    """The fields of a block that only some families have."""
-    norms = {name: norm(getattr(layer.attn, name, None)) for name in ("q_norm", "k_norm")}
-    return {**norms, "out_norm": norm(getattr(layer, "ln1_post", None)), "cap": _cap(cap), "span": span}
-
-
-def _read(model: Model) -> Weights:
-    cfg = model.cfg
-
-    def norm(module: Any) -> Norm:
-        if not hasattr(module, "eps"):  # a model without norms has None or the identity in their place
-            return NO_NORM
-        centres = type(module).__name__.startswith("LayerNorm")
-        return Norm(centres, module.eps, _view(module, "w"), _view(module, "b"))
-
-    def linear(module: Any, name: str) -> Linear:
-        hidden = "_" * hasattr(module, f"_W_{name}")  # with grouped queries, W_K repeats _W_K for each head
-        weight, bias = getattr(module, f"{hidden}W_{name}").detach(), _view(module, f"{hidden}b_{name}")
-        return Linear(weight.flatten(0, 1) if name == "O" else weight, None if bias is None else bias.flatten())
-
-    def block(layer: Any) -> Block:
-        mlp = None
-        if not cfg.attn_only:
-            gate = linear(layer.mlp, "gate") if cfg.gated_mlp else None
-            mlp = Mlp(norm(layer.ln2), linear(layer.mlp, "in"), gate, linear(layer.mlp, "out"), cfg.act_fn)
-            mlp = replace(mlp, out_norm=norm(getattr(layer, "ln2_post", None)))
-        q, k, v, out = (linear(layer.attn, name) for name in "QKVO")
-        span = cfg.window_size if layer.attn.attn_type == "local" else None
-        extras = _extras(layer, norm, cfg.attn_scores_soft_cap, span)
-        if any(
-            extras[name].weight is not None and len(extras[name].weight) != cfg.d_head for name in ("q_norm", "k_norm")
-        ):
-            raise UnsupportedModel("its queries and keys are normalised across heads")
-        return Block(norm(layer.ln1), q, k, v, out, 1 / float(layer.attn.attn_scale), mlp, **extras)
-
-    def rotary(length: int) -> Rotary:
-        attention, like = model.blocks[0].attn, model.W_E
-        with torch.device("cpu"):
-            sin, cos = attention.calculate_sin_cos_rotary(cfg.rotary_dim, length, cfg.rotary_base, like.dtype)
-        return Rotary(cos.to(like.device), sin.to(like.device))
-
-    embed, final = (model.embed, model.mlm_head.ln) if is_encoder(model) else (model, getattr(model, "ln_final", None))
-    weights = Weights(
-        embedding=model.W_E.detach(),
-        positions=_view(getattr(embed, "pos_embed", None), "W_pos"),
-        rotary=rotary if cfg.positional_embedding_type == "rotary" else None,
-        blocks=tuple(map(block, model.blocks)),
-        final=norm(final),
-        unembedding=linear(model.unembed, "U"),
-        cap=_cap(cfg.output_logits_soft_cap),
-    )
-    if not is_encoder(model):
-        return weights
-    dense = Linear(model.mlm_head.W.detach(), model.mlm_head.b.detach())
-    segments = embed.token_type_embed.W_token_type.detach()
-    return _encoder(model, weights, segments, norm(embed.ln), dense, ACTIVATIONS["gelu"])

@@ -13,8 +13,8 @@ from interventions.core.paths import Paths
 from interventions.core.sites import Kind, Point, Shape
 from interventions.engines import kernels
 from interventions.engines.base import Engine
+from interventions.engines.edges.wiring import FusedWiring
 from interventions.engines.span_wiring import SpanWiring
-from interventions.engines.wiring import FusedWiring
 from interventions.spaces.base import Group, Space, circuits_at_once
 from interventions.tensors.batching import batched
 from interventions.tensors.devices import upload

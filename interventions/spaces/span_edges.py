@@ -15,9 +15,9 @@ from interventions.core.sites import Kind, Point, Shape
 from interventions.core.spans import SpanGraph, span_of_tokens
 from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.engines.span_kernels import SpanScorer
+from interventions.engines.edges.scores import SpanScorer
+from interventions.engines.edges.wiring import FusedWiring
 from interventions.engines.span_wiring import SpanWiring
-from interventions.engines.wiring import FusedWiring
 from interventions.spaces.base import Group, Space, circuits_at_once
 from interventions.tensors.batching import batched
 from interventions.tensors.devices import upload

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
@@ -159,85 +159,6 @@ class _NoNorm(Norm):
 NO_NORM = _NoNorm(False, 0.0, None, None)
 
 
-@dataclass(frozen=True)
-class Mlp:
-    """A plain MLP, or a gated one."""
-
-    norm: Norm
-    up: Linear
-    gate: Linear | None
-    down: Linear
-    activation: str
-    out_norm: Norm = NO_NORM
-
-    def neurons(
-        self, residual: Float[Tensor, "... d_model"], scratch: Scratch | None = None
-    ) -> Float[Tensor, "... d_mlp"]:
-        """With `scratch`, the result is not differentiable, and lasts only until the next call."""
-        x, activation = self.norm(residual), ACTIVATIONS[self.activation]
-        if scratch is None:
-            return activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
-        shape = *x.shape[:-1], self.up.weight.shape[-1]
-        hidden = in_place(activation, (self.gate or self.up)(x, scratch("neurons", x, *shape)))
-        return hidden if self.gate is None else hidden.mul_(self.up(x, scratch("up", x, *shape)))
-
-
-@dataclass(frozen=True)
-class Block:
-    """One layer. `scale` multiplies the attention scores, `cap` limits them, and a query sees the last `span` tokens.
-
-    Qwen 3 norms each query and key, and Gemma 2 what attention and the MLP write. An encoder norms the stream after
-    each sum instead of before each branch.
-    """
-
-    norm: Norm
-    q: Linear
-    k: Linear
-    v: Linear
-    out: Linear
-    scale: float
-    mlp: Mlp | None
-    after_attention: Norm = NO_NORM
-    after_mlp: Norm = NO_NORM
-    q_norm: Norm = NO_NORM
-    k_norm: Norm = NO_NORM
-    out_norm: Norm = NO_NORM
-    cap: float | None = None
-    span: int | None = None
-
-
-@dataclass(frozen=True)
-class Rotary:
-    """Rotary position embedding of the first `d_rotary` dimensions, whose two halves are paired."""
-
-    cos: Float[Tensor, "pos d_rotary"]
-    sin: Float[Tensor, "pos d_rotary"]
-
-    def __call__(
-        self, x: Float[Tensor, "... token head d_head"], pos: Int[Tensor, " token"]
-    ) -> Float[Tensor, "... token head d_head"]:
-        width = self.cos.shape[-1]
-        turning, rest = x[..., :width], x[..., width:]
-        first, second = turning.chunk(2, dim=-1)
-        turned = torch.addcmul(turning * self.cos[pos, None], torch.cat([-second, first], -1), self.sin[pos, None])
-        return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
-
-
-@dataclass(frozen=True)
-class Weights:
-    """The whole model. `rotary` gives the tables for a number of positions, and `final` precedes the unembedding."""
-
-    embedding: Float[Tensor, "vocab d_model"]
-    positions: Float[Tensor, "pos d_model"] | None
-    rotary: Callable[[int], Rotary] | None
-    blocks: tuple[Block, ...]
-    final: Callable[[Tensor], Tensor]
-    unembedding: Linear
-    segments: Callable[[Int[Tensor, "row pos"]], Float[Tensor, "row pos d_model"]] | None = None
-    after_embedding: Norm = NO_NORM
-    cap: float | None = None  # on the logits
-
-
 def gelu(x: Tensor) -> Tensor:
     with without_onednn(x):
         return F.gelu(x)
@@ -291,14 +212,3 @@ def in_place(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         else:
             piece.copy_(activation(piece))
     return x
-
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": gelu,
-    "gelu_fast": gelu_tanh,
-    "gelu_new": gelu_tanh,
-    "gelu_pytorch_tanh": gelu_tanh,
-    "relu": F.relu,
-    "silu": F.silu,
-    "swish": F.silu,
-}

@@ -17,7 +17,7 @@ from circuits.results import storage
 from circuits.runs.checkpoints import Checkpoint
 from circuits.tasks.passages import summed_loss
 from interventions import hooks
-from interventions.engines.fused import FusedEngine
+from interventions.engines.fused.engine import FusedEngine
 from interventions.model import Runner
 from interventions.tensors import memory
 from interventions.tensors.memory import TooLarge

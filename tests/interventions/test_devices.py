@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import circuits
-from interventions.engines import attention
+from interventions.engines.fused import attention
 from interventions.tensors.devices import full_precision, selection
 from tests.support.oracle import close
 

@@ -5,8 +5,9 @@ import transformers
 
 import circuits
 from interventions.core.errors import UnsupportedModel
-from interventions.engines.fused import FusedEngine
-from interventions.model import is_bridge, weights_of
+from interventions.engines.fused.engine import FusedEngine
+from interventions.model import is_bridge
+from interventions.model.hooked.weights import weights_of
 from tests.support import toys
 from tests.support.oracle import Oracle, close
 

@@ -24,7 +24,7 @@ from circuits.runs import Options, PairBatch, PairRun, start, takes_options
 from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
 from interventions.core.sites import Sites
-from interventions.engines.compiled import GatedRun
+from interventions.engines.fused.compiled import GatedRun
 from interventions.hooks.learned import HardConcrete, shift_for
 from interventions.model import Model
 from interventions.spaces import Nodes

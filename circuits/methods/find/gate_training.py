@@ -24,7 +24,7 @@ from circuits.tasks.encoding import Pair
 from interventions.core.errors import check_count
 from interventions.core.gates import CachedBatch, Readout
 from interventions.core.graph import Intact
-from interventions.engines.compiled import Compiled, GatedRun
+from interventions.engines.fused.compiled import Compiled, GatedRun
 from interventions.model import has_user_hooks
 from interventions.spaces import Features, SpanEdges
 from interventions.tensors.devices import selection

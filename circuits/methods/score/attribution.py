@@ -8,7 +8,7 @@ path towards the source (integrated gradients; Hanna et al. 2024, arXiv 2403.178
 `circuits.patch`. One step costs about three forward passes, and each further step two.
 
 Expected gradients (Erion et al. 2021) draw the points on that path at random, for each pair, so that one backward pass
-is an unbiased estimate of the integral. RelP and GIM change the backward pass, as `interventions.engines.rules` says.
+is an unbiased estimate of the integral. RelP and GIM change the backward pass, as `engines/fused/rules.py` says.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,8 +33,8 @@ from interventions.core.gates import Gates
 from interventions.core.positions import EVERYWHERE
 from interventions.core.sites import Kind, Point, Sites
 from interventions.engines.base import Engine
-from interventions.engines.fused import FusedEngine
-from interventions.engines.rules import RULES
+from interventions.engines.fused.engine import FusedEngine
+from interventions.engines.fused.rules import RULES
 from interventions.model import Model
 from interventions.spaces import Scored
 from interventions.tensors.devices import upload

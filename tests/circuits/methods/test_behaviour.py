@@ -12,7 +12,7 @@ import transformers
 import circuits
 from circuits import BehaviourWarning, Task
 from interventions import hooks
-from interventions.engines.fused import FusedEngine
+from interventions.engines.fused.engine import FusedEngine
 from tests.support import toys
 from tests.support.oracle import close
 

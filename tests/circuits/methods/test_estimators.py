@@ -8,7 +8,7 @@ import transformers
 
 import circuits
 from interventions import hooks
-from interventions.engines import rules
+from interventions.engines.fused import rules
 from tests.support import families, toys
 from tests.support.by_hand import ByHand
 from tests.support.oracle import close

@@ -13,7 +13,7 @@ from circuits.runs import start
 from circuits.runs.batch import prepare
 from circuits.tasks.encoding import encode
 from interventions import hooks
-from interventions.engines.fused import FusedEngine
+from interventions.engines.fused.engine import FusedEngine
 from tests.support import toys
 from tests.support.feature_oracle import FeatureOracle, encoded, random_dictionary
 from tests.support.oracle import close

@@ -81,7 +81,7 @@ def test_circuits_in_a_batch_are_those_one_by_one(toy, family, task, over, monke
     circuit = circuits.attribute(toy(family), task, over).circuit(9)
     together = circuits.completeness(toy(family), task, circuit)
     monkeypatch.setattr("interventions.spaces.base._CPU_BYTES", 1)
-    monkeypatch.setattr("interventions.engines.fused._CPU_ROWS", 1)
+    monkeypatch.setattr("interventions.engines.fused.engine._CPU_ROWS", 1)
     close(circuits.completeness(toy(family), task, circuit).per_pair, together.per_pair, 1e-4)
 
 

@@ -11,7 +11,7 @@ import circuits
 from circuits import Task
 from interventions import hooks
 from interventions.core.errors import UnsupportedModel
-from interventions.engines.fused import FusedEngine
+from interventions.engines.fused.engine import FusedEngine
 from tests.circuits.test_resources import Peak
 from tests.interventions.test_own_models import adapted, merged
 from tests.support import families, toys, writing_oracle as brute

@@ -8,7 +8,7 @@ import circuits
 from circuits.results import choosing
 from interventions import hooks
 from interventions.core.errors import UnsupportedModel
-from interventions.engines.span_kernels import _of_logit
+from interventions.engines.edges.scores import _of_logit
 from interventions.spaces import space_of
 from tests.support import families, span_oracle, toys
 from tests.support.calls import same

@@ -9,7 +9,7 @@ from circuits import Subnetworks
 from circuits.methods.find import gate_training
 from circuits.runs.sizing import training_batches
 from interventions import hooks
-from interventions.engines.fused import FusedEngine
+from interventions.engines.fused.engine import FusedEngine
 from tests.support import toys
 from tests.support.oracle import close
 

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from interventions.core.sites import Kind, Point
 from interventions.core.spans import SpanGraph
-from interventions.engines.attention import Past, PatternEdit, Scores
 from interventions.engines.base import ForwardPass
+from interventions.engines.fused.attention import Past, PatternEdit, Scores
 from interventions.engines.kernels import EdgeScorer, Gradients, Scorer
 from interventions.engines.span_wiring import SpanAttention, SpanWiring
 from interventions.tensors.layers import widen

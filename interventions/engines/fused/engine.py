@@ -22,17 +22,17 @@ from interventions.core.errors import Reached, UnsupportedModel
 from interventions.core.gates import Activations, CachedBatch, Gates, Readout, Tape, mix
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
-from interventions.engines.attention import Attention
 from interventions.engines.base import Engine, ForwardPass, Wiring
-from interventions.engines.carried import Carried
-from interventions.engines.hooked import HooksEngine
-from interventions.engines.hooked_layers import HookedLayers
-from interventions.engines.layerwise import LayerwiseWiring
-from interventions.engines.own_layers import OwnLayers
-from interventions.engines.rules import Following, Rules
-from interventions.engines.stack import Stack, Step, Visitor, unwatched
+from interventions.engines.edges.dense import LayerwiseWiring
+from interventions.engines.fused.attention import Attention
+from interventions.engines.fused.carried import Carried
+from interventions.engines.fused.own_layers import OwnLayers
+from interventions.engines.fused.rules import Following, Rules
+from interventions.engines.fused.stack import Stack, Step, Visitor, unwatched
+from interventions.engines.hooks import HooksEngine
 from interventions.model import Classifier, FirstToken, Model, body_of, is_bridge
 from interventions.model.copies import twin
+from interventions.model.hooked.layers import HookedLayers
 from interventions.tensors.layers import widen
 
 # Matrix products reach their peak by this many rows on a CPU, and larger temporaries fall out of its cache.

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.core.rows import PackedTokens
-from interventions.engines.rules import with_gradient_of
+from interventions.engines.fused.rules import with_gradient_of
 from interventions.model.interface import softmax
 from interventions.tensors.layers import capped, widen
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from interventions.core.gates import Activations
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
-from interventions.engines.attention import Attention, Past, Scores
-from interventions.engines.rules import Following, scaled_back
+from interventions.engines.fused.attention import Attention, Past, Scores
+from interventions.engines.fused.rules import Following, scaled_back
 from interventions.tensors.devices import picked, selection
 from interventions.tensors.layers import Linear, widen
 

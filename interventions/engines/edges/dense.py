@@ -14,7 +14,7 @@ from torch import Tensor
 
 from interventions.core.graph import Mask
 from interventions.core.sites import Kind, Point
-from interventions.engines.wiring import ALL, READS, FusedWiring
+from interventions.engines.edges.wiring import ALL, READS, FusedWiring
 from interventions.tensors.devices import picked, upload
 
 # With under this share of the edges, a CPU is faster if each reader gathers only its own writers.

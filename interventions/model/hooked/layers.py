@@ -11,9 +11,10 @@ from torch import Tensor
 
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind
-from interventions.engines.attention import Scores
-from interventions.engines.stack import Stack, Step
-from interventions.model import Model, body_of, check_fusable, shape_of, weights_of
+from interventions.engines.fused.attention import Scores
+from interventions.engines.fused.stack import Stack, Step
+from interventions.model import Model, body_of, shape_of
+from interventions.model.hooked.weights import check_fusable, weights_of
 from interventions.tensors.layers import Scratch, capped
 
 

@@ -13,8 +13,8 @@ from interventions.core.gates import Activations, CachedBatch, Gates, Readout, m
 from interventions.core.graph import Mask
 from interventions.core.rows import Rows
 from interventions.core.sites import Kind, Point
-from interventions.edges.rewiring import Rewiring, feed_mlp
 from interventions.engines.base import Engine, ForwardPass, Wiring
+from interventions.engines.edges.rewiring import Rewiring, feed_mlp
 from interventions.model import Hook, Model, Runner, has_user_hooks
 from interventions.model.hook_points import Activation, at_point
 from interventions.model.pattern_hooks import at_pattern, with_editable_patterns

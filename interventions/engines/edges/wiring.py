@@ -22,9 +22,9 @@ from torch import Tensor
 from interventions.core.gates import CachedBatch, Gates, Readout
 from interventions.core.graph import Mask
 from interventions.core.sites import Kind, Point
-from interventions.engines.attention import Attention
 from interventions.engines.base import Engine, Probe, Wiring
-from interventions.engines.stack import Stack, Step, Visitor
+from interventions.engines.fused.attention import Attention
+from interventions.engines.fused.stack import Stack, Step, Visitor
 from interventions.tensors.devices import picked, upload
 
 # At which tokens a node is needed: none, those that are read, or all that are packed.

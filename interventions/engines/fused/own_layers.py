@@ -18,9 +18,9 @@ from torch import Tensor
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
-from interventions.engines.attention import Scores
-from interventions.engines.rules import is_activation
-from interventions.engines.stack import Packed, Stack, Step, unwatched, whole_rows
+from interventions.engines.fused.attention import Scores
+from interventions.engines.fused.rules import is_activation
+from interventions.engines.fused.stack import Packed, Stack, Step, unwatched, whole_rows
 from interventions.model import Model, shape_of
 from interventions.model.anatomy import Columns, Layer, edited
 from interventions.model.shell import Arguments, Shell

@@ -1,0 +1,1 @@
+"""Running a model as a graph of edges, and scoring those edges by gradients, on either engine."""
