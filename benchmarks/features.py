@@ -14,7 +14,7 @@ from plotly.graph_objects import Figure
 import circuits
 from benchmarks.peers import plain_pass
 from benchmarks.timing import OUT, chosen, machine, spread, timed
-from circuits.views import plots
+from circuits.results import plots
 
 FEATURES, ACTIVE, PAIRS, ROUNDS = 32768, 32, 128, 3
 SIZES = 10, 30, 100, 300, 1000, 3000

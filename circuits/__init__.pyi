@@ -57,6 +57,8 @@ from .results.hypotheses import Hypotheses as Hypotheses
 from .results.learned import Learned as Learned, Stability as Stability
 from .results.lenses import Lens as Lens
 from .results.members import Member as Member
+from .results.report.images import save_figure as save_figure
+from .results.report.writing import report as report
 from .results.scores import Scores as Scores
 from .results.span_circuit import SpanCircuit as SpanCircuit
 from .results.training import Finetuning as Finetuning, Interference as Interference
@@ -74,5 +76,3 @@ from .tasks import Corpus as Corpus, Labelled as Labelled, Task as Task, pair_up
 from .tuning.classifiers import finetune_classifier as finetune_classifier
 from .tuning.exporting import apply_changes as apply_changes, export as export, export_changes as export_changes
 from .tuning.finetuning import finetune as finetune
-from .views.images import save_figure as save_figure
-from .views.reports import report as report

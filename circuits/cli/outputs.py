@@ -9,10 +9,10 @@ from circuits import files
 from circuits.results import Circuit, Result
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.behaviour import Behaviour
+from circuits.results.report import images
 from circuits.tasks import Task
 from circuits.tasks.tables import spreadsheets
 from circuits.tasks.texts import digest
-from circuits.views import images
 from interventions.core.errors import check_choice
 from interventions.model import Model
 from interventions.spaces import space_of

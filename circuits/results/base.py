@@ -10,7 +10,7 @@ from torch import Tensor
 
 from circuits.files import PathLike
 from circuits.results import migrations, storage
-from circuits.views.pages import Viewable
+from circuits.results.report.pages import Viewable
 
 RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
 

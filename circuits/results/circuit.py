@@ -17,10 +17,9 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits import files
-from circuits.results import mib
+from circuits.results import effects, graphs, mib, plots, words
 from circuits.results.base import Result, shareable, unmeasured
 from circuits.results.members import HasMembers
-from circuits.views import effects, graphs, plots, words
 from interventions.core.graph import Graph, Intact, edge_name, is_edge
 from interventions.core.paths import Paths
 from interventions.core.sites import Kind, Sites, listed, read_site

@@ -9,8 +9,8 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.results.base import Result
+from circuits.results.report.pages import Section
 from circuits.views import description, features
-from circuits.views.pages import Section
 from interventions.core.errors import check_choice
 
 PARTS = "effect", "attention", "writes", "promotes", "suppresses", "inputs", "outputs"

@@ -9,11 +9,10 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import statistics
+from circuits.results import effects, plots, statistics
 from circuits.results.base import Result
 from circuits.results.members import HasMembers
-from circuits.views import effects, plots
-from circuits.views.words import meaning_of_names, with_interval
+from circuits.results.words import meaning_of_names, with_interval
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,9 +12,8 @@ from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import statistics
+from circuits.results import plots, statistics, words
 from circuits.results.base import Result
-from circuits.views import plots, words
 from interventions.core.errors import check_choice
 
 _MEANINGS = {

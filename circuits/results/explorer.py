@@ -1,20 +1,24 @@
 """Circuits of several sizes, with what the explorer shows of each."""
 
-from collections.abc import Collection
+import json
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from pathlib import Path
 from typing import Annotated, Any
 
 import networkx as nx
+import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from circuits.results import effects, graphs, plots, routes, words
 from circuits.results.base import Result
 from circuits.results.circuit import Circuit, circuit_type
 from circuits.results.curves import advice
-from circuits.views import effects, explorer, words
 from interventions.core.errors import check_choice
 from interventions.core.spans import spans_in
 from interventions.spaces.features.names import place_name, read_feature
@@ -106,20 +110,20 @@ class Explorer(Result):
         return "edges" if "->" in self.names[0] else "sites"
 
     def widget(self) -> str:
-        return explorer.page(self._data(), margin=60)
+        return page(self._data(), margin=60)
 
     def _repr_html_(self) -> str:
         """A notebook's own bars take more of the window than a report's title."""
-        return f"<p><b>{escape(self.title)}</b></p>{explorer.page(self._data(), margin=160)}"
+        return f"<p><b>{escape(self.title)}</b></p>{page(self._data(), margin=160)}"
 
     def _data(self) -> dict[str, Any]:
         """What `explorer.js` reads."""
         stops = []
         for size, measures in zip(self.sizes, self.measures.tolist(), strict=True):
-            circuit, (*faithfulness, kl) = self.circuit(size), explorer.rounded(measures)
-            drawing = explorer.drawing(self._graph_of(circuit), self.orientation, circuit.rounding, spans_in(self.over))
-            stops.append({"size": size, "faithfulness": faithfulness, "kl": kl, "file": circuit.to_json(), **drawing})
-        scores = dict(zip(self.names, map(explorer.rounded, self.scores.tolist()), strict=True))
+            circuit, (*faithfulness, kl) = self.circuit(size), rounded(measures)
+            drawn = drawing(self._graph_of(circuit), self.orientation, circuit.rounding, spans_in(self.over))
+            stops.append({"size": size, "faithfulness": faithfulness, "kl": kl, "file": circuit.to_json(), **drawn})
+        scores = dict(zip(self.names, map(rounded, self.scores.tolist()), strict=True))
         tested = f"Faithfulness is measured on {self.pairs:,} pairs of {self.task}."
         behaviour = effects.behaviour(self.provenance())
         return {
@@ -150,3 +154,52 @@ class Explorer(Result):
             if all(end in graph for end in name.split("->")):
                 graph.add_edge(*name.split("->"), "in", name=name, score=score)
         return graph
+
+
+_FRAME = "display: block; box-sizing: border-box; width: 100%; border: 1px solid #ddd; background: #fff"
+_HEIGHT = "height: clamp(480px, 100vh - {}px, 900px)"
+
+
+def page(data: Mapping[str, Any], margin: int) -> str:
+    """The explorer in a frame that leaves `margin` pixels of the window's height to what is around it."""
+    html, style, script = (
+        (Path(__file__).parent / "report/templates/explorer").with_suffix(end).read_text("utf-8")
+        for end in (".html", ".css", ".js")
+    )
+    content = json.dumps({**data, "blue": plots.BLUE}, allow_nan=False).replace(
+        "<", "\\u003c"
+    )  # no token ends a script
+    html = html.replace(">STYLE<", f">{style}<").replace(">SCRIPT<", f">{script}<").replace(">DATA<", f">{content}<")
+    return (
+        f'<iframe title="Circuit explorer" sandbox="allow-scripts allow-downloads" '
+        f'style="{_FRAME}; {_HEIGHT.format(margin)}" srcdoc="{escape(html)}"></iframe>'
+    )
+
+
+def drawing(graph: nx.MultiDiGraph, orientation: int, rounding: float, spans: Sequence[str] = ()) -> dict[str, Any]:
+    """One circuit as the page draws it, with the strongest edges last."""
+    columns: dict[str, tuple[float, float]] = {}
+    if spans:
+        rows, place, columns = graphs.layout_by_span(graph, spans)
+    else:
+        rows, place = graphs.layout_by_site(graph) if nx.get_node_attributes(graph, "site") else graphs.layout(graph)
+    look = graphs.looks(nx.get_node_attributes(graph, "score").values(), orientation, rounding)
+    nodes = []
+    for name, data in graph.nodes(data=True):
+        border = look(data["score"])._asdict() if "score" in data else {"colour": plots.GREY, "width": 1}
+        nodes.append({"name": name, "kind": data["kind"], "place": place[name].round(3).tolist(), **border})
+
+    look = graphs.looks(nx.get_edge_attributes(graph, "score").values(), orientation, rounding)
+    courses, edges = routes.courses(graph, place), []
+    links = sorted(graph.edges(keys=True, data=True), key=lambda link: abs(np.nan_to_num(link[3]["score"])))
+    for source, target, key, data in links:
+        attention = data.get("attention", False)
+        points = courses[source, target, key].round(3).tolist()
+        ends = {"source": source, "target": target, "kind": "attention" if attention else key}
+        edges.append({"name": data["name"], **ends, "points": points, **look(data["score"])._asdict()})
+    return {"rows": rows, "columns": [[span, *ends] for span, ends in columns.items()], "nodes": nodes, "edges": edges}
+
+
+def rounded(values: Iterable[float]) -> list[float | None]:
+    """JSON has no NaN."""
+    return [float(f"{value:.3g}") if math.isfinite(value) else None for value in values]

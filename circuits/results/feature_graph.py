@@ -9,9 +9,9 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from circuits.results import graphs
 from circuits.results.circuit import Circuit
 from circuits.results.scores import Scores
-from circuits.views import graphs
 from interventions.core.errors import check_count
 from interventions.spaces.features.names import ERROR, place_name, read_feature
 

@@ -8,9 +8,9 @@ from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from circuits.results import curves
 from circuits.results.circuit import Circuit
 from circuits.results.scores import Scores
-from circuits.views import curves
 from interventions.core.spans import spans_in
 
 

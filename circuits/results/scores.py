@@ -14,12 +14,11 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.files import PathLike
-from circuits.results import choosing, mib
+from circuits.results import choosing, effects, mib, plots, words
 from circuits.results.circuit import Circuit, circuit_type, paths_of
 from circuits.results.estimates import Means
 from circuits.results.members import HasMembers
 from circuits.results.statistics import without_interval
-from circuits.views import effects, plots, words
 from interventions.core.errors import check_choice, check_count
 from interventions.core.graph import Graph, edge_name, is_edge
 from interventions.core.sites import SiteLike, read_site

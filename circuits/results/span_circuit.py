@@ -9,9 +9,9 @@ import pandas as pd
 from jaxtyping import Int
 from plotly.graph_objects import Figure
 
+from circuits.results import graphs
 from circuits.results.circuit import Circuit, unscored
 from circuits.results.members import Edge, Member
-from circuits.views import graphs
 from interventions.core.graph import is_edge
 from interventions.core.sites import QKV, Kind, Site, read_site
 from interventions.core.spans import SpanGraph, spelled

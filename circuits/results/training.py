@@ -12,8 +12,8 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from circuits.results import curves
 from circuits.results.base import Result
-from circuits.views import curves
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
+from circuits.results.report.pages import Section
 from circuits.results.statistics import LEVEL
-from circuits.views.pages import Section
 
 HOLDS, FAILS, UNCLEAR = "holds", "doesn't hold", "can't tell at this scale"
 _SCALES = {

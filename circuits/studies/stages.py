@@ -10,11 +10,11 @@ from circuits import files, processes, read, report
 from circuits.results import Result
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.migrations import weights_identities
+from circuits.results.report.pages import Section
 from circuits.runs.checkpoints import Fingerprint
 from circuits.runs.fingerprints import of_texts
 from circuits.studies.claims import Claim, heading, section
 from circuits.tasks.texts import digest
-from circuits.views.pages import Section
 from interventions.core.errors import check_choice
 from interventions.core.sites import listed
 from interventions.model import Model, probe_tokens, without_path

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 import plotly.graph_objects as go
 
-from circuits.views import effects, plots, words
-from circuits.views.explorer import rounded
-from circuits.views.pages import Section
+from circuits.results import effects, plots, words
+from circuits.results.explorer import rounded
+from circuits.results.report.pages import Section
 
 _EDGES, _TOKENS = 8, 6  # the bars in a panel of edges, and those of promoted and of suppressed tokens
 _WIDTH = 120  # of the notes in a terminal

@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
+from circuits.results.explorer import rounded
+from circuits.results.generation import visible
+from circuits.results.report.pages import Section
 from circuits.views.description import Page, Panel
-from circuits.views.explorer import rounded
-from circuits.views.pages import Section
-from circuits.views.texts import visible
 
 _ROW = '<tr><{0}>{1}</{0}><{0} style="text-align: left">{2}</{0}></tr>'
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import circuits
-from circuits.views import latex, plots
+from circuits.results import plots
+from circuits.results.report import latex
 from interventions import hooks
 from tests.support import toys
 

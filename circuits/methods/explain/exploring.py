@@ -16,7 +16,7 @@ from torch import Tensor
 from circuits.methods.check.evaluation import Evaluator, evaluates
 from circuits.methods.explain.describing_many import describe_many
 from circuits.metrics import MetricLike
-from circuits.results import Circuit, Explorer, Scores
+from circuits.results import Circuit, Explorer, Scores, explorer
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.members import read_member
 from circuits.runs import PairRun, start
@@ -24,7 +24,6 @@ from circuits.runs.options import OptionsWithoutMetric
 from circuits.runs.texts import patterns
 from circuits.tasks import Task
 from circuits.tasks.tokenizing import token_labels
-from circuits.views import explorer
 from interventions.core.errors import check_count
 from interventions.core.graph import is_edge
 from interventions.core.spans import spans_in

@@ -11,13 +11,13 @@ from plotly.graph_objects import Figure
 
 from circuits.files import PathLike
 from circuits.results import Sinks
+from circuits.results.attention import attention_map
 from circuits.runs import Run
 from circuits.runs.run import EXAMPLES, shortened
 from circuits.runs.texts import encoded, patterns, resume_on_texts, watch
 from circuits.tasks import Task
 from circuits.tasks.texts import Text, checked_texts, digest
 from circuits.tasks.tokenizing import token_labels
-from circuits.views.attention import attention_map
 from interventions import hooks
 from interventions.core.errors import check_count
 from interventions.core.sites import Kind, SiteLike, site

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from circuits import metrics
 from circuits.methods.find.gate_training import Schedule
-from circuits.results import Estimate
+from circuits.results import Estimate, curves, plots, words
 from circuits.results.base import Result
 from circuits.results.circuit import check_same_model
 from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
@@ -29,7 +29,6 @@ from circuits.runs.training import Trainer, checked, train
 from circuits.tasks import Task
 from circuits.tasks.cells import Answer
 from circuits.tasks.texts import digest
-from circuits.views import curves, plots, words
 from interventions.core.errors import check_choice, check_count
 from interventions.core.gates import Gates
 from interventions.core.graph import Graph

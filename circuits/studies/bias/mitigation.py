@@ -13,11 +13,10 @@ from torch import Tensor
 
 from circuits import Evaluation, Finetuning
 from circuits.data import bundled
-from circuits.results import Result
+from circuits.results import Result, plots
+from circuits.results.report.pages import Section
 from circuits.studies.bias.discovery import Found
 from circuits.studies.bias.presets import VARIANTS
-from circuits.views import plots
-from circuits.views.pages import Section
 
 COLUMNS = "mean", "low", "high", "change", "change_low", "change_high"
 _MODEL_STATE = "hooks", "revision", "weights_hash"

@@ -7,11 +7,11 @@ import pandas as pd
 
 from circuits import Sinks
 from circuits.data import bundled
+from circuits.results.report.pages import Section
 from circuits.studies.claims import Claim, Estimate, above
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split
 from circuits.tuning.weights import Recipe
-from circuits.views.pages import Section
 
 PAPER = (
     'Bai et al. 2024, "Does RoBERTa Perform Better than BERT in Continual Learning: An Attention Sink Perspective" '

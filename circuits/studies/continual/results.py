@@ -11,9 +11,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.results import Result, statistics
-from circuits.views import plots
-from circuits.views.pages import Section
+from circuits.results import Result, plots, statistics
+from circuits.results.report.pages import Section
 from interventions.core.errors import check_choice, check_count
 from interventions.core.moments import moments
 

@@ -16,6 +16,7 @@ import torch
 import circuits
 from circuits import BehaviourWarning, Interference, Sinks, files, processes
 from circuits.results import Result
+from circuits.results.report.pages import Section
 from circuits.studies import forecast
 from circuits.studies.continual import reporting
 from circuits.studies.continual.learner import Learner
@@ -24,7 +25,6 @@ from circuits.studies.continual.presets import MAIN, PRESETS, Preset, work
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split, read_sequence
 from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
-from circuits.views.pages import Section
 from interventions.core.errors import UnsupportedModel, check_count
 from interventions.core.sites import listed
 from interventions.model import Model, load_trainable

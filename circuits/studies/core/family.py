@@ -12,10 +12,9 @@ from scipy.stats import hypergeom
 from torch import Tensor
 
 from circuits import Circuit
-from circuits.results import Result
+from circuits.results import Result, plots
 from circuits.results.circuit import unscored
 from circuits.results.members import HasMembers
-from circuits.views import plots
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -12,10 +12,9 @@ from plotly.graph_objects import Figure
 from scipy.stats import binomtest
 from torch import Tensor
 
-from circuits.results import Result
+from circuits.results import Result, plots, words
 from circuits.results.estimates import Means
 from circuits.studies.claims import Estimate
-from circuits.views import plots, words
 from interventions.core.errors import check_choice
 from interventions.core.sites import listed
 

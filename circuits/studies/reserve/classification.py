@@ -10,8 +10,7 @@ from jaxtyping import Bool, Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import Result, statistics
-from circuits.views import curves, words
+from circuits.results import Result, curves, statistics, words
 
 MEASURES = "auc", "accuracy", "eer"
 COLUMNS = {

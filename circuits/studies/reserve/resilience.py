@@ -14,7 +14,8 @@ from torch import Tensor
 
 from circuits import Corpus, Scores
 from circuits.files import PathLike
-from circuits.results import Result, statistics
+from circuits.results import Result, plots, statistics
+from circuits.results.report.pages import number
 from circuits.runs import Run
 from circuits.studies.reserve.measuring import (
     SHARES,
@@ -28,8 +29,6 @@ from circuits.studies.reserve.measuring import (
 )
 from circuits.tasks.texts import checked_texts, digest
 from circuits.tasks.tokenizing import Tokenizer
-from circuits.views import plots
-from circuits.views.pages import number
 from interventions.core.errors import check_count
 from interventions.core.sites import listed
 from interventions.model import Hook, Model, Runner, name_of, shape_of

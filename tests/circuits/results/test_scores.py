@@ -7,8 +7,8 @@ import scipy.stats
 import torch
 
 import circuits
+from circuits.results import plots
 from circuits.results.statistics import PairMeans, bootstrap, student
-from circuits.views import plots
 from tests.support import toys
 from tests.support.oracle import close
 

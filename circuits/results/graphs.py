@@ -11,8 +11,8 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import sample_colorscale
 
-from circuits.views import routes
-from circuits.views.plots import BLUE, GREY, RED, SIGNS, captioned, colour_of, label, styled
+from circuits.results import routes
+from circuits.results.plots import BLUE, GREY, RED, SIGNS, captioned, colour_of, label, styled
 
 _DASHES = {"q": "dot", "k": "dash", "v": "dashdot", "in": "solid"}
 _INPUTS = {"q": "query", "k": "key", "v": "value", "in": "MLP or logits"}

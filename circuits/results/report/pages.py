@@ -12,8 +12,9 @@ from plotly.graph_objects import Figure
 
 from circuits import files
 from circuits.files import PathLike
+from circuits.results import effects
+from circuits.results.report import latex
 from circuits.tasks.tables.spreadsheets import write_table
-from circuits.views import effects, latex
 
 
 class Viewable(ABC):

@@ -11,9 +11,10 @@ from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
 from circuits import files
+from circuits.results import words
+from circuits.results.report import stacking
+from circuits.results.report.pages import Section, Viewable, number
 from circuits.tasks import Task
-from circuits.views import stacking, words
-from circuits.views.pages import Section, Viewable, number
 
 _UNLISTED = ("labels", "costs", "claims", "prompts", "position_labels", "about")
 _POLICY = "connect-src 'none'; form-action 'none'"  # so that the browser itself refuses to send anything
@@ -36,7 +37,9 @@ def report(path: files.PathLike, *parts: Viewable | Section, task: Task | None =
             body += _result(part, "h2" if index else "", shown)
     if task is not None:
         body += ["<h2>The first pairs of the task</h2>", _prompts(task[:5].to_frame())]
-    style, script = (Path(__file__).with_suffix(end).read_text("utf-8") for end in (".css", ".js"))
+    style, script = (
+        (Path(__file__).parent / "templates/report").with_suffix(end).read_text("utf-8") for end in (".css", ".js")
+    )
     body.append(f"<script>{script}</script>")
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'

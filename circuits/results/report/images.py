@@ -5,7 +5,7 @@ from pathlib import Path
 from plotly.graph_objects import Figure
 
 from circuits import files
-from circuits.views.pages import Viewable
+from circuits.results.report.pages import Viewable
 from interventions.core.errors import check_choice
 
 SUFFIXES = ".png", ".svg", ".pdf"
