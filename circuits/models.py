@@ -13,7 +13,7 @@ from interventions.engines.base import Engine
 from interventions.engines.choice import checked_fused
 from interventions.engines.hooks import HooksEngine
 from interventions.model import Classifier, Model, load, name_of, probe_tokens, shape_of
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 __all__ = ["Classifier", "Support", "load", "support"]
 

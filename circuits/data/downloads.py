@@ -13,7 +13,7 @@ from typing import Any
 import pooch
 
 from circuits import files
-from interventions.model.hub import HUB_ERRORS
+from interventions.model.loading.pretrained import HUB_ERRORS
 
 
 class Unreachable(Exception):

@@ -15,12 +15,11 @@ from circuits.runs.features import reconstructions
 from circuits.tasks import Task
 from circuits.tasks.tables.labels import Labels, read_labels
 from interventions.model import Model
-from interventions.model.hub import HUB_ERRORS
+from interventions.model.loading.pretrained import HUB_ERRORS
 from interventions.spaces.features import dictionary
-from interventions.spaces.features.attached import Attached
-from interventions.spaces.features.fitting import Reconstruction
+from interventions.spaces.features.attached import Attached, Reconstruction
 from interventions.spaces.features.names import read_feature, read_place
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 _LISTED = 6  # folders in a message
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from circuits.tasks.tables.decoding import read_json, read_text
 from interventions.core.errors import check_choice
-from interventions.model.named import ATTENTIONS, EMBEDDINGS, MLP_NORM, in_block
+from interventions.model.running.named import ATTENTIONS, EMBEDDINGS, MLP_NORM, in_block
 from interventions.spaces.features.dictionary import NORMALISATIONS, TrainedOn
 from interventions.tensors.layers import widen
 

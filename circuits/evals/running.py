@@ -23,7 +23,7 @@ from circuits.tasks.tokenizing import Tokenizer
 from interventions.core.errors import check_choice, check_count
 from interventions.engines.likelihood import Passage, scorer
 from interventions.model import Hook, Model, shape_of
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 
 class Options(RunOptions, total=False):

@@ -15,7 +15,7 @@ from circuits.results import plots, statistics
 from circuits.results.base import Result
 from interventions.core.errors import check_choice
 from interventions.core.sites import read_site
-from interventions.hooks.attention import MEASURES
+from interventions.hooks.attention_sinks import MEASURES
 from interventions.hooks.targets import TARGETS
 
 

@@ -21,7 +21,7 @@ from interventions.core.rows import Rows, Tokens, common_prefix, padded
 from interventions.core.sites import Point, patterns_among
 from interventions.engines.fused.engine import FusedEngine
 from interventions.model import has_user_hooks
-from interventions.model.windows import earliest_keys
+from interventions.model.anatomy.outline import earliest_keys
 from interventions.tensors.devices import upload
 
 if TYPE_CHECKING:

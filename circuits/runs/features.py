@@ -21,13 +21,12 @@ from interventions.core.rows import PackedTokens, Rows
 from interventions.engines.base import Engine
 from interventions.model import has_user_hooks, name_of
 from interventions.spaces import Features, Group
-from interventions.spaces.features.active import Active
-from interventions.spaces.features.attached import ALLOW, Attached, what_to_check
-from interventions.spaces.features.fitting import Reconstruction, moments
+from interventions.spaces.features.attached import ALLOW, Attached, Reconstruction, moments, what_to_check
+from interventions.spaces.features.dictionary import Active
 from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.space import Part
-from interventions.tensors.batching import batched
 from interventions.tensors.devices import upload
+from interventions.tensors.memory import batched
 
 if TYPE_CHECKING:
     from circuits.runs.pairs import PairRun

@@ -11,7 +11,7 @@ from circuits.files import PathLike
 from circuits.metrics import MetricLike
 from circuits.tasks import Task
 from interventions.core.errors import unknown
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -24,7 +24,7 @@ from circuits.tasks.tokenizing import output_labels
 from interventions.engines.base import Engine
 from interventions.model import Model, has_user_hooks, name_of
 from interventions.tensors import memory
-from interventions.tensors.batching import batched
+from interventions.tensors.memory import batched
 
 _FIRST, _MOST = 2, 12  # the pairs that are tried at first, and in all
 _UNLIKELY = 0.1  # an answer is unlikely if it has less than this share of the top token's probability

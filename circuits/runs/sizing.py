@@ -16,7 +16,7 @@ from interventions.core.sites import Kind, Point, Site, patterns_among
 from interventions.engines.fused.compiled import with_static_shapes
 from interventions.spaces import Scored
 from interventions.tensors import memory
-from interventions.tensors.batching import batched
+from interventions.tensors.memory import batched
 
 if TYPE_CHECKING:
     from circuits.runs.pairs import PairRun

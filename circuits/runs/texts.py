@@ -22,9 +22,8 @@ from interventions.core.sites import SiteLike, select, site
 from interventions.engines.likelihood import Passage, Scorer
 from interventions.hooks import Silence, SinkMeter, TargetMeter
 from interventions.model import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
-from interventions.tensors.batching import batched
 from interventions.tensors.layers import widen
-from interventions.tensors.memory import Budget
+from interventions.tensors.memory import Budget, batched
 
 T = TypeVar("T", Tokens, Passage)
 TableRows = Iterable[tuple[int | slice, Float[Tensor, "*row passage"]]]

@@ -15,7 +15,7 @@ from circuits.tasks.cells import Message, Prompt, Span
 from circuits.tasks.texts import digest
 from interventions.core.errors import UnsupportedModel
 from interventions.model import Model, name_of
-from interventions.model.tokens import bos_id
+from interventions.model.anatomy.outline import bos_id
 
 _FIRST_MARK = 0x100000  # Unicode gives the characters from here on no meaning, so they can mark places in a text
 _MARK = re.compile("[\U00100000-\U0010fffd]")

@@ -15,7 +15,7 @@ from circuits.tasks.unpadding import unpadded
 from interventions.core.rows import Rows, Tokens, align
 from interventions.core.sites import Shape
 from interventions.model import Model, shape_of
-from interventions.model.tokens import output_count
+from interventions.model.anatomy.outline import output_count
 
 
 @dataclass(frozen=True)

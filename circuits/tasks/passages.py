@@ -14,7 +14,7 @@ from interventions.core.errors import UnsupportedModel, check_count
 from interventions.core.rows import Tokens, padded
 from interventions.engines.likelihood import Passage
 from interventions.model import Model, name_of, shape_of
-from interventions.model.tokens import bos_id
+from interventions.model.anatomy.outline import bos_id
 from interventions.tensors.layers import widen
 
 

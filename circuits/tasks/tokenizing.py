@@ -10,7 +10,7 @@ from circuits.tasks.cells import Span
 from interventions.core.errors import UnsupportedModel, unknown
 from interventions.core.rows import Tokens
 from interventions.model import Model, is_headless, name_of, shape_of
-from interventions.model.tokens import bos_id
+from interventions.model.anatomy.outline import bos_id
 
 # How a task spells these for any encoder.
 MASK, SEPARATOR = "[MASK]", "[SEP]"

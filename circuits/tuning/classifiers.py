@@ -27,8 +27,8 @@ from circuits.tuning.weights import Recipe, fit
 from interventions.core.errors import check_count, unknown
 from interventions.core.rows import Tokens
 from interventions.model import context_of, encoder_inputs, load_trainable, without_path
+from interventions.tensors.devices import own_turn
 from interventions.tensors.memory import Budget
-from interventions.tensors.turns import own_turn
 
 
 @own_turn()

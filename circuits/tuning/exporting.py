@@ -13,10 +13,10 @@ from torch import Tensor
 from circuits import files
 from circuits.results import storage
 from interventions.model import Model, model_of, module_of, name_of, tokenizer_of
-from interventions.model.modules import is_tied, same_logits, tie
-from interventions.model.pretrained import quietly, unannounced
+from interventions.model.loading.pretrained import quietly, unannounced
+from interventions.model.loading.trainable import is_tied, same_logits, tie
+from interventions.tensors.devices import own_turn
 from interventions.tensors.layers import widen
-from interventions.tensors.turns import own_turn
 
 _CONFIG = "config.json"
 # What transformers and PEFT save of a model and its tokenizer. Any of these that stayed could change what loads.

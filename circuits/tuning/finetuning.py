@@ -30,8 +30,8 @@ from circuits.tuning.weights import Recipe, fit
 from interventions.core.errors import check_choice, check_count
 from interventions.engines.likelihood import Passage
 from interventions.model import Model, model_of, module_of, name_of, shape_of
+from interventions.tensors.devices import own_turn
 from interventions.tensors.memory import Budget
-from interventions.tensors.turns import own_turn
 
 Texts = Iterable[str] | os.PathLike[str]
 Reader = Callable[[os.PathLike[str]], list[Any]]

@@ -15,11 +15,10 @@ from torch import Tensor
 from circuits.runs.texts import batch_tokens, step_parts
 from circuits.tasks.passages import teacher_forced
 from interventions.engines.likelihood import Passage
-from interventions.model.rotary import scaled_by_length
-from interventions.tensors.batching import batched
+from interventions.model.anatomy.outline import scaled_by_length
 from interventions.tensors.devices import full_precision, upload
 from interventions.tensors.layers import matches
-from interventions.tensors.memory import Budget, ran_out
+from interventions.tensors.memory import Budget, batched, ran_out
 
 Row = list[Passage]
 _WIDTH = 512  # in wider rows, attention between different texts, which is masked out, would cost more than padding

@@ -17,8 +17,8 @@ from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import Rows
 from interventions.core.sites import Kind, Point
 from interventions.model import Model, Runner, hook_name, hooked_modules, is_bridge, shape_of
-from interventions.model.state import has_foreign_hooks
-from interventions.model.tokens import ForwardCall
+from interventions.model.anatomy.state import has_foreign_hooks
+from interventions.model.running.forward_calls import ForwardCall
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import rounding, widen
 

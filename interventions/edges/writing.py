@@ -19,8 +19,8 @@ from torch import Tensor
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind, Point
 from interventions.model import Model, Runner, Verdicts, faithful, name_of, probe_tokens, shape_of, without_user_hooks
-from interventions.model.hook_points import at_point
 from interventions.model.outputs import BlockOutputs, Ending, block_outputs, ending_of, mixer_outputs
+from interventions.model.running.hook_points import at_point
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import NO_NORM, Linear, Norm, distance, multiples, precision_of, rounding, widen
 from interventions.tensors.memory import ran_out

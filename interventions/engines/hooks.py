@@ -16,9 +16,8 @@ from interventions.core.sites import Kind, Point
 from interventions.engines.base import Engine, ForwardPass, Wiring
 from interventions.engines.edges.rewiring import Rewiring, feed_mlp
 from interventions.model import Hook, Model, Runner, has_user_hooks
-from interventions.model.hook_points import Activation, at_point
-from interventions.model.pattern_hooks import at_pattern, with_editable_patterns
-from interventions.model.tokens import ForwardCall
+from interventions.model.running.forward_calls import ForwardCall
+from interventions.model.running.hook_points import Activation, at_pattern, at_point, with_editable_patterns
 from interventions.tensors.devices import upload
 from interventions.tensors.layers import widen
 

@@ -23,10 +23,10 @@ from interventions.engines.choice import ENGINES, choose, fall_back
 from interventions.engines.fused.engine import FusedEngine
 from interventions.engines.hooks import HooksEngine
 from interventions.model import Hook, Model, Runner, agree, has_user_hooks, hooked_modules, probe_tokens, shape_of
-from interventions.model.state import hook_functions
-from interventions.tensors.batching import batched
+from interventions.model.anatomy.state import hook_functions
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import Linear, widen
+from interventions.tensors.memory import batched
 
 _UNEMBEDDING = "unembed.hook_in"
 

@@ -13,13 +13,12 @@ could be padded on either side needs its `attention_mask=`.
 """
 
 from interventions.engines.likelihood import Silence
-from interventions.hooks.attention import SinkMeter, SinkSums, drain, sinks
+from interventions.hooks.attention_sinks import SinkMeter, SinkSums, drain, sinks
 from interventions.hooks.descriptions import described
 from interventions.hooks.gating import ablate, gate, patch, silence
 from interventions.hooks.learned import HardConcrete
 from interventions.hooks.recording import Cache, Recorder, record
-from interventions.hooks.steering import project_out, steer
-from interventions.hooks.subspaces import interchange
+from interventions.hooks.steering import interchange, project_out, steer
 from interventions.hooks.targets import TargetMeter, attention_targets
 
 __all__ = [

@@ -19,7 +19,7 @@ from torch import Tensor
 from interventions.core.positions import Slot
 from interventions.core.sites import listed, read_site
 from interventions.model import Hook, Model, hooked_modules
-from interventions.model.state import _TABLES, _handles, _is_users, _unwrapped, hook_functions
+from interventions.model.anatomy.state import _TABLES, _handles, _is_users, _unwrapped, hook_functions
 from interventions.spaces.features.selecting import choose, is_feature
 
 Hooks = TypeVar("Hooks", bound=list[Hook])

@@ -1,8 +1,9 @@
 """Hook functions that gate heads, their attention patterns, MLPs, neurons, the stream, edges and features."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,24 +12,25 @@ from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel, check_count
 from interventions.core.graph import Graph, is_edge
-from interventions.core.positions import Positions
+from interventions.core.positions import Positions, Prompts
 from interventions.core.sites import Kind, Point, Sites, listed, select
 from interventions.core.sources import check_ablation
 from interventions.edges.probing import structure_of
 from interventions.edges.stream_hooks import refuse_stream_hooks
 from interventions.engines.edges.rewiring import Pass, Rewiring
 from interventions.engines.likelihood import Silence
-from interventions.hooks.batches import Batch, check_positions
 from interventions.hooks.descriptions import labelled
-from interventions.hooks.features import Opened, feature_hooks
-from interventions.hooks.point_gates import Entry, Gate, PatternGate
+from interventions.hooks.passes import Batch, Step, check_positions
 from interventions.hooks.recording import Cache
-from interventions.hooks.sources import Source
+from interventions.hooks.replacing import Entry, Gate, PatternGate, Source
 from interventions.model import Hook, Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings
-from interventions.model.hook_points import Activation, at_point
-from interventions.model.pattern_hooks import at_pattern
+from interventions.model.running.hook_points import Activation, at_pattern, at_point
+from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.dictionary import Dictionary
+from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import choose, is_feature
+from interventions.tensors.devices import upload
+from interventions.tensors.layers import widen
 
 
 def patch(
@@ -212,3 +214,95 @@ def silence(model: Model, heads: Sites = (), *, columns: int = 0) -> Silence:
     tied = ties_embeddings(model)
     hooks = [("hook_embed", partial(zeroed)), *hooks, *[("unembed.hook_in", partial(zeroed))] * tied]
     return labelled(Silence(hooks, sites, columns, tied), "silence", sites, columns=columns)
+
+
+# The values of the gated features, and after them those of the error, each as a unit of its own.
+Parts = Float[Tensor, "batch pos part 1"]
+
+
+class Opened(NamedTuple):
+    """Some units of a dictionary with one gate for all, or else with the entries of `value` from `first` on."""
+
+    units: Int[np.ndarray, " unit"]
+    value: float | Tensor
+    first: int | None
+
+
+def feature_hooks(
+    model: Model, dictionary: Dictionary, opened: Sequence[Opened], source: Source, positions: Positions, given: Batch
+) -> list[Hook]:
+    """Hooks that split the site into features and error, gate those like any other units, and add the change back."""
+    attached, shape, shared = Attached(model, dictionary), source.shape, Pass.of(model)
+    dictionary = attached.dictionary  # as it reads this model
+    units = np.unique(np.concatenate([each.units for each in opened]))
+    features, has_error = units[units != ERROR], ERROR in units
+
+    def split(site: Activation, before: Activation) -> Parts:
+        x, read = widen(site).flatten(2).flatten(0, 1), attached.read(before.flatten(2).flatten(0, 1).to(site.device))
+        chosen = upload(features, x.device)
+        active = dictionary.active(read, None if has_error else chosen)
+        parts = [active.columns(chosen)]
+        if has_error:  # the decoder's bias is no part of what a zero ablation removes
+            parts.append(x - dictionary.written(active) - (dictionary.rest(read) if source.rule == "zero" else 0))
+        return torch.cat(parts, 1).unflatten(0, site.shape[:2])[..., None]
+
+    encoded = _Encoded(source.rule, source.cache, model, source.prompts, attached.hooked_input, split)
+    gate, inputs = _FeatureGate(attached.point, opened, features, encoded, positions, given), list[Activation]()
+
+    def note(live: Activation) -> None:
+        inputs[:] = [live]
+
+    def gated(live: Activation) -> Activation:
+        parts = split(live, inputs.pop() if inputs else live)
+        change = (gate(parts) - parts)[..., 0]
+        moved = change[..., : len(features)] @ dictionary.like(change).decoder[upload(features, live.device)]
+        moved = moved + change[..., len(features) :] if has_error else moved
+        shared.changed(attached.point, result := (live + moved.view(live.shape)).to(live.dtype))
+        return result
+
+    hooks = [at_point(attached.hooked_input, shape, note)] if dictionary.reads else []
+    hooks.append(at_point(attached.point, shape, gated))
+    for _, function in hooks:  # the fused engine runs only hooks that treat each token of one point by itself
+        vars(function)["by_token"] = not dictionary.reads and (source.rule == "zero" or source.cache is not None)
+    return hooks
+
+
+@dataclass(frozen=True)
+class _Encoded(Source):
+    """A source whose cache is read through the dictionary, so that a mean is that of the features."""
+
+    input: Point | None = None
+    split: Callable[[Activation, Activation], Parts] | None = None
+
+    def _cached(self, cache: Mapping[str, Tensor], point: Point, running: Prompts) -> tuple[Parts, Prompts]:
+        assert self.input is not None and self.split is not None
+        site, prompts = super()._cached(cache, point, running)
+        return self.split(site, super()._cached(cache, self.input, running)[0]), prompts
+
+
+class _FeatureGate(Gate):
+    def __init__(
+        self,
+        point: Point,
+        opened: Sequence[Opened],
+        features: Int[np.ndarray, " feature"],
+        source: Source,
+        positions: Positions,
+        given: Batch,
+    ) -> None:
+        super().__init__(point, {}, source, positions, given)
+        self.opened, self.features = opened, features
+
+    def _gates(self, live: Parts, step: Step) -> Float[Tensor, "#batch #pos part"]:
+        values = []
+        for units, value, first in self.opened:
+            if isinstance(value, Tensor) and first is not None:
+                values.append(value.flatten()[first : first + len(units)].to(live)[None, None])
+            else:
+                values.append(step.by_token(value, live, "gate")[..., None])
+        count = len(self.features)
+        gates = live.new_zeros(*torch.broadcast_shapes(*(value.shape[:2] for value in values)), count + 1)
+        for (units, *_), value in zip(self.opened, values, strict=True):
+            columns = np.where(units == ERROR, count, np.searchsorted(self.features, units))
+            gates[..., upload(columns, live.device)] = value
+        return torch.cat([gates[..., :count], gates[..., count:].expand(-1, -1, live.shape[2] - count)], -1)

@@ -13,10 +13,10 @@ from torch import Tensor
 from interventions.core.errors import check_choice
 from interventions.core.moments import RunningMean, moments
 from interventions.core.positions import Prompts
-from interventions.hooks.batches import Batch
 from interventions.hooks.descriptions import labelled
-from interventions.hooks.sink_measures import Pattern
+from interventions.hooks.passes import Batch
 from interventions.model import Hook, Model, second_text, shape_of, watching_hook
+from interventions.model.running.hook_points import Pattern
 from interventions.tensors.layers import widen
 
 TARGETS = "overlap", "previous", "next", "self", "separators"

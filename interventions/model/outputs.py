@@ -14,16 +14,15 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind, Point
-from interventions.model.anatomy import Layer
-from interventions.model.copies import is_plain, twin
-from interventions.model.encoders import Classifier, is_bridge, is_encoder
+from interventions.model.anatomy.blocks import Layer
+from interventions.model.anatomy.copies import is_plain, twin
+from interventions.model.anatomy.encoders import Classifier, is_bridge, is_encoder
+from interventions.model.anatomy.outline import Model, anatomy_of, shape_of
+from interventions.model.anatomy.state import making_tensors_on
+from interventions.model.anatomy.tracing import main_output
+from interventions.model.anatomy.twins import Shell, linear_of, twin_of
 from interventions.model.hooked.weights import weights_of
-from interventions.model.outline import Model, anatomy_of, shape_of
 from interventions.model.parts import norm_of
-from interventions.model.shell import Shell
-from interventions.model.state import making_tensors_on
-from interventions.model.tracing import main_output
-from interventions.model.twins import linear_of, twin_of
 from interventions.tensors import memory
 from interventions.tensors.layers import NO_NORM, Linear, Norm, capped
 

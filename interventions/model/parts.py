@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import QKV, Kind, Point
-from interventions.model.copies import is_plain, twin
-from interventions.model.encoders import is_bridge
+from interventions.model.anatomy.copies import is_plain, twin
+from interventions.model.anatomy.encoders import is_bridge
+from interventions.model.anatomy.outline import Model, anatomy_of, shape_of
+from interventions.model.anatomy.twins import Joined, linear_of, twin_of
 from interventions.model.hooked.weights import weights_of
-from interventions.model.outline import Model, anatomy_of, shape_of
-from interventions.model.twins import Joined, linear_of, twin_of
 from interventions.tensors.layers import NO_NORM, Linear, Norm, widen
 
 

@@ -16,8 +16,8 @@ from interventions.engines.base import Engine
 from interventions.engines.edges.wiring import FusedWiring
 from interventions.engines.span_wiring import SpanWiring
 from interventions.spaces.base import Group, Space, circuits_at_once
-from interventions.tensors.batching import batched
 from interventions.tensors.devices import upload
+from interventions.tensors.memory import batched
 
 
 class Edges(Space):

@@ -12,8 +12,8 @@ from interventions.core.sites import Point, Shape, Site, select
 from interventions.engines import kernels
 from interventions.engines.base import Engine
 from interventions.spaces.base import Group, InPlace
-from interventions.tensors.batching import batched
 from interventions.tensors.devices import selection, upload
+from interventions.tensors.memory import batched
 
 
 class Nodes(InPlace):

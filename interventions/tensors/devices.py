@@ -5,6 +5,7 @@ indexes a tensor with a list or calls `torch.tensor(..., device=)`. The loops th
 in NumPy, and send it over with the functions here.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -13,8 +14,6 @@ import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
-
-from interventions.tensors.turns import own_turn
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -65,3 +64,16 @@ def _restore(backend: Any, precision: str) -> None:
     backend.fp32_precision = "none"
     if backend.fp32_precision != precision:
         backend.fp32_precision = precision
+
+
+_turn = threading.RLock()
+
+
+@contextmanager
+def own_turn() -> Iterator[None]:
+    """Wait until no other thread is in a call, and then compute in the type that the model was loaded in."""
+    with _turn, ExitStack() as stack:
+        for device in "cpu", "cuda", "mps", "xpu":
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield

@@ -10,7 +10,7 @@ import transformers
 
 import circuits
 from interventions import hooks
-from interventions.model.tracing import main_input, main_output
+from interventions.model.anatomy.tracing import main_input, main_output
 from tests.support import families, toys
 from tests.support.oracle import close
 

@@ -10,7 +10,7 @@ import pytest
 
 import circuits
 from circuits.runs.run import progress_bar
-from interventions.tensors.batching import batched
+from interventions.tensors.memory import batched
 from tests.support import calls, toys
 from tests.support.oracle import close
 

@@ -192,7 +192,7 @@ def test_a_models_own_code_runs_only_when_asked_for(tmp_path, monkeypatch):
 
 @needs_hooked
 def test_names_for_which_transformer_lens_3_turns_remote_code_on_go_to_the_bridge():
-    from interventions.model.loading import known_to_hooked_transformer
+    from interventions.model.loading.opening import known_to_hooked_transformer
 
     for name in "phi-2", "microsoft/phi-1", "Qwen/Qwen3-0.6B", "santacoder", "qwen-7b":
         assert known_to_hooked_transformer(name, True) and not known_to_hooked_transformer(name)

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import circuits
 from interventions.core.errors import UnsupportedModel
-from interventions.model.loading import revision_of
+from interventions.model.loading.opening import revision_of
 from tests.support import families, toys
 from tests.support.families import TASK, FamilyOracle, error
 

@@ -30,7 +30,7 @@ from interventions.core.sites import Sites
 from interventions.core.spans import spans_in
 from interventions.model import Model, name_of, shape_of
 from interventions.spaces import space_of
-from interventions.tensors.batching import batched
+from interventions.tensors.memory import batched
 
 Kept = Sequence[int]  # the members of a space that a circuit keeps
 

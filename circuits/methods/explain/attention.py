@@ -17,9 +17,8 @@ from circuits.tasks.texts import Text, checked_texts, digest
 from interventions import hooks
 from interventions.core.sites import Kind
 from interventions.model import Hook, Model, Runner, hook_name, shape_of, watching_hook
-from interventions.tensors.devices import upload
+from interventions.tensors.devices import own_turn, upload
 from interventions.tensors.layers import widen
-from interventions.tensors.turns import own_turn
 
 
 @own_turn()

@@ -41,7 +41,7 @@ from interventions.core.gates import Activations
 from interventions.core.sites import Kind, Point
 from interventions.edges.writing import writers_of
 from interventions.model import Model, shape_of
-from interventions.model.tokens import bos_id
+from interventions.model.anatomy.outline import bos_id
 from interventions.spaces import Features
 from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.names import ERROR

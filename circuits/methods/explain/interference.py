@@ -25,8 +25,8 @@ from interventions.core.gates import Gates
 from interventions.core.sites import Kind, Point
 from interventions.model import Classifier, Model
 from interventions.tensors import memory
+from interventions.tensors.devices import own_turn
 from interventions.tensors.memory import without_onednn
-from interventions.tensors.turns import own_turn
 
 
 @own_turn()

@@ -1,6 +1,6 @@
 """Attention sinks and over-smoothing over many texts (Bai et al. 2024, arXiv 2410.05648).
 
-`interventions.hooks.sink_measures` has the definitions. Each measure is averaged over a head's sinks, and then over
+`interventions.hooks.attention_sinks` has the definitions. Each measure is averaged over a head's sinks, and then over
 texts. It costs one forward pass without the unembedding, in memory that does not grow with the texts.
 """
 
@@ -21,9 +21,9 @@ from circuits.tasks.tokenizing import token_labels
 from interventions import hooks
 from interventions.core.errors import check_count
 from interventions.core.sites import Kind, SiteLike, site
-from interventions.hooks.sink_measures import Columns
+from interventions.hooks.attention_sinks import Columns
 from interventions.model import Hook, Model, name_of, shape_of
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 
 @own_turn()

@@ -34,8 +34,7 @@ from interventions.core.gates import Gates
 from interventions.core.graph import Graph
 from interventions.core.rows import PackedTokens
 from interventions.core.sites import Point, Sites
-from interventions.hooks.steering import vector_sites
-from interventions.hooks.subspaces import Bases, interchange, within
+from interventions.hooks.steering import Bases, interchange, vector_sites, within
 from interventions.model import Hook, Model, name_of, shape_of
 from interventions.spaces import Nodes
 from interventions.tensors.layers import widen

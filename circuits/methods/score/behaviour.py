@@ -22,7 +22,7 @@ from circuits.tasks.task import as_fields
 from circuits.tasks.tokenizing import output_labels
 from interventions.core.errors import check_count
 from interventions.model import Model, shape_of
-from interventions.model.tokens import output_count
+from interventions.model.anatomy.outline import output_count
 
 _MEASURES = 3  # the log-probabilities of the answer and of the wrong answer, and the answer's rank
 

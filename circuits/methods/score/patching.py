@@ -26,7 +26,7 @@ from interventions.core.positions import PositionSet
 from interventions.core.sites import Sites, listed
 from interventions.model import Model
 from interventions.spaces import Features, Group, Space, parts, space_of
-from interventions.tensors.batching import batched
+from interventions.tensors.memory import batched
 
 
 @takes_options()

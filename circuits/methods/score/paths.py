@@ -26,7 +26,7 @@ from interventions.core.sites import Kind, Point, Shape, Site, Sites, listed, se
 from interventions.engines.base import Engine
 from interventions.model import Model, shape_of
 from interventions.spaces import Group, Nodes
-from interventions.tensors.batching import batched
+from interventions.tensors.memory import batched
 
 
 @takes_options()

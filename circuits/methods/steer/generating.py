@@ -23,10 +23,10 @@ from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import token_labels
 from interventions.core.errors import UnsupportedModel, check_choice, check_count
 from interventions.core.rows import Tokens
-from interventions.hooks.stages import STAGES, confined
+from interventions.hooks.passes import STAGES, confined
 from interventions.model import Hook, Model, hooked_modules, name_of, shape_of
-from interventions.model.decoding import end_tokens
-from interventions.model.state import hook_functions
+from interventions.model.anatomy.state import hook_functions
+from interventions.model.running.decoding import end_tokens
 
 
 @takes_options(without=["positions", "metric", "source", "direction", "reference", "engine"])

@@ -20,12 +20,11 @@ from circuits.tasks.prompting import new_text
 from interventions.core.errors import check_count
 from interventions.core.rows import Tokens
 from interventions.model import Hook, Model, Runner, shape_of, without_user_hooks
-from interventions.model.decoding import Decoding, left_padded, mode_of
-from interventions.model.tokens import Part
-from interventions.tensors.batching import batched
+from interventions.model.running.decoding import Decoding, left_padded, mode_of
+from interventions.model.running.forward_calls import Part
 from interventions.tensors.devices import full_precision, upload
 from interventions.tensors.layers import widen
-from interventions.tensors.memory import Budget
+from interventions.tensors.memory import Budget, batched
 
 # A row holds -1 and NaN after its text has ended.
 Written = tuple[Int[Tensor, "prompt step"], Float[Tensor, "prompt step"]]

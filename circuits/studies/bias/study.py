@@ -21,7 +21,7 @@ from circuits.studies.stages import Stages, checked_choices, chosen_preset
 from circuits.tasks.texts import digest
 from interventions.core.errors import check_count
 from interventions.model import Model, shape_of
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 # For the estimate of the time: roughly how many items each evaluation has, and the tokens that an item takes.
 _TEST_SIZES = {

@@ -25,11 +25,10 @@ from circuits.studies.continual.sequences import Split
 from circuits.tuning.weights import mixed_precision
 from interventions.core.errors import UnsupportedModel, check_choice
 from interventions.core.rows import Tokens
-from interventions.hooks.attention import common_ids
+from interventions.hooks.attention_sinks import common_ids
 from interventions.model import FirstToken, encoder_inputs, load_trainable, quietly
-from interventions.tensors.batching import batched
-from interventions.tensors.memory import Budget
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
+from interventions.tensors.memory import Budget, batched
 
 _BATCH = 32  # texts at once, where no gradient is taken
 

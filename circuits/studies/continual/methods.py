@@ -40,7 +40,7 @@ from circuits.tasks.texts import digest, framed, report_cuts
 from circuits.tuning.weights import Recipe, fit
 from interventions.core.errors import check_choice, check_count
 from interventions.model import context_of, load_trainable
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 
 @dataclass(frozen=True)

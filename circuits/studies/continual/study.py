@@ -28,7 +28,7 @@ from circuits.studies.stages import Stages, checked_choices, chosen_preset, shor
 from interventions.core.errors import UnsupportedModel, check_count
 from interventions.core.sites import listed
 from interventions.model import Model, load_trainable
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 _TINY_LAYERS = 4
 

@@ -21,7 +21,7 @@ from circuits.tasks import for_classifier
 from circuits.tasks.benchmarks import outputs_for
 from interventions.core.errors import check_choice, check_count
 from interventions.model import Model
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 
 @own_turn()

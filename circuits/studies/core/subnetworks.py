@@ -39,8 +39,8 @@ from interventions.core.errors import check_count
 from interventions.core.sites import Sites
 from interventions.model import Model, name_of
 from interventions.spaces import Group
-from interventions.tensors.batching import batched
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
+from interventions.tensors.memory import batched
 
 
 class Subnetworks:

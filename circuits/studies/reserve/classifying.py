@@ -26,7 +26,7 @@ from circuits.studies.reserve.measuring import (
 from circuits.tasks.corpus import check_split
 from circuits.tasks.texts import checked_texts, digest
 from interventions.model import Model
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 
 class PairedPerplexity(ClassifierMixin, BaseEstimator):

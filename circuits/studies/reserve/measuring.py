@@ -29,9 +29,9 @@ from interventions.core.sites import Sites, select
 from interventions.engines.likelihood import Passage, scorer
 from interventions.model import Hook, Model, Runner, check_unfolded, name_of, shape_of
 from interventions.spaces import space_of
+from interventions.tensors.devices import own_turn
 from interventions.tensors.layers import widen
 from interventions.tensors.memory import without_onednn
-from interventions.tensors.turns import own_turn
 
 Texts = Iterable[str] | Corpus
 KINDS = "bidirectional", "top", "bottom", "random", "embedding"

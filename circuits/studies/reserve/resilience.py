@@ -32,7 +32,7 @@ from circuits.tasks.tokenizing import Tokenizer
 from interventions.core.errors import check_count
 from interventions.core.sites import listed
 from interventions.model import Hook, Model, Runner, name_of, shape_of
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 PROMPT = "The boy is reaching for the cookie jar, and"
 

@@ -24,7 +24,7 @@ from circuits.tasks.tables.decoding import read_text
 from interventions.core.errors import check_choice, check_count
 from interventions.core.sites import listed
 from interventions.model import Model, check_causal, size_of
-from interventions.tensors.turns import own_turn
+from interventions.tensors.devices import own_turn
 
 STAND_IN = "A stand-in for clinical speech: OneStopEnglish's articles at two reading levels, split by article"
 

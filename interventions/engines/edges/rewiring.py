@@ -17,7 +17,7 @@ from interventions.core.graph import Mask
 from interventions.core.sites import Kind, Point
 from interventions.edges.structure import Structure
 from interventions.model import Hook, Model, shape_of
-from interventions.model.hook_points import Activation, at_point
+from interventions.model.running.hook_points import Activation, at_point
 
 
 class Pass:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from interventions.core.rows import PackedTokens
 from interventions.engines.fused.rules import with_gradient_of
-from interventions.model.interface import softmax
+from interventions.model.anatomy.interface import softmax
 from interventions.tensors.layers import capped, widen
 
 _MOST_HEADS = 65_535  # in one launch of a CUDA attention kernel, over all its rows

@@ -15,8 +15,8 @@ from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
 from interventions.engines.fused.stack import Packed, whole_rows
 from interventions.model import Model, hook_name, hooked_modules, shape_of
-from interventions.model.state import has_backward_hooks, hook_functions
-from interventions.model.tokens import ForwardCall, declaring
+from interventions.model.anatomy.state import has_backward_hooks, hook_functions
+from interventions.model.running.forward_calls import ForwardCall, declaring
 from interventions.tensors.layers import matches
 
 _SITES = Kind.RESIDUAL, Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.NEURON, Kind.MLP

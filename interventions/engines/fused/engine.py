@@ -31,7 +31,7 @@ from interventions.engines.fused.rules import Following, Rules
 from interventions.engines.fused.stack import Stack, Step, Visitor, unwatched
 from interventions.engines.hooks import HooksEngine
 from interventions.model import Classifier, FirstToken, Model, body_of, is_bridge
-from interventions.model.copies import twin
+from interventions.model.anatomy.copies import twin
 from interventions.model.hooked.layers import HookedLayers
 from interventions.tensors.layers import widen
 

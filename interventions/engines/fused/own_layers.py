@@ -22,10 +22,9 @@ from interventions.engines.fused.attention import Scores
 from interventions.engines.fused.rules import is_activation
 from interventions.engines.fused.stack import Packed, Stack, Step, unwatched, whole_rows
 from interventions.model import Model, shape_of
-from interventions.model.anatomy import Columns, Layer, edited
-from interventions.model.shell import Arguments, Shell
-from interventions.model.tracing import main_input, main_output, with_input, with_output
-from interventions.model.twins import speed_up
+from interventions.model.anatomy.blocks import Columns, Layer, edited
+from interventions.model.anatomy.tracing import main_input, main_output, with_input, with_output
+from interventions.model.anatomy.twins import Arguments, Shell, speed_up
 from interventions.tensors.devices import selection
 from interventions.tensors.layers import Linear, Scratch
 

@@ -10,8 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel
-from interventions.model.encoders import is_encoder, segment_ids
-from interventions.model.outline import Model, name_of
+from interventions.model.anatomy.encoders import is_encoder, segment_ids
+from interventions.model.anatomy.outline import Model, name_of
 from interventions.tensors.layers import NO_NORM, Linear, Norm, Scratch, gelu, gelu_tanh, in_place
 
 # A short probe would not notice most of these, since they change the result only on long prompts.

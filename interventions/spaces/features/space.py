@@ -27,14 +27,14 @@ from interventions.engines import kernels
 from interventions.engines.base import Engine, ForwardPass
 from interventions.model import Model, shape_of
 from interventions.spaces.base import Group, InPlace
-from interventions.spaces.features.active import Active
 from interventions.spaces.features.attached import Attached
+from interventions.spaces.features.dictionary import Active
 from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import Chosen, choose, is_feature
 from interventions.spaces.nodes import Nodes
-from interventions.tensors.batching import batched
 from interventions.tensors.devices import upload
 from interventions.tensors.layers import widen
+from interventions.tensors.memory import batched
 
 _USUALLY_ACTIVE = 8192  # on at least one token of a batch. It serves only to estimate memory.
 _AT_ONCE = 16  # groups in a sweep, each of which takes a gate for every member

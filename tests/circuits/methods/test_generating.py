@@ -14,7 +14,7 @@ from tokenizers import decoders
 import circuits
 from circuits.methods.steer import writing
 from interventions import hooks
-from interventions.model.decoding import Mode
+from interventions.model.running.decoding import Mode
 from tests.support import families, toys
 from tests.support.oracle import Oracle, close
 

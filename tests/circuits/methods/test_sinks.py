@@ -6,7 +6,7 @@ import transformers
 
 import circuits
 from interventions import hooks
-from interventions.hooks.sink_measures import Columns, similarity
+from interventions.hooks.attention_sinks import Columns, similarity
 from tests.support import toys
 from tests.support.oracle import close
 from tests.support.sink_oracle import brute_force

@@ -17,7 +17,7 @@ from circuits.studies.continual.learner import Example, Learner
 from circuits.studies.continual.sequences import Split
 from circuits.tuning.weights import Recipe, fit
 from interventions.core.errors import check_count
-from interventions.tensors.batching import batched
+from interventions.tensors.memory import batched
 
 Batch = Sequence[Example]
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from interventions.model.encoders import is_bridge
-from interventions.model.outline import Model, probe_tokens, shape_of
-from interventions.model.runner import Runner
-from interventions.model.tracing import main_output
+from interventions.model.anatomy.encoders import is_bridge
+from interventions.model.anatomy.outline import Model, probe_tokens, shape_of
+from interventions.model.anatomy.tracing import main_output
+from interventions.model.running.runner import Runner
 
 EMBEDDINGS = "hook_embed", "embed.hook_out", "embed_in", "embed_tokens"
 ATTENTIONS = "attn", "attention", "self_attn"

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind
-from interventions.model.copies import for_wrapping
-from interventions.model.encoders import is_bridge, is_encoder
-from interventions.model.outline import (
+from interventions.model.anatomy.copies import for_wrapping
+from interventions.model.anatomy.encoders import is_bridge, is_encoder
+from interventions.model.anatomy.outline import (
     Model,
     Verdicts,
     anatomy_of,
@@ -32,10 +32,10 @@ from interventions.model.outline import (
     shape_of,
     without_cache,
 )
-from interventions.model.peft_adapters import adapters_of, check_adapters, check_no_new_adapter
-from interventions.model.state import evaluating, has_user_hooks, without_user_hooks
-from interventions.model.tracing import main_output, with_output
-from interventions.model.twins import splits_an_adapter, twin_of
+from interventions.model.anatomy.state import evaluating, has_user_hooks, without_user_hooks
+from interventions.model.anatomy.tracing import main_output, with_output
+from interventions.model.anatomy.twins import splits_an_adapter, twin_of
+from interventions.model.loading.peft_adapters import adapters_of, check_adapters, check_no_new_adapter
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import distance, epsilon, precision_of, widen
 
@@ -249,7 +249,7 @@ def _lacks_hooks(bridge: Model) -> bool:
 
 def stand_in(bridge: Model) -> Model | None:
     """A plain bridge with the name, tokenizer and weights of this one, if one can be made and is right."""
-    from interventions.model.plain_bridge import plain_bridge
+    from interventions.model.loading.plain_bridge import plain_bridge
 
     def set_up(cfg: Any) -> Any:
         for name in "tokenizer_prepends_bos", "tokenizer_appends_eos", "default_prepend_bos":

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
-from interventions.model.copies import for_wrapping
-from interventions.model.encoders import ENCODERS, HEADLESS, Classifier, FirstToken, is_encoder, is_headless
-from interventions.model.outline import Model, body_of, check_finite, probe_tokens
-from interventions.model.peft_adapters import KNOWN_ADAPTERS, adapters_of, check_adapters
-from interventions.model.state import evaluating
-from interventions.model.verifying import agree, check_layers, fault_of
+from interventions.model.anatomy.copies import for_wrapping
+from interventions.model.anatomy.encoders import ENCODERS, HEADLESS, Classifier, FirstToken, is_encoder, is_headless
+from interventions.model.anatomy.outline import Model, body_of, check_finite, probe_tokens
+from interventions.model.anatomy.state import evaluating
+from interventions.model.loading.peft_adapters import KNOWN_ADAPTERS, adapters_of, check_adapters
+from interventions.model.loading.verifying import agree, check_layers, fault_of
 from interventions.tensors.devices import full_precision
 
 # The ways in which TransformerLens fails on a model that it does not know, or that is not built as it expects.
@@ -82,7 +82,7 @@ def _keep_unpacked(module: nn.Module, name: str) -> None:
 
 def _causal(module: Any, name: str, tokenizer: Any, may_copy: bool) -> Model:
     """TransformerLens's own bridge has more hooks, so we take it if it is right."""
-    from interventions.model.plain_bridge import plain_bridge
+    from interventions.model.loading.plain_bridge import plain_bridge
 
     try:
         bridge = _own_bridge(for_wrapping(module), name, tokenizer)

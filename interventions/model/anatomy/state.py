@@ -1,14 +1,16 @@
-"""The state that users leave a model in, its mode and its hooks, and how we set that aside for a moment."""
+"""What we set for the length of one run, and then put back: a model's mode, the user's hooks, and rotary scaling."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from jaxtyping import Bool
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
-from interventions.model.outline import Model, modules_of
+from interventions.model.anatomy.outline import Model, modules_of
 
 _LIBRARIES = ("transformer_lens.", "transformers.", "accelerate.", "interventions.model.")
 _TABLES = ("_forward_hooks", "_forward_pre_hooks")
@@ -108,3 +110,21 @@ def without_user_hooks(model: Model) -> Iterator[None]:
     finally:
         for module, name, value in held:
             vars(module)[name] = value
+
+
+@contextmanager
+def each_row_alone(modules: Sequence[nn.Module], real: Bool[Tensor, "row pos"]) -> Iterator[None]:
+    """Make these rotary embeddings treat each row of a right-padded batch as if it were alone."""
+
+    def by_row(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        named = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
+        positions = named.pop("position_ids")
+        lengths, which = real.sum(1).to(positions.device).unique(return_inverse=True)
+        module.forward(**named, position_ids=positions * 0)  # dynamic scaling remembers the longest prompt until this
+        tables = [module.forward(**named, position_ids=positions.clamp(max=length - 1)) for length in lengths]
+        return tree_map(lambda *each: torch.stack([table[0] for table in each])[which], *tables)
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(by_row, with_kwargs=True))
+        yield

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind
-from interventions.model.tracing import Call, is_projection, same, traced
+from interventions.model.anatomy.tracing import Call, is_projection, same, traced
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import distance, multiples, precision_of, rounding
 

@@ -13,16 +13,14 @@ from typing import Any
 import torch
 
 from interventions.core.errors import UnsupportedModel, check_choice
-from interventions.model.copies import twin
-from interventions.model.encoders import HEADLESS, Classifier
-from interventions.model.hub import HUB_ERRORS, commit_of
-from interventions.model.outline import REVISION, Model, probe_tokens
-from interventions.model.peft_adapters import ADAPTER_CONFIG, saved_adapter, with_adapter
-from interventions.model.pretrained import pretrained, quietly, unannounced
-from interventions.model.verifying import agree, corrected, plain_logits
-from interventions.model.wrapping import FAILURES, classifies, head_of, inner_model, wrapped
-from interventions.tensors.devices import full_precision
-from interventions.tensors.turns import own_turn
+from interventions.model.anatomy.copies import twin
+from interventions.model.anatomy.encoders import HEADLESS, Classifier
+from interventions.model.anatomy.outline import REVISION, Model, probe_tokens
+from interventions.model.loading.peft_adapters import ADAPTER_CONFIG, saved_adapter, with_adapter
+from interventions.model.loading.pretrained import HUB_ERRORS, commit_of, pretrained, quietly, unannounced
+from interventions.model.loading.verifying import agree, corrected, plain_logits
+from interventions.model.loading.wrapping import FAILURES, classifies, head_of, inner_model, wrapped
+from interventions.tensors.devices import full_precision, own_turn
 
 _COMMITS = "_loaded_commits"  # where `load` notes what `revision_of` gives
 _MASKED_WORD_HEADS = ("cls.", "lm_head.")  # BERT's and RoBERTa's

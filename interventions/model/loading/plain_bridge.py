@@ -21,10 +21,10 @@ from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_c
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind
-from interventions.model import interface
-from interventions.model.anatomy import Anatomy, Heads, Layer, Mlp, dissected, edited
-from interventions.model.copies import is_foreign, twin
-from interventions.model.tracing import main_input, main_output, with_input, with_output
+from interventions.model.anatomy import interface
+from interventions.model.anatomy.blocks import Anatomy, Heads, Layer, Mlp, dissected, edited
+from interventions.model.anatomy.copies import is_foreign, twin
+from interventions.model.anatomy.tracing import main_input, main_output, with_input, with_output
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import matches
 

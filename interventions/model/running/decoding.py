@@ -16,13 +16,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from interventions.core.rows import Tokens
-from interventions.model.encoders import is_bridge
-from interventions.model.outline import Hook, Model, Verdicts, shape_of
-from interventions.model.runner import Runner
-from interventions.model.state import without_user_hooks
-from interventions.model.tokens import ForwardCall, Part
-from interventions.model.verifying import agree
-from interventions.model.wrapping import FAILURES
+from interventions.model.anatomy.encoders import is_bridge
+from interventions.model.anatomy.outline import Hook, Model, Verdicts, shape_of
+from interventions.model.anatomy.state import without_user_hooks
+from interventions.model.loading.verifying import agree
+from interventions.model.loading.wrapping import FAILURES
+from interventions.model.running.forward_calls import ForwardCall, Part
+from interventions.model.running.runner import Runner
 from interventions.tensors.devices import full_precision, upload
 from interventions.tensors.memory import ran_out
 

@@ -1,4 +1,4 @@
-"""Describe a TransformerLens model: its name, its dimensions, and the names of its hooks."""
+"""Describe a TransformerLens model: its name, its dimensions, the names of its hooks, and how it was processed."""
 
 import os
 import re
@@ -15,10 +15,9 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind, Point, Shape
-from interventions.model.anatomy import Anatomy, dissected
-from interventions.model.encoders import Classifier, is_bridge, is_encoder, is_headless
-from interventions.model.rotary import scaled_by_length
-from interventions.tensors.turns import own_turn
+from interventions.model.anatomy.blocks import Anatomy, dissected
+from interventions.model.anatomy.encoders import Classifier, is_bridge, is_encoder, is_headless
+from interventions.tensors.devices import own_turn
 
 Model = Any  # TransformerLens's classes and our Classifier, which share no base class across versions
 Hook = tuple[str, Callable[..., Tensor | None]]
@@ -122,6 +121,20 @@ def probe_tokens(model: Model) -> Int[Tensor, "1 pos"]:
     length = min(6, model.cfg.n_ctx) if model.cfg.n_ctx > 0 else 6
     with torch.inference_mode(False):
         return (7 + 101 * torch.arange(length, device=next(model.parameters()).device))[None] % model.cfg.d_vocab
+
+
+def bos_id(tokenizer: Any) -> int | None:
+    """The BOS token that a tokenizer was made with. Where there is none, TransformerLens has filled in the EOS."""
+    if tokenizer is None or tokenizer.bos_token_id is None:
+        return None
+    filled_in = tokenizer.bos_token_id == tokenizer.eos_token_id and tokenizer.init_kwargs.get("bos_token") is None
+    return None if filled_in else int(tokenizer.bos_token_id)
+
+
+def output_count(model: Model) -> int:
+    """How many logits a language model has. A home-made one may have fewer or more than it has input tokens."""
+    count = getattr(model.cfg, "d_vocab_out", -1)
+    return int(count if count > 0 else model.cfg.d_vocab)
 
 
 def without_cache(model: Model) -> dict[str, bool]:
@@ -228,3 +241,71 @@ def _refined(shape: Shape, bridge: Model) -> Shape:
     )
     unusual = {point: sizes for point, sizes in axes.items() if sizes != shape.axes(point)}
     return replace(shape, unusual=unusual)
+
+
+def earliest_keys(model: Model, layer: int, queries: Int[Tensor, "..."]) -> Int[Tensor, "..."]:
+    """For queries at these positions, the first position that each can attend to."""
+    window, chunk = _limits(body_of(model), layer)
+    if window:
+        return (queries - window + 1).clamp(min=0)
+    return queries - queries % chunk if chunk else torch.zeros_like(queries)
+
+
+def _limits(model: Model, layer: int) -> tuple[int | None, int | None]:
+    """The size of the layer's sliding window, and that of its chunks. A layer that sees all tokens has neither."""
+    if not is_bridge(model):
+        return model.cfg.window_size if model.blocks[layer].attn.attn_type == "local" else None, None
+    config = model.original_model.config.get_text_config()
+    window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
+    kinds = getattr(config, "attention_layers", None) or getattr(config, "layer_types", None)
+    if not kinds:
+        return window, chunk
+    if kinds[layer] == "local":
+        return config.window_size, None
+    return window if kinds[layer] == "sliding_attention" else None, chunk if "chunked" in kinds[layer] else None
+
+
+def is_processed(model: Model) -> bool:
+    """Whether TransformerLens has folded or centred any weights."""
+    model = body_of(model)
+    if is_bridge(model):
+        return bool(getattr(model, "_weights_processed", False))
+    embedding = model.W_E.detach()[:64].float()
+    centred = bool(embedding.mean(1).abs().max() < 1e-3 * embedding.std())
+    return centred or str(model.cfg.normalization_type).endswith("Pre") or _has_folded_values(model)
+
+
+def _has_folded_values(model: Model) -> bool:
+    """Folding leaves zeros in place of the value biases, beside an output bias that is not zero."""
+    if is_bridge(model) and not is_processed(model):
+        return False
+    if model.cfg.original_architecture == "GPTNeoForCausalLM" and model.cfg.normalization_type == "LN":
+        return False  # it is built so
+    biases = [[getattr(block.attn, name, None) for block in model.blocks] for name in ("b_V", "b_O")]
+    values, outputs = (any(bias is not None and bias.any() for bias in side) for side in biases)
+    return outputs and not values
+
+
+def check_unfolded(model: Model) -> None:
+    if _has_folded_values(body_of(model)):
+        raise UnsupportedModel(
+            f"The value biases of {name_of(model)} are folded into its output biases, where a silenced head would "
+            "still contribute. Load it with circuits.load, or with fold_value_biases=False."
+        )
+
+
+def ties_embeddings(model: Model) -> bool:
+    embedding, unembedding = model.W_E, model.unembed.W_U.T
+    return embedding.shape == unembedding.shape and torch.equal(embedding[:256], unembedding[:256].to(embedding.device))
+
+
+def scaled_by_length(model: nn.Module) -> list[nn.Module]:
+    """The rotary embeddings of a Hugging Face model whose frequencies depend on the prompt's length."""
+    found = []
+    for module in model.modules():
+        kinds = vars(module).get("rope_type", "")  # a name, or one for each type of layer
+        if any(
+            "dynamic" in kind or kind == "longrope" for kind in (kinds.values() if isinstance(kinds, dict) else [kinds])
+        ):
+            found.append(module)
+    return found

@@ -1,4 +1,4 @@
-"""Make TransformerLens hooks that read or change a layer's attention pattern.
+"""Make TransformerLens hooks of functions that read or change an activation, or a layer's attention pattern.
 
 Most models attend by whatever their `hook_pattern` returns. Some bridges, those of encoders among them, show it the
 pattern only after they have used it. For these, the pattern and the heads' outputs are computed again from q, k and v.
@@ -13,25 +13,58 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel
-from interventions.model.encoders import is_bridge
-from interventions.model.outline import (
+from interventions.core.sites import Kind, Point, Shape, Site
+from interventions.model.anatomy.encoders import is_bridge
+from interventions.model.anatomy.outline import (
     Hook,
     Model,
     Verdicts,
     body_of,
+    earliest_keys,
+    hook_name,
+    is_processed,
     modules_of,
     name_of,
     probe_tokens,
     shape_of,
     without_cache,
 )
-from interventions.model.state import evaluating, has_user_hooks, without_user_hooks
-from interventions.model.tokens import current_call
-from interventions.model.verifying import stand_in
-from interventions.model.weights import is_processed
-from interventions.model.windows import earliest_keys
+from interventions.model.anatomy.state import evaluating, has_user_hooks, without_user_hooks
+from interventions.model.loading.verifying import stand_in
+from interventions.model.running.forward_calls import current_call
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import widen
+
+Activation = Float[Tensor, "batch pos unit width"]
+
+
+def by_unit(activation: Float[Tensor, "batch pos ..."], point: Point, shape: Shape) -> Activation:
+    """An activation as TransformerLens gives it, with its units on an axis of their own."""
+    if point.kind is Kind.PATTERN:  # TransformerLens has the heads before the queries
+        return activation.transpose(1, 2)
+    units, width = shape.axes(point)
+    if activation.ndim < 3 or activation.shape[2:].numel() != units * width:
+        experts = " An MLP that has experts or flattens the batch has no such site: use over='mlps'."
+        raise UnsupportedModel(
+            f"{hook_name(point, shape)} has shape {tuple(activation.shape)}, but [batch, pos] and "
+            f"{units} x {width} values were expected. Keep the batch axis, and use values from this model."
+            + experts
+            * (point.kind is Kind.NEURON)
+        )
+    return activation.reshape(*activation.shape[:2], units, width)
+
+
+def at_point(point: Point, shape: Shape, function: Callable[[Activation], Activation | None]) -> Hook:
+    """A hook that shows `function` the activation at `point`, and uses its result unless that is None."""
+    if point.kind is Kind.PATTERN:  # it needs `pattern_hooks.at_pattern`, and a caller that knows of its keys
+        raise ValueError(f"{Site(point)} is an attention pattern, which cannot be used here. Use the head's output.")
+
+    def hook_function(activation: Tensor, hook: object) -> Tensor | None:
+        changed = function(by_unit(activation, point, shape))
+        return None if changed is None else changed.reshape(activation.shape)
+
+    return hook_name(point, shape), hook_function
+
 
 Pattern = Float[Tensor, "batch head query key"]
 ByHead = Float[Tensor, "batch pos head width"]

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
-from interventions.model import interface
-from interventions.model.copies import is_foreign, is_plain, twin
+from interventions.model.anatomy import interface
+from interventions.model.anatomy.copies import is_foreign, is_plain, twin
 
 
 @dataclass(eq=False)

@@ -17,20 +17,6 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 
-def bos_id(tokenizer: Any) -> int | None:
-    """The BOS token that a tokenizer was made with. Where there is none, TransformerLens has filled in the EOS."""
-    if tokenizer is None or tokenizer.bos_token_id is None:
-        return None
-    filled_in = tokenizer.bos_token_id == tokenizer.eos_token_id and tokenizer.init_kwargs.get("bos_token") is None
-    return None if filled_in else int(tokenizer.bos_token_id)
-
-
-def output_count(model: Any) -> int:
-    """How many logits a language model has. A home-made one may have fewer or more than it has input tokens."""
-    count = getattr(model.cfg, "d_vocab_out", -1)
-    return int(count if count > 0 else model.cfg.d_vocab)
-
-
 @dataclass(frozen=True)
 class Part:
     """The part of a list of prompts that one pass of `circuits.generate` runs. Hooks are made for the whole list.

@@ -1,4 +1,4 @@
-"""Read a checkpoint with transformers, and refuse it if a weight that we use would be drawn at random."""
+"""Read a checkpoint from the hub or a folder, and refuse it if a weight that we use would be drawn at random."""
 
 import contextlib
 import io
@@ -6,11 +6,24 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import errors, try_to_load_from_cache
 
 from interventions.core.errors import UnsupportedModel
+
+# The hub passes a proxy's error on as its HTTP library raised it, which is no OSError. That library differs by version.
+HUB_ERRORS = (OSError, errors.HTTPError)
+
+
+def commit_of(name: str, revision: str | None, file: str) -> dict[str, str]:
+    """The hub name, and the commit from which this file has just been read. For a folder, this is empty."""
+    if Path(name).is_dir():
+        return {}
+    path = try_to_load_from_cache(name, file, revision=revision)
+    return {name: Path(path).parent.name} if isinstance(path, str) else {}
 
 
 def pretrained(kind: Any, name: str, fresh: tuple[str, ...] = (), **options: Any) -> tuple[Any, list[str]]:

@@ -9,14 +9,22 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.core.errors import Reached, UnsupportedModel
-from interventions.model.encoders import is_encoder, masked_logits
-from interventions.model.outline import Hook, Model, body_of, modules_of, name_of, shape_of, without_cache
-from interventions.model.rotary import each_row_alone, scaled_by_length
-from interventions.model.state import evaluating, making_tensors_on
-from interventions.model.tokens import ForwardCall, declaring
-from interventions.model.verifying import faithful
+from interventions.model.anatomy.encoders import is_encoder, masked_logits
+from interventions.model.anatomy.outline import (
+    Hook,
+    Model,
+    body_of,
+    modules_of,
+    name_of,
+    scaled_by_length,
+    shape_of,
+    without_cache,
+)
+from interventions.model.anatomy.state import each_row_alone, evaluating, making_tensors_on
+from interventions.model.loading.verifying import faithful
+from interventions.model.running.forward_calls import ForwardCall, declaring
+from interventions.tensors.devices import own_turn
 from interventions.tensors.memory import without_onednn
-from interventions.tensors.turns import own_turn
 
 
 def _stop(activation: Tensor, hook: object) -> None:

@@ -1,0 +1,1 @@
+"""Run a model under hooks, and tell those hooks what is running."""
