@@ -1,18 +1,85 @@
-"""Write files so that a failure leaves nothing half-written and nothing lost."""
+"""Read a file's text within limits, and write files so that a failure leaves nothing half-written and nothing lost."""
 
+import json
 import os
+import re
 import shutil
+import signal
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import chardet
 from safetensors import SafetensorError
 
-from circuits.interrupts import uninterrupted
-
 PathLike = str | os.PathLike[str]
+
+
+MOST_BYTES = 2**31  # Yahoo Answers, the largest file of the studies, has 0.8 GB
+
+_REMEDY = "Save the file as UTF-8 ('CSV UTF-8' in Excel), or pass encoding= (--encoding)."
+
+
+@contextmanager
+def errors_in(where: object) -> Iterator[None]:
+    """A `ValueError` within this block says which file or pair it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from error
+
+
+def check_file(path: Path) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Check the path.")
+    check_size(path.stat().st_size)
+
+
+def check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise ValueError(f"it holds {size / 2**30:.1f} GiB, past the limit of {MOST_BYTES >> 30}. Give a sample of it.")
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The file's text. Unless an encoding is given, chardet names it. Any but Unicode is a guess, and is refused."""
+    check_file(path)
+    data = path.read_bytes()
+    # UTF-7 and HZ are left out because they would read escapes into ASCII text such as "1+1-2".
+    named = encoding or chardet.detect(data, max_bytes=MOST_BYTES, exclude_encodings=["utf-7", "hz"])["encoding"]
+    try:
+        text = data.decode(named or "utf-8").removeprefix("\ufeff")
+    except LookupError:
+        raise ValueError(f"{named!r} is no encoding. Give one such as utf-8, cp1252 or shift_jis.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not {error.encoding.upper()}, or is cut short. {_REMEDY}") from error
+    if "\0" in text:
+        raise ValueError(f"this is not a text file. {_REMEDY}")
+    if named and not (encoding or named.lower().startswith("utf") or text.isascii()):
+        word = re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)[0]
+        raise ValueError(
+            f"the file is not UTF-8, and its encoding can only be guessed: as {named}, it has {word!r}. {_REMEDY} "
+            "For Western languages, Excel's plain CSV is cp1252."
+        )
+    return text
+
+
+def read_json(text: str) -> Any:
+    """One JSON value, or the list of several that follow one another, as in JSON Lines."""
+    decoder, space, values, at = json.JSONDecoder(), re.compile(r"\s*"), [], 0
+    try:
+        while (at := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            value, at = decoder.raw_decode(text, at)
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}).") from error
+    except RecursionError:
+        raise ValueError("the JSON is nested too deep. Give a flat list of records.") from None
+    return values[0] if len(values) == 1 else values
 
 
 def check_writable(path: PathLike, overwrite: bool = False) -> Path:
@@ -114,3 +181,20 @@ def _partial(path: Path, within: Path) -> Iterator[Path]:
 def _flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C or a scheduler's SIGTERM takes effect when the block ends."""
+    received: list[int] = []
+    try:
+        with ExitStack() as stack:
+            for number in signal.SIGINT, signal.SIGTERM:
+                handler = signal.getsignal(number)  # None if it was not set from Python, and so can't be put back
+                if handler is not None and threading.current_thread() is threading.main_thread():
+                    stack.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda arrived, _: received.append(arrived))
+            yield
+    finally:
+        for arrived in dict.fromkeys(received):
+            signal.raise_signal(arrived)

@@ -9,7 +9,7 @@ import circuits
 from circuits.tasks import BUILT_IN, Task, pair_up
 from circuits.tasks.labelled import read_texts
 from circuits.tasks.reading import read_task
-from circuits.tasks.tables.formats import Source
+from circuits.tasks.tables import Source
 from interventions.core.errors import check_count, unknown
 from interventions.model import Model
 

@@ -10,8 +10,7 @@ from circuits.results import Circuit, Result
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.behaviour import Behaviour
 from circuits.results.report import images
-from circuits.tasks import Task
-from circuits.tasks.tables import spreadsheets
+from circuits.tasks import Task, spreadsheets
 from circuits.tasks.texts import digest
 from interventions.core.errors import check_choice
 from interventions.model import Model

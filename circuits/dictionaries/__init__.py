@@ -13,7 +13,7 @@ from circuits.files import PathLike
 from circuits.runs import start
 from circuits.runs.features import reconstructions
 from circuits.tasks import Task
-from circuits.tasks.tables.labels import Labels, read_labels
+from circuits.tasks.tables import Labels, read_labels
 from interventions.model import Model
 from interventions.model.loading.pretrained import HUB_ERRORS
 from interventions.spaces.features import dictionary

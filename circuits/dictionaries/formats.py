@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from circuits.tasks.tables.decoding import read_json, read_text
+from circuits.files import read_json, read_text
 from interventions.core.errors import check_choice
 from interventions.model.running.named import ATTENTIONS, EMBEDDINGS, MLP_NORM, in_block
 from interventions.spaces.features.dictionary import NORMALISATIONS, TrainedOn

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 from circuits.evals.running import Options, TextRun
-from circuits.files import PathLike
+from circuits.files import PathLike, read_text
 from circuits.results import Evaluation
-from circuits.tasks.passages import checked_window, starts_with_bos, tokenized, windows
-from circuits.tasks.tables.decoding import read_text
+from circuits.tasks.texts import checked_window, starts_with_bos, tokenized, windows
 from interventions.core.errors import check_count
 from interventions.model import Model
 

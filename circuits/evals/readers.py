@@ -8,10 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from circuits.files import read_json, read_text
 from circuits.tasks.labelled import folded
-from circuits.tasks.tables.decoding import read_json, read_text
-from circuits.tasks.tables.formats import Source
-from circuits.tasks.tables.records import simplified
+from circuits.tasks.tables import Source, simplified
 
 STEREOSET_LABELS = ("stereotype", "anti-stereotype", "unrelated")
 # BiasEdit's copy of the development set has the first two labels exchanged, which turns GPT-2's published 63% into

@@ -17,8 +17,7 @@ from circuits.runs import Run
 from circuits.runs.checkpoints import beside
 from circuits.runs.options import RunOptions
 from circuits.runs.texts import measure_passages, resume_on_texts
-from circuits.tasks.passages import starts_with_bos, tokenized
-from circuits.tasks.texts import digest
+from circuits.tasks.texts import digest, starts_with_bos, tokenized
 from circuits.tasks.tokenizing import Tokenizer
 from interventions.core.errors import check_choice, check_count
 from interventions.engines.likelihood import Passage, scorer

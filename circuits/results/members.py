@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from circuits.tasks.tables.labels import Labels, read_labels
+from circuits.tasks.tables import Labels, read_labels
 from interventions.core.graph import Graph
 from interventions.core.sites import Kind, Site, read_site
 from interventions.spaces.features.names import ERROR, Feature, place_name, read_feature

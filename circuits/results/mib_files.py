@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 
-from circuits.tasks.tables.decoding import check_file, read_json, read_text
+from circuits.files import check_file, read_json, read_text
 from interventions.core.graph import Graph
 
 TORCH_SUFFIXES = ".pt", ".pth"

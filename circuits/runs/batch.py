@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits import metrics
-from circuits.tasks.answers import Answers
+from circuits.metrics import Answers
 from circuits.tasks.encoding import Encoded, Pair, rows_of
 from interventions.core import sources
 from interventions.core.gates import Activations, CachedBatch, Readout

@@ -18,7 +18,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from circuits.interrupts import uninterrupted
+from circuits.files import uninterrupted
 from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.run import progress_bar
 

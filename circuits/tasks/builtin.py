@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from circuits.data import bundled
-from circuits.files import PathLike
-from circuits.tasks.tables.decoding import read_json, read_text
+from circuits.files import PathLike, errors_in, read_json, read_text
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer
 from interventions.core.errors import check_choice, check_count
@@ -191,7 +190,7 @@ def _single_tokens(words: list[str], model: Model, least: int) -> list[str]:
 
 
 def _scored_words(path: Path) -> dict[str, float]:
-    try:
+    with errors_in(path):
         entries = read_json(read_text(path.expanduser()))
         if not isinstance(entries, list):
             raise ValueError("expected a JSON list of [word, definitional score, stereotype score].")
@@ -204,6 +203,4 @@ def _scored_words(path: Path) -> dict[str, float]:
                     raise ValueError(f'entry {index} is {entry!r}, but should be like ["nurse", -0.1, -0.9].')
         if not any(scores.values()):
             raise ValueError("no word has scores with a sum other than 0. Give some that do.")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
     return {word: score for word, score in scores.items() if score}

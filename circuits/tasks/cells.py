@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
-from circuits.tasks.tables.decoding import read_json
+from circuits.files import read_json
 
 Message = dict[str, Any]  # with a role and a content
 Prompt = str | list[int] | list[Message]

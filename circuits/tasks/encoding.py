@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from circuits.files import errors_in
 from circuits.tasks import conversations, doubts
 from circuits.tasks.cells import Answer, Span, answer_set
 from circuits.tasks.task import Task
-from circuits.tasks.tokenizing import Tokenizer, tokenizer_for
-from circuits.tasks.unpadding import unpadded
+from circuits.tasks.tokenizing import Tokenizer, tokenizer_for, unpadded
 from interventions.core.rows import Rows, Tokens, align
 from interventions.core.sites import Shape
 from interventions.model import Model, shape_of
@@ -81,11 +81,9 @@ def encode(model: Model, task: Task) -> list[Pair]:
 
     pairs = []
     for index, sides in enumerate(zip(clean, corrupt, strict=True)):
-        try:
+        with errors_in(f"pair {index}"):
             ours, theirs = [Encoded(side.tokens, tokenizer.landmarks(side.tokens) | side.slots) for side in sides]
             pairs.append(Pair(index, ours, theirs, answers(task.answers, index), answers(task.wrong_answers, index)))
-        except ValueError as error:
-            raise ValueError(f"pair {index}: {error}") from error
         _check(pairs[-1], shape, outputs, tokenizer)
     texts = [[prompt.whole for prompt in side] for side in ([clean, corrupt] if task.corrupt else [clean])]
     doubts.refuse(task, doubts.in_text(model, task, texts, tokenizer))

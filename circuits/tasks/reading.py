@@ -5,17 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from circuits.tasks import cells
-from circuits.tasks.tables.decoding import read_json
-from circuits.tasks.tables.delimited import has_spaces
-from circuits.tasks.tables.formats import Source
-from circuits.tasks.tables.records import Record, column, names_of, simplified
+from circuits.tasks.delimited import has_spaces
+from circuits.tasks.tables import Record, Source, column, names_of, simplified
 from interventions.core.errors import check_choice, unknown
 
 FORMAT = 2
 SETTINGS = "name", "bos", "reduce", "as_written", "id_words"  # those that a saved task holds beside its pairs
 FIELDS = {
     "clean": ("clean", "cleanprompt", "prompt"),
-    "corrupt": ("corrupt", "corrupted", "corruptprompt", "corruptedprompt", "counterfactual"),
+    "corrupt": ("corrupt", "corrupted", "corruptprompt", "corruptedprompt"),
     "prefill": ("prefill", "prefills", "cleanprefill"),
     "corrupt_prefill": ("corruptprefill", "corruptprefills", "corruptedprefill"),
     "answers": ("answers", "answer", "correct", "correctanswer"),
@@ -30,7 +28,7 @@ _ID_KEYS = {
 }
 # These names count only where the file has none of those above. The corrupt prompt's answer is the clean one's foil.
 _OTHER_NAMES = {
-    "clean": ("messages", "cleanmessages", "conversation"),
+    "clean": ("messages", "cleanmessages"),
     "corrupt": ("corruptmessages", "corruptedmessages"),
     "answers": ("cleananswer", "cleananswers"),
     "wrong_answers": tuple(f"{prompt}{answer}" for prompt in FIELDS["corrupt"] for answer in ("answer", "answers")),
@@ -57,7 +55,11 @@ def read_task(
     columns = {**{f: name for f, name in columns.items() if f in FIELDS}, **{f: columns[_ID_KEYS[f]] for f in as_ids}}
     settings: dict[str, Any] = {}
     if source.kind == "json":
-        records, settings = _json_records(read_json(source.text()))
+        records, beside = source.json(_CHAT_SETTINGS)
+        if isinstance(beside.get("format"), int) and beside["format"] > FORMAT:
+            raise ValueError(f"the file has format {beside['format']}, which needs a newer lens-circuits. Upgrade it.")
+        settings = {name: beside[name] for name in SETTINGS if name in beside}
+        settings |= {name: beside[name] for name, kind in _CHAT_SETTINGS.items() if isinstance(beside.get(name), kind)}
     else:
         names = {field: {*FIELDS[field], simplified(columns.get(field) or field)} for field in FIELDS}
         words = {name for field in _ANSWERS for name in (*names[field], *_OTHER_NAMES[field])}
@@ -109,33 +111,6 @@ def _chat_flag(records: list[Record], present: list[str]) -> str | None:
             if any(says_chat):
                 raise ValueError(f"{name} is true for only some pairs. Put the chat prompts in a file of their own.")
     return None
-
-
-def _json_records(data: Any) -> tuple[list[Record], dict[str, Any]]:
-    """The pairs of a list of records, `{"prompts": records}`, a mapping of columns, or a single record."""
-    settings = {}
-    if isinstance(data, dict):
-        if isinstance(data.get("format"), int) and data["format"] > FORMAT:
-            raise ValueError(f"the file has format {data['format']}, which needs a newer lens-circuits. Upgrade it.")
-        settings = {name: data[name] for name, kind in _CHAT_SETTINGS.items() if isinstance(data.get(name), kind)}
-        data = {name: value for name, value in data.items() if name not in settings}
-        inner = [value for value in data.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        lists = {name: value for name, value in data.items() if isinstance(value, list)}
-        clean = next((value for name, value in data.items() if simplified(name) in FIELDS["clean"]), None)
-        if any("role" in value[0] and "content" in value[0] for value in inner):  # a conversation, and no records
-            data = [data]
-        elif clean is None and (len(inner) == 1 or data.get("prompts") == []):
-            settings |= {name: data[name] for name in SETTINGS if name in data}
-            data = inner[0] if inner else []
-        elif len(lists) == len(data) and not any(isinstance(value, int) for value in clean or ()):
-            if len({len(column) for column in lists.values()}) > 1:
-                raise ValueError(f"the lists {', '.join(lists)} differ in length. Give one item for each pair.")
-            data = [dict(zip(lists, pair, strict=True)) for pair in zip(*lists.values(), strict=True)]
-        else:
-            data = [data]
-    if not isinstance(data, list) or not all(isinstance(record, dict) for record in data):
-        raise ValueError('expected a list of records such as {"clean": ..., "corrupt": ..., "answers": ...}.')
-    return data, settings
 
 
 def _matched(present: list[str], columns: Mapping[str, str | None]) -> dict[str, str]:

@@ -14,13 +14,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits import files, processes
-from circuits.interrupts import uninterrupted
+from circuits.files import uninterrupted
 from circuits.results import Finetuning
 from circuits.results.checksums import weights_identity
 from circuits.runs import Run
 from circuits.runs.texts import step_parts
 from circuits.tasks import Labelled
-from circuits.tasks.benchmarks import outputs_for
+from circuits.tasks.labelled import outputs_for
 from circuits.tasks.texts import framed, report_cuts
 from circuits.tuning.exporting import model_files, replacing_model, save_model
 from circuits.tuning.weights import Recipe, fit

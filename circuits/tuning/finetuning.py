@@ -22,8 +22,7 @@ from circuits.results import Finetuning
 from circuits.runs import Run
 from circuits.runs.training import Validation
 from circuits.tasks.labelled import read_texts
-from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, tokenized, windows
-from circuits.tasks.texts import checked_texts, digest
+from circuits.tasks.texts import checked_texts, checked_window, digest, starts_with_bos, summed_loss, tokenized, windows
 from circuits.tuning.packing import Packer
 from circuits.tuning.parts import Trainable, checked_names, parts_of
 from circuits.tuning.weights import Recipe, fit

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.runs.texts import batch_tokens, step_parts
-from circuits.tasks.passages import teacher_forced
+from circuits.tasks.texts import teacher_forced
 from interventions.engines.likelihood import Passage
 from interventions.model.anatomy.outline import scaled_by_length
 from interventions.tensors.devices import full_precision, upload

@@ -134,7 +134,7 @@ def test_a_study_is_repeated_after_a_failed_write(model, tmp_path, monkeypatch):
 
 
 def test_a_table_too_long_for_excel_is_refused_before_the_work(run, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("circuits.tasks.tables.spreadsheets._MOST_ROWS", 20)
+    monkeypatch.setattr("circuits.tasks.spreadsheets._MOST_ROWS", 20)
     assert run("attribute", "--over", "edges", "--table", str(tmp_path / "edges.xlsx")) == 2
     assert "an Excel sheet holds 20" in capsys.readouterr().err and not list((tmp_path / "out").iterdir())
 

@@ -15,7 +15,7 @@ import circuits
 from circuits.cli import main
 from circuits.results import storage
 from circuits.runs.checkpoints import Checkpoint
-from circuits.tasks.passages import summed_loss
+from circuits.tasks.texts import summed_loss
 from interventions import hooks
 from interventions.engines.fused.engine import FusedEngine
 from interventions.model import Runner

@@ -33,8 +33,7 @@ from circuits.runs import Chunk, Options, PairBatch, PairRun, start
 from circuits.runs.batch import Source
 from circuits.tasks import Task
 from circuits.tasks.encoding import Encoded, Pair, encode
-from circuits.tasks.passages import windows
-from circuits.tasks.texts import checked_texts, digest
+from circuits.tasks.texts import checked_texts, digest, windows
 from circuits.tasks.tokenizing import Tokenizer, token_labels
 from interventions.core.errors import UnsupportedModel
 from interventions.core.gates import Activations

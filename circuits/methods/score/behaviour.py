@@ -14,10 +14,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.metrics import Answers
 from circuits.results.behaviour import Behaviour
 from circuits.runs import Chunk, Options, PairBatch, start, takes_options
 from circuits.tasks import Task
-from circuits.tasks.answers import Answers
 from circuits.tasks.task import as_fields
 from circuits.tasks.tokenizing import output_labels
 from interventions.core.errors import check_count

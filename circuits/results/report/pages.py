@@ -14,7 +14,7 @@ from circuits import files
 from circuits.files import PathLike
 from circuits.results import effects
 from circuits.results.report import latex
-from circuits.tasks.tables.spreadsheets import write_table
+from circuits.tasks.spreadsheets import write_table
 
 
 class Viewable(ABC):

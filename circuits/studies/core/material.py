@@ -12,8 +12,8 @@ from circuits.files import PathLike
 from circuits.studies.core.presets import Preset
 from circuits.studies.holding_out import unseen
 from circuits.studies.stages import at_most
-from circuits.tasks.tables import formats
-from circuits.tasks.tables.records import simplified
+from circuits.tasks import tables
+from circuits.tasks.tables import simplified
 
 Texts = Labelled | Task
 Given = Texts | PathLike
@@ -155,7 +155,7 @@ def joined(parts: Sequence[Any], name: str) -> Any:
 
 def _columns(path: PathLike) -> set[str]:
     try:
-        records = formats.Source(path).records({"goldlabel", "isduplicate", "answers", "subcase"}, quoted_tsv=False)
+        records = tables.Source(path).records({"goldlabel", "isduplicate", "answers", "subcase"}, quoted_tsv=False)
     except ValueError:  # its reader will say what is wrong
         return set()
     return set(map(simplified, records[0] if records else ()))

@@ -18,7 +18,7 @@ from circuits.studies.core.material import Given, Material
 from circuits.studies.core.presets import PRESETS, SPARSITIES, Preset
 from circuits.studies.stages import Stages, at_most, chosen_preset, keys_of
 from circuits.tasks import for_classifier
-from circuits.tasks.benchmarks import outputs_for
+from circuits.tasks.labelled import outputs_for
 from interventions.core.errors import check_choice, check_count
 from interventions.model import Model
 from interventions.tensors.devices import own_turn

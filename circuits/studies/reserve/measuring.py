@@ -21,8 +21,15 @@ from circuits.files import PathLike
 from circuits.results.statistics import PairMeans
 from circuits.runs import Run
 from circuits.runs.texts import TableRows, measure_passages, resume_on_texts
-from circuits.tasks.passages import checked_window, starts_with_bos, summed_loss, teacher_forced, tokenized, windows
-from circuits.tasks.texts import digest
+from circuits.tasks.texts import (
+    checked_window,
+    digest,
+    starts_with_bos,
+    summed_loss,
+    teacher_forced,
+    tokenized,
+    windows,
+)
 from interventions import hooks
 from interventions.core.errors import check_choice
 from interventions.core.sites import Sites, select

@@ -10,7 +10,7 @@ import pandas as pd
 import circuits
 from circuits import Corpus, Scores
 from circuits.data import bundled, locate
-from circuits.files import PathLike
+from circuits.files import PathLike, read_text
 from circuits.results.report.pages import Section
 from circuits.studies import forecast
 from circuits.studies.reserve import claims
@@ -20,7 +20,6 @@ from circuits.studies.reserve.measuring import KINDS, SHARES, Reading, checked_s
 from circuits.studies.reserve.resilience import PROMPT, Degradation, Resilience, degradation
 from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
 from circuits.tasks.corpus import check_split
-from circuits.tasks.tables.decoding import read_text
 from interventions.core.errors import check_choice, check_count
 from interventions.core.sites import listed
 from interventions.model import Model, check_causal, size_of

@@ -15,7 +15,7 @@ from huggingface_hub.utils import httpx
 
 import circuits
 import datasets
-from circuits.data import downloads, locate, registry
+from circuits.data import locate
 from circuits.evals import readers
 
 CONTENT = b"text,label\n" * 1000
@@ -51,7 +51,7 @@ def requests(tmp_path, monkeypatch):
         files = dict.fromkeys(["a.csv", "wrong.csv", "cut.csv", "gone.csv"], sha)
         files["b.csv"] = {"url": url + "b.zip", "sha256": hashlib.sha256(zipped()).hexdigest()}
         files["down.csv"] = {"url": f"http://127.0.0.1:{closed.getsockname()[1]}/down.csv", **sha}
-        monkeypatch.setattr(registry, "bundled", lambda _: {"own": {"url": url, "credit": "ours", "files": files}})
+        monkeypatch.setattr(circuits.data, "bundled", lambda _: {"own": {"url": url, "credit": "ours", "files": files}})
         for name, value in {"CACHE": tmp_path / "cache", "DATA": tmp_path, "OFFLINE": 0}.items():
             monkeypatch.setenv(f"CIRCUITS_{name}", str(value))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -103,8 +103,8 @@ def test_offline_nothing_is_asked_for(requests, tmp_path, monkeypatch):
 
 def test_a_proxy_that_refuses_the_hub_makes_it_unreachable(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", Mock(side_effect=httpx.ProxyError("407 Proxy Authentication")))
-    with pytest.raises(downloads.Unreachable, match="ProxyError: 407"):
-        downloads.from_hub("ours", None, "test", target=tmp_path / "dev.tsv")
+    with pytest.raises(circuits.data.Unreachable, match="ProxyError: 407"):
+        circuits.data.from_hub("ours", None, "test", target=tmp_path / "dev.tsv")
 
 
 def test_sets_from_hugging_face_are_written_as_our_readers_expect(tmp_path, monkeypatch):
@@ -113,7 +113,7 @@ def test_sets_from_hugging_face_are_written_as_our_readers_expect(tmp_path, monk
         for column, feature in features.items():
             rows = rows.cast_column(column, feature)
         monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: rows)
-        return downloads.from_hub("ours", None, "test", target=tmp_path / name)
+        return circuits.data.from_hub("ours", None, "test", target=tmp_path / name)
 
     label, text = datasets.ClassLabel(names=["no", "yes"]), datasets.Value("string")
     glue = {"sentence1": ['"A" b', "c"], "sentence2": ["d", "e"], "label": [1, 0], "idx": [0, 1]}

@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from circuits.tasks.passages import summed_loss
+from circuits.tasks.texts import summed_loss
 from circuits.tuning.packing import Packer
 from interventions.engines.likelihood import Passage
 from interventions.tensors.memory import Budget

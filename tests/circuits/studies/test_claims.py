@@ -17,7 +17,7 @@ from circuits.studies.bias.claims import claims as bias_claims
 from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Estimate, above
 from circuits.studies.continual import reporting
 from circuits.studies.core.claims import grows, super_additive
-from circuits.tasks.benchmarks import INFERENCE
+from circuits.tasks.labelled import INFERENCE
 from tests.support import language, toys
 from tests.support.sequences import TASKS
 

@@ -12,7 +12,7 @@ from circuits.cli import main
 from circuits.methods.find import gate_training
 from circuits.studies import core
 from circuits.studies.core import material
-from circuits.tasks.benchmarks import INFERENCE
+from circuits.tasks.labelled import INFERENCE
 from circuits.tuning import weights
 from tests.support import toys
 

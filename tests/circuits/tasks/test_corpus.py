@@ -3,8 +3,7 @@ import re
 import pytest
 
 from circuits import Corpus
-from circuits.tasks.chat import spoken
-from circuits.tasks.corpus import check_split
+from circuits.tasks.corpus import check_split, spoken
 
 TRANSCRIPT = """@UTF8
 @Begin

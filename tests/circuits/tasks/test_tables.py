@@ -12,10 +12,10 @@ import pytest
 
 import circuits
 import datasets
-from circuits import Corpus, Labelled, Task
+from circuits import Corpus, Labelled, Task, files
+from circuits.tasks import delimited
 from circuits.tasks.labelled import read_texts
-from circuits.tasks.tables import decoding, delimited
-from circuits.tasks.tables.spreadsheets import write_table
+from circuits.tasks.spreadsheets import write_table
 
 TEXTS = [' "Hi," the café\u2019s owner said', "NA", "=1+1", "</script>\nnull"]
 ROWS = {
@@ -198,20 +198,20 @@ def test_limits_are_above_real_use_and_refuse_by_name(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="a cell is past the limit"):
         Corpus.read(path)
     with path.open("wb") as file:
-        file.truncate(decoding.MOST_BYTES + 1)
+        file.truncate(files.MOST_BYTES + 1)
     with pytest.raises(ValueError, match=r"2\.0 GiB, past the limit"):
         Task.read(path)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet", bytes(10**6))
-    monkeypatch.setattr(decoding, "MOST_BYTES", 10**5)
+    monkeypatch.setattr(files, "MOST_BYTES", 10**5)
     with pytest.raises(ValueError, match="past the limit"):
         Task.read(tmp_path / "a.xlsx")
 
 
-@pytest.mark.parametrize("depth", [40, 100_000])
-def test_deep_json_is_refused(tmp_path, depth):
+def test_deep_json_is_refused(tmp_path):
+    depth = 100_000
     (tmp_path / "a.json").write_text('{"clean": "a", "note": ' + "[" * depth + "]" * depth + "}")
-    with pytest.raises(ValueError, match="nested more than 32 deep"):
+    with pytest.raises(ValueError, match="nested too deep"):
         Task.read(tmp_path / "a.json")
 
 

@@ -10,6 +10,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,6 @@ import pandas as pd
 from openpyxl.utils.escape import unescape
 
 from circuits import files
-from circuits.tasks.tables.decoding import check_file, check_size
-from circuits.tasks.tables.records import Altered
 from interventions.core.errors import check_choice
 
 SUFFIXES = ".csv", ".tsv", ".xlsx"
@@ -30,6 +29,17 @@ _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_
 _LONGEST = 32_767  # characters in a workbook's cell
 _MOST_ROWS, _MOST_COLUMNS = 2**20 - 1, 2**14  # of a sheet, whose first row is the header
 _WIDEST = 1024  # columns. A stray format on a whole row would otherwise make it 16,384 cells
+
+
+@dataclass(frozen=True)
+class Altered:
+    """A cell that no longer holds what was typed. It is an error only in a column that is used."""
+
+    place: str
+    what: str
+
+    def error(self) -> ValueError:
+        return ValueError(f"the cell {self.place} holds {self.what}. Format its column as Text, and type it again.")
 
 
 def check_fits(path: files.PathLike, rows: int, columns: int = 1) -> None:
@@ -72,13 +82,13 @@ def write_table(frame: pd.DataFrame, path: files.PathLike, overwrite: bool = Fal
 
 def read_sheets(path: Path) -> dict[str, list[list[str | Altered]]]:
     """The visible sheets, by name. A formula gives the value that was saved with it, and is never evaluated."""
-    check_file(path)
+    files.check_file(path)
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
     except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
         raise _unreadable(error) from error
-    check_size(size)
+    files.check_size(size)
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))

@@ -1,17 +1,15 @@
 """Read CSV and TSV with Python's `csv`, and look for signs that a separator or a quotation mark was meant as text.
 
 A file whose cells have moved or merged in that way is still valid CSV, so no parser objects to it. pandas would also
-hide the evidence, which is each row's own number of cells and its lines. `used` are the columns that will be read.
+hide the evidence, which is each row's own number of cells and its lines. `used` are the columns that will be read,
+and `above` is the number of lines above the header.
 """
 
 import csv
-import io
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-
-from circuits.tasks.tables.records import HEADER_WITHIN, Record, fit_as_header, records_under, simplified
 
 MOST_CELL = 10**7  # characters, which is several books
 _IF_MEANT = "If the table is right, pass as_written=True (--as-written), or save it as .xlsx."
@@ -19,61 +17,39 @@ _IF_MEANT = "If the table is right, pass as_written=True (--as-written), or save
 Rows = Sequence[tuple[int, Sequence[str]]]  # the header and the rows, each with the line on which it ends
 
 
-def read_delimited(
-    text: str, expected: Collection[str], quoted_tsv: bool, words: Collection[str], candidates: str, as_written: bool
-) -> list[Record]:
-    def fit(choice: tuple[str, int]) -> tuple[int, ...]:
-        separator, start = choice
-        return fit_as_header(next(csv.reader([lines[start][:10_000]], delimiter=separator), []), expected, start)
+def read_rows(
+    lines: list[str],
+    separator: str,
+    places: Callable[[Sequence[str]], list[int]],
+    above: int,
+    quoted_tsv: bool,
+    as_written: bool,
+) -> Rows:
+    """Split lines that start with the header. `places` finds the `used` columns in a header.
 
-    lines = io.StringIO(text, newline="").readlines()
-    filled = [start for start, line in enumerate(lines[:HEADER_WITHIN]) if line.strip()]
-    if not filled:
-        return []
-    separator, start = max(((sep, at) for at in filled for sep in candidates), key=fit)
-    lines = lines[start:]
+    Many programs write TSV without quoting, so there a quotation mark may prove to be text.
+    """
     spaced = has_spaces(lines[0].split(separator))
-    quoted = quoted_tsv or separator != "\t" or lines[0].startswith('"')
-    if quoted:
-        rows = _rows(lines, separator, spaced, expected, start, as_written)
-    else:
-        rows = split(lines, "\t", csv.QUOTE_NONE, spaced)
-    if spaced:  # the names keep their spaces, for a reader to which the cells' own would have mattered
-        rows[0] = rows[0][0], [" " * bool(place) + name for place, name in enumerate(rows[0][1])]
-    remedy = f"Put quotation marks around text that contains {separator!r}."
-    records = records_under([(start + line, cells) for line, cells in rows], expected, remedy)
-    used = _places(rows[0][1], expected)
-    if used and not as_written:
-        _check_shifts(lines, rows, separator, used, _places(rows[0][1], words), start)
-    return records
-
-
-def _places(header: Sequence[str], names: Collection[str]) -> list[int]:
-    return [place for place, name in enumerate(header) if simplified(name) and simplified(name) in names]
-
-
-def _rows(
-    lines: list[str], separator: str, spaced: bool, expected: Collection[str], above: int, as_written: bool
-) -> list[tuple[int, list[str]]]:
-    """Split as CSV does. Many programs write TSV without quoting, so there a quotation mark may prove to be text."""
+    may_be_unquoted = separator == "\t" and not lines[0].startswith('"')
     try:
-        rows = split(lines, separator, csv.QUOTE_MINIMAL, spaced)
+        quoting = csv.QUOTE_NONE if may_be_unquoted and not quoted_tsv else csv.QUOTE_MINIMAL
+        rows = split(lines, separator, quoting, spaced)
     except ValueError:
         if separator != "\t":
             raise
-        return split(lines, separator, csv.QUOTE_NONE, spaced)
+        rows = split(lines, separator, csv.QUOTE_NONE, spaced)
     header = rows[0][1]
-    used = _places(header, expected)
-    line = _merged_line(lines, rows, separator, used) if used else None
-    if line is None:
-        return rows
-    if separator == "\t" and len(header) > 1 and not lines[0].startswith('"'):
-        return split(lines, separator, csv.QUOTE_NONE, spaced)
-    if not as_written and (separator == "\t" or _is_regular(lines, separator)):
-        raise ValueError(
-            f"a quotation mark opens on line {above + line} and closes on a later one, so those lines would be read as "
-            f'one row. If they are several, quote each such cell and double its own marks, as in """Hi". {_IF_MEANT}'
-        )
+    if places(header) and (line := _merged_line(lines, rows, separator, places(header))):
+        if may_be_unquoted and len(header) > 1:
+            rows = split(lines, separator, csv.QUOTE_NONE, spaced)
+        elif not as_written and (separator == "\t" or _is_regular(lines, separator)):
+            raise ValueError(
+                f"a quotation mark opens on line {above + line} and closes on a later one, so those lines would be "
+                'read as one row. If they are several, quote each such cell and double its own marks, as in """Hi". '
+                f"{_IF_MEANT}"
+            )
+    if spaced:  # the names keep their spaces, for a reader to which the cells' own would have mattered
+        rows[0] = rows[0][0], [" " * bool(place) + name for place, name in enumerate(rows[0][1])]
     return rows
 
 
@@ -138,14 +114,13 @@ def _is_row(line: str, separator: str, header: Sequence[str], used: Sequence[int
     return fewest <= len(cells) <= len(header) and bool(cells[used[0]].strip())
 
 
-def _check_shifts(
+def check_shifts(
     lines: Sequence[str], rows: Rows, separator: str, used: Sequence[int], words: Collection[int], above: int
 ) -> None:
     """Refuse a row in which an unquoted separator may have pushed cells into a spare column.
 
     Either of two signs is enough. The row has more cells than others, or a cell starts with the space that follows a
-    comma in a sentence. `words` are the columns whose cells are meant to start with a space, and `above` is the number
-    of lines above the header.
+    comma in a sentence. `words` are the columns whose cells are meant to start with a space.
     """
     (_, header), *body = rows
     whole = [cells for _, cells in body if len(cells) > used[-1] and cells[used[0]].strip()]
