@@ -29,7 +29,7 @@ def main():
     peer = statistics.median(theirs)
     print(f"auto-circuit, extrapolated: {spread(hours)} hours, {peer:,.0f} plain passes")
     for label, (seconds, passes, circuit) in runs.items():
-        kl = circuits.evaluate(model, held_out, circuit, "kl", progress=False)
+        kl = circuits.evaluate(model, held_out, circuit, metric="kl", progress=False)
         print(
             f"{label}: {seconds:.0f} s, {passes:.0f} plain passes, {peer / passes:.0f} times faster than auto-circuit"
         )

@@ -37,7 +37,7 @@ def pruning(model, steps, **options):
 
 
 def diffmask(model, steps):
-    circuits.diffmask(model, repeated(2), 2, steps=steps, batch_size=2, **SHARED)
+    circuits.diffmask(model, repeated(2), size=2, steps=steps, batch_size=2, **SHARED)
 
 
 def nested(model, steps):

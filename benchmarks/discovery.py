@@ -37,7 +37,7 @@ def eap_ig(model, train, test, size, metric):
     found = []
     for scores in (circuits.attribute(model, train, "edges", steps=5, metric=each) for each in ("kl", metric)):
         found += [scores.circuit(size), scores.circuit(size, selection="greedy")]
-    return min(found, key=lambda circuit: circuits.evaluate(model, test, circuit, "kl").mean)
+    return min(found, key=lambda circuit: circuits.evaluate(model, test, circuit, metric="kl").mean)
 
 
 def run(case, threshold, pairs, longer):
@@ -51,10 +51,10 @@ def run(case, threshold, pairs, longer):
     found = {"ACDC": kept(f"discovery/{name} ACDC {case.prefilter}", acdc)}
     size = len(found["ACDC"])
     found["EAP-IG"] = kept(f"discovery/{name} EAP-IG {size}", lambda: eap_ig(model, train, test, size, case.metric))
-    found["discover"] = kept(f"discovery/{name} discover {size}", lambda: circuits.discover(model, train, size))
+    found["discover"] = kept(f"discovery/{name} discover {size}", lambda: circuits.discover(model, train, size=size))
     if longer:
         found["longer"] = kept(
-            f"discovery/{name} longer {size}", lambda: circuits.discover(model, train, size, **LONGER)
+            f"discovery/{name} longer {size}", lambda: circuits.discover(model, train, size=size, **LONGER)
         )
     frame = circuits.compare(model, test, found, metric=case.metric).to_frame()
     print(f"{name}\n{frame.iloc[:, :9].round(4).to_string(index=False)}")

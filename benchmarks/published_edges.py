@@ -12,11 +12,12 @@ def greater_than_task():
 def main():
     print(machine())
     model, task = circuits.load("gpt2"), greater_than_task()
-    print(f"greater-than, full model: {circuits.evaluate(model, task, 'edges', 'prob_diff').mean:.3f} (published .814)")
+    whole = circuits.evaluate(model, task, "edges", metric="prob_diff")
+    print(f"greater-than, full model: {whole.mean:.3f} (published .814)")
     for label, steps, published in ("EAP", 1, 0.656), ("EAP-IG", 5, 0.745):
         scores = circuits.attribute(model, task, "edges", steps=steps, metric="prob_diff")
         circuit = scores.circuit(200, selection="top")
-        found = circuits.evaluate(model, task, circuit, "prob_diff")
+        found = circuits.evaluate(model, task, circuit, metric="prob_diff")
         print(
             f"  {label}, top 200 ({len(circuit)} pruned): "
             f"{found.mean:.3f} ({found.low:.3f} to {found.high:.3f}), published {published}"

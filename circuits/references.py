@@ -26,7 +26,7 @@ def greater_than() -> Circuit:
     return _published("greater_than")
 
 
-def roc(found: Scores | Circuit | Iterable[Circuit], reference: Circuit | str) -> Roc:
+def roc(circuits: Scores | Circuit | Iterable[Circuit], reference: Circuit | str) -> Roc:
     """True against false positive rate, for circuits such as those of `acdc_sweep`, or for scores.
 
     Scores give a point for the top n by absolute score, unpruned, at each n that takes in a reference member.
@@ -35,7 +35,7 @@ def roc(found: Scores | Circuit | Iterable[Circuit], reference: Circuit | str) -
     if not isinstance(reference, Circuit):
         check_choice("reference circuit", reference, ("ioi", "greater_than"))
         reference = _published(reference)
-    results: list[Scores | Circuit] = [found] if isinstance(found, Scores | Circuit) else list(found)
+    results: list[Scores | Circuit] = [circuits] if isinstance(circuits, Scores | Circuit) else list(circuits)
     if not results or not len(reference):
         raise ValueError("ROC needs at least one circuit, and a reference that is not empty.")
     check_ordinary(reference, "roc")
@@ -45,8 +45,8 @@ def roc(found: Scores | Circuit | Iterable[Circuit], reference: Circuit | str) -
             raise ValueError(f"The reference is over {reference.over[:3]}. Give results over the same, one score each.")
         check_same_model(result, reference.model, Graph.sized(**reference.graph))
     true, total = set(reference), _count(reference)
-    if isinstance(found, Scores):
-        hits = np.array([name in true for name in found.top(len(found))])
+    if isinstance(circuits, Scores):
+        hits = np.array([name in true for name in circuits.top(len(circuits))])
         sizes, right = hits.nonzero()[0] + 1, np.arange(1, hits.sum() + 1)
     else:
         sizes, right = np.array(sorted((len(circuit), len(true & set(circuit))) for circuit in results)).T

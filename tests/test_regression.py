@@ -30,12 +30,12 @@ CASES = {
     "ig": lambda *given, **options: circuits.attribute(*given, EDGES, metric="kl", **options),
     "ig_activations": lambda *given, **options: circuits.attribute(*given, EDGES, steps=3, source="mean", **options),
     "atp*": lambda *given, **options: circuits.attribute(*given, ["m0", "a1.h1<k>"], method="atp*", **options),
-    "evaluate": lambda *given, **options: circuits.evaluate(*given, EDGES, "kl", **options),
+    "evaluate": lambda *given, **options: circuits.evaluate(*given, EDGES, metric="kl", **options),
     "acdc": lambda *given, **options: circuits.acdc(*given, 0.02, prefilter=60, **options),
-    "diffmask": lambda *given, **options: circuits.diffmask(*given, 2, "mlps", steps=8, **options),
+    "diffmask": lambda *given, **options: circuits.diffmask(*given, "mlps", 2, steps=8, **options),
     "prune": lambda *given, **options: circuits.prune(*given, "mlps", 2, steps=8, **options),
     "nested": lambda *given, **options: circuits.nested_masks(*given, "mlps", steps=8, **options),
-    "greedy": lambda *given, **options: circuits.greedy(*given, 3, **options),
+    "greedy": lambda *given, **options: circuits.greedy(*given, size=3, **options),
 }
 
 

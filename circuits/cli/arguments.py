@@ -15,8 +15,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "effect": {"help": "indirect (default) or direct"},
     "together": {**_FLAG, "help": "patch all the sites at once"},
     "top": {"type": int, "help": "screen by attribution, and patch until this many leaders are exact"},
-    "k": {"type": int, "help": "how many sites (default: 10)"},
-    "size": {"type": int, "required": True, "help": "how many members the circuit has"},
+    "size": {"type": int, "help": "how many members the circuit has"},
     "steps": {"type": int, "help": "steps of training, or of integrated gradients"},
     "path": {"help": "what integrated gradients interpolates: inputs or activations"},
     "method": {"help": "gradient (default), relp, gim, expected, qk_fix or atp*"},
@@ -47,10 +46,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 _TRAINING = "steps lr validation patience"
 _VERBS = {
     "patch": ("the exact effect of each site", "over metric direction effect together top"),
-    "greedy": ("the k sites that do most together", "over metric direction k"),
+    "greedy": ("the few sites that do most together", "over metric direction size"),
     "attribute": ("estimated effects of all sites or edges at once", "over metric direction steps path method"),
     "acdc": ("a circuit of edges, by testing each in turn", "metric threshold absolute prefilter"),
-    "diffmask": ("the k sites whose patch best flips the answer", f"over k preset divergence ratio {_TRAINING}"),
+    "diffmask": ("the few sites whose patch best flips the answer", f"over size preset divergence ratio {_TRAINING}"),
     "prune": ("a subnetwork of a given size, by learned gates", f"over metric size candidates constraint {_TRAINING}"),
     "nested": ("a ranking of all sites, by nested masks", f"over metric {_TRAINING}"),
     "discover": ("the best circuit of a given size", f"over metric size candidates swaps {_TRAINING}"),
@@ -66,7 +65,11 @@ def parser() -> argparse.ArgumentParser:
     for verb, (summary, options) in _VERBS.items():
         command = _command(verbs, verb, summary)
         for option in options.split():
-            command.add_argument(f"--{option}", **_OPTIONS[option])
+            command.add_argument(
+                f"--{option}",
+                **_OPTIONS[option],
+                **{"required": True} if option == "size" and verb in ("prune", "discover") else {},
+            )
         _add_shared(command)
     _add_behaviour(_command(verbs, "behaviour", "whether the model does the task, and what it predicts for each pair"))
     _add_task(_command(verbs, "logit-lens", "what the model would predict if it stopped at each layer"))

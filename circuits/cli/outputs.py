@@ -64,7 +64,7 @@ def deliver(result: Result, task: object, given: dict[str, Any], options: dict[s
             written.append(_TASK_FILES[passing.suffix.lower()](kept, passing, overwrite=overwrite))
             print(f"{len(kept):,} of {result.pairs:,} pairs pass.")
         if export is not None:
-            written.append(_EXPORTS[export.suffix.lower()](options["found"], export, overwrite=overwrite))
+            written.append(_EXPORTS[export.suffix.lower()](options["circuit"], export, overwrite=overwrite))
         if "table" in given:
             written.append(result.to_table(given["table"], overwrite=overwrite))
     if "out" in given:

@@ -63,7 +63,7 @@ def _run_method(given: dict[str, Any]) -> None:
         share, group = options["validation"], given.get("group", True)
         options["validation"], task = task.split(share, seed=given["seed"], group=group)
     if "circuit" in given:
-        options["found"] = _saved(given, model)
+        options["circuit"] = _saved(given, model)
     result = method(model, task, **options)
     processes.once(lambda: outputs.deliver(result, task, given, options))
 
@@ -90,10 +90,10 @@ def _graph_file(path: str, model: Model, to_cut: bool) -> Scores | Circuit:
     return circuit or Scores.from_mib(path, model=model)
 
 
-def _evaluate(model: Model, task: Task, /, *, found: Scores | Circuit, **options: Any) -> Result:
-    if isinstance(found, Circuit):
-        return circuits.evaluate(model, task, found, **options)
-    return circuits.faithfulness(model, task, found, **options)
+def _evaluate(model: Model, task: Task, /, *, circuit: Scores | Circuit, **options: Any) -> Result:
+    if isinstance(circuit, Circuit):
+        return circuits.evaluate(model, task, circuit, **options)
+    return circuits.faithfulness(model, task, circuit, **options)
 
 
 _METHODS: dict[str, Callable[..., Result]] = {

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from functools import wraps
+from numbers import Integral
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 import torch
@@ -26,17 +27,7 @@ class RunOptions(TypedDict, total=False):
     progress: bool
 
 
-class OptionsWithoutMetric(RunOptions, total=False):
-    """`Options` for a method whose `metric` may also be given by position."""
-
-    positions: str | int | Sequence[str | int] | None
-    source: str
-    direction: str
-    reference: Task | None
-    batch_size: int | None
-
-
-class Options(OptionsWithoutMetric, total=False):
+class Options(RunOptions, total=False):
     """The keywords that the methods share. A method's signature shows which of them it takes, and its defaults.
 
     Attributes:
@@ -55,7 +46,12 @@ class Options(OptionsWithoutMetric, total=False):
         progress: Whether to show a progress bar.
     """
 
+    positions: str | int | Sequence[str | int] | None
     metric: MetricLike | None
+    source: str
+    direction: str
+    reference: Task | None
+    batch_size: int | None
 
 
 DEFAULTS: Options = {
@@ -89,11 +85,13 @@ def takes_options(
         shared: dict[str, Any] = {name: {**DEFAULTS, **defaults}[name] for name in taken}
         listed = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=shared[name]) for name in taken]
         valid = [parameter.name for parameter in own + listed]
+        positional = [parameter.name for parameter in own if parameter.kind is not parameter.KEYWORD_ONLY]
 
         @wraps(method)
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
             for name in keywords.keys() - valid:
                 raise TypeError(f"{method.__name__}: {unknown('keyword', name, valid)}")
+            _check_order(method.__name__, positional, arguments)
             with own_turn(), torch.inference_mode(False):
                 return method(*arguments, **{**shared, **keywords})
 
@@ -101,3 +99,14 @@ def takes_options(
         return call
 
     return decorate
+
+
+def _check_order(method: str, names: Sequence[str], arguments: Sequence[object]) -> None:
+    """Raise if an argument that was given by position is plainly meant for another parameter."""
+    order = f"{method} takes ({', '.join(names)}) by position"
+    if len(arguments) > len(names):
+        extra = arguments[len(names)]
+        raise TypeError(f"{order}. Give {extra!r:.40} by name, as with metric= and every other keyword.")
+    over = dict(zip(names, arguments, strict=False)).get("over")
+    if "size" in names and isinstance(over, Integral):
+        raise TypeError(f"{order}, so {over} was taken for the sites. Pass size={over}.")

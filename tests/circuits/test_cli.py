@@ -26,8 +26,8 @@ def test_patch_prints_a_table_and_writes_both_files(run, toy, tmp_path, capsys):
     close(circuits.read(tmp_path / "out").values, expected.values)
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:4]] == expected.top(2)
     assert expected.top(1)[0] in (tmp_path / "out/report.html").read_text()
-    assert run("greedy", "--k", "2") == 2 and "--overwrite" in capsys.readouterr().err
-    assert run("greedy", "--k", "2", "--overwrite") == 0
+    assert run("greedy", "--size", "2") == 2 and "--overwrite" in capsys.readouterr().err
+    assert run("greedy", "--size", "2", "--overwrite") == 0
     assert circuits.read(tmp_path / "out").sites[0] in toys.KNOWN_NODES
 
 
@@ -90,7 +90,7 @@ def test_from_a_spreadsheet_without_spaces_to_an_exported_circuit(run, tmp_path,
 
 
 def test_diffmask_and_the_curve_of_a_mib_file(run, toy, tmp_path):
-    assert run("diffmask", "--k", "1", "--steps", "40") == 0
+    assert run("diffmask", "--size", "1", "--steps", "40") == 0
     assert circuits.read(tmp_path / "out").mask.nodes[0] in toys.KNOWN_NODES
     path = circuits.attribute(toy("known"), toys.known_task(), "edges").to_mib(tmp_path / "importances.json")
     assert run("evaluate", "--circuit", str(path), "--overwrite") == 0

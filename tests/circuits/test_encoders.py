@@ -61,7 +61,7 @@ def test_attribution_is_a_finite_difference(toy, folder, engine, kind):
         ("attribute", {"over": "qkv", "method": "atp*"}),
         ("path_patch", {"receivers": "a2.h1<k>"}),
         ("prune", {"over": "nodes", "size": 5, "steps": 4, "source": "mean"}),
-        ("diffmask", {"k": 3, "steps": 4}),
+        ("diffmask", {"size": 3, "steps": 4}),
     ],
 )
 @pytest.mark.parametrize("kind", ["bert", f"{toys.ENCODERS[-1]}-classifier"])

@@ -133,7 +133,7 @@ def test_onednn_gets_no_shape_to_cache(toy, task, engine, capfd):
     model = toy("neox")
     assert not kernels(lambda: circuits.patch(model, task, "mlps", engine=engine))
     assert not kernels(lambda: circuits.attribute(model, task, "edges", engine=engine))
-    assert not kernels(lambda: circuits.discover(model, task, 5, steps=2, swaps=1, engine=engine))
+    assert not kernels(lambda: circuits.discover(model, task, size=5, steps=2, swaps=1, engine=engine))
     assert not kernels(lambda: circuits.sinks(model, task.clean))
 
 

@@ -166,7 +166,7 @@ def test_searches_find_the_known_circuit_in_half_precision(toy, engine, dtype):
     model, task = toy("known", dtype), toys.known_task()[::3]
     assert set(circuits.patch(model, task, "nodes", top=3, engine=engine).top(3)) == toys.KNOWN_NODES
     assert set(circuits.acdc(model, task, 0.05, prefilter=20, engine=engine)) == toys.KNOWN_EDGES
-    assert set(circuits.discover(model, task, 4, steps=10, swaps=1, engine=engine)) == toys.KNOWN_EDGES
+    assert set(circuits.discover(model, task, size=4, steps=10, swaps=1, engine=engine)) == toys.KNOWN_EDGES
 
 
 def test_a_models_own_code_runs_only_when_asked_for(tmp_path, monkeypatch):

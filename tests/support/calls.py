@@ -49,19 +49,19 @@ CALLS = {
     "logit_attribution": lambda m, **o: circuits.logit_attribution(m, TASK, batch_size=2, **o),
     "logit_lens": lambda m, **o: circuits.logit_lens(m, TASK, batch_size=2, **o),
     "describe": lambda m, **o: circuits.describe(m, TASK, "a1.h2", batch_size=3, **o),
-    "greedy": lambda m, **o: circuits.greedy(m, TASK, 2, "mlps", batch_size=3, **o),
+    "greedy": lambda m, **o: circuits.greedy(m, TASK, "mlps", 2, batch_size=3, **o),
     "path_patch": lambda m, **o: circuits.path_patch(m, TASK, "mlps", "a2.h1", batch_size=2, **o),
     "attribute": lambda m, **o: circuits.attribute(m, TASK, "edges", steps=2, batch_size=2, **o),
     "expected": lambda m, **o: circuits.attribute(m, TASK, "mlps", method="expected", steps=2, batch_size=2, **o),
     "atp*": lambda m, **o: circuits.attribute(m, TASK, "qkv", method="atp*", batch_size=2, **o),
     "acdc": lambda m, **o: circuits.acdc(m, TASK[:3], 0.02, prefilter=25, batch_size=2, **o),
-    "diffmask": lambda m, **o: circuits.diffmask(m, TASK, 2, **_STEPS, **o),
+    "diffmask": lambda m, **o: circuits.diffmask(m, TASK, size=2, **_STEPS, **o),
     "prune": lambda m, **o: circuits.prune(
         m, TASK, "nodes", 5, constraint="lagrangian", validation=TASK[:3], **_STEPS, **o
     ),
     "nested_masks": lambda m, **o: circuits.nested_masks(m, TASK, steps=4, **o),
-    "discover": lambda m, **o: circuits.discover(m, TASK, 3, "nodes", swaps=1, **_STEPS, **o),
-    "evaluate": lambda m, **o: circuits.evaluate(m, TASK, _edges(m), "kl", batch_size=2, **o),
+    "discover": lambda m, **o: circuits.discover(m, TASK, "nodes", 3, swaps=1, **_STEPS, **o),
+    "evaluate": lambda m, **o: circuits.evaluate(m, TASK, _edges(m), metric="kl", batch_size=2, **o),
     "faithfulness": lambda m, **o: circuits.faithfulness(m, TASK, circuits.Circuit.of(m, "mlps"), batch_size=2, **o),
     "hypothesis_tests": lambda m, **o: circuits.hypothesis_tests(
         m, TASK, ["a0.h1", "m1"], references=2, quantile=0.1, batch_size=2, **o

@@ -10,10 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.methods.check.evaluation import Evaluator, as_found, evaluates
-from circuits.metrics import MetricLike
 from circuits.results import Circuit, Comparison, Learned, Scores, statistics
 from circuits.results.circuit import check_same_model, recipe
-from circuits.runs.options import OptionsWithoutMetric
+from circuits.runs import Options
 from circuits.tasks import Task
 from interventions.model import Model, name_of
 
@@ -24,37 +23,36 @@ Found = Scores | Circuit
 def compare(
     model: Model,
     task: Task,
-    results: Mapping[str, Found],
+    circuits: Mapping[str, Found],
     size: int | None = None,
-    metric: MetricLike | None = None,
-    **options: Unpack[OptionsWithoutMetric],
+    **options: Unpack[Options],
 ) -> Comparison:
     """One table and one figure for several methods' results, measured on `task`, which should be held out.
 
     Scores are cut to `size`, by default that of the first circuit or mask; circuits are taken as they are. `metric`
     is that of faithfulness.
     """
-    if not isinstance(results, Mapping) or not results or not all(isinstance(r, Found) for r in results.values()):
+    if not isinstance(circuits, Mapping) or not circuits or not all(isinstance(r, Found) for r in circuits.values()):
         raise TypeError("Give results by name, as in {'EAP': scores, 'ACDC': circuit}.")
     if size is None:
-        size = next((len(own) for own in map(_own_circuit, results.values()) if own is not None), None)
-    circuits = [circuit_of(result, size) for result in results.values()]
-    evaluator = Evaluator("compare", model, task, circuits[0], metric, as_found(circuits, options), with_kl=True)
-    for name, circuit in zip(results, circuits, strict=True):
+        size = next((len(own) for own in map(_own_circuit, circuits.values()) if own is not None), None)
+    cut = [circuit_of(result, size) for result in circuits.values()]
+    evaluator = Evaluator("compare", model, task, cut[0], as_found(cut, options), with_kl=True)
+    for name, circuit in zip(circuits, cut, strict=True):
         check_same_model(circuit, name_of(model), evaluator.space.graph)
-        if circuit.over != circuits[0].over:
+        if circuit.over != cut[0].over:
             raise ValueError(
-                f"{name} is over {circuit.over[:3]}, but the first result over {circuits[0].over[:3]}. Use the same."
+                f"{name} is over {circuit.over[:3]}, but the first result over {cut[0].over[:3]}. Use the same."
             )
-    faithfulness, kl = evaluator.faithfulness(circuits)
-    sizes, seconds = list(map(len, circuits)), [result.seconds or np.nan for result in results.values()]
+    faithfulness, kl = evaluator.faithfulness(cut)
+    sizes, seconds = list(map(len, cut)), [result.seconds or np.nan for result in circuits.values()]
     columns: list[Any] = [sizes, faithfulness, kl.mean(1), *statistics.bootstrap(kl.T, evaluator.run.seed), seconds]
-    rankings = pd.DataFrame({index: _ranking(result) for index, result in enumerate(results.values())})
-    recipes = {str(name): recipe(circuit) for name, circuit in zip(results, circuits, strict=True)}
+    rankings = pd.DataFrame({index: _ranking(result) for index, result in enumerate(circuits.values())})
+    recipes = {str(name): recipe(circuit) for name, circuit in zip(circuits, cut, strict=True)}
     return Comparison(
-        methods=tuple(map(str, results)),
+        methods=tuple(map(str, circuits)),
         measures=torch.from_numpy(np.column_stack(columns)),
-        overlap=overlap(circuits),
+        overlap=overlap(cut),
         correlation=torch.from_numpy(rankings.corr("spearman").to_numpy(copy=True)),
         **evaluator.run.provenance(found_with=recipes),
     )

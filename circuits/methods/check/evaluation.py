@@ -15,13 +15,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.metrics import METRICS, MetricLike, default_for, resolve
+from circuits.metrics import METRICS, default_for, resolve
 from circuits.results import Circuit, Estimate, Faithfulness, Learned, Scores, choosing, statistics
 from circuits.results.circuit import check_same_model, origins, recipe
 from circuits.results.curves import MIB_SHARES
 from circuits.results.statistics import PairMeans
-from circuits.runs import Chunk, PairBatch, start
-from circuits.runs.options import OptionsWithoutMetric, takes_options
+from circuits.runs import Chunk, Options, PairBatch, start, takes_options
 from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
 from interventions.core.gates import Readout
@@ -50,15 +49,14 @@ def evaluate(
     model: Model,
     task: Task,
     circuit: Circuit | Learned | Sites,
-    metric: MetricLike | None = None,
-    **options: Unpack[OptionsWithoutMetric],
+    **options: Unpack[Options],
 ) -> Estimate:
     """The metric's value when only `circuit` is kept. KL and NIE are relative to the full model.
 
     `circuit` may also be a list of edges or sites. As in every check of a circuit, `positions` and `source` are by
     default those that it was found with.
     """
-    evaluator = Evaluator("evaluate", model, task, as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator("evaluate", model, task, as_circuit(model, circuit), options)
     means = PairMeans.of(evaluator.measure([evaluator.kept])[0])
     about = evaluator.run.provenance(size=len(evaluator.kept))
     return Estimate((evaluator.run.metric.name,), **means.fields(), **about)
@@ -68,17 +66,16 @@ def evaluate(
 def faithfulness(
     model: Model,
     task: Task,
-    scores: Scores | Circuit,
-    metric: MetricLike | None = None,
+    circuit: Scores | Circuit,
     *,
     sizes: Iterable[int] | None = None,
     selection: str | None = None,
     target: float | None = None,
-    **options: Unpack[OptionsWithoutMetric],
+    **options: Unpack[Options],
 ) -> Faithfulness:
     """The faithfulness and KL of the top of a ranking at several sizes, beside random circuits of the same sizes.
 
-    A `Circuit` gives a single point and its random control.
+    `circuit` is the scores to cut circuits from. A `Circuit` gives a single point and its random control.
 
     Args:
         sizes: How many members to take. By default MIB's ten shares. With other sizes, CPR and CMD are NaN.
@@ -86,29 +83,29 @@ def faithfulness(
             as in `scores.circuit(size)` and `explore`. Without, it is MIB's `"top"`, which may keep fewer edges.
         target: Also bisect, to 2%, for the size at which this faithfulness is reached; see `Faithfulness.size_for`.
     """
-    if not isinstance(scores, Scores | Circuit):
-        raise TypeError(f"Expected Scores or a Circuit, not a {type(scores).__name__}. Use Circuit.of(model, names).")
-    if isinstance(scores, Circuit) and (sizes is not None or target is not None):
+    if not isinstance(circuit, Scores | Circuit):
+        raise TypeError(f"Expected Scores or a Circuit, not a {type(circuit).__name__}. Use Circuit.of(model, names).")
+    if isinstance(circuit, Circuit) and (sizes is not None or target is not None):
         raise ValueError("A circuit has one size. Pass scores to use sizes= or target=.")
     selection = selection or ("top" if sizes is None else "connected")
     check_choice("selection", selection, choosing.RULES)
     shares = list(MIB_SHARES)
     if sizes is not None:
         for size in (sizes := sorted(set(sizes))) or [0]:
-            check_count("each of sizes", size, len(scores))
-        shares = [size / len(scores) for size in sizes]
-    whole = scores if isinstance(scores, Circuit) else scores.circuit(len(scores), selection="top")
-    evaluator = Evaluator("faithfulness", model, task, whole, metric, options, with_kl=True)
+            check_count("each of sizes", size, len(circuit))
+        shares = [size / len(circuit) for size in sizes]
+    whole = circuit if isinstance(circuit, Circuit) else circuit.circuit(len(circuit), selection="top")
+    evaluator = Evaluator("faithfulness", model, task, whole, options, with_kl=True)
     space, rng = evaluator.space, np.random.default_rng(evaluator.run.seed)
 
     def top(ranking: str, share: float) -> Kept:
-        assert isinstance(scores, Scores)
-        size = _size(share, len(scores))
-        return space.find(scores.circuit(size, selection=selection, needed=ranking == "needed")) if size else []
+        assert isinstance(circuit, Scores)
+        size = _size(share, len(circuit))
+        return space.find(circuit.circuit(size, selection=selection, needed=ranking == "needed")) if size else []
 
     points: list[tuple[str, float, Kept]]
-    if isinstance(scores, Circuit):
-        points = [("circuit", len(scores) / len(space), evaluator.kept)]
+    if isinstance(circuit, Circuit):
+        points = [("circuit", len(circuit) / len(space), evaluator.kept)]
     else:
         points = [(ranking, share, top(ranking, share)) for ranking in ("absolute", "needed") for share in shares]
     shuffled, intact = rng.permutation(len(space)), Intact.of(evaluator.run.settings)
@@ -131,8 +128,8 @@ def faithfulness(
         points.append(("absolute", share, top("absolute", share)))
         measured = torch.cat([measured[:, :-2], evaluator.measure([points[-1][2]]), measured[:, -2:]], 1)
 
-    settings: dict[str, Any] = {"scored_by": scores.method, "target": target, "found_with": recipe(scores)}
-    if isinstance(scores, Scores) and whole.of_edges:
+    settings: dict[str, Any] = {"scored_by": circuit.method, "target": target, "found_with": recipe(circuit)}
+    if isinstance(circuit, Scores) and whole.of_edges:
         settings["selection"] = selection
     rankings, asked, members = zip(*points, strict=True)
     return Faithfulness(
@@ -151,10 +148,9 @@ def completeness(
     model: Model,
     task: Task,
     circuit: Circuit | Sites,
-    metric: MetricLike | None = None,
     *,
     subsets: int | Iterable[Sites] = 10,
-    **options: Unpack[OptionsWithoutMetric],
+    **options: Unpack[Options],
 ) -> Scores:
     """For each subset K of the circuit: metric(circuit without K) - metric(model without K).
 
@@ -164,7 +160,7 @@ def completeness(
     Args:
         subsets: Lists of members, or a number of random subsets of growing size, up to half the circuit.
     """
-    evaluator = Evaluator("completeness", model, task, as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator("completeness", model, task, as_circuit(model, circuit), options)
     if isinstance(subsets, Iterable):
         removed = [evaluator.members(subset) for subset in subsets]
     else:
@@ -189,17 +185,16 @@ def minimality(
     model: Model,
     task: Task,
     circuit: Circuit | Sites,
-    metric: MetricLike | None = None,
     *,
     without: Sites = (),
-    **options: Unpack[OptionsWithoutMetric],
+    **options: Unpack[Options],
 ) -> Scores:
     """For each member, the change in the metric when the circuit loses it. One near 0 is not needed.
 
     Args:
         without: Members to remove first. A backup shows its worth only once what it backs up is gone.
     """
-    evaluator = Evaluator("minimality", model, task, as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator("minimality", model, task, as_circuit(model, circuit), options)
     gone = evaluator.members(without)
     kept = [member for member in evaluator.kept if member not in gone]
     if not kept:
@@ -222,8 +217,7 @@ class Evaluator:
         model: Model,
         task: Task,
         circuit: Circuit,
-        metric: MetricLike | None,
-        options: OptionsWithoutMetric,
+        options: Options,
         with_kl: bool = False,
     ) -> None:
         check_same_model(circuit, name_of(model), Graph.of(shape_of(model)))
@@ -232,7 +226,7 @@ class Evaluator:
             options = {**options, "positions": "all"}
         self.space = space_of(model, circuit.over)
         self.kept, self.with_kl = self.space.find(circuit), with_kl
-        metric = resolve(metric or default_for(task))
+        metric = resolve(options["metric"] or default_for(task))
         if with_kl and metric.reads == "answers":
             metric = replace(metric, reads="probabilities")
         self.run = start(method, model, task, {**options, "metric": metric}, self.space, at_once=True)
@@ -304,7 +298,7 @@ def each_left_out(kept: Kept) -> list[Kept]:
     return [[other for other in kept if other != member] for member in kept]
 
 
-def as_found(circuits: Sequence[Circuit], options: OptionsWithoutMetric) -> OptionsWithoutMetric:
+def as_found(circuits: Sequence[Circuit], options: Options) -> Options:
     """Fill in the `positions` and the `source` that these circuits were found with, unless the user gave others.
 
     Under others a good circuit may fail. One for the last token, say, lacks the edges that the other tokens need.

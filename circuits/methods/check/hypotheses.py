@@ -18,9 +18,8 @@ from scipy.spatial.distance import pdist
 from scipy.stats import binom
 
 from circuits.methods.check.evaluation import Evaluator, Kept, Without, as_circuit, each_left_out, evaluates
-from circuits.metrics import MetricLike
 from circuits.results import Circuit, Hypotheses, Learned
-from circuits.runs.options import OptionsWithoutMetric
+from circuits.runs import Options
 from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
 from interventions.core.graph import Intact
@@ -53,14 +52,13 @@ def hypothesis_tests(
     model: Model,
     task: Task,
     circuit: Circuit | Learned | Sites,
-    metric: MetricLike | None = None,
     *,
     tests: str | Iterable[str] = TESTS,
     references: int = 100,
     alpha: float = 0.05,
     quantile: float = 0.9,
     margin: float = 0.1,
-    **options: Unpack[OptionsWithoutMetric],
+    **options: Unpack[Options],
 ) -> Hypotheses:
     """Test a circuit on pairs that it was not found on.
 
@@ -75,7 +73,7 @@ def hypothesis_tests(
     for name in asked or [""]:
         check_choice("tests", name, TESTS)
     _check_levels(asked, references, alpha, quantile, margin)
-    evaluator = Evaluator("hypothesis_tests", model, task, as_circuit(model, circuit), metric, options)
+    evaluator = Evaluator("hypothesis_tests", model, task, as_circuit(model, circuit), options)
     space, kept, seed = evaluator.space, evaluator.kept, evaluator.run.seed
     if not kept:
         raise ValueError("The circuit has no members to test. Give a larger one.")

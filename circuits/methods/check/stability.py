@@ -30,14 +30,15 @@ def stability(
     task: Task,
     seeds: int | Iterable[int] = 5,
     *,
-    top: int | None = None,
+    size: int | None = None,
     resample: bool | None = None,
     **options: Any,
 ) -> Stability:
     """Run `method(model, task, seed=seed, **options)` for each seed, and count what it chooses.
 
     Args:
-        top: Cuts a method's ranking where it gives no mask of its own.
+        size: How many members each run chooses. A method that takes `size`, or any keyword, is given it. The ranking of
+            any other is cut to it.
         resample: Give each run its own sample of the pairs, drawn with replacement. By default that is done if the
             method's result does not depend on the seed, as with `patch`, `attribute` and `acdc`.
         options: The method's own keywords. With `checkpoint=`, each run gets its own file.
@@ -47,18 +48,21 @@ def stability(
         seeds = range(seeds)
     if len(seeds := list(dict.fromkeys(map(int, seeds)))) < 2:
         raise ValueError(f"Stability needs at least two seeds, not {len(seeds)}.")
-    if top is not None:
-        check_count("top", top)
+    if size is not None:
+        check_count("size", size)
     runs = _Repeats(method, model, task, options)
-    if top is None and runs.only_ranks:
-        raise ValueError(f"{runs.method.__name__} only ranks. Say how many members to compare with top=.")
+    cut = size
+    if size is not None and runs.takes("size"):
+        runs.options["size"], cut = size, None
+    if cut is None and runs.only_ranks:
+        raise ValueError(f"{runs.method.__name__} only ranks. Say how many members to compare with size=.")
     if resample is None and runs.never_uses_seed:
         resample = True
     if not resample:
-        circuits, varied = _over_seeds(runs, seeds, top, until_constant=resample is None)
+        circuits, varied = _over_seeds(runs, seeds, cut, until_constant=resample is None)
         resample = resample is None and not varied
     if resample:
-        circuits = [circuit_of(runs.resampled(seed), top) for seed in seeds]
+        circuits = [circuit_of(runs.resampled(seed), cut) for seed in seeds]
 
     space, first = space_of(model, circuits[0].over), circuits[0]
     chosen = torch.zeros(len(space), len(seeds), device="cpu")
@@ -77,14 +81,14 @@ def stability(
 
 
 def _over_seeds(
-    runs: "_Repeats", seeds: Sequence[int], top: int | None, until_constant: bool
+    runs: "_Repeats", seeds: Sequence[int], cut: int | None, until_constant: bool
 ) -> tuple[list[Circuit], bool]:
     """Each seed's circuit, and whether the seed made a difference. It may stop once it is clear that it makes none."""
     first = runs.seeded(seeds[0])
-    circuits, varied = [circuit_of(first, top)], False
+    circuits, varied = [circuit_of(first, cut)], False
     for seed in seeds[1:]:
         result = runs.seeded(seed)
-        circuits.append(circuit_of(result, top))
+        circuits.append(circuit_of(result, cut))
         varied = varied or _seed_mattered(first, result)
         # Two seeds can agree on a circuit by chance, but not on every score.
         if until_constant and not varied and isinstance(result, Scores):
@@ -106,8 +110,10 @@ class _Repeats:
         self.method, self.model, self.task, self.options = method, model, task, dict(options)
         self.checkpoint = self.options.pop("checkpoint", None)
         self.options.pop("seed", None)
-        parameters = inspect.signature(method).parameters.values()
-        self.takes_seed = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+    def takes(self, keyword: str) -> bool:
+        parameters = inspect.signature(self.method).parameters.values()
+        return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
 
     @property
     def only_ranks(self) -> bool:
@@ -117,7 +123,7 @@ class _Repeats:
     @property
     def never_uses_seed(self) -> bool:
         """Whether it is clear, without running the method, that every seed would give the same result."""
-        return not self.takes_seed or self.method in (attribute, patch, acdc)
+        return not self.takes("seed") or self.method in (attribute, patch, acdc)
 
     def seeded(self, seed: int) -> Scores | Circuit:
         """The result on the whole task."""
@@ -136,7 +142,7 @@ class _Repeats:
         return self._run(self.task[drawn], seed, f"-sample{seed}", options)
 
     def _run(self, task: Task, seed: int, suffix: str, options: dict[str, Any]) -> Scores | Circuit:
-        if self.takes_seed:
+        if self.takes("seed"):
             options["seed"] = seed
         if self.checkpoint is not None:
             options["checkpoint"] = beside(self.checkpoint, suffix)

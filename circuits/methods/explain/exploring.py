@@ -19,8 +19,7 @@ from circuits.metrics import MetricLike
 from circuits.results import Circuit, Explorer, Scores, explorer
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.members import read_member
-from circuits.runs import PairRun, start
-from circuits.runs.options import OptionsWithoutMetric
+from circuits.runs import Options, PairRun, start
 from circuits.runs.texts import patterns
 from circuits.tasks import Task
 from circuits.tasks.tokenizing import token_labels
@@ -38,15 +37,14 @@ _LINKS = 150  # the most edges between features
 def explore(
     model: Model,
     task: Task,
-    found: Scores | Circuit,
-    metric: MetricLike | None = None,
+    circuit: Scores | Circuit,
     *,
     sizes: Iterable[int] | None = None,
     example: int = 0,
     describe: int = 8,
-    **options: Unpack[OptionsWithoutMetric],
+    **options: Unpack[Options],
 ) -> Explorer:
-    """An interactive view of the best edges, heads, MLPs or features of `found`, for a notebook or a report.
+    """An interactive view of the best edges, heads, MLPs or features of `circuit`, for a notebook or a report.
 
     Faithfulness is measured on `task`, which should be held out. The edges may be position-aware. The result of
     `feature_edges` gives circuits of features, with the edges between them.
@@ -56,38 +54,38 @@ def explore(
         example: The pair on whose clean prompt the heads' attention is shown.
         describe: On how many of the pairs each node is described, as by `circuits.describe`. 0 saves that time.
     """
-    if not isinstance(found, Scores | Circuit):
-        raise TypeError(f"Expected Scores or a Circuit, not a {type(found).__name__}. Use Circuit.of(model, names).")
+    if not isinstance(circuit, Scores | Circuit):
+        raise TypeError(f"Expected Scores or a Circuit, not a {type(circuit).__name__}. Use Circuit.of(model, names).")
     check_count("example + 1", example + 1, len(task))
     if describe != 0:
         check_count("describe, unless it is 0,", describe)
-    ranked = found.of_nodes() if isinstance(found, FeatureGraph) else found
+    ranked = circuit.of_nodes() if isinstance(circuit, FeatureGraph) else circuit
     circuits = _circuits(ranked, sizes)
-    names = tuple(dict.fromkeys(name for circuit in circuits for name in circuit.names))
+    names = tuple(dict.fromkeys(name for each in circuits for name in each.names))
     if others := [name for name in names if read_member(name).kind not in _DRAWN]:
         raise ValueError(
             f"The explorer draws edges, heads and MLPs, and features, not {others[0]}. Use .plot() for other sites."
         )
-    evaluator = Evaluator("explore", model, task, circuits[-1], metric, options, with_kl=True)
+    evaluator = Evaluator("explore", model, task, circuits[-1], options, with_kl=True)
     faithfulness, kl = evaluator.faithfulness(circuits)
 
-    heads = tuple(dict.fromkeys(head for circuit in circuits for head in circuit.heads))
+    heads = tuple(dict.fromkeys(head for each in circuits for head in each.heads))
     tokens = evaluator.run.pairs[example].clean.tokens
     shown = sorted({0, *range(len(tokens))[1 - _TOKENS :]}) if heads else []  # only heads show the example
-    panels = _panels(evaluator.run, circuits, metric, describe) if describe else None
-    settings = {"scored_by": found.method, "example": int(example)}
+    panels = _panels(evaluator.run, circuits, options["metric"], describe) if describe else None
+    settings = {"scored_by": circuit.method, "example": int(example)}
     settings |= {"labels": {name: ranked.labels[name] for name in names if name in ranked.labels}}
     return Explorer(
         names=names,
         scores=_scores(ranked, names),
-        kept=torch.from_numpy(np.stack([np.isin(names, circuit.names) for circuit in circuits])),
+        kept=torch.from_numpy(np.stack([np.isin(names, each.names) for each in circuits])),
         measures=torch.from_numpy(np.column_stack([faithfulness, kl.mean(1)])),
         tokens=tuple(token_labels(model.tokenizer, [tokens[i] for i in shown])),
         heads=heads,
         attention=patterns(model, tokens, heads)[:, shown][:, :, shown].float(),
-        orientation=found.orientation,
+        orientation=circuit.orientation,
         panels=panels,
-        links=_links(found, names) if isinstance(found, FeatureGraph) else None,
+        links=_links(circuit, names) if isinstance(circuit, FeatureGraph) else None,
         **Scores.scope(evaluator.space),
         **evaluator.run.provenance(**settings),
     )

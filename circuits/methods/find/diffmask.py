@@ -1,8 +1,8 @@
-"""DiffMask+ (Chintam et al. 2023, arXiv 2310.12611): the k sites whose patch best flips the answer.
+"""DiffMask+ (Chintam et al. 2023, arXiv 2310.12611): the few sites whose patch best flips the answer.
 
 Each pair draws a hard-concrete gate for every site, and is patched that far towards its corrupt prompt.
 
-loss = p_clean(answer) / p_patched(wrong) + D(clean, patched), with the expected number of open gates at most k
+loss = p_clean(answer) / p_patched(wrong) + D(clean, patched), with the expected number of open gates at most `size`
 
 The paper's D treats every centred logit as a Bernoulli variable. A score is the chance that a site's gate is open,
 so it is an importance. With the fused engine at the last token, a step costs one token for each pair.
@@ -34,9 +34,10 @@ from interventions.spaces import Nodes
 def diffmask(
     model: Model,
     task: Task,
-    k: int = 10,
     over: Sites = "heads",
+    size: int = 10,
     *,
+    k: int | None = None,
     preset: str = "short",
     divergence: str = "bernoulli",
     ratio: str = "paper",
@@ -47,11 +48,11 @@ def diffmask(
     compile: bool = False,
     **options: Unpack[Options],
 ) -> Learned:
-    """Learn which `k` sites to patch. `prune` describes the keywords of training.
+    """Learn which `size` sites to patch. `prune` describes the keywords of training.
 
     Args:
         preset: `"short"` takes 700 steps at 0.05, and holds the expected number of open gates to a target that
-            falls to `k` by half way. `"paper"` takes 200 epochs at 0.001, with a Lagrange multiplier.
+            falls to `size` by half way. `"paper"` takes 200 epochs at 0.001, with a Lagrange multiplier.
         divergence: `"bernoulli"`, which alone gives the paper's heads, or `"categorical"` for the true KL.
         ratio: `"paper"`, or `"patched"` for p_patched(answer) / p_patched(wrong).
     """
@@ -59,17 +60,18 @@ def diffmask(
     check_choice("divergence", divergence, ("bernoulli", "categorical"))
     check_choice("ratio", ratio, ("paper", "patched"))
     mask = HardConcrete(model, over, init=0.0, temperature=0.2, stretch=(-0.2, 1.0), patches=True)
-    check_count("k", k, len(mask.space))
+    size = size if k is None else k
+    check_count("size", size, len(mask.space))
     schedule = Schedule.of(options, 700, 0.05, validation, patience, compile)
     if preset == "paper":
         schedule = replace(schedule, steps=200 * math.ceil(len(task) / schedule.batch_size), lr=1e-3)
     schedule = replace(schedule, steps=schedule.steps if steps is None else steps, lr=schedule.lr if lr is None else lr)
     metric = Metric("diffmask loss", partial(_loss, divergence, ratio), "probabilities", ("answers", "wrong_answers"))
-    settings = {"k": int(k), "preset": preset, "divergence": divergence, "ratio": ratio, **schedule.settings()}
+    settings = {"k": int(size), "preset": preset, "divergence": divergence, "ratio": ratio, **schedule.settings()}
     run = start("diffmask", model, task, {**options, "metric": metric}, mask.space, at_once=True)
     schedule.check(run)
     run.resume(gradients=True, **settings)
-    objective = _DiffMask(run, mask, int(k), schedule, held=preset == "short")
+    objective = _DiffMask(run, mask, int(size), schedule, held=preset == "short")
     fit(objective, schedule, "DiffMask+")
     return learned(objective)
 
@@ -77,9 +79,9 @@ def diffmask(
 class _DiffMask(Objective):
     size: int
 
-    def __init__(self, run: PairRun, mask: HardConcrete, k: int, schedule: Schedule, held: bool) -> None:
+    def __init__(self, run: PairRun, mask: HardConcrete, size: int, schedule: Schedule, held: bool) -> None:
         super().__init__(run)
-        self.mask, self.size, self.held = mask, k, held
+        self.mask, self.size, self.held = mask, size, held
         self.first, self.settles = float(mask.expected_l0().detach()), schedule.steps // 2
         self.multiplier = nn.Parameter(mask.logits.new_ones(()))
         groups: list[dict] = [{"params": [mask.logits]}, {"params": [self.multiplier], "maximize": True}]

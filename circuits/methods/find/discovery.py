@@ -42,8 +42,8 @@ _Kept = Bool[np.ndarray, " member"]
 def discover(
     model: Model,
     task: Task,
-    size: int,
     over: Sites = "edges",
+    size: int | None = None,
     *,
     candidates: int | Sites | Circuit | None = None,
     swaps: int = 8,
@@ -67,6 +67,7 @@ def discover(
     run = start("discover", model, task, options, over, at_once=True)
     space = run.space
     check_count("size", size, len(space))
+    assert size is not None
     if swaps != 0:
         check_count("swaps, unless it is 0,", swaps)
     if candidates is None:

@@ -1,8 +1,8 @@
 """Greedy selection of the sites that do most together (Vig et al. 2020, arXiv 2004.12265).
 
 Each round adds the site whose patch, with all those already chosen, moves the metric furthest in the
-direction that marks needed sites. Unlike the top k single scores, this allows for sites that are redundant
-or that act only jointly. The cost is k sweeps.
+direction that marks needed sites. Unlike the best single scores, this allows for sites that are redundant
+or that act only jointly. The cost is a sweep for each site that is chosen.
 """
 
 from dataclasses import asdict
@@ -20,22 +20,22 @@ from interventions.spaces import space_of
 
 
 @takes_options()
-def greedy(model: Model, task: Task, k: int = 10, over: Sites = "heads", **options: Unpack[Options]) -> Selection:
-    """Choose `k` of `over`, one at a time, for their joint effect.
+def greedy(model: Model, task: Task, over: Sites = "heads", size: int = 10, **options: Unpack[Options]) -> Selection:
+    """Choose `size` of `over`, one at a time, for their joint effect.
 
     The effects are measured on the pairs that chose the sites. For an unbiased figure, patch the selection
     on other pairs: `patch(model, held_out, selection.sites, together=True)`.
     """
     space = space_of(model, over)
-    check_count("k", k, len(space))
+    check_count("size", size, len(space))
     run = start("greedy", model, task, options, space, at_once=True)
     run.resume()
     batches = run.batches(reuse=True)
     candidates, chosen = list(range(len(space))), list[int]()
-    joint = PairMeans(k, len(task))
-    for step in range(k):
+    joint = PairMeans(size, len(task))
+    for step in range(size):
         groups = [(*chosen, member) for member in candidates]
-        tried = sweep(run, batches, groups, [run.where], f"Choosing {step + 1} of {k}")
+        tried = sweep(run, batches, groups, [run.where], f"Choosing {step + 1} of {size}")
         best = int((tried.means * run.orientation).argmax())
         chosen.append(candidates.pop(best))
         joint.put([step], tried, [best])

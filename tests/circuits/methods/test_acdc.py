@@ -14,7 +14,7 @@ def naive(model, task, edges, threshold, metric="kl", absolute=False, **options)
     group = model.cfg.n_heads // (model.cfg.n_key_value_heads or model.cfg.n_heads)
 
     def loss(kept):
-        value = circuits.evaluate(model, task, kept, metric, engine="hooks", **options).mean
+        value = circuits.evaluate(model, task, kept, metric=metric, engine="hooks", **options).mean
         return value if metric == "kl" else -value
 
     def rank(end):
@@ -66,7 +66,7 @@ def test_fused_acdc_keeps_what_a_naive_one_keeps(task, kind, layers, threshold, 
 def test_at_some_positions_both_engines_agree(model, task, positions):
     fused, slow = (circuits.acdc(model, task, 0.003, positions=positions, engine=e) for e in ("fused", "hooks"))
     assert fused == slow and len(fused) > 2
-    kept, none = (circuits.evaluate(model, task, c, "kl", positions=positions).mean for c in (fused, []))
+    kept, none = (circuits.evaluate(model, task, c, metric="kl", positions=positions).mean for c in (fused, []))
     assert kept < none
     close(fused.scores, slow.scores)
 

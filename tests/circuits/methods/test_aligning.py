@@ -56,7 +56,7 @@ def test_the_first_step_follows_the_gradient_of_brute_force(toy, oracle):
 
 def test_the_whole_width_is_ordinary_patching(model):
     subspace = circuits.align(model, TASK, "r2", 32, steps=1, target="answers")
-    before = circuits.evaluate(model, TASK, "nodes", "log_prob").mean
+    before = circuits.evaluate(model, TASK, "nodes", metric="log_prob").mean
     close(
         -subspace.losses[0], before + circuits.patch(model, TASK, "r2", positions="last", metric="log_prob").values[0]
     )

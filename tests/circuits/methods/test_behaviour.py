@@ -62,7 +62,7 @@ def test_every_number_is_that_of_brute_force(toy, oracle, engine, family, reduce
             assert (row["rank"], row["top_tokens"]) == (rank, [toys.VOCABULARY[token] for token in top.indices])
             passes.append(bool(right > wrong))
     assert done.accuracy == np.mean(passes[::2]) and frame["passes"].tolist() == passes[::2]
-    assert circuits.evaluate(toy(family), task, "nodes", "accuracy", engine=engine).mean == done.accuracy
+    assert circuits.evaluate(toy(family), task, "nodes", metric="accuracy", engine=engine).mean == done.accuracy
 
 
 @pytest.fixture

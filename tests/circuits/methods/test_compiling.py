@@ -16,7 +16,7 @@ CALLS = {
         *given, size=9, candidates=40, positions=-2, **options
     ),
     "ablated nodes": lambda *given, **options: circuits.prune(*given, "nodes", 4, source="mean", **options),
-    "diffmask": lambda *given, **options: circuits.diffmask(*given, 3, **options),
+    "diffmask": lambda *given, **options: circuits.diffmask(*given, size=3, **options),
     "nested": lambda *given, **options: circuits.nested_masks(*given, "nodes", **options),
 }
 SHORT = {"steps": 6, "batch_size": len(TASK) // 2}

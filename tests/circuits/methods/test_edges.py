@@ -76,7 +76,9 @@ def test_the_full_circuit_is_the_plain_run_and_the_empty_one_the_corrupt_run(any
 def test_a_circuit_of_nodes_is_all_the_edges_among_them(toy, family, edges, task):
     nodes = ["a0.h1", "m0", "a1.h2", "a2.h0", "m2"]
     among = [edge for edge in edges if edge.split("->")[0] in [*nodes, "input"]]
-    by_nodes, by_edges = (circuits.evaluate(toy(family), task, kept, "kl", source="mean") for kept in (nodes, among))
+    by_nodes, by_edges = (
+        circuits.evaluate(toy(family), task, kept, metric="kl", source="mean") for kept in (nodes, among)
+    )
     close(by_nodes.per_pair, by_edges.per_pair)
 
 

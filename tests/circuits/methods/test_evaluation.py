@@ -23,7 +23,7 @@ def test_the_curve_and_its_areas_follow_mib(model, task, over):
             kept = kept.pruned() if over == "edges" else kept
             curves.setdefault(ranking, []).append((circuits.evaluate(model, task, kept).mean - empty) / (full - empty))
             assert frame.loc[(ranking, share), "size"] == len(kept)
-            close(frame.loc[(ranking, share), "kl"], circuits.evaluate(model, task, kept, "kl").mean)
+            close(frame.loc[(ranking, share), "kl"], circuits.evaluate(model, task, kept, metric="kl").mean)
         close(frame.loc[ranking, "faithfulness"].tolist(), curves[ranking], 1e-3)
     close(found.cpr, trapezoid(curves["needed"], MIB_SHARES), 1e-3)
     close(found.cmd, trapezoid(abs(1 - np.array(curves["absolute"])), MIB_SHARES), 1e-3)
@@ -82,7 +82,10 @@ def test_there_are_no_areas_off_mibs_grid(toy, options):
 
 
 def test_nie_of_a_circuit_is_relative_to_the_full_model(model, task):
-    close(circuits.evaluate(model, task, [], "nie").per_pair, circuits.total_effect(model, task, metric="nie").per_pair)
+    close(
+        circuits.evaluate(model, task, [], metric="nie").per_pair,
+        circuits.total_effect(model, task, metric="nie").per_pair,
+    )
 
 
 def test_a_circuit_from_another_model_is_refused_by_name(toy, task, tmp_path):

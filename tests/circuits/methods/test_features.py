@@ -102,7 +102,7 @@ def test_many_steps_to_zero_add_up_to_the_effect_of_the_whole_dictionary(toy, en
 
 
 def test_the_whole_circuit_is_the_model_and_the_empty_one_patches_the_site(model):
-    whole = circuits.evaluate(model, TASK, circuits.Circuit.of(model, EVERY), "kl")
+    whole = circuits.evaluate(model, TASK, circuits.Circuit.of(model, EVERY), metric="kl")
     assert whole.mean == 0
     close(circuits.patch(model, TASK, STREAM, together=True).values, circuits.patch(model, TASK, "r1").values)
 

@@ -112,7 +112,7 @@ def test_walks_are_uniform_paths_along_the_allowed_edges():
 
 
 def test_independence_is_not_passed_for_want_of_a_score_that_varies(model, task):
-    row = circuits.hypothesis_tests(model, task, ELSEWHERE, "kl", tests="independence")["independence"]
+    row = circuits.hypothesis_tests(model, task, ELSEWHERE, metric="kl", tests="independence")["independence"]
     assert not row["passed"] and "another metric" in row["verdict"]
 
 

@@ -16,8 +16,8 @@ from tests.support import toys
 from tests.support.oracle import close
 
 LEARNERS = {
-    "diffmask": partial(circuits.diffmask, k=3, over="nodes", batch_size=2),
-    "diffmask-paper": partial(circuits.diffmask, k=6, preset="paper", batch_size=2),
+    "diffmask": partial(circuits.diffmask, size=3, over="nodes", batch_size=2),
+    "diffmask-paper": partial(circuits.diffmask, size=6, preset="paper", batch_size=2),
     "prune": partial(circuits.prune, over="edges", size=20, candidates=60, batch_size=2),
     "nested": partial(circuits.nested_masks, over="nodes"),
     "discover": partial(circuits.discover, size=12, swaps=1, batch_size=2),
@@ -35,7 +35,7 @@ def test_every_learner_recovers_the_known_circuit(toy, engine, over):
     cold = circuits.prune(model, task, over, size, warm_start=False, steps=100, engine=engine)
     assert set(cold.mask) == known and cold.mask_loss < 1e-3
     assert set(circuits.nested_masks(model, task, over, steps=100, metric="kl", engine=engine).top(size)) == known
-    assert set(circuits.discover(model, task, size, over, steps=10, engine=engine)) == known
+    assert set(circuits.discover(model, task, over, size, steps=10, engine=engine)) == known
 
 
 @pytest.mark.parametrize(
@@ -49,14 +49,18 @@ def test_every_learner_recovers_the_known_circuit(toy, engine, over):
 )
 def test_diffmask_finds_the_known_heads(toy, engine, options):
     """At the last token the gender arrives through the first head, and the second carries the rest."""
-    scores = circuits.diffmask(toy("known"), toys.known_task(), 2, steps=120, engine=engine, **options)
+    scores = circuits.diffmask(toy("known"), toys.known_task(), size=2, steps=120, engine=engine, **options)
     assert set(scores.top(2)) == {"a0.h1", "a1.h2"}
 
 
 @pytest.mark.parametrize("divergence", ["bernoulli", "categorical"])
 @pytest.mark.parametrize("ratio", ["paper", "patched"])
 def test_the_diffmask_loss_is_the_papers(model, oracle, task, divergence, ratio):
-    scores, hf, losses = circuits.diffmask(model, task, 3, steps=4, divergence=divergence, ratio=ratio), oracle(), []
+    scores, hf, losses = (
+        circuits.diffmask(model, task, size=3, steps=4, divergence=divergence, ratio=ratio),
+        oracle(),
+        [],
+    )
     for index, (clean, corrupt) in enumerate(
         zip(map(hf.tokens, task.clean), map(hf.tokens, task.corrupt), strict=True)
     ):
@@ -72,7 +76,7 @@ def test_the_diffmask_loss_is_the_papers(model, oracle, task, divergence, ratio)
 
 
 def test_the_short_schedule_holds_the_expected_number_of_gates(model, task):
-    scores = circuits.diffmask(model, task, 3, steps=20)
+    scores = circuits.diffmask(model, task, size=3, steps=20)
     first = 12 / (1 + 5**-0.2)  # P(m > 0) = sigmoid(0.2 ln 5) at the start
     close(scores.history()["size"].tolist(), [3 + (first - 3) * max(0, 1 - step / 10) for step in range(20)], 1e-4)
     close(scores.values.sum(), 3, 1e-4)
@@ -84,7 +88,9 @@ def test_the_short_schedule_holds_the_expected_number_of_gates(model, task):
 def test_the_mask_has_the_size_asked_for_and_is_what_was_evaluated(toy, family, task, over, source):
     scores = circuits.prune(toy(family), task, over, 9, steps=12, source=source)
     assert len(scores.mask) == scores.to_frame()["kept"].sum() == 9 and scores.mask == scores.circuit(9)
-    close(scores.mask_loss, circuits.evaluate(toy(family), task, scores, "kl", source=source, engine="hooks").mean)
+    close(
+        scores.mask_loss, circuits.evaluate(toy(family), task, scores, metric="kl", source=source, engine="hooks").mean
+    )
 
 
 @pytest.mark.parametrize("over", ["edges", "nodes"])
@@ -116,10 +122,10 @@ def test_the_lagrangian_reaches_its_size_in_time_and_reports_a_miss(toy):
 
 
 def test_swaps_improve_a_poor_mask_and_scores_are_exact(model, task):
-    found = [circuits.discover(model, task, 20, steps=1, swaps=swaps) for swaps in (0, 3)]
-    before, after = (circuits.evaluate(model, task, circuit, "kl").mean for circuit in found)
+    found = [circuits.discover(model, task, size=20, steps=1, swaps=swaps) for swaps in (0, 3)]
+    before, after = (circuits.evaluate(model, task, circuit, metric="kl").mean for circuit in found)
     assert after < 0.95 * before and len(found[1].pruned()) == 20
-    close(found[1].scores, circuits.minimality(model, task, found[1], "kl", engine="hooks").values)
+    close(found[1].scores, circuits.minimality(model, task, found[1], metric="kl", engine="hooks").values)
 
 
 @pytest.mark.parametrize("name", LEARNERS)
@@ -156,7 +162,7 @@ def test_early_stopping_returns_the_best_state(model, task):
     scores = circuits.prune(model, task, "nodes", 5, steps=100, validation=held_out, patience=2)
     checks = scores.history().dropna()
     assert 60 < len(scores.curve) < 100
-    close(circuits.evaluate(model, held_out, scores, "kl").mean, checks["validation"].min())
+    close(circuits.evaluate(model, held_out, scores, metric="kl").mean, checks["validation"].min())
 
 
 @pytest.mark.parametrize("positions", ["all", "last", 1])
@@ -233,7 +239,7 @@ def test_stability_counts_what_each_seed_chose(model, task, tmp_path):
     ],
 )
 def test_stability_resamples_the_pairs_of_a_method_that_ignores_the_seed(model, task, method):
-    found = circuits.stability(method, model, task, 6, top=4)
+    found = circuits.stability(method, model, task, 6, size=4)
     by_pair, counts = circuits.attribute(model, task, "nodes").per_pair, torch.zeros(len(found))
     for seed in range(6):
         drawn = np.random.default_rng(seed).integers(len(task), size=len(task))
@@ -250,7 +256,7 @@ def test_stability_takes_the_keywords_of_a_partial(model, task, tmp_path):
     with pytest.raises(ValueError, match="patch only ranks"):
         circuits.stability(partial(circuits.patch, over="mlps"), model, task)
     with pytest.raises(ValueError, match="at least two pairs"):
-        circuits.stability(circuits.patch, model, task[0], top=2)
+        circuits.stability(circuits.patch, model, task[0], size=2)
 
 
 def test_a_metric_finds_its_own_values_for_resampled_pairs(model, task):
@@ -260,7 +266,7 @@ def test_a_metric_finds_its_own_values_for_resampled_pairs(model, task):
     def margin(logits, batch):
         return signs[batch.pairs] * (logits[:, she] - logits[:, he])
 
-    own, built_in = (circuits.stability(circuits.patch, model, task, top=3, metric=m) for m in (margin, "logit_diff"))
+    own, built_in = (circuits.stability(circuits.patch, model, task, size=3, metric=m) for m in (margin, "logit_diff"))
     close(own.values, built_in.values)
 
 
@@ -273,7 +279,7 @@ def test_a_comparison_of_methods(model, task, tmp_path):
     found = circuits.compare(model, task.swapped(), results)
     frame, eap = found.to_frame().set_index("method"), results["EAP"].circuit(25)
     assert frame["size"].tolist() == [25, 25, len(results["ACDC"])] and (frame["seconds"] > 0).all()
-    close(frame.loc["EAP", "kl"], circuits.evaluate(model, task.swapped(), eap, "kl").mean)
+    close(frame.loc["EAP", "kl"], circuits.evaluate(model, task.swapped(), eap, metric="kl").mean)
     close(
         frame.loc["EAP", "faithfulness"],
         circuits.faithfulness(model, task.swapped(), eap).to_frame()["faithfulness"][0],
@@ -306,7 +312,19 @@ def test_discover_on_many_pairs_takes_samples_and_resumes(toy, tmp_path, monkeyp
     monkeypatch.setattr(discovery._Swaps, "_slopes", measuring)
     monkeypatch.setattr(discovery._Swaps, "_exchanged", judging)
     options = {"steps": 30, "checkpoint": tmp_path / "run.safetensors"}
-    first, again = (circuits.discover(model, task, 4, **options) for _ in range(2))
+    first, again = (circuits.discover(model, task, size=4, **options) for _ in range(2))
     assert set(first) == toys.KNOWN_EDGES and first.scores.equal(again.scores) and first.pairs == len(task)
     assert [len(part) for part in seen[0]] == [6, 6, 6] and len(set.union(*seen[0])) == 18
-    torch.testing.assert_close(circuits.discover(model, task[::-1], 4, steps=30).scores, first.scores)
+    torch.testing.assert_close(circuits.discover(model, task[::-1], size=4, steps=30).scores, first.scores)
+
+
+@pytest.mark.parametrize("method", ["discover", "prune", "greedy", "diffmask"])
+def test_a_size_in_the_place_of_the_sites_is_refused(model, task, method):
+    for arguments in [3], [3, "nodes"]:
+        with pytest.raises(TypeError, match=r"takes \(model, task, over, size\) by position.*Pass size=3"):
+            getattr(circuits, method)(model, task, *arguments)
+
+
+def test_a_metric_by_position_is_refused(model, task):
+    with pytest.raises(TypeError, match="Give 'kl' by name, as with metric="):
+        circuits.evaluate(model, task, "nodes", "kl")

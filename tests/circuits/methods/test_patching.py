@@ -138,7 +138,7 @@ def test_random_pairs_score_the_same_in_any_batch_and_order(toy, family, seed):
 
 
 def test_greedy_equals_brute_force(model, oracle, engine, task):
-    selection = circuits.greedy(model, task, 3, ["a0.h0", "a0.h1", "a1.h2", "m1", "a2.h3"], engine=engine)
+    selection = circuits.greedy(model, task, ["a0.h0", "a0.h1", "a1.h2", "m1", "a2.h3"], 3, engine=engine)
     chosen, left = [], ["a0.h0", "a0.h1", "a1.h2", "m1", "a2.h3"]
     for step in range(3):
         joint = oracle().effects(task, ["+".join([*chosen, site]) for site in left]).mean(0)

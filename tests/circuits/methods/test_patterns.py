@@ -180,7 +180,7 @@ def test_the_engines_agree_in_other_methods(model, task):
         lambda **o: circuits.attribute(model, task, over, method="atp*", **o).per_pair,
         lambda **o: circuits.prune(model, task, over, size=4, steps=3, **o).values,
         lambda **o: circuits.prune(model, task, over, size=4, steps=3, source="position_mean", **o).values,
-        lambda **o: circuits.diffmask(model, task, 3, over, steps=3, **o).values,
+        lambda **o: circuits.diffmask(model, task, over, 3, steps=3, **o).values,
     ]
     for call in calls:
         close(call(engine="fused"), call(engine="hooks"), 1e-3)

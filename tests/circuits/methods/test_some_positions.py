@@ -51,7 +51,7 @@ def test_screening_and_warm_starts_under_a_divergence_find_the_known_nodes(toy, 
     exact = circuits.patch(model, task, "nodes", **options)
     assert circuits.patch(model, task, "nodes", top=1, **options).top(1) == exact.top(1) == ["a1.h2"]
     assert 0.7 < circuits.attribute(model, task, "nodes", **options)["a1.h2"] / exact["a1.h2"] < 1.4
-    found = circuits.discover(model, task, 3, "nodes", candidates=3, steps=2, swaps=0, **options)
+    found = circuits.discover(model, task, "nodes", 3, candidates=3, steps=2, swaps=0, **options)
     assert set(found) == toys.KNOWN_NODES
     with pytest.raises(ValueError, match="rounding noise"):
         circuits.attribute(model, task, steps=1, **options)
@@ -90,7 +90,7 @@ def test_every_selection_finds_the_known_edges(toy, selection, positions, expect
 def test_learned_circuits_need_no_edge_from_the_input(toy):
     model, task, options = toy("known"), toys.known_task(), {"positions": "last", "steps": 6}
     assert set(circuits.prune(model, task, "edges", 3, **options).mask) == AT_LAST
-    assert set(circuits.discover(model, task, 3, swaps=1, **options)) == AT_LAST
+    assert set(circuits.discover(model, task, size=3, swaps=1, **options)) == AT_LAST
 
 
 @pytest.mark.parametrize(("positions", "where"), [("last", lambda length: [length - 1]), (2, lambda length: [2])])

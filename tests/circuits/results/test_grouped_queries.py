@@ -38,7 +38,7 @@ def test_the_error_for_a_query_heads_value_names_the_head_that_serves_it(toy, ta
 def test_tables_say_which_heads_a_key_serves(toy, task):
     model, sites = toy("llama"), ["a1.h1<k>", "a1.h1<q>"]
     scores = circuits.patch(model, task, sites)
-    results = scores, scores.circuit(2), circuits.greedy(model, task, 2, sites)
+    results = scores, scores.circuit(2), circuits.greedy(model, task, sites, 2)
     for result in *results, circuits.minimality(model, task, scores.circuit(2)):
         assert result.to_frame().set_index("name")["serves"].to_dict() == {sites[0]: "a1.h2 to a1.h3", sites[1]: ""}
         assert "a1.h2 to a1.h3" in repr(result) and "key-value head" in repr(result)

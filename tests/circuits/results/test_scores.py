@@ -92,7 +92,12 @@ def test_each_has_the_last_token_also_where_lengths_are_equal(model, task, tmp_p
 @pytest.mark.parametrize("suffix", [".json", ".safetensors"])
 def test_every_result_saves_reads_and_shows_itself(model, task, tmp_path, suffix):
     each = circuits.patch(model, task, "mlps", positions="each", seed=3)
-    results = (each, replace(each, per_pair=None), circuits.total_effect(model, task), circuits.greedy(model, task, 2))
+    results = (
+        each,
+        replace(each, per_pair=None),
+        circuits.total_effect(model, task),
+        circuits.greedy(model, task, size=2),
+    )
     for index, result in enumerate(results):
         again = circuits.read(result.save(tmp_path / f"{index}{suffix}"))
         assert type(again) is type(result) and again.provenance() == result.provenance()
