@@ -54,11 +54,11 @@ from .results.explorer import Explorer as Explorer
 from .results.feature_graph import FeatureGraph as FeatureGraph
 from .results.generation import Generation as Generation
 from .results.hypotheses import Hypotheses as Hypotheses
+from .results.images import save_figure as save_figure
 from .results.learned import Learned as Learned, Stability as Stability
 from .results.lenses import Lens as Lens
 from .results.members import Member as Member
-from .results.report.images import save_figure as save_figure
-from .results.report.writing import report as report
+from .results.report import report as report
 from .results.scores import Scores as Scores
 from .results.span_circuit import SpanCircuit as SpanCircuit
 from .results.training import Finetuning as Finetuning, Interference as Interference

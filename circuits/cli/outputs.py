@@ -6,10 +6,9 @@ from typing import Any
 
 import circuits
 from circuits import files
-from circuits.results import Circuit, Result
+from circuits.results import Circuit, Result, images
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.behaviour import Behaviour
-from circuits.results.report import images
 from circuits.tasks import Task, spreadsheets
 from circuits.tasks.texts import digest
 from interventions.core.errors import check_choice

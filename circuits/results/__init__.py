@@ -1,4 +1,4 @@
-"""Results: small frozen values, which give their tables to `views` to be drawn."""
+"""Results: small frozen values, each with its table, its figure and its file."""
 
 from circuits.results.attention import AttentionTargets, Sinks
 from circuits.results.base import Result, read
@@ -15,6 +15,7 @@ from circuits.results.hypotheses import Hypotheses
 from circuits.results.learned import Learned, Stability
 from circuits.results.lenses import Lens
 from circuits.results.members import Member
+from circuits.results.pages import Section
 from circuits.results.scores import Scores
 from circuits.results.span_circuit import SpanCircuit
 from circuits.results.training import Finetuning, Interference

@@ -1,16 +1,21 @@
-"""What all results have: a record of how they were made, and a file that they are saved in."""
+"""What all results have: a record of how they were made, a file, and ways to show themselves."""
 
 import textwrap
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, get_args
 
+import pandas as pd
+from plotly.graph_objects import Figure
 from torch import Tensor
 
+from circuits import files
 from circuits.files import PathLike
-from circuits.results import migrations, storage
-from circuits.results.report.pages import Viewable
+from circuits.results import effects, latex, migrations, storage
+from circuits.results.pages import Section
+from circuits.tasks.spreadsheets import write_table
 
 RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
 
@@ -29,8 +34,12 @@ _OWNERS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Result(Viewable):
-    """The fields record how the result was made. `settings` has the method's own arguments."""
+class Result(ABC):
+    """A result shows itself as text, in a notebook, in a report or in a spreadsheet, and can be saved.
+
+    The fields record how it was made, and `settings` has the method's own arguments. A subclass adds its numbers as
+    fields, and writes `to_frame` and `plot`.
+    """
 
     kinds: ClassVar[dict[str, type["Result"]]] = {}
 
@@ -93,6 +102,73 @@ class Result(Viewable):
     def _values(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return values | {"settings": shareable(self.settings)}
+
+    @abstractmethod
+    def to_frame(self) -> pd.DataFrame:
+        """The whole result as a table."""
+
+    @abstractmethod
+    def plot(self) -> Figure:
+        """The result as a plotly figure."""
+
+    @property
+    def rounding(self) -> float:
+        """The largest score that rounding alone explains. No page says that such a score helps or harms."""
+        return effects.rounding(self.provenance())
+
+    def summary(self, rows: int = 10) -> pd.DataFrame:
+        """The part of the table that is shown in a notebook or terminal."""
+        return self.to_frame()
+
+    def figures(self) -> list[Figure]:
+        """The figures of a report."""
+        return [self.plot()]
+
+    def widget(self) -> str:
+        """Any interactive part, as HTML."""
+        return ""
+
+    def notes(self) -> list[str]:
+        """How to read the table."""
+        return []
+
+    def finding(self) -> str:
+        """What the top result means, in a plain sentence."""
+        return ""
+
+    def columns_explained(self) -> dict[str, str]:
+        """The meaning of the summary's columns, beyond those that mean the same in every result."""
+        return {}
+
+    def sections(self) -> list[Section]:
+        """The parts of its page in a report. The first has the title."""
+        parts = self.summary(), self.notes(), self.figures(), self.widget()
+        return [Section(self.title, *parts, columns=self.columns_explained())]
+
+    def to_table(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write every row of `to_frame()` as `.csv`, `.tsv`, `.xlsx` or `.tex`. No text runs as a formula."""
+        frame = self.to_frame()
+        if Path(path).suffix.lower() != ".tex":
+            return write_table(frame, path, overwrite)
+        narrow = self.summary(len(frame))  # its fewer columns fit on a page, but it may group the rows
+        return files.write(path, latex.table(narrow if len(narrow) == len(frame) else frame), overwrite)
+
+    def to_latex(self, rows: int = 10, *, digits: int = 3) -> str:
+        """The summary as a LaTeX table for a paper, with so many significant `digits`. It needs `booktabs`."""
+        return latex.table(self.summary(rows), digits)
+
+    def text(self, rows: int = 10) -> str:
+        """The title, summary and notes as plain text."""
+        return Section(self.title, self.summary(rows), self._sentences()).text()
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        return Section(self.title, self.summary(), self._sentences()).cell()
+
+    def _sentences(self) -> list[str]:
+        return [sentence for sentence in (self.finding(), *self.notes()) if sentence]
 
 
 def shareable(settings: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.results.base import Result
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from circuits.views import description, features
 from interventions.core.errors import check_choice
 

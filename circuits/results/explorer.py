@@ -1,11 +1,11 @@
-"""Circuits of several sizes, with what the explorer shows of each."""
+"""The circuit explorer: an interactive page that needs no network and no running kernel.
 
-import json
+This module holds circuits of several sizes and lays them out. `explorer.html`, `.css` and `.js` draw them.
+"""
+
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from html import escape
-from pathlib import Path
 from typing import Annotated, Any
 
 import networkx as nx
@@ -19,6 +19,7 @@ from circuits.results import effects, graphs, plots, routes, words
 from circuits.results.base import Result
 from circuits.results.circuit import Circuit, circuit_type
 from circuits.results.curves import advice
+from circuits.results.pages import render
 from interventions.core.errors import check_choice
 from interventions.core.spans import spans_in
 from interventions.spaces.features.names import place_name, read_feature
@@ -110,11 +111,11 @@ class Explorer(Result):
         return "edges" if "->" in self.names[0] else "sites"
 
     def widget(self) -> str:
-        return page(self._data(), margin=60)
+        return render("frame.html", data=self._data(), title="", margin=60)
 
     def _repr_html_(self) -> str:
         """A notebook's own bars take more of the window than a report's title."""
-        return f"<p><b>{escape(self.title)}</b></p>{page(self._data(), margin=160)}"
+        return render("frame.html", data=self._data(), title=self.title, margin=160)
 
     def _data(self) -> dict[str, Any]:
         """What `explorer.js` reads."""
@@ -129,6 +130,7 @@ class Explorer(Result):
         return {
             "sizes": stops,
             "start": self._start,
+            "blue": plots.BLUE,
             "unit": self._unit,
             "score": self.settings.get("score") or self.circuit().score_name,
             "colours": f"Blue contributes to {behaviour}, red works against it, and thicker is stronger.",
@@ -154,26 +156,6 @@ class Explorer(Result):
             if all(end in graph for end in name.split("->")):
                 graph.add_edge(*name.split("->"), "in", name=name, score=score)
         return graph
-
-
-_FRAME = "display: block; box-sizing: border-box; width: 100%; border: 1px solid #ddd; background: #fff"
-_HEIGHT = "height: clamp(480px, 100vh - {}px, 900px)"
-
-
-def page(data: Mapping[str, Any], margin: int) -> str:
-    """The explorer in a frame that leaves `margin` pixels of the window's height to what is around it."""
-    html, style, script = (
-        (Path(__file__).parent / "report/templates/explorer").with_suffix(end).read_text("utf-8")
-        for end in (".html", ".css", ".js")
-    )
-    content = json.dumps({**data, "blue": plots.BLUE}, allow_nan=False).replace(
-        "<", "\\u003c"
-    )  # no token ends a script
-    html = html.replace(">STYLE<", f">{style}<").replace(">SCRIPT<", f">{script}<").replace(">DATA<", f">{content}<")
-    return (
-        f'<iframe title="Circuit explorer" sandbox="allow-scripts allow-downloads" '
-        f'style="{_FRAME}; {_HEIGHT.format(margin)}" srcdoc="{escape(html)}"></iframe>'
-    )
 
 
 def drawing(graph: nx.MultiDiGraph, orientation: int, rounding: float, spans: Sequence[str] = ()) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from circuits.results.statistics import LEVEL
 
 HOLDS, FAILS, UNCLEAR = "holds", "doesn't hold", "can't tell at this scale"

@@ -10,7 +10,7 @@ from circuits import files, processes, read, report
 from circuits.results import Result
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.migrations import weights_identities
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from circuits.runs.checkpoints import Fingerprint
 from circuits.runs.fingerprints import of_texts
 from circuits.studies.claims import Claim, heading, section

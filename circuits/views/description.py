@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from circuits.results import effects, plots, words
 from circuits.results.explorer import rounded
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 
 _EDGES, _TOKENS = 8, 6  # the bars in a panel of edges, and those of promoted and of suppressed tokens
 _WIDTH = 120  # of the notes in a terminal

@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from circuits.results.explorer import rounded
 from circuits.results.generation import visible
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from circuits.views.description import Page, Panel
 
 _ROW = '<tr><{0}>{1}</{0}><{0} style="text-align: left">{2}</{0}></tr>'

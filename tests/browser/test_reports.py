@@ -10,8 +10,7 @@ from kaleido.errors import ChromeNotFoundError
 from playwright.sync_api import expect
 
 import circuits
-from circuits.results import Result, words
-from circuits.results.report import images
+from circuits.results import Result, images, words
 from tests.support import toys
 from tests.support.results import HOSTILE
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import circuits
-from circuits.results import plots
-from circuits.results.report import latex
+from circuits.results import latex, plots
 from interventions import hooks
 from tests.support import toys
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from circuits import Evaluation, Finetuning
 from circuits.data import bundled
 from circuits.results import Result, plots
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from circuits.studies.bias.discovery import Found
 from circuits.studies.bias.presets import VARIANTS
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from circuits import Sinks
 from circuits.data import bundled
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from circuits.studies.claims import Claim, Estimate, above
 from circuits.studies.continual.results import Continual
 from circuits.studies.continual.sequences import Split

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.results import Result, plots, statistics
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from interventions.core.errors import check_choice, check_count
 from interventions.core.moments import moments
 

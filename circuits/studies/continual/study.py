@@ -16,7 +16,7 @@ import torch
 import circuits
 from circuits import BehaviourWarning, Interference, Sinks, files, processes
 from circuits.results import Result
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from circuits.studies import forecast
 from circuits.studies.continual import reporting
 from circuits.studies.continual.learner import Learner

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 from circuits import Finetuning
 from circuits.data import bundled
 from circuits.results import Result, plots
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from circuits.studies.core.claims import Growth
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction

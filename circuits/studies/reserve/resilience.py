@@ -15,7 +15,7 @@ from torch import Tensor
 from circuits import Corpus, Scores
 from circuits.files import PathLike
 from circuits.results import Result, plots, statistics
-from circuits.results.report.pages import number
+from circuits.results.pages import number
 from circuits.runs import Run
 from circuits.studies.reserve.measuring import (
     SHARES,

@@ -11,7 +11,7 @@ import circuits
 from circuits import Corpus, Scores
 from circuits.data import bundled, locate
 from circuits.files import PathLike, read_text
-from circuits.results.report.pages import Section
+from circuits.results.pages import Section
 from circuits.studies import forecast
 from circuits.studies.reserve import claims
 from circuits.studies.reserve.classification import COLUMNS, Classification

@@ -5,7 +5,7 @@ from pathlib import Path
 from plotly.graph_objects import Figure
 
 from circuits import files
-from circuits.results.report.pages import Viewable
+from circuits.results.base import Result
 from interventions.core.errors import check_choice
 
 SUFFIXES = ".png", ".svg", ".pdf"
@@ -15,7 +15,7 @@ _TEXT, _SMALL_TEXT = 10.7, 9.4  # in pixels, which print as 8 and 7 points
 
 
 def save_figure(
-    figure: Viewable | Figure,
+    figure: Result | Figure,
     path: files.PathLike,
     *,
     width: int | str = 1000,
@@ -31,7 +31,7 @@ def save_figure(
     """
     check_choice("file type", suffix := Path(path).suffix.lower(), SUFFIXES)
     files.check_writable(path, overwrite)
-    figure = figure.plot() if isinstance(figure, Viewable) else figure
+    figure = figure.plot() if isinstance(figure, Result) else figure
     if isinstance(width, str):
         figure, scale = for_paper(figure, width), _PRINT_DPI / _PIXELS_PER_INCH
         width = figure.layout.width
