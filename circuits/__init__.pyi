@@ -10,7 +10,7 @@ from . import (
     tasks as tasks,
 )
 from .dictionaries import Dictionary as Dictionary
-from .methods.check.comparing import compare as compare
+from .methods.check.comparing import compare as compare, stability as stability, token_edges as token_edges
 from .methods.check.evaluation import (
     completeness as completeness,
     evaluate as evaluate,
@@ -18,8 +18,6 @@ from .methods.check.evaluation import (
     minimality as minimality,
 )
 from .methods.check.hypotheses import hypothesis_tests as hypothesis_tests
-from .methods.check.sizes import token_edges as token_edges
-from .methods.check.stability import stability as stability
 from .methods.explain.attention import attention_targets as attention_targets
 from .methods.explain.describing import describe as describe
 from .methods.explain.exploring import explore as explore

@@ -17,7 +17,7 @@ from circuits.results import Result, storage
 from circuits.runs import texts
 from circuits.runs.batch import PairBatch
 from circuits.studies import reserve
-from circuits.tuning import packing, weights
+from circuits.tuning import finetuning, weights
 from tests.support import language, toys
 from tests.support.calls import same
 from tests.support.oracle import close
@@ -90,7 +90,7 @@ def test_an_interrupted_sweep_resumes_without_repeating_its_work(saved, known):
 )
 def test_interrupted_loops_go_on_from_where_they_were(saved, known, monkeypatch, name, owner, function, left):
     # The file's steps had a row for each text. Dropout draws by place, so only such rows repeat them exactly.
-    monkeypatch.setattr(packing.Packer, "_keeps_texts_apart", lambda _: False)
+    monkeypatch.setattr(finetuning.Packer, "_keeps_texts_apart", lambda _: False)
     task, sentences = toys.known_task(), language.SENTENCES
     pruning = {"steps": 10, "constraint": "lagrangian", "validation": task[:6]}
     tuning = {"batch_size": 2, "lr": 0.01, "validation": sentences[6:8]}

@@ -1,6 +1,13 @@
-"""Compare the circuits that several methods found, on held-out pairs. Each circuit costs one evaluation."""
+"""Compare circuits with each other: those of several methods, and those of one method over seeds or samples.
 
-from collections.abc import Mapping, Sequence
+`compare` costs one evaluation for each circuit, and `stability` one run of the method for each seed. `token_edges`
+gives a size in a unit that ordinary and position-aware circuits share.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,12 +16,24 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits import metrics
 from circuits.methods.check.evaluation import Evaluator, as_found, evaluates
-from circuits.results import Circuit, Comparison, Learned, Scores, statistics
+from circuits.methods.find.acdc import acdc
+from circuits.methods.find.nested import nested_masks
+from circuits.methods.score.attribution import attribute
+from circuits.methods.score.patching import patch
+from circuits.metrics import Batch, Logits, Metric, Values
+from circuits.results import Circuit, Comparison, Learned, Scores, Stability, statistics
 from circuits.results.circuit import check_same_model, recipe
 from circuits.runs import Options
+from circuits.runs.checkpoints import beside
 from circuits.tasks import Task
-from interventions.model import Model, name_of
+from circuits.tasks.encoding import encode
+from interventions.core.errors import check_count
+from interventions.core.graph import Graph
+from interventions.core.spans import SpanGraph, span_of_tokens, spans_in
+from interventions.model import Model, name_of, shape_of
+from interventions.spaces import space_of
 
 Found = Scores | Circuit
 
@@ -78,3 +97,172 @@ def _ranking(result: Found) -> pd.Series:
 def overlap(circuits: Sequence[Circuit]) -> Float[Tensor, "circuit circuit"]:
     sets = list(map(set, circuits))
     return torch.from_numpy(np.array([[len(a & b) / len(a | b) if a | b else 1.0 for a in sets] for b in sets]))
+
+
+def token_edges(model: Model, task: Task, circuit: Circuit) -> float:
+    """How many edges between single tokens a circuit has, on average over the task's clean prompts.
+
+    An ordinary circuit has each edge at every token, and each of its heads has three attention edges for every token
+    and every one that it can see (Haklay et al. 2025). An edge into the logits counts once.
+    """
+    if not isinstance(circuit, Circuit) or not circuit.of_edges:
+        raise TypeError("token_edges needs a circuit of edges. Choose one with scores.circuit(size).")
+    graph, prompts = Graph.of(shape_of(model)), [pair.clean for pair in encode(model, task)]
+    check_same_model(circuit, name_of(model), graph)
+    if spans := spans_in(circuit.over):
+        whole, tokens = (
+            SpanGraph.of(graph, circuit.over),
+            [span_of_tokens(spans, len(p.tokens), p.slots) for p in prompts],
+        )
+        return float(whole.token_edges(tokens)[whole.find(circuit)].sum())
+    lengths, final = np.array([len(prompt.tokens) for prompt in prompts]), sum(n.endswith("->logits") for n in circuit)
+    attention = 3 * len(circuit.heads) * lengths * (lengths + 1) / 2
+    return float(np.mean(final + (len(circuit) - final) * lengths + attention))
+
+
+def stability(
+    method: Callable[..., Found],
+    model: Model,
+    task: Task,
+    seeds: int | Iterable[int] = 5,
+    *,
+    size: int | None = None,
+    resample: bool | None = None,
+    **options: Any,
+) -> Stability:
+    """Run `method(model, task, seed=seed, **options)` for each seed, and count what it chooses.
+
+    Args:
+        size: How many members each run chooses. A method that takes `size`, or any keyword, is given it. The ranking of
+            any other is cut to it.
+        resample: Give each run its own sample of the pairs, drawn with replacement. By default that is done if the
+            method's result does not depend on the seed, as with `patch`, `attribute` and `acdc`.
+        options: The method's own keywords. With `checkpoint=`, each run gets its own file.
+    """
+    if not isinstance(seeds, Iterable):
+        check_count("seeds", seeds)
+        seeds = range(seeds)
+    if len(seeds := list(dict.fromkeys(map(int, seeds)))) < 2:
+        raise ValueError(f"Stability needs at least two seeds, not {len(seeds)}.")
+    if size is not None:
+        check_count("size", size)
+    runs = _Repeats(method, model, task, options)
+    cut = size
+    if size is not None and runs.takes("size"):
+        runs.options["size"], cut = size, None
+    if cut is None and runs.only_ranks:
+        raise ValueError(f"{runs.method.__name__} only ranks. Say how many members to compare with size=.")
+    if resample is None and runs.never_uses_seed:
+        resample = True
+    if not resample:
+        circuits, varied = _over_seeds(runs, seeds, cut, until_constant=resample is None)
+        resample = resample is None and not varied
+    if resample:
+        circuits = [circuit_of(runs.resampled(seed), cut) for seed in seeds]
+
+    space, first = space_of(model, circuits[0].over), circuits[0]
+    chosen = torch.zeros(len(space), len(seeds), device="cpu")
+    for column, circuit in enumerate(circuits):
+        chosen[space.find(circuit), column] = 1
+    about = {
+        **first.provenance(),
+        "method": f"stability of {first.method}",
+        "seconds": sum(c.seconds for c in circuits),
+    }
+    if resample:
+        about["task_hash"] = task.digest
+    about |= {"settings": {**first.settings, "seeds": seeds, "resampled": bool(resample)}, **Scores.scope(space)}
+    sums: dict[str, Any] = {**statistics.PairMeans.of(chosen).fields(), "per_pair": None}
+    return Stability(tuple(space.names), orientation=1, importance=True, overlap=overlap(circuits), **sums, **about)
+
+
+def _over_seeds(
+    runs: "_Repeats", seeds: Sequence[int], cut: int | None, until_constant: bool
+) -> tuple[list[Circuit], bool]:
+    """Each seed's circuit, and whether the seed made a difference. It may stop once it is clear that it makes none."""
+    first = runs.seeded(seeds[0])
+    circuits, varied = [circuit_of(first, cut)], False
+    for seed in seeds[1:]:
+        result = runs.seeded(seed)
+        circuits.append(circuit_of(result, cut))
+        varied = varied or _seed_mattered(first, result)
+        # Two seeds can agree on a circuit by chance, but not on every score.
+        if until_constant and not varied and isinstance(result, Scores):
+            break
+    return circuits, varied
+
+
+class _Repeats:
+    """A call of `method`. The keywords of a `functools.partial` count among the options."""
+
+    def __init__(
+        self, method: Callable[..., Scores | Circuit], model: Model, task: Task, options: dict[str, Any]
+    ) -> None:
+        if not callable(method):
+            raise TypeError(f"Expected a method such as circuits.prune, not {method!r:.80}. It goes before the model.")
+        while isinstance(method, partial) and not method.args:
+            options = {**method.keywords, **options}
+            method = method.func
+        self.method, self.model, self.task, self.options = method, model, task, dict(options)
+        self.checkpoint = self.options.pop("checkpoint", None)
+        self.options.pop("seed", None)
+
+    def takes(self, keyword: str) -> bool:
+        parameters = inspect.signature(self.method).parameters.values()
+        return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
+
+    @property
+    def only_ranks(self) -> bool:
+        """Whether the method is known to give scores without a mask."""
+        return self.method in (nested_masks, attribute, patch)
+
+    @property
+    def never_uses_seed(self) -> bool:
+        """Whether it is clear, without running the method, that every seed would give the same result."""
+        return not self.takes("seed") or self.method in (attribute, patch, acdc)
+
+    def seeded(self, seed: int) -> Scores | Circuit:
+        """The result on the whole task."""
+        return self._run(self.task, seed, f"-seed{seed}", dict(self.options))
+
+    def resampled(self, seed: int) -> Scores | Circuit:
+        """The result on as many pairs as the task has, drawn with replacement."""
+        if len(self.task) < 2:
+            raise ValueError(
+                "Stability over samples of the pairs needs at least two pairs, and the task has one. Give more pairs."
+            )
+        drawn = np.random.default_rng(seed).integers(len(self.task), size=len(self.task)).tolist()
+        options = dict(self.options)
+        if not isinstance(options.get("metric", ""), str):
+            options["metric"] = _reindexed(metrics.resolve(options["metric"]), drawn)
+        return self._run(self.task[drawn], seed, f"-sample{seed}", options)
+
+    def _run(self, task: Task, seed: int, suffix: str, options: dict[str, Any]) -> Scores | Circuit:
+        if self.takes("seed"):
+            options["seed"] = seed
+        if self.checkpoint is not None:
+            options["checkpoint"] = beside(self.checkpoint, suffix)
+        result = self.method(self.model, task, **options)
+        if not isinstance(result, Scores | Circuit):
+            raise TypeError(f"The method gave a {type(result).__name__}. Use one that gives Scores or a Circuit.")
+        return result
+
+
+def _seed_mattered(first: Scores | Circuit, second: Scores | Circuit) -> bool:
+    """Whether two seeds' results differ by more than rounding."""
+    if first.method == "discover" and first.seed != second.seed:
+        return True  # it trained from other seeds, and its scores are equal whenever its circuits are
+    if first.names != second.names:
+        return True
+    ours, theirs = (result.values if isinstance(result, Scores) else result.scores for result in (first, second))
+    ours, theirs = ours.nan_to_num(), theirs.nan_to_num()
+    return bool(torch.dist(ours, theirs) > 1e-5 * ours.norm())
+
+
+def _reindexed(metric: Metric, drawn: list[int]) -> Metric:
+    """The metric on a sample, with `batch.pairs` still counting in the whole task."""
+
+    def value(logits: Logits, batch: Batch) -> Values:
+        return metric.value(logits, replace(batch, pairs=[drawn[index] for index in batch.pairs]))
+
+    return replace(metric, value=value)

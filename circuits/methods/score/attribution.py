@@ -17,10 +17,10 @@ from typing import Any, Unpack
 
 import numpy as np
 import torch
+from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.methods.score import atp_star
 from circuits.metrics import METRICS
 from circuits.results import Scores
 from circuits.results.statistics import PairMeans
@@ -29,15 +29,15 @@ from circuits.runs.fingerprints import on_a_sample
 from circuits.runs.sizing import Batches
 from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
-from interventions.core.gates import Gates
+from interventions.core.gates import CachedBatch, Gates
 from interventions.core.positions import EVERYWHERE
 from interventions.core.sites import Kind, Point, Sites
 from interventions.engines.base import Engine
 from interventions.engines.fused.engine import FusedEngine
 from interventions.engines.fused.rules import RULES
 from interventions.model import Model
-from interventions.spaces import Scored
-from interventions.tensors.devices import upload
+from interventions.spaces import Nodes, Scored
+from interventions.tensors.devices import selection, upload
 from interventions.tensors.layers import widen
 
 INPUT = Point(0, Kind.RESIDUAL)
@@ -90,7 +90,7 @@ def attribute(
         if steps not in (None, 1) or path is not None:
             raise ValueError(f"method={method!r} takes one step and no path. Leave steps and path out.")
         _check_gradient(_is_flat(run))
-        estimator, settings = atp_star.estimator(run, drop=method == "atp*"), {}
+        estimator, settings = _atp_star(run, drop=method == "atp*"), {}
         points |= set(space.shape.points(Kind.HEAD))
     run.resume(gradients=True, estimator=method, **settings)
     at_the_run = settings.get("steps") == 1 and settings["path"] is None
@@ -247,3 +247,55 @@ def _check_gradient(flat: bool) -> None:
             "KL, like any divergence, has its minimum at the unpatched run, so its gradient there is only rounding "
             f"noise. Use integrated gradients (steps={KL_STEPS}), or another metric."
         )
+
+
+def _atp_star(run: PairRun, drop: bool) -> Estimator:
+    """AtP* (Kramár et al. 2024, arXiv 2403.00745): two repairs to attribution patching of nodes.
+
+    The query/key fix. A saturated softmax has almost no gradient, so for a query or key site the attention is
+    recomputed with the patch in place, and only the rest is linearised: (z_patched - z) . gradient at z.
+
+    GradDrop, if `drop` is set. A site's direct and indirect effects can cancel. So the backward pass is repeated with
+    each layer's output cut out of it in turn, and the score is the sum of the absolute estimates over (layers - 1).
+    That is an importance: it has no sign. It costs one backward pass for each layer.
+    """
+    engine, space, shape = run.engine, run.space, run.engine.shape
+    if not isinstance(space, Nodes):
+        raise ValueError("AtP* is defined for nodes. Use over='nodes', 'neurons' or 'qkv', or else steps=5.")
+    fixed = [point for point in space.points if point.kind in (Kind.Q, Kind.K)]
+    linear = [point for point in space.points if point not in fixed]
+    outputs = shape.points(Kind.HEAD, Kind.MLP)
+    cuts = [[point for point in outputs if point.layer == layer] for layer in range(shape.n_layers)]
+    cuts = cuts if drop and len(cuts) > 1 else [[]]
+
+    def moved(batch: CachedBatch, point: Point) -> Float[Tensor, "token head d_head"]:
+        """How each head's output changes when its own query or key is patched."""
+        heads = Point(point.layer, Kind.HEAD)
+        z = engine.observe(batch, Gates.at([point], 1, engine.device), [heads])[heads][0]
+        return widen(z) - widen(batch.base.at(heads, batch.packed))
+
+    def estimates(batch: PairBatch, weights: Float[Tensor, "n token"]) -> Estimates:
+        scorer, pairs = space.scorer(engine, batch), len(batch.pairs)
+        forward = engine.linearise(batch, None, batch.readout, {*linear, *outputs})
+        apart = [batch.at(where) for where in run.position_sets]
+        changes = [{point: moved(each, point) for point in fixed} for each in apart]
+        owners, found = upload(batch.owner, engine.device), []
+        for cut in cuts:
+            gradients = forward.gradients(cut)
+            scores = scorer(forward, gradients, weights, linear)
+            for rows, each, change in zip(scores.split(pairs), apart, changes, strict=True):
+                tokens, owner = batch.packed.locate(each.packed), owners[each.packed.row]
+                changed = upload(batch.pairs_with(each.effective()), engine.device)
+                for point, z in change.items():
+                    members, units = space.members[point]
+                    by_head = torch.linalg.vecdot(z, widen(gradients[Point(point.layer, Kind.HEAD)][tokens]))
+                    by_unit = reduce(by_head, "token (unit group) -> token unit", "sum", unit=shape.axes(point)[0])
+                    summed = rows.new_zeros(pairs, len(units)).index_add_(
+                        0, owner, by_unit[:, selection(units, engine.device)].to(rows)
+                    )
+                    rows[:, selection(members, engine.device)] = summed * changed[:, None]
+            found.append(scores)
+        scores = found[0] if len(found) == 1 else torch.stack(found).abs().sum(0) / (len(found) - 1)
+        return scores, forward.readout.detach()
+
+    return estimates

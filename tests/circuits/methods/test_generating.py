@@ -12,7 +12,7 @@ import transformers
 from tokenizers import decoders
 
 import circuits
-from circuits.methods.steer import writing
+from circuits.methods.steer import generating
 from interventions import hooks
 from interventions.model.running.decoding import Mode
 from tests.support import families, toys
@@ -41,7 +41,7 @@ def hf(oracle):
 def mode(request, monkeypatch):
     """The second is how a model runs that fails the probe."""
     if request.param == "uncached":
-        monkeypatch.setattr(writing, "mode_of", lambda *_: Mode(cached=False, padded=False))
+        monkeypatch.setattr(generating, "mode_of", lambda *_: Mode(cached=False, padded=False))
 
 
 def reference(hf, prompt, edits=None, steps=STEPS, **options):

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from circuits.tasks.texts import summed_loss
-from circuits.tuning.packing import Packer
+from circuits.tuning.finetuning import Packer
 from interventions.engines.likelihood import Passage
 from interventions.tensors.memory import Budget
 from tests.support import families
