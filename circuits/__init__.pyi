@@ -9,6 +9,7 @@ from . import (
     studies as studies,
     tasks as tasks,
 )
+from .continual.results import Continual as Continual
 from .dictionaries import Dictionary as Dictionary
 from .methods.check.comparing import compare as compare, stability as stability, token_edges as token_edges
 from .methods.check.evaluation import (
@@ -64,7 +65,6 @@ from .runs.features import ReconstructionWarning as ReconstructionWarning
 from .runs.options import Options as Options
 from .runs.sanity import BehaviourWarning as BehaviourWarning
 from .studies.bias.mitigation import Mitigation as Mitigation
-from .studies.continual.results import Continual as Continual
 from .studies.core.family import Family as Family
 from .studies.core.generalisation import Generalisation as Generalisation, Interaction as Interaction
 from .studies.core.subnetworks import Subnetworks as Subnetworks

@@ -22,7 +22,7 @@ RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
 # The kinds of result that are defined outside `circuits.results`, and the module to import before one is opened.
 _OWNERS = {
     "Classification": "circuits.studies.reserve",
-    "Continual": "circuits.studies.continual",
+    "Continual": "circuits.continual",
     "Degradation": "circuits.studies.reserve",
     "Family": "circuits.studies.core",
     "Generalisation": "circuits.studies.core",

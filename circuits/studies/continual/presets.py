@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from circuits.studies.continual.comparators import Comparators
-from circuits.studies.continual.methods import METHODS, TUNING, Settings
+from circuits.continual.comparators import Comparators
+from circuits.continual.methods import METHODS, TUNING, Settings
 from circuits.tuning.weights import Recipe
 
 MAIN = "finetune", "probe_finetune", "prescale"

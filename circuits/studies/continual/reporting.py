@@ -6,11 +6,11 @@ from typing import NamedTuple
 import pandas as pd
 
 from circuits import Sinks
+from circuits.continual.results import Continual
+from circuits.continual.sequences import Split
 from circuits.data import bundled
 from circuits.results.pages import Section
 from circuits.studies.claims import Claim, Estimate, above
-from circuits.studies.continual.results import Continual
-from circuits.studies.continual.sequences import Split
 from circuits.tuning.weights import Recipe
 
 PAPER = (

@@ -15,15 +15,15 @@ import torch
 
 import circuits
 from circuits import BehaviourWarning, Interference, Sinks, files, processes
+from circuits.continual.learner import Learner
+from circuits.continual.methods import METHODS, Settings, learn
+from circuits.continual.results import Continual
+from circuits.continual.sequences import Split, read_sequence
 from circuits.results import Result
 from circuits.results.pages import Section
 from circuits.studies import forecast
 from circuits.studies.continual import reporting
-from circuits.studies.continual.learner import Learner
-from circuits.studies.continual.methods import METHODS, Settings, learn
 from circuits.studies.continual.presets import MAIN, PRESETS, Preset, work
-from circuits.studies.continual.results import Continual
-from circuits.studies.continual.sequences import Split, read_sequence
 from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
 from interventions.core.errors import UnsupportedModel, check_count
 from interventions.core.sites import listed

@@ -10,9 +10,9 @@ from circuits import Labelled, Task, tasks
 from circuits.data import locate
 from circuits.files import PathLike
 from circuits.studies.core.presets import Preset
-from circuits.studies.holding_out import unseen
 from circuits.studies.stages import at_most
 from circuits.tasks import tables
+from circuits.tasks.holding_out import unseen
 from circuits.tasks.tables import simplified
 
 Texts = Labelled | Task

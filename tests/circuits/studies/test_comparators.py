@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 
 import circuits
-from circuits.continual import Comparators, Recipe, Settings, Steady, learn
+from circuits.continual import Comparators, Recipe, Settings, Steady, learn, methods
+from circuits.continual.comparators import Comparator
+from circuits.continual.idbr import Idbr
+from circuits.continual.learner import Learner, own_class_loss
 from circuits.results.base import unmeasured
-from circuits.studies.continual import methods
-from circuits.studies.continual.comparators import Comparator, Idbr
-from circuits.studies.continual.learner import Learner, own_class_loss
 from circuits.tuning import weights
 from interventions.model import load_trainable
 from tests.support.oracle import close

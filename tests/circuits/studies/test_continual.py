@@ -9,11 +9,10 @@ from torch import nn
 
 import circuits
 from circuits.cli import main
-from circuits.continual import METHODS, Learner, Prescale, Settings, learn, read_sequence
+from circuits.continual import METHODS, Learner, Prescale, Settings, learn, methods, read_sequence
+from circuits.continual.learner import Example
 from circuits.results.base import unmeasured
 from circuits.studies import continual
-from circuits.studies.continual import methods
-from circuits.studies.continual.learner import Example
 from circuits.tuning import weights
 from circuits.tuning.weights import Recipe, fit
 from tests.support import toys

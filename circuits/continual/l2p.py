@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from circuits.studies.continual.comparators.base import Comparator, Training
-from circuits.studies.continual.learner import Example, first_tokens, own_class_loss
-from circuits.studies.continual.sequences import Split
+from circuits.continual.comparators import Comparator, Training
+from circuits.continual.learner import Example, first_tokens, own_class_loss
+from circuits.continual.sequences import Split
 from interventions.core.rows import Tokens
 
 _POOL, _LENGTH, _CHOSEN = 10, 10, 4

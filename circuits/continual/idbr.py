@@ -19,9 +19,9 @@ from jaxtyping import Float
 from sklearn.cluster import KMeans
 from torch import Tensor, nn
 
-from circuits.studies.continual.comparators.base import Batch, Comparator, Training, drawn, shuffled
-from circuits.studies.continual.learner import first_tokens, own_class_loss
-from circuits.studies.continual.sequences import Split
+from circuits.continual.comparators import Batch, Comparator, Training, drawn, shuffled
+from circuits.continual.learner import first_tokens, own_class_loss
+from circuits.continual.sequences import Split
 from interventions.core.rows import Tokens
 from interventions.model import context_of
 

@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from circuits.studies.continual.comparators.base import Batch, Comparator, Training, steps_in_an_epoch
-from circuits.studies.continual.learner import Example
-from circuits.studies.continual.sequences import Split
+from circuits.continual.comparators import Batch, Comparator, Training, steps_in_an_epoch
+from circuits.continual.learner import Example
+from circuits.continual.sequences import Split
 
 _CAPSULE, _ROUTED = 3, 9  # the widths of a capsule, before and after its task's matrix
 _FILTERS, _SPANS = 100, (3, 4, 5)

@@ -18,24 +18,19 @@ import torch
 from torch import Tensor, nn
 
 from circuits import processes
+from circuits.continual.comparators import Comparator, Comparators, Training
+from circuits.continual.ctr import Ctr
+from circuits.continual.idbr import Idbr, IdbrWithoutReplay
+from circuits.continual.l2p import L2p
+from circuits.continual.learner import Example, Learner
+from circuits.continual.mbpa import Mbpa
+from circuits.continual.results import Continual
+from circuits.continual.sequences import Split
 from circuits.files import PathLike
 from circuits.results.checksums import weights_identity
 from circuits.runs import Run
 from circuits.runs.checkpoints import Checkpoint, beside
 from circuits.runs.run import shortened
-from circuits.studies.continual.comparators import (
-    Comparator,
-    Comparators,
-    Ctr,
-    Idbr,
-    IdbrWithoutReplay,
-    L2p,
-    Mbpa,
-    Training,
-)
-from circuits.studies.continual.learner import Example, Learner
-from circuits.studies.continual.results import Continual
-from circuits.studies.continual.sequences import Split
 from circuits.tasks.texts import digest, framed, report_cuts
 from circuits.tuning.weights import Recipe, fit
 from interventions.core.errors import check_choice, check_count

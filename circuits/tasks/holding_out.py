@@ -1,9 +1,10 @@
-"""Keep the texts that a study trains on out of its tests."""
+"""Keep the texts that a model is trained on out of its tests."""
 
 import warnings
 from typing import TypeVar
 
-from circuits import Labelled, Task
+from circuits.tasks.labelled import Labelled
+from circuits.tasks.task import Task
 
 T = TypeVar("T", bound=Labelled | Task)
 

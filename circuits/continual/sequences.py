@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from circuits import Labelled
 from circuits.data import locate
 from circuits.files import PathLike
-from circuits.studies.holding_out import spelling, unseen
+from circuits.tasks import Labelled
+from circuits.tasks.holding_out import spelling, unseen
 from interventions.core.errors import unknown
 
 # The folder, and each task's classes, numbered from 1.

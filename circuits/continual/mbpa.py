@@ -14,9 +14,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.studies.continual.comparators.base import Batch, Comparator, Training, drawn
-from circuits.studies.continual.learner import Example, first_tokens
-from circuits.studies.continual.sequences import Split
+from circuits.continual.comparators import Batch, Comparator, Training, drawn
+from circuits.continual.learner import Example, first_tokens
+from circuits.continual.sequences import Split
 from interventions.core.rows import Tokens
 from interventions.tensors.memory import without_onednn
 

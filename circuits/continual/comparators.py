@@ -1,4 +1,7 @@
-"""What the comparators share: their settings, and training on batches that are planned in advance."""
+"""The comparators are the published methods that Bai et al. compare Prescale with. Each follows its authors' code.
+
+This is what they share: their settings, and training on batches that are planned in advance.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,9 +15,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.continual.learner import Example, Learner
+from circuits.continual.sequences import Split
 from circuits.runs.checkpoints import Checkpoint
-from circuits.studies.continual.learner import Example, Learner
-from circuits.studies.continual.sequences import Split
 from circuits.tuning.weights import Recipe, fit
 from interventions.core.errors import check_count
 from interventions.tensors.memory import batched

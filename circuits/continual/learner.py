@@ -19,14 +19,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from circuits import Classifier, load
+from circuits.continual.sequences import Split
 from circuits.files import PathLike
-from circuits.studies.continual.sequences import Split
 from circuits.tuning.weights import mixed_precision
 from interventions.core.errors import UnsupportedModel, check_choice
 from interventions.core.rows import Tokens
 from interventions.hooks.attention_sinks import common_ids
-from interventions.model import FirstToken, encoder_inputs, load_trainable, quietly
+from interventions.model import Classifier, FirstToken, encoder_inputs, load, load_trainable, quietly
 from interventions.tensors.devices import own_turn
 from interventions.tensors.memory import Budget, batched
 
