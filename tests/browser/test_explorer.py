@@ -141,8 +141,9 @@ def test_after_going_back_it_shows_says_and_saves_one_circuit(explorer, visit, p
     (tmp_path / "other.html").write_text("<!DOCTYPE html><p>Another page")
     with visit(page_of(explorer)) as page:
         frame = page.frame_locator("iframe")
-        frame.locator("#size").fill("1")
+        frame.locator("#size").press("ArrowRight")
         frame.get_by_label("value").uncheck()
+        page.wait_for_timeout(2000)  # the browser takes a second to record the controls in its history
         page.goto((tmp_path / "other.html").as_uri())
         page.go_back()
         expect_a_spread_out_graph(page)

@@ -83,7 +83,10 @@ OVERPRINTED = """figure => {
     const shared = (a, b, from, to) => Math.min(a[to], b[to]) - Math.max(a[from], b[from]);
     const meet = (a, b) => shared(a, b, "left", "right") > 2 && shared(a, b, "top", "bottom") > 5;
     const covered = boxes.filter(([, box], i) => boxes.slice(i + 1).some(([, other]) => meet(box, other)));
-    return covered.map(([element]) => element.textContent);
+    const areas = [...figure.querySelectorAll(".nsewdrag")].map(area => area.getBoundingClientRect());
+    const ticks = boxes.filter(([text]) => /^y\\d*tick$/.test(text.parentNode.getAttribute("class")));
+    const intruding = ticks.filter(([, box]) => areas.some(area => meet(box, area)));
+    return [...covered, ...intruding].map(([element]) => element.textContent);
 }"""
 
 
