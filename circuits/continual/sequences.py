@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -56,33 +57,34 @@ class Split:
         return Split(self.train.sample(size, seed, balanced=balanced), self.test.sample(test or len(self.test), seed))
 
 
-def read_sequence(sequence: str | Sequence[PathLike], data: PathLike | None = None) -> list[Split]:
+def read_sequence(sequence: str | Sequence[PathLike], data: PathLike | None = None, **opening: Any) -> list[Split]:
     """`"db"`, `"news"` or `"yahoo"` as `circuits.data.locate` finds it in `data`; or one task for each path.
 
     A path is a folder with a `train` file and a `test` or `dev` file, or one file, of which a fifth is held out.
+    The files are opened with the `encoding`, `sheet` and `as_written` of `Labelled.read`.
     """
     if not isinstance(sequence, str):
-        return [_own(Path(path).expanduser()) for path in sequence]
+        return [_own(Path(path).expanduser(), opening) for path in sequence]
     if sequence not in SEQUENCES:
         raise unknown("sequence", sequence, SEQUENCES, ", or the paths of two or more files or folders")
     if sequence == "news":
-        return [Split(*_public(folder, names, data)) for folder, names in _NEWS.items()]
+        return [Split(*_public(folder, names, data, opening)) for folder, names in _NEWS.items()]
     folder, tasks = _SPLITS[sequence]
-    train, test = _public(folder, ("train.csv", "test.csv"), data)
+    train, test = _public(folder, ("train.csv", "test.csv"), data, opening)
     if len(train.classes) < 2 * len(tasks):
         raise ValueError(f"{folder} has {len(train.classes)} classes, but {sequence} needs {2 * len(tasks)}.")
     classes = [[train.classes[number - 1] for number in numbers] for numbers in tasks]
     return [Split(train.only(pair), test.only(pair)) for pair in classes]
 
 
-def _public(name: str, files: Sequence[str], data: PathLike | None) -> list[Labelled]:
+def _public(name: str, files: Sequence[str], data: PathLike | None, opening: dict[str, Any]) -> list[Labelled]:
     paths = locate(name, *files, *["classes.txt"] * files[0].endswith(".csv"), data=data)
-    return [Labelled.read(path, name=name) for path in paths[: len(files)]]
+    return [Labelled.read(path, name=name, **opening) for path in paths[: len(files)]]
 
 
-def _own(path: Path) -> Split:
+def _own(path: Path, opening: dict[str, Any]) -> Split:
     if not path.is_dir():
-        whole = Labelled.read(path)
+        whole = Labelled.read(path, **opening)
         # The copies of a text, and the pairs that start with it, go where the first one goes.
         texts = [text if isinstance(text, str) else text[0] for text in whole.texts]
         rows = pd.DataFrame({"text": map(spelling, texts), "label": whole.labels})
@@ -97,4 +99,4 @@ def _own(path: Path) -> Split:
     if not all(found):
         raise FileNotFoundError(f"{path} needs a file called train, and one called test or dev, such as train.csv.")
     # GLUE's test files have no labels, so dev is preferred.
-    return Split(*(Labelled.read(files[-1], name=path.resolve().name) for files in found))
+    return Split(*(Labelled.read(files[-1], name=path.resolve().name, **opening) for files in found))

@@ -6,6 +6,7 @@
 Every function takes the keywords of `Options`, and returns an `Evaluation`.
 """
 
+from circuits.evals import readers
 from circuits.evals.benchmarks import blimp, crows_pairs, minimal_pairs, professions, stereoset, winobias, winogender
 from circuits.evals.perplexity import perplexity
 from circuits.evals.running import Options
@@ -17,6 +18,7 @@ __all__ = [
     "minimal_pairs",
     "perplexity",
     "professions",
+    "readers",
     "stereoset",
     "winobias",
     "winogender",

@@ -1,22 +1,25 @@
 """Run a model on whole texts: to fill a table of values for each text, or for hooks that watch its attention."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits import processes
 from circuits.runs import fingerprints
 from circuits.runs.run import Run
-from circuits.tasks import Task
+from circuits.tasks import Corpus, Task
 from circuits.tasks.encoding import encode
-from circuits.tasks.texts import Text, digest, framed, report_cuts
+from circuits.tasks.texts import Text, checked_window, digest, framed, report_cuts, starts_with_bos, tokenized, windows
 from circuits.tasks.tokenizing import Tokenizer, check_framing
-from interventions.core.errors import UnsupportedModel, check_count
+from interventions.core.errors import UnsupportedModel, check_choice, check_count
 from interventions.core.rows import Rows, Tokens
 from interventions.core.sites import SiteLike, select, site
 from interventions.engines.likelihood import Passage, Scorer
@@ -29,6 +32,42 @@ T = TypeVar("T", Tokens, Passage)
 TableRows = Iterable[tuple[int | slice, Float[Tensor, "*row passage"]]]
 
 _TOKENS = 1024, 400  # in a batch on a CPU, without and with a backward pass
+
+
+@dataclass(frozen=True)
+class Passages:
+    """Texts as passages, and the text that each belongs to. `circuits.perplexities` explains the keywords of `of`."""
+
+    passages: list[Passage]
+    owners: Int[np.ndarray, " passage"]
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        texts: Iterable[str] | Corpus,
+        max_length: int | None = None,
+        long: str = "window",
+        bos: bool = False,
+    ) -> "Passages":
+        check_choice("long", long, ("window", "truncate"))
+        window = checked_window(model, max_length, "max_length")
+        bos = starts_with_bos(model, bos)
+        rows = (
+            tokenized(model, texts.texts, bos, texts.origins)
+            if isinstance(texts, Corpus)
+            else tokenized(model, texts, bos)
+        )
+        parts = [windows(row, bos, window, window // 2)[: 1 if long == "truncate" else None] for row in rows]
+        return cls([passage for part in parts for passage in part], np.arange(len(parts)).repeat([*map(len, parts)]))
+
+    @property
+    def lengths(self) -> Float[np.ndarray, " text"]:
+        """The tokens that are scored."""
+        return np.bincount(self.owners, [passage.scored for passage in self.passages])
+
+    def per_token(self, sums: Float[Tensor, "row passage"]) -> Float[np.ndarray, "row text"]:
+        return np.stack([np.bincount(self.owners, row) for row in sums.numpy()]) / self.lengths
 
 
 def resume_on_texts(
@@ -62,6 +101,22 @@ def text_batches(
 
 def batch_tokens(device: torch.device, backward: bool) -> int:
     return _TOKENS[backward] if device.type == "cpu" else 8192
+
+
+@torch.no_grad()
+def seconds_per_token(model: Model) -> float:
+    """The time of a forward pass. An encoder is timed without its head, and a causal model with its unembedding."""
+    shape, device = shape_of(model), next(model.parameters()).device
+    length = min(32, shape.n_ctx)
+    tokens = torch.ones(batch_tokens(device, backward=True) // length, length, dtype=torch.long, device=device)
+    runner, real = Runner(model), torch.ones_like(tokens, dtype=torch.bool)
+    until = None if shape.causal else hook_name(shape.final, shape)
+    times = []
+    for _ in range(2):  # the first pass warms up
+        began = time.perf_counter()
+        runner(tokens, real, until=until).sum().item()
+        times.append(time.perf_counter() - began)
+    return min(times) / tokens.numel()
 
 
 def step_parts(texts: Iterable[T], budget: Budget) -> Iterator[list[T]]:

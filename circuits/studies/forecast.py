@@ -5,33 +5,13 @@ need no gradient. One timed pass of the model then turns that count into seconds
 """
 
 import sys
-import time
 from collections.abc import Callable, Sequence
 
-import torch
-
 from circuits import processes
-from circuits.runs.texts import batch_tokens
 from circuits.tasks.texts import Text
-from interventions.model import Model, Runner, hook_name, shape_of
+from interventions.model import Model
 
-_LENGTH, _SAMPLE = 32, 200
-
-
-@torch.no_grad()
-def seconds_per_token(model: Model) -> float:
-    """An encoder is timed without its head, and a causal model with its unembedding."""
-    shape, device = shape_of(model), next(model.parameters()).device
-    length = min(_LENGTH, shape.n_ctx)
-    tokens = torch.ones(batch_tokens(device, backward=True) // length, length, dtype=torch.long, device=device)
-    runner, real = Runner(model), torch.ones_like(tokens, dtype=torch.bool)
-    until = None if shape.causal else hook_name(shape.final, shape)
-    times = []
-    for _ in range(2):  # the first pass warms up
-        began = time.perf_counter()
-        runner(tokens, real, until=until).sum().item()
-        times.append(time.perf_counter() - began)
-    return min(times) / tokens.numel()
+_SAMPLE = 200
 
 
 def mean_length(model: Model, texts: Sequence[Text], most: int | None = None) -> float:

@@ -15,7 +15,7 @@ import pandas as pd
 from circuits.files import read_text
 from circuits.tasks import splitting
 from circuits.tasks.delimited import split
-from circuits.tasks.tables import Origin, Source
+from circuits.tasks.tables import Origin, Source, simplified
 from circuits.tasks.task import Task
 from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cuts
 from interventions.core.errors import check_count, unknown
@@ -219,38 +219,54 @@ def _numbered(text: str, listing: Path) -> tuple[list[Text], list[str], list[str
     return texts, labels, classes
 
 
-def read_mnli(path: Origin) -> Labelled:
-    """GLUE's or MultiNLI's file. Pairs on which the annotators did not agree, labelled `-`, are left out."""
-    return _benchmark(path, {name: name for name in INFERENCE}, _ABOUT_INFERENCE)[0]
+def read_mnli(path: Origin, **opening: Any) -> Labelled:
+    """GLUE's or MultiNLI's file. Pairs on which the annotators did not agree, labelled `-`, are left out.
+
+    This reader and the next ones take the `encoding`, `sheet` and `as_written` of `Labelled.read`.
+    """
+    return _benchmark(Source(path, **opening), {name: name for name in INFERENCE}, _ABOUT_INFERENCE)[0]
 
 
-def read_qqp(path: Origin) -> Labelled:
+def read_qqp(path: Origin, **opening: Any) -> Labelled:
     """GLUE's file. 1 is `duplicate`."""
     labels = {"0": PARAPHRASE[0], "1": PARAPHRASE[1], **{name: name for name in PARAPHRASE}}
-    return _benchmark(path, labels, _ABOUT_PARAPHRASE)[0]
+    return _benchmark(Source(path, **opening), labels, _ABOUT_PARAPHRASE)[0]
 
 
-def read_paws(path: Origin) -> Labelled:
+def read_paws(path: Origin, **opening: Any) -> Labelled:
     """PAWS-QQP or PAWS-Wiki, with QQP's labels."""
-    return read_qqp(path)
+    return read_qqp(path, **opening)
 
 
-def read_hans(path: Origin) -> dict[str, Labelled]:
+def read_hans(path: Origin, **opening: Any) -> dict[str, Labelled]:
     """The pairs of each subcase. `for_classifier` merges neutral and contradiction into their `non-entailment`."""
-    pairs, subcases = _benchmark(
-        path, {name: name for name in ("entailment", "non-entailment")}, _ABOUT_INFERENCE, "subcase"
-    )
+    labels = {name: name for name in ("entailment", "non-entailment")}
+    pairs, subcases = _benchmark(Source(path, **opening), labels, _ABOUT_INFERENCE, "subcase")
     parts = {name: pairs[[found == name for found in subcases]] for name in dict.fromkeys(subcases)}
     for name, part in parts.items():
         part.name = name
     return parts
 
 
+def read_any(path: Origin, **opening: Any) -> Labelled | Task | dict[str, Labelled]:
+    """Read a table as its columns suggest: as HANS, MNLI, QQP, a task, or else any labelled texts."""
+    try:
+        records = Source(path, **opening).records({"goldlabel", "isduplicate", "answers", "subcase"}, quoted_tsv=False)
+    except ValueError:  # its reader will say what is wrong
+        records = []
+    columns = set(map(simplified, records[0] if records else ()))
+    if "goldlabel" in columns:
+        return read_hans(path, **opening) if "subcase" in columns else read_mnli(path, **opening)
+    if "isduplicate" in columns:
+        return read_qqp(path, **opening)
+    return Task.read(path, **opening) if "answers" in columns else Labelled.read(path, **opening)
+
+
 def _benchmark(
-    path: Origin, labels: Mapping[str, str], about: dict[str, Any], *more: str
+    source: Source, labels: Mapping[str, str], about: dict[str, Any], *more: str
 ) -> tuple[Labelled, list[Any]]:
     fields = "text", "second", "label", *more
-    with Source(path).named() as source:
+    with source.named():
         found = source.columns({**COLUMNS, "subcase": ("subcase",)}, {}, fields, quoted_tsv=False)
         rows = [[_text(cell) for cell in row] for row in zip(*map(found.__getitem__, fields), strict=True)]
         whole = [row for row in rows if all(row) and row[2] != "-"]

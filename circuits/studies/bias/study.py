@@ -13,6 +13,7 @@ import circuits
 from circuits import Circuit, Evaluation, Finetuning, Task, processes
 from circuits.data import locate
 from circuits.files import PathLike
+from circuits.runs import seconds_per_token
 from circuits.studies import forecast
 from circuits.studies.bias import claims, discovery, material
 from circuits.studies.bias.mitigation import Mitigation, sections
@@ -152,7 +153,7 @@ def _seconds(model: Model, scale: Preset, pairs: int, texts: list[str], runs: li
         items, length = _TEST_SIZES.get(name, (0, 0))
         sizes = scale.sizes.get(name, {})
         evaluation += min(items, sizes.get("n", items)) * sizes.get("window", length)
-    return (discovery + training + (len(runs) + 1) * evaluation) * forecast.seconds_per_token(model)
+    return (discovery + training + (len(runs) + 1) * evaluation) * seconds_per_token(model)
 
 
 def _options(variant: str, model: Model, found: discovery.Found, scale: Preset, seed: int) -> dict[str, Any]:

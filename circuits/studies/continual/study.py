@@ -21,6 +21,7 @@ from circuits.continual.results import Continual
 from circuits.continual.sequences import Split, read_sequence
 from circuits.results import Result
 from circuits.results.pages import Section
+from circuits.runs import seconds_per_token
 from circuits.studies import forecast
 from circuits.studies.continual import reporting
 from circuits.studies.continual.presets import MAIN, PRESETS, Preset, work
@@ -168,7 +169,7 @@ def _seconds(model: Model, tasks: Sequence[Split], runs: Sequence[tuple[str, str
     texts = [text for task in tasks for text in task.train.texts]
     sizes = len(tasks), len(texts), sum(len(task.test) for task in tasks)
     length = forecast.mean_length(model, texts, settings.max_length)
-    return forecast.seconds_per_token(model) * sum(work(*run, settings, *sizes, length) for run in runs)
+    return seconds_per_token(model) * sum(work(*run, settings, *sizes, length) for run in runs)
 
 
 @contextmanager

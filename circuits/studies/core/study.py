@@ -10,6 +10,7 @@ from typing import Any
 import circuits
 from circuits import AttentionTargets, Finetuning, Labelled, Task, processes
 from circuits.files import PathLike
+from circuits.runs import seconds_per_token
 from circuits.studies import forecast
 from circuits.studies.core import claims, material, reporting
 from circuits.studies.core.family import Family
@@ -116,7 +117,7 @@ def _seconds(model: Model, texts: Material, scale: Preset, runs: int, trained: i
     tested = sum(map(len, {**texts.tested, **texts.shifted}.values()))
     one_run = 2.5 * scale.pruning["steps"] * scale.pruning["batch_size"] + tested
     work = 4 * tuned + (runs + checkpoints * len(scale.grid) * scale.grid_seeds) * one_run
-    return work * forecast.mean_length(model, prompts, scale.tuning["max_length"]) * forecast.seconds_per_token(model)
+    return work * forecast.mean_length(model, prompts, scale.tuning["max_length"]) * seconds_per_token(model)
 
 
 def _several(given: Any) -> list[Any]:

@@ -7,28 +7,22 @@ that. A head's importance is the mean over texts of |d loss / d gate|, where the
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from numbers import Real
 from typing import TypedDict, Unpack
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
-from torch import Tensor
+from jaxtyping import Float
 
 from circuits import Corpus, Scores
 from circuits.files import PathLike
 from circuits.results.statistics import PairMeans
-from circuits.runs import Run
+from circuits.runs import Passages, Run
 from circuits.runs.texts import TableRows, measure_passages, resume_on_texts
 from circuits.tasks.texts import (
-    checked_window,
     digest,
-    starts_with_bos,
     summed_loss,
     teacher_forced,
-    tokenized,
-    windows,
 )
 from interventions import hooks
 from interventions.core.errors import check_choice
@@ -58,37 +52,6 @@ class Reading(TypedDict, total=False):
     max_length: int | None
     long: str
     bos: bool
-
-
-@dataclass(frozen=True)
-class Passages:
-    """Texts as passages, and the text that each belongs to."""
-
-    passages: list[Passage]
-    owners: Int[np.ndarray, " passage"]
-
-    @classmethod
-    def of(
-        cls, model: Model, texts: Texts, max_length: int | None = None, long: str = "window", bos: bool = False
-    ) -> "Passages":
-        check_choice("long", long, ("window", "truncate"))
-        window = checked_window(model, max_length, "max_length")
-        bos = starts_with_bos(model, bos)
-        rows = (
-            tokenized(model, texts.texts, bos, texts.origins)
-            if isinstance(texts, Corpus)
-            else tokenized(model, texts, bos)
-        )
-        parts = [windows(row, bos, window, window // 2)[: 1 if long == "truncate" else None] for row in rows]
-        return cls([passage for part in parts for passage in part], np.arange(len(parts)).repeat([*map(len, parts)]))
-
-    @property
-    def lengths(self) -> Float[np.ndarray, " text"]:
-        """The tokens that are scored."""
-        return np.bincount(self.owners, [passage.scored for passage in self.passages])
-
-    def per_token(self, sums: Float[Tensor, "row passage"]) -> Float[np.ndarray, "row text"]:
-        return np.stack([np.bincount(self.owners, row) for row in sums.numpy()]) / self.lengths
 
 
 @own_turn()

@@ -12,6 +12,7 @@ from circuits import Corpus, Scores
 from circuits.data import bundled, locate
 from circuits.files import PathLike, read_text
 from circuits.results.pages import Section
+from circuits.runs import seconds_per_token
 from circuits.studies import forecast
 from circuits.studies.reserve import claims
 from circuits.studies.reserve.classification import COLUMNS, Classification
@@ -107,7 +108,7 @@ def run(
         """The other models take longer in proportion to their size."""
         length = forecast.mean_length(model, train.texts, reading.get("max_length"))
         times = sum(sizes[name][1] / sizes[first][1] if {name, first} <= {*sizes} else 1 for name in names.values())
-        return times * passes * length * forecast.seconds_per_token(model)
+        return times * passes * length * seconds_per_token(model)
 
     def studied(source: str, name: str) -> tuple[Scores, Classification, Degradation]:
         model, key = circuits.load(source, device=device), (train.digest, running_sum, reading, seed)
