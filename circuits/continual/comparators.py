@@ -6,7 +6,7 @@ This is what they share: their settings, and training on batches that are planne
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -131,20 +131,14 @@ class Comparator(Learner, ABC):
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
         """Take a step on each batch of the plan. `loss` and `adjust` get the number of the step."""
-        step = 0
 
-        def stepped(done: int) -> None:
-            nonlocal step
-            step = done
-            after_step()
-
-        def losses(indices: object, rng: np.random.Generator) -> Iterator[Tensor]:
+        def losses(step: int, rng: np.random.Generator) -> Iterator[Tensor]:
             batch = plan[step]
             for part in batched(batch, self.budget.scaled(len(batch))):
                 yield loss(step, part, rng) * (len(part) / len(batch))
 
-        how = {"stepped": stepped, "adjust": lambda *_: adjust(step), "budget": self.budget, **training._asdict()}
-        fit(self, losses, len(plan), replace(recipe, epochs=1, batch_size=1), **how)
+        how = {"stepped": lambda done: after_step(), "adjust": lambda step, rng: adjust(step), **training._asdict()}
+        fit(self, losses, range(len(plan)), recipe, budget=self.budget, **how)
 
 
 def shuffled(examples: Batch, size: int, rng: np.random.Generator) -> list[Batch]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from circuits import processes
 from circuits.continual.comparators import Comparator, Comparators, Training
@@ -251,12 +251,11 @@ def _train(
     def recalled(rng: np.random.Generator) -> list[Example]:
         return [memory[index] for index in rng.permutation(len(memory))[: recipe.batch_size]]
 
-    def loss(indices: np.ndarray, rng: np.random.Generator) -> Iterable[Tensor]:
-        return learner.losses(
-            [examples[index] for index in indices] + (recalled(rng) if method.memory == "replay" else [])
-        )
+    def loss(batch: list[Example], rng: np.random.Generator) -> Iterable[Tensor]:
+        return learner.losses(batch + (recalled(rng) if method.memory == "replay" else []))
 
-    def project(parameters: list[nn.Parameter], rng: np.random.Generator) -> None:
+    def project(batch: list[Example], rng: np.random.Generator) -> None:
+        parameters = [parameter for parameter in learner.parameters() if parameter.requires_grad]
         parts = (torch.autograd.grad(part, parameters) for part in learner.losses(recalled(rng)))
         reference = next(parts)
         for gradients in parts:
@@ -264,7 +263,8 @@ def _train(
         remove_conflict(parameters, reference)
 
     adjust = project if method.memory == "project" and memory else None
-    fit(learner, loss, len(examples), recipe, seed=seed, adjust=adjust, saved=saved, budget=learner.budget, label=label)
+    batches = recipe.batches(examples, seed)
+    fit(learner, loss, batches, recipe, seed=seed, adjust=adjust, saved=saved, budget=learner.budget, label=label)
 
 
 def remove_conflict(parameters: Sequence[Any], reference: Sequence[Tensor]) -> None:

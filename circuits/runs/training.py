@@ -11,17 +11,21 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from circuits.files import uninterrupted
 from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.run import progress_bar
+from interventions.core.errors import check_count
 
+Item = TypeVar("Item")
+Batch = TypeVar("Batch")
 Curves = dict[str, list[float]]  # a value for each step, under `losses` and any other names
 Values = dict[str, Float[Tensor, ""]]  # one step's value for each curve
 
@@ -29,13 +33,29 @@ Values = dict[str, Float[Tensor, ""]]  # one step's value for each curve
 _STEPS_UNREAD, _SECONDS_UNREAD = 32, 30
 
 
+class Epochs(Sequence[list[Item]]):
+    """The batches of so many steps. Each epoch goes through the items in a new order."""
+
+    def __init__(self, items: Sequence[Item], batch_size: int, steps: int, seed: Sequence[int]) -> None:
+        self.items, self.batch_size, self.steps = items, batch_size, steps
+        self._order = lru_cache(1)(lambda epoch: np.random.default_rng([*seed, 0, epoch]).permutation(len(items)))
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __getitem__(self, step: int) -> list[Item]:  # type: ignore[override]
+        epoch, number = divmod(range(self.steps)[step], math.ceil(len(self.items) / self.batch_size))
+        chosen = self._order(epoch)[number * self.batch_size : (number + 1) * self.batch_size]
+        return [self.items[index] for index in chosen]
+
+
 @dataclass(frozen=True)
-class Trainer:
+class Trainer(Generic[Batch]):
     """What differs between one kind of training and another.
 
     Attributes:
-        backward: Gets the step's number, the indices of its examples, and a generator. It leaves the gradient in the
-            `trained` parameters, and returns this step's values. `checked` marks a step that went wrong.
+        backward: Gets the step's number, its batch, and a generator. It leaves the gradient in the `trained`
+            parameters, and returns this step's values. `checked` marks a step that went wrong.
         update: Gets the step's number, and changes the parameters by their gradient.
         between_steps: Is told how many steps are done, before each step and after the last.
         scaler: Scales the loss in float16. Its scale changes as training goes, so checkpoints keep it.
@@ -43,7 +63,7 @@ class Trainer:
 
     trained: dict[str, nn.Parameter]
     optimiser: torch.optim.Optimizer
-    backward: Callable[[int, Int[np.ndarray, " example"], np.random.Generator], Values]
+    backward: Callable[[int, Batch, np.random.Generator], Values]
     update: Callable[[int], None]
     between_steps: Callable[[int], None] = lambda done: None
     scaler: torch.amp.GradScaler | None = None
@@ -84,23 +104,20 @@ class Validation:
 
 
 def train(
-    trainer: Trainer,
-    steps: int,
-    examples: int,
-    batch_size: int,
-    *,
-    seed: Sequence[int],
-    validation: Validation | None,
+    trainer: Trainer[Batch],
+    batches: Sequence[Batch],
     checkpoint: Checkpoint,
     label: str | None,
-    keep_state: bool = False,
+    seed: Sequence[int],
+    validation: Validation | None,
+    keep_state: bool,
 ) -> Curves:
-    """Take those of the `steps` that the checkpoint does not have. Each epoch goes through the examples in a new order.
+    """Take a step on each of the batches, from where the checkpoint left off.
 
     The checkpoint holds the state under names that start with `fit `. When training ends they are dropped, unless
     `keep_state` is set. Ctrl-C and SIGTERM wait for the optimiser, so they lose at most the step that has begun.
     """
-    validation = validation or Validation(float, after=())
+    steps, validation = len(batches), validation or Validation(float, after=())
     curves = _restore(trainer, validation, checkpoint.state)
     losses, unread, updating = curves["losses"], _Unread(curves), False
     try:
@@ -113,11 +130,8 @@ def train(
                     validation.check(trainer.trained)
                 if step == steps or validation.exhausted:
                     break
-                epoch, index = divmod(step, math.ceil(examples / batch_size))
-                order = np.random.default_rng([*seed, 0, epoch]).permutation(examples)
-                batch = order[index * batch_size : (index + 1) * batch_size]
                 with torch.enable_grad():
-                    values = trainer.backward(step, batch, np.random.default_rng([*seed, 1, step]))
+                    values = trainer.backward(step, batches[step], np.random.default_rng([*seed, 1, step]))
 
                 with uninterrupted():
                     updating = True  # if the update fails halfway, the state is not fit to be saved
@@ -146,6 +160,13 @@ def train(
     for name, best in validation.best.items():
         trainer.trained[name].data.copy_(best)
     return curves
+
+
+def check_patience(patience: int | None, validation: object) -> None:
+    if patience is not None:
+        check_count("patience", patience)
+        if validation is None:
+            raise ValueError("patience= stops when validation no longer improves. Pass validation= too.")
 
 
 def checked(loss: Float[Tensor, ""], *others: Tensor) -> Float[Tensor, ""]:

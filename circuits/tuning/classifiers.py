@@ -8,7 +8,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -81,7 +80,7 @@ def finetune_classifier(
     written = out / "unfinished" if replaces else out
     budget = Budget(module.device)
 
-    def loss(batch: np.ndarray, _: object) -> Iterator[Float[Tensor, ""]]:
+    def loss(batch: list[int], _: object) -> Iterator[Float[Tensor, ""]]:
         waiting: dict[Tokens, list[list[int]]] = {}
         for index in batch:
             waiting.setdefault(rows[index], []).append(right[texts.labels[index]])
@@ -98,18 +97,9 @@ def finetune_classifier(
 
     with saved.saving():
         saved.update(begun=True, replaces=replaces)
+    batches, bar = recipe.batches(range(len(rows)), [seed]), run.label("Fine-tuning")
     with saved.saving():
-        losses = fit(
-            module,
-            loss,
-            len(rows),
-            recipe,
-            seed=[seed],
-            stepped=stepped,
-            saved=saved,
-            budget=budget,
-            label=run.label("Fine-tuning"),
-        )
+        losses = fit(module, loss, batches, recipe, seed=[seed], stepped=stepped, saved=saved, budget=budget, label=bar)
     with uninterrupted():
         if replaces:
             _replace(list(earlier), list(folders.values()), written)

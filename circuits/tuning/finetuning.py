@@ -21,7 +21,7 @@ from circuits.files import PathLike
 from circuits.results import Finetuning
 from circuits.runs import Run
 from circuits.runs.texts import batch_tokens, step_parts
-from circuits.runs.training import Validation
+from circuits.runs.training import Validation, check_patience
 from circuits.tasks.labelled import read_texts
 from circuits.tasks.texts import (
     checked_texts,
@@ -35,7 +35,7 @@ from circuits.tasks.texts import (
 )
 from circuits.tuning.parts import Trainable, checked_names, parts_of
 from circuits.tuning.weights import Recipe, fit
-from interventions.core.errors import check_choice, check_count
+from interventions.core.errors import check_choice
 from interventions.engines.likelihood import Passage
 from interventions.model import Model, model_of, module_of, name_of, shape_of
 from interventions.model.anatomy.outline import scaled_by_length
@@ -102,10 +102,7 @@ def finetune(
     run = Run("finetune", model, {"checkpoint": checkpoint, "seed": seed, "progress": progress})
     recipe = Recipe(lr, epochs, batch_size, weight_decay, warmup, eps=1e-8)
     names, window = checked_names(model, only, parts), checked_window(model, max_length, "max_length")
-    if patience is not None:
-        check_count("patience", patience)
-        if validation is None:
-            raise ValueError("patience= stops when validation no longer improves. Pass validation= too.")
+    check_patience(patience, validation)
     for field in columns or {}:
         check_choice("key of columns=", field, ["text"])
     column = (columns or {}).get("text")
@@ -127,22 +124,21 @@ def finetune(
     about: dict[str, Any] = {"model": name_of(model), "task_hash": digest(train, held_out), "seed": int(seed)}
     every = max(15, trainable.size / 4e5)  # five minutes for the whole of GPT-2
     run.resume(about, every=every, **settings)
-    saved = run.checkpoint
 
     budget = Budget(module.device)
     packer = Packer(module, window, budget)
     epoch = recipe.steps(len(train)) // recipe.epochs
     ends = range(epoch, recipe.steps(len(train)) + 1, epoch)
     checks = Validation(lambda: budget.retried(lambda: float(sum(_losses(packer, held_out)))), ends, patience)
-    with saved.saving():
+    with run.checkpoint.saving():
         losses = fit(
             trainable,
-            lambda batch, _: _losses(packer, [train[index] for index in batch]),
-            len(train),
+            lambda batch, _: _losses(packer, batch),
+            recipe.batches(train, [seed]),
             recipe,
             seed=[seed],
             validation=checks if held_out else None,
-            saved=saved,
+            saved=run.checkpoint,
             budget=budget,
             label=run.label("Fine-tuning"),
             keep_state=True,

@@ -6,22 +6,20 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from circuits import processes
 from circuits.runs.checkpoints import Checkpoint
-from circuits.runs.training import Trainer, Validation, Values, checked, train
+from circuits.runs.training import Batch, Epochs, Item, Trainer, Validation, Values, checked, train
 from interventions.core.errors import check_count
 from interventions.tensors import memory
 from interventions.tensors.memory import Budget, without_onednn
 
-Loss = Callable[[Int[np.ndarray, " example"], np.random.Generator], Float[Tensor, ""] | Iterable[Float[Tensor, ""]]]
 _BETAS = 0.9, 0.999
 
 
@@ -54,6 +52,9 @@ class Recipe:
     def steps(self, examples: int) -> int:
         return self.epochs * math.ceil(examples / self.batch_size)
 
+    def batches(self, examples: Sequence[Item], seed: Sequence[int] = (0,)) -> Epochs[Item]:
+        return Epochs(examples, self.batch_size, self.steps(len(examples)), seed)
+
     def rate(self, step: int, steps: int) -> float:
         rising = math.ceil(self.warmup * steps)
         return self.lr * ((step + 1) / rising if step < rising else (steps - step) / (steps - rising))
@@ -62,12 +63,12 @@ class Recipe:
 @torch.inference_mode(False)
 def fit(
     module: nn.Module,
-    loss: Loss,
-    examples: int,
+    loss: Callable[[Batch, np.random.Generator], Iterable[Float[Tensor, ""]]],
+    batches: Sequence[Batch],
     recipe: Recipe,
     *,
     seed: Sequence[int] = (0,),
-    adjust: Callable[[list[nn.Parameter], np.random.Generator], None] | None = None,
+    adjust: Callable[[Batch, np.random.Generator], None] | None = None,
     validation: Validation | None = None,
     stepped: Callable[[int], None] = lambda steps: None,
     saved: Checkpoint | None = None,
@@ -78,15 +79,16 @@ def fit(
     """Train those of the module's parameters that require gradients, in place, and return each step's loss.
 
     Args:
-        loss: Gets the indices of a batch, and a generator for any further draws. It may yield the loss in parts, each
-            of which is differentiated before the next is computed.
-        adjust: May change the gradients before they are clipped.
+        loss: Gets a batch, and a generator for any further draws. It yields the loss in parts, each of which is
+            differentiated before the next is computed.
+        batches: One for each step, as from `recipe.batches`.
+        adjust: Gets the same as `loss`, and may change the gradients before they are clipped.
         stepped: Is told how many steps are done, before each step and after the last.
         budget: If `loss` sizes its parts by this, a step that runs out of memory is repeated in smaller parts.
         keep_state: Leave the last step's state in `saved`, so that a failure after training loses nothing.
     """
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
-    parameters, steps = list(trained.values()), recipe.steps(examples)
+    parameters, steps = list(trained.values()), len(batches)
     what, size = f"Training {sum(p.numel() for p in parameters):,} values", 3 * sum(p.nbytes for p in parameters)
     memory.require(size, parameters[0].device, what, "Train fewer parts, or a smaller model.")
     groups = [{"params": [p for p in parameters if (p.ndim > 1) == decay], "decays": decay} for decay in (True, False)]
@@ -95,23 +97,22 @@ def fit(
     accelerated = accelerator.prepare_optimizer(adam)
     device = parameters[0].device
 
-    def attempt(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> Values:
+    def attempt(batch: Batch, rng: np.random.Generator) -> Values:
         total = parameters[0].new_zeros(())
         module.train().zero_grad()
         _seed_dropout(int(rng.integers(2**63)), device)
         with accelerator.autocast(), without_onednn(parameters[0]):
-            parts = loss(batch, rng)
-            for part in [parts] if isinstance(parts, Tensor) else parts:
+            for part in loss(batch, rng):
                 with torch.autocast(part.device.type, enabled=False):
                     accelerator.backward(part)
                 total += part.detach()
         if adjust is not None:
-            adjust(parameters, rng)
+            adjust(batch, rng)
         norm = accelerator.clip_grad_norm_(parameters, recipe.clip)
         return {"losses": total if accelerator.scaler else checked(total, norm)}  # a scaler skips a step that overflows
 
-    def backward(step: int, batch: Int[np.ndarray, " example"], rng: np.random.Generator) -> Values:
-        return budget.retried(lambda: attempt(step, batch, deepcopy(rng))) if budget else attempt(step, batch, rng)
+    def backward(step: int, batch: Batch, rng: np.random.Generator) -> Values:
+        return budget.retried(lambda: attempt(batch, deepcopy(rng))) if budget else attempt(batch, rng)
 
     def update(step: int) -> None:
         _schedule(adam, recipe, step, steps)
@@ -122,10 +123,10 @@ def fit(
         stepped(done)
 
     trainer = Trainer(trained, adam, backward, update, between_steps, accelerator.scaler)
-    how: dict[str, Any] = {"validation": validation, "checkpoint": saved or Checkpoint(), "label": label}
+    saved = saved or Checkpoint()
     with _keeping_the_users_seed(device):
         try:
-            return train(trainer, steps, examples, recipe.batch_size, seed=seed, keep_state=keep_state, **how)["losses"]
+            return train(trainer, batches, saved, label, seed, validation, keep_state)["losses"]
         finally:
             module.eval().zero_grad()
 

@@ -14,18 +14,16 @@ from typing import Annotated, Any, Unpack
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor, nn
 
 from circuits import metrics
-from circuits.methods.find.gate_training import Schedule
+from circuits.methods.find.gate_training import Draw, Objective, Schedule, fit
 from circuits.results import Estimate, curves, plots, words
 from circuits.results.base import Result
 from circuits.results.circuit import check_same_model
 from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
-from circuits.runs.sizing import in_order, training_batches
-from circuits.runs.training import Trainer, checked, train
 from circuits.tasks import Task
 from circuits.tasks.cells import Answer
 from circuits.tasks.texts import digest
@@ -38,7 +36,6 @@ from interventions.hooks.steering import Bases, interchange, vector_sites, withi
 from interventions.model import Hook, Model, name_of, shape_of
 from interventions.spaces import Nodes
 from interventions.tensors.layers import widen
-from interventions.tensors.memory import without_onednn
 
 Target = str | Iterable[Answer]
 _FIXED = ["metric", "source", "direction", "reference"]
@@ -225,7 +222,9 @@ def align(
     check_count("k", k, width)
     run = _start("align", model, task, space, target, {**options, "metric": "log_prob"})
     run.resume({"sites": space.names}, gradients=True, k=k, steps=steps, lr=float(lr), batch_size=schedule.batch_size)
-    bases, losses = _fit(run, _random(len(space), width, k, [run.seed, 0]), schedule)
+    objective = _Alignment(run, _random(len(space), width, k, [run.seed, 0]), schedule)
+    fit(objective, schedule, "Aligning")
+    bases, losses = objective.bases.detach().cpu(), torch.from_numpy(np.array(objective.curve["loss"]))
 
     settings = {"target": target if isinstance(target, str) else None}
     if not isinstance(options["positions"], str):  # so that `accuracy` can read them back
@@ -234,38 +233,25 @@ def align(
     return Subspace(sites=tuple(space.names), bases=bases, losses=losses, graph=asdict(space.graph), **about)
 
 
-def _fit(run: PairRun, first: Bases, schedule: Schedule) -> tuple[Bases, Float[Tensor, " step"]]:
-    """Train the bases. After each step of Adam they are made orthonormal again."""
-    # A QR is laid out by column, and fused Adam would pair its entries with the wrong ones of the gradient.
-    first = first.contiguous()
-    bases = nn.Parameter(first.to(torch.promote_types(run.engine.dtype, torch.float32)).to(run.engine.device))
-    optimiser = torch.optim.Adam([bases], schedule.lr, fused=True)
-    batches, pairs = training_batches(run, recomputes_all=False, static=False), in_order(run.pairs)
-    # The pairs are put into random groups only once, so that each group's plain runs can be kept.
-    order = np.random.default_rng(run.seed).permutation(len(pairs))
-    groups = [[pairs[i] for i in part] for part in np.array_split(order, -(-len(pairs) // schedule.batch_size))]
+class _Alignment(Objective):
+    """The cross-entropy of the target. After each step of Adam, the bases are made orthonormal again."""
 
-    def loss_and_gradient(batch: PairBatch) -> Float[Tensor, " 1+number"]:
-        loss = -_patched(run, batch, _orthonormal(bases)).sum()
-        return torch.cat([loss.view(1), torch.autograd.grad(loss, bases)[0].flatten()]).detach()
+    def __init__(self, run: PairRun, first: Bases, schedule: Schedule) -> None:
+        super().__init__(run)
+        # A QR is laid out by column, and fused Adam would pair its entries with the wrong ones of the gradient.
+        first = first.contiguous().to(torch.promote_types(run.engine.dtype, torch.float32))
+        self.bases, self.schedule = nn.Parameter(first.to(run.engine.device)), schedule
+        self.optimiser = torch.optim.Adam([self.bases], schedule.lr, fused=True)
 
-    def backward(step: int, chosen: Int[np.ndarray, " 1"], rng: np.random.Generator) -> dict[str, Tensor]:
-        with without_onednn(next(run.model.parameters())):
-            found = batches.total(loss_and_gradient, groups[chosen[0]]).to(bases) / len(groups[chosen[0]])
-        bases.grad = found[1:].view_as(bases)
-        return {"losses": checked(found[0], found)}
+    def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
+        self.optimiser.param_groups[0]["lr"] = self.schedule.lr * (1 - 0.9 * step / self.schedule.steps)
+        return Draw(_orthonormal(self.bases))
 
-    @torch.no_grad()
-    def update(step: int) -> None:
-        optimiser.param_groups[0]["lr"] = schedule.lr * (1 - 0.9 * step / schedule.steps)
-        optimiser.step()
-        bases.copy_(_orthonormal(bases))
+    def loss(self, batch: PairBatch, mask: Bases, gated: object) -> Float[Tensor, " pair"]:
+        return -_patched(self.run, batch, mask)
 
-    how: dict[str, Any] = {"validation": None, "checkpoint": run.checkpoint, "label": run.label("Aligning")}
-    with run.checkpoint.saving():
-        trainer = Trainer({"bases": bases}, optimiser, backward, update)
-        curves = train(trainer, schedule.steps, len(groups), 1, seed=[run.seed], keep_state=True, **how)
-    return bases.detach().cpu(), torch.tensor(curves["losses"], dtype=torch.float64, device="cpu")
+    def stepped(self, step: int) -> None:
+        self.bases.copy_(_orthonormal(self.bases))
 
 
 def _patched(run: PairRun, batch: PairBatch, bases: Bases) -> Float[Tensor, " pair"]:

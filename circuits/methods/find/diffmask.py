@@ -94,8 +94,9 @@ class _DiffMask(Objective):
 
     def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
         shift, size = self._shift(step) if self.held else 0.0, self.mask.expected_l0()
-        gates = self.mask(pairs if isinstance(self.space, Nodes) else None, generator, shift)
-        return Draw(gates, size, 0.0 if self.held else self.multiplier * (size - self.size))
+        per_pair = isinstance(self.space, Nodes)
+        gates = self.mask(pairs if per_pair else None, generator, shift)
+        return Draw(gates, size, 0.0 if self.held else self.multiplier * (size - self.size), per_pair)
 
     def stepped(self, step: int) -> None:
         self.multiplier.clamp_(0, 200)

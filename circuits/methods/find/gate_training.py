@@ -1,4 +1,4 @@
-"""What the methods that learn gates share: an objective's gradient on a batch, its validation, and its result."""
+"""What the methods that learn gates or a subspace share: the gradient on a batch, validation, and the result."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from circuits.results import Learned, Scores, choosing
 from circuits.results.statistics import without_interval
 from circuits.runs import Options, PairBatch, PairRun
 from circuits.runs.sizing import Batches, in_order, training_batches
-from circuits.runs.training import Trainer, Validation, Values, checked, train
+from circuits.runs.training import Epochs, Trainer, Validation, Values, check_patience, checked, train
 from circuits.tasks import Task
 from circuits.tasks.encoding import Pair
 from interventions.core.errors import check_count
@@ -34,11 +34,17 @@ _CHECKS = 20  # validations in a run
 
 
 class Draw(NamedTuple):
-    """One step's mask, for all its pairs or for each. The mean loss plus `penalty` is minimised."""
+    """What one step runs the model under. The mean loss plus `penalty` is minimised.
 
-    mask: Float[Tensor, "*pair member"]
-    size: Float[Tensor, ""]
+    Attributes:
+        mask: A value for each member, or for a subspace its bases. With `per_pair`, each pair has a row of its own.
+        size: How many members it is expected to keep.
+    """
+
+    mask: Float[Tensor, "..."]
+    size: Float[Tensor, ""] | None = None
     penalty: Float[Tensor, ""] | float = 0.0
+    per_pair: bool = False
 
 
 class Objective(nn.Module, ABC):
@@ -48,7 +54,7 @@ class Objective(nn.Module, ABC):
         size: How many members the final binary mask has, if the method makes one.
         support: The members that a draw can keep.
         settles: The step from which the mask is meant to have that size.
-        curve: The `loss`, `size` and any `validation` loss of each step, once `fit` is done.
+        curve: The `loss`, and any `size` and `validation` loss, of each step, once `fit` is done.
     """
 
     optimiser: torch.optim.Optimizer
@@ -65,9 +71,9 @@ class Objective(nn.Module, ABC):
     def draw(self, pairs: int, step: int, generator: torch.Generator) -> Draw:
         """Draw the mask for a batch of so many pairs."""
 
-    @abstractmethod
     def importance(self) -> Float[Tensor, " member"]:
-        """Return a score for each member, of which higher means more needed."""
+        """Return a score for each member, of which higher means more needed. A method that chooses none has none."""
+        raise NotImplementedError
 
     def stepped(self, step: int) -> None:
         """This is called after each update of the gates."""
@@ -109,10 +115,7 @@ class Schedule:
         check_count("batch_size", self.batch_size)
         if not (isinstance(self.lr, Real) and 0 < self.lr < math.inf):
             raise ValueError(f"lr must be a number above 0, not {self.lr!r}.")
-        if self.patience is not None:
-            check_count("patience", self.patience)
-            if self.validation is None:
-                raise ValueError("patience= stops when validation no longer improves. Pass validation= too.")
+        check_patience(self.patience, self.validation)
 
     @classmethod
     def of(
@@ -154,8 +157,8 @@ def fit(objective: Objective, schedule: Schedule, label: str, recomputes_all: bo
     order = np.random.default_rng(run.seed).permutation(len(pairs))
     groups = [[pairs[i] for i in part] for part in np.array_split(order, math.ceil(len(pairs) / schedule.batch_size))]
 
-    def backward(step: int, chosen: Int[np.ndarray, " 1"], rng: np.random.Generator) -> Values:
-        return _backward(objective, gated, batches, groups[chosen[0]], step, rng)
+    def backward(step: int, chosen: list[list[Pair]], rng: np.random.Generator) -> Values:
+        return _backward(objective, gated, batches, chosen[0], step, rng)
 
     @torch.no_grad()
     def update(step: int) -> None:
@@ -172,10 +175,12 @@ def fit(objective: Objective, schedule: Schedule, label: str, recomputes_all: bo
             schedule.patience,
             grace=objective.settles,
         )
-    how: dict[str, Any] = {"validation": validation, "checkpoint": run.checkpoint, "label": run.label(label)}
+    steps = Epochs(groups, 1, schedule.steps, [run.seed])
     with run.checkpoint.saving():
-        curves = train(trainer, schedule.steps, len(groups), 1, seed=[run.seed], keep_state=True, **how)
-    objective.curve = {"loss": curves["losses"], "size": curves["sizes"]}
+        curves = train(trainer, steps, run.checkpoint, run.label(label), [run.seed], validation, keep_state=True)
+    objective.curve = {"loss": curves["losses"]}
+    if "sizes" in curves:
+        objective.curve["size"] = curves["sizes"]
     if validation is not None:
         checks = dict(zip(validation.after, validation.losses, strict=False))
         objective.curve["validation"] = [checks.get(step + 1, math.nan) for step in range(len(curves["losses"]))]
@@ -191,7 +196,7 @@ def _backward(
     def part(batch: PairBatch) -> Float[Tensor, " 1+gate"]:
         """The loss, and then its gradient."""
         gates = own = mask.detach().requires_grad_()
-        if own.ndim > 1:
+        if per_pair:
             gates = own[selection([rows[batch.pairs[owner].index] for owner in batch.owner], own.device)]
         loss = objective.loss(batch, gates, gated).sum() / len(pairs)
         (slopes,) = torch.autograd.grad(loss, own, materialize_grads=True) if loss.requires_grad else [0 * own]
@@ -199,13 +204,14 @@ def _backward(
 
     with without_onednn(next(objective.run.model.parameters())):
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-        mask, size, penalty = objective.draw(len(pairs), step, generator)
+        mask, size, penalty, per_pair = objective.draw(len(pairs), step, generator)
         loss, slopes = batches.total(part, pairs).to(mask).split([1, mask.numel()])
         total = mask.flatten() @ slopes + penalty
         found = torch.autograd.grad(total, parameters, materialize_grads=True)
     for parameter, gradient in zip(parameters, found, strict=True):
         parameter.grad = gradient
-    return {"losses": checked(loss[0], total, *found), "sizes": size.detach()}
+    values = {"losses": checked(loss[0], total, *found)}
+    return values if size is None else values | {"sizes": size.detach()}
 
 
 @torch.no_grad()

@@ -31,9 +31,10 @@ def test_fit_is_adamw_as_written_out(corrected):
 
     def loss(indices, rng):
         batches.append(indices)
-        return (ours(x[indices]) - y[indices]).square().mean()
+        yield (ours(x[indices]) - y[indices]).square().mean()
 
-    fit(ours, loss, 6, Recipe(0.1, 3, 4, weight_decay=0.3, warmup=0.3, clip=0.5, eps=0.01, bias_correction=corrected))
+    recipe = Recipe(0.1, 3, 4, weight_decay=0.3, warmup=0.3, clip=0.5, eps=0.01, bias_correction=corrected)
+    fit(ours, loss, recipe.batches(range(6)), recipe)
     assert all(sorted([*a, *b]) == [*range(6)] for a, b in zip(batches[::2], batches[1::2], strict=True))
     moments = [[0, 0], [0, 0]]
     for step, (indices, lr) in enumerate(zip(batches, [0.05, 0.1, 0.1, 0.075, 0.05, 0.025], strict=True), 1):
