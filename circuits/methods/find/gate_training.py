@@ -209,7 +209,7 @@ def _backward(
         total = mask.flatten() @ slopes + penalty
         found = torch.autograd.grad(total, parameters, materialize_grads=True)
     for parameter, gradient in zip(parameters, found, strict=True):
-        parameter.grad = gradient
+        parameter.grad = gradient.contiguous()  # fused Adam pairs entries by their place in memory
     values = {"losses": checked(loss[0], total, *found)}
     return values if size is None else values | {"sizes": size.detach()}
 
