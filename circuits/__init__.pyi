@@ -59,7 +59,6 @@ from .results.lenses import Lens as Lens
 from .results.members import Member as Member
 from .results.report import report as report
 from .results.scores import Scores as Scores
-from .results.span_circuit import SpanCircuit as SpanCircuit
 from .results.training import Finetuning as Finetuning, Interference as Interference
 from .runs.features import ReconstructionWarning as ReconstructionWarning
 from .runs.options import Options as Options

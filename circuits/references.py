@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from circuits.data import bundled
-from circuits.results import Circuit, Roc, Scores
+from circuits.results import Circuit, Found, Roc, Scores, as_circuit
 from circuits.results.base import unmeasured
 from circuits.results.circuit import check_ordinary, check_same_model, unscored
 from interventions.core.errors import check_choice
@@ -26,16 +26,22 @@ def greater_than() -> Circuit:
     return _published("greater_than")
 
 
-def roc(circuits: Scores | Circuit | Iterable[Circuit], reference: Circuit | str) -> Roc:
+def roc(circuits: Scores | Found | Iterable[Found], reference: Found | str) -> Roc:
     """True against false positive rate, for circuits such as those of `acdc_sweep`, or for scores.
 
     Scores give a point for the top n by absolute score, unpruned, at each n that takes in a reference member.
-    `reference` is a circuit, `"ioi"` or `"greater_than"`.
+    So do the importances of `prune`; for the one point of its mask, give it in a list. `reference` is a circuit,
+    `"ioi"` or `"greater_than"`.
     """
-    if not isinstance(reference, Circuit):
+    if not isinstance(reference, Found):
         check_choice("reference circuit", reference, ("ioi", "greater_than"))
         reference = _published(reference)
-    results: list[Scores | Circuit] = [circuits] if isinstance(circuits, Scores | Circuit) else list(circuits)
+    reference = as_circuit(reference)
+    results: list[Scores | Circuit]
+    if isinstance(circuits, Scores):
+        results = [circuits]
+    else:
+        results = [as_circuit(each) for each in ([circuits] if isinstance(circuits, Found) else circuits)]
     if not results or not len(reference):
         raise ValueError("ROC needs at least one circuit, and a reference that is not empty.")
     check_ordinary(reference, "roc")

@@ -13,7 +13,7 @@ import pytest
 
 import circuits
 from circuits.methods.find import gate_training
-from circuits.results import Result, storage
+from circuits.results import migrations, storage
 from circuits.runs import texts
 from circuits.runs.batch import PairBatch
 from circuits.studies import reserve
@@ -23,7 +23,7 @@ from tests.support.calls import same
 from tests.support.oracle import close
 
 FIXTURES = Path(__file__).with_name("fixtures")
-KINDS = [name for name in circuits.__all__ if name[0].isupper() and issubclass(getattr(circuits, name), Result)]
+KINDS = list(json.loads((FIXTURES / "format_1/summaries.json").read_text()))
 
 
 @pytest.fixture(params=range(1, storage.FORMAT + 1))
@@ -37,7 +37,7 @@ def test_a_result_opens_with_the_table_that_it_had(saved, kind, tmp_path):
     table = json.loads(result.summary(3).head(3).to_json(orient="split", index=False))
     pd.testing.assert_frame_equal(pd.DataFrame(**table), pd.DataFrame(**expected))
     same(circuits.read(result.save(tmp_path / "again.safetensors")), result)
-    assert type(result).__name__ == kind and result.plot().data
+    assert type(result).__name__ == migrations._ABSORBED.get(kind, kind) and result.plot().data
 
 
 @pytest.fixture
@@ -79,7 +79,6 @@ def test_an_interrupted_sweep_resumes_without_repeating_its_work(saved, known):
 
 
 @pytest.mark.skipif(toys.HAS_HOOKED, reason="a checkpoint belongs to one version of TransformerLens")
-@pytest.mark.filterwarnings("ignore:Training ended")
 @pytest.mark.parametrize(
     ("name", "owner", "function", "left"),
     [

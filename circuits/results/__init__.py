@@ -1,9 +1,10 @@
 """Results: small frozen values, each with its table, its figure and its file."""
 
+from circuits.results import plots, statistics, words
 from circuits.results.attention import AttentionTargets, Sinks
 from circuits.results.base import Result, read
 from circuits.results.behaviour import Behaviour
-from circuits.results.circuit import Circuit
+from circuits.results.circuit import Circuit, Found, as_circuit
 from circuits.results.curves import Comparison, Faithfulness, Roc
 from circuits.results.description import Description
 from circuits.results.estimates import Estimate, Selection
@@ -17,5 +18,4 @@ from circuits.results.lenses import Lens
 from circuits.results.members import Member
 from circuits.results.pages import Section
 from circuits.results.scores import Scores
-from circuits.results.span_circuit import SpanCircuit
 from circuits.results.training import Finetuning, Interference

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float, Int
-from plotly.graph_objects import Figure
 from plotly.subplots import make_subplots
 from torch import Tensor
 
@@ -17,6 +16,16 @@ from interventions.core.errors import check_choice
 from interventions.core.sites import read_site
 from interventions.hooks.attention_sinks import MEASURES
 from interventions.hooks.targets import TARGETS
+
+TITLES = {
+    "degree": "degree of the first sink",
+    "top_degree": "top-{top} degree",
+    "deviation": "attention deviation",
+    "cst": "share of sinks that are common",
+    "bound": "lower bound of the eigenvalue",
+    "eigenvalue": "largest eigenvalue",
+    "similarity": "similarity of tokens",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -67,7 +76,7 @@ class AttentionTargets(Result):
             "The heads that attend most to overlap: the same token in the other text, or elsewhere in a single one."
         ]
 
-    def plot(self, target: str = "overlap") -> Figure:
+    def plot(self, target: str = "overlap") -> go.Figure:
         check_choice("target", target, TARGETS)
         return plots.shaded(self.to_frame()[:-1], target, f"Attention to {target}", "attention")
 
@@ -140,7 +149,7 @@ class Sinks(Result):
         means = "Means over heads and texts; to_frame() has every head, with intervals."
         return [means, *[f"{cut:,} texts were cut to {limit} tokens."] * bool(cut)]
 
-    def plot(self, *others: "Sinks", labels: Sequence[str] | None = None) -> Figure:
+    def plot(self, *others: "Sinks", labels: Sequence[str] | None = None) -> go.Figure:
         """The curves by layer, beside those of `others`."""
         names = [result.model for result in (self, *others)] if labels is None else list(labels)
         if len(set(names)) != 1 + len(others):
@@ -149,26 +158,15 @@ class Sinks(Result):
         tops = "/".join(dict.fromkeys(str(result.settings["top"]) for result in (self, *others)))
         return sinks_by_layer(frames, tops, "Attention sinks by layer" if others else self.title)
 
-    def plot_heads(self, measure: str = "degree") -> Figure:
+    def plot_heads(self, measure: str = "degree") -> go.Figure:
         """A heat map of one measure over the heads."""
         frame = self.to_frame()
         check_choice("measure", measure, [name for name in MEASURES if name in frame])
         title = f"{TITLES[measure].format(**self.settings).capitalize()}: {self.model}"
         return plots.shaded(frame, measure, title, measure)
 
-    def figures(self) -> list[Figure]:
+    def figures(self) -> list[go.Figure]:
         return [self.plot(), self.plot_heads()]
-
-
-TITLES = {
-    "degree": "degree of the first sink",
-    "top_degree": "top-{top} degree",
-    "deviation": "attention deviation",
-    "cst": "share of sinks that are common",
-    "bound": "lower bound of the eigenvalue",
-    "eigenvalue": "largest eigenvalue",
-    "similarity": "similarity of tokens",
-}
 
 
 def sinks_by_layer(frames: Mapping[str, pd.DataFrame], tops: str, title: str) -> go.Figure:

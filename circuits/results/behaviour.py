@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Bool, Float, Int
-from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.results.base import Result
@@ -19,6 +18,8 @@ from circuits.tasks.conversations import messages_of
 from circuits.tasks.task import from_fields
 
 _PREFIXES = "", "corrupt_"  # of the columns for each side
+_TOKENS = 10  # the most bars
+_OUTCOMES = {"the answer is the top choice": BLUE, "it only beats the wrong answer": SERIES[2], "the pair fails": RED}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -154,7 +155,7 @@ class Behaviour(Result):
             notes.append(self._usual_token())
         return [*notes, "The table starts with the pairs on which the model does worst."]
 
-    def plot(self) -> Figure:
+    def plot(self) -> go.Figure:
         """Each pair's margin and probability, and the tokens that the model ranks first."""
         return overview(self._shown(), self.title)
 
@@ -177,10 +178,6 @@ class Behaviour(Result):
 def _short(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 64 else f"{text[:20]}...{text[-41:]}"
-
-
-_TOKENS = 10  # the most bars
-_OUTCOMES = {"the answer is the top choice": BLUE, "it only beats the wrong answer": SERIES[2], "the pair fails": RED}
 
 
 def overview(frame: pd.DataFrame, title: str) -> go.Figure:

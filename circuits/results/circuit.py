@@ -1,12 +1,14 @@
 """A circuit: the edges, sites or features that are kept while all others are ablated."""
 
 import io
+import operator
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path, PurePath
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import networkx as nx
 import numpy as np
@@ -17,26 +19,53 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits import files
-from circuits.results import effects, graphs, mib, plots, words
+from circuits.results import effects, graphs, mib, networks, plots, words
 from circuits.results.base import Result, shareable, unmeasured
 from circuits.results.members import HasMembers
 from interventions.core.graph import Graph, Intact, edge_name, is_edge
 from interventions.core.paths import Paths
-from interventions.core.sites import Kind, Sites, listed, read_site
-from interventions.core.spans import SpanGraph, spans_in
+from interventions.core.sites import Sites, listed, read_site
+from interventions.core.spans import SpanGraph, spans_in, spelled
 from interventions.model import Model, name_of, shape_of
 from interventions.spaces import space_of
 from interventions.spaces.features.selecting import bound, choose, is_feature
 
 _NO_RECIPE = ("position_labels", "labels", "about", "left_out")
+_OPERATORS = {"|": operator.or_, "&": operator.and_, "-": operator.sub, "^": operator.xor}
+
+
+class Found(HasMembers):
+    """What a finder returns. It serves wherever a circuit is taken, and combines by `|`, `&`, `-` and `^`."""
+
+    @abstractmethod
+    def as_circuit(self) -> "Circuit":
+        """The members that were found."""
+
+    def __le__(self, other: "Found") -> bool:
+        return not self - other
+
+    def __or__(self, other: "Found") -> "Circuit":
+        return _combined(self, "|", other)
+
+    def __and__(self, other: "Found") -> "Circuit":
+        return _combined(self, "&", other)
+
+    def __sub__(self, other: "Found") -> "Circuit":
+        return _combined(self, "-", other)
+
+    def __xor__(self, other: "Found") -> "Circuit":
+        return _combined(self, "^", other)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Circuit(Result, HasMembers):
+class Circuit(Result, Found):
     """The members of `over` that are kept, in a model of the shape `graph`. `|`, `&`, `-` and `^` combine circuits.
 
     `scores` are those that chose the members, with their `orientation`. They are NaN in a circuit that was made by
     hand or combined from others.
+
+    In a position-aware circuit, each edge holds at one span of the prompts, or for attention edges, between two. Its
+    `nodes` are named as in `a9.h9@last`, and its `heads` without a span.
     """
 
     names: Annotated[tuple[str, ...], "name"]
@@ -55,7 +84,8 @@ class Circuit(Result, HasMembers):
 
     def _indices(self) -> Int[np.ndarray, " name"]:
         """Where these edges are among all the model's."""
-        return self._graph.find(self.names)
+        graph = SpanGraph.of(self._graph, self.over) if self.spans else self._graph
+        return graph.find(self.names)
 
     @classmethod
     def of(cls, model: Model, members: Sites, over: Sites | None = None) -> "Circuit":
@@ -96,7 +126,12 @@ class Circuit(Result, HasMembers):
 
     @property
     def of_edges(self) -> bool:
-        return is_edge(self.over[0])
+        return bool(self.spans) or is_edge(self.over[0])
+
+    @property
+    def spans(self) -> tuple[str, ...]:
+        """The names of all spans, whether or not the circuit has edges there. An ordinary circuit has none."""
+        return spans_in(self.over)
 
     @cached_property
     def _graph(self) -> Graph:
@@ -113,7 +148,8 @@ class Circuit(Result, HasMembers):
 
     @property
     def heads(self) -> list[str]:
-        return [name for name, kind in self.to_networkx().nodes(data="kind") if kind == "head"]
+        heads = [name for name, kind in self.to_networkx().nodes(data="kind") if kind == "head"]
+        return list(dict.fromkeys(name.partition("@")[0] for name in heads))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -122,6 +158,10 @@ class Circuit(Result, HasMembers):
         return bound(self.names, self.over)
 
     def __contains__(self, name: object) -> bool:
+        """A name without a span is in a position-aware circuit if it is at any span."""
+        if self.spans:
+            wanted, names = spelled(str(name)), self.names if is_edge(name) else self.nodes
+            return any(wanted in (own, own.partition("@")[0]) for own in names)
         if isinstance(name, str) and is_edge(name):
             return edge_name(name) in self.names
         return name in self.nodes or str(read_site(name)) in self.nodes
@@ -136,37 +176,15 @@ class Circuit(Result, HasMembers):
     def __hash__(self) -> int:
         return hash(frozenset(self))
 
-    def __le__(self, other: "Circuit") -> bool:
-        return not self - other
+    def as_circuit(self) -> "Circuit":
+        return self
 
-    def __or__(self, other: "Circuit") -> "Circuit":
-        return self._combined(other, "|", {*self, *other})
-
-    def __and__(self, other: "Circuit") -> "Circuit":
-        return self._combined(other, "&", {*self} & {*other})
-
-    def __sub__(self, other: "Circuit") -> "Circuit":
-        return self._combined(other, "-", {*self} - {*other})
-
-    def __xor__(self, other: "Circuit") -> "Circuit":
-        return self._combined(other, "^", {*self} ^ {*other})
-
-    def _combined(self, other: "Circuit", operator: str, wanted: set[str]) -> "Circuit":
-        """The two circuits were scored apart, so the result has no scores. It records how each was found."""
-        if not isinstance(other, Circuit):
-            raise TypeError(f"Only circuits combine, not a {type(other).__name__}. Use Circuit.of(model, names).")
-        check_same_model(other, self.model, self._graph)
-        if other.over != self.over:
-            raise ValueError(f"One circuit is over {self.over[:3]} and the other over {other.over[:3]}. Use the same.")
-        names = [name for name in dict.fromkeys([*self.names, *other.names]) if name in wanted]
-        left, right = (
-            f"({each.settings['formula']})" if "formula" in each.settings else each.method for each in (self, other)
-        )
-        parts = [*origins(self), *origins(other)]
-        about = unmeasured("combined", self.model or other.model, formula=f"{left} {operator} {right}", parts=parts)
-        if labels := {name: label for name, label in {**other.labels, **self.labels}.items() if name in wanted}:
-            about["settings"]["labels"] = labels
-        return unscored(names, self.over, self.graph, about)
+    def without_positions(self) -> "Circuit":
+        """The ordinary circuit that has each of these edges at all positions, and all attention edges."""
+        if not self.spans:
+            return self
+        names = (name.partition("@")[0] for name, member in zip(self, self.members, strict=True) if not member.attends)
+        return unscored(dict.fromkeys(names), ("edges",), self.graph, self.provenance())
 
     def pruned(self) -> "Circuit":
         """Drop the edges that lie on no path from the input to the logits.
@@ -187,8 +205,10 @@ class Circuit(Result, HasMembers):
 
     def to_frame(self) -> pd.DataFrame:
         frame = pd.DataFrame({"name": pd.Series(self.names, dtype=str), "score": self.scores.numpy()})
+        if self.spans:
+            return self._with_members(self._annotated(frame)).assign(attention=[each.attends for each in self.members])
         if self.of_edges:
-            readers, writers = self._graph.ends[:, self._graph.find(self.names)]
+            readers, writers = self._graph.ends[:, self._indices()]
             frame["writer"] = [self._graph.writer_names[writer] for writer in writers]
             frame["reader"] = [self._graph.reader_names[reader] for reader in readers]
         return self._with_members(self._annotated(frame))
@@ -198,28 +218,18 @@ class Circuit(Result, HasMembers):
 
         An edge into a shared key or value goes to each head of the group that has an output, or else the first.
         Those divide its `score` equally. They also have its `whole_score`, and `serves`, which names the group.
+
+        In a position-aware circuit, nodes also have a `span`, and edges the flag `attention`. An attention edge runs
+        from a head at the keys' span to the same head at the queries' span.
         """
         found = nx.MultiDiGraph(model=self.model, task=self.task, method=self.method)
-        if not self.of_edges:
-            for member, name, score in sorted(zip(self.members, self, self.scores.tolist(), strict=True)):
-                found.add_node(name, layer=member.layer, score=score, kind=member.kind)
-            return found
-        graph, links = self._graph, []
-        edges = graph.find(self.names)
-        names, writing = [*graph.writer_names, "logits"], graph.mask(edges).any(0)
-        layers = [-1, *(site.point.layer for site in graph.writers[1:]), graph.n_layers]
-        for name, score, (reader, writer) in zip(self, self.scores.tolist(), graph.ends[:, edges].T, strict=True):
-            served = graph.serves[reader].nonzero()[0]
-            targets = served[writing[served]].tolist() or served[:1].tolist() or [len(names) - 1]
-            key = {Kind.Q: "q", Kind.K: "k", Kind.V: "v"}.get(graph.readers[reader].point.kind, "in")
-            data = {"name": name, "score": score / len(targets)}
-            if len(served) > 1:
-                data |= {"whole_score": score, "serves": graph.served([graph.readers[reader]])}
-            links += [(writer, target, key, data) for target in targets]
-        used = sorted({node for link in links for node in link[:2]})
-        kinds = ["input", *(site.point.kind.name.lower() for site in graph.writers[1:]), "logits"]
-        found.add_nodes_from((names[node], {"layer": layers[node], "kind": kinds[node]}) for node in used)
-        found.add_edges_from((names[writer], names[target], key, data) for writer, target, key, data in links)
+        scored = list(zip(self.members, self, self.scores.tolist(), strict=True))
+        if self.spans:
+            networks.add_edges_by_span(found, self._graph, self.spans, scored)
+        elif self.of_edges:
+            networks.add_edges(found, self._graph, scored)
+        else:
+            networks.add_sites(found, scored)
         return found
 
     def to_graphml(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
@@ -277,27 +287,55 @@ class Circuit(Result, HasMembers):
             notes.append(f"Approximate: only edges among the {filtered:,} of largest attribution were tested.")
         if self.settings.get("crowded"):
             notes.append("Most of them stayed, so the exact circuit is probably larger. prefilter=True tests more.")
-        return notes + self._served_notes()
+        notes += self._served_notes()
+        if self.spans:
+            attention = sum(member.attends for member in self.members)
+            notes.append(
+                f"{attention:,} are attention edges. One that ends in @a>b is for the attention from span b to span a."
+            )
+        return notes
 
     def plot(self) -> Figure:
-        """The graph by layer, or for sites, their scores."""
+        """The graph with the layers up and any spans across, or for sites, their scores."""
         if self.of_edges:
-            return graphs.draw(
-                self.to_networkx(), self.orientation, f"{self.title}: {len(self):,} edges", rounding=self.rounding
-            )
+            title = f"{self.title}: {len(self):,} edges"
+            return graphs.draw(self.to_networkx(), self.orientation, title, self.spans, self.rounding)
         scores = self.summary(60).assign(low=np.nan, high=np.nan)
         return plots.bars(scores, self.title, self.score_name, self.orientation, rounding=self.rounding)
+
+
+def as_circuit(found: object) -> Circuit:
+    """The circuit in any finder's result."""
+    if not isinstance(found, Found):
+        raise TypeError(
+            f"A circuit is needed, not a {type(found).__name__}. Use scores.circuit(size), or Circuit.of(model, names)."
+        )
+    return found.as_circuit()
+
+
+def _combined(first: Found, symbol: str, second: Found) -> Circuit:
+    """The two circuits were scored apart, so the result has no scores. It records how each was found."""
+    ours, theirs = as_circuit(first), as_circuit(second)
+    check_same_model(theirs, ours.model, ours._graph)
+    if theirs.over != ours.over:
+        raise ValueError(f"One circuit is over {ours.over[:3]} and the other over {theirs.over[:3]}. Use the same.")
+    wanted = _OPERATORS[symbol](set(ours.names), set(theirs.names))
+    names = [name for name in dict.fromkeys([*ours.names, *theirs.names]) if name in wanted]
+    left, right = (
+        f"({each.settings['formula']})" if "formula" in each.settings else each.method for each in (ours, theirs)
+    )
+    parts = [*origins(ours), *origins(theirs)]
+    about = unmeasured("combined", ours.model or theirs.model, formula=f"{left} {symbol} {right}", parts=parts)
+    if labels := {name: label for name, label in {**theirs.labels, **ours.labels}.items() if name in wanted}:
+        about["settings"]["labels"] = labels
+    return unscored(names, ours.over, ours.graph, about)
 
 
 def unscored(names: Iterable[str], over: tuple[str, ...], graph: dict[str, Any], about: dict[str, Any]) -> Circuit:
     """A circuit whose members have no scores. `about` has the fields that every result has."""
     names = tuple(names)
     scores = torch.full((len(names),), torch.nan, dtype=torch.float64, device="cpu")
-    return circuit_type(over)(names, scores=scores, orientation=1, over=over, graph=graph, **about)
-
-
-def circuit_type(over: tuple[str, ...]) -> type[Circuit]:
-    return cast(type[Circuit], Result.kinds["SpanCircuit"]) if spans_in(over) else Circuit
+    return Circuit(names, scores=scores, orientation=1, over=over, graph=graph, **about)
 
 
 def paths_of(result: Any) -> Paths:

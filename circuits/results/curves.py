@@ -8,16 +8,17 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Bool, Float, Int
-from plotly.graph_objects import Figure
 from plotly.subplots import make_subplots
 from torch import Tensor
 
-from circuits.results import statistics, words
+from circuits.results import plots, statistics, words
 from circuits.results.base import Result
 from circuits.results.plots import BLUE, GREY, RED, captioned, error_bars, label, log_axis, styled
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 _FAITHFUL = 0.8
+_STYLES = {"absolute": BLUE, "needed": RED, "circuit": BLUE, "random": GREY}
+_LEGEND = {"absolute": "by absolute score", "needed": "needed first", "circuit": "the circuit", "random": "random"}
 COLUMNS = ("size", "faithfulness", "low", "high", "kl", "kl_low", "kl_high", "seconds")
 
 
@@ -128,11 +129,30 @@ class Faithfulness(Result):
             )
         return notes
 
-    def plot(self, y: str = "faithfulness") -> Figure:
+    def plot(self, y: str = "faithfulness") -> go.Figure:
         """Faithfulness, or with `y="kl"` the divergence from the full model, against size."""
-        return faithfulness(self.to_frame(), y, self.title)
+        frame = self.to_frame()
+        figure = go.Figure()
+        for ranking, part in frame.query("size > 0").groupby("ranking"):
+            errors = error_bars(part[y], part["low"], part["high"], thickness=1)
+            figure.add_scatter(
+                x=part["size"],
+                y=part[y],
+                error_y=errors if y == "faithfulness" else None,
+                mode="lines+markers",
+                line_color=_STYLES[ranking],
+                name=_LEGEND[ranking],
+            )
+        figure.add_hline(y=int(y == "faithfulness"), line={"color": GREY, "dash": "dot", "width": 1})
+        axis = "KL from the full model" if y == "kl" else y
+        styled(figure, self.title, "size of the circuit", axis).update_xaxes(log_axis(frame["size"]))
+        caption = (
+            "The dotted line is the whole model, and grey is a random circuit of the same size. 'By absolute score' "
+            "takes the strongest members of either sign, and 'needed first' those that help the behaviour most."
+        )
+        return captioned(figure, caption)
 
-    def figures(self) -> list[Figure]:
+    def figures(self) -> list[go.Figure]:
         return [self.plot(), self.plot("kl").update_layout(title_text="Divergence from the full model")]
 
 
@@ -141,7 +161,7 @@ def advice(settings: dict[str, Any]) -> str:
     found = settings.get("found_with", {})
     if found.get("method") == "discover":
         return "Faithfulness is low. Give discover a larger size, or more pairs."
-    discover = "circuits.discover(model, task, size), which judges the members together"
+    discover = "circuits.discover(model, task, size=...), which judges the members together"
     if found.get("settings", {}).get("ranking") in ("needed first", "importance"):
         return f"Faithfulness is low. Try a larger size, or {discover}."
     return (
@@ -187,9 +207,9 @@ class Roc(Result):
             "tpr": "The true positive rate: the share of the reference that the circuit has.",
         }
 
-    def plot(self) -> Figure:
+    def plot(self) -> go.Figure:
         fpr, tpr = self._frontier()
-        return roc({"": (fpr, tpr)}, f"{self.title}: AUC {self.auc:.3f}", shape="hv")
+        return plots.roc({"": (fpr, tpr)}, f"{self.title}: AUC {self.auc:.3f}", shape="hv")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -231,105 +251,31 @@ class Comparison(Result):
             "correlation: *": "The correlation between the two methods' rankings of all members.",
         }
 
-    def plot(self) -> Figure:
-        return comparison(self.to_frame(), self.overlap, self.correlation, self.title)
+    def plot(self) -> go.Figure:
+        """Bars for each method's measures, over two tables of how far the methods agree."""
+        frame = self.to_frame()
+        names = list(map(label, frame["method"]))
+        titles = ["KL from the full model", "faithfulness", "seconds to find", "overlap"]
+        titles.append("" if self.correlation.isnan().all() else "rank correlation")  # circuits have no ranks
+        thirds, halves = [{"colspan": 2}, None] * 3, [{"colspan": 3}, None, None] * 2
+        gaps = {"horizontal_spacing": 0.1, "vertical_spacing": 0.17}
+        figure = make_subplots(2, 6, specs=[thirds, halves], subplot_titles=titles, **gaps)
+        measures = [("kl", "kl_low", "kl_high"), ("faithfulness", "low", "high"), ("seconds",) * 3]
+        for column, (value, low, high) in zip((1, 3, 5), measures, strict=True):
+            errors = error_bars(frame[value], frame[low], frame[high], visible=low != value)
+            marker = {"color": GREY if value == "seconds" else BLUE, "opacity": 0.8}
+            bars = go.Bar(x=frame[value], y=names, orientation="h", error_x=errors, marker=marker, name=value)
+            figure.add_trace(bars, row=1, col=column)
+        for column, matrix in (1, self.overlap), (4, self.correlation):
+            text = [["" if np.isnan(value) else f"{value:.2f}" for value in row] for row in matrix.tolist()]
+            colours = {"colorscale": "RdBu", "zmin": -1, "zmax": 1, "showscale": False, "xgap": 1, "ygap": 1}
+            cells = go.Heatmap(
+                z=matrix.numpy(), x=names, y=names, text=text, texttemplate="%{text}", name="", **colours
+            )
+            figure.add_trace(cells, row=2, col=column)
+        styled(figure, self.title, "", "", 360 + 70 * len(names)).update_layout(showlegend=False, margin_t=90)
+        figure.update_yaxes(type="category", autorange="reversed", showgrid=False).update_annotations(font_size=14)
+        return captioned(figure, "Black lines are 95% intervals. In the tables, darker blue is closer agreement.")
 
 
-_STYLES = {"absolute": BLUE, "needed": RED, "circuit": BLUE, "random": GREY}
-_LEGEND = {"absolute": "by absolute score", "needed": "needed first", "circuit": "the circuit", "random": "random"}
-
-
-def faithfulness(frame: pd.DataFrame, y: str, title: str) -> go.Figure:
-    """The column `y` against the circuit's size, with a line for each ranking."""
-    figure = go.Figure()
-    for ranking, part in frame.query("size > 0").groupby("ranking"):
-        errors = error_bars(part[y], part["low"], part["high"], thickness=1)
-        figure.add_scatter(
-            x=part["size"],
-            y=part[y],
-            error_y=errors if y == "faithfulness" else None,
-            mode="lines+markers",
-            line_color=_STYLES[ranking],
-            name=_LEGEND[ranking],
-        )
-    figure.add_hline(y=int(y == "faithfulness"), line={"color": GREY, "dash": "dot", "width": 1})
-    axis = "KL from the full model" if y == "kl" else y
-    styled(figure, title, "size of the circuit", axis).update_xaxes(log_axis(frame["size"]))
-    caption = (
-        "The dotted line is the whole model, and grey is a random circuit of the same size. 'By absolute score' takes "
-        "the strongest members of either sign, and 'needed first' those that help the behaviour most."
-    )
-    return captioned(figure, caption)
-
-
-def roc(rates: dict[str, tuple[np.ndarray, np.ndarray]], title: str, shape: str = "linear") -> go.Figure:
-    """A line through each named pair of false and true positive rates, beside the diagonal of chance."""
-    lines = [go.Scatter(x=fpr, y=tpr, mode="lines", name=name, line_shape=shape) for name, (fpr, tpr) in rates.items()]
-    figure = go.Figure(lines).add_shape(
-        type="line", x0=0, y0=0, x1=1, y1=1, line={"color": GREY, "dash": "dot", "width": 1}
-    )
-    styled(figure, title, "false positive rate", "true positive rate")
-    return captioned(figure, "The dotted diagonal is chance. A curve is better the nearer it comes to the top left.")
-
-
-def comparison(
-    frame: pd.DataFrame,
-    overlap: Float[Tensor, "method method"],
-    correlation: Float[Tensor, "method method"],
-    title: str,
-) -> go.Figure:
-    """Bars for each method's measures, over two tables of how far the methods agree."""
-    names = list(map(label, frame["method"]))
-    titles = ["KL from the full model", "faithfulness", "seconds to find", "overlap"]
-    titles.append("" if correlation.isnan().all() else "rank correlation")  # circuits have no ranks
-    thirds, halves = [{"colspan": 2}, None] * 3, [{"colspan": 3}, None, None] * 2
-    gaps = {"horizontal_spacing": 0.1, "vertical_spacing": 0.17}
-    figure = make_subplots(2, 6, specs=[thirds, halves], subplot_titles=titles, **gaps)
-    measures = [("kl", "kl_low", "kl_high"), ("faithfulness", "low", "high"), ("seconds",) * 3]
-    for column, (value, low, high) in zip((1, 3, 5), measures, strict=True):
-        errors = error_bars(frame[value], frame[low], frame[high], visible=low != value)
-        marker = {"color": GREY if value == "seconds" else BLUE, "opacity": 0.8}
-        bars = go.Bar(x=frame[value], y=names, orientation="h", error_x=errors, marker=marker, name=value)
-        figure.add_trace(bars, row=1, col=column)
-    for column, matrix in (1, overlap), (4, correlation):
-        text = [["" if np.isnan(value) else f"{value:.2f}" for value in row] for row in matrix.tolist()]
-        colours = {"colorscale": "RdBu", "zmin": -1, "zmax": 1, "showscale": False, "xgap": 1, "ygap": 1}
-        cells = go.Heatmap(z=matrix.numpy(), x=names, y=names, text=text, texttemplate="%{text}", name="", **colours)
-        figure.add_trace(cells, row=2, col=column)
-    styled(figure, title, "", "", 360 + 70 * len(names)).update_layout(showlegend=False, margin_t=90)
-    figure.update_yaxes(type="category", autorange="reversed", showgrid=False).update_annotations(font_size=14)
-    return captioned(figure, "Black lines are 95% intervals. In the tables, darker blue is closer agreement.")
-
-
-def gate_training(history: pd.DataFrame) -> go.Figure:
-    """The loss, with any validation loss, over the expected size of the mask."""
-    figure = make_subplots(rows=2, shared_xaxes=True, vertical_spacing=0.06)
-    smooth = history["loss"].rolling(max(1, len(history) // 25), min_periods=1, center=True).mean()
-    figure.add_scatter(
-        x=history["step"], y=history["loss"], name="batch", line={"color": BLUE, "width": 1}, opacity=0.3
-    )
-    figure.add_scatter(x=history["step"], y=smooth, name="smoothed", line_color=BLUE)
-    if "validation" in history:
-        checks = history.dropna(subset="validation")
-        figure.add_scatter(x=checks["step"], y=checks["validation"], name="validation, binary mask", line_color=RED)
-    figure.add_scatter(x=history["step"], y=history["size"], showlegend=False, line_color=GREY, row=2, col=1)
-    styled(figure, "Training", "", "loss", 520).update_xaxes(title_text="step", row=2)
-    figure.update_yaxes(title_text="expected size", row=2)
-    return captioned(figure, "The expected size is how many gates are open on average. It falls to the size asked for.")
-
-
-def finetuning(frame: pd.DataFrame, title: str) -> go.Figure:
-    """The loss of each step, and any of validation."""
-    figure = go.Figure(go.Scatter(x=frame["step"], y=frame["loss"], name="batch", line={"color": BLUE, "width": 1}))
-    if "validation" in frame:
-        checks = frame.dropna()
-        figure.add_scatter(x=checks["step"], y=checks["validation"], name="validation", line_color=RED)
-    return styled(figure, title, "step", "loss")
-
-
-def interference(parts: pd.DataFrame, title: str) -> go.Figure:
-    """A line through the model's parts for each two tasks."""
-    figure = go.Figure()
-    for (first, second), frame in parts.groupby(["first", "second"], sort=False):
-        figure.add_scatter(x=frame["part"], y=frame["cosine"], name=label(f"{first} and {second}"))
-    return styled(figure, title, "", "cosine of the gradients")
+roc, finetuning = plots.roc, plots.losses

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from circuits.results import effects, plots, statistics
 from circuits.results.base import Result
+from circuits.results.circuit import Circuit, Found, unscored
 from circuits.results.members import HasMembers
 from circuits.results.words import meaning_of_names, with_interval
+from interventions.spaces.features.selecting import bound
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,15 +130,22 @@ class Estimate(Means):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Selection(Means, HasMembers):
+class Selection(Means, Found):
     """Sites in the order chosen. Each score is the joint effect of that site and all before it."""
 
     _: KW_ONLY
+    over: tuple[str, ...] = ()
     graph: dict[str, Any] | None = None
 
     @property
     def sites(self) -> list[str]:
-        return list(self.names)
+        return list(bound(self.names, self.over))
+
+    def as_circuit(self) -> Circuit:
+        """The sites were scored together, so the circuit has no scores."""
+        if self.graph is None or not self.over:
+            raise ValueError("This file does not say what the sites were chosen from. Use Circuit.of(model, it.sites).")
+        return unscored(self.names, self.over, self.graph, self.provenance())
 
     def _table(self) -> pd.DataFrame:
         return self._annotated(super()._table())

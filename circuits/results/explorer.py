@@ -17,7 +17,7 @@ from torch import Tensor
 
 from circuits.results import effects, graphs, plots, routes, words
 from circuits.results.base import Result
-from circuits.results.circuit import Circuit, circuit_type
+from circuits.results.circuit import Circuit
 from circuits.results.curves import advice
 from circuits.results.pages import render
 from interventions.core.errors import check_choice
@@ -63,7 +63,7 @@ class Explorer(Result):
         kept = self.kept[self._start if size is None else self.sizes.index(int(size))]
         names = tuple(name for name, inside in zip(self.names, kept.tolist(), strict=True) if inside)
         scope: dict[str, Any] = {"orientation": self.orientation, "over": self.over, "graph": self.graph}
-        return circuit_type(self.over)(names, scores=self.scores[kept, 0], **scope, **self._scored(names))
+        return Circuit(names, scores=self.scores[kept, 0], **scope, **self._scored(names))
 
     def _scored(self, names: Collection[str] = ()) -> dict[str, Any]:
         """How the scores of these members were made. The explorer's own fields say how their circuits were tested."""

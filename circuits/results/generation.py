@@ -8,12 +8,15 @@ from typing import Annotated
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Bool, Float, Int
-from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.results import plots
 from circuits.results.base import Result
 from interventions.core.rows import common_prefix
+
+_ACROSS, _LINES = 8, 40  # the tokens in a line, and the most lines
+_PROMPT, _WORD = 44, 12  # the most characters that are shown
+_SHADES = [[0, "#ffffff"], [1, "#6baed6"]]  # light enough for black text
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -63,16 +66,11 @@ class Generation(Result, list[str]):
         how = f"Sampled at temperature {temperature:g} with seed {self.seed}" if temperature else "Decoded greedily"
         return [f"{how}, for {len(self.texts):,} prompts. A text that has not stopped was cut off at max_new_tokens."]
 
-    def plot(self) -> Figure:
+    def plot(self) -> go.Figure:
         """The first texts token by token, shaded by the probability that the model gave each token."""
         words, counts = iter(self.words), (self.tokens >= 0).sum(1).tolist()
         texts = [list(islice(words, count)) for count in counts]
         return token_map(self.prompts, texts, self.log_probs.exp().tolist(), self.title)
-
-
-_ACROSS, _LINES = 8, 40  # the tokens in a line, and the most lines
-_PROMPT, _WORD = 44, 12  # the most characters that are shown
-_SHADES = [[0, "#ffffff"], [1, "#6baed6"]]  # light enough for black text
 
 
 def token_map(

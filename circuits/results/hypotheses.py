@@ -8,11 +8,17 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Bool, Float
-from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.results.base import Result
 from circuits.results.plots import BLUE, GREY, RED, label, styled
+
+Distances = Float[np.ndarray, " n"]
+_MEANINGS = {
+    "sufficiency": "keeping it alone<br>(less is better)",
+    "necessity": "removing it<br>(more is better)",
+    "minimality": "removing one member<br>(more is better)",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,7 +81,7 @@ class Hypotheses(Result):
             f"Sufficiency and necessity pass at p < {alpha:g}. The others fail there, so few pairs favour them.",
         ]
 
-    def plot(self) -> Figure:
+    def plot(self) -> go.Figure:
         """The circuit's distances beside those of the random references, or without any, each test's p."""
         rows = {
             name: (self.member_distances if name == "minimality" else own[None], chance[~chance.isnan()])
@@ -86,14 +92,6 @@ class Hypotheses(Result):
             return p_values(self.to_frame(), self.settings["alpha"], self.title)
         arrays = {name: (own.numpy(), chance.numpy()) for name, (own, chance) in rows.items()}
         return against_chance(arrays, self.members, self.title, self.metric)
-
-
-Distances = Float[np.ndarray, " n"]
-_MEANINGS = {
-    "sufficiency": "keeping it alone<br>(less is better)",
-    "necessity": "removing it<br>(more is better)",
-    "minimality": "removing one member<br>(more is better)",
-}
 
 
 def against_chance(

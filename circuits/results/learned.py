@@ -6,17 +6,21 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
+from plotly.subplots import make_subplots
 from torch import Tensor
 
-from circuits.results import curves
-from circuits.results.circuit import Circuit
+from circuits.results.circuit import Circuit, Found
+from circuits.results.plots import BLUE, GREY, RED, captioned, styled
 from circuits.results.scores import Scores
 from interventions.core.spans import spans_in
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Learned(Scores):
-    """Importances, with the training curve. `kept` is the final binary mask, and `mask_loss` its training loss."""
+class Learned(Scores, Found):
+    """Importances, with the training curve. `kept` is the final binary mask, and `mask_loss` its training loss.
+
+    Wherever a circuit is taken, this serves as its `mask`.
+    """
 
     _: KW_ONLY
     kept: Bool[Tensor, " name"] | None
@@ -34,9 +38,12 @@ class Learned(Scores):
         order = self.order()
         return self._circuit_of(order[self.kept[order]].numpy(), "connected", needed=False)
 
+    def as_circuit(self) -> Circuit:
+        return self.mask
+
     @property
     def _miss(self) -> str:
-        size = self.settings.get("size") or self.settings["k"]
+        size = self.settings["size"]
         return (
             f"The size target was missed: training ended with {self.settings['expected_size']:.1f} gates open, not "
             f"{size}, so it learned no mask of that size. Train for longer, or take the best with .circuit({size})."
@@ -65,8 +72,23 @@ class Learned(Scores):
         return notes + self._served_notes()
 
     def plot_training(self) -> Figure:
-        """The loss and the expected size at each step."""
-        return curves.gate_training(self.history())
+        """The loss, with any validation loss, over the expected size of the mask."""
+        history = self.history()
+        figure = make_subplots(rows=2, shared_xaxes=True, vertical_spacing=0.06)
+        smooth = history["loss"].rolling(max(1, len(history) // 25), min_periods=1, center=True).mean()
+        figure.add_scatter(
+            x=history["step"], y=history["loss"], name="batch", line={"color": BLUE, "width": 1}, opacity=0.3
+        )
+        figure.add_scatter(x=history["step"], y=smooth, name="smoothed", line_color=BLUE)
+        if "validation" in history:
+            checks = history.dropna(subset="validation")
+            figure.add_scatter(x=checks["step"], y=checks["validation"], name="validation, binary mask", line_color=RED)
+        figure.add_scatter(x=history["step"], y=history["size"], showlegend=False, line_color=GREY, row=2, col=1)
+        styled(figure, "Training", "", "loss", 520).update_xaxes(title_text="step", row=2)
+        figure.update_yaxes(title_text="expected size", row=2)
+        return captioned(
+            figure, "The expected size is how many gates are open on average. It falls to the size asked for."
+        )
 
     def figures(self) -> list[Figure]:
         edges = self.kept is not None and (self.over == ("edges",) or spans_in(self.over))

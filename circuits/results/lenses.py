@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float, Int
-from plotly.graph_objects import Figure
 from plotly.subplots import make_subplots
 from torch import Tensor
 
@@ -20,6 +19,9 @@ from interventions.core.errors import check_count
 
 MEASURES = "logit_diff", "probability", "rank", "top", "top_probability"
 _UNSAVED = "(not saved)"
+PAIRS = 6  # whose top tokens are shown
+_WORD = 10  # the most characters in a cell
+_TITLES = {"logit_diff": "logit difference", "probability": "probability of the answer", "rank": "its median rank"}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -122,7 +124,7 @@ class Lens(Result):
             notes.append("answer_on_top is the share of pairs whose own answer comes first.")
         return [*notes, "top is the token that comes first in the most pairs, and top_share the share of those pairs."]
 
-    def plot(self) -> Figure:
+    def plot(self) -> go.Figure:
         """The answer's logit difference, probability and rank by layer, above the top tokens of the first pairs."""
         shown = [self.pair(index) for index in range(min(len(self.top), PAIRS))]
         return by_layer(self.to_frame(), shown, self.title)
@@ -131,11 +133,6 @@ class Lens(Result):
         shown = {*self.top[:PAIRS].flatten().tolist(), *(token for token, _ in self._commonest())}
         tokens = tuple(token if index in shown else _UNSAVED for index, token in enumerate(self.tokens))
         return super()._values() | {"tokens": tokens}
-
-
-PAIRS = 6  # whose top tokens are shown
-_WORD = 10  # the most characters in a cell
-_TITLES = {"logit_diff": "logit difference", "probability": "probability of the answer", "rank": "its median rank"}
 
 
 def by_layer(frame: pd.DataFrame, pairs: Sequence[pd.DataFrame], title: str) -> go.Figure:

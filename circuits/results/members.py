@@ -79,6 +79,11 @@ class Member(NamedTuple):
         site = self.site
         return site.unit if site and site.point.kind is Kind.NEURON else None
 
+    @property
+    def attends(self) -> bool:
+        """Whether this is an attention edge, which runs between two spans."""
+        return ">" in str(self.position)
+
 
 def read_member(name: str) -> Member:
     """The member that a result's name stands for, as in `a9.h7`, `m0->a9.h7<q>@last` or `m3+m4`."""

@@ -1,19 +1,40 @@
 """Bring the files of earlier releases into today's form as they are opened. No other module knows their layouts."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from circuits import files
 from circuits.results.checksums import weights_identity
+from circuits.tasks.texts import digest
 from interventions.model import Model, has_user_hooks, unused_parameters
 
 # Each kind of result that has no class any more, and the class that opens its files.
-_ABSORBED: dict[str, str] = {}
+_ABSORBED = {
+    "Interaction": "Estimate",
+    "Interchange": "Estimate",
+    "SpanCircuit": "Circuit",
+}
+# What a score means in the estimates that had a class of their own to say so.
+_MEANINGS = {
+    "Interaction": "A score is the drop from ablating a set, less the sum of its members' own drops.",
+    "Interchange": "A score is the share of pairs that give the target once that part has its corrupt value.",
+}
 
 
 def result(kind: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The class that opens a saved result today, and its fields under today's names."""
+    settings = dict(fields["settings"])
+    if fields["method"] == "diffmask" and "k" in settings:
+        settings["size"] = settings.pop("k")
+    if kind == "Continual":  # nothing was timed, and no run is known to have only guessed
+        settings = {"costs": [], "majority": [0] * len(fields["tasks"]), **settings}
+    fields = fields | {"settings": settings}
+    if kind in _MEANINGS:
+        fields["words"] = {"notes": [_MEANINGS[kind]]}
     return _ABSORBED.get(kind, kind), fields
 
 
@@ -34,6 +55,8 @@ def checkpoint_identity(theirs: dict[str, Any], ours: Mapping[str, Any], model: 
         theirs |= {"weights": ours["weights"], "checksum": ours["checksum"]}
     if "metric_source" in ours:  # a file without this is known by the rest
         theirs.setdefault("metric_source", ours["metric_source"])
+    if theirs.get("method") == "diffmask" and "k" in theirs:
+        theirs["size"] = theirs.pop("k")
     if "test_ahead" in ours:  # continual learning always tested ahead
         theirs.setdefault("test_ahead", True)
     return theirs
@@ -81,3 +104,49 @@ def check_without_fingerprint(path: Path, identity: Mapping[str, Any], state: Ma
     else:
         return
     raise ValueError(f"{path} is from the first release, which {cause}. Delete it to start again.")
+
+
+def run_hash(theirs: str, key: Any, name: str) -> str:
+    """The hash in a study's stage or a family of subnetworks, as today's code would have written it for that run.
+
+    `key` is the `RunKey` of the run that opens it, and `name` is what the file may have called the model.
+    """
+    if theirs == key.hash:
+        return theirs
+    for weights in weights_identities(key.model):
+        earlier = [digest(weights, key.settings)]
+        if isinstance(key.settings, dict):  # a family
+            earlier.append(digest(dict(sorted({**key.settings, "model": name, **weights}.items()))))
+        if isinstance(key.settings, tuple):  # the checkpoint of the core study's families
+            earlier.append(digest(weights, *key.settings))
+        if theirs in earlier:
+            return key.hash
+    if isinstance(key.settings, tuple) and theirs == digest(None, (name, *key.settings)):
+        warnings.warn(
+            f"An earlier release trained {name} for this study, and did not record which weights it began with. If "
+            "they have changed since, run the study in a new folder.",
+            stacklevel=1,
+        )
+        return key.hash
+    return theirs
+
+
+def stage_checkpoint(stem: Path, key: Any, name: str) -> str:
+    """The hash in the names of a stage's checkpoints: an earlier release's, if that began the stage."""
+    for path in sorted(stem.parent.glob(f"{stem.name}.*.safetensors")):
+        theirs = path.name.removeprefix(f"{stem.name}.").partition(".")[0]
+        if run_hash(theirs, key, name) == key.hash:
+            return theirs
+    return key.hash
+
+
+def rename_stages(path_of: Callable[[str], Path], names: Mapping[str, str]) -> None:
+    """Stages were called after a model's whole path, and held it too. `names` has today's name for each path."""
+    for source in names.keys() - names.values():
+        for stage in "ranking of", "classes by", "curves of", "sinks of", "learning of":
+            old, new = path_of(f"{stage} {source}"), path_of(f"{stage} {names[source]}")
+            for checkpoint in old.parent.glob(f"{old.stem}.{'[0-9a-f]' * 16}*.safetensors"):
+                checkpoint.replace(new.with_name(new.stem + checkpoint.name.removeprefix(old.stem)))
+            if old.exists() and not new.exists():
+                files.write(new, old.read_text("utf-8").replace(json.dumps(source), json.dumps(names[source])))
+                old.unlink()

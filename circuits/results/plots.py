@@ -233,3 +233,22 @@ def band(
         go.Scatter(**around, mode="none", opacity=0.18, hoverinfo="skip", showlegend=False, **shared),
         go.Scatter(x=x, y=y, mode="lines+markers", line=line, marker_size=5, showlegend=legend, **shared),
     ]
+
+
+def roc(rates: dict[str, tuple[np.ndarray, np.ndarray]], title: str, shape: str = "linear") -> go.Figure:
+    """A line through each named pair of false and true positive rates, beside the diagonal of chance."""
+    lines = [go.Scatter(x=fpr, y=tpr, mode="lines", name=name, line_shape=shape) for name, (fpr, tpr) in rates.items()]
+    figure = go.Figure(lines).add_shape(
+        type="line", x0=0, y0=0, x1=1, y1=1, line={"color": GREY, "dash": "dot", "width": 1}
+    )
+    styled(figure, title, "false positive rate", "true positive rate")
+    return captioned(figure, "The dotted diagonal is chance. A curve is better the nearer it comes to the top left.")
+
+
+def losses(frame: pd.DataFrame, title: str) -> go.Figure:
+    """The loss of each step, and any of validation."""
+    figure = go.Figure(go.Scatter(x=frame["step"], y=frame["loss"], name="batch", line={"color": BLUE, "width": 1}))
+    if "validation" in frame:
+        checks = frame.dropna()
+        figure.add_scatter(x=checks["step"], y=checks["validation"], name="validation", line_color=RED)
+    return styled(figure, title, "step", "loss")

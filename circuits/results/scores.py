@@ -15,7 +15,7 @@ from torch import Tensor
 
 from circuits.files import PathLike
 from circuits.results import choosing, effects, mib, plots, words
-from circuits.results.circuit import Circuit, circuit_type, paths_of
+from circuits.results.circuit import Circuit, paths_of
 from circuits.results.estimates import Means
 from circuits.results.members import HasMembers
 from circuits.results.statistics import without_interval
@@ -122,7 +122,7 @@ class Scores(Means, HasMembers):
         if self.labels:
             about["settings"]["labels"] = {name: self.labels[name] for name in names if name in self.labels}
         shared: dict[str, Any] = {"orientation": self.orientation, "over": self.over, "graph": self.graph}
-        return circuit_type(self.over)(names, scores=self.values[torch.from_numpy(chosen)], **shared, **about)
+        return Circuit(names, scores=self.values[torch.from_numpy(chosen)], **shared, **about)
 
     def _table(self) -> pd.DataFrame:
         frame = self._annotated(super()._table())

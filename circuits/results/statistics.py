@@ -1,11 +1,13 @@
 """Means over pairs, and their 95% intervals."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 from torch import Tensor
 
@@ -104,5 +106,30 @@ def student(
     """Student's t intervals of the means."""
     mean = total / count
     variance = (squares - total * mean).clamp(min=0) / (count - 1)
-    half = torch.from_numpy(stdtrit(count.numpy() - 1, (1 + LEVEL) / 2)) * (variance / count).sqrt()
+    half = torch.from_numpy(_half_width(count.numpy(), variance.numpy()))
     return torch.stack([mean - half, mean + half])
+
+
+def over_runs(values: ArrayLike, noise: float = 0.0) -> tuple[float, float, float]:
+    """The mean of several runs, and the ends of Student's interval.
+
+    `noise` is the half-width from an error that the runs share, such as the choice of test texts. One run gives no
+    interval, so its ends are NaN. Nor do runs that agree exactly, which happens by chance on a few test texts.
+    """
+    runs = np.asarray(values, dtype=float)
+    mean = float(runs.mean())
+    half = math.hypot(_half_width(len(runs), runs.var(ddof=1)), noise) if len(runs) > 1 else 0
+    return (mean, mean - half, mean + half) if half > 1e-9 else (mean, math.nan, math.nan)
+
+
+def _half_width(count: Any, variance: Any) -> Any:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return stdtrit(count - 1, (1 + LEVEL) / 2) * np.sqrt(variance / count)
+
+
+def resampled_groups(groups: ArrayLike, seed: int) -> Float[np.ndarray, "1+sample item"]:
+    """How often each item counts: once, and then in resamples that draw whole groups."""
+    _, numbers = np.unique(groups, return_inverse=True)
+    count = numbers.max() + 1
+    drawn = np.random.default_rng(seed).multinomial(count, [1 / count] * count, RESAMPLES)
+    return np.vstack([np.ones(count), drawn])[:, numbers]

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import curves
+from circuits.results import plots
 from circuits.results.base import Result
 
 
@@ -63,7 +63,7 @@ class Finetuning(Result):
         return ["loss is the mean over an epoch's steps, with dropout on.", *kept]
 
     def plot(self) -> Figure:
-        return curves.finetuning(self.to_frame(), self.title)
+        return plots.losses(self.to_frame(), self.title)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -106,4 +106,8 @@ class Interference(Result):
         return ["A negative product means that a step on one task raises the other's loss."]
 
     def plot(self) -> Figure:
-        return curves.interference(self.to_frame().query("part != 'all'"), self.title)
+        """A line through the model's parts for each two tasks."""
+        figure, parts = Figure(), self.to_frame().query("part != 'all'")
+        for (first, second), frame in parts.groupby(["first", "second"], sort=False):
+            figure.add_scatter(x=frame["part"], y=frame["cosine"], name=plots.label(f"{first} and {second}"))
+        return plots.styled(figure, self.title, "", "cosine of the gradients")

@@ -67,7 +67,7 @@ def diffmask(
         schedule = replace(schedule, steps=200 * math.ceil(len(task) / schedule.batch_size), lr=1e-3)
     schedule = replace(schedule, steps=schedule.steps if steps is None else steps, lr=schedule.lr if lr is None else lr)
     metric = Metric("diffmask loss", partial(_loss, divergence, ratio), "probabilities", ("answers", "wrong_answers"))
-    settings = {"k": int(size), "preset": preset, "divergence": divergence, "ratio": ratio, **schedule.settings()}
+    settings = {"size": int(size), "preset": preset, "divergence": divergence, "ratio": ratio, **schedule.settings()}
     run = start("diffmask", model, task, {**options, "metric": metric}, mask.space, at_once=True)
     schedule.check(run)
     run.resume(gradients=True, **settings)

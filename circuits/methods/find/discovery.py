@@ -21,7 +21,6 @@ from torch import Tensor
 from circuits.methods.find.gate_training import Objective, Schedule, mask_loss
 from circuits.methods.find.pruning import fit_l0
 from circuits.results import Circuit, Scores, choosing
-from circuits.results.circuit import circuit_type
 from circuits.runs import Options, PairBatch, start, takes_options
 from circuits.runs.sizing import Batches
 from circuits.tasks import Task
@@ -92,7 +91,7 @@ def discover(
         scores = torch.from_numpy(search.changes(kept, members, search.to_score())) * run.orientation
     about = Scores.scope(space) | run.provenance()
     names = tuple(space.names[member] for member in members)
-    return circuit_type(space.over)(names, scores=scores, orientation=run.orientation, **about)
+    return Circuit(names, scores=scores, orientation=run.orientation, **about)
 
 
 class _Swaps:

@@ -145,7 +145,7 @@ def test_the_known_circuit_is_found_with_its_positions(toy, method, tmp_path):
     else:
         found = getattr(circuits, method)(model, task, size=size, positions="spans", steps=20, candidates=60)
         circuit = getattr(found, "mask", found)
-    assert len(circuit) == size and circuit.pruned() == circuit and isinstance(circuit, circuits.SpanCircuit)
+    assert len(circuit) == size and circuit.pruned() == circuit and circuit.spans
     assert {*LAST, "input->a0.h1<v>@who", "a0.h1<v>->a0.h1@who>last"} <= set(circuit)
     assert set(circuit.without_positions()) >= toys.KNOWN_EDGES and set(circuit.heads) >= {"a0.h1", "a1.h2"}
     assert "a0.h1->m0" in circuit and "L1H2@last" in circuit and "a1.h2->logits@who" not in circuit
