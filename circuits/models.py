@@ -72,7 +72,7 @@ def support(model: Model) -> Support:
         engine.record(rows, {site.point for site in select(name, shape)}, None)
 
     def try_edges() -> None:
-        engine.structure  # noqa: B018  (it raises if there are no edges)
+        engine.stream  # noqa: B018  (it raises if there are no edges)
         engine.check_edges(rows, differentiated=True)
 
     probes: dict[str, Callable[[], None]] = {**{name: partial(try_sites, name) for name in _SITES}, "edges": try_edges}

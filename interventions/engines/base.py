@@ -1,7 +1,7 @@
 """What an engine offers to the methods."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,17 +10,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.core.gates import Activations, CachedBatch, Gates, Readout
-from interventions.core.graph import Graph, Mask
 from interventions.core.rows import Rows
 from interventions.core.sites import Point, patterns_among
-from interventions.edges.probing import structure_of
-from interventions.edges.stream_hooks import check_stream_hooks
-from interventions.edges.structure import Structure
 from interventions.model import Model, faithful, shape_of
+from interventions.model.stream import Stream, stream_of
+from interventions.model.stream.user_hooks import check_stream_hooks
 from interventions.tensors.layers import Scratch
 from interventions.tensors.memory import Budget, without_onednn
-
-Probe = Callable[[Float[Tensor, "variant writer"]], Float[Tensor, "variant ..."]]
 
 
 class Engine(ABC):
@@ -37,9 +33,9 @@ class Engine(ABC):
         self._edges_checked: set[tuple[int, bool]] = set()
 
     @cached_property
-    def structure(self) -> Structure:
-        """The model's readers and writers, for the work on edges."""
-        return structure_of(self.model)
+    def stream(self) -> Stream:
+        """The model's writers and readers, for the work on edges."""
+        return stream_of(self.model)
 
     def check_edges(self, rows: Rows, differentiated: bool) -> None:
         """Raise if the user's hooks leave edges undefined. Rows of each width are checked once."""
@@ -100,9 +96,10 @@ class Engine(ABC):
     ) -> "ForwardPass":
         """Run one variant, ready for the gradient of its summed readout at `points`."""
 
-    @abstractmethod
-    def wiring(self, batch: CachedBatch, readout: Readout) -> "Wiring":
-        """The batch as a graph of edges. Its sources must cover every writer."""
+    def wiring(self, batch: CachedBatch, readout: Readout):  # type: ignore
+        from interventions.engines.edges.wiring import wiring_of
+
+        return wiring_of(self, batch, readout)
 
     def cost(self, start: Point) -> int:
         """The relative time that a variant takes if it first changes `start`."""
@@ -145,27 +142,3 @@ class ForwardPass:
             for handle in handles:
                 handle.remove()
         return {point: self.pack(point, gradient) for point, gradient in zip(self.taps, found, strict=True)}
-
-
-class Wiring(ABC):
-    """Runs a batch with a weight on each edge: 1 keeps it, and 0 gives the reader that writer's source.
-
-    Weights that need no gradient are best given on the CPU, since they decide what is computed.
-    """
-
-    def __init__(self, engine: Engine, batch: CachedBatch, readout: Readout) -> None:
-        self.engine, self.batch, self.readout, self.graph = engine, batch, readout, Graph.of(engine.shape)
-
-    @abstractmethod
-    def run(self, keep: Float[Tensor, "reader writer"], support: Mask | None = None) -> Float[Tensor, "1 ..."]:
-        """The readout. It is differentiable in the weights in `support`, by default those that are not 0."""
-
-    def probe(self, keep: Float[Tensor, "reader writer"], reader: int, writers: Sequence[int]) -> Probe:
-        """A function that gives the readout for other weights on the edges from `writers` to `reader`."""
-        keep = keep.clone()
-
-        def tried(row: Float[Tensor, " writer"]) -> Tensor:
-            keep[reader, list(writers)] = row.to(keep)
-            return self.run(keep)
-
-        return lambda rows: torch.cat([tried(row) for row in rows])

@@ -10,15 +10,13 @@ from torch import Tensor
 
 from interventions.core.errors import Reached
 from interventions.core.gates import Activations, CachedBatch, Gates, Readout, mix
-from interventions.core.graph import Mask
 from interventions.core.rows import Rows
 from interventions.core.sites import Kind, Point
-from interventions.engines.base import Engine, ForwardPass, Wiring
-from interventions.engines.edges.rewiring import Rewiring, feed_mlp
+from interventions.engines.base import Engine, ForwardPass
 from interventions.model import Hook, Model, Runner, has_user_hooks
 from interventions.model.running.forward_calls import ForwardCall
 from interventions.model.running.hook_points import Activation, at_pattern, at_point, with_editable_patterns
-from interventions.tensors.devices import upload
+from interventions.model.stream import Stream
 from interventions.tensors.layers import widen
 
 Edit = tuple[Point, Callable[[Activation], Activation | None]]  # a function that reads or changes a point
@@ -109,16 +107,12 @@ class HooksEngine(Engine):
         edits, first = [] if gates is None else self._gating(batch, gates, 0), []
         for point in points:
             if point.kind is Kind.MLP_IN:
-                edits.append((self.structure.stream(point), partial(tap_mlp_input, point)))
-                first += feed_mlp(point.layer, self.structure, partial(lambda at: (streams[at], taps[at]), point))
+                edits.append((self.stream.seen_by(point), partial(tap_mlp_input, point)))
+                first += feed_mlp(point.layer, self.stream, partial(lambda at: (streams[at], taps[at]), point))
             else:
                 edits.append((point, partial(tap, point)))
         logits = self.logits(batch.rows, readout.ids, self._hooks(batch.rows, edits), first)
         return ForwardPass(readout.score(logits[None]), taps, lambda point, x: self._packed(batch, x))
-
-    def wiring(self, batch: CachedBatch, readout: Readout) -> Wiring:
-        self.check_edges(batch.rows, differentiated=False)
-        return HooksWiring(self, batch, readout)
 
     def _packed(self, batch: CachedBatch, x: Activation) -> Float[Tensor, "token unit width"]:
         return x.to(self.device)[batch.packed.row, batch.packed.pos]
@@ -130,7 +124,7 @@ class HooksEngine(Engine):
             if point.kind is Kind.PATTERN:
                 hooks += at_pattern(self._for_patterns.model, point.layer, function, rows.real.repeat(copies, 1))
             elif point.kind is Kind.MLP_IN:  # it is only read
-                hooks.append(at_point(self.structure.stream(point), self.shape, function))
+                hooks.append(at_point(self.stream.seen_by(point), self.shape, function))
             else:
                 hooks.append(at_point(point, self.shape, function))
         return hooks
@@ -176,17 +170,11 @@ class HooksEngine(Engine):
         return widen(logits[:, row, pos] if ids is None else logits[:, row[:, None], pos[:, None], ids]).flatten(0, 1)
 
 
-class HooksWiring(Wiring):
-    engine: HooksEngine
+def feed_mlp(layer: int, stream: Stream, inputs: Callable[[], tuple[Tensor, Tensor]]) -> list[Hook]:
+    """Hooks that make an MLP read the second of `inputs()` in place of the first, which is the stream."""
 
-    def run(self, keep: Float[Tensor, "reader writer"], support: Mask | None = None) -> Float[Tensor, "1 ..."]:
-        engine, batch = self.engine, self.batch
+    def corrected(read: Callable[[Tensor], Tensor], activation: Tensor, hook: object) -> Tensor:
+        before, after = (x.to(activation.device) for x in inputs())
+        return activation + (read(after) - read(before)).view_as(activation)
 
-        def shift(point: Point, live: Activation) -> Activation:
-            return (batch.source.padded(point).to(live) - live) * batch.gated.to(live)[..., None, None]
-
-        opened = self.graph.exists & (keep.requires_grad or (keep != 1).cpu().numpy())
-        gates = (1 - upload(keep, engine.device)) * upload(opened, engine.device)
-        rewiring = Rewiring(engine.model, engine.structure, opened, lambda: gates, shift)
-        logits = engine.logits(batch.rows, self.readout.ids, rewiring.watching(), rewiring.changing())
-        return self.readout.score(logits[None])
+    return [(name, partial(corrected, read)) for name, read in stream.mlp_inputs(layer).items()]

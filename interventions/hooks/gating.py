@@ -15,8 +15,6 @@ from interventions.core.graph import Graph, is_edge
 from interventions.core.positions import Positions, Prompts
 from interventions.core.sites import Kind, Point, Sites, listed, select
 from interventions.core.sources import check_ablation
-from interventions.edges.probing import structure_of
-from interventions.edges.stream_hooks import refuse_stream_hooks
 from interventions.engines.edges.rewiring import Pass, Rewiring
 from interventions.engines.likelihood import Silence
 from interventions.hooks.descriptions import labelled
@@ -25,6 +23,8 @@ from interventions.hooks.recording import Cache
 from interventions.hooks.replacing import Entry, Gate, PatternGate, Source
 from interventions.model import Hook, Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings
 from interventions.model.running.hook_points import Activation, at_pattern, at_point
+from interventions.model.stream import stream_of
+from interventions.model.stream.user_hooks import refuse_stream_hooks
 from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.dictionary import Dictionary
 from interventions.spaces.features.names import ERROR
@@ -160,13 +160,13 @@ def _gated(
         vars(hooks[-1][1])["rewrites"] = True  # any hook before it only reads a transcoder's input
     if not edges:
         return hooks
-    structure = structure_of(model)
+    stream = stream_of(model)
     whole = {
         p: Gate(p, dict.fromkeys(range(len(w)), 1.0), source, positions, given) for p, w in graph.writers_at.items()
     }
 
     def edge_gates() -> Float[Tensor, "reader writer"]:
-        matrix = structure.like.new_zeros(graph.exists.shape)
+        matrix = stream.like.new_zeros(graph.exists.shape)
         for indices, value in edges:
             reader, writer = torch.from_numpy(graph.ends[:, indices]).to(matrix.device)
             matrix[reader, writer] = torch.as_tensor(value, dtype=matrix.dtype, device=matrix.device).flatten()
@@ -178,10 +178,10 @@ def _gated(
 
     def shift(point: Point, live: Activation) -> Activation:
         if point == earliest:  # once in each pass, since other hooks may be added at any time
-            refuse_stream_hooks(model, earliest, structure.stream(latest))
+            refuse_stream_hooks(model, earliest, stream.seen_by(latest))
         return whole[point](live) - live
 
-    rewiring = Rewiring(model, structure, opened, edge_gates, shift)
+    rewiring = Rewiring(model, stream, opened, edge_gates, shift)
     hooks = rewiring.changing() + hooks + rewiring.watching()
     for _, function in hooks:
         vars(function)["by_token"] = False

@@ -30,6 +30,5 @@ from interventions.model.loading.trainable import (
     tokenizer_of,
 )
 from interventions.model.loading.verifying import agree, faithful, logit_gap
-from interventions.model.parts import BlockParts, parts_of
 from interventions.model.running.hook_points import editing_hooks, watching_hook
 from interventions.model.running.runner import Runner

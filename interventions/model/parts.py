@@ -1,134 +1,219 @@
-"""The norms and projections of a block that edges go through, read from any kind of model."""
+"""The norms and projections between a model's residual stream and its heads, MLPs and logits.
+
+`Parts` is the interface, and `BridgeParts` reads them from a Hugging Face model. `hooked/parts.py` reads them from a
+`HookedTransformer`. Both only read: the probes in `stream/` find out which part is used where.
+"""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import QKV, Kind, Point
+from interventions.model.anatomy.blocks import Layer
 from interventions.model.anatomy.copies import is_plain, twin
-from interventions.model.anatomy.encoders import is_bridge
 from interventions.model.anatomy.outline import Model, anatomy_of, shape_of
-from interventions.model.anatomy.twins import Joined, linear_of, twin_of
-from interventions.model.hooked.weights import weights_of
-from interventions.tensors.layers import NO_NORM, Linear, Norm, widen
+from interventions.model.anatomy.state import making_tensors_on
+from interventions.model.anatomy.tracing import main_output
+from interventions.model.anatomy.twins import Joined, Shell, linear_of, twin_of
+from interventions.tensors import memory
+from interventions.tensors.layers import NO_NORM, Linear, Norm, capped, widen
 
 
 @dataclass(frozen=True)
-class BlockParts:
-    """What one block has. Each part is read when it is asked for, since a quantised layer's matrix takes memory.
+class Ending:
+    """The logits are `finish(unembedding(final(stream)))`. `norm` reads `final` as a norm, which it need not be."""
 
-    Attributes:
-        projections: The linear maps to q, k and v, and under `Kind.HEAD` the one from the heads to the stream.
-        norms: Every module that may be a norm, by name. Which is used where is for a probe to find.
-        constants: Numbers by which the block may multiply what attention writes.
-        mlp_inputs: The hooks through which the MLP reads, and what each does to the normalised stream.
-        is_viewed: Whether the projections are views of the model's weights, and so cost nothing to keep.
-    """
-
-    projections: Callable[[], dict[Kind, Linear]]
-    norms: dict[str, Callable[[], Norm]]
-    constants: list[object]
-    mlp_inputs: dict[str, Callable[[Tensor], Tensor]]
-    is_viewed: bool = True
+    final: Callable[[Tensor], Tensor]
+    norm: Callable[[], Norm]
+    unembedding: Linear
+    finish: Callable[[Tensor], Tensor]
 
 
-def parts_of(model: Model) -> list[BlockParts]:
-    """The parts of each block of a causal model."""
-    try:
-        return _BridgeReader(model).blocks() if is_bridge(model) else _hooked_parts(model)
-    except AttributeError as error:
-        raise UnsupportedModel(f"its attention is not made of four projections ({error})") from error
+class Parts(ABC):
+    """One model's parts. Each is read when it is asked for, since a quantised layer's matrix takes memory."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.shape, self.like = model, shape_of(model), next(model.parameters())
+        cap = getattr(model.cfg, "output_logits_soft_cap", None) or 0
+        self.capped = partial(capped, cap=max(cap, 0))
+
+    @abstractmethod
+    def output(self, point: Point) -> Callable[[], Linear]:
+        """What reads the linear map from a layer's heads, or from its neurons, towards the stream."""
+
+    @abstractmethod
+    def qkv(self, layer: int) -> dict[Kind, Linear]:
+        """The linear maps to a layer's queries, keys and values."""
+
+    def keeps_qkv(self, layer: int) -> bool:
+        """Whether there is room to keep those maps."""
+        return True
+
+    @abstractmethod
+    def mlp_inputs(self, layer: int) -> dict[str, Callable[[Tensor], Tensor]]:
+        """The hooks through which an MLP reads, and what each does to the normalised stream."""
+
+    @abstractmethod
+    def norms(self, layer: int) -> dict[str, Callable[[], Norm]]:
+        """What reads each module of a block that may be a norm, by name."""
+
+    def norm(self, layer: int, name: str | None) -> Norm:
+        return NO_NORM if name is None else self.norms(layer)[name]()
+
+    def constants(self, layer: int) -> list[object]:
+        """Numbers by which a block may multiply what it writes."""
+        return []
+
+    def mixer_outputs(self, tokens: Int[Tensor, "1 pos"]) -> list[list[Float[Tensor, "pos d_model"]]]:
+        """For each block, the outputs of its layers that mix tokens without attention. Only a hybrid has any."""
+        return [[] for _ in range(self.shape.n_layers)]
+
+    @abstractmethod
+    def ending(self) -> Ending:
+        """What a language model does after its last block."""
 
 
-def _hooked_parts(model: Model) -> list[BlockParts]:
-    def constant(value: Any) -> Callable[[], Any]:
-        return lambda: value
+class BridgeParts(Parts):
+    """These are found by the anatomy. Where we cannot follow that, as in BLOOM, TransformerLens's names serve."""
 
-    found = []
-    for layer, block in enumerate(weights_of(model).blocks):
-        projections = {Kind.Q: block.q, Kind.K: block.k, Kind.V: block.v, Kind.HEAD: block.out}
-        norms, name = {"ln1": block.norm, "ln1_post": block.out_norm}, f"blocks.{layer}.mlp.hook_pre"
-        inputs: dict[str, Any] = {}
-        if mlp := block.mlp:
-            norms["ln2"] = mlp.norm
-            inputs = {name: mlp.up} if mlp.gate is None else {name: mlp.gate, f"{name}_linear": mlp.up}
-        found.append(
-            BlockParts(constant(projections), {key: constant(norm) for key, norm in norms.items()}, [], inputs)
-        )
-    return found
-
-
-class _BridgeReader:
     def __init__(self, bridge: Model) -> None:
-        self.bridge, self.shape, self.like = bridge, shape_of(bridge), next(bridge.parameters())
-        if any(weight.is_meta for weight in bridge.parameters()):
-            raise UnsupportedModel("some of its weights are offloaded")
+        super().__init__(bridge)
+        self.layers: tuple[Layer, ...]
         try:
             self.layers = anatomy_of(bridge).layers
-        except UnsupportedModel:  # TransformerLens's names for the parts serve then
+        except UnsupportedModel:
             self.layers = ()
+        self._norms: dict[int, dict[str, Callable[[], Norm]]] = {}
 
     @cached_property
-    def module(self) -> Any:
-        return twin_of(self.bridge)
-
-    def blocks(self) -> list[BlockParts]:
-        return [self._block(layer) for layer in range(self.shape.n_layers)]
-
-    def _block(self, layer: int) -> BlockParts:
-        wrapper = self.bridge.blocks[layer]
+    def _blocks(self) -> list[tuple[nn.Module, dict[Kind, Any]]]:
+        """Each block without its wrappers, and its projections: to q, k and v, and from the heads and the neurons."""
+        found = []
         if self.layers:
-            block, heads = self.module.get_submodule(self.layers[layer].path), self.layers[layer].heads
-            assert heads is not None
-            modules = {kind: self.module.get_submodule(heads.qkv[kind].path) for kind in QKV}
-            modules[Kind.HEAD] = self.module.get_submodule(heads.out)
-        else:
-            block = twin(wrapper)
-            modules = {kind: twin(getattr(wrapper.attn, name)) for kind, name in zip((*QKV, Kind.HEAD), "qkvo")}  # noqa: B905
-        leaves = {name: part for name, part in block.named_children() if next(part.children(), None) is None}
-        norms = {name: part for name, part in leaves.items() if all(weight.ndim < 2 for weight in part.parameters())}
-        return BlockParts(
-            projections=partial(self._projections, layer, modules),
-            norms={name: partial(norm_of, part, self.shape.d_model, self.like) for name, part in norms.items()},
-            constants=list(vars(block).values()),
-            mlp_inputs={self._mlp_input(layer): NO_NORM} if self.shape.d_mlp else {},
-            is_viewed=all(is_plain(part) or isinstance(part, Joined) for part in modules.values()),
-        )
+            module = twin_of(self.model)
+            for layer in self.layers:
+                paths = {Kind.HEAD: layer.heads and layer.heads.out, Kind.NEURON: layer.mlp and layer.mlp.down}
+                if layer.heads:
+                    paths |= {kind: columns.path for kind, columns in layer.heads.qkv.items()}
+                projections = {kind: module.get_submodule(path) for kind, path in paths.items() if path}
+                found.append((module.get_submodule(layer.path), projections))
+            return found
+        for block in self.model.blocks:
+            attention, mlp = getattr(block, "attn", None), getattr(block, "mlp", None)
+            named = {kind: getattr(attention, kind.name.lower(), None) for kind in QKV}
+            named |= {Kind.HEAD: getattr(attention, "o", None), Kind.NEURON: getattr(mlp, "out", None)}
+            found.append((twin(block), {kind: twin(part) for kind, part in named.items() if part is not None}))
+        return found
 
-    def _mlp_input(self, layer: int) -> str:
-        """OPT has no module for its MLP, so on TransformerLens 3 only the hook on the first projection runs."""
-        mlp, first = self.layers[layer].mlp if self.layers else None, f"blocks.{layer}.mlp.in.hook_in"
-        if mlp and mlp.exit == mlp.down and first in self.bridge.hook_dict:
-            return first
-        return f"blocks.{layer}.mlp.hook_in"
+    @cached_property
+    def _has_room(self) -> dict[Kind, bool]:
+        """The matrices of adapted or quantised layers are kept if there is room, and otherwise found each time."""
+        shape, room = self.shape, memory.free(self.like.device) / 4
+        column = shape.n_layers * shape.d_model * self.like.itemsize
+        return {Kind.HEAD: column * 4 * shape.n_heads * shape.d_head < room, Kind.NEURON: column * shape.d_mlp < room}
 
-    def _projections(self, layer: int, modules: dict[Kind, Any]) -> dict[Kind, Linear]:
-        heads, width = self.shape.axes(Point(layer, Kind.HEAD))
-        found = {Kind.HEAD: self._linear(modules[Kind.HEAD], heads * width)}
+    def output(self, point: Point) -> Callable[[], Linear]:
+        module, (units, width) = self._blocks[point.layer][1][point.kind], self.shape.axes(point)
+        read = partial(_linear, module, units * width, self.like)
+        return cache(read) if is_plain(module) or self._has_room[point.kind] else read
+
+    def qkv(self, layer: int) -> dict[Kind, Linear]:
+        modules, read = self._blocks[layer][1], partial(_linear, d_in=self.shape.d_model, like=self.like)
         attention = self.layers[layer].heads if self.layers else None
         if attention is None:
-            return found | {kind: self._linear(modules[kind], self.shape.d_model) for kind in QKV}
+            return {kind: read(modules[kind]) for kind in QKV}
+        found = {}
         for parts in attention.projections.values():
             module = modules[next(iter(parts))]
             if isinstance(module, Joined):
                 order = sorted(parts, key=lambda kind: parts[kind].start)
-                found |= {kind: self._linear(part, self.shape.d_model) for kind, part in zip(order, module.parts)}  # noqa: B905
+                found |= {kind: read(part) for kind, part in zip(order, module.parts, strict=True)}
                 continue
-            whole = self._linear(module, self.shape.d_model)
+            whole = read(module)
             for kind, columns in parts.items():
                 weight = columns.of(whole.weight).transpose(0, 1)  # [group, d_model, width]
                 by_head = weight if len(weight) == attention.axes[kind][0] else weight.transpose(0, 1).flatten(1)
                 found[kind] = Linear(by_head, None if whole.bias is None else columns.of(whole.bias).flatten())
         return found
 
-    def _linear(self, module: nn.Module, d_in: int) -> Linear:
-        return linear_of(module, d_in, next(module.parameters(), self.like).new_empty(0, dtype=self.like.dtype))
+    def keeps_qkv(self, layer: int) -> bool:
+        modules = [self._blocks[layer][1][kind] for kind in QKV]
+        are_views = all(is_plain(module) or isinstance(module, Joined) for module in modules)
+        return are_views or self._has_room[Kind.HEAD]
+
+    def mlp_inputs(self, layer: int) -> dict[str, Callable[[Tensor], Tensor]]:
+        if not self.shape.d_mlp:
+            return {}
+        # OPT has no module for its MLP, so on TransformerLens 3 only the hook on the first projection runs.
+        mlp, first = self.layers[layer].mlp if self.layers else None, f"blocks.{layer}.mlp.in.hook_in"
+        if mlp and mlp.exit == mlp.down and first in self._hook_names:
+            return {first: NO_NORM}
+        return {f"blocks.{layer}.mlp.hook_in": NO_NORM}
+
+    @cached_property
+    def _hook_names(self) -> set[str]:
+        return set(self.model.hook_dict)
+
+    def norms(self, layer: int) -> dict[str, Callable[[], Norm]]:
+        if layer not in self._norms:
+            self._norms[layer] = {
+                name: cache(partial(norm_of, part, self.shape.d_model, self.like))
+                for name, part in self._blocks[layer][0].named_children()
+                if next(part.children(), None) is None and all(weight.ndim < 2 for weight in part.parameters())
+            }
+        return self._norms[layer]
+
+    def constants(self, layer: int) -> list[object]:
+        block = self._blocks[layer][0]
+        return [value for part in (block, *block.children()) for value in vars(part).values()]
+
+    def mixer_outputs(self, tokens: Int[Tensor, "1 pos"]) -> list[list[Float[Tensor, "pos d_model"]]]:
+        found = super().mixer_outputs(tokens)
+        if not self.shape.hybrid:
+            return found
+
+        def keep(outputs: list[Tensor], module: nn.Module, args: Any, output: Any) -> None:
+            outputs.append(main_output(output)[0])
+
+        module = twin_of(self.model)
+        for outputs, layer in zip(found, self.layers, strict=True):
+            for path in layer.mixers:
+                module.get_submodule(path).register_forward_hook(partial(keep, outputs))
+        with making_tensors_on(tokens.device):
+            module(tokens, use_cache=False)
+        return found
+
+    def ending(self) -> Ending:
+        model, d_model, finish = self.model, self.shape.d_model, self.capped
+        if self.layers:
+            shell = Shell(model)
+            path = shell.anatomy.final
+            module = shell.module.get_submodule(path) if path else _Function(shell.final)
+            unembedding, finish = shell.unembedding(d_model), partial(shell.finish, d_model=d_model)
+        else:
+            module = twin(model.ln_final) if hasattr(model, "ln_final") else nn.Identity()
+            unembedding = linear_of(twin(model.unembed), d_model, self.like)
+        return Ending(module, partial(norm_of, module, d_model, self.like), unembedding, finish)
+
+
+class _Function(nn.Module):
+    """Several steps as one module, such as a norm and then a constant factor."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _linear(module: nn.Module, d_in: int, like: Tensor) -> Linear:
+    return linear_of(module, d_in, next(module.parameters(), like).new_empty(0, dtype=like.dtype))
 
 
 @torch.no_grad()

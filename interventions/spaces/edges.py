@@ -13,8 +13,8 @@ from interventions.core.paths import Paths
 from interventions.core.sites import Kind, Point, Shape
 from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.engines.edges.wiring import FusedWiring
-from interventions.engines.span_wiring import SpanWiring
+from interventions.engines.edges.scores import EdgeScorer
+from interventions.engines.edges.wiring import wiring_of
 from interventions.spaces.base import Group, Space, circuits_at_once
 from interventions.tensors.devices import upload
 from interventions.tensors.memory import batched
@@ -53,18 +53,11 @@ class Edges(Space):
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
     ) -> Float[Tensor, "1 ..."]:
         mask = None if support is None else self.graph.exists & ~self.graph.mask(self.edges[~support])
-        return engine.wiring(batch, readout).run(self.keep(gates), mask)
+        return wiring_of(engine, batch, readout).run(self.keep(gates), mask)
 
     def run_each(self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor) -> Tensor:
-        wiring, keep = engine.wiring(batch, readout), torch.stack([self.keep(row) for row in gates])
-        at_once = circuits_at_once(engine, batch, self)
-        # On a CPU, one circuit on many tokens is better off alone, since it then skips all the nodes that it lacks.
-        if at_once == 1 or not isinstance(wiring, FusedWiring) or wiring.hooked or not batch.all_gated:
-            return torch.cat([wiring.run(each) for each in keep])
-        together, found = SpanWiring(wiring, np.zeros_like(batch.where, dtype=int)), []
-        for chunk in keep[:, None].split(at_once):
-            found.append(together.run(upload(chunk, engine.device), None, chunk.numpy().any((0, 2))))
-        return torch.cat(found)
+        keep = torch.stack([self.keep(row) for row in gates])
+        return wiring_of(engine, batch, readout).run_each(keep, circuits_at_once(engine, batch, self))
 
     def paths(self, intact: Intact) -> Paths | None:
         return Paths.of(self.graph, intact) if self.over == ("edges",) else None
@@ -84,7 +77,7 @@ class Edges(Space):
     def toggle(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, members: Sequence[int]
     ) -> Iterator[tuple[list[int], Tensor]]:
-        wiring, keep = engine.wiring(batch, readout), self.keep(gates)
+        wiring, keep = wiring_of(engine, batch, readout), self.keep(gates)
         readers, writers = self.readers[list(members)], self.writers[list(members)]
         for reader in np.unique(readers).tolist():
             for chunk in batched((readers == reader).nonzero()[0].tolist(), engine.variants_at_once(batch)):
@@ -94,4 +87,4 @@ class Edges(Space):
 
     def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
         engine.check_edges(batch.rows, differentiated=True)
-        return kernels.EdgeScorer(batch, engine.structure, engine.scratch, self.edges)
+        return EdgeScorer(batch, engine.stream, engine.scratch, self.edges)

@@ -3,8 +3,8 @@
 from interventions.core.graph import Graph, is_edge
 from interventions.core.sites import FAMILIES, listed, select
 from interventions.core.spans import spans_in
-from interventions.edges.probing import roles_of
 from interventions.model import Model, shape_of
+from interventions.model.stream import require_edges
 from interventions.spaces.base import Space
 from interventions.spaces.edges import Edges
 from interventions.spaces.features.selecting import is_feature
@@ -30,14 +30,14 @@ def space_of(model: Model, over: object) -> Space:
             raise ValueError("over mixes edges with features. For the edges between features, use feature_edges.")
         return Features(model, names)
     if spans_in(names):
-        roles_of(model)
+        require_edges(model)
         return SpanEdges(shape, tuple(map(str, names)))
     whole = all(isinstance(name, str) and name in (*FAMILIES, "edges") for name in names)
     space: Space
     if any(map(is_edge, names)):
         if not all(map(is_edge, names)):
             raise ValueError("over mixes edges with other sites. Score them in two calls.")
-        roles_of(model)  # raises if the model has no edges
+        require_edges(model)
         space = Edges(shape, Graph.of(shape).find(names), ())
     else:
         space = Nodes(shape, select(names, shape), ())

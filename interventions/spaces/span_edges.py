@@ -15,9 +15,9 @@ from interventions.core.sites import Kind, Point, Shape
 from interventions.core.spans import SpanGraph, span_of_tokens
 from interventions.engines import kernels
 from interventions.engines.base import Engine
+from interventions.engines.edges.dense import DenseWiring
 from interventions.engines.edges.scores import SpanScorer
-from interventions.engines.edges.wiring import FusedWiring
-from interventions.engines.span_wiring import SpanWiring
+from interventions.engines.edges.wiring import FusedWiring, wiring_of
 from interventions.spaces.base import Group, Space, circuits_at_once
 from interventions.tensors.devices import upload
 from interventions.tensors.memory import batched
@@ -62,23 +62,21 @@ class SpanEdges(Space):
         return torch.cat([self._run(wiring, some) for some in gates.split(circuits_at_once(engine, batch, self))])
 
     def _run(
-        self, wiring: SpanWiring, gates: Float[Tensor, "variant member"], support: np.ndarray | None = None
+        self, wiring: DenseWiring, gates: Float[Tensor, "variant member"], support: np.ndarray | None = None
     ) -> Float[Tensor, "variant ..."]:
         graph, count, ordinary = self.graph, len(self.spans.spans), self.spans.ordinary
         support = (gates != 1).any(0).cpu().numpy() if support is None else support
-        edges, spans = support[:ordinary].reshape(-1, count).nonzero()
-        used = np.zeros((count, len(graph.writers)), dtype=bool)
-        used[spans, graph.ends[1, edges]] = True
-        kept = 1 - upload(gates, wiring.device)
+        by_span = np.stack([graph.mask(edges) for edges in support[:ordinary].reshape(-1, count).T])
+        kept = 1 - upload(gates, wiring.engine.device)
         keep = kept.new_zeros(len(kept), count, graph.exists.size)
-        places = upload(np.flatnonzero(graph.exists), wiring.device)
+        places = upload(np.flatnonzero(graph.exists), wiring.engine.device)
         keep = keep.index_copy(2, places, kept[:, :ordinary].unflatten(1, (-1, count)).mT)
         attention = kept[:, ordinary:].unflatten(1, self.spans.attention_axes)
-        return wiring.run(keep.unflatten(2, graph.exists.shape), attention, used)
+        return wiring.run(keep.unflatten(2, graph.exists.shape), by_span, attention)
 
-    def _wiring(self, engine: Engine, batch: CachedBatch, readout: Readout) -> SpanWiring:
-        wiring, rows = engine.wiring(batch, readout), batch.rows
-        if not isinstance(wiring, FusedWiring) or wiring.hooked:
+    def _wiring(self, engine: Engine, batch: CachedBatch, readout: Readout) -> DenseWiring:
+        wiring, rows = wiring_of(engine, batch, readout), batch.rows
+        if not isinstance(wiring, FusedWiring) or wiring.nodes.hooked:
             raise UnsupportedModel(
                 "Position-aware edges need the fused engine, and a model that carries no hooks of yours. Use ordinary "
                 "edges at some positions=. circuits.support(model) says which engine a model gets."
@@ -88,7 +86,7 @@ class SpanEdges(Space):
         spans = np.full(rows.filled.shape, len(self.spans.spans) - 1)
         for row, last, slots in zip(spans, rows.last, batch.slots, strict=True):
             row[: last + 1] = span_of_tokens(self.spans.spans, last + 1, slots)
-        return SpanWiring(wiring, spans)
+        return DenseWiring(wiring.nodes, readout, spans)
 
     def sweep(
         self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import circuits
-from interventions.engines.fused import attention
+from interventions.engines.fused import step
 from interventions.tensors.devices import full_precision, selection
 from tests.support.oracle import close
 
@@ -35,7 +35,7 @@ def test_attention_is_cut_into_launches_that_cuda_takes(model, task, monkeypatch
         heads.append(q.shape[:2].numel())
         return kernel(q, *others, **options)
 
-    monkeypatch.setattr(attention, "_MOST_HEADS", 9)
+    monkeypatch.setattr(step, "_MOST_HEADS", 9)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
     close(circuits.patch(model, task).values, whole.values)
     assert 0 < max(heads) <= 9

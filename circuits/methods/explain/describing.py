@@ -46,8 +46,8 @@ from circuits.tasks.encoding import Pair, rows_of
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import padded
 from interventions.core.sites import Kind, Point, Site, SiteLike, read_site, site as site_of
-from interventions.edges.writing import writers_of
 from interventions.model import Model, Runner, shape_of
+from interventions.model.stream import writers_of
 from interventions.spaces import Nodes
 from interventions.spaces.features.selecting import is_feature
 from interventions.tensors.devices import upload

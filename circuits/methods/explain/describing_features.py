@@ -38,9 +38,9 @@ from circuits.tasks.tokenizing import Tokenizer, token_labels
 from interventions.core.errors import UnsupportedModel
 from interventions.core.gates import Activations
 from interventions.core.sites import Kind, Point
-from interventions.edges.writing import writers_of
 from interventions.model import Model, shape_of
 from interventions.model.anatomy.outline import bos_id
+from interventions.model.stream import writers_of
 from interventions.spaces import Features
 from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.names import ERROR

@@ -20,7 +20,7 @@ from circuits.tasks.encoding import Pair, rows_of
 from circuits.tasks.tokenizing import token_labels
 from interventions.core.rows import padded
 from interventions.core.sites import Point
-from interventions.edges.writing import Unembedding
+from interventions.model.stream import Unembedding
 from interventions.spaces import Space
 from interventions.tensors.devices import upload
 

@@ -31,8 +31,8 @@ from circuits.tasks.tokenizing import token_labels
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import padded
 from interventions.core.sites import Kind, Point, Site, Sites
-from interventions.edges.writing import Unembedding, Writer, unembedding_of, writers_of
 from interventions.model import Model, has_user_hooks, shape_of
+from interventions.model.stream import Unembedding, Writer, unembedding_of, writers_of
 from interventions.spaces import Features, Nodes, space_of
 from interventions.tensors.devices import selection, upload
 from interventions.tensors.layers import distance, precision_of, rounding, widen

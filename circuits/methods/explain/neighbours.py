@@ -21,8 +21,7 @@ from circuits.runs import PairBatch, PairRun
 from interventions.core.gates import Activations, Gates
 from interventions.core.graph import Graph
 from interventions.core.sites import Kind, Point, Site
-from interventions.edges.probing import roles_of
-from interventions.edges.writing import Writer, writers_of
+from interventions.model.stream import Writer, require_edges as roles_of, writers_of
 from interventions.spaces import Edges
 from interventions.tensors.layers import widen
 

@@ -27,7 +27,7 @@ from circuits.tasks import Task
 from interventions.core.errors import check_count
 from interventions.core.graph import Intact, Mask
 from interventions.core.paths import Paths
-from interventions.engines.base import Probe
+from interventions.engines.edges.sparse import Probe
 from interventions.model import Model
 from interventions.spaces import space_of
 from interventions.tensors import memory

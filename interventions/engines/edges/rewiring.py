@@ -15,9 +15,10 @@ from torch import Tensor
 
 from interventions.core.graph import Mask
 from interventions.core.sites import Kind, Point
-from interventions.edges.structure import Structure
+from interventions.engines.hooks import feed_mlp
 from interventions.model import Hook, Model, shape_of
 from interventions.model.running.hook_points import Activation, at_point
+from interventions.model.stream import Stream
 
 
 class Pass:
@@ -48,13 +49,13 @@ class Rewiring:
     def __init__(
         self,
         model: Model,
-        structure: Structure,
+        stream: Stream,
         opened: Mask,
         gates: Callable[[], Float[Tensor, "reader writer"]],
         shift: Callable[[Point, Activation], Activation],
     ) -> None:
         self.shape, self.shared = shape_of(model), Pass.of(model)
-        self.structure, self.graph = structure, structure.graph
+        self.stream, self.graph = stream, stream.graph
         self.opened, self.gates, self.shift = opened, gates, shift
         self._changed = [point for point, readers in self.graph.readers_at.items() if opened[readers].any()]
         self._shifts: dict[Point, Tensor] = {}
@@ -63,7 +64,7 @@ class Rewiring:
     def watching(self) -> list[Hook]:
         """Hooks that only look. They belong after any others on the same points."""
         points = {point for point, columns in self.graph.writers_at.items() if self.opened[:, columns].any()}
-        points |= {self.structure.stream(point) for point in self._changed} - {self.shape.final}
+        points |= {self.stream.seen_by(point) for point in self._changed} - {self.shape.final}
         return [at_point(point, self.shape, partial(self._watch, point)) for point in sorted(points)]
 
     def changing(self) -> list[Hook]:
@@ -71,7 +72,7 @@ class Rewiring:
         hooks = []
         for point in self._changed:
             if point.kind is Kind.MLP_IN:
-                hooks += feed_mlp(point.layer, self.structure, partial(self._mlp, point))
+                hooks += feed_mlp(point.layer, self.stream, partial(self._mlp, point))
             else:
                 change = self._logits if point == self.shape.final else partial(self._heads, point)
                 hooks.append(at_point(point, self.shape, change))
@@ -81,7 +82,7 @@ class Rewiring:
         self.shared.latest[point] = live
         self._shifts.pop(point, None)
         for reader in self._changed:
-            if self.structure.stream(reader) == point:
+            if self.stream.seen_by(reader) == point:
                 self.shared.extra.pop(reader, None)
                 self._mlp_inputs.pop(reader, None)
 
@@ -92,20 +93,20 @@ class Rewiring:
             if self.opened[readers][:, columns].any():
                 if writer not in self._shifts:
                     live = self.shared.latest[writer]
-                    self._shifts[writer] = self.structure.moved(writer, live, self.shift(writer, live))
+                    self._shifts[writer] = self.stream.writers[writer].moved(live, self.shift(writer, live))
                 terms.append(torch.tensordot(gates[:, columns.start : columns.stop], self._shifts[writer].to(like), 1))
         return sum(terms[1:], terms[0])
 
     def _inputs(self, point: Point) -> tuple[Tensor, Tensor]:
         """The inputs of a point's readers before and after these edges act, each `[reader, batch, pos, d_model]`."""
-        stream = self.shared.latest[self.structure.stream(point)][:, :, 0]
+        stream = self.shared.latest[self.stream.seen_by(point)][:, :, 0]
         ours, earlier = self._extra(point, stream), self.shared.extra.get(point, 0)
         self.shared.extra[point] = ours + earlier
         return (stream + earlier).expand_as(ours), stream + self.shared.extra[point]
 
     def _heads(self, point: Point, live: Activation) -> Activation:
         heads = self.opened[self.graph.readers_at[point]].any(1).nonzero()[0].tolist()
-        project = self.structure.projection(point)
+        project = self.stream.projection(point)
         before, after = (project(inputs[heads], heads) for inputs in self._inputs(point))
         return live.index_add(2, torch.tensor(heads, device=live.device), (after - before).movedim(0, 2).to(live))
 
@@ -116,13 +117,3 @@ class Rewiring:
 
     def _logits(self, live: Activation) -> Activation:
         return live + self._extra(self.shape.final, live)[0, :, :, None]
-
-
-def feed_mlp(layer: int, structure: Structure, inputs: Callable[[], tuple[Tensor, Tensor]]) -> list[Hook]:
-    """Hooks that make an MLP read the second of `inputs()` in place of the first, which is the stream."""
-
-    def corrected(read: Callable[[Tensor], Tensor], activation: Tensor, hook: object) -> Tensor:
-        before, after = (x.to(activation.device) for x in inputs())
-        return activation + (read(after) - read(before)).view_as(activation)
-
-    return [(name, partial(corrected, read)) for name, read in structure.mlp_inputs(layer).items()]

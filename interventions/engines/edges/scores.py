@@ -1,7 +1,7 @@
-"""Attribution to position-aware edges.
+"""Attribution patching for edges: the change in a writer's output, times the gradient at its reader's input.
 
-An ordinary edge has the terms of `kernels.EdgeScorer`, summed over one span. An attention edge from token s to token t
-has the exact change in the head's output z_t, times the gradient g_t there. With the pattern A and the source primed:
+A position-aware edge has the same terms, summed over one span. An attention edge from token s to token t has the
+exact change in the head's output z_t, times the gradient g_t there. With the pattern A and the source primed:
 
 - A value gives `A_ts g_t . (v'_s - v_s)`.
 - A query or a key changes one logit, and so A_ts to A'_ts. It gives `A'_ts g_t . v_s + (1 - A'_ts) r_ts - g_t . z_t`,
@@ -12,29 +12,125 @@ These are then summed over the tokens of two spans.
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from interventions.core.sites import Kind, Point
+from interventions.core.gates import CachedBatch
+from interventions.core.sites import QKV, Kind, Point
 from interventions.core.spans import SpanGraph
 from interventions.engines.base import ForwardPass
-from interventions.engines.fused.attention import Past, PatternEdit, Scores
-from interventions.engines.kernels import EdgeScorer, Gradients, Scorer
-from interventions.engines.span_wiring import SpanAttention, SpanWiring
-from interventions.tensors.layers import widen
+from interventions.engines.edges.dense import DenseWiring, SpanAttention
+from interventions.engines.edges.nodes import ALL
+from interventions.engines.fused.step import Past, PatternEdit, Scores
+from interventions.engines.kernels import Gradients, Scorer
+from interventions.model.stream import Stream
+from interventions.tensors.devices import upload
+from interventions.tensors.layers import Scratch, widen
 
 Pairwise = Float[Tensor, "row head query key"]
 
+# On a CPU, edges are scored for so many tokens at a time. All writers' outputs for them then take little memory, which
+# matters because fresh memory is slow to map.
+_CPU_TOKENS = 128
+# Neighbouring layers are contracted together until they have this many readers. With fewer, reading the writers'
+# outputs from memory takes longer than the arithmetic.
+_READERS = 60
+
+
+class EdgeScorer(Scorer):
+    """One contraction for every few layers, `token writer d, token reader d -> token writer reader`."""
+
+    def __init__(self, batch: CachedBatch, stream: Stream, scratch: Scratch, edges: Int[np.ndarray, " member"]) -> None:
+        super().__init__(batch)
+        self.stream, self.graph, self.scratch, self.edges = stream, stream.graph, scratch, edges
+
+    def _readers(self, points: Collection[Point]) -> list[Point]:
+        """The reader points of every layer that reads one of `points`."""
+        first = min(points)
+        return [point for point in self.graph.readers_at if point.layer >= first.layer + (first.kind is Kind.MLP)]
+
+    def taps(self, points: Collection[Point]) -> set[Point]:
+        readers = self._readers(points)
+        return {*readers, *(Point(point.layer, Kind.RESIDUAL) for point in readers)}
+
+    def __call__(
+        self, forward: ForwardPass, gradients: Gradients, weights: Tensor, points: Collection[Point]
+    ) -> Tensor:
+        graph = self.graph
+        written = [point for point in graph.writers_at if min(points) <= point <= max(points)]
+        low, high = graph.writers_at[written[0]].start, graph.writers_at[written[-1]].stop
+        readers = self._readers(points)
+        together = -(-_READERS * graph.n_layers // len(graph.readers))
+        groups = [list(found) for _, found in groupby(readers, key=lambda point: point.layer // together)]
+        rows = [range(graph.readers_at[found[0]].start, graph.readers_at[found[-1]].stop) for found in groups]
+        streams = {layer: forward.value(Point(layer, Kind.RESIDUAL))[:, 0] for layer in {p.layer for p in readers}}
+        blocks = [weights.new_zeros(len(weights), min(high, graph.depth[each[-1]]) - low, len(each)) for each in rows]
+        count = len(self.batch.packed)
+        pieces = -(-count // _CPU_TOKENS) if weights.device.type == "cpu" else 1
+        for piece in range(pieces):
+            tokens = slice(piece * count // pieces, (piece + 1) * count // pieces)
+            shifts = self._shifts(written, tokens)
+            for group, block in zip(groups, blocks, strict=True):
+                pulled = self._pulled(group, gradients, streams, tokens, forward.frozen_norms)
+                effects = torch.einsum("wtd,rtd->twr", shifts[: block.shape[1]], pulled)
+                block.flatten(1).addmm_(weights[:, tokens], effects.flatten(1).to(weights))
+
+        # Find each edge among the blocks' entries. Those that were not scored take a last entry, which is zero.
+        entries = torch.cat([*(block.flatten(1) for block in blocks), weights.new_zeros(len(weights), 1)], 1)
+        places, first = np.full(graph.exists.shape, entries.shape[1] - 1), 0
+        for each, block in zip(rows, blocks, strict=True):
+            writers, count = block.shape[1], block.shape[1:].numel()
+            places[each, low : low + writers] = first + np.arange(count).reshape(writers, len(each)).T
+            first += count
+        return entries.index_select(1, upload(places[graph.exists][self.edges], entries.device))
+
+    def _shifts(self, points: list[Point], tokens: slice) -> Float[Tensor, "writer token d_model"]:
+        """For the writers at these points, their outputs in the source less those in the unpatched run."""
+        batch, writers = self.batch, self.graph.writers_at
+        row, pos = batch.packed.row[tokens], batch.packed.pos[tokens]
+        low, high = writers[points[0]].start, writers[points[-1]].stop
+        shifts = self.scratch("shifts", widen(self.stream.like), high - low, len(row), self.graph.d_model)
+        for point in points:
+            base, source = (widen(cache.values[point][cache.index[row, pos]]) for cache in (batch.base, batch.source))
+            out = shifts[writers[point].start - low : writers[point].stop - low]
+            self.stream.writers[point].moved(base, source - base, out=out)
+        return shifts
+
+    def _pulled(
+        self,
+        points: list[Point],
+        gradients: Gradients,
+        streams: dict[int, Float[Tensor, "token d_model"]],
+        tokens: slice,
+        frozen_norms: bool,
+    ) -> Float[Tensor, "reader token d_model"]:
+        """For the readers at these points, the gradient at each one's own copy of its layer's stream."""
+        readers = self.graph.readers_at
+        low, high = readers[points[0]].start, readers[points[-1]].stop
+        pulled = self.scratch(
+            "readers", widen(self.stream.like), high - low, tokens.stop - tokens.start, self.graph.d_model
+        )
+        for point in points:
+            out = pulled[readers[point].start - low : readers[point].stop - low]
+            if point.kind in (Kind.Q, Kind.K, Kind.V):
+                projection = self.stream.projection(point)
+                projection.pull_back(gradients[point][tokens], out)
+                projection.norm.pull_back(out, streams[point.layer][tokens], frozen_norms)
+            else:
+                out.copy_(gradients[point][tokens].transpose(0, 1))
+        return pulled
+
 
 class SpanScorer(Scorer):
-    def __init__(self, wiring: SpanWiring, graph: SpanGraph) -> None:
-        super().__init__(wiring.batch)
-        engine, self.wiring, self.graph = wiring.wiring.engine, wiring, graph
-        self.edges = EdgeScorer(self.batch, engine.structure, engine.scratch, np.arange(len(graph.graph.names)))
+    def __init__(self, wiring: DenseWiring, graph: SpanGraph) -> None:
+        super().__init__(wiring.nodes.batch)
+        engine, self.wiring, self.graph = wiring.engine, wiring, graph
+        self.edges = EdgeScorer(self.batch, engine.stream, engine.scratch, np.arange(len(graph.graph.names)))
 
     def taps(self, points: Collection[Point]) -> set[Point]:
         return self.edges.taps(points) | {point for point in points if point.kind is Kind.HEAD}
@@ -43,8 +139,8 @@ class SpanScorer(Scorer):
     def __call__(
         self, forward: ForwardPass, gradients: Gradients, weights: Tensor, points: Collection[Point]
     ) -> Tensor:
-        packed, count = self.batch.packed, len(self.graph.spans)
-        in_span = F.one_hot(self.wiring.spans[packed.row, packed.pos], count).T
+        count = len(self.graph.spans)
+        in_span = F.one_hot(self.wiring.span_of_packed, count).T
         by_span = (weights[:, None] * in_span).flatten(0, 1)
         ordinary = self.edges(forward, gradients, by_span, points).unflatten(0, (-1, count))
         attention = weights.new_zeros(len(weights), *self.graph.attention_axes)
@@ -59,10 +155,11 @@ class SpanScorer(Scorer):
     ) -> Float[Tensor, "token head qkv key_span"]:
         wiring, packed, point = self.wiring, self.batch.packed, Point(layer, Kind.RESIDUAL)
         unpatched = self.batch.base.at(point, packed) if self.batch.tape is None else forward.value(point)
-        streams = torch.stack([unpatched[:, 0], wiring.wiring.streams[point]])
-        heads = list(range(self.graph.graph.n_heads))
+        streams = torch.cat([unpatched[:, 0], wiring.nodes.source_streams[point]])
+        group = {Point(layer, kind): list(range(len(wiring.graph.readers_at[Point(layer, kind)]))) for kind in QKV}
+        qkv = wiring.projected(group, streams[None], 2, ALL)
         scoring = _Scoring(packed, packed, wiring.spans, widen(gradient), len(self.graph.spans), [])
-        wiring.attend(layer, heads, wiring.projected(layer, heads, streams[:, :, None]), scoring)
+        wiring.nodes.attend(layer, group[Point(layer, Kind.Q)], qkv, scoring)
         return scoring.found[0]
 
 

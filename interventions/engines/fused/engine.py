@@ -12,28 +12,26 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 from weakref import finalize
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from interventions.core.errors import Reached, UnsupportedModel
 from interventions.core.gates import Activations, CachedBatch, Gates, Readout, Tape, mix
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
-from interventions.engines.base import Engine, ForwardPass, Wiring
-from interventions.engines.edges.dense import LayerwiseWiring
-from interventions.engines.fused.attention import Attention
+from interventions.engines.base import Engine, ForwardPass
 from interventions.engines.fused.carried import Carried
 from interventions.engines.fused.own_layers import OwnLayers
 from interventions.engines.fused.rules import Following, Rules
-from interventions.engines.fused.stack import Stack, Step, Visitor, unwatched
-from interventions.engines.hooks import HooksEngine
+from interventions.engines.fused.step import Attention, Step, Visitor
 from interventions.model import Classifier, FirstToken, Model, body_of, is_bridge
 from interventions.model.anatomy.copies import twin
 from interventions.model.hooked.layers import HookedLayers
-from interventions.tensors.layers import widen
+from interventions.tensors.layers import Linear, widen
 
 # Matrix products reach their peak by this many rows on a CPU, and larger temporaries fall out of its cache.
 _CPU_ROWS = 2048
@@ -41,6 +39,47 @@ _CPU_ROWS = 2048
 _WORTH_SHARING = 0.95
 _FIRST = Point(0, Kind.RESIDUAL)
 _RESTART = (Kind.RESIDUAL, Kind.HEAD)
+
+
+class Stack(Protocol):
+    """A model's layers, run on packed tokens and in many variants at once.
+
+    `OwnLayers` runs those of a Hugging Face model, and `HookedLayers` computes those of a `HookedTransformer`.
+
+    Attributes:
+        unembedding: The last linear layer. `final` comes before it, and `finish` after it.
+        latest_start: The last layer from which a run can restart, since some layers reuse earlier ones' keys.
+        needs_scores: Whether attention's scores must be held in memory.
+        activations: The modules that compute its activation functions, if it has modules.
+    """
+
+    activations: Sequence[nn.Module]
+    unembedding: Linear
+    latest_start: int
+    needs_scores: bool
+
+    def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
+        """The stream that enters the first layer, with the last `columns` of the token embedding set to zero."""
+
+    def layer(self, x: Float[Tensor, "variant key d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
+        """One block."""
+
+    def can_drop_tokens(self, layer: int) -> bool:
+        """Whether a step of this layer may have fewer queries than keys."""
+
+    def heads(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: tuple[list[int], list[int]], step: Step
+    ) -> Float[Tensor, "variant query head d_head"]:
+        """The outputs of some heads, from the projections `[variant, token, head, d_head]` that each of them gets."""
+
+    def mlp(self, x: Float[Tensor, "variant query d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
+        """What a layer's MLP adds to the stream when it reads `x`."""
+
+    def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
+        """What the model does between its last block and its unembedding."""
+
+    def finish(self, logits: Tensor) -> Tensor:
+        """What the model does to each logit after the unembedding, such as capping or scaling it."""
 
 
 class FusedEngine(Engine):
@@ -187,13 +226,6 @@ class FusedEngine(Engine):
         index[packed.row, packed.pos] = torch.arange(len(packed), device=self.device)
         return replace(batch, base=Activations(values, index), tape=Tape(logits, tapped))
 
-    def wiring(self, batch: CachedBatch, readout: Readout) -> Wiring:
-        if any(point.kind < Kind.HEAD and point != _FIRST for point in self.carried.points):
-            # Hooks on the stream or on a head's inputs act between a writer and its reader, where only whole runs go.
-            return HooksEngine(self.model).wiring(batch, readout)
-        run_hooks = self._with_hooks(unwatched, batch.rows, batch.base)
-        return LayerwiseWiring(self, batch, readout, self.stack, self.read, run_hooks, set(self.carried.points))
-
     def _packed(self, batch: CachedBatch, point: Point, x: Tensor) -> Float[Tensor, "variant token unit width"]:
         """`x` at all the packed tokens, with zeros at tokens that the last layer left out."""
         if x.shape[1] < len(batch.packed):
@@ -259,7 +291,7 @@ class FusedEngine(Engine):
         except for attention's patterns and outputs that are not `watched`.
         """
         shape, attention = self.shape, Attention(packed, packed)
-        visit = self._with_hooks(visit, rows, base, recording)
+        visit = self.with_hooks(visit, rows, base, recording)
         following = Following(self.rules) if self.rules is not None and torch.is_grad_enabled() else None
         if following is not None:
             visit = following.paused()(visit)
@@ -285,7 +317,7 @@ class FusedEngine(Engine):
         x = visit(shape.final, x, attention.queries)
         return x if x.shape[1] == len(needed) else x[:, packed.locate(needed)]
 
-    def _with_hooks(self, visit: Visitor, rows: Rows, base: Activations | None, recording: bool = False) -> Visitor:
+    def with_hooks(self, visit: Visitor, rows: Rows, base: Activations | None, recording: bool = False) -> Visitor:
         """A visitor that runs the user's hooks at each point before `visit`."""
         if not self.carried.points:
             return visit
@@ -300,10 +332,21 @@ class FusedEngine(Engine):
             return self._unembed(final, ids)
 
     def _unembed(self, final: Float[Tensor, "variant read d_model"], ids: Tensor | None) -> Tensor:
-        if self._classify is None:
-            return self.stack.logits(final, ids)
-        logits = widen(self._classify(final.flatten(0, 1)[:, None], None, None)).unflatten(0, final.shape[:2])
-        return logits if ids is None else logits.gather(2, ids.expand(len(logits), -1, -1))
+        """The logits of `ids` alone, or of the whole vocabulary."""
+        if self._classify is not None:
+            logits = widen(self._classify(final.flatten(0, 1)[:, None], None, None)).unflatten(0, final.shape[:2])
+            return logits if ids is None else logits.gather(2, ids.expand(len(logits), -1, -1))
+        stack = self.stack
+        x, weight, bias = stack.final(final), stack.unembedding.weight, stack.unembedding.bias
+        if ids is not None:
+            logits = torch.einsum("vrd,rnd->vrn", widen(x), widen(weight.T[ids]))
+            return stack.finish(logits if bias is None else logits + bias[ids])
+        if x.device.type != "cpu":
+            return stack.finish(widen(stack.unembedding(x)))
+        # With few rows, a CPU's matrix product is twice as fast with the vocabulary on the left, in pieces.
+        columns = x.flatten(0, 1).T
+        logits = widen(torch.cat([(piece @ columns).T for piece in weight.T.split(2048)], 1)).unflatten(0, x.shape[:2])
+        return stack.finish(logits if bias is None else logits.add_(bias))
 
     def read(self, final: Float[Tensor, "variant read d_model"], readout: Readout) -> Float[Tensor, "variant ..."]:
         """Unembed and score, a few variants at a time if the whole vocabulary is wanted."""

@@ -5,7 +5,7 @@ Only attention is ours. It gets the model's rotated queries and keys through tra
 puts the tokens back in their rows. Wrappers around the block's modules show each point to the step's visitor.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,14 +13,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
-from interventions.engines.fused.attention import Scores
 from interventions.engines.fused.rules import is_activation
-from interventions.engines.fused.stack import Packed, Stack, Step, unwatched, whole_rows
+from interventions.engines.fused.step import Packed, Step, unwatched, whole_rows
 from interventions.model import Model, shape_of
 from interventions.model.anatomy.blocks import Columns, Layer, edited
 from interventions.model.anatomy.tracing import main_input, main_output, with_input, with_output
@@ -29,12 +28,14 @@ from interventions.tensors.devices import selection
 from interventions.tensors.layers import Linear, Scratch
 
 
-class OwnLayers(Stack):
+class OwnLayers:
+    """A `Stack`, whose methods say what these do."""
+
     def __init__(self, model: Model, scratch: Scratch) -> None:
         self.shell, self.shape = Shell(model), shape_of(model)
         layers = self.shell.anatomy.layers
         speed_up(self.shell.module, self.shell.anatomy, scratch)
-        self.activations = list(filter(is_activation, self.shell.module.modules()))
+        self.activations: Sequence[nn.Module] = list(filter(is_activation, self.shell.module.modules()))
         self.blocks = [_Block(self.shell, index) for index in range(len(layers))]
         heads = [layer.heads for layer in layers if layer.heads]
         self.needs_scores = any(each.needs_scores for each in heads)
@@ -45,7 +46,7 @@ class OwnLayers(Stack):
         self._inputs: WeakKeyDictionary[Rows, _Inputs] = WeakKeyDictionary()
 
     @cached_property
-    def unembedding(self) -> Linear:  # type: ignore[override]
+    def unembedding(self) -> Linear:
         return self.shell.unembedding(self.shape.d_model)
 
     def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
@@ -74,7 +75,7 @@ class OwnLayers(Stack):
         anatomy = block.anatomy.heads
         assert anatomy is not None
         if anatomy.plain:
-            return step.attend(q, k, v, Scores(anatomy.scaling, allowed=inputs.allowed[step.layer]), heads)
+            return step.attend(q, k, v, heads, anatomy.scaling, allowed=inputs.allowed[step.layer])
 
         # The block must rotate and normalise them, so it is run up to the heads with these in place of its projections.
         variants = max(len(q), len(k), len(v))
@@ -311,13 +312,13 @@ class _Block:
             raise _Reached(k.clone(), v.clone())  # the next pass reuses their memory
         k, v = self.held.get("keys", (k, v))
         scale = options.get("scaling") or q.shape[-1] ** -0.5
-        scores = Scores(scale, options.get("softcap"), options.get("s_aux"), self.inputs.allowed[self.step.layer])
+        scores = (scale, options.get("softcap"), options.get("s_aux"), self.inputs.allowed[self.step.layer])
         if (heads := self.held["heads"]) is None:
-            z = self.step.attend(q, k, v, scores)
+            z = self.step.attend(q, k, v, None, *scores)
         else:
             z = v.new_zeros(*q.shape[:3], v.shape[-1])
             own, shared = (selection(each, q.device) for each in heads)
-            z[:, :, own] = self.step.attend(q[:, :, own], k[:, :, shared], v[:, :, shared], scores, heads)
+            z[:, :, own] = self.step.attend(q[:, :, own], k[:, :, shared], v[:, :, shared], heads, *scores)
         return z.flatten(0, 1)[:, None], None
 
     def _mixer(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

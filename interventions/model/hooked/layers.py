@@ -3,22 +3,31 @@
 These have no Hugging Face model behind them whose layers we could run, and their own compute each head separately.
 """
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind
-from interventions.engines.fused.attention import Scores
-from interventions.engines.fused.stack import Stack, Step
-from interventions.model import Model, body_of, shape_of
+from interventions.model.anatomy.outline import Model, body_of, shape_of
 from interventions.model.hooked.weights import check_fusable, weights_of
 from interventions.tensors.layers import Scratch, capped
 
+if TYPE_CHECKING:
+    from interventions.engines.fused.step import Step
 
-class HookedLayers(Stack):
+
+class HookedLayers:
+    """The fused engine's `Stack`, whose methods say what these do."""
+
+    activations: Sequence[nn.Module] = ()
+
     def __init__(self, model: Model, scratch: Scratch) -> None:
         check_fusable(body_of(model))
         self.weights, self.shape, self.scratch = weights_of(body_of(model)), shape_of(model), scratch
@@ -53,6 +62,9 @@ class HookedLayers(Stack):
             return middle
         return block.after_mlp(middle + self.mlp((x if self.shape.parallel else middle)[: step.feeding], step))
 
+    def can_drop_tokens(self, layer: int) -> bool:
+        return True
+
     def heads(
         self, q: Tensor, k: Tensor, v: Tensor, heads: tuple[list[int], list[int]] | None, step: Step
     ) -> Float[Tensor, "variant query head d_head"]:
@@ -62,7 +74,7 @@ class HookedLayers(Stack):
             rotate = self._rotary(width)
             q, k = rotate(q, step.attention.queries.pos), rotate(k, step.attention.keys.pos)
         allowed = self._within(block.span, width, q.device) if block.span and block.span < width else None
-        return step.attend(q, k, v, Scores(block.scale, block.cap, None, allowed), heads)
+        return step.attend(q, k, v, heads, block.scale, block.cap, allowed=allowed)
 
     def mlp(self, x: Float[Tensor, "variant query d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
         mlp = self.weights.blocks[step.layer].mlp

@@ -159,40 +159,45 @@ def _cap(value: float | None) -> float | None:
     return value if value and value > 0 else None
 
 
-def _extras(layer: Any, norm: Callable[[Any], Norm], cap: float | None, span: int | None) -> dict[str, Any]:
+def read_norm(module: Any) -> Norm:
+    if not hasattr(module, "eps"):  # a model without norms has None or the identity in their place
+        return NO_NORM
+    centres = type(module).__name__.startswith("LayerNorm")
+    return Norm(centres, module.eps, _view(module, "w"), _view(module, "b"))
+
+
+def read_linear(module: Any, name: str) -> Linear:
+    """The module's `W_name` and `b_name`."""
+    hidden = "_" * hasattr(module, f"_W_{name}")  # with grouped queries, W_K repeats _W_K for each head
+    weight, bias = getattr(module, f"{hidden}W_{name}").detach(), _view(module, f"{hidden}b_{name}")
+    return Linear(weight.flatten(0, 1) if name == "O" else weight, None if bias is None else bias.flatten())
+
+
+def _extras(layer: Any, cap: float | None, span: int | None) -> dict[str, Any]:
     """The fields of a block that only some families have."""
-    norms = {name: norm(getattr(layer.attn, name, None)) for name in ("q_norm", "k_norm")}
-    return {**norms, "out_norm": norm(getattr(layer, "ln1_post", None)), "cap": _cap(cap), "span": span}
+    norms = {name: read_norm(getattr(layer.attn, name, None)) for name in ("q_norm", "k_norm")}
+    return {**norms, "out_norm": read_norm(getattr(layer, "ln1_post", None)), "cap": _cap(cap), "span": span}
 
 
 def _read(model: Model) -> Weights:
     cfg = model.cfg
 
-    def norm(module: Any) -> Norm:
-        if not hasattr(module, "eps"):  # a model without norms has None or the identity in their place
-            return NO_NORM
-        centres = type(module).__name__.startswith("LayerNorm")
-        return Norm(centres, module.eps, _view(module, "w"), _view(module, "b"))
-
-    def linear(module: Any, name: str) -> Linear:
-        hidden = "_" * hasattr(module, f"_W_{name}")  # with grouped queries, W_K repeats _W_K for each head
-        weight, bias = getattr(module, f"{hidden}W_{name}").detach(), _view(module, f"{hidden}b_{name}")
-        return Linear(weight.flatten(0, 1) if name == "O" else weight, None if bias is None else bias.flatten())
-
     def block(layer: Any) -> Block:
         mlp = None
         if not cfg.attn_only:
-            gate = linear(layer.mlp, "gate") if cfg.gated_mlp else None
-            mlp = Mlp(norm(layer.ln2), linear(layer.mlp, "in"), gate, linear(layer.mlp, "out"), cfg.act_fn)
-            mlp = replace(mlp, out_norm=norm(getattr(layer, "ln2_post", None)))
-        q, k, v, out = (linear(layer.attn, name) for name in "QKVO")
+            gate = read_linear(layer.mlp, "gate") if cfg.gated_mlp else None
+            mlp = Mlp(
+                read_norm(layer.ln2), read_linear(layer.mlp, "in"), gate, read_linear(layer.mlp, "out"), cfg.act_fn
+            )
+            mlp = replace(mlp, out_norm=read_norm(getattr(layer, "ln2_post", None)))
+        q, k, v, out = (read_linear(layer.attn, name) for name in "QKVO")
         span = cfg.window_size if layer.attn.attn_type == "local" else None
-        extras = _extras(layer, norm, cfg.attn_scores_soft_cap, span)
+        extras = _extras(layer, cfg.attn_scores_soft_cap, span)
         if any(
             extras[name].weight is not None and len(extras[name].weight) != cfg.d_head for name in ("q_norm", "k_norm")
         ):
             raise UnsupportedModel("its queries and keys are normalised across heads")
-        return Block(norm(layer.ln1), q, k, v, out, 1 / float(layer.attn.attn_scale), mlp, **extras)
+        return Block(read_norm(layer.ln1), q, k, v, out, 1 / float(layer.attn.attn_scale), mlp, **extras)
 
     def rotary(length: int) -> Rotary:
         attention, like = model.blocks[0].attn, model.W_E
@@ -206,12 +211,12 @@ def _read(model: Model) -> Weights:
         positions=_view(getattr(embed, "pos_embed", None), "W_pos"),
         rotary=rotary if cfg.positional_embedding_type == "rotary" else None,
         blocks=tuple(map(block, model.blocks)),
-        final=norm(final),
-        unembedding=linear(model.unembed, "U"),
+        final=read_norm(final),
+        unembedding=read_linear(model.unembed, "U"),
         cap=_cap(cfg.output_logits_soft_cap),
     )
     if not is_encoder(model):
         return weights
     dense = Linear(model.mlm_head.W.detach(), model.mlm_head.b.detach())
     segments = embed.token_type_embed.W_token_type.detach()
-    return _encoder(model, weights, segments, norm(embed.ln), dense, ACTIVATIONS["gelu"])
+    return _encoder(model, weights, segments, read_norm(embed.ln), dense, ACTIVATIONS["gelu"])

@@ -12,8 +12,6 @@ from torch import Tensor
 from interventions.core.errors import UnsupportedModel
 from interventions.core.graph import Graph
 from interventions.core.sites import Kind, Point
-from interventions.edges.probing import structure_of
-from interventions.edges.writing import writers_of
 from interventions.model import (
     Model,
     Runner,
@@ -27,6 +25,7 @@ from interventions.model import (
 )
 from interventions.model.anatomy.outline import bos_id
 from interventions.model.running.named import EMBEDDINGS, MLP_NORM, named_beside
+from interventions.model.stream import stream_of, writers_of
 from interventions.spaces.features.dictionary import Dictionary
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import NO_NORM, Norm, distance, precision_of, rounding, widen
@@ -146,7 +145,7 @@ class Attached:
         if not trained_on.after_norm or trained_on.processing.get("fold_ln"):
             return False
         other = copy(self)
-        other.norm = structure_of(model).mlp_norm(self.point.layer)
+        other.norm = stream_of(model).mlp_norm(self.point.layer)
         return other._explained(model) > max(0.0, self._explained(model))
 
     def _explained(self, model: Model) -> float:
@@ -176,7 +175,7 @@ def _probing(model: Model, probe: Callable[[Model], T]) -> T:
 def _input_norm(model: Model, dictionary: Dictionary) -> Norm:
     """What leads from the stream to a transcoder's input."""
     try:
-        norm = structure_of(model).mlp_norm(dictionary.point.layer)
+        norm = stream_of(model).mlp_norm(dictionary.point.layer)
     except UnsupportedModel as error:
         raise UnsupportedModel(f"A transcoder reads its MLP's input as an edge does. {error}") from error
     if dictionary.reads == "stream":
@@ -207,7 +206,7 @@ def _folded_away(model: Model, dictionary: Dictionary) -> Float[Tensor, " d_in"]
     if not processing.get("fold_value_biases"):
         return None
     shape = shape_of(model)
-    values = structure_of(model).projection(Point(dictionary.point.layer, Kind.V))
+    values = stream_of(model).projection(Point(dictionary.point.layer, Kind.V))
     zeros = values.matrices.new_zeros(shape.n_kv_heads, 1, shape.d_model)
     # `fold_ln` comes first, and moves the norm's bias into the value biases.
     project = values if processing.get("fold_ln") else values.after_norm

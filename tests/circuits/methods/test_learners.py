@@ -10,7 +10,7 @@ import circuits
 from circuits.methods.find import gate_training
 from circuits.runs import start
 from circuits.runs.batch import prepare
-from interventions.engines.edges import dense
+from interventions.engines.edges import wiring
 from interventions.spaces import space_of
 from tests.support import toys
 from tests.support.oracle import close
@@ -168,7 +168,7 @@ def test_early_stopping_returns_the_best_state(model, task):
 @pytest.mark.parametrize("positions", ["all", "last", 1])
 @pytest.mark.parametrize("share", [0.02, 0.3, 1])
 def test_edge_gradients_by_layer_are_those_of_the_hooks_engine(toy, family, task, monkeypatch, positions, share):
-    monkeypatch.setattr(dense, "_SPARSE", 0)
+    monkeypatch.setattr(wiring, "_SPARSE", 0)
     space, rng, found = space_of(toy(family), "edges"), np.random.default_rng(0), []
     support = rng.random(len(space)) < share
     gates = torch.from_numpy(1 - support * rng.random(len(space))).float().requires_grad_()

@@ -12,7 +12,7 @@ from circuits.runs import start
 from circuits.runs.sizing import bytes_of_a_pair
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind, read_site
-from interventions.engines.fused.attention import Attention
+from interventions.engines.fused.step import Attention
 from interventions.model import shape_of
 from tests.support import families, toys
 from tests.support.oracle import close

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import Rows
 from interventions.core.sites import Kind, Point
-from interventions.model import Model, Runner, hook_name, hooked_modules, is_bridge, shape_of
-from interventions.model.anatomy.state import has_foreign_hooks
+from interventions.model.anatomy.encoders import is_bridge
+from interventions.model.anatomy.outline import Model, hook_name, shape_of
+from interventions.model.anatomy.state import has_foreign_hooks, hooked_modules
 from interventions.model.running.forward_calls import ForwardCall
+from interventions.model.running.runner import Runner
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import rounding, widen
 

@@ -1,6 +1,10 @@
-"""Attention for some packed tokens, in many variants, over the unchanged tokens before it."""
+"""What the fused engine hands to one of the model's layers: a `Step`, and the attention function behind it.
 
-from collections.abc import Callable
+The layer shows each activation to the step, where the gates act. It calls the step to attend too, which puts the
+packed tokens of many variants back among the recorded keys and values of the unchanged tokens before them.
+"""
+
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -10,15 +14,105 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interventions.core.rows import PackedTokens
-from interventions.engines.fused.rules import with_gradient_of
+from interventions.core.gates import Activations
+from interventions.core.rows import PackedTokens, Rows
+from interventions.core.sites import Kind, Point
+from interventions.engines.fused.rules import Following, scaled_back, with_gradient_of
 from interventions.model.anatomy.interface import softmax
+from interventions.tensors.devices import picked, selection
 from interventions.tensors.layers import capped, widen
 
 _MOST_HEADS = 65_535  # in one launch of a CUDA attention kernel, over all its rows
 
 Past = tuple[Float[Tensor, "row before kv_head d_head"], Float[Tensor, "row before kv_head d_head"]]
 PatternEdit = Callable[[Float[Tensor, "variant row query head key"]], Tensor]
+Packed = Float[Tensor, "variant token width"]
+# Sees the activations of some packed tokens at a point. It may replace them, and add variants after them.
+Visitor = Callable[[Point, Packed, PackedTokens], Packed]
+
+
+def unwatched(point: Point, live: Packed, packed: PackedTokens) -> Packed:
+    """The visitor that does nothing."""
+    return live
+
+
+@dataclass(frozen=True)
+class Step:
+    """The run of one layer on some tokens of `rows`.
+
+    Attributes:
+        attention: Its `keys` are the tokens that enter the layer, and its `queries` those that must leave it.
+        base: The unpatched run, which has the tokens before these.
+        attending: How many of the variants need their attention computed. `visit` adds the others' heads.
+        feeding: How many of them need their MLP computed.
+        recording: Whether this is the unpatched run itself, so that `base` is to be filled.
+        shows_pattern: Whether `visit` sees the attention pattern, which is otherwise never held in memory.
+        following: The changed backward rules that are in force, if any are.
+        shows_output: Whether `visit` sees attention's output, which few runs need.
+    """
+
+    layer: int
+    rows: Rows
+    attention: "Attention"
+    base: Activations | None
+    visit: Visitor
+    attending: int
+    feeding: int
+    recording: bool = False
+    shows_pattern: bool = False
+    following: Following | None = None
+    shows_output: bool = False
+
+    def at(self, kind: Kind, live: Packed) -> Packed:
+        packed = self.attention.keys if kind in (Kind.K, Kind.V) else self.attention.queries
+        return self.visit(Point(self.layer, kind), live, packed)
+
+    def attend(
+        self,
+        q: Float[Tensor, "variant query head d_head"],
+        k: Float[Tensor, "variant key kv_head d_head"],
+        v: Float[Tensor, "variant key kv_head d_value"],
+        heads: tuple[list[int], list[int]] | None,
+        scale: float,
+        cap: float | None = None,
+        sinks: Float[Tensor, " head"] | None = None,
+        allowed: Bool[Tensor, "query key"] | None = None,
+    ) -> Float[Tensor, "variant query head d_value"]:
+        """Attention with queries and keys that are already rotated.
+
+        If only some heads are given, `heads` says which they are, and which key-value head serves each. The arguments
+        after it are those of `Scores`.
+        """
+        past, before = None, self.attention.keys.before
+        if self.base is not None and self.recording:
+            self.base.restart[self.layer, "keys"] = k[0].clone(memory_format=torch.contiguous_format)
+            self.base.restart[self.layer, "values"] = v[0].clone(memory_format=torch.contiguous_format)
+        elif self.base is not None and before:
+            past = self._past(self.base, before, heads and heads[1])
+        if heads is not None and sinks is not None:
+            sinks = sinks[selection(heads[0], q.device)]
+        edit = None
+        if self.shows_pattern:
+            edit = partial(self.attention.shown, partial(self.at, Kind.PATTERN), len(self.rows.positions))
+        if self.following is None:
+            return self.attention(q, k, v, past, Scores(scale, cap, sinks, allowed), edit)
+        rules = self.following.rules
+        with self.following.paused():
+            q, k = (scaled_back(x, rules.to_scores) for x in (q, k))
+            scores = Scores(scale, cap, sinks, allowed, rules.temperature)
+            return self.attention(q, k, scaled_back(v, rules.to_values), past, scores, edit)
+
+    def _past(self, base: Activations, before: int, heads: list[int] | None) -> Past:
+        """The keys and values of each row's first tokens. A long past is laid out by head, as its products read it."""
+        keys, values = (base.restart[self.layer, name] for name in ("keys", "values"))
+        index, heads = base.index[:, :before], heads or list(range(keys.shape[1]))
+        if not self.attention.has_long_past:
+            return picked(keys[index], 2, heads), picked(values[index], 2, heads)
+        units = picked(torch.arange(keys.shape[1], device=index.device), 0, heads)
+        entries = (index[:, None] * keys.shape[1] + units[:, None]).flatten()
+        size = len(index), len(heads), before, -1
+        keys, values = (x.flatten(0, 1).index_select(0, entries).view(size).transpose(1, 2) for x in (keys, values))
+        return keys, values
 
 
 @dataclass(frozen=True)
@@ -204,3 +298,13 @@ def _with_the_past(
     product = rearrange(x, "variant row query kv_head group n -> row kv_head (variant query group) n") @ past
     pattern = "row kv_head (variant query group) m -> variant row query kv_head group m"
     return rearrange(product, pattern, variant=len(x), query=x.shape[2], group=x.shape[4])
+
+
+def whole_rows(
+    x: Float[Tensor, "token width"], packed: PackedTokens, base: Activations | None, key: Hashable
+) -> Float[Tensor, "row pos width"]:
+    """Packed tokens in their rows, after the tokens that `base` keeps under `key`."""
+    if not packed.before:
+        return x[packed.grid]
+    assert base is not None
+    return base.restart[key][base.index].index_put_((packed.row, packed.pos), x)

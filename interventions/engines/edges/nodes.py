@@ -1,0 +1,116 @@
+"""Compute single heads and MLPs of the edge graph on the fused engine. The sparse and the dense wiring share this.
+
+Each writer is held as its difference from its source. A reader's input is then the source's own stream plus the
+differences of its kept writers, and these savings follow:
+
+- A node with no path to the logits is not computed.
+- A node whose path to the logits passes no key or value input is computed only at the tokens that are read.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interventions.core.gates import CachedBatch
+from interventions.core.graph import Mask
+from interventions.core.sites import Kind, Point
+from interventions.engines.fused.engine import FusedEngine
+from interventions.engines.fused.step import Attention, Step, unwatched
+from interventions.tensors.devices import picked
+
+# At which tokens a node is needed: none, those that are read, or all that are packed.
+UNUSED, READS, ALL = 0, 1, 2
+
+Heads = Float[Tensor, "variant token head d_head"]
+
+
+class GraphNodes:
+    """The nodes of the graph on one batch. The user's hooks are at the `hooked` points."""
+
+    def __init__(self, engine: FusedEngine, batch: CachedBatch) -> None:
+        self.engine, self.batch, self.stream, self.graph = engine, batch, engine.stream, engine.stream.graph
+        self.hooked = set(engine.carried.points)
+        self._run_hooks = engine.with_hooks(unwatched, batch.rows, batch.base)
+        # All heads of a layer are computed together if one's input reaches another's output, or a hook sees them all.
+        self.together = self.stream.coupled | {point for point in self.hooked if point.kind is Kind.HEAD}
+        self.serves = self.graph.serves.copy() if self.together else self.graph.serves
+        for point in self.together:
+            heads = self.graph.writers_at[point]
+            self.serves[self.graph.serves[:, heads].any(1), heads.start : heads.stop] = True
+        self.packings = {ALL: batch.packed, READS: batch.rows.reads}
+        self.reads = batch.packed.locate(batch.rows.reads)
+        # The packed tokens at which edges are gated, unless they all are. At the others the graph stays whole.
+        self.where = None if batch.all_gated else batch.gated[batch.packed.row, batch.packed.pos]
+        self.attentions = {need: Attention(packed, batch.packed) for need, packed in self.packings.items()}
+        self._unpatched: dict[Point, Tensor] = {}
+
+    def needs(self, support: Mask) -> Int[np.ndarray, " writer"]:
+        """At which tokens each writer is needed, if only the edges in `support` have any weight."""
+        graph, support = self.graph, support if self.where is None else self.graph.exists
+        everywhere = ALL if len(self.reads) < len(self.packings[ALL]) else READS
+        need = support[-1] * READS
+        for point, readers in reversed(graph.readers_at.items()):
+            self._widen(need, point.layer, Kind.MLP if point.kind is Kind.MLP_IN else Kind.HEAD, everywhere)
+            wanted = (graph.serves[readers] * need).max(1)
+            if point.kind in (Kind.K, Kind.V):
+                wanted = (wanted > UNUSED) * everywhere
+            need = np.maximum(need, (support[readers] * wanted[:, None]).max(0))
+        return need
+
+    def _widen(self, need: Int[np.ndarray, " writer"], layer: int, kind: Kind, everywhere: int) -> None:
+        """Heads that are computed together are needed alike, and what the user's hooks see is needed at every token."""
+        point = Point(layer, kind)
+        hooked = point in self.hooked or (kind is Kind.MLP and Point(layer, Kind.NEURON) in self.hooked)
+        if (hooked or point in self.together) and (most := need[self.graph.writers_at[point]].max()):
+            need[self.graph.writers_at[point]] = everywhere if hooked else most
+
+    def attend(self, layer: int, heads: list[int], qkv: Sequence[Heads], attention: Attention) -> Heads:
+        """The outputs of some heads. The model rotates the queries and keys, and hands them to `attention`."""
+        batch, shared = self.batch, [head // self.graph.group for head in heads]
+        past = batch.base if batch.tape is None else batch.source  # a taped run has no past of its own
+        step = Step(layer, batch.rows, attention, past, self._run_hooks, 0, 0)
+        z = self.engine.stack.heads(qkv[0], qkv[1], qkv[2], (heads, shared), step)
+        return step.at(Kind.HEAD, z.flatten(2)).view_as(z) if Point(layer, Kind.HEAD) in self.hooked else z
+
+    def moving(
+        self, layer: int, heads: list[int], need: int
+    ) -> Callable[[Heads], Float[Tensor, "head variant token d_model"]]:
+        """A function from the outputs of some heads to their differences."""
+        point = Point(layer, Kind.HEAD)
+        writer, source = self.stream.writers[point], picked(self.batch.source.at(point, self.packings[need]), 1, heads)
+        return lambda z: writer.moved(source, z - source, heads)
+
+    def mlp(self, layer: int, inputs: Float[Tensor, "variant token d_model"], need: int) -> Tensor:
+        attention, batch = Attention(self.packings[need], self.packings[need]), self.batch
+        return self.engine.stack.mlp(
+            inputs, Step(layer, batch.rows, attention, batch.base, self._run_hooks, 0, len(inputs))
+        )
+
+    def unpatched(self, writer: int) -> Float[Tensor, "1 token d_model"]:
+        """A writer's difference from its source in the unpatched run."""
+        (point, unit), batch = self.graph.writers[writer], self.batch
+        if point not in self._unpatched:
+            source = batch.source.at(point, batch.packed)
+            shift = batch.base.at(point, batch.packed) - source
+            self._unpatched[point] = self.stream.writers[point].moved(source, shift)
+        return self._unpatched[point][unit, None]
+
+    @cached_property
+    def source_streams(self) -> dict[Point, Float[Tensor, "token d_model"]]:
+        """The residual stream that the sources add up to."""
+        source, packed = self.batch.source, self.batch.packed
+        first, *others = self.graph.writers_at
+        x = source.at(first, packed)[:, 0]
+        streams = {first: x}
+        for point in others:
+            x = x + self.stream.writers[point].total(source.at(point, packed))
+            if point.kind is Kind.HEAD:
+                streams[Point(point.layer, Kind.MIDDLE)] = x
+            streams[Point(point.layer + 1, Kind.RESIDUAL)] = x  # the layer's MLP, if it has one, replaces this
+        return streams
+
+    def narrowed(self, x: Float[Tensor, "... token d_model"], need: int) -> Float[Tensor, "... needed d_model"]:
+        return x if x.shape[-2] == len(self.packings[need]) else x.index_select(-2, self.reads)

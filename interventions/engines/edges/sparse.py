@@ -1,0 +1,254 @@
+"""Run one circuit node by node, at the cost of the nodes that matter. This is what makes ACDC fast.
+
+- Nodes below the first removed edge are taken from the unpatched run.
+- When one reader's edges are being tested, only what that reader reaches is recomputed, and everything else
+  that those nodes read is summed, and projected, beforehand. Tests of several readers in one circuit share that work.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from interventions.core.gates import Gates, Readout
+from interventions.core.graph import Mask
+from interventions.core.sites import Kind, Point
+from interventions.engines.edges.nodes import ALL, READS, GraphNodes
+from interventions.tensors.devices import upload
+
+Probe = Callable[[Float[Tensor, "variant writer"]], Float[Tensor, "variant ..."]]
+Differences = dict[int, Float[Tensor, "#variant token d_model"]]  # by writer
+Feed = Callable[[Differences], Float[Tensor, "*axes token d_model"]]
+
+
+class SparseWiring:
+    """Its `run` and `probe` are those of `Wiring`."""
+
+    def __init__(self, nodes: GraphNodes, readout: Readout) -> None:
+        self.nodes, self.readout, self.engine, self.graph = nodes, readout, nodes.engine, nodes.graph
+        self._probed: _Probed | None = None
+
+    def run(self, keep: Float[Tensor, "reader writer"], support: Mask) -> Float[Tensor, "1 ..."]:
+        plan = _Plan(self.nodes, keep.cpu(), support)
+        return self.engine.read(plan.compile(plan.changed, {})({}), self.readout)
+
+    def probe(self, keep: Float[Tensor, "reader writer"], reader: int, writers: Sequence[int]) -> Probe:
+        keep = keep.cpu()
+        support = (keep != 0).numpy()
+        if ((keep == 1).numpy() == self.graph.exists).all():
+            return self._probe_whole_model(reader, writers)
+        support[reader, writers] = True
+        plan = _Plan(self.nodes, keep, support)
+        reached = self.graph.downstream(plan.support, self.nodes.serves[reader], self.nodes.serves)
+        if self._probed is None or not torch.equal(self._probed.keep, keep):
+            self._probed = _Probed(keep.clone(), {}, np.zeros_like(plan.need))
+        _, known, known_at = self._probed
+        missing = plan.changed & ~reached & (plan.need > known_at)
+        found: Differences = {}
+        plan.compile(missing, known, logits=False)(found)
+        known.update(found)
+        known_at[missing] = plan.need[missing]
+        tested = _TestedEdges(reader, list(writers))
+        finish = plan.compile(reached, known, tested)
+
+        def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
+            tested.rows = upload(rows, self.engine.device, self.engine.dtype)
+            values = self.engine.read(finish({}), self.readout)
+            return values.expand(len(rows), *values.shape[1:])
+
+        return probe
+
+    def _probe_whole_model(self, reader: int, writers: Sequence[int]) -> Probe:
+        """With all other edges in place, the ordinary forward pass from the reader on is the fastest."""
+        (point, unit), shape, batch = self.graph.readers[reader], self.engine.shape, self.nodes.batch
+        stream = batch.base.at(Point(point.layer, Kind.RESIDUAL), batch.packed)[:, 0]
+        if self.graph.stream(point).kind is Kind.MIDDLE:
+            heads = Point(point.layer, Kind.HEAD)
+            stream = stream + self.nodes.stream.writers[heads].total(batch.base.at(heads, batch.packed))
+        differences = torch.cat([self.nodes.unpatched(writer) for writer in writers])
+        if self.nodes.where is not None:
+            differences = differences * self.nodes.where[:, None]
+
+        def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
+            inputs = stream + torch.einsum("vw,wtd->vtd", upload(rows, stream.device, stream.dtype) - 1, differences)
+            target, gate = point, stream.new_zeros(len(rows), 1, shape.axes(point)[0])
+            gate[:, :, unit] = 1
+            if point.kind is Kind.MLP_IN:
+                target, values = Point(point.layer, Kind.MLP), self.nodes.mlp(point.layer, inputs, ALL)
+            elif point == shape.final:
+                values = inputs
+            else:
+                values = self.nodes.stream.projection(point)(inputs[None], [unit])[0]
+            gates = Gates({target: gate}, [target] * len(rows), {target: values[:, :, None]})
+            return self.engine.run(batch, gates, self.readout)
+
+        return probe
+
+
+class _Probed(NamedTuple):
+    """The differences that earlier probes have computed under these weights, and at which tokens."""
+
+    keep: Float[Tensor, "reader writer"]
+    known: Differences
+    known_at: Int[np.ndarray, " writer"]
+
+
+class _TestedEdges:
+    """The edges into one reader that vary, and the weights to try for them."""
+
+    rows: Float[Tensor, "variant writer"]
+
+    def __init__(self, reader: int, writers: list[int]) -> None:
+        self.reader, self.writers = reader, writers
+
+
+class _Plan:
+    """Turns kept edges into the steps that compute them. `keep` stays on the CPU, where the plan is made."""
+
+    def __init__(self, nodes: GraphNodes, keep: Float[Tensor, "reader writer"], support: Mask) -> None:
+        self.nodes, self.graph, self.engine = nodes, nodes.graph, nodes.engine
+        self.keep = keep.to(self.engine.dtype)
+        self.support = support if nodes.where is None else self.graph.exists
+        self.need = nodes.needs(support)
+        altered = (self.graph.exists & (keep.requires_grad or (keep != 1).numpy())).any(1)
+        self.changed = self.graph.downstream(self.graph.exists, nodes.serves[altered].any(0), nodes.serves)
+        self._latest: tuple[object, Tensor] | None = None
+
+    def compile(
+        self,
+        todo: Bool[np.ndarray, " writer"],
+        known: Differences,
+        tested: _TestedEdges | None = None,
+        logits: bool = True,
+    ) -> Callable[[Differences], Tensor]:
+        """A function that adds the writers in `todo` to a dict, and returns the final stream where it is read.
+
+        All other writers are `known`, or else as in the unpatched run.
+        """
+        self.todo, self.known, self.tested = todo, known, tested
+        steps = []
+        for point, writers in list(self.graph.writers_at.items())[1:]:
+            for need in READS, ALL:
+                if chosen := [writer for writer in writers if todo[writer] and self.need[writer] == need]:
+                    step = self._mlp if point.kind is Kind.MLP else self._heads
+                    steps.append((chosen, step(point, [writer - writers.start for writer in chosen], need)))
+        final = self._feed([len(self.graph.readers) - 1], READS) if logits else None
+
+        def execute(differences: Differences) -> Tensor:
+            for chosen, step in steps:
+                differences.update(zip(chosen, step(differences).unbind(), strict=True))
+            stream = final(differences)[0] if final else self.keep
+            self._latest = None
+            return stream
+
+        return execute
+
+    def _mlp(self, point: Point, units: list[int], need: int) -> Feed:
+        feed = self._feed(list(self.graph.readers_at[Point(point.layer, Kind.MLP_IN)]), need)
+        source = self.nodes.batch.source.at(point, self.nodes.packings[need])[:, 0]
+        return lambda differences: (self.nodes.mlp(point.layer, feed(differences)[0], need) - source)[None]
+
+    def _heads(self, point: Point, heads: list[int], need: int) -> Feed:
+        layer, shared = point.layer, [head // self.graph.group for head in heads]
+        q = self._projected(Point(layer, Kind.Q), heads, need)
+        k, v = (self._projected(Point(layer, kind), shared, ALL) for kind in (Kind.K, Kind.V))
+        attention, moved = self.nodes.attentions[need], self.nodes.moving(layer, heads, need)
+
+        def step(differences: Differences) -> Tensor:
+            qkv = q(differences), k(differences), v(differences)
+            return moved(self.nodes.attend(layer, heads, qkv, attention))
+
+        return step
+
+    def _projected(self, point: Point, heads: list[int], need: int) -> Feed:
+        """The queries, keys or values of `heads`, as `[variant, token, head, d_head]`."""
+        project = self.nodes.stream.projection(point)
+        readers = self.graph.readers_at[point]
+        moving = [head for head in dict.fromkeys(heads) if self._moves(readers[head])]
+        still = [head for head in dict.fromkeys(heads) if head not in moving]
+
+        def projection(some: list[int]) -> Callable[[Differences], dict[int, Tensor]]:
+            if not some:
+                return lambda differences: {}
+            feed = self._feed([readers[head] for head in some], need)
+            return lambda differences: dict(zip(some, project(feed(differences), some).unbind(), strict=True))
+
+        ready, rest = projection(still)({}), projection(moving)
+
+        def projected(differences: Differences) -> Tensor:
+            found = {**ready, **rest(differences)}
+            return torch.stack(torch.broadcast_tensors(*(found[head] for head in heads)), -2)
+
+        return projected
+
+    def _moves(self, reader: int) -> bool:
+        return (self.tested is not None and reader == self.tested.reader) or (self.support[reader] & self.todo).any()
+
+    def _feed(self, readers: list[int], need: int) -> Feed:
+        """The inputs of some readers of one point."""
+        rewired = self._sum(readers, self.keep[readers], need, self.tested)
+        if self.nodes.where is None:
+            return rewired
+        whole = self._sum(readers, torch.ones_like(self.keep[readers]), need, None)
+        where = self.nodes.narrowed(self.nodes.where[:, None], need)
+        return lambda differences: torch.where(where, rewired(differences), whole(differences))
+
+    def _sum(self, readers: list[int], keep: Float[Tensor, "n writer"], need: int, tested: _TestedEdges | None) -> Feed:
+        used = self.support[readers].any(0)
+        if tested is not None and tested.reader in readers:
+            row, tried = readers.index(tested.reader), self._stacked(tested.writers, self.known, need)[:, 0]
+            keep = keep.clone()
+            keep[row, tested.writers] = 0
+            used[tested.writers] &= len(readers) > 1
+        else:
+            tested = None
+        stream = self.nodes.source_streams[self.graph.stream(self.graph.readers[readers[0]].point)]
+        fixed = self.nodes.narrowed(stream, need).expand(len(readers), 1, -1, -1)
+        if settled := (used & ~self.todo).nonzero()[0].tolist():
+            fixed = self._adding(keep[:, settled], settled, need)(fixed, self.known)
+        moving = (used & self.todo).nonzero()[0].tolist()
+        add_moving = self._adding(keep[:, moving], moving, need)
+
+        def feed(differences: Differences) -> Tensor:
+            total = add_moving(fixed, differences) if moving else fixed
+            if tested is not None:
+                total = total.expand(-1, len(tested.rows), -1, -1).clone()
+                total[row] += torch.tensordot(tested.rows, tried, 1)
+            return total
+
+        return feed
+
+    def _adding(
+        self, weights: Float[Tensor, "n writer"], writers: list[int], need: int
+    ) -> Callable[[Tensor, Differences], Float[Tensor, "n variant token d_model"]]:
+        """A function that adds the weighted differences of some writers to the inputs of some readers."""
+
+        def by_product(inputs: Tensor, found: Differences) -> Tensor:
+            key = writers, need, id(found)  # in a dense graph the queries, keys and values all read the same writers
+            if self._latest is None or self._latest[0] != key:
+                self._latest = key, self._stacked(writers, found, need)
+            return torch.tensordot(on_device, self._latest[1], 1).add_(inputs)
+
+        def edge_by_edge(inputs: Tensor, found: Differences) -> Tensor:
+            values = self._differences(writers, found, need)
+            total = inputs.expand(-1, max(map(len, [inputs[0], *values])), -1, -1).clone()
+            for reader, writer in weights.nonzero().tolist():
+                total[reader].add_(values[writer], alpha=float(weights[reader, writer]))
+            return total
+
+        # If readers share few writers, stacking those for one product would take longer than the additions.
+        on_device = upload(weights, self.engine.device)
+        few = on_device.is_cpu and not weights.requires_grad and weights.count_nonzero() <= 2 * len(writers)
+        return edge_by_edge if few and weights.element_size() >= 4 else by_product
+
+    def _differences(self, writers: list[int], found: Differences, need: int) -> list[Tensor]:
+        values = (found[writer] if writer in found else self.nodes.unpatched(writer) for writer in writers)
+        return [self.nodes.narrowed(value, need) for value in values]
+
+    def _stacked(
+        self, writers: list[int], found: Differences, need: int
+    ) -> Float[Tensor, "writer variant token d_model"]:
+        return torch.stack(torch.broadcast_tensors(*self._differences(writers, found, need)))

@@ -1,0 +1,343 @@
+"""Find a model's writers, readers and unembedding by running it on a few tokens, or say why it has none.
+
+1. The writers: each block must only add to the stream. That shows which norm and factor its heads' output goes through.
+2. The readers, which only edges need: heads and MLPs must read the stream through a norm, and read nothing else.
+3. The unembedding: the final norm and the unembedding must give the model's logits.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interventions.core.errors import UnsupportedModel
+from interventions.core.graph import Graph
+from interventions.core.sites import QKV, Kind, Point, Shape
+from interventions.model.anatomy.encoders import Classifier, is_bridge
+from interventions.model.anatomy.outline import Model, Verdicts, hook_name, name_of, probe_tokens, shape_of
+from interventions.model.anatomy.state import without_user_hooks
+from interventions.model.hooked.parts import HookedParts
+from interventions.model.loading.verifying import faithful
+from interventions.model.parts import BridgeParts, Ending, Parts
+from interventions.model.running.runner import Runner
+from interventions.model.stream.definition import Reading, Stream, Vectors, Writer
+from interventions.model.stream.unembedding import Unembedding
+from interventions.tensors.devices import full_precision
+from interventions.tensors.layers import NO_NORM, Norm, distance, matches, multiples, precision_of, rounding, widen
+from interventions.tensors.memory import ran_out
+
+Route = tuple[str | None, float]  # the name of the norm that a projection's output goes through, and a constant factor
+Routes = dict[Point, Route]
+
+_routes: dict[Kind, Verdicts[Routes]] = {Kind.HEAD: Verdicts(), Kind.NEURON: Verdicts()}
+_edges: Verdicts[tuple[Routes, list[Reading]]] = Verdicts()
+_endings: Verdicts[tuple[float, float | None, bool]] = Verdicts()
+
+
+@torch.no_grad()
+def stream_of(model: Model) -> Stream:
+    """The model's writers and readers. If it has no edges, this raises with the reason."""
+    routes, readings = require_edges(model)
+    parts = _parts_of(faithful(model))
+    return Stream(parts, _writers(parts, routes), readings)
+
+
+@torch.no_grad()
+def require_edges(model: Model) -> tuple[Routes, list[Reading]]:
+    """Raise with the reason if the model has no edges. Otherwise give what the probes found out about its blocks."""
+    shape, running = shape_of(model), faithful(model)
+
+    def probe() -> tuple[Routes, list[Reading]]:
+        parts = _parts_of(running)
+        routes = _routes_of(parts, Kind.HEAD)
+        return routes, _ReaderProbe(parts).readings(routes)
+
+    remedy = "Heads, MLPs and the residual stream still work: use over='nodes', or path_patch."
+    with _explained(f"Edges are not defined for {name_of(model)}", remedy):
+        _check_sum(shape)
+        _check_graph(shape)
+        return _edges.get(running, probe)
+
+
+@torch.no_grad()
+def writers_of(model: Model, neurons: bool = False) -> tuple[dict[Point, Writer], Unembedding]:
+    """The writers at all heads and MLPs, and neurons if they are wanted, and the unembedding that they reach.
+
+    If the logits are not a sum of their parts, this raises with the reason.
+    """
+    shape, running = shape_of(model), faithful(model)
+    failure = f"The logits of {name_of(model)} cannot be split into what each part writes"
+    with _explained(failure):
+        _check_sum(shape)
+        parts = _parts_of(running)
+        routes = _routes_of(parts, Kind.HEAD) | (_routes_of(parts, Kind.NEURON) if neurons else {})
+        writers = _writers(parts, routes)
+    unembedding = unembedding_of(model)
+    if unembedding.norm is None:
+        raise UnsupportedModel(
+            f"{failure}: more than a norm lies between its last block and its unembedding. Use patch or path_patch, or "
+            "logit_lens."
+        )
+    return writers, unembedding
+
+
+@torch.no_grad()
+def unembedding_of(model: Model) -> Unembedding:
+    """The model's final norm and unembedding. If they cannot be applied to another stream, this raises."""
+    running = faithful(model)
+    with _explained(f"The residual stream of {name_of(model)} cannot be read as logits"):
+        if isinstance(running, Classifier):
+            raise UnsupportedModel("it is a classifier, so it has no unembedding")
+        ending = _parts_of(running).ending()
+        scale, cap, is_norm = _endings.get(running, partial(_probe_ending, running, ending))
+        return Unembedding(ending, scale, cap, ending.norm() if is_norm else None)
+
+
+def _parts_of(model: Model) -> Parts:
+    if any(weight.is_meta for weight in model.parameters()):
+        raise UnsupportedModel("some of its weights are offloaded")
+    return BridgeParts(model) if is_bridge(model) else HookedParts(model)
+
+
+def _writers(parts: Parts, routes: Routes) -> dict[Point, Writer]:
+    writers = {point: Writer() for point in parts.shape.points(Kind.MLP)}
+    for point, (norm, scale) in routes.items():
+        writers[point] = Writer(parts.output(point), parts.norm(point.layer, norm), scale)
+    return writers
+
+
+@contextmanager
+def _explained(failure: str, remedy: str = "Use patch or path_patch, which only run the model.") -> Iterator[None]:
+    """Make a whole message of the reason for which a probe refuses a model, or fails on it."""
+    try:
+        yield
+    except UnsupportedModel as error:
+        reason = str(error).partition(". ")[0]  # it may come with a remedy that does not apply here
+        raise UnsupportedModel(f"{failure}: {reason}. {remedy}") from None
+    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
+        if ran_out(error):
+            raise
+        reason = f"its layers are not laid out as we expect ({type(error).__name__}: {error!s:.100})"
+        raise UnsupportedModel(f"{failure}: {reason}. {remedy}") from error
+
+
+def _check_sum(shape: Shape) -> None:
+    if not shape.causal:
+        raise UnsupportedModel("an encoder normalises its stream after every sum, so the stream is no sum of parts")
+
+
+def _check_graph(shape: Shape) -> None:
+    """Raise if a layer has a part for which the graph has no node."""
+    for layer in range(shape.n_layers):
+        if not shape.axes(Point(layer, Kind.HEAD))[0]:
+            raise UnsupportedModel(f"layer {layer} has no attention, and the graph has no node for what replaces it")
+    for point, (units, _) in sorted(shape.unusual.items()):
+        if point.kind in QKV and not units:
+            raise UnsupportedModel(f"the queries, keys and values of layer {point.layer} are no plain projections")
+        if point.kind is not Kind.NEURON and units != replace(shape, unusual={}).axes(point)[0]:
+            raise UnsupportedModel(f"layer {point.layer} does not have the same heads and MLP as the others")
+    if shape.hybrid:
+        raise UnsupportedModel("it also mixes tokens outside attention, and the graph has no node for that")
+
+
+class _Probe:
+    """Runs a model on a few tokens, without the user's hooks. `allowed` is the `distance` that rounding explains."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.shape, self.tokens = model, shape_of(model), probe_tokens(model)
+        self.allowed = rounding(precision_of(model, next(model.parameters()).dtype))
+
+    def names(self, points: Iterable[Point]) -> list[str]:
+        return [hook_name(point, self.shape) for point in points]
+
+    def run(
+        self, names: Collection[str], pinned: Mapping[str, Tensor], tokens: Tensor | None = None
+    ) -> dict[str, Float[Tensor, "pos width"]]:
+        """The activations at `names`, and the `"logits"`, when those in `pinned` are replaced."""
+        tokens = self.tokens if tokens is None else tokens
+        seen: dict[str, Tensor] = {}
+
+        def keep(name: str, activation: Tensor, hook: object) -> None:
+            seen[name] = activation.reshape(tokens.numel(), -1).clone()
+
+        def pin(name: str, activation: Tensor, hook: object) -> Tensor:
+            return pinned[name].reshape(activation.shape).clone()
+
+        hooks = [(name, partial(pin, name)) for name in pinned] + [(name, partial(keep, name)) for name in names]
+        with without_user_hooks(self.model):
+            seen["logits"] = Runner(self.model)(tokens, tokens >= 0, hooks)[0]
+        return seen
+
+    def at(self, points: Collection[Point]) -> dict[Point, Float[Tensor, "pos width"]]:
+        """The activations at some points, all on one device."""
+        seen = self.run(self.names(points), {})
+        return {point: seen[hook_name(point, self.shape)].to(self.tokens.device) for point in points}
+
+
+def _routes_of(parts: Parts, kind: Kind) -> Routes:
+    return _routes[kind].get(parts.model, partial(_probe_heads if kind is Kind.HEAD else _probe_neurons, parts))
+
+
+@full_precision()
+def _probe_heads(parts: Parts) -> Routes:
+    """Check that each block only adds to the stream, and find the route by which its heads do."""
+    probe, routes = _Probe(parts.model), {}
+    seen = probe.at(parts.shape.points(Kind.RESIDUAL, Kind.HEAD, Kind.MLP))
+    for layer, mixers in enumerate(parts.mixer_outputs(probe.tokens)):
+        heads, mlp = Point(layer, Kind.HEAD), Point(layer, Kind.MLP)
+        before, after = (seen[Point(at, Kind.RESIDUAL)] for at in (layer, layer + 1))
+        before = before + seen[mlp] if mlp in seen else before
+        outputs = _outputs(parts, heads, seen[heads]) if heads in seen else {None: after * 0}
+        route = _route(before, after, outputs, mixers, parts.constants(layer), probe.allowed)
+        if route is None:
+            raise UnsupportedModel(f"after layer {layer} the residual stream is not the sum of what has been written")
+        if heads in seen:
+            routes[heads] = route
+    return routes
+
+
+@full_precision()
+def _probe_neurons(parts: Parts) -> Routes:
+    """Find the route by which each layer's neurons make its MLP's output."""
+    probe, routes = _Probe(parts.model), {}
+    seen = probe.at(parts.shape.points(Kind.NEURON, Kind.MLP))
+    for point in parts.shape.points(Kind.NEURON):
+        written, outputs = seen[Point(point.layer, Kind.MLP)], _outputs(parts, point, seen[point])
+        route = _route(written * 0, written, outputs, [], parts.constants(point.layer), probe.allowed)
+        if route is None:
+            raise UnsupportedModel(f"the output of m{point.layer} is not the sum of what its neurons write")
+        routes[point] = route
+    return routes
+
+
+def _outputs(parts: Parts, point: Point, values: Float[Tensor, "pos width"]) -> dict[str | None, Vectors]:
+    """The output projection's result as it is, and through each of the block's norms."""
+    linear = parts.output(point)()
+    output = linear(values.to(linear.weight))
+    return {name: norm(output) for name, norm in _norms(parts, point.layer, output).items()}
+
+
+def _norms(parts: Parts, layer: int, x: Vectors) -> dict[str | None, Norm]:
+    """No norm, and those of a block's modules that can be read as a norm of vectors like these."""
+    found: dict[str | None, Norm] = {None: NO_NORM}
+    for name, read in parts.norms(layer).items():
+        with suppress(RuntimeError, TypeError, ValueError):  # it is no norm of the stream
+            if (norm := read())(x).isfinite().all():
+                found[name] = norm
+    return found
+
+
+def _route(
+    before: Vectors,
+    after: Vectors,
+    outputs: dict[str | None, Vectors],
+    others: list[Vectors],
+    constants: list[object],
+    allowed: float,
+) -> Route | None:
+    """Which of `outputs` leads from `before` to `after`, and by what factor, if one does. `others` are added too."""
+    # Every token counts alike, since the first one's stream is often so large that it would hide the others' errors.
+    size = torch.maximum(*(widen(x).norm(dim=-1, keepdim=True) for x in (before, after))).clamp_min(1e-30)
+    before, after = (before / size).to(before), (after / size).to(after)
+    fits: list[tuple[float, Route]] = []
+    for name, output in outputs.items():
+        parts = [part.to(size) / size for part in (output, *others)]
+        factors = multiples(before, after, parts, constants) or [1.0] * len(parts)
+        added = sum(factor * part for factor, part in zip(factors, parts, strict=True))
+        if (missed := distance(widen(before) + added, after)) <= allowed:
+            fits.append((missed, (name, factors[0])))
+    return min(fits, key=lambda fit: fit[0])[1] if fits else None
+
+
+class _ReaderProbe(_Probe):
+    """Finds which of each block's norms its heads and its MLP read through, and that they read nothing else."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts.model)
+        self.parts, self.graph = parts, Graph.of(self.shape)
+        mlp_inputs = [name for layer in range(self.shape.n_layers) for name in parts.mlp_inputs(layer)]
+        self.readers = self.names(self.shape.points(*QKV)) + mlp_inputs
+        self.writers = self.names(self.shape.points(Kind.HEAD, Kind.MLP))
+        self.seen: dict[str, Tensor] = {}
+
+    @full_precision()
+    def readings(self, routes: Routes) -> list[Reading]:
+        streams = self.names({*map(self.graph.stream, self.graph.readers_at)})
+        self.seen = self.run([*self.readers, *self.writers, *streams], {})
+        norms = [self._norms_before(layer) for layer in range(self.shape.n_layers)]
+        self._check_other_inputs()
+        readings = []
+        for layer, coupled in enumerate(self._coupled()):
+            after_attention, _ = routes[Point(layer, Kind.HEAD)]
+            readings.append(Reading(*norms[layer], coupled or after_attention is not None))
+        return readings
+
+    def _norms_before(self, layer: int) -> tuple[str | None, str | None]:
+        """The names of the norms before a layer's attention and before its MLP."""
+        qkv = {hook_name(Point(layer, kind), self.shape): linear for kind, linear in self.parts.qkv(layer).items()}
+        device = next(iter(qkv.values())).weight.device
+
+        def best(reader: Point, inputs: Mapping[str, Callable[[Tensor], Tensor]], failure: str) -> str | None:
+            stream = self.seen[hook_name(self.graph.stream(reader), self.shape)].to(device)
+            missed = {
+                name: max(distance(then(norm(stream)), self.seen[hook]) for hook, then in inputs.items())
+                for name, norm in _norms(self.parts, layer, stream).items()
+            }
+            name = min(missed, key=missed.__getitem__)
+            if not missed[name] <= self.allowed:
+                raise UnsupportedModel(failure)
+            return name
+
+        failure = f"the heads of layer {layer} do not read the residual stream through a plain norm and projection"
+        before_attention = best(Point(layer, Kind.Q), qkv, failure)
+        if not self.shape.d_mlp:
+            return before_attention, None
+        failure = f"the MLP of layer {layer} does not read the residual stream through a plain norm"
+        return before_attention, best(Point(layer, Kind.MLP_IN), self.parts.mlp_inputs(layer), failure)
+
+    def _check_other_inputs(self) -> None:
+        """With every reader's input held fixed, other tokens must give every writer the same output."""
+        again = self.run(self.writers, {name: self.seen[name] for name in self.readers}, self.tokens.roll(1, 1))
+        for point, name in zip(self.shape.points(Kind.HEAD, Kind.MLP), self.writers, strict=True):
+            if not matches(again[name], self.seen[name]):
+                part = "heads" if point.kind is Kind.HEAD else "MLP"
+                raise UnsupportedModel(
+                    f"the {part} of layer {point.layer} read the stream by another way too, as an output gate does"
+                )
+
+    def _coupled(self) -> list[bool]:
+        """For each layer, whether a change to its first head's q, k and v reaches the heads that should not see it."""
+        pinned = {name: self.seen[name].clone() for name in self.readers}
+        grouped = self.shape.n_kv_heads > 1
+        for point in self.shape.points(*QKV) if grouped else self.shape.points(Kind.Q):
+            first = pinned[hook_name(point, self.shape)][:, : self.shape.axes(point)[1]]
+            first.copy_(first.roll(1, 0) * 4)
+        points = self.shape.points(Kind.HEAD)
+        again = self.run(self.names(points), pinned)
+        coupled = []
+        for point, name in zip(points, self.names(points), strict=True):
+            others = slice(self.shape.axes(point)[1] * (self.graph.group if grouped else 1), None)
+            coupled.append(not torch.equal(again[name][:, others], self.seen[name][:, others]))
+        return coupled
+
+
+@full_precision()
+def _probe_ending(model: Model, ending: Ending) -> tuple[float, float | None, bool]:
+    """The factor on the logits, their soft cap, and whether what precedes the unembedding is just a norm."""
+    probe = _Probe(model)
+    final = hook_name(probe.shape.final, probe.shape)
+    seen = probe.run([final], {})
+    stream = seen[final].to(ending.unembedding.weight)
+    small, large = 2.0**-14, 2.0**20
+    near_zero, far_out = ending.finish(widen(stream).new_tensor([[small, large]]))[0].tolist()
+    scale, is_norm = near_zero / small, False
+    cap = None if far_out > 0.99 * scale * large else float(f"{far_out:.6g}")
+    if not distance(Unembedding(ending, scale, cap, None).logits(stream), seen["logits"]) <= probe.allowed:
+        raise UnsupportedModel("on a probe, its final norm and unembedding do not give its logits")
+    with suppress(RuntimeError, TypeError, ValueError):
+        is_norm = distance(ending.norm()(stream), ending.final(stream)) <= probe.allowed
+    return scale, cap, is_norm
