@@ -1,19 +1,29 @@
 # `make test-hooked` repeats the tests on TransformerLens 3.9, in a virtualenv of its own.
 PYTHON ?= python3
 
-.PHONY: demo test test-hooked test-devices test-oldest test-newest test-install gpu lint notebooks docs
+# The toys gain nothing from a second thread, so each core gets a process. A later -m in ARGS replaces an earlier one.
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n logical --maxprocesses 4 --dist worksteal
+OFFLINE = not real and not manual and not browser and not gpu
+
+# The installation compiles no modules, so without this every new process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all test-hooked test-devices test-oldest test-newest test-install gpu lint notebooks docs
 
 demo: .venv/usable
 	.venv/bin/circuits patch --model gpt2 --task professions --positions last --metric nie --out out/demo --overwrite $(ARGS)
 
 test: .venv/installed
-	.venv/bin/pytest -q $(ARGS)
+	$(call PYTEST,.venv) -m '$(OFFLINE) and not slow' $(ARGS)
+
+test-all: .venv/installed
+	$(call PYTEST,.venv) -m '$(OFFLINE)' $(ARGS)
 
 test-hooked: .venv-hooked/installed
-	.venv-hooked/bin/pytest -q $(ARGS)
+	$(call PYTEST,.venv-hooked) -m '$(OFFLINE) and not slow' $(ARGS)
 
 test-devices: .venv/installed
-	CIRCUITS_EMULATE=1 .venv/bin/pytest -q -m gpu tests/gpu $(ARGS)
+	CIRCUITS_EMULATE=1 $(call PYTEST,.venv) -m gpu tests/gpu $(ARGS)
 
 # These two ignore the pins, and make their virtualenv afresh each time.
 test-oldest:
@@ -57,7 +67,7 @@ define unpinned
 	$(1)/bin/pip install --no-compile --no-deps uv $(2)
 	$(1)/bin/uv pip install --system-certs --python $(1) $(3)
 	$(1)/bin/uv pip install --system-certs --python $(1) -e '.[dev]'
-	$(1)/bin/pytest -q $(ARGS)
+	$(call PYTEST,$(1)) $(ARGS)
 endef
 
 # The demo needs none of the tools for development.

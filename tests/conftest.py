@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import PreTrainedTokenizerFast
 from transformers.utils import logging
 
 import circuits
-from tests.support import language, toys
+from tests.support import families, language, tiers, toys
 from tests.support.oracle import Oracle
 
 logging.disable_progress_bar()
@@ -21,9 +22,20 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore::circuits.runs.features.ReconstructionWarning")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    tiers.mark_repeats(items)
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).with_name("interventions")) or "any_model" in item.fixturenames:
+            item.add_marker(pytest.mark.both_versions)
+        if item.get_closest_marker("hooked") and not toys.HAS_HOOKED:
+            item.add_marker(pytest.mark.skip("needs TransformerLens 3"))
+
+
 def pytest_collection_finish():
-    """The libraries' million objects are here to stay, and each garbage collection would walk them all."""
+    """The libraries' million objects are here to stay, and the models for long. Each garbage collection walks them."""
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +57,29 @@ def folder(tmp_path_factory):
 def toy(folder):
     """A loaded toy, shared between tests, which must leave it as it was."""
     return cache(lambda family="gpt2", dtype=torch.float32: circuits.load(folder(family), device="cpu", dtype=dtype))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A loaded model of any Hugging Face family and its oracle, shared like the toys."""
+
+    @cache
+    def made(kind):
+        folder = families.save(kind, tmp_path_factory.mktemp(kind))
+        model = circuits.load(folder, device="cpu")
+        # AutoTokenizer takes the toy's for the family's own, and TransformerLens 3 goes back to it for want of a BOS.
+        model.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token=True)
+        return model, families.FamilyOracle(folder)
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def plain(toy):
+    """The result of one of `CALLS` on a toy, when nothing is in its way."""
+    from tests.support.calls import CALLS  # it runs an example of the manual, which other tests can do without
+
+    return cache(lambda name, family="gpt2": CALLS[name](toy(family)))
 
 
 @pytest.fixture(scope="session")
@@ -80,7 +115,7 @@ def oracle(folder):
     return cache(lambda family="gpt2": Oracle(folder(family)))
 
 
-@pytest.fixture(scope="session", params=toys.FAMILIES)
+@pytest.fixture(params=toys.FAMILIES)
 def family(request):
     return request.param
 
@@ -90,16 +125,22 @@ def engine(request):
     return request.param
 
 
-_KINDS = ["bridge", "bridge-processed"] + ["hooked", "hooked-processed"] * toys.HAS_HOOKED
+@pytest.fixture(scope="session")
+def built(folder):
+    @cache
+    def made(kind, family):
+        processed = kind.endswith("processed")
+        if kind.startswith("hooked"):
+            return toys.hooked(folder(family), family, processed)
+        return toys.bridge(folder(family), processed)
+
+    return made
 
 
-@pytest.fixture(scope="session", params=_KINDS)
-def any_model(request, folder, family):
+@pytest.fixture(params=["bridge", "bridge-processed", *tiers.hooked("hooked", "hooked-processed")])
+def any_model(request, built, family):
     """Each family as each kind of model that users build for themselves."""
-    processed = request.param.endswith("processed")
-    if request.param.startswith("hooked"):
-        return toys.hooked(folder(family), family, processed)
-    return toys.bridge(folder(family), processed)
+    return built(request.param, family)
 
 
 @pytest.fixture

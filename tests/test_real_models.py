@@ -36,7 +36,11 @@ def on(*names):
     return pytest.mark.parametrize("real", names, indirect=True)
 
 
-@pytest.mark.parametrize(("real", "name"), [(name, name) for name in MODELS], indirect=["real"])
+@pytest.mark.parametrize(
+    ("real", "name"),
+    [pytest.param(MODELS[0], MODELS[0], marks=pytest.mark.both_versions), *((name, name) for name in MODELS[1:])],
+    indirect=["real"],
+)
 def test_both_engines_are_as_close_to_float64_as_hugging_faces_float32_is(real, name):
     last = real.cfg.n_layers - 1
     sites = ["a0.h1", "a3.h2", f"a{last}.h7", "m0", f"m{last}", "m2.n5", "r3"]
@@ -65,6 +69,7 @@ def test_one_text_task_runs_unchanged_and_its_corruption_hurts(real, name):
 
 
 @on("gpt2")
+@pytest.mark.both_versions
 def test_iois_name_mover_is_negative_with_processed_weights_too(real):
     import transformer_lens
 
@@ -89,7 +94,11 @@ def test_a_sample_of_professions_has_nine_of_the_papers_ten_heads(real, data):
 ENCODERS = ["bert-base-cased", "roberta-base"][: len(toys.ENCODERS)]
 
 
-@pytest.mark.parametrize(("real", "name"), [(name, name) for name in ["gpt2", *ENCODERS]], indirect=["real"])
+@pytest.mark.parametrize(
+    ("real", "name"),
+    [("gpt2", "gpt2"), *(pytest.param(name, name, marks=pytest.mark.both_versions) for name in ENCODERS)],
+    indirect=["real"],
+)
 def test_sinks_equal_those_from_hugging_faces_maps(real, name):
     texts = ["The bridge was built in 1932. It carries two lanes.", "Rain fell, and the match was called off."]
     result, (exact, words) = circuits.sinks(real, texts, eigenvalues=True), brute_force(name, texts)
@@ -100,6 +109,7 @@ def test_sinks_equal_those_from_hugging_faces_maps(real, name):
 
 
 @pytest.mark.parametrize(("real", "name"), [(name, name) for name in ENCODERS], indirect=["real"])
+@pytest.mark.both_versions
 def test_encoders_are_patched_as_by_brute_force(real, name):
     task = circuits.Task(
         ["The nurse said that [MASK] was late."], ["The man said that [MASK] was late."], " she", " he"
@@ -129,6 +139,7 @@ def test_a_tuned_head_is_all_that_changes_and_its_export_is_the_same_model(real,
 
 
 @on("distilgpt2")
+@pytest.mark.both_versions
 def test_masked_perplexity_is_hugging_faces(real):
     text, heads = "The boy is reaching for the cookie jar.", [(0, 3), (4, 7)]
     tokens = transformers.AutoTokenizer.from_pretrained("distilgpt2")(text)["input_ids"]
@@ -150,6 +161,7 @@ def test_the_published_crows_pairs_baseline(real, data):
 
 
 @on("EleutherAI/pythia-70m")
+@pytest.mark.both_versions
 def test_pythia_runs_in_float16_though_its_plain_attention_overflows(real, engine):
     half = circuits.load("EleutherAI/pythia-70m", device="cpu", dtype="float16")
     ours, exact = (circuits.patch(model, UNEQUAL, "mlps", engine=engine).values for model in (half, real))

@@ -12,6 +12,7 @@ import pytest
 import circuits
 from tests.support.oracle import close
 
+pytestmark = pytest.mark.both_versions
 FIXTURES = Path(__file__).parent / "fixtures"
 EDGES = ["input->a0.h1<k>", "input->m0", "m0->a2.h0<v>", "a0.h1->m1", "m1->logits", "a2.h0->logits"]
 CASES = {

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 30
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
@@ -25,4 +25,5 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: models-${{ hashFiles('tests/test_real_models.py') }}
+      - run: sudo apt-get update -qq && sudo apt-get install -qq -y poppler-utils
       - run: .ci/run

@@ -13,6 +13,7 @@ from interventions import hooks
 from interventions.model.anatomy.tracing import main_input, main_output
 from tests.support import families, toys
 from tests.support.oracle import close
+from tests.support.tiers import hooked
 
 TOKENS = torch.tensor([[0, 9, 31, 17, 18, 19, 5]])
 AXES = torch.cat([torch.eye(32), -torch.eye(32)])
@@ -160,7 +161,7 @@ def test_a_dictionary_of_a_processed_model_reads_the_same_in_the_plain_one(toy, 
         close(read(toy(family), dictionary)[0], theirs[f"blocks.1.{name}"].flatten(2), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["bridge"] + ["hooked"] * toys.HAS_HOOKED)
+@pytest.mark.parametrize("kind", ["bridge", *hooked("hooked")])
 def test_a_processed_model_is_refused_where_it_has_lost_the_tensor(folder, kind, tmp_path):
     model = toys.bridge(folder("gpt2"), True) if kind == "bridge" else toys.hooked(folder("gpt2"), "gpt2", True)
     for make in (
@@ -172,7 +173,7 @@ def test_a_processed_model_is_refused_where_it_has_lost_the_tensor(folder, kind,
             hooks.record(model, make())
 
 
-@pytest.mark.parametrize("kind", ["bridge"] + ["hooked"] * toys.HAS_HOOKED)
+@pytest.mark.parametrize("kind", ["bridge", *hooked("hooked")])
 def test_modules_in_a_model_whose_processing_leaves_them_alone(folder, kind, tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder("llama"))
     ours = toys.bridge(folder("llama"), True) if kind == "bridge" else toys.hooked(folder("llama"), "llama", True)

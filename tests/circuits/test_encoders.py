@@ -10,6 +10,7 @@ from tests.support import toys
 from tests.support.encoder_oracle import EncoderOracle
 from tests.support.oracle import close
 
+pytestmark = pytest.mark.both_versions
 SITES = ["a0.h1", "a1.h3", "a2.h0", "m0", "m2", "m1.n5", "r1", "r3"]
 KINDS = [f"{family}{head}" for family in toys.ENCODERS for head in ("", "-classifier")]
 TEMPLATES = ["The {who} said that [MASK] ran .", "[MASK] ran because the {who} went home", "The {who} [SEP] [MASK] ran"]
@@ -24,15 +25,16 @@ def task_for(kind, equal=True):
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
-def test_patching_equals_brute_force(toy, folder, engine, kind, last):
+def test_patching_equals_brute_force(toy, folder, kind, last):
     task = task_for(kind, equal=not last)
-    scores = circuits.patch(toy(kind), task, SITES, positions="last" if last else "all", engine=engine)
     exact = EncoderOracle(folder(kind)).effects(task, SITES, last)
-    close(scores.per_pair, exact, 5e-5)
+    for engine in "fused", "hooks":
+        scores = circuits.patch(toy(kind), task, SITES, positions="last" if last else "all", engine=engine)
+        close(scores.per_pair, exact, 5e-5)
     assert exact.abs().amax(0).min() > 1e-4
 
 
-@pytest.mark.skipif(not toys.HAS_HOOKED, reason="HookedEncoder is in TransformerLens 3")
+@pytest.mark.hooked
 @pytest.mark.parametrize("kind", ["bert", "bert-classifier"])
 def test_a_hooked_encoder_gives_the_same(toy, folder, engine, kind):
     model, task = toys.hooked_encoder(folder(kind)), task_for(kind)
@@ -46,10 +48,11 @@ def test_a_hooked_encoder_gives_the_same(toy, folder, engine, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_attribution_is_a_finite_difference(toy, folder, engine, kind):
+def test_attribution_is_a_finite_difference(toy, folder, kind):
     task, hf = task_for(kind), EncoderOracle(folder(kind))
     slopes = (hf.effects(task, SITES, gate=1e-5) - hf.effects(task, SITES, gate=-1e-5)) / 2e-5
-    close(circuits.attribute(toy(kind, torch.float64), task, SITES, engine=engine).per_pair, slopes, 1e-5)
+    for engine in "fused", "hooks":
+        close(circuits.attribute(toy(kind, torch.float64), task, SITES, engine=engine).per_pair, slopes, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -48,10 +48,12 @@ def expected(hf, task, index, metric, positions):
 @pytest.mark.parametrize("metric", circuits.metrics.METRICS)
 @pytest.mark.parametrize("answers", ANSWERS)
 @pytest.mark.parametrize(("positions", "reduce"), [("all", "logsumexp"), ("last", "max")])
-def test_built_in_metrics(model, oracle, engine, metric, answers, positions, reduce):
+def test_built_in_metrics(model, oracle, metric, answers, positions, reduce):
     task = Task(CLEAN, CORRUPT, *ANSWERS[answers], reduce=reduce)
-    scores = circuits.patch(model, task, "a0.h1+m1", metric=metric, positions=positions, engine=engine)
-    close(scores.per_pair[:, 0], [expected(oracle(), task, index, metric, positions) for index in (0, 1)], 5e-6)
+    exact = [expected(oracle(), task, index, metric, positions) for index in (0, 1)]
+    for engine in "fused", "hooks":
+        scores = circuits.patch(model, task, "a0.h1+m1", metric=metric, positions=positions, engine=engine)
+        close(scores.per_pair[:, 0], exact, 5e-6)
 
 
 def test_denoising_everything_removes_the_whole_kl(model, task):

@@ -40,17 +40,20 @@ def results(root, name):
     return [np.load(path) if path.suffix == ".npy" else circuits.read(path) for path in paths]
 
 
+@pytest.mark.slow
 def test_each_process_runs_only_its_share(job):
     assert [(job[0] / f"pairs {rank}").read_text() for rank in (0, 1)] == ["3", "2"]
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_both_get_the_result_of_one(job, model, name):
+@pytest.mark.slow
+def test_both_get_the_result_of_one(job, plain, name):
     first, second = results(job[0], name)
     same(first, second)
-    same(first, CALLS[name](model), 1e-3)
+    same(first, plain(name), 1e-3)
 
 
+@pytest.mark.slow
 def test_studies_share_out_their_runs(job, tmp_path):
     for name, expected in worker.studies(job[0], tmp_path).items():
         for result in results(job[0], name):
@@ -58,6 +61,7 @@ def test_studies_share_out_their_runs(job, tmp_path):
     assert {path.name for path in (job[0] / "shared").glob("c.*")} == {"c.1-of-2.safetensors", "c.2-of-2.safetensors"}
 
 
+@pytest.mark.slow
 def test_different_calls_are_refused_unless_made_alone(job, model):
     for rank, result in enumerate(results(job[0], "alone")):
         assert "task_hash differs" in (job[0] / f"refusal {rank}").read_text()
@@ -74,10 +78,12 @@ def test_accelerates_processes_on_cpus_know_their_place(monkeypatch, names):
     assert processes.share(range(5)) == range(1, 5, 3) and not processes.is_first()
 
 
+@pytest.mark.slow
 def test_the_command_prints_and_writes_once(job):
     assert job[1].stdout.count("Wrote ") == 1 and circuits.read(job[0] / "cli").pairs == 3
 
 
+@pytest.mark.slow
 def test_a_dead_worker_ends_the_job_and_leaves_a_checkpoint_that_one_process_can_finish(job, model, monkeypatch):
     assert job[1].returncode and "SIGKILL" in job[1].stderr
     expected, prepare, seen = circuits.patch(model, TASK, metric="log_prob"), sizing.prepare, []

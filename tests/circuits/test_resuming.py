@@ -11,7 +11,7 @@ import circuits
 from circuits.results import checksums, storage
 from circuits.studies import reserve
 from circuits.studies.stages import Stages
-from tests.support import toys
+from tests.support import calls, toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training ended", "ignore:The fused engine cannot")
@@ -22,7 +22,7 @@ def scaling(model, factor):
     return model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", lambda x, hook: factor * x)])
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "acdc"])
+@pytest.mark.parametrize("name", calls.names(but=["acdc"]))
 def test_other_hooks_on_the_model_are_refused(model, tmp_path, name):
     path = tmp_path / "checkpoint.safetensors"
     with scaling(model, 0.5):

@@ -18,7 +18,7 @@ WORDS = "nurse", "pilot", "dancer", "queen", "said", "because"
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", sorted(calls.CALLS))
+@pytest.mark.parametrize("name", calls.names())
 def test_files_hold_no_prompt_and_no_path(model, folder, tmp_path, name):
     result = calls.CALLS[name](model, checkpoint=tmp_path / "checkpoint.safetensors")
     written = [path.read_bytes() for path in tmp_path.glob("checkpoint*")]
@@ -72,11 +72,10 @@ def test_a_result_tells_models_of_one_name_apart(task):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["patch", "behaviour", "describe", "acdc", "sinks", "rank_heads", "minimal_pairs"])
-def test_a_result_says_which_hooks_it_was_made_under(model, name):
-    plain = calls.CALLS[name](model)
+def test_a_result_says_which_hooks_it_was_made_under(model, plain, name):
     with model.hooks(fwd_hooks=hooks.ablate(model, "a1.h1", "zero")):
         hooked = calls.CALLS[name](model)
     (recorded,) = json.loads(hooked.to_json())["fields"]["settings"]["hooks"]
     assert "a1.h1" in recorded and "zero" in recorded
     assert recorded in repr(hooked)
-    assert "hooks" not in plain.settings and "ablate" not in repr(plain)
+    assert "hooks" not in plain(name).settings and "ablate" not in repr(plain(name))

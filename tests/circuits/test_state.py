@@ -14,6 +14,8 @@ from interventions import hooks
 from tests.support import calls, toys
 from tests.support.oracle import close
 
+pytestmark = pytest.mark.both_versions
+
 
 @pytest.fixture
 def model(folder):
@@ -162,7 +164,7 @@ def test_calls_from_two_threads_take_turns(model, task):
     assert not torch.allclose(steered.result(), expected[1])
 
 
-def test_autocast_changes_no_result_and_leaves_no_verdict(folder, toy):
+def test_autocast_changes_no_result_and_leaves_no_verdict(folder, plain):
     names = "attribute", "logit_lens", "nested_masks", "interaction", "sinks", "interference", "rank_heads"
     names += "attention_targets", "minimal_pairs", "perplexities"
     with torch.autocast("cpu", torch.bfloat16):
@@ -171,7 +173,7 @@ def test_autocast_changes_no_result_and_leaves_no_verdict(folder, toy):
         found = {name: calls.CALLS[name](fresh) for name in names}
         assert torch.is_autocast_enabled("cpu")
     for name, result in found.items():
-        calls.same(result, calls.CALLS[name](toy("llama")), 1e-6)
+        calls.same(result, plain(name, "llama"), 1e-6)
     assert circuits.patch(fresh, calls.TASK, "m0").engine == "fused"
 
 

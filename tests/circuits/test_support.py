@@ -4,6 +4,8 @@ import circuits
 from circuits.cli import main
 from tests.support import families
 
+pytestmark = pytest.mark.both_versions
+
 
 def test_a_plain_model_has_everything(toy, family):
     found = circuits.support(toy(family))

@@ -67,10 +67,10 @@ def placed(request, folder, device):
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if not (EMULATED and name in SLOW)])
-def test_methods_give_the_result_of_the_cpu(placed, toy, name, request):
+def test_methods_give_the_result_of_the_cpu(placed, plain, name, request):
     if EMULATED and "[spread-" in request.node.name and name not in SPREAD:
         pytest.skip("slow when emulated")
-    same(CALLS[name](placed), CALLS[name](toy("llama")), 2e-3)
+    same(CALLS[name](placed), plain(name, "llama"), 2e-3)
 
 
 def test_what_needs_the_fused_engine_gives_the_result_of_the_cpu(folder, toy, device):

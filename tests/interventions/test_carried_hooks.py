@@ -12,15 +12,15 @@ from tests.support import families, toys
 from tests.support.calls import CALLS, same
 from tests.support.families import TASK, error
 from tests.support.oracle import close
+from tests.support.tiers import slow
 
 VECTOR = torch.linspace(-1, 1, 32)
 STREAM = "blocks.1.hook_resid_pre"
 
 
 @pytest.fixture
-def model(folder):
-    """A new one for each test, since the reason for leaving the fused engine is given once for each model."""
-    return circuits.load(folder("llama"), device="cpu")
+def model(toy):
+    return toy("llama")
 
 
 def mean_ablation(model):
@@ -40,7 +40,7 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", ["last token", "steering", *slow("zero", "mean", "gate", "silence", "own, on an MLP")])
 def test_sound_hooks_stay_fused_and_give_what_whole_runs_do(model, task, name):
     plain = circuits.patch(model, task, "nodes")
     with model.hooks(fwd_hooks=SOUND[name](model)):
@@ -70,7 +70,8 @@ UNSOUND = {
 
 
 @pytest.mark.parametrize("name", UNSOUND)
-def test_other_hooks_get_whole_runs_and_one_warning(model, name):
+def test_other_hooks_get_whole_runs_and_one_warning(folder, name):
+    model = circuits.load(folder("llama"), device="cpu")  # the reason is given once for each model
     with model.hooks(fwd_hooks=UNSOUND[name](model)):
         with pytest.warns(UserWarning, match="hooks of yours"):
             assert circuits.patch(model, TASK, "mlps").engine == "hooks"

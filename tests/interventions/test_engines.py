@@ -64,7 +64,7 @@ def test_half_precision(toy, family, engine, task, dtype, tolerance):
     close(scores.values, circuits.patch(toy(family), task).values, tolerance)
 
 
-@pytest.mark.skipif(not toys.HAS_HOOKED, reason="needs TransformerLens 3")
+@pytest.mark.hooked
 def test_an_attention_only_model_without_a_tokenizer():
     sizes = {"n_layers": 2, "d_model": 8, "n_ctx": 8, "d_head": 4, "d_vocab": 9, "initializer_range": 0.5}
     model = transformer_lens.HookedTransformer({**sizes, "attn_only": True, "seed": 0, "device": "cpu"})

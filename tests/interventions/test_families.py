@@ -2,42 +2,32 @@
 
 import json
 import sys
-from functools import cache
 
 import pytest
 import torch
-from transformers import PreTrainedTokenizerFast
 
 import circuits
 from circuits.studies import reserve
 from interventions import hooks
 from interventions.core.errors import UnsupportedModel
-from tests.support import families, toys
+from tests.support import calls, families, toys
 from tests.support.calls import CALLS, numbers, same
 from tests.support.families import TASK, FamilyOracle, error
 from tests.support.oracle import close
+from tests.support.tiers import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training ended")
 # Between them: norms of q and k, norms after a branch, scaled and parallel blocks, experts, and learned sinks.
 WITH_EDGES = "qwen3", "mistral", "gemma2", "gemma3_text", "olmo2", "granite", "cohere", "opt", "qwen3_moe", "gpt_oss"
 WITHOUT_EDGES = "qwen3_5_text", "lfm2_moe", "gemma4_text", "deepseek_v3"
-needs_hooked = pytest.mark.skipif(not toys.HAS_HOOKED, reason="needs TransformerLens 3")
+USUAL = "gemma2", "olmo2", "granite", "qwen3_moe", "qwen3_5_text", "deepseek_v3"
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    @cache
-    def made(kind):
-        folder = families.save(kind, tmp_path_factory.mktemp(kind))
-        model = circuits.load(folder, device="cpu")
-        # AutoTokenizer takes the toy's for the family's own, and TransformerLens 3 goes back to it for want of a BOS.
-        model.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token=True)
-        return model, FamilyOracle(folder)
-
-    return made
+def usual(*kinds):
+    return [kind for kind in kinds if kind in USUAL] + slow(*(kind for kind in kinds if kind not in USUAL))
 
 
-@pytest.mark.parametrize("kind", WITH_EDGES + WITHOUT_EDGES)
+@pytest.mark.parametrize("kind", usual(*WITH_EDGES, *WITHOUT_EDGES))
 def test_patching_is_brute_force(tiny, kind):
     model, oracle = tiny(kind)
     sites = [site for found in families.sites_of(model).values() for site in found]
@@ -48,7 +38,7 @@ def test_patching_is_brute_force(tiny, kind):
             assert error(scores.per_pair, expected) < 1e-4
 
 
-@pytest.mark.parametrize("kind", WITH_EDGES)
+@pytest.mark.parametrize("kind", usual(*WITH_EDGES))
 def test_edges_meet_the_four_identities(tiny, engine, kind):
     assert max(families.identities(*tiny(kind), engine).values()) < 1e-4
 
@@ -76,7 +66,7 @@ def test_the_scores_of_an_mlps_edges_add_up_to_its_own(tiny, kind):
         close(sum(edges[edge] for edge in families.edges_from(model, node)), nodes[node], 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "olmo2", "qwen3_moe", "gpt_oss", *WITHOUT_EDGES])
+@pytest.mark.parametrize("kind", ["gemma2", *slow("qwen3", "olmo2", "qwen3_moe", "gpt_oss", *WITHOUT_EDGES)])
 def test_the_engines_agree(tiny, kind):
     model, names = tiny(kind)[0], ["diffmask", "perplexities", "screening"]
     for name in names + ["atp*", "attribute", "acdc", "evaluate"] * (kind in WITH_EDGES):
@@ -109,8 +99,8 @@ def test_attention_is_measured_in_the_layers_that_have_it(tiny):
 
 
 @pytest.mark.parametrize("kind", ["gpt_neo", "bloom"])
-def test_others_run_on_hooks_and_say_why(tiny, kind):
-    model, oracle = tiny(kind)
+def test_others_run_on_hooks_and_say_why(tmp_path, kind):
+    model, oracle = circuits.load(families.save(kind, tmp_path), device="cpu"), FamilyOracle(tmp_path)  # it warns once
     with pytest.warns(UserWarning, match=r"The fused engine cannot run.*attention interface"):
         scores = circuits.patch(model, TASK, ["a1.h2", "m0", "r1"])
     assert scores.engine == "hooks"
@@ -133,7 +123,7 @@ def test_what_a_family_lacks_is_refused_with_the_reason(tiny, kind, over, reason
         circuits.patch(tiny(kind)[0], TASK, over, engine="hooks")
 
 
-@needs_hooked
+@pytest.mark.hooked
 def test_a_hooked_transformer_built_like_gemma_2_or_qwen_3():
     import transformer_lens
 
@@ -151,12 +141,9 @@ def test_a_hooked_transformer_built_like_gemma_2_or_qwen_3():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize(
-    "name", [name for name in CALLS if name not in ("acdc", "discover", "family", "screening", "greedy", "interaction")]
-)
-def test_half_precision_is_near_float32(toy, name, dtype):
-    ours, theirs = (CALLS[name](toy("llama", kind)) for kind in (getattr(torch, dtype), torch.float32))
-    ours, theirs = (numbers(result) for result in (ours, theirs))
+@pytest.mark.parametrize("name", calls.names(but=["acdc", "discover", "family", "screening", "greedy", "interaction"]))
+def test_half_precision_is_near_float32(toy, plain, name, dtype):
+    ours, theirs = numbers(CALLS[name](toy("llama", getattr(torch, dtype)))), numbers(plain(name, "llama"))
     assert ours.isfinite().equal(theirs.isfinite())
     assert (ours - theirs).nan_to_num().norm() <= (0.25 if dtype == "bfloat16" else 0.05) * theirs.nan_to_num().norm()
 
@@ -190,7 +177,7 @@ def test_a_models_own_code_runs_only_when_asked_for(tmp_path, monkeypatch):
     assert circuits.load(folder, trust_remote_code=True).cfg.n_layers == 3 and mark.exists()
 
 
-@needs_hooked
+@pytest.mark.hooked
 def test_names_for_which_transformer_lens_3_turns_remote_code_on_go_to_the_bridge():
     from interventions.model.loading.opening import known_to_hooked_transformer
 

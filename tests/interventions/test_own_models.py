@@ -111,6 +111,7 @@ def test_an_unmerged_adapter_is_exact(family, dora):
     assert state(tuned) == before
 
 
+@pytest.mark.slow
 def test_an_adapter_that_is_switched_off_is_left_out():
     tuned, plain = adapted(toys.random_model("llama")), FamilyOracle(toys.random_model("llama").requires_grad_(False))
     model, oracle = circuits.load(tuned), merged(tuned)
@@ -192,6 +193,7 @@ def test_eight_bit_layers_that_depend_on_the_batch_are_refused(tmp_path):
         ("llama", {"mlp_bias": True, "hidden_act": "relu"}),
     ],
 )
+@pytest.mark.slow
 def test_options_of_the_configuration_take_effect(tmp_path, family, changes):
     toys.save(toys.random_model(family, **changes), tmp_path)
     model = circuits.load(tmp_path, device="cpu")
@@ -216,7 +218,7 @@ def test_gpt_j_in_half_precision_is_near_float32(tmp_path, dtype):
     assert error(scores.per_pair, expected) < 0.1
 
 
-@pytest.mark.skipif(not toys.HAS_HOOKED, reason="needs TransformerLens 3")
+@pytest.mark.hooked
 def test_a_bridge_that_goes_wrong_only_under_an_attention_mask_is_refused(tmp_path):
     with pytest.raises(UnsupportedModel, match="is not the Hugging Face model"):
         circuits.patch(circuits.load(families.save("openai-gpt", tmp_path), device="cpu"), TASK)
@@ -242,7 +244,7 @@ def test_a_result_says_whether_the_weights_were_folded(folder):
         assert scores.settings["folded"] is processed
 
 
-@pytest.mark.skipif(not toys.HAS_HOOKED, reason="needs TransformerLens 3")
+@pytest.mark.hooked
 @pytest.mark.parametrize("attn_only", [False, True])
 def test_a_home_made_model_without_norms_has_edges(engine, attn_only):
     from transformer_lens import HookedTransformer

@@ -12,6 +12,7 @@ import circuits
 from interventions import hooks
 from tests.support import toys
 from tests.support.oracle import close
+from tests.support.tiers import hooked
 
 VECTOR = torch.linspace(-3, 3, 32)
 WHO = ["king", "nurse", "old man", "young registered nurse"]
@@ -19,7 +20,7 @@ REST = ["ran", "said that", "went home", "went home because they"]
 STEPS = 3
 
 
-@pytest.fixture(scope="module", params=["bridge"] + ["hooked"] * toys.HAS_HOOKED)
+@pytest.fixture(scope="module", params=["bridge", *hooked("hooked")])
 def model(request, folder, toy):
     return toy() if request.param == "bridge" else toys.hooked(folder("gpt2"), "gpt2", processed=False)
 

@@ -7,14 +7,14 @@ import torch
 import circuits
 from interventions import hooks
 from interventions.core.errors import UnsupportedModel
-from tests.support import toys
+from tests.support import tiers, toys
 from tests.support.oracle import close
 
 TEXTS = ["The king ran", "The old registered nurse said that"]
 STREAM = ["r0", "r1", "r2", "r3"]
 
 
-@pytest.fixture(scope="module", params=["bridge"] + ["hooked"] * toys.HAS_HOOKED)
+@pytest.fixture(scope="module", params=["bridge", *tiers.hooked("hooked")])
 def model(request, folder, toy):
     return toy() if request.param == "bridge" else toys.hooked(folder("gpt2"), "gpt2", processed=False)
 

@@ -11,6 +11,7 @@ import circuits
 from circuits import evals
 from circuits.studies import reserve
 from tests.support import feature_oracle, language, toys
+from tests.support.tiers import slow
 
 TASK, TEXTS = toys.mixed_task()[:5], language.texts(7, 9)
 TEXTS += TEXTS[:1]
@@ -78,6 +79,14 @@ CALLS = {
     "minimal_pairs": lambda m, **o: evals.minimal_pairs(m, TASK, engine="hooks", **o),
     "perplexities": lambda m, **o: reserve.perplexities(m, TEXTS, [[], reserve.mask(m, "heads", 0.4)], **o),
 }
+# Between them, these go through each loop and each kind of site.
+_USUAL = "patch", "attribute", "acdc", "prune", "features", "sinks", "perplexities"
+
+
+def names(but=()):
+    """The names of the calls, for `parametrize`. `make test` makes the usual ones, and CI all of them."""
+    chosen = [name for name in CALLS if name not in but]
+    return [name for name in chosen if name in _USUAL] + slow(*(name for name in chosen if name not in _USUAL))
 
 
 def contents(result):

@@ -15,7 +15,6 @@ from collections import Counter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("elsewhere")
@@ -48,8 +47,24 @@ class Elsewhere(torch.Tensor):
         return _run(function, args, kwargs or {})
 
 
-def _count(function, args, kwargs):
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+def _mapped(function, value):
+    """An operator's arguments or results with each tensor replaced. torch's `tree_map` takes several times as long."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, (tuple, list)):
+        return type(value)([_mapped(function, each) for each in value])
+    if isinstance(value, dict):
+        return {name: _mapped(function, each) for name, each in value.items()}
+    return value
+
+
+def _tensors(value):
+    found = []
+    _mapped(found.append, value)
+    return found
+
+
+def _count(function, args, kwargs, tensors):
     away = [isinstance(x, Elsewhere) for x in tensors]
     arrives = kwargs["device"].type == DEVICE.type if kwargs.get("device") is not None else any(away)
     if not (arrives or any(away)):
@@ -68,23 +83,26 @@ def _count(function, args, kwargs):
 
 
 def _run(function, args, kwargs):
-    _count(function, args, kwargs)
-    checked = (args[0], args[2:]) if function in _INDEXING else (args, kwargs)  # a GPU takes indices from the CPU
-    away = any(isinstance(leaf, Elsewhere) for leaf in tree_leaves((args, kwargs)))
-    home = [x for x in tree_leaves(checked) if isinstance(x, torch.Tensor) and not isinstance(x, Elsewhere) and x.ndim]
+    tensors = _tensors((args, kwargs))
+    _count(function, args, kwargs, tensors)
+    checked = _tensors((args[0], args[2:])) if function in _INDEXING else tensors  # a GPU takes indices from the CPU
+    away = any(isinstance(x, Elsewhere) for x in tensors)
+    home = [x for x in checked if not isinstance(x, Elsewhere) and x.ndim]
     if away and home and function not in (aten.copy_.default, aten._has_compatible_shallow_copy_type.default):
         raise RuntimeError(f"Expected all tensors to be on the same device in {function}")
     if kwargs.get("device") is not None:
         away = kwargs["device"].type == DEVICE.type
         kwargs = {**kwargs, "device": torch.device("cpu")} if away else kwargs
-    given = {id(getattr(x, "held", x)): x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
-    plain, options = tree_map_only(Elsewhere, lambda x: x.held, (args, kwargs))
+    given = {id(getattr(x, "held", x)): x for x in tensors}
+    plain, options = _mapped(lambda x: x.held if isinstance(x, Elsewhere) else x, (args, kwargs))
 
     def placed(x):
-        return given.get(id(x), Elsewhere(x)) if away and isinstance(x, torch.Tensor) else x
+        return given[id(x)] if id(x) in given else Elsewhere(x)
 
-    result = tree_map(placed, function(*plain, **options))
-    outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+    result = function(*plain, **options)
+    if away:
+        result = _mapped(placed, result)
+    outputs = _tensors(result)
     involved = any(isinstance(x, Elsewhere) for x in (*given.values(), *outputs))
     if involved and (function is aten._linalg_eigh.default or any(x.dtype == torch.float64 for x in outputs)):
         raise TypeError(f"This device has no float64 and no eigenvalues, as in {function}")

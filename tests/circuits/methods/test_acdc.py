@@ -7,6 +7,7 @@ import circuits
 from circuits.methods.find.acdc import _Search
 from tests.support import toys
 from tests.support.oracle import close
+from tests.support.tiers import slow
 
 
 def naive(model, task, edges, threshold, metric="kl", absolute=False, **options):
@@ -50,8 +51,10 @@ def naive(model, task, edges, threshold, metric="kl", absolute=False, **options)
     ("kind", "layers", "threshold", "options"),
     [
         ("gpt2", 2, 0.002, {}),
-        ("neox", 2, 0.002, {}),
-        ("llama", 3, 0.04, {"metric": "logit_diff", "absolute": True, "source": "mean"}),
+        pytest.param("neox", 2, 0.002, {}, marks=pytest.mark.slow),
+        pytest.param(
+            "llama", 3, 0.04, {"metric": "logit_diff", "absolute": True, "source": "mean"}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_fused_acdc_keeps_what_a_naive_one_keeps(task, kind, layers, threshold, options):
@@ -62,7 +65,7 @@ def test_fused_acdc_keeps_what_a_naive_one_keeps(task, kind, layers, threshold, 
     assert set(circuit) == naive(model, task, edges, threshold, **options)
 
 
-@pytest.mark.parametrize("positions", ["last", "who"])
+@pytest.mark.parametrize("positions", ["last", *slow("who")])
 def test_at_some_positions_both_engines_agree(model, task, positions):
     fused, slow = (circuits.acdc(model, task, 0.003, positions=positions, engine=e) for e in ("fused", "hooks"))
     assert fused == slow and len(fused) > 2
@@ -108,7 +111,7 @@ def test_a_sweep_is_one_run_for_each_threshold(model, task):
     assert tight == circuits.acdc(model, task, 0.02) and len(tight) < len(loose)
 
 
-@pytest.mark.parametrize("suffix", [".safetensors", ".json"])
+@pytest.mark.parametrize("suffix", [".safetensors", *slow(".json")])
 def test_resumes_to_the_same_circuit(model, task, tmp_path, suffix):
     calls, limit = [], [None]
 

@@ -8,6 +8,7 @@ from interventions import hooks
 from interventions.hooks.targets import TARGETS
 from tests.support import toys
 
+pytestmark = pytest.mark.both_versions
 PAIRS = [
     ("The nurse said that the nurse ran", "the nurse ran"),
     ("The king went home", "she ran"),

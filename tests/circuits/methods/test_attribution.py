@@ -11,10 +11,11 @@ STEP = 1e-5
 SITES = ["a0.h0", "a2.h1", "m0", "m2", "m1.n3", "r0", "r2", "r3"]
 
 
-def test_node_scores_are_finite_differences(toy, oracle, family, engine, task):
-    scores = circuits.attribute(toy(family, torch.float64), task, SITES, engine=engine)
+def test_node_scores_are_finite_differences(toy, oracle, family, task):
     up, down = (oracle(family).effects(task, SITES, gate=gate) for gate in (STEP, -STEP))
-    close(scores.per_pair, (up - down) / (2 * STEP), 1e-6 if engine == "fused" else 2e-5)
+    for engine, tolerance in ("fused", 1e-6), ("hooks", 2e-5):
+        scores = circuits.attribute(toy(family, torch.float64), task, SITES, engine=engine)
+        close(scores.per_pair, (up - down) / (2 * STEP), tolerance)
 
 
 @pytest.mark.parametrize("source", ["corrupt", "zero"])

@@ -54,6 +54,7 @@ def test_an_encoder_does_not_attend_to_the_padding(toy, graphs):
     same(CALLS["ablated nodes"](model, task, compile=True, **SHORT), CALLS["ablated nodes"](model, task, **SHORT))
 
 
+@pytest.mark.slow
 def test_the_compiler_takes_the_step_without_a_break(toy):
     """With `fullgraph=True`, a break would raise."""
     model = toy("gpt2")

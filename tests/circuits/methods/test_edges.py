@@ -22,15 +22,16 @@ def test_the_graph_of_each_family(family, edges):
 
 
 @pytest.mark.parametrize("positions", WHERE)
-def test_patching_single_edges_and_sets(toy, oracle, family, engine, edges, task, positions):
+def test_patching_single_edges_and_sets(toy, oracle, family, edges, task, positions):
     names = ["input->a0.h1<k>", "a0.h3->a2.h0<q>", "m0->a2.h1<v>", "m1->m2", "a0.h0->m1", "a1.h1->logits", "m2->logits"]
     names.append("+".join(some_edges(edges, 20)))
     task, hf = task[1:3], oracle(family)
-    scores = circuits.patch(toy(family), task, names, positions=positions, engine=engine)
+    both = [circuits.patch(toy(family), task, names, positions=positions, engine=e) for e in ("fused", "hooks")]
     plain = logit_diffs(hf, task, lambda edge: 0)
     for name in names:
         patched = logit_diffs(hf, task, name.split("+").__contains__, where=WHERE[positions])
-        close(scores.per_pair[:, scores.index(name)], patched - plain)
+        for scores in both:
+            close(scores.per_pair[:, scores.index(name)], patched - plain)
 
 
 def test_both_engines_agree_on_every_edge(toy, family, task):
@@ -48,10 +49,12 @@ def test_both_engines_agree_on_every_edge(toy, family, task):
         ("corrupt", 3, 0.2),
     ],
 )
-def test_running_a_circuit(toy, oracle, family, engine, edges, task, source, positions, share):
+def test_running_a_circuit(toy, oracle, family, edges, task, source, positions, share):
     kept, task = some_edges(edges, int(share * len(edges)), seed=len(source)), task[:3]
-    found = circuits.evaluate(toy(family), task, kept, source=source, positions=positions, engine=engine)
-    close(found.per_pair[:, 0], logit_diffs(oracle(family), task, lambda e: e not in kept, source, WHERE[positions]))
+    expected = logit_diffs(oracle(family), task, lambda e: e not in kept, source, WHERE[positions])
+    for engine in "fused", "hooks":
+        found = circuits.evaluate(toy(family), task, kept, source=source, positions=positions, engine=engine)
+        close(found.per_pair[:, 0], expected)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -12,6 +12,7 @@ from interventions.engines.fused import rules
 from tests.support import families, toys
 from tests.support.by_hand import ByHand
 from tests.support.oracle import close
+from tests.support.tiers import slow
 
 SITES = ["r0", "r1", "r2", "m0", "m1", "m2", "a0.h1", "a1.h3", "a2.h0"]
 RULES = ["relp", "gim"]
@@ -38,7 +39,8 @@ def unbiased(kind, folder):
 
 
 @pytest.mark.parametrize(
-    "kind", ["gpt2", "qwen3", "gemma2", "gemma3_text", "olmo2", "granite", "cohere", "opt", "qwen3_moe", "deepseek_v3"]
+    "kind",
+    ["gpt2", "gemma2", "qwen3_moe", *slow("qwen3", "gemma3_text", "olmo2", "granite", "cohere", "opt", "deepseek_v3")],
 )
 def test_without_biases_relp_gives_the_whole_effect_to_the_stream_at_every_layer(kind, tmp_path, monkeypatch):
     """With the patterns held too, such a model is linear. So this fails if a norm, activation or product was missed."""
@@ -50,9 +52,9 @@ def test_without_biases_relp_gives_the_whole_effect_to_the_stream_at_every_layer
 
 
 @pytest.mark.parametrize("method", [*RULES, "expected"])
-@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "qwen3", "gemma2", "olmo2", "qwen3_moe", "gpt_oss"])
-def test_a_nodes_score_is_the_sum_of_its_edges(kind, method, tmp_path):
-    model = circuits.load(families.save(kind, tmp_path))
+@pytest.mark.parametrize("kind", ["gemma2", "olmo2", "qwen3_moe", *slow("gpt2", "gpt_neox", "qwen3", "gpt_oss")])
+def test_a_nodes_score_is_the_sum_of_its_edges(tiny, kind, method):
+    model = tiny(kind)[0]
     edges = circuits.attribute(model, families.TASK, "edges", method=method)
     nodes = circuits.attribute(model, families.TASK, ["r0", "m0"], method=method)
     for site, writer in ("r0", "input"), ("m0", "m0"):

@@ -47,14 +47,14 @@ def same_state(ours, theirs):
     ("kind", "untied"),
     [
         ("gpt2", False),
-        ("gpt_neox", False),
+        pytest.param("gpt_neox", False, marks=pytest.mark.slow),
         ("llama", True),
-        ("gemma2", False),
-        ("phi3", False),
-        ("opt", True),
-        ("mixtral", False),
+        pytest.param("gemma2", False, marks=pytest.mark.slow),
+        pytest.param("phi3", False, marks=pytest.mark.slow),
+        pytest.param("opt", True, marks=pytest.mark.slow),
+        pytest.param("mixtral", False, marks=pytest.mark.slow),
         ("glm4_moe", False),
-        ("lfm2", False),
+        pytest.param("lfm2", False, marks=pytest.mark.slow),
     ],
 )
 def test_an_export_is_the_model_that_was_given(tmp_path, kind, untied):

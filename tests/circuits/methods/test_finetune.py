@@ -12,7 +12,9 @@ from circuits.tuning import finetuning, weights as training
 from interventions.model import module_of
 from tests.support import language, toys
 from tests.support.language import SENTENCES, pretrained
+from tests.support.tiers import slow
 
+pytestmark = pytest.mark.both_versions
 TEXTS, HELD_OUT = language.texts(12), language.texts(4, seed=1)
 TOKENS = torch.tensor([language.ids(SENTENCES[0])])
 QUICK = {"epochs": 2, "batch_size": 5, "lr": 0.01, "weight_decay": 0.5}
@@ -184,7 +186,7 @@ def test_a_long_text_is_split_and_every_token_is_trained_on_once(toy):
     )
 
 
-@pytest.mark.parametrize("calls", [3, 4, 7])
+@pytest.mark.parametrize("calls", [4, *slow(3, 7)])
 def test_an_interrupted_run_resumes_to_the_same_model(model, tmp_path, monkeypatch, calls):
     options = {**QUICK, "only": ["a1.h1", "m2"], "validation": HELD_OUT}
     whole, losses, seen = circuits.finetune(model, TEXTS, **options), finetuning._losses, []

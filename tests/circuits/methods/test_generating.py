@@ -17,6 +17,7 @@ from interventions import hooks
 from interventions.model.running.decoding import Mode
 from tests.support import families, toys
 from tests.support.oracle import Oracle, close
+from tests.support.tiers import hooked
 
 TEXTS = ["The king ran", "The old registered nurse said that", "she", "The young man went home", "The nurse said"]
 VECTOR = torch.from_numpy(np.random.default_rng(0).normal(size=32))
@@ -27,7 +28,7 @@ TEMPLATE = (
 )
 
 
-@pytest.fixture(scope="module", params=["bridge"] + ["hooked"] * toys.HAS_HOOKED)
+@pytest.fixture(scope="module", params=["bridge", *hooked("hooked")])
 def model(request, folder, toy):
     return toy("llama") if request.param == "bridge" else toys.hooked(folder("llama"), "llama", processed=False)
 

@@ -43,7 +43,7 @@ def check_both(model, oracle, overs=("nodes", "neurons"), **options):
         assert ("rest" in scores) == (over != "nodes" or oracle.config.model_type == "lfm2_moe")
 
 
-@pytest.mark.parametrize("family", ["gpt2"], scope="session")
+@pytest.mark.parametrize("family", ["gpt2"])
 def test_each_kind_of_model_is_brute_force(any_model, folder, family):
     """Folding moves value biases out of the heads, and leaves the lens, the MLPs and the sum as they were."""
     oracle = FamilyOracle(folder(family))

@@ -13,18 +13,20 @@ EVERY_KIND = ["a0.h0", "a1.h3", "a2.h1", "m0", "m2", "m1.n3", "m2.n0", "r0", "r2
 
 @pytest.mark.parametrize("positions", ["all", "last"])
 @pytest.mark.parametrize("direction", ["noise", "denoise"])
-def test_equals_brute_force(toy, oracle, family, engine, task, positions, direction):
-    scores = circuits.patch(toy(family), task, EVERY_KIND, positions=positions, direction=direction, engine=engine)
+def test_equals_brute_force(toy, oracle, family, task, positions, direction):
     expected = oracle(family).effects(task, EVERY_KIND, positions == "last", direction == "denoise")
-    assert scores.engine == engine
     assert expected.abs().mean(0).median() > 1e-2
-    close(scores.per_pair, expected)
-    close(scores.values, expected.mean(0))
+    for engine in "fused", "hooks":
+        scores = circuits.patch(toy(family), task, EVERY_KIND, positions=positions, direction=direction, engine=engine)
+        assert scores.engine == engine
+        close(scores.per_pair, expected)
+        close(scores.values, expected.mean(0))
 
 
-def test_any_model_the_user_has_gives_the_same_effects(any_model, oracle, family, engine, task):
-    names = EVERY_KIND
-    close(circuits.patch(any_model, task, names, engine=engine).per_pair, oracle(family).effects(task, names))
+def test_any_model_the_user_has_gives_the_same_effects(any_model, oracle, family, task):
+    expected = oracle(family).effects(task, EVERY_KIND)
+    for engine in "fused", "hooks":
+        close(circuits.patch(any_model, task, EVERY_KIND, engine=engine).per_pair, expected)
 
 
 @pytest.mark.parametrize(
@@ -38,12 +40,13 @@ def test_whole_families(toy, oracle, family, task, over, count):
 
 @pytest.mark.parametrize("source", ["zero", "mean", "position_mean"])
 @pytest.mark.parametrize("own_reference", [True, False])
-def test_ablations(toy, oracle, family, engine, task, source, own_reference):
+def test_ablations(toy, oracle, family, task, source, own_reference):
     hf, names = oracle(family), EVERY_KIND[:-1]
     reference = task if own_reference else task.swapped()[:3]
     task = task if own_reference else task[[0, 2, 3]]
     options = {} if own_reference or source == "zero" else {"reference": reference}
-    scores = circuits.patch(toy(family), task, names, source=source, engine=engine, batch_size=2, **options)
+    options |= {"source": source, "batch_size": 2}
+    both = [circuits.patch(toy(family), task, names, engine=engine, **options) for engine in ("fused", "hooks")]
     seen = [hf.activations(hf.tokens(text), names) for text in reference.clean]
 
     def replacement(name, length):
@@ -56,7 +59,8 @@ def test_ablations(toy, oracle, family, engine, task, source, own_reference):
     for index, tokens in enumerate(map(hf.tokens, task.clean)):
         patched = [hf.patched(tokens, {name: replacement(name, len(tokens))}) for name in names]
         before = hf.logit_diff(hf.logits(tokens), task, index)
-        close(scores.per_pair[index], [hf.logit_diff(logits, task, index) - before for logits in patched], 1e-4)
+        for scores in both:
+            close(scores.per_pair[index], [hf.logit_diff(logits, task, index) - before for logits in patched], 1e-4)
 
 
 @pytest.mark.parametrize(

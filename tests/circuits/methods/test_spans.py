@@ -10,9 +10,10 @@ from interventions import hooks
 from interventions.core.errors import UnsupportedModel
 from interventions.engines.edges.scores import _of_logit
 from interventions.spaces import space_of
-from tests.support import families, span_oracle, toys
+from tests.support import span_oracle, toys
 from tests.support.calls import same
 from tests.support.oracle import close
+from tests.support.tiers import slow
 
 SPANS = ("start", "who", "after_who", "last")
 OVER = tuple(f"edges@{span}" for span in SPANS)
@@ -107,9 +108,11 @@ def test_the_spans_of_an_edge_sum_to_its_ordinary_score(toy, family, task, optio
     close(by_span.values[: 4 * len(ordinary)].view(-1, 4).sum(1), ordinary.values, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "mistral", "gemma2", "olmo2", "cohere", "opt", "qwen3_moe", "gpt_oss"])
-def test_other_families_on_prompts_without_slots(kind, tmp_path):
-    model = circuits.load(families.save(kind, tmp_path))
+@pytest.mark.parametrize(
+    "kind", ["gemma2", "gpt_oss", *slow("qwen3", "mistral", "olmo2", "cohere", "opt", "qwen3_moe")]
+)
+def test_other_families_on_prompts_without_slots(tiny, kind):
+    model = tiny(kind)[0]
     task = circuits.Task(
         [[0, 3, 4, 5, 6, 7, 8], [0, 9, 4, 5, 6, 7, 3]], [[0, 3, 9, 5, 6, 7, 8], [0, 3, 4, 5, 6, 7, 3]], [4, 5], [5, 6]
     )

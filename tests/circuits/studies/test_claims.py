@@ -133,6 +133,7 @@ def finished(tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("error::circuits.runs.sanity.BehaviourWarning")
+@pytest.mark.slow
 def test_the_paper_preset_of_continual_learning(encoders, tmp_path, monkeypatch, finished):
     monkeypatch.setattr("circuits.runs.sanity._problem", lambda *_: "An untrained head fails, which is no news.")
     scale = continual.PRESETS["paper"]
@@ -153,6 +154,7 @@ def test_the_paper_preset_of_continual_learning(encoders, tmp_path, monkeypatch,
     assert rival.settings["tune"]["epochs"] == 5 and torch.equal(rival.orders, result.orders)
 
 
+@pytest.mark.slow
 def test_the_paper_preset_of_gender_bias(toy, toy_data, tmp_path, finished):
     scale = bias.PRESETS["paper"]
     shorter = {"search": replace(scale.search, diffmask_steps=20), "training": {**scale.training, "epochs": 2}}
@@ -162,6 +164,7 @@ def test_the_paper_preset_of_gender_bias(toy, toy_data, tmp_path, finished):
     assert "After tuning acdc_layers, bias on CrowS-Pairs is lower than after tuning random_layers" in finished(result)
 
 
+@pytest.mark.slow
 def test_the_paper_preset_of_head_masking(folder, tmp_path, finished):
     larger = toys.random_model("gpt2")
     larger.config.n_layer += 1
@@ -176,6 +179,7 @@ def test_the_paper_preset_of_head_masking(folder, tmp_path, finished):
     np.testing.assert_allclose(result.perplexity[0, draw, 17], expected[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_paper_preset_of_the_heuristic_core(encoders, tmp_path, finished):
     scale, words = core.PRESETS["paper"], toys.FEMALE + toys.MALE
     pairs = [(f"The {word} ran", f"{verb} home") for word in words for verb in ("he went", "she went", "it went")]

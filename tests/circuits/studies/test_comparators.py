@@ -65,6 +65,7 @@ def pretrained(encoders, tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
 @pytest.mark.parametrize(("name", "stored"), [*zip(NAMES, [64, 8, 0, 0, 0], strict=True)])
+@pytest.mark.slow
 def test_each_learns_a_task_in_its_turn(pretrained, kind, name, stored):
     state = torch.get_rng_state()
     result, _ = trained(pretrained[kind], name, 3)

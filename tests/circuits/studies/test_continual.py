@@ -75,6 +75,7 @@ def test_agem_removes_only_a_conflict():
     ("kind", "names"),
     [("bert", [name for name in METHODS if not METHODS[name].comparator]), ("roberta", ["finetune", "prescale"])],
 )
+@pytest.mark.slow
 def test_every_method_learns_each_task_in_its_turn(encoders, kind, names):
     state, learners = torch.get_rng_state(), {}
     result = learn(

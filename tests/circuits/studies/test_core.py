@@ -26,6 +26,7 @@ def encoder(tmp_path_factory):
     return toys.save_encoder(tmp_path_factory.mktemp("encoder"), "bert", scrambled=False)
 
 
+@pytest.mark.slow
 def test_the_study_finds_a_planted_core_and_its_interaction(toy, tmp_path, monkeypatch):
     scale = replace(core.PRESETS["smoke"], grid=(0.6, 0.8), pruning={"steps": 100, "batch_size": 16})
     train, test = toys.planted_task()[::2], toys.planted_task()[1::2]

@@ -15,6 +15,7 @@ from circuits.tasks.tokenizing import token_labels
 from interventions import hooks
 from tests.support import language, toys
 from tests.support.oracle import close
+from tests.support.tiers import hooked
 
 QUIET = {"progress": False}
 CLEAN, CORRUPT = ["The registered nurse said that", "The king ran", "The old man ran"], ["The man said that"] * 3
@@ -33,7 +34,7 @@ def without_bos(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("kind", ["bridge"] + ["hooked"] * toys.HAS_HOOKED)
+@pytest.mark.parametrize("kind", ["bridge", *hooked("hooked")])
 def test_a_tokenizer_without_a_bos_gets_none(without_bos, oracle, kind):
     model = circuits.load(without_bos) if kind == "bridge" else toys.hooked(without_bos, "gpt2", processed=False)
     hf, task = oracle(), Task(CLEAN[:1], CORRUPT[:1], " she", " he")
@@ -145,7 +146,7 @@ def test_sentencepiece_tokens_get_distinct_labels():
     assert labels == ["the", " the", "<0xE4>", "<0xB8>", "A (id 4)", "A (id 5)", "6"]
 
 
-@pytest.mark.skipif(not toys.HAS_HOOKED, reason="needs HookedTransformer")
+@pytest.mark.hooked
 def test_a_model_without_a_tokenizer_works_with_ids():
     sizes = {"n_layers": 2, "d_model": 16, "n_ctx": 12, "d_head": 8, "d_vocab": 12, "d_vocab_out": 11}
     config = transformer_lens.HookedTransformerConfig(**sizes, act_fn="relu", normalization_type=None, device="cpu")
