@@ -28,7 +28,9 @@ def values(result):
     return result.scores if isinstance(result, circuits.Circuit) else result.values
 
 
-@pytest.mark.parametrize(("engine", "over"), [("fused", "nodes"), ("fused", "edges"), ("hooks", "edges")])
+@pytest.mark.parametrize(
+    ("engine", "over"), [("fused", "nodes"), ("fused", "edges"), pytest.param("hooks", "edges", marks=pytest.mark.slow)]
+)
 def test_every_learner_recovers_the_known_circuit(toy, engine, over):
     known = toys.KNOWN_NODES if over == "nodes" else toys.KNOWN_EDGES
     model, task, size = toy("known"), toys.known_task(), len(known)
@@ -41,7 +43,7 @@ def test_every_learner_recovers_the_known_circuit(toy, engine, over):
 @pytest.mark.parametrize(
     ("engine", "options"),
     [
-        ("hooks", {}),
+        pytest.param("hooks", {}, marks=pytest.mark.slow),
         ("fused", {}),
         ("fused", {"divergence": "categorical", "ratio": "patched"}),
         ("fused", {"preset": "paper", "lr": 0.1}),
