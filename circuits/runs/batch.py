@@ -68,7 +68,8 @@ class PairBatch(CachedBatch):
     @property
     def readout(self) -> Readout:
         """Asks an engine for the metric's value on each pair."""
-        return Readout(self.context.scoring.ids, lambda logits: self.metric.value(logits, self.context))
+        ids = self.context.scoring.ids
+        return Readout(ids, lambda logits: self.metric.value(logits, self.context), self.owner, self.unpatched)
 
     @property
     def slots(self) -> Sequence[Mapping[str, range]]:

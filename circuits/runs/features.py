@@ -1,32 +1,26 @@
-"""What a run over features needs beyond other runs: a check of each dictionary, mean features, and a sparse sweep."""
+"""What a run over features needs beyond other runs: a check of each dictionary, and the means of its features."""
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from circuits import processes
-from circuits.runs.batch import PairBatch
 from circuits.runs.sizing import cut, in_order
 from circuits.tasks.encoding import Pair, rows_of
 from interventions.core import sources
-from interventions.core.gates import Activations, Gates
-from interventions.core.rows import PackedTokens, Rows
-from interventions.engines.base import Engine
+from interventions.core.gates import Activations
+from interventions.core.rows import Rows
 from interventions.model import has_user_hooks, name_of
-from interventions.spaces import Features, Group
+from interventions.spaces import Features
 from interventions.spaces.features.attached import ALLOW, Attached, Reconstruction, moments, what_to_check
 from interventions.spaces.features.dictionary import Active
-from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.space import Part
-from interventions.tensors.devices import upload
-from interventions.tensors.memory import batched
 
 if TYPE_CHECKING:
     from circuits.runs.pairs import PairRun
@@ -143,64 +137,3 @@ def _take_means(run: "PairRun", parts: Sequence[Part]) -> None:
     means = means.to(torch.promote_types(run.engine.dtype, torch.float32)).to(run.engine.device)
     for part, own in zip(parts, means.split([len(part.dictionary) for part in parts], 1), strict=True):
         part.means = Active.of(own)
-
-
-class ActiveSweep:
-    """Patches features one at a time, but only in the pairs where that changes them.
-
-    Each pair has a list of its own features, and one run patches the next feature of every pair. So the cost follows
-    the features that are active in a pair, and all others score exactly 0.
-    """
-
-    def __init__(self, engine: Engine, space: Features) -> None:
-        self.engine, self.space = engine, space
-        self._latest: tuple[Rows, Part, PackedTokens, Active, Tensor] | None = None
-
-    def __call__(self, batch: PairBatch, groups: Sequence[Group]) -> Iterator[tuple[list[int], Tensor]]:
-        """What `Space.sweep` gives for the batch's own metric."""
-        space = self.space
-        parts = [space.part_of(group[0]) if len(group) == 1 else None for group in groups]
-        for part, found in groupby(range(len(groups)), key=parts.__getitem__):
-            indices = list(found)
-            if part is None:
-                for some, values in space.sweep(self.engine, batch, batch.readout, [groups[i] for i in indices]):
-                    yield [indices[i] for i in some], values
-            else:
-                members = np.array([groups[index][0] for index in indices])
-                yield indices, self._patched(batch, part, part.units[members - part.members.start])
-
-    def _shifts(self, batch: PairBatch, part: Part) -> tuple[Active, Float[Tensor, "token d_out"]]:
-        """The shifts of the features and of the error. They are encoded only once for all sets of positions."""
-        if self._latest is None or self._latest[0] is not batch.rows or self._latest[1] is not part:
-            whole = batch.only(batch.rows.filled)
-            features, site = part.shifts(whole)
-            self._latest = batch.rows, part, whole.packed, features, site - part.dictionary.written(features)
-        *_, everywhere, features, error = self._latest
-        tokens = batch.packed
-        at, acting = (
-            everywhere.locate(tokens),
-            upload(batch.effective(), self.engine.device)[tokens.row, tokens.pos, None],
-        )
-        return features.at(at).times(acting), error[at] * acting
-
-    def _patched(self, batch: PairBatch, part: Part, units: Int[np.ndarray, " unit"]) -> Float[Tensor, "unit pair"]:
-        engine, tokens, pairs = self.engine, batch.packed, len(batch.pairs)
-        features, error = self._shifts(batch, part)
-        chosen, is_error = upload(np.maximum(units, 0), engine.device), upload(units == ERROR, engine.device)
-        shifts = torch.where(is_error, error.abs().sum(1, keepdim=True), features.columns(chosen))
-        owner = upload(batch.owner, engine.device)[tokens.row]
-        changes = shifts.new_zeros(pairs, len(units)).index_add_(0, owner, shifts.abs()) > 0
-        # Row n has each pair's nth unit. A pair that has run out of its own gets one that changes nothing.
-        table = (~changes).argsort(dim=1, stable=True).T[: int(changes.sum(1).max())]
-
-        base, decoder = batch.base.at(part.point, tokens), part.dictionary.like(error).decoder
-        values = batch.unpatched.repeat(len(units), 1)
-        for some in batched(range(len(table)), engine.variants_at_once(batch)):
-            by_pair = table[some[0] : some[-1] + 1]
-            unit: Int[Tensor, "variant token"] = by_pair[:, owner]
-            moved = shifts.T.gather(0, unit)[..., None] * decoder[chosen[unit]]
-            moved = torch.where(is_error[unit, None], error, moved)
-            opened = {part.point: base.new_ones(len(some), 1, 1)}
-            gates = Gates(opened, [part.point] * len(some), {part.point: base + moved.unflatten(-1, base.shape[1:])})
-            values.scatter_(0, by_pair, engine.run(batch, gates, batch.readout).to(values))
-        return torch.where(changes.T, values, batch.unpatched)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from circuits.results.statistics import PairMeans
 from circuits.runs import fingerprints
 from circuits.runs.batch import SOURCES, PairBatch, Source
 from circuits.runs.checkpoints import Checkpoint
-from circuits.runs.features import ActiveSweep, prepare_features
+from circuits.runs.features import prepare_features
 from circuits.runs.labels import first_pairs, position_settings
 from circuits.runs.options import Options
 from circuits.runs.run import Run, plain
@@ -35,7 +35,7 @@ from interventions.core.spans import over_for, span_of_tokens, spans_in
 from interventions.engines.base import Engine
 from interventions.engines.choice import choose
 from interventions.model import Model, is_processed, name_of, shape_of
-from interventions.spaces import Features, Group, Nodes, Scored, Space, space_of
+from interventions.spaces import Features, Group, Nodes, Space, space_of
 
 Measure = Callable[[PairBatch], Float[Tensor, "name pair"]]
 
@@ -135,7 +135,7 @@ class PairRun(Run):
     def batches(
         self,
         points: Collection[Point] = (),
-        space: Scored | None = None,
+        space: Space | None = None,
         *,
         token_bytes: int = 0,
         gradients: bool = False,
@@ -212,22 +212,13 @@ class PairRun(Run):
 
     def patched(self, batch: PairBatch, groups: Sequence[Group]) -> Float[Tensor, "group pair"]:
         """The metric when each group of the space's members in turn is set to its source, at the batch's positions."""
-        if isinstance(self.space, Features):  # each pair needs runs only for the features that are active in it
-            pieces = self._active(batch, groups)
-        else:
-            pieces = self.space.sweep(self.engine, batch, batch.readout, groups)
         costs = self.costs(groups)
         order, values = [], []
-        for indices, found in pieces:
+        for indices, found in self.space.sweep(self.engine, batch, batch.readout, groups):
             order += indices
             values.append(found)
             self.bar.update(self.chunk_work * costs[indices].sum() / costs.sum())
         return torch.cat(values).cpu()[np.argsort(order)]
-
-    @cached_property
-    def _active(self) -> ActiveSweep:
-        assert isinstance(self.space, Features)
-        return ActiveSweep(self.engine, self.space)
 
     def costs(self, groups: Sequence[Group]) -> Float[np.ndarray, " group"]:
         """The relative time that it takes to patch each group."""

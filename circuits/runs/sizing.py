@@ -14,7 +14,7 @@ from circuits.tasks.encoding import Pair, rows_of
 from interventions.core import sources
 from interventions.core.sites import Kind, Point, Site, patterns_among
 from interventions.engines.fused.compiled import with_static_shapes
-from interventions.spaces import Scored
+from interventions.spaces import Space
 from interventions.tensors import memory
 from interventions.tensors.memory import batched
 
@@ -67,7 +67,7 @@ class Batches:
 
 def batches_for(
     run: "PairRun",
-    space: Scored,
+    space: Space,
     points: Collection[Point],
     token_bytes: int,
     gradients: bool,

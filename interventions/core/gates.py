@@ -15,6 +15,7 @@ from torch import Tensor
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Point, Shape, Site, patterns_among
 from interventions.tensors.devices import upload
+from interventions.tensors.layers import widen
 
 # Gets some variants' activations, the number of the first variant, and their tokens. It returns their new values.
 Rewrite = Callable[[Float[Tensor, "variant token width"], int, PackedTokens], Float[Tensor, "variant token width"]]
@@ -25,6 +26,20 @@ def mix(
 ) -> Float[Tensor, "... unit width"]:
     """`live + gate * (source - live)`, which is exactly `live` at 0 and exactly `source` at 1."""
     return torch.lerp(live, source.to(live), gate.to(live)[..., None])
+
+
+def mix_within(
+    live: Float[Tensor, "... unit width"],
+    source: Float[Tensor, "... unit width"],
+    bases: Mapping[int, Float[Tensor, "width k"]],
+) -> Float[Tensor, "... unit width"]:
+    """`live + (source - live) R R^T` for each unit that has an orthonormal basis R. Other units stay as they are."""
+    change = widen(source) - widen(live)
+    parts = list(torch.zeros_like(change).unbind(-2))
+    for unit, given in bases.items():
+        basis = given.to(change)
+        parts[unit] = change[..., unit, :] @ basis @ basis.T
+    return (live + torch.stack(parts, -2)).to(live.dtype)
 
 
 @dataclass(frozen=True)
@@ -73,10 +88,16 @@ class Activations:
 
 @dataclass(frozen=True)
 class Readout:
-    """What is wanted of a run: `score` of the logits of `ids`, or of all logits, at each token that is read."""
+    """What is wanted of a run: `score` of the logits of `ids`, or of all logits, at each token that is read.
+
+    If `score` gives a value for each pair, `owner` may say which pair each row belongs to, and `unpatched` what those
+    values are when nothing is changed. A sweep can then skip the pairs in which a patch would change nothing.
+    """
 
     ids: Int[Tensor, "read n"] | None
     score: Callable[[Float[Tensor, "variant read n"]], Float[Tensor, "variant ..."]]
+    owner: Int[np.ndarray, " row"] | None = None
+    unpatched: Float[Tensor, " pair"] | None = None
 
 
 @dataclass(frozen=True)

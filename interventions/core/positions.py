@@ -19,6 +19,7 @@ from interventions.core.errors import unknown
 from interventions.core.rows import Rows, Tokens, align
 
 Positions = str | int | Sequence[int] | Bool[Tensor, "batch pos"]
+Real = Bool[Tensor, "batch pos"]  # which entries of a padded batch are tokens
 
 
 @dataclass(frozen=True)

@@ -172,6 +172,16 @@ def patterns_among(points: Iterable[Point]) -> list[Point]:
     return [point for point in points if point.kind is Kind.PATTERN]
 
 
+def by_point(sites: Iterable[Site]) -> dict[Point, tuple[list[int], list[int]]]:
+    """For each point of these sites, where its sites stand in the list, and which of its units they are."""
+    found: dict[Point, tuple[list[int], list[int]]] = {}
+    for index, (point, unit) in enumerate(sites):
+        indices, units = found.setdefault(point, ([], []))
+        indices.append(index)
+        units.append(unit)
+    return found
+
+
 def read_site(name: object) -> Site | None:
     """The site that `name` spells, in any model, or None."""
     if isinstance(name, Site):

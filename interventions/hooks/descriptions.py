@@ -18,8 +18,8 @@ from torch import Tensor
 
 from interventions.core.positions import Slot
 from interventions.core.sites import listed, read_site
-from interventions.model import Hook, Model, hooked_modules
-from interventions.model.anatomy.state import _TABLES, _handles, _is_users, _unwrapped, hook_functions
+from interventions.model import Hook, Model
+from interventions.model.anatomy.state import carried_hooks
 from interventions.spaces.features.selecting import choose, is_feature
 
 Hooks = TypeVar("Hooks", bound=list[Hook])
@@ -34,7 +34,7 @@ def described(model: Model, hooks: Iterable[Hook] = ()) -> list[str]:
     """
     texts: dict[Callable[[], str], str] = {}
     counts = Counter[tuple[str, int]]()
-    for name, function in [*_carried(model), *hooks]:
+    for name, function in [*carried_hooks(model), *hooks]:
         if not hasattr(function, "description"):
             counts[f"{_name(function)} at {name if isinstance(name, str) else _name(name)}", 0] += 1
             continue
@@ -63,19 +63,6 @@ def labelled(hooks: Hooks, name: str, sites: object = (), /, **settings: object)
     for index, (_, function) in enumerate(hooks):
         vars(function)["description"] = describe, index
     return hooks
-
-
-def _carried(model: Model) -> list[tuple[str, Any]]:
-    """The user's hooks on the model, with the name of the place of each."""
-    modules, found = hooked_modules(model), list[tuple[str, Any]]()
-    paths = {module: path.replace("._original_component", "") for path, module in model.named_modules() if modules}
-    for module in modules:
-        name = vars(module).get("name") or paths.get(module) or type(module).__name__
-        plain = [function for table in _TABLES for function in vars(module)[table].values() if _is_users(function)]
-        found += [(name, function) for function in [*hook_functions(module), *plain]]
-        backward = [_unwrapped(getattr(handle, "user_hook", None)) for handle in _handles(module, "bwd")]
-        found += [(f"the gradient of {name}", function) for function in backward]
-    return found
 
 
 def _name(function: object) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,24 +13,27 @@ from torch import Tensor
 from interventions.core.errors import UnsupportedModel, check_count
 from interventions.core.graph import Graph, is_edge
 from interventions.core.positions import Positions, Prompts
-from interventions.core.sites import Kind, Point, Sites, listed, select
+from interventions.core.sites import Kind, Point, Shape, Sites, by_point, listed, select
 from interventions.core.sources import check_ablation
-from interventions.engines.edges.rewiring import Pass, Rewiring
+from interventions.engines.edges.rewiring import Rewiring
 from interventions.engines.likelihood import Silence
 from interventions.hooks.descriptions import labelled
-from interventions.hooks.passes import Batch, Step, check_positions
+from interventions.hooks.passes import Batch, check_positions
 from interventions.hooks.recording import Cache
-from interventions.hooks.replacing import Entry, Gate, PatternGate, Source
+from interventions.hooks.replacing import Gate, Opened, PatternGate, Source, changing
 from interventions.model import Hook, Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings
 from interventions.model.running.hook_points import Activation, at_pattern, at_point
 from interventions.model.stream import stream_of
 from interventions.model.stream.user_hooks import refuse_stream_hooks
 from interventions.spaces.features.attached import Attached
-from interventions.spaces.features.dictionary import Dictionary
+from interventions.spaces.features.dictionary import Active, Dictionary
 from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import choose, is_feature
 from interventions.tensors.devices import upload
 from interventions.tensors.layers import widen
+
+# The values of the gated features, and after them those of the error, each as a unit of its own.
+Parts = Float[Tensor, "batch pos part 1"]
 
 
 def patch(
@@ -97,95 +100,9 @@ def gate(
     """
     if not isinstance(gates, Mapping):
         raise TypeError(f"gates must map sites to values, as in {{'a9.h7': 0.5}}, not be a {type(gates).__name__}.")
-    origin = Source(source, cache, model) if isinstance(source, str) else Source(None, source, model)
+    origin = Source.of(model, source, cache)
     hooks = _gated(model, gates.items(), origin, positions, Batch(model, tokens, attention_mask))
     return labelled(hooks, "gate", dict(gates), source=source, cache=cache, positions=positions)
-
-
-def _gated(
-    model: Model,
-    gates: Iterable[tuple[object, float | Tensor]],
-    source: Source,
-    positions: Positions,
-    given: Batch,
-) -> list[Hook]:
-    check_positions(model, positions)
-    shape, graph, shared = source.shape, Graph.of(source.shape), Pass.of(model)
-    nodes: dict[Point, dict[int, float | Tensor | Entry]] = {}
-    edges, features = [], dict[Point, tuple[Dictionary, list[Opened]]]()
-    for names, value in gates:
-        items = listed(names)
-        sites = select([name for name in items if not (is_edge(name) or is_feature(name))], shape)
-        found = graph.find(list(filter(is_edge, items))) if any(map(is_edge, items)) else ()
-        chosen = choose(items, [dictionary for dictionary, _ in features.values()])
-        count = len(sites) + len(found) + sum(len(each.units) for each in chosen)
-        several = isinstance(value, Tensor) and value.ndim > 0 and (count > 1 or len(found) > 0)
-        if isinstance(value, Tensor) and several and (value.numel() != count or 0 < len(found) < count):
-            raise ValueError(
-                f"{names!r} has {count} sites, but its gates have shape {tuple(value.shape)}. Give one for each."
-            )
-        for index, site in enumerate(sites):
-            nodes.setdefault(site.point, {})[site.unit] = (
-                (value, index) if isinstance(value, Tensor) and several else value
-            )
-        first = len(sites)
-        for dictionary, units in chosen:
-            features.setdefault(dictionary.point, (dictionary, []))[1].append(
-                Opened(units, value, first if several else None)
-            )
-            first += len(units)
-        if len(found):
-            edges.append((np.asarray(found), value))
-
-    check_ablation(source.rule, nodes)
-
-    def node_hooks(point: Point) -> list[Hook]:
-        if point.kind is Kind.PATTERN:
-            real = None if given.described is None else given.described.real
-            return at_pattern(model, point.layer, PatternGate(point, nodes[point], source, positions, given), real)
-        apply = Gate(point, nodes[point], source, positions, given)
-
-        def gated(live: Activation) -> Activation:
-            shared.changed(point, result := apply(live))
-            return result
-
-        name, function = at_point(point, shape, gated)
-        # The fused engine runs a hook that treats each token by itself. In the stream, it leaves edges undefined.
-        vars(function).update(by_token=True, rewrites=True)
-        return [(name, function)]
-
-    hooks = [hook for point in sorted(nodes) for hook in node_hooks(point)]
-    for _, (dictionary, some) in sorted(features.items()):
-        hooks += feature_hooks(model, dictionary, some, source, positions, given)
-        vars(hooks[-1][1])["rewrites"] = True  # any hook before it only reads a transcoder's input
-    if not edges:
-        return hooks
-    stream = stream_of(model)
-    whole = {
-        p: Gate(p, dict.fromkeys(range(len(w)), 1.0), source, positions, given) for p, w in graph.writers_at.items()
-    }
-
-    def edge_gates() -> Float[Tensor, "reader writer"]:
-        matrix = stream.like.new_zeros(graph.exists.shape)
-        for indices, value in edges:
-            reader, writer = torch.from_numpy(graph.ends[:, indices]).to(matrix.device)
-            matrix[reader, writer] = torch.as_tensor(value, dtype=matrix.dtype, device=matrix.device).flatten()
-        return matrix
-
-    opened = graph.mask(np.concatenate([indices for indices, _ in edges]))
-    earliest = next(point for point, columns in graph.writers_at.items() if opened[:, columns].any())
-    latest = max(point for point, readers in graph.readers_at.items() if opened[readers].any())
-
-    def shift(point: Point, live: Activation) -> Activation:
-        if point == earliest:  # once in each pass, since other hooks may be added at any time
-            refuse_stream_hooks(model, earliest, stream.seen_by(latest))
-        return whole[point](live) - live
-
-    rewiring = Rewiring(model, stream, opened, edge_gates, shift)
-    hooks = rewiring.changing() + hooks + rewiring.watching()
-    for _, function in hooks:
-        vars(function)["by_token"] = False
-    return hooks
 
 
 def silence(model: Model, heads: Sites = (), *, columns: int = 0) -> Silence:
@@ -216,26 +133,105 @@ def silence(model: Model, heads: Sites = (), *, columns: int = 0) -> Silence:
     return labelled(Silence(hooks, sites, columns, tied), "silence", sites, columns=columns)
 
 
-# The values of the gated features, and after them those of the error, each as a unit of its own.
-Parts = Float[Tensor, "batch pos part 1"]
-
-
-class Opened(NamedTuple):
-    """Some units of a dictionary with one gate for all, or else with the entries of `value` from `first` on."""
-
-    units: Int[np.ndarray, " unit"]
-    value: float | Tensor
-    first: int | None
-
-
-def feature_hooks(
-    model: Model, dictionary: Dictionary, opened: Sequence[Opened], source: Source, positions: Positions, given: Batch
+def _gated(
+    model: Model,
+    gates: Iterable[tuple[object, float | Tensor]],
+    source: Source,
+    positions: Positions,
+    given: Batch,
 ) -> list[Hook]:
-    """Hooks that split the site into features and error, gate those like any other units, and add the change back."""
-    attached, shape, shared = Attached(model, dictionary), source.shape, Pass.of(model)
-    dictionary = attached.dictionary  # as it reads this model
+    """The hooks that apply these gates, whichever kinds of site they are on."""
+    check_positions(model, positions)
+    nodes, features, edges = _sorted_out(gates, source.shape)
+    check_ablation(source.rule, nodes)
+    hooks = []
+    for point, opened in sorted(nodes.items()):
+        if point.kind is Kind.PATTERN:
+            real = None if given.described is None else given.described.real
+            hooks += at_pattern(model, point.layer, PatternGate(point, opened, source, positions, given), real)
+        else:
+            hooks.append(changing(model, point, Gate(point, opened, source, positions, given)))
+    for _, (dictionary, opened) in sorted(features.items()):
+        hooks += _feature_hooks(Attached(model, dictionary), opened, source, positions, given)
+    if not edges:
+        return hooks
+    rewiring = _rewiring(edges, source, positions, given)
+    hooks = rewiring.changing() + hooks + rewiring.watching()
+    for _, function in hooks:
+        vars(function)["by_token"] = False
+    return hooks
+
+
+def _sorted_out(
+    gates: Iterable[tuple[object, float | Tensor]], shape: Shape
+) -> tuple[dict[Point, list[Opened]], dict[Point, tuple[Dictionary, list[Opened]]], list[Opened]]:
+    """The gates on the units of each point, those on the features of each dictionary, and those on edges."""
+    nodes: dict[Point, list[Opened]] = {}
+    features: dict[Point, tuple[Dictionary, list[Opened]]] = {}
+    edges, graph = [], Graph.of(shape)
+    for names, value in gates:
+        items = listed(names)
+        sites = select([name for name in items if not (is_edge(name) or is_feature(name))], shape)
+        found = graph.find(list(filter(is_edge, items))) if any(map(is_edge, items)) else ()
+        chosen = choose(items, [dictionary for dictionary, _ in features.values()])
+        count = len(sites) + len(found) + sum(len(each.units) for each in chosen)
+        several = isinstance(value, Tensor) and value.ndim > 0 and (count > 1 or len(found) > 0)
+        if isinstance(value, Tensor) and several and (value.numel() != count or 0 < len(found) < count):
+            raise ValueError(
+                f"{names!r} has {count} sites, but its gates have shape {tuple(value.shape)}. Give one for each."
+            )
+        # A tensor with a gate for each has those of the sites first, and then those of the features.
+        for point, (entries, units) in by_point(sites).items():
+            nodes.setdefault(point, []).append(Opened(np.array(units), value, np.array(entries) if several else None))
+        first = len(sites)
+        for dictionary, numbers in chosen:
+            opened = Opened(numbers, value, first + np.arange(len(numbers)) if several else None)
+            features.setdefault(dictionary.point, (dictionary, []))[1].append(opened)
+            first += len(numbers)
+        if len(found):
+            edges.append(Opened(np.asarray(found), value))
+    return nodes, features, edges
+
+
+def _rewiring(edges: Sequence[Opened], source: Source, positions: Positions, given: Batch) -> Rewiring:
+    """Each reader gets the shift of each of its writers, times the gate of the edge between them."""
+    model, graph = source.model, Graph.of(source.shape)
+    stream = stream_of(model)
+    whole = {
+        point: Gate(point, [Opened(np.arange(len(writers)))], source, positions, given)
+        for point, writers in graph.writers_at.items()
+    }
+
+    def edge_gates() -> Float[Tensor, "reader writer"]:
+        matrix = stream.like.new_zeros(graph.exists.shape)
+        for indices, value, _ in edges:
+            reader, writer = torch.from_numpy(graph.ends[:, indices]).to(matrix.device)
+            matrix[reader, writer] = torch.as_tensor(value, dtype=matrix.dtype, device=matrix.device).flatten()
+        return matrix
+
+    opened = graph.mask(np.concatenate([each.units for each in edges]))
+    earliest = next(point for point, columns in graph.writers_at.items() if opened[:, columns].any())
+    latest = max(point for point, readers in graph.readers_at.items() if opened[readers].any())
+
+    def shift(point: Point, live: Activation) -> Activation:
+        if point == earliest:  # once in each pass, since other hooks may be added at any time
+            refuse_stream_hooks(model, earliest, stream.seen_by(latest))
+        return whole[point](live) - live
+
+    return Rewiring(model, stream, opened, edge_gates, shift)
+
+
+def _feature_hooks(
+    attached: Attached, opened: Sequence[Opened], source: Source, positions: Positions, given: Batch
+) -> list[Hook]:
+    """Hooks that split the site into features and error, gate those like any other units, and add the change back.
+
+    `interventions.spaces.features.space` says what these gates mean.
+    """
+    dictionary, model, point = attached.dictionary, source.model, attached.point
     units = np.unique(np.concatenate([each.units for each in opened]))
     features, has_error = units[units != ERROR], ERROR in units
+    count = len(features)
 
     def split(site: Activation, before: Activation) -> Parts:
         x, read = widen(site).flatten(2).flatten(0, 1), attached.read(before.flatten(2).flatten(0, 1).to(site.device))
@@ -246,24 +242,32 @@ def feature_hooks(
             parts.append(x - dictionary.written(active) - (dictionary.rest(read) if source.rule == "zero" else 0))
         return torch.cat(parts, 1).unflatten(0, site.shape[:2])[..., None]
 
+    def among_parts(each: Opened) -> Opened:
+        """The error has a part for every entry of the site, and they all take its gate."""
+        is_error = each.units == ERROR
+        repeats = np.where(is_error, dictionary.weights.decoder.shape[1], 1)
+        parts = np.searchsorted(features, each.units).repeat(repeats)
+        parts[is_error.repeat(repeats)] = count + np.arange(repeats[is_error].sum())
+        return Opened(parts, each.value, None if each.entries is None else each.entries.repeat(repeats))
+
     encoded = _Encoded(source.rule, source.cache, model, source.prompts, attached.hooked_input, split)
-    gate, inputs = _FeatureGate(attached.point, opened, features, encoded, positions, given), list[Activation]()
+    gate, inputs = Gate(point, list(map(among_parts, opened)), encoded, positions, given), list[Activation]()
 
     def note(live: Activation) -> None:
         inputs[:] = [live]
 
     def gated(live: Activation) -> Activation:
         parts = split(live, inputs.pop() if inputs else live)
-        change = (gate(parts) - parts)[..., 0]
-        moved = change[..., : len(features)] @ dictionary.like(change).decoder[upload(features, live.device)]
-        moved = moved + change[..., len(features) :] if has_error else moved
-        shared.changed(attached.point, result := (live + moved.view(live.shape)).to(live.dtype))
-        return result
+        change = (gate(parts) - parts).flatten(0, 1)[..., 0]
+        moved = dictionary.written(Active(upload(features, live.device), change[:, :count]))
+        moved = moved + change[:, count:] if has_error else moved
+        return (live + moved.view(live.shape)).to(live.dtype)
 
-    hooks = [at_point(attached.hooked_input, shape, note)] if dictionary.reads else []
-    hooks.append(at_point(attached.point, shape, gated))
-    for _, function in hooks:  # the fused engine runs only hooks that treat each token of one point by itself
-        vars(function)["by_token"] = not dictionary.reads and (source.rule == "zero" or source.cache is not None)
+    if not dictionary.reads:
+        return [changing(model, point, gated)]
+    hooks = [at_point(attached.hooked_input, source.shape, note), changing(model, point, gated)]
+    for _, function in hooks:  # a transcoder needs two points, and the fused engine runs hooks on one at a time
+        vars(function)["by_token"] = False
     return hooks
 
 
@@ -278,31 +282,3 @@ class _Encoded(Source):
         assert self.input is not None and self.split is not None
         site, prompts = super()._cached(cache, point, running)
         return self.split(site, super()._cached(cache, self.input, running)[0]), prompts
-
-
-class _FeatureGate(Gate):
-    def __init__(
-        self,
-        point: Point,
-        opened: Sequence[Opened],
-        features: Int[np.ndarray, " feature"],
-        source: Source,
-        positions: Positions,
-        given: Batch,
-    ) -> None:
-        super().__init__(point, {}, source, positions, given)
-        self.opened, self.features = opened, features
-
-    def _gates(self, live: Parts, step: Step) -> Float[Tensor, "#batch #pos part"]:
-        values = []
-        for units, value, first in self.opened:
-            if isinstance(value, Tensor) and first is not None:
-                values.append(value.flatten()[first : first + len(units)].to(live)[None, None])
-            else:
-                values.append(step.by_token(value, live, "gate")[..., None])
-        count = len(self.features)
-        gates = live.new_zeros(*torch.broadcast_shapes(*(value.shape[:2] for value in values)), count + 1)
-        for (units, *_), value in zip(self.opened, values, strict=True):
-            columns = np.where(units == ERROR, count, np.searchsorted(self.features, units))
-            gates[..., upload(columns, live.device)] = value
-        return torch.cat([gates[..., :count], gates[..., count:].expand(-1, -1, live.shape[2] - count)], -1)

@@ -1,4 +1,4 @@
-"""Work out where the prompts are in the forward pass that is running.
+"""Work out where the prompts, and any generated tokens, are in the forward pass that is running.
 
 The user may describe the batch with `tokens=` or `attention_mask=`, but the model need not run it in that form:
 `to_tokens` pads on the right and `generate` on the left. So the description says what the prompts are, and the running
@@ -13,18 +13,18 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel
-from interventions.core.positions import Layout, Positions, Prompts, as_indices, find_padding
+from interventions.core.positions import Layout, Positions, Prompts, Real, as_indices, find_padding
 from interventions.core.rows import Tokens
 from interventions.model import Hook, Model, shape_of
 from interventions.model.running.forward_calls import ForwardCall, Part, current_call
 from interventions.model.running.hook_points import Pattern
 from interventions.tensors.devices import upload
 
-Real = Bool[Tensor, "batch pos"]
+STAGES = "both", "prompt", "generated"
 
 
 class Step(NamedTuple):
@@ -77,6 +77,15 @@ def check_positions(model: Model, positions: Positions) -> None:
         raise ValueError(
             "In an encoder, 'last' is the token that is read, which only the task knows. Give "
             "positions=circuits.tokenize(model, task).clean.slots['last'], or -1 for the final token."
+        )
+
+
+def check_whole(live: Float[Tensor, "batch query head key"]) -> None:
+    """Refuse a pass over prompts whose first tokens are in a key-value cache."""
+    if live.shape[1] != live.shape[-1]:
+        raise ValueError(
+            f"This attention pattern has {live.shape[1]} queries and {live.shape[-1]} keys, and the hook has not seen "
+            "the earlier tokens. Run the whole prompts under the hook, or use circuits.generate."
         )
 
 
@@ -252,9 +261,6 @@ def _first(tokens: Int[Tensor, "batch pos"] | None, rows: int, length: int) -> I
     return tokens[:, :length] if tokens is not None and len(tokens) == rows and tokens.shape[1] >= length else None
 
 
-STAGES = "both", "prompt", "generated"
-
-
 def confined(model: Model, hook: Hook, stage: str) -> Hook:
     """A hook whose changes count only in this stage. It is shown every pass, since it may record or keep a state."""
     name, function = hook
@@ -289,12 +295,3 @@ def _only(model: Model, name: str, function: Callable[..., Tensor | None], on_pr
         )
 
     return partly
-
-
-def check_whole(live: Float[Tensor, "batch query head key"]) -> None:
-    """Refuse a pass over prompts whose first tokens are in a key-value cache."""
-    if live.shape[1] != live.shape[-1]:
-        raise ValueError(
-            f"This attention pattern has {live.shape[1]} queries and {live.shape[-1]} keys, and the hook has not seen "
-            "the earlier tokens. Run the whole prompts under the hook, or use circuits.generate."
-        )

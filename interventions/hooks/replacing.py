@@ -5,10 +5,12 @@ prompts and at the tokens that are generated after them. An attention pattern ha
 which must be carried from the columns of one padded batch to those of another too.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from interventions.core.errors import check_choice
 from interventions.core.gates import mix
-from interventions.core.positions import Positions, Prompts, as_indices, find_padding
+from interventions.core.positions import Positions, Prompts, Real, as_indices, find_padding
 from interventions.core.sites import Kind, Point, Shape
 from interventions.core.sources import (
     ABLATIONS,
@@ -28,11 +30,13 @@ from interventions.core.sources import (
     summed_by_position,
     within_sight,
 )
+from interventions.engines.edges.rewiring import Pass
 from interventions.hooks.passes import Batch, Step, check_whole
 from interventions.hooks.recording import Cache, take
-from interventions.model import Model, hook_name, shape_of
+from interventions.model import Hook, Model, hook_name, shape_of
 from interventions.model.anatomy.outline import earliest_keys
-from interventions.model.running.hook_points import Activation, by_unit
+from interventions.model.running.hook_points import Activation, at_point, by_unit
+from interventions.tensors.devices import upload
 from interventions.tensors.layers import widen
 
 
@@ -56,6 +60,11 @@ class Source:
                 f"Expected the .result of hooks.record or an ActivationCache, not a {type(self.cache).__name__}."
             )
 
+    @staticmethod
+    def of(model: Model, source: str | Mapping[str, Tensor], cache: Mapping[str, Tensor] | None) -> "Source":
+        """From a hook function's arguments: the name of an ablation with its `cache`, or else a cache to patch from."""
+        return Source(source, cache, model) if isinstance(source, str) else Source(None, source, model)
+
     @property
     def shape(self) -> Shape:
         return shape_of(self.model)
@@ -72,8 +81,8 @@ class Source:
         values, theirs = self._by_token(point, live, prompts, positions)
         if point.kind is not Kind.PATTERN:
             return values
-        keys = aligned_keys(theirs, prompts) if self.rule is None else mean_keys(prompts.real, values.shape[-1])
-        return moved(self.model, point.layer, self.shape.causal, values, keys, prompts.real)
+        keys = _aligned_keys(theirs, prompts) if self.rule is None else _mean_keys(prompts.real, values.shape[-1])
+        return _with_keys_at(self.model, point.layer, self.shape.causal, values, keys, prompts.real)
 
     def last_pattern(self, point: Point, live: Activation, prompts: Prompts) -> Float[Tensor, "batch 1 head width"]:
         """The mean pattern of the last tokens, with its keys counted as `keyed_by_mean` counts them."""
@@ -139,7 +148,7 @@ class Source:
         known = self.prompts or (cache.prompts if isinstance(cache, Cache) else None)
         if known is not None:
             return values, known
-        if _may_be_padded(self.model, cache, len(values), running):
+        if _may_be_padded(self.model, cache, values, running):
             raise ValueError(
                 "This ActivationCache may be of padded prompts, but it does not say where its padding is. Use "
                 "hooks.record in its place, or pass cache_tokens= to hooks.patch."
@@ -147,15 +156,18 @@ class Source:
         return values, Prompts.unpadded(values)
 
 
-def _may_be_padded(model: Model, cache: Mapping[str, Tensor], rows: int, running: Prompts) -> bool:
-    """A cache has no tokens, but its embeddings show the padding. Without those, a padded run is the only sign."""
+def _may_be_padded(model: Model, cache: Mapping[str, Tensor], values: Activation, running: Prompts) -> bool:
+    """A cache has no tokens, but its embeddings show the padding.
+
+    Without those, we take its prompts to be as long as the running ones, provided that all of these fill its width.
+    """
     pad = getattr(model.tokenizer, "pad_token_id", None)
-    if rows == 1 or pad is None:
+    if len(values) == 1 or pad is None:
         return False
     try:
         embedded = widen(cache["hook_embed"])
     except KeyError:
-        return running.rebatched or not running.real.all()
+        return running.rebatched or bool((running.real.sum(1) != values.shape[1]).any())
     padding = model.W_E[pad].to(embedded)
     is_pad = (F.cosine_similarity(embedded, padding, dim=-1) > 0.9999) | (embedded == padding).all(-1)
     return not find_padding(torch.where(is_pad, pad, -1), model.tokenizer).real.all()
@@ -191,10 +203,7 @@ def _position_means(values: Activation, theirs: Prompts, held: Tensor, ours: Pro
     return averaged(sums)[needed].unflatten(-1, values.shape[2:])
 
 
-Real = Bool[Tensor, "batch pos"]
-
-
-def aligned_keys(theirs: Prompts, ours: Prompts) -> Int[Tensor, "batch old_key"]:
+def _aligned_keys(theirs: Prompts, ours: Prompts) -> Int[Tensor, "batch old_key"]:
     """For each of their tokens, our column that takes the attention to it."""
     rows = len(ours.real)
     tokens = None if theirs.tokens is None else theirs.tokens.expand(rows, -1)
@@ -207,13 +216,13 @@ def aligned_keys(theirs: Prompts, ours: Prompts) -> Int[Tensor, "batch old_key"]
         ) from None
 
 
-def mean_keys(real: Real, width: int) -> Int[Tensor, "batch width"]:
+def _mean_keys(real: Real, width: int) -> Int[Tensor, "batch width"]:
     """The column that each key of a mean pattern stands for."""
     columns = (~real).argsort(dim=1, stable=True)
     return columns.gather(1, keys_of_mean(real.sum(1), width))
 
 
-def moved(
+def _with_keys_at(
     model: Model,
     layer: int,
     causal: bool,
@@ -228,25 +237,25 @@ def moved(
     return rekeyed(pattern, within_sight(keys[:, None].to(real.device), columns, earliest, causal), real.shape[1])
 
 
-Entry = tuple[Tensor, int]  # one element of a family's gates
+class Opened(NamedTuple):
+    """Some units with `value` as the gate of them all, or else each with its own of the `entries` of that tensor."""
+
+    units: Int[np.ndarray, " unit"]
+    value: float | Tensor = 1.0
+    entries: Int[np.ndarray, " unit"] | None = None
 
 
 class Gate:
-    """The gates at one point.
+    """The gates at one point. Of several that are `opened` on one unit, the last counts.
 
     In generation, positions refer to the prompt. Generated tokens are changed only by an ablation under
     `"all"`. They have no position among the prompts, so `"position_mean"` gives them the mean over all tokens.
     """
 
     def __init__(
-        self,
-        point: Point,
-        units: Mapping[int, float | Tensor | Entry],
-        source: Source,
-        positions: Positions,
-        given: Batch,
+        self, point: Point, opened: Sequence[Opened], source: Source, positions: Positions, given: Batch
     ) -> None:
-        self.point, self.units, self.source, self.positions, self.given = (point, units, source, positions, given)
+        self.point, self.opened, self.source, self.positions, self.given = point, opened, source, positions, given
         self.ablates_generated = source.rule is not None and isinstance(positions, str) and positions == "all"
         self.everywhere = self.ablates_generated and source.constant
         self.prompt: tuple[int, int] | None = None  # the shape of the latest prompt
@@ -275,13 +284,16 @@ class Gate:
         return mix(live, values, gates * where[..., None])
 
     def _gates(self, live: Activation, step: Step) -> Float[Tensor, "#batch #pos unit"]:
-        columns = []
-        for value in self.units.values():
-            value = value[0].flatten()[value[1]] if isinstance(value, tuple) else value
-            columns.append(step.by_token(value, live, "gate"))
-        opened = torch.stack(torch.broadcast_tensors(*columns), -1)
-        units = torch.tensor(list(self.units), device=live.device)
-        return opened.new_zeros(*opened.shape[:2], live.shape[2]).index_copy(-1, units, opened)
+        values = []
+        for _, value, entries in self.opened:
+            if isinstance(value, Tensor) and entries is not None:
+                values.append(value.flatten()[upload(entries, value.device)].to(live)[None, None])
+            else:
+                values.append(step.by_token(value, live, "gate")[..., None])
+        gates = live.new_zeros(*torch.broadcast_shapes(*(value.shape[:2] for value in values)), live.shape[2])
+        for opened, value in zip(self.opened, values, strict=True):
+            gates[..., upload(opened.units, live.device)] = value
+        return gates
 
 
 class PatternGate(Gate):
@@ -319,5 +331,23 @@ class PatternGate(Gate):
 
     def _after_prompt(self, count: int) -> Float[Tensor, "batch count head key"]:
         """The source of the latest `count` generated tokens."""
-        keys, means = mean_keys(self.real, self.values.shape[-1]), self.values.expand(-1, count, -1, -1)
-        return moved(self.source.model, self.point.layer, True, means, keys, self.real)
+        keys, means = _mean_keys(self.real, self.values.shape[-1]), self.values.expand(-1, count, -1, -1)
+        return _with_keys_at(self.source.model, self.point.layer, True, means, keys, self.real)
+
+
+def changing(model: Model, point: Point, change: Callable[[Activation], Activation], rewrites: bool = True) -> Hook:
+    """A hook that puts `change(activation)` in place of the activation, and shows that to any hooks on edges.
+
+    `change` must treat each token by itself, which lets the fused engine run it. One that `rewrites` the stream, and
+    does not just add a vector to it, leaves edges undefined.
+    """
+    shared = Pass.of(model)
+
+    def changed(live: Activation) -> Activation:
+        result = change(live)
+        shared.changed(point, result)
+        return result
+
+    name, function = at_point(point, shape_of(model), changed)
+    vars(function).update(by_token=True, rewrites=rewrites)
+    return name, function

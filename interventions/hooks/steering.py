@@ -12,21 +12,22 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.core.errors import unknown
+from interventions.core.gates import mix_within
 from interventions.core.graph import is_edge
 from interventions.core.positions import Positions
 from interventions.core.sites import Kind, Point, Shape, Site, Sites, listed, select
-from interventions.engines.edges.rewiring import Pass
 from interventions.hooks.descriptions import labelled
 from interventions.hooks.passes import Batch, Step, check_positions
 from interventions.hooks.recording import Cache
-from interventions.hooks.replacing import Gate, Source
+from interventions.hooks.replacing import Gate, Opened, Source, changing
 from interventions.model import Hook, Model, shape_of
-from interventions.model.running.hook_points import Activation, at_point
+from interventions.model.running.hook_points import Activation
 from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import choose, is_feature
@@ -63,7 +64,7 @@ def steer(
         additions = _directions(model, names)
     else:
         sites = vector_sites(names, shape)
-        vector = _checked(vector, sites, shape, several=False)
+        vector = _checked_vector(vector, sites, shape, several=False)
         additions = [(sites, vector)]
     if not isinstance(scale, Real | Tensor):
         raise TypeError(f"scale must be a number or a tensor, not {scale!r:.80}. For one per prompt, give a tensor.")
@@ -107,7 +108,7 @@ def project_out(
     """
     shape, names = shape_of(model), listed(sites)
     chosen = vector_sites(names, shape)
-    vector = _checked(vector, chosen, shape, several=True)
+    vector = _checked_vector(vector, chosen, shape, several=True)
     if not vector.ne(0).any(-1).all():
         raise ValueError(
             "A vector of zeros has no direction to project out. If it is from circuits.direction, choose a site and "
@@ -120,10 +121,47 @@ def project_out(
         inverse = rows.T / rows.square().sum() if len(rows) == 1 else torch.linalg.pinv(rows, rtol=_DEPENDENT)
         return -(live @ inverse) @ rows
 
-    hooks = _hooks(model, chosen, removed, 1.0, positions, Batch(model, tokens, attention_mask))
-    for _, function in hooks:
-        vars(function)["rewrites"] = True  # in the stream, this leaves edges undefined
+    hooks = _hooks(model, chosen, removed, 1.0, positions, Batch(model, tokens, attention_mask), rewrites=True)
     return labelled(hooks, "project_out", names, vector=vector, positions=positions)
+
+
+def interchange(
+    model: Model,
+    sites: Sites,
+    basis: Float[Tensor, "*site width k"],
+    source: str | Mapping[str, Tensor],
+    *,
+    cache: Mapping[str, Tensor] | None = None,
+    positions: Positions | None = None,
+    tokens: Int[Tensor, "batch pos"] | None = None,
+    attention_mask: Tensor | None = None,
+) -> list[Hook]:
+    """Give the subspace of each site the value that it has in `source`, and leave the rest of the site alone.
+
+    The columns of `basis` are orthonormal. There is one basis for all sites or one for each, and gradients flow to it.
+    `source` is a cache as in `patch`, or an ablation with its `cache` as in `ablate`. By default it acts at every
+    position that the source holds.
+    """
+    shape, given = shape_of(model), Batch(model, tokens, attention_mask)
+    chosen = vector_sites(sites, shape)
+    _check_basis(basis, chosen, [shape.axes(site.point)[1] for site in chosen])
+    origin = Source.of(model, source, cache)
+    if positions is None:
+        positions = source.positions if isinstance(source, Cache) else "all"
+    check_positions(model, positions)
+
+    def hook_at(point: Point) -> Hook:
+        places = {site.unit: index for index, site in enumerate(chosen) if site.point == point}
+        gate = Gate(point, [Opened(np.array(list(places)))], origin, positions, given)
+
+        def changed(live: Activation) -> Activation:
+            bases = basis.expand(len(chosen), -1, -1)
+            return mix_within(live, gate(live), {unit: bases[index] for unit, index in places.items()})
+
+        return changing(model, point, changed)
+
+    hooks = [hook_at(point) for point in sorted({site.point for site in chosen})]
+    return labelled(hooks, "interchange", chosen, basis=basis, source=source, cache=cache, positions=positions)
 
 
 def vector_sites(names: object, shape: Shape) -> list[Site]:
@@ -137,7 +175,7 @@ def vector_sites(names: object, shape: Shape) -> list[Site]:
     return sites
 
 
-def _checked(given: object, sites: list[Site], shape: Shape, several: bool) -> Tensor:
+def _checked_vector(given: object, sites: list[Site], shape: Shape, several: bool) -> Tensor:
     """The user's vector as a tensor. With `several`, it may be a matrix."""
     try:
         vector = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
@@ -157,6 +195,20 @@ def _checked(given: object, sites: list[Site], shape: Shape, several: bool) -> T
     return vector
 
 
+def _check_basis(basis: object, sites: list[Site], widths: list[int]) -> None:
+    if not isinstance(basis, Tensor):
+        raise TypeError(f"The basis must be a tensor, such as subspace.bases, not a {type(basis).__name__}.")
+    for site, width in zip(sites, widths, strict=True):
+        if basis.shape[:-1] not in ((width,), (len(sites), width)):
+            raise ValueError(
+                f"The basis has shape {tuple(basis.shape)}, but {site} has a width of {width}. Give a direction in "
+                f"each column, in the shape ({width}, k), or ({len(sites)}, {width}, k) with a basis for each site."
+            )
+    products = widen(basis.detach()).mT @ widen(basis.detach())
+    if not (products - torch.eye(basis.shape[-1], device=basis.device)).abs().max() < 0.02:
+        raise ValueError("The columns of the basis are not orthonormal. Use torch.linalg.qr(basis).Q.")
+
+
 def _hooks(
     model: Model,
     sites: list[Site],
@@ -164,13 +216,14 @@ def _hooks(
     scale: float | Tensor,
     positions: Positions,
     given: Batch,
+    rewrites: bool = False,
 ) -> list[Hook]:
     """Hooks that add `scale * change(activation)` to these sites."""
     if not isinstance(positions, str) or positions == "last":
         check_positions(model, positions)
     elif positions not in _NAMED_POSITIONS:
         raise unknown("positions", positions, _NAMED_POSITIONS, ", indices, or a boolean [batch, pos] mask")
-    shape, shared = shape_of(model), Pass.of(model)
+    shape = shape_of(model)
 
     def hook_at(point: Point) -> Hook:
         chosen = torch.zeros(shape.axes(point)[0], 1, device="cpu")
@@ -184,13 +237,9 @@ def _hooks(
             wide = widen(live)
             chosen = chosen.to(wide)
             weights = step.by_token(scale, wide, "scale") * _where(step, positions, live)
-            result = (wide + weights[..., None, None] * chosen * change(wide)).to(live.dtype)
-            shared.changed(point, result)
-            return result
+            return (wide + weights[..., None, None] * chosen * change(wide)).to(live.dtype)
 
-        name, function = at_point(point, shape, changed)
-        vars(function)["by_token"] = True
-        return name, function
+        return changing(model, point, changed, rewrites)
 
     return [hook_at(point) for point in sorted({site.point for site in sites})]
 
@@ -213,64 +262,6 @@ Bases = Float[Tensor, "site width k"]
 
 
 def within(change: Float[Tensor, "... unit width"], bases: Bases, sites: list[Site], point: Point) -> Tensor:
-    """The part of a change to a point that lies in the subspaces of its sites. The other units do not change."""
-    parts = list(torch.zeros_like(change).unbind(-2))
-    for site, basis in zip(sites, bases.to(change), strict=True):
-        if site.point == point:
-            parts[site.unit] = change[..., site.unit, :] @ basis @ basis.T
-    return torch.stack(parts, -2)
-
-
-def interchange(
-    model: Model,
-    sites: Sites,
-    basis: Float[Tensor, "*site width k"],
-    source: str | Mapping[str, Tensor],
-    *,
-    cache: Mapping[str, Tensor] | None = None,
-    positions: Positions | None = None,
-    tokens: Int[Tensor, "batch pos"] | None = None,
-    attention_mask: Tensor | None = None,
-) -> list[Hook]:
-    """Give the subspace of each site the value that it has in `source`, and leave the rest of the site alone.
-
-    The columns of `basis` are orthonormal. There is one basis for all sites or one for each, and gradients flow to it.
-    `source` is a cache as in `patch`, or an ablation with its `cache` as in `ablate`. By default it acts at every
-    position that the source holds.
-    """
-    shape, given, shared = shape_of(model), Batch(model, tokens, attention_mask), Pass.of(model)
-    chosen = vector_sites(sites, shape)
-    _check(basis, chosen, [shape.axes(site.point)[1] for site in chosen])
-    origin = Source(source, cache, model) if isinstance(source, str) else Source(None, source, model)
-    if positions is None:
-        positions = source.positions if isinstance(source, Cache) else "all"
-    check_positions(model, positions)
-
-    def hook_at(point: Point) -> Hook:
-        gate = Gate(point, {site.unit: 1.0 for site in chosen if site.point == point}, origin, positions, given)
-
-        def changed(live: Activation) -> Activation:
-            change = within(widen(gate(live)) - widen(live), basis.expand(len(chosen), -1, -1), chosen, point)
-            shared.changed(point, result := (live + change).to(live.dtype))
-            return result
-
-        name, function = at_point(point, shape, changed)
-        vars(function).update(by_token=True, rewrites=True)
-        return name, function
-
-    hooks = [hook_at(point) for point in sorted({site.point for site in chosen})]
-    return labelled(hooks, "interchange", chosen, basis=basis, source=source, cache=cache, positions=positions)
-
-
-def _check(basis: object, sites: list[Site], widths: list[int]) -> None:
-    if not isinstance(basis, Tensor):
-        raise TypeError(f"The basis must be a tensor, such as subspace.bases, not a {type(basis).__name__}.")
-    for site, width in zip(sites, widths, strict=True):
-        if basis.shape[:-1] not in ((width,), (len(sites), width)):
-            raise ValueError(
-                f"The basis has shape {tuple(basis.shape)}, but {site} has a width of {width}. Give a direction in "
-                f"each column, in the shape ({width}, k), or ({len(sites)}, {width}, k) with a basis for each site."
-            )
-    products = widen(basis.detach()).mT @ widen(basis.detach())
-    if not (products - torch.eye(basis.shape[-1], device=basis.device)).abs().max() < 0.02:
-        raise ValueError("The columns of the basis are not orthonormal. Use torch.linalg.qr(basis).Q.")
+    """The part of a change to a point that lies in the subspaces of its sites."""
+    of_unit = {site.unit: basis for site, basis in zip(sites, bases, strict=True) if site.point == point}
+    return mix_within(torch.zeros_like(change), change, of_unit)

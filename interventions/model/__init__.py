@@ -18,7 +18,8 @@ from interventions.model.anatomy.outline import (
     without_path,
 )
 from interventions.model.anatomy.state import has_user_hooks, hooked_modules, without_user_hooks
-from interventions.model.loading.opening import check_causal, load, quietly, revision_of, size_of
+from interventions.model.loading.opening import check_causal, load, revision_of, size_of
+from interventions.model.loading.pretrained import quietly
 from interventions.model.loading.trainable import (
     context_of,
     encoder_inputs,

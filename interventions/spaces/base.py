@@ -15,16 +15,18 @@ from torch import Tensor
 from interventions.core.gates import CachedBatch, Gates, Readout
 from interventions.core.graph import Graph, Intact
 from interventions.core.paths import Paths
-from interventions.core.sites import Point, Shape
+from interventions.core.sites import Point, Shape, listed
 from interventions.engines import kernels
 from interventions.engines.base import Engine
+from interventions.tensors.memory import batched
 
 Group = Sequence[int]  # indices into a space
+_AT_ONCE = 16  # groups in a sweep, each of which takes a gate for every member
 _CPU_BYTES = 2**26  # circuits that take more together are no faster than one by one
 
 
-class Scored(ABC):
-    """Members that attribution can score.
+class Space(ABC):
+    """Some members, each with a gate.
 
     `points` are where sources are needed. `over` names the space again, for `space_of`.
     """
@@ -59,22 +61,15 @@ class Scored(ABC):
         """Where attribution takes gradients."""
         return set(self.written)
 
-    def towards_source(self, batch: CachedBatch, gates: Gates) -> Gates:
-        """The gates that move all members at one point towards their source, as far as `gates` would move the point."""
-        return gates
-
-    @abstractmethod
-    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Kernel:
-        """The kernel that turns gradients into first-order effects."""
-
-
-class Space(Scored):
-    """Members that can also be gated."""
-
     @property
     def labels(self) -> Mapping[str, str]:
         """The user's words for some of `names`."""
         return {}
+
+    @property
+    def hashes(self) -> tuple[str, ...]:
+        """What a checkpoint must hold besides the members' names, to know them again."""
+        return ()
 
     @cached_property
     def lookup(self) -> dict[str, int]:
@@ -87,12 +82,12 @@ class Space(Scored):
             raise ValueError(f"{outside[0]} is not among over={self.over[:5]}. Leave it out, or widen over.")
         return [index[name] for name in spelled]
 
-    @abstractmethod
-    def _spelled(self, names: object) -> list[str]: ...
+    def _spelled(self, names: object) -> list[str]:
+        return list(map(str, listed(names)))
 
-    @abstractmethod
     def start(self, group: Group) -> Point:
         """The first point that opening these gates changes."""
+        return self.points[0]
 
     @abstractmethod
     def run(
@@ -100,22 +95,30 @@ class Space(Scored):
         engine: Engine,
         batch: CachedBatch,
         readout: Readout,
-        gates: Float[Tensor, "*row member"],
+        gates: Float[Tensor, "... member"],
         support: Bool[np.ndarray, " member"] | None = None,
-    ) -> Float[Tensor, "1 ..."]:
-        """The readout under these gates. It is differentiable in those below 1, or else in those of `support`."""
+    ) -> Float[Tensor, "variant ..."]:
+        """The readout under these gates. It is differentiable in those below 1, or else in those of `support`.
 
-    @abstractmethod
-    def sweep(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
-    ) -> Iterator[tuple[list[int], Float[Tensor, "variant ..."]]]:
-        """Open each group on its own. Yields indices into `groups` with their readouts."""
+        Sites and features also take gates of shape `[row, member]` or `[variant, row, member]`. Edges do not.
+        """
 
-    @abstractmethod
     def run_each(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant member"]
     ) -> Float[Tensor, "variant ..."]:
         """The readout under each row of binary gates on the CPU. As many as fit are run at once."""
+        chunks = gates[:, None].split(engine.variants_at_once(batch))
+        return torch.cat([self.run(engine, batch, readout, chunk) for chunk in chunks])
+
+    def sweep(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
+    ) -> Iterator[tuple[list[int], Float[Tensor, "variant ..."]]]:
+        """Open each group on its own. Yields indices into `groups` with their readouts."""
+        for chunk in batched(range(len(groups)), _AT_ONCE):
+            gates = torch.zeros(len(chunk), len(self), device="cpu")
+            for row, index in enumerate(chunk):
+                gates[row, list(groups[index])] = 1
+            yield chunk, self.run_each(engine, batch, readout, gates)
 
     def paths(self, intact: Intact) -> Paths | None:
         """The members as the edges of a graph, if they are a whole one."""
@@ -135,26 +138,13 @@ class Space(Scored):
             flipped[member] = 1 - gates[member]
             yield [index], self.run(engine, batch, readout, flipped)
 
-    @abstractmethod
-    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer: ...
-
-
-class InPlace(Space):
-    """Members that are gated where they are computed, so that one run takes many variants. Edges are not."""
-
-    def run(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
-    ) -> Float[Tensor, "1 ..."]:
-        return self._run(engine, batch, readout, torch.atleast_2d(gates)[None])
-
-    def run_each(self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor) -> Tensor:
-        chunks = gates[:, None].split(engine.variants_at_once(batch))
-        return torch.cat([self._run(engine, batch, readout, chunk) for chunk in chunks])
+    def towards_source(self, batch: CachedBatch, gates: Gates) -> Gates:
+        """The gates that move all members at one point towards their source, as far as `gates` would move the point."""
+        return gates
 
     @abstractmethod
-    def _run(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant row member"]
-    ) -> Float[Tensor, "variant ..."]: ...
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
+        """What turns gradients into the first-order effects of the members."""
 
 
 def circuits_at_once(engine: Engine, batch: CachedBatch, space: Space) -> int:

@@ -1,30 +1,28 @@
 """Sites as a space: heads, MLPs, neurons and the like."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interventions.core.gates import CachedBatch, GateLayout, Gates, Readout
-from interventions.core.sites import Point, Shape, Site, select
+from interventions.core.gates import CachedBatch, GateLayout, Gates, Readout, Rewrite, mix_within
+from interventions.core.rows import PackedTokens
+from interventions.core.sites import Point, Shape, Site, by_point, select
 from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.spaces.base import Group, InPlace
+from interventions.spaces.base import Group, Space
 from interventions.tensors.devices import selection, upload
 from interventions.tensors.memory import batched
 
 
-class Nodes(InPlace):
+class Nodes(Space):
     def __init__(self, shape: Shape, sites: Sequence[Site], over: tuple[str, ...]) -> None:
         super().__init__(shape)
         self.sites, self.over, self.names = sites, over, tuple(map(str, sites))
-        self.members: dict[Point, tuple[list[int], list[int]]] = {}  # the members at each point, and their units
-        for member, site in enumerate(sites):
-            members, units = self.members.setdefault(site.point, ([], []))
-            members.append(member)
-            units.append(site.unit)
+        self.members = by_point(sites)
         self.points = sorted(self.members)
 
     @cached_property
@@ -37,12 +35,27 @@ class Nodes(InPlace):
     def start(self, group: Group) -> Point:
         return min(self.sites[member].point for member in group)
 
-    def _run(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant row member"]
+    def run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
     ) -> Float[Tensor, "variant ..."]:
-        return engine.run(batch, Gates(self.by_point(gates, engine.device), self.points[:1] * len(gates)), readout)
+        gates = by_variant_and_row(gates)
+        return engine.run(batch, Gates(self.at_points(gates, engine.device), self.points[:1] * len(gates)), readout)
 
-    def by_point(
+    def run_within(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, bases: Float[Tensor, "member width k"]
+    ) -> Float[Tensor, "1 ..."]:
+        """The readout when only a subspace of each site is set to its source. It is differentiable in the bases."""
+
+        def rewrite(point: Point, live: Tensor, first: int, tokens: PackedTokens) -> Tensor:
+            source, gated = batch.source.at(point, tokens), batch.gated[tokens.row, tokens.pos, None, None]
+            live = live.unflatten(-1, source.shape[1:])
+            of_unit = {unit: bases[member] for member, unit in zip(*self.members[point], strict=True)}
+            return mix_within(live, source.where(gated, live), of_unit).flatten(2)
+
+        rewrites: dict[Point, Rewrite] = {point: partial(rewrite, point) for point in self.points}
+        return engine.run(batch, Gates({}, self.points[:1], rewrites=rewrites), readout)
+
+    def at_points(
         self, gates: Float[Tensor, "variant row member"], device: torch.device
     ) -> dict[Point, Float[Tensor, "variant row unit"]]:
         """The members' gates among those of all units at their points."""
@@ -63,3 +76,8 @@ class Nodes(InPlace):
 
     def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
         return kernels.NodeScorer(batch, self.members, len(self))
+
+
+def by_variant_and_row(gates: Float[Tensor, "... member"]) -> Float[Tensor, "variant row member"]:
+    """Gates that lack one of those axes are for a single variant, and the same in all rows."""
+    return gates if gates.ndim == 3 else torch.atleast_2d(gates)[None]

@@ -1,4 +1,4 @@
-"""Move values to a device without making it wait, and keep its arithmetic exact where a check depends on that.
+"""Move values to a device without making it wait, and keep its arithmetic exact and free of other threads' settings.
 
 A GPU works through a queue. Python waits for that queue to empty whenever it reads a value, and also whenever it
 indexes a tensor with a list or calls `torch.tensor(..., device=)`. The loops therefore keep what decides their shapes
@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
+
+_turn = threading.RLock()
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -41,6 +43,20 @@ def picked(x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
 
 
 @contextmanager
+def own_turn() -> Iterator[None]:
+    """Wait until no other thread is in a call, and then compute in the type that the model was loaded in.
+
+    A call puts hooks on the model for a while, and changes torch's settings and random state, which all models share.
+    So there is one lock for the whole process. To work on several models at once, use several processes.
+    """
+    with _turn, ExitStack() as stack:
+        for device in "cpu", "cuda", "mps", "xpu":
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextmanager
 def full_precision() -> Iterator[None]:
     """Compute float32 products in float32, even if the user allows TF32 or bfloat16 for them, or autocasts.
 
@@ -64,16 +80,3 @@ def _restore(backend: Any, precision: str) -> None:
     backend.fp32_precision = "none"
     if backend.fp32_precision != precision:
         backend.fp32_precision = precision
-
-
-_turn = threading.RLock()
-
-
-@contextmanager
-def own_turn() -> Iterator[None]:
-    """Wait until no other thread is in a call, and then compute in the type that the model was loaded in."""
-    with _turn, ExitStack() as stack:
-        for device in "cpu", "cuda", "mps", "xpu":
-            if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
-        yield

@@ -155,7 +155,7 @@ def test_padding_that_is_a_guess_is_refused_where_it_matters(model, hf):
         logits = model.run_with_hooks(tokens, fwd_hooks=hooks.ablate(model, "m0", **options)).detach()
         close(logits[0, :4], hf.logits(hf.tokens(TEXTS[0]), {"m0": zeroed_at(3)}))
     whole, few = (model.run_with_cache(TEXTS, names_filter=name)[1] for name in (None, "blocks.0.hook_mlp_out"))
-    for texts, cache in (TEXTS[1:2] * 3, whole), (TEXTS, few):
+    for texts, cache in (TEXTS[1:2] * 3, whole), (TEXTS, few), (TEXTS[:1] * 3, few):
         with pytest.raises(ValueError, match="cache_tokens="):
             model.run_with_hooks(texts, fwd_hooks=hooks.patch(model, "m0", cache, positions="last"))
     unpadded = model.run_with_cache(TEXTS[1:2] * 3)[1]

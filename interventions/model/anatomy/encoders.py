@@ -25,6 +25,11 @@ def is_encoder(model: Any) -> bool:
     return type(original).__name__ in ENCODERS and not original.config.is_decoder
 
 
+def is_bert(config: Any) -> bool:
+    """Whether a Hugging Face configuration is that of a BERT or a RoBERTa, and not of a decoder made of one."""
+    return config.model_type in ("bert", "roberta") and not config.is_decoder
+
+
 def segment_ids(model: Any, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
     """1 after the first separator, in a model that tells the two texts of a pair apart, and otherwise 0."""
     separator = getattr(model.tokenizer, "sep_token_id", None)

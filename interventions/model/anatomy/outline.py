@@ -14,6 +14,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
+from interventions.core.rows import Tokens
 from interventions.core.sites import Kind, Point, Shape
 from interventions.model.anatomy.blocks import Anatomy, dissected
 from interventions.model.anatomy.encoders import Classifier, is_bridge, is_encoder, is_headless
@@ -116,11 +117,16 @@ def hook_name(point: Point, shape: Shape) -> str:
     return f"blocks.{point.layer}.{_HOOKS[point.kind]}"
 
 
+def arbitrary_tokens(count: int, d_vocab: int) -> Tokens:
+    """Tokens from all over the vocabulary, for a probe."""
+    return tuple((7 + 101 * pos) % d_vocab for pos in range(count))
+
+
 def probe_tokens(model: Model) -> Int[Tensor, "1 pos"]:
     """A short row of arbitrary tokens."""
     length = min(6, model.cfg.n_ctx) if model.cfg.n_ctx > 0 else 6
     with torch.inference_mode(False):
-        return (7 + 101 * torch.arange(length, device=next(model.parameters()).device))[None] % model.cfg.d_vocab
+        return torch.tensor([arbitrary_tokens(length, model.cfg.d_vocab)], device=next(model.parameters()).device)
 
 
 def bos_id(tokenizer: Any) -> int | None:
@@ -244,7 +250,7 @@ def _refined(shape: Shape, bridge: Model) -> Shape:
 
 
 def earliest_keys(model: Model, layer: int, queries: Int[Tensor, "..."]) -> Int[Tensor, "..."]:
-    """For queries at these positions, the first position that each can attend to."""
+    """The first position that a query at each of these positions can attend to, as in transformers' masks."""
     window, chunk = _limits(body_of(model), layer)
     if window:
         return (queries - window + 1).clamp(min=0)

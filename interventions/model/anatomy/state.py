@@ -85,6 +85,19 @@ def hook_functions(module: nn.Module) -> list[object]:
     return [_unwrapped(getattr(handle, "user_hook", None)) for handle in _handles(module, "fwd")]
 
 
+def carried_hooks(model: Model) -> list[tuple[str, Any]]:
+    """The user's hooks on the model, with the name of the place of each."""
+    modules, found = hooked_modules(model), list[tuple[str, Any]]()
+    paths = {module: path.replace("._original_component", "") for path, module in model.named_modules() if modules}
+    for module in modules:
+        name = vars(module).get("name") or paths.get(module) or type(module).__name__
+        plain = [function for table in _TABLES for function in vars(module)[table].values() if _is_users(function)]
+        found += [(name, function) for function in [*hook_functions(module), *plain]]
+        backward = [_unwrapped(getattr(handle, "user_hook", None)) for handle in _handles(module, "bwd")]
+        found += [(f"the gradient of {name}", function) for function in backward]
+    return found
+
+
 def _unwrapped(function: object) -> object:
     """TransformerLens 4 wraps a hook, to see whether it fires, in a function that has it as a default argument."""
     defaults = getattr(function, "__defaults__", None)
@@ -114,7 +127,10 @@ def without_user_hooks(model: Model) -> Iterator[None]:
 
 @contextmanager
 def each_row_alone(modules: Sequence[nn.Module], real: Bool[Tensor, "row pos"]) -> Iterator[None]:
-    """Make these rotary embeddings treat each row of a right-padded batch as if it were alone."""
+    """Make these rotary embeddings treat each row of a right-padded batch as if it were alone.
+
+    LongRoPE and dynamic scaling would choose their frequencies by the longest prompt in the batch.
+    """
 
     def by_row(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         named = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs

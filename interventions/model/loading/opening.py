@@ -14,7 +14,7 @@ import torch
 
 from interventions.core.errors import UnsupportedModel, check_choice
 from interventions.model.anatomy.copies import twin
-from interventions.model.anatomy.encoders import HEADLESS, Classifier
+from interventions.model.anatomy.encoders import HEADLESS, Classifier, is_bert
 from interventions.model.anatomy.outline import REVISION, Model, probe_tokens
 from interventions.model.loading.peft_adapters import ADAPTER_CONFIG, saved_adapter, with_adapter
 from interventions.model.loading.pretrained import HUB_ERRORS, commit_of, pretrained, quietly, unannounced
@@ -328,7 +328,7 @@ def _encoder_config(name: str, revision: str | None = None) -> Any:
         return None
     if config.model_type == "roberta" and version("transformer-lens").startswith("3."):
         raise UnsupportedModel(f"{name} is a RoBERTa, which TransformerLens loads only from version 4. Upgrade it.")
-    return config if config.model_type in ("bert", "roberta") and not config.is_decoder else None
+    return config if is_bert(config) else None
 
 
 def _check_labels(config: Any, name: str, labels: Sequence[str]) -> None:

@@ -24,6 +24,7 @@ from interventions.core.sites import Kind
 from interventions.model.anatomy import interface
 from interventions.model.anatomy.blocks import Anatomy, Heads, Layer, Mlp, dissected, edited
 from interventions.model.anatomy.copies import is_foreign, twin
+from interventions.model.anatomy.outline import arbitrary_tokens
 from interventions.model.anatomy.tracing import main_input, main_output, with_input, with_output
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import matches
@@ -35,7 +36,7 @@ def plain_bridge(module: Any, name: str, set_up: Callable[[Any], Any]) -> Any:
     first = next(module.parameters())
     cfg = build_bridge_config_from_hf(module.config, type(module).__name__, name, first.dtype)
     cfg.device = str(first.device)
-    tokens = (7 + 101 * torch.arange(6, device=first.device))[None] % cfg.d_vocab
+    tokens = torch.tensor([arbitrary_tokens(6, cfg.d_vocab)], device=first.device)
     anatomy = dissected(module, tokens)
     if module.get_output_embeddings() is None or _looks_ahead(module, tokens):
         raise UnsupportedModel("it is not a causal language model")

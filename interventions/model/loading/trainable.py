@@ -28,11 +28,9 @@ from interventions.model.hooked.weights import Weights, weights_of
 from interventions.model.loading.opening import checked_device, known_to_hooked_transformer
 from interventions.model.loading.pretrained import HUB_ERRORS, pretrained, quietly, unannounced
 from interventions.model.loading.verifying import agree, faithful, plain_logits
-from interventions.model.loading.wrapping import wrapped
+from interventions.model.loading.wrapping import WITHOUT_PAD, wrapped
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import Linear, Norm, epsilon, widen
-
-_WITHOUT_PAD = "given_without_pad"  # `wrapped` notes this on every tokenizer that it is given
 
 
 def module_of(model: Model) -> Any:
@@ -88,7 +86,7 @@ def model_of(module: Any, like: Model) -> Model:
             return model
         model = wrapped(module, name, like.tokenizer)
     if like.tokenizer is not None:
-        vars(model.tokenizer)[_WITHOUT_PAD] = vars(like.tokenizer).get(_WITHOUT_PAD)
+        vars(model.tokenizer)[WITHOUT_PAD] = vars(like.tokenizer).get(WITHOUT_PAD)
     return model
 
 
@@ -99,7 +97,7 @@ def tokenizer_of(model: Model) -> Any:
     if model.tokenizer is None:
         return None
     tokenizer = copy.deepcopy(model.tokenizer)
-    without_pad = vars(tokenizer).get(_WITHOUT_PAD)
+    without_pad = vars(tokenizer).get(WITHOUT_PAD)
     if without_pad is None and "add_bos_token" in tokenizer.init_kwargs:  # TransformerLens has set it up
         without_pad = tokenizer.init_kwargs.get("pad_token") is None
         with suppress(*HUB_ERRORS, ValueError), quietly():  # only its files know whether it added a BOS before
@@ -109,7 +107,7 @@ def tokenizer_of(model: Model) -> Any:
                 tokenizer.backend_tokenizer.post_processor = saved.backend_tokenizer.post_processor
     if without_pad and tokenizer.pad_token == tokenizer.eos_token:
         tokenizer.pad_token = None
-    if vars(tokenizer).get(_WITHOUT_PAD) is None and bos_id(tokenizer) is None:
+    if vars(tokenizer).get(WITHOUT_PAD) is None and bos_id(tokenizer) is None:
         tokenizer.bos_token = None
     return tokenizer
 
@@ -160,7 +158,7 @@ def _with_weights_of(model: Model, saved: Any) -> Any:
     """The saved module with a `HookedTransformer`'s weights. Its embeddings stay tied unless they have come apart."""
     weights = weights_of(model)
     tie(saved, is_tied(saved) and torch.equal(weights.embedding, weights.unembedding.matrix.T))
-    state = saved.state_dict() | laid_out(weights, saved, shape_of(model))
+    state = saved.state_dict() | _laid_out(weights, saved, shape_of(model))
     return _copy_of(saved, state, next(model.parameters()))
 
 
@@ -330,7 +328,7 @@ def output_axis(projection: nn.Module) -> int:
     return 0 if isinstance(projection, nn.Linear) else 1
 
 
-def laid_out(weights: Weights, module: Any, shape: Shape) -> dict[str, Tensor]:
+def _laid_out(weights: Weights, module: Any, shape: Shape) -> dict[str, Tensor]:
     """The weights under the module's names. There may be biases that the module has no place for."""
     layout, state = layout_of(module), {}
     names = {part: name for name, part in module.named_modules()}

@@ -9,7 +9,15 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.model.anatomy.copies import for_wrapping
-from interventions.model.anatomy.encoders import ENCODERS, HEADLESS, Classifier, FirstToken, is_encoder, is_headless
+from interventions.model.anatomy.encoders import (
+    ENCODERS,
+    HEADLESS,
+    Classifier,
+    FirstToken,
+    is_bert,
+    is_encoder,
+    is_headless,
+)
 from interventions.model.anatomy.outline import Model, body_of, check_finite, probe_tokens
 from interventions.model.anatomy.state import evaluating
 from interventions.model.loading.peft_adapters import KNOWN_ADAPTERS, adapters_of, check_adapters
@@ -18,6 +26,7 @@ from interventions.tensors.devices import full_precision
 
 # The ways in which TransformerLens fails on a model that it does not know, or that is not built as it expects.
 FAILURES = (ValueError, AssertionError, NotImplementedError, AttributeError, TypeError, LookupError, RuntimeError)
+WITHOUT_PAD = "given_without_pad"  # noted on a tokenizer, so that `tokenizer_of` can give it back as it was
 
 
 def inner_model(given: object) -> Any:
@@ -53,7 +62,7 @@ def wrapped(given: nn.Module, name: str, tokenizer: Any, may_copy: bool = True) 
     check_finite(module, name)
     _keep_unpacked(module, name)
     with evaluating(given.modules()), torch.inference_mode(False):
-        if module.config.model_type in ("bert", "roberta") and not module.config.is_decoder:
+        if is_bert(module.config):
             model = _encoder(module, name, tokenizer).eval()
         elif module.get_output_embeddings() is None or not module.can_generate():
             raise UnsupportedModel(
@@ -129,9 +138,7 @@ def _set_up(tokenizer: Any, cfg: Any) -> Any:
     if tokenizer is None:
         return None
     tokenizer = copy.deepcopy(tokenizer)
-    vars(tokenizer)["given_without_pad"] = (
-        tokenizer.pad_token is None
-    )  # so that `tokenizer_of` can give it back as it was
+    vars(tokenizer)[WITHOUT_PAD] = tokenizer.pad_token is None
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token or tokenizer.convert_ids_to_tokens(0)
     cfg.tokenizer_prepends_bos, cfg.tokenizer_appends_eos = detect_tokenizer_bos_eos(tokenizer)

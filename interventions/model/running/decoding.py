@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from interventions.core.rows import Tokens
 from interventions.model.anatomy.encoders import is_bridge
-from interventions.model.anatomy.outline import Hook, Model, Verdicts, shape_of
+from interventions.model.anatomy.outline import Hook, Model, Verdicts, arbitrary_tokens, shape_of
 from interventions.model.anatomy.state import without_user_hooks
 from interventions.model.loading.verifying import agree
 from interventions.model.loading.wrapping import FAILURES
@@ -151,7 +151,7 @@ def _is_right(runner: Runner, mode: Mode, length: int) -> bool:
     model, device = runner.model, next(runner.model.parameters()).device
     if length < 6:
         return False
-    first = tuple((7 + 101 * pos) % model.cfg.d_vocab for pos in range(length))
+    first = arbitrary_tokens(length, model.cfg.d_vocab)
     texts = [first, first[::-1][3 * mode.padded :]]
     expected = torch.cat([Decoding(runner, *left_padded([text], device), cached=False).logits() for text in texts])
     tokens, real = left_padded(texts, device)

@@ -9,10 +9,11 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel
+from interventions.core.positions import Real
 from interventions.core.sites import Kind, Point, Shape, Site
 from interventions.model.anatomy.encoders import is_bridge
 from interventions.model.anatomy.outline import (
@@ -68,7 +69,6 @@ def at_point(point: Point, shape: Shape, function: Callable[[Activation], Activa
 
 Pattern = Float[Tensor, "batch head query key"]
 ByHead = Float[Tensor, "batch pos head width"]
-Real = Bool[Tensor, "batch pos"]
 
 _PARTS = "q", "k", "v", "pattern", "z"
 _seen: WeakKeyDictionary[Model, dict[int, dict[str, Tensor]]] = WeakKeyDictionary()  # by `_probe`, for each layer

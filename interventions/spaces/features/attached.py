@@ -23,7 +23,7 @@ from interventions.model import (
     shape_of,
     without_user_hooks,
 )
-from interventions.model.anatomy.outline import bos_id
+from interventions.model.anatomy.outline import arbitrary_tokens, bos_id
 from interventions.model.running.named import EMBEDDINGS, MLP_NORM, named_beside
 from interventions.model.stream import stream_of, writers_of
 from interventions.spaces.features.dictionary import Dictionary
@@ -34,6 +34,14 @@ T = TypeVar("T")
 
 ALLOW = "To use it all the same, load it with allow_poor_fit=True."
 _UNPROCESSED = "Load the model with circuits.load, which leaves its weights as they are."
+
+
+# A dictionary's centring is decided on this text, so that it is the same in every task and in the hook functions.
+_PASSAGE = (
+    "The nurse said that she went home because the storm had closed the harbour. Two boats were missing, so Maria "
+    "called her brother, who works for the city. He told her that prices had risen by 12% since 1998, and that nobody "
+    'could afford a new engine. "Why not ask the bank?" she wrote on Monday.'
+)
 
 
 class Reconstruction(NamedTuple):
@@ -111,7 +119,7 @@ class Attached:
 
     def _sample(self, model: Model) -> tuple[Float[Tensor, "pos d_out"], Float[Tensor, "pos d_in"]]:
         """The site on a sample of text, and what the dictionary encodes. The first token, often huge, is left out."""
-        shape, tokens, seen = shape_of(model), sample_tokens(model), list[Tensor]()
+        shape, tokens, seen = shape_of(model), _sample_tokens(model), list[Tensor]()
         keep = hook_name(self.hooked_input, shape), lambda live, hook: seen.append(live.clone())
         site = Runner(model)(tokens, tokens >= 0, [keep], until=hook_name(self.point, shape))
         return site[0, 1:].flatten(1), self.read(seen[0][0, 1:].flatten(1)).to(site.device)
@@ -127,7 +135,7 @@ class Attached:
         centring = processing.get("center_writing_weights")
         if centring is False and dictionary.reads in (None, "stream") and is_processed(model):
             read = self._sample(model)[1]
-            if distance(centre(read), read) < 1e-3:
+            if distance(_centre(read), read) < 1e-3:
                 raise UnsupportedModel(
                     f"TransformerLens has centred the stream of {name_of(model)}, but the dictionary at "
                     f"{dictionary.site} was trained on one that was not centred. {_UNPROCESSED}"
@@ -136,7 +144,7 @@ class Attached:
         if centring and model.cfg.normalization_type in ("LN", "LNPre") and not model.cfg.final_rms:
             return {"centred": True}
         if centring or dictionary.centred is None:
-            return {"centred": fits_centred(dictionary, *self._sample(model))}
+            return {"centred": _fits_centred(dictionary, *self._sample(model))}
         return {}
 
     def _fits_after_gain(self, model: Model) -> bool:
@@ -269,19 +277,11 @@ def _check_attention_output(model: Model, dictionary: Dictionary) -> None:
         raise UnsupportedModel(f"{name_of(model)} normalises or scales attention's output before adding it. {remedy}")
 
 
-# A dictionary's centring is decided on this text, so that it is the same in every task and in the hook functions.
-_PASSAGE = (
-    "The nurse said that she went home because the storm had closed the harbour. Two boats were missing, so Maria "
-    "called her brother, who works for the city. He told her that prices had risen by 12% since 1998, and that nobody "
-    'could afford a new engine. "Why not ask the bank?" she wrote on Monday.'
-)
-
-
-def sample_tokens(model: Model) -> Int[Tensor, "1 pos"]:
+def _sample_tokens(model: Model) -> Int[Tensor, "1 pos"]:
     """A short passage of English, or arbitrary tokens for a model that has no tokenizer."""
     shape, tokenizer = shape_of(model), model.tokenizer
     if tokenizer is None:
-        ids = [(7 + 101 * pos) % shape.d_vocab for pos in range(64)]
+        ids = list(arbitrary_tokens(64, shape.d_vocab))
     else:
         ids = tokenizer(_PASSAGE, add_special_tokens=not shape.causal)["input_ids"]
         if shape.causal and (bos := bos_id(tokenizer)) is not None:
@@ -296,13 +296,15 @@ def moments(
     site, features = widen(site), dictionary.active(read)
     error = site - dictionary.written(features) - dictionary.rest(read)
     if dictionary.centred:
-        site, error = centre(site), centre(error)
+        site, error = _centre(site), _centre(error)
     site, error, active = (x.cpu().double() for x in (site, error, features.values.count_nonzero()))
     counts = torch.stack([active * 0 + len(site), active, error.square().sum(), site.square().sum()])
     return torch.cat([counts, site.sum(0)])
 
 
-def fits_centred(dictionary: Dictionary, site: Float[Tensor, "token d_out"], read: Float[Tensor, "token d_in"]) -> bool:
+def _fits_centred(
+    dictionary: Dictionary, site: Float[Tensor, "token d_out"], read: Float[Tensor, "token d_in"]
+) -> bool:
     """Whether the dictionary reconstructs the centred site better than it does the plain one.
 
     In GPT-2 the tokens' means are under a thousandth of the variance, so the two errors are often too close to decide.
@@ -311,15 +313,15 @@ def fits_centred(dictionary: Dictionary, site: Float[Tensor, "token d_out"], rea
     site, centred = widen(site), dictionary.changed(centred=True)
     errors = [
         target - each.decode(each.encode(read), read)
-        for each, target in [(dictionary.changed(centred=False), site), (centred, centre(site))]
+        for each, target in [(dictionary.changed(centred=False), site), (centred, _centre(site))]
     ]
     plain, other = (float(error.square().mean()) for error in errors)
     plain_mean, other_mean = (float(error.mean(1).square().mean()) for error in errors)
-    variance = float(centre(site).var(0, correction=0).mean())
+    variance = float(_centre(site).var(0, correction=0).mean())
     if other >= variance or plain < 1e-9 * variance:  # it does not fit when centred, or it is exact as it is
         return False
     return other < 0.9 * plain or (other < 1.1 * plain and other_mean < 0.1 * plain_mean)
 
 
-def centre(x: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
+def _centre(x: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
     return x - x.mean(-1, keepdim=True)

@@ -21,15 +21,15 @@ from interventions.core.rows import PackedTokens
 from interventions.core.sites import Kind, Point
 from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.spaces.base import Scored
+from interventions.spaces.base import Space
 from interventions.spaces.features.names import ERROR
-from interventions.spaces.features.space import Features, Part, Site
+from interventions.spaces.features.space import Features, Part, Values
 from interventions.tensors.devices import upload
 from interventions.tensors.memory import without_onednn
 
 
-class FeatureEdges(Scored):
-    """The edges among some members of `features`, and from them to the logits.
+class FeatureEdges(Space):
+    """The edges among some members of `features`, and from them to the logits. They can only be scored.
 
     Attributes:
         nodes: How many members there are. Their names come after those of the edges.
@@ -84,19 +84,24 @@ class FeatureEdges(Scored):
     def token_bytes(self) -> int:
         return self.features.token_bytes
 
+    def run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
+    ) -> Tensor:
+        raise NotImplementedError("The edges between features have no gates, only first-order estimates.")
+
     def towards_source(self, batch: CachedBatch, gates: Gates) -> Gates:
         return self.features.towards_source(batch, gates)
 
-    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Kernel:
-        return _EdgeKernel(batch, self)
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
+        return _EdgeScorer(batch, self)
 
 
 class _Cut(NamedTuple):
     """One dictionary's site in a run. `site` and `read` end a piece of the graph, and `leaf` begins the next."""
 
-    site: Site
+    site: Values
     read: Float[Tensor, "token d_in"]
-    leaf: Site
+    leaf: Values
     tokens: PackedTokens
 
 
@@ -110,16 +115,18 @@ class _Writer:
         self.shifts, self.directions = features.columns(chosen), part.dictionary.like(site).decoder[chosen]
         self.error, self.packed = site - part.dictionary.written(features), batch.packed
 
-    def __call__(self, gradient: Site, tokens: PackedTokens, weights: Tensor) -> Float[Tensor, "n unit"]:
+    def __call__(self, gradient: Values, tokens: PackedTokens, weights: Tensor) -> Float[Tensor, "n unit"]:
         at = self.packed.locate(tokens)
         of_error = torch.linalg.vecdot(self.error[at], gradient)[:, None]
         effects = torch.where(self.is_error, of_error, self.shifts[at] * (gradient @ self.directions.T))
         return weights[:, at] @ effects.to(weights)
 
 
-class _EdgeKernel(kernels.Kernel):
+class _EdgeScorer(kernels.NodeScorer):
+    """It needs a backward pass for each reader, so it has an `estimate` of its own."""
+
     def __init__(self, batch: CachedBatch, space: FeatureEdges) -> None:
-        super().__init__(batch)
+        super().__init__(batch, {}, len(space))
         self.space = space
         self.writers = [_Writer(part, units, batch) for part, units in zip(space.parts, space.units, strict=True)]
 
@@ -130,7 +137,7 @@ class _EdgeKernel(kernels.Kernel):
         space = self.space
         cuts, metric = self._run(engine, Gates({}, []) if gates is None else gates, readout)
 
-        def pulled(value: Tensor, feeders: Sequence[int]) -> Sequence[Site]:
+        def pulled(value: Tensor, feeders: Sequence[int]) -> Sequence[Values]:
             """The gradient of a number at the sites that feed it."""
             leaves = [cuts[index].leaf for index in feeders]
             if not (leaves and value.requires_grad):
@@ -138,7 +145,7 @@ class _EdgeKernel(kernels.Kernel):
             with without_onednn(leaves[0]):
                 return torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
 
-        def effects(gradients: Sequence[Site], feeders: Sequence[int]) -> Iterator[Float[Tensor, "n unit"]]:
+        def effects(gradients: Sequence[Values], feeders: Sequence[int]) -> Iterator[Float[Tensor, "n unit"]]:
             for index, gradient in zip(feeders, gradients, strict=True):
                 scored = space.parts[index].point in points
                 yield self.writers[index](gradient, cuts[index].tokens, weights) * scored
@@ -161,7 +168,7 @@ class _EdgeKernel(kernels.Kernel):
         """A forward pass that is cut at every dictionary, after any of the `gates` there have acted."""
         cuts: dict[Point, _Cut] = {}
 
-        def cut(point: Point, site: Site, read: Tensor, variant: int, tokens: PackedTokens) -> Site:
+        def cut(point: Point, site: Values, read: Tensor, variant: int, tokens: PackedTokens) -> Values:
             cuts[point] = _Cut(site, read, site.detach().requires_grad_(), tokens)
             return cuts[point].leaf
 
@@ -171,7 +178,7 @@ class _EdgeKernel(kernels.Kernel):
         metric = engine.run(self.batch, replace(gates, starts=[start]), readout)
         return [cuts[part.point] for part in self.space.parts], metric
 
-    def _readers(self, index: int, cut: _Cut, gradient: Site) -> Iterator[Float[Tensor, ""]]:
+    def _readers(self, index: int, cut: _Cut, gradient: Values) -> Iterator[Float[Tensor, ""]]:
         """For each chosen unit of a dictionary, the dot product of what it writes with the gradient."""
         dictionary, units = self.space.parts[index].dictionary, self.space.units[index]
         if not len(units):

@@ -13,9 +13,10 @@ zero, and x' is the decoder's bias: ablating only the error leaves the dictionar
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -26,22 +27,21 @@ from interventions.core.sites import Point, listed, select
 from interventions.engines import kernels
 from interventions.engines.base import Engine, ForwardPass
 from interventions.model import Model, shape_of
-from interventions.spaces.base import Group, InPlace
+from interventions.spaces.base import Group, Space
 from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.dictionary import Active
 from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import Chosen, choose, is_feature
-from interventions.spaces.nodes import Nodes
+from interventions.spaces.nodes import Nodes, by_variant_and_row
 from interventions.tensors.devices import upload
 from interventions.tensors.layers import widen
 from interventions.tensors.memory import batched
 
 _USUALLY_ACTIVE = 8192  # on at least one token of a batch. It serves only to estimate memory.
-_AT_ONCE = 16  # groups in a sweep, each of which takes a gate for every member
 
-Site = Float[Tensor, "token d_out"]
+Values = Float[Tensor, "token d_out"]  # of a dictionary's site
 # Gets one variant's site and its dictionary's input, the variant's number, and the tokens. It returns the new site.
-Change = Callable[[Site, Float[Tensor, "token d_in"], int, PackedTokens], Site]
+Change = Callable[[Values, Float[Tensor, "token d_in"], int, PackedTokens], Values]
 
 
 class Part(Attached):
@@ -69,12 +69,12 @@ class Part(Attached):
             return Active(packed.row[:0], widen(batch.source.at(self.point, packed)).flatten(1)[:, :0])
         return self.means.at(batch.source.index[packed.row, packed.pos])
 
-    def source_site(self, batch: CachedBatch, tokens: PackedTokens, read: Float[Tensor, "token d_in"]) -> Site:
+    def source_site(self, batch: CachedBatch, tokens: PackedTokens, read: Float[Tensor, "token d_in"]) -> Values:
         if self.source == "zero":
             return self.dictionary.rest(read)
         return widen(batch.source.at(self.point, tokens)).flatten(1)
 
-    def shifts(self, batch: CachedBatch) -> tuple[Active, Site]:
+    def shifts(self, batch: CachedBatch) -> tuple[Active, Values]:
         """The source less the unpatched run at the packed tokens: of the features, and of the whole site."""
         site, read = (batch.base.at(point, batch.packed).flatten(1) for point in (self.point, self.input))
         read = self.read(read)
@@ -107,11 +107,11 @@ class Part(Attached):
         batch: CachedBatch,
         error: Float[Tensor, "variant row 1"],
         beyond: Float[Tensor, "variant row feature"],
-        site: Site,
+        site: Values,
         read: Float[Tensor, "token d_in"],
         variant: int,
         tokens: PackedTokens,
-    ) -> Site:
+    ) -> Values:
         """The formula of this module. `beyond` is each feature's gate less the error's."""
 
         def by_token(gates: Float[Tensor, "row n"]) -> Float[Tensor, "#token n"]:
@@ -140,7 +140,7 @@ class Part(Attached):
         return self._sources[batch.rows][1]
 
 
-class Features(InPlace):
+class Features(Space):
     """Any ordinary sites come first, and then the members of each dictionary."""
 
     def __init__(self, model: Model, names: Sequence[object]) -> None:
@@ -152,6 +152,7 @@ class Features(InPlace):
         self.names = (*self.nodes.names, *(name for each in chosen for name in each.names))
         self.over = (*self.nodes.names, *(name for each in chosen for name in each.over))
         self.points = sorted({*self.nodes.points, *(point for part in self.parts for point in part.points)})
+        self._latest: tuple[Rows, Part, PackedTokens, Active, Values] | None = None  # see `_acting_shifts`
 
     @property
     def written(self) -> list[Point]:
@@ -161,6 +162,10 @@ class Features(InPlace):
     def labels(self) -> Mapping[str, str]:
         found = {name: label for part in self.parts for name, label in part.dictionary.labels.items()}
         return {name: label for name, label in found.items() if name in self.lookup}
+
+    @property
+    def hashes(self) -> tuple[str, ...]:
+        return self.over  # it names each dictionary by a hash of its weights
 
     @property
     def token_bytes(self) -> int:
@@ -186,10 +191,11 @@ class Features(InPlace):
         parts = zip(group, map(self.part_of, group), strict=True)
         return min(self.nodes.sites[member].point if part is None else part.input for member, part in parts)
 
-    def _run(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Float[Tensor, "variant row member"]
+    def run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
     ) -> Float[Tensor, "variant ..."]:
-        values = self.nodes.by_point(gates[..., : len(self.nodes)], engine.device)
+        gates = by_variant_and_row(gates)
+        values = self.nodes.at_points(gates[..., : len(self.nodes)], engine.device)
         rewrites: dict[Point, Rewrite] = {}
         for part in self.parts:
             if gates.requires_grad or gates[..., part.members].any():
@@ -200,11 +206,57 @@ class Features(InPlace):
     def sweep(
         self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Tensor]]:
-        for chunk in batched(range(len(groups)), _AT_ONCE):
-            gates = torch.zeros(len(chunk), len(self), device="cpu")
-            for row, index in enumerate(chunk):
-                gates[row, list(groups[index])] = 1
-            yield chunk, self.run_each(engine, batch, readout, gates)
+        parts = [self.part_of(group[0]) if len(group) == 1 else None for group in groups]
+        for part, found in groupby(range(len(groups)), key=parts.__getitem__):
+            indices = list(found)
+            if part is None or readout.owner is None:
+                for some, values in super().sweep(engine, batch, readout, [groups[index] for index in indices]):
+                    yield [indices[index] for index in some], values
+            else:
+                members = np.array([groups[index][0] for index in indices])
+                yield indices, self._one_by_one(engine, batch, readout, part, part.units[members - part.members.start])
+
+    def _one_by_one(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, part: Part, units: Int[np.ndarray, " unit"]
+    ) -> Float[Tensor, "unit pair"]:
+        """Patch each of a dictionary's units alone, but only in the pairs where that changes it.
+
+        Each pair has a list of its own features, and one run patches the next feature of every pair. So the cost
+        follows the features that are active in a pair, and all others score exactly 0.
+        """
+        tokens, unpatched = batch.packed, readout.unpatched
+        assert unpatched is not None
+        features, error = self._acting_shifts(batch, part)
+        chosen, is_error = upload(np.maximum(units, 0), engine.device), upload(units == ERROR, engine.device)
+        shifts = torch.where(is_error, error.abs().sum(1, keepdim=True), features.columns(chosen))
+        owner = upload(readout.owner, engine.device)[tokens.row]
+        changes = shifts.new_zeros(len(unpatched), len(units)).index_add_(0, owner, shifts.abs()) > 0
+        # Row n has each pair's nth unit. A pair that has run out of its own gets one that changes nothing.
+        table = (~changes).argsort(dim=1, stable=True).T[: int(changes.sum(1).max())]
+
+        base, decoder = batch.base.at(part.point, tokens), part.dictionary.like(error).decoder
+        values = unpatched.repeat(len(units), 1)
+        for some in batched(range(len(table)), engine.variants_at_once(batch)):
+            by_pair = table[some[0] : some[-1] + 1]
+            unit: Int[Tensor, "variant token"] = by_pair[:, owner]
+            moved = shifts.T.gather(0, unit)[..., None] * decoder[chosen[unit]]
+            moved = torch.where(is_error[unit, None], error, moved)
+            opened = {part.point: base.new_ones(len(some), 1, 1)}
+            gates = Gates(opened, [part.point] * len(some), {part.point: base + moved.unflatten(-1, base.shape[1:])})
+            values.scatter_(0, by_pair, engine.run(batch, gates, readout).to(values))
+        return torch.where(changes.T, values, unpatched)
+
+    def _acting_shifts(self, batch: CachedBatch, part: Part) -> tuple[Active, Values]:
+        """The shifts of the features and of the error where gates act. They are encoded once for all positions."""
+        if self._latest is None or self._latest[0] is not batch.rows or self._latest[1] is not part:
+            whole = batch.only(batch.rows.filled)
+            features, site = part.shifts(whole)
+            self._latest = batch.rows, part, whole.packed, features, site - part.dictionary.written(features)
+        *_, everywhere, features, error = self._latest
+        tokens = batch.packed
+        at = everywhere.locate(tokens)
+        acting = upload(batch.effective(), at.device)[tokens.row, tokens.pos, None]
+        return features.at(at).times(acting), error[at] * acting
 
     def towards_source(self, batch: CachedBatch, gates: Gates) -> Gates:
         """A site whose features and error are all zero is the decoder's bias, so that is where its path leads."""
@@ -214,7 +266,7 @@ class Features(InPlace):
         (part,) = parts
         shares = gates.values[part.point][0]
 
-        def moved(site: Site, read: Tensor, variant: int, tokens: PackedTokens) -> Site:
+        def moved(site: Values, read: Tensor, variant: int, tokens: PackedTokens) -> Values:
             share = shares.expand(len(batch.rows), 1)[tokens.row] * batch.gated[tokens.row, tokens.pos, None]
             return site + share.to(site) * (part.source_site(batch, tokens, read) - site).detach()
 
@@ -230,7 +282,7 @@ class _FeatureScorer(kernels.NodeScorer):
     def __init__(self, batch: CachedBatch, space: Features) -> None:
         super().__init__(batch, space.nodes.members, len(space))
         self.parts = space.parts
-        self._shifts: dict[Point, tuple[Active, Site]] = {}
+        self._shifts: dict[Point, tuple[Active, Values]] = {}
 
     def __call__(
         self, forward: ForwardPass, gradients: kernels.Gradients, weights: Tensor, points: Collection[Point]
@@ -241,7 +293,7 @@ class _FeatureScorer(kernels.NodeScorer):
                 scores[:, part.members] = self._scores(part, widen(gradients[part.point]).flatten(1), weights)
         return scores
 
-    def _scores(self, part: Part, gradient: Site, weights: Float[Tensor, "n token"]) -> Float[Tensor, "n unit"]:
+    def _scores(self, part: Part, gradient: Values, weights: Float[Tensor, "n token"]) -> Float[Tensor, "n unit"]:
         features, site = self._shifts.get(part.point) or part.shifts(self.batch)
         if self.reused:
             self._shifts[part.point] = features, site
