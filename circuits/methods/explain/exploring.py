@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.methods.check.evaluation import Evaluator, evaluates
-from circuits.methods.explain.describing_many import describe_many
+from circuits.methods.explain.describing import describe_nodes
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Explorer, Scores, explorer
 from circuits.results.feature_graph import FeatureGraph
@@ -148,6 +148,6 @@ def _panels(run: PairRun, circuits: Sequence[Circuit], metric: MetricLike | None
         at_span = options | {"positions": span or options["positions"]}
         part = start("describe", run.model, sample, at_span, at_once=True, warn=False)
         part.opened = run.checkpoint
-        pages = describe_many(part, list(dict.fromkeys(nodes.values())), f"Describing nodes {span}".strip())
+        pages = describe_nodes(part, list(dict.fromkeys(nodes.values())), f"Describing nodes {span}".strip())
         panels |= {node: pages[site].panel() for node, site in nodes.items()}
     return panels

@@ -18,10 +18,11 @@ from torch import Tensor
 from circuits.methods.score.attribution import Estimates, estimate, integrated
 from circuits.results.statistics import PairMeans
 from circuits.runs import PairBatch, PairRun
+from circuits.tasks.encoding import rows_of
 from interventions.core.gates import Activations, Gates
 from interventions.core.graph import Graph
 from interventions.core.sites import Kind, Point, Site
-from interventions.model.stream import Writer, require_edges as roles_of, writers_of
+from interventions.model.stream import Writer, require_edges, writers_of
 from interventions.spaces import Edges
 from interventions.tensors.layers import widen
 
@@ -33,7 +34,9 @@ class Neighbours(Edges):
     """
 
     def __init__(self, run: PairRun, site: Site) -> None:
-        roles_of(run.model)
+        require_edges(run.model)
+        for prompt in {len(pair.clean.tokens): pair.clean for pair in run.pairs}.values():
+            run.engine.check_edges(rows_of([prompt], run.engine.device), differentiated=True)  # under the user's hooks
         self.site, self.writer = site, Writer()
         node = site
         if site.point.kind is Kind.NEURON:
@@ -46,34 +49,32 @@ class Neighbours(Edges):
         self.incoming = len(into)
         ends = (name.split("->") for name in self.names)
         self.names = tuple("->".join(str(site) if end == str(node) else end for end in pair) for pair in ends)
+        # If the metric has no gradient at the clean run, `attribute` would take several steps.
+        self.halfway = bool(integrated(run, self)[1]["steps"] > 1)
 
     @property
     def taps(self) -> set[Point]:
         return {*super().taps, self.site.point}
 
 
-def is_flat(run: PairRun, space: Neighbours) -> bool:
-    """Whether the metric has no gradient at the clean run, so that `attribute` would take several steps."""
-    return bool(integrated(run, space)[1]["steps"] > 1)
+def edge_scores(run: PairRun, space: Neighbours, label: str) -> PairMeans:
+    """The estimated effect of each edge."""
+    one_pass = run.where.everywhere and not space.halfway
+    batches = run.batches([space.site.point], space, gradients=True, one_pass=one_pass)
+    return estimate(run, batches, space, partial(_estimate, run, space), label, run.metric.linear)
 
 
-def edge_scores(run: PairRun, space: Neighbours, halfway: bool, label: str) -> PairMeans:
-    """The estimated effect of each edge. With `halfway`, the gradient is taken with the site half patched."""
-    batches = run.batches([space.site.point], space, gradients=True, one_pass=run.where.everywhere and not halfway)
-    return estimate(run, batches, space, partial(_estimate, run, space, halfway), label, run.metric.linear)
-
-
-def _estimate(run: PairRun, space: Neighbours, halfway: bool, batch: PairBatch, weights: Tensor) -> Estimates:
+def _estimate(run: PairRun, space: Neighbours, batch: PairBatch, weights: Tensor) -> Estimates:
     engine, (point, unit) = run.engine, space.site
     scorer = space.scorer(engine, _with_one_neuron(space, batch) if point.kind is Kind.NEURON else batch)
     opened = Gates.opening([[space.site]], engine.shape, engine.device)
-    gates = replace(opened, values={point: opened.values[point] / 2}) if halfway else None
+    gates = replace(opened, values={point: opened.values[point] / 2}) if space.halfway else None
     forward = engine.linearise(batch, gates, batch.readout, {*scorer.taps(space.points), point})
 
     def through_the_site(gradient: Tensor) -> Tensor:
         by_unit = gradient.reshape(-1, *engine.shape.axes(point))
         kept = torch.zeros_like(by_unit)
-        kept[:, unit] = by_unit[:, unit] * (2 if halfway else 1)  # a gate that is half open passes on only half
+        kept[:, unit] = by_unit[:, unit] * (2 if space.halfway else 1)  # a half-open gate passes on only half
         return kept.view(gradient.shape)
 
     forward.taps[point].register_hook(through_the_site)
