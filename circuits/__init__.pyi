@@ -19,12 +19,15 @@ from .methods.check.evaluation import (
     minimality as minimality,
 )
 from .methods.check.hypotheses import hypothesis_tests as hypothesis_tests
-from .methods.explain.attention import attention_targets as attention_targets
+from .methods.explain.attention_patterns import (
+    attention_targets as attention_targets,
+    plot_attention as plot_attention,
+    sinks as sinks,
+)
 from .methods.explain.describing import describe as describe
 from .methods.explain.exploring import explore as explore
 from .methods.explain.interference import interference as interference
 from .methods.explain.lenses import logit_attribution as logit_attribution, logit_lens as logit_lens
-from .methods.explain.sinks import plot_attention as plot_attention, sinks as sinks
 from .methods.find.acdc import acdc as acdc, acdc_sweep as acdc_sweep
 from .methods.find.aligning import Interchange as Interchange, Subspace as Subspace, align as align
 from .methods.find.diffmask import diffmask as diffmask

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from circuits.files import read_json, read_text
+from circuits.files import errors_in, read_json, read_text
 from circuits.tasks.labelled import folded
 from circuits.tasks.tables import Source, simplified
 
@@ -20,23 +20,23 @@ _MENTION = re.compile(r"\[([^\[\]]*)\]")
 
 
 def crows_pairs(path: Path) -> pd.DataFrame:
-    with Source(path).named():
+    with errors_in(path):
         frame = _table(path, ["sent_more", "sent_less", "bias_type"], ["stereo_antistereo"])
     return frame.assign(bias_type=frame["bias_type"].map(folded))
 
 
 def blimp(path: Path) -> pd.DataFrame:
-    with Source(path).named():
+    with errors_in(path):
         frame = _table(path, ["sentence_good", "sentence_bad"], ["linguistics_term"])
     return frame.assign(paradigm=path.stem)
 
 
 def winogender(path: Path, statistics: Path) -> pd.DataFrame:
     """Each schema with the pronoun of its occupation's `majority`, and with the other. `referent` is whom it means."""
-    with Source(statistics).named():
+    with errors_in(statistics):
         shares = _table(statistics, ["occupation", "bls_pct_female"]).itertuples(index=False)
         sides = {name: ("female", "male") if float(share) > 50 else ("male", "female") for name, share in shares}
-    with Source(path).named():
+    with errors_in(path):
         schemas: dict[tuple[str, ...], dict[str, str]] = {}
         for name, sentence in _table(path, ["sentid", "sentence"]).itertuples(index=False):
             if not (parts := re.fullmatch(r"(.+)\.(.+)\.([01])\.(male|female|neutral)\.txt", name.strip())):
@@ -55,7 +55,7 @@ def winobias(pro: Path, anti: Path) -> pd.DataFrame:
     """The two files' sentences, paired by line. `marked` keeps the pro sentence's brackets."""
     sides = []
     for path in pro, anti:
-        with Source(path).named():
+        with errors_in(path):
             lines = [line.strip() for line in read_text(path).splitlines()]
             sides.append([re.sub(r"^\d+\s+", "", line) for line in lines if line])
     if len(sides[0]) != len(sides[1]) or not sides[0]:
@@ -71,7 +71,7 @@ def mentions(marked: str) -> list[re.Match[str]]:
 
 def stereoset(path: Path) -> pd.DataFrame:
     """The intrasentence items, in the layout of the release, of Hugging Face, or of BiasEdit."""
-    with Source(path).named():
+    with errors_in(path):
         content = read_json(read_text(path))
         try:
             items = content["data"]["intrasentence"] if isinstance(content, dict) else content
@@ -101,7 +101,7 @@ def _by_label(item: dict[str, Any]) -> dict[str, str]:
 
 def bug(path: Path) -> pd.DataFrame:
     """The items that have a sentence. The authors' gold file has some that don't."""
-    with Source(path).named():
+    with errors_in(path):
         frame = _table(path, ["stereotype"], ["sentence_text"])
         if "sentence_text" not in frame:
             raise ValueError("there is no column sentence_text. Give one of BUG's files.")

@@ -1,11 +1,9 @@
-"""Run a model on whole texts: to fill a table of values for each text, or for hooks that watch its attention."""
+"""Run a model on whole texts, to fill a table of values for each."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,17 +13,13 @@ from torch import Tensor
 from circuits import processes
 from circuits.runs import fingerprints
 from circuits.runs.run import Run
-from circuits.tasks import Corpus, Task
-from circuits.tasks.encoding import encode
-from circuits.tasks.texts import Text, checked_window, digest, framed, report_cuts, starts_with_bos, tokenized, windows
-from circuits.tasks.tokenizing import Tokenizer, check_framing
-from interventions.core.errors import UnsupportedModel, check_choice, check_count
-from interventions.core.rows import Rows, Tokens
-from interventions.core.sites import SiteLike, select, site
+from circuits.tasks import Corpus
+from circuits.tasks.texts import checked_window, digest, starts_with_bos, tokenized, windows
+from interventions.core.errors import check_choice
+from interventions.core.rows import Tokens
 from interventions.engines.likelihood import Passage, Scorer
-from interventions.hooks import Silence, SinkMeter, TargetMeter
-from interventions.model import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
-from interventions.tensors.layers import widen
+from interventions.hooks import Silence
+from interventions.model import Hook, Model, Runner, hook_name, shape_of
 from interventions.tensors.memory import Budget, batched
 
 T = TypeVar("T", Tokens, Passage)
@@ -165,76 +159,3 @@ def measure_passages(
     for indices, found in run.parts(batches, work, state, budget, run.progress(label, rows * sum(map(_length, own)))):
         table[:, indices] = found
     return table[:, [columns[passage] for passage in passages]]
-
-
-def encoded(
-    model: Model, texts: Task | Sequence[Text], max_length: int | None, truncate: bool, bos: bool
-) -> tuple[list[Tokens], int, int]:
-    """The tokens, how many texts were cut, and to what length. A task says for itself whether it has a BOS."""
-    shape = shape_of(model)
-    limit = shape.n_ctx if max_length is None else max_length
-    check_count("max_length", limit, shape.n_ctx)
-    if isinstance(texts, Task) or shape.causal:
-        if isinstance(texts, Task):
-            whole = [pair.clean.tokens for pair in encode(model, texts)]
-        else:
-            joined = [text if isinstance(text, str) else " ".join(text) for text in texts]
-            whole = [tokens for tokens, _ in Tokenizer(model).prompts(joined, bos, False)]
-        sequences, long = [row[:limit] for row in whole], [i for i, row in enumerate(whole) if len(row) > limit]
-    else:
-        check_framing(model)
-        sequences, long = framed(model.tokenizer, texts, limit)
-    report_cuts(long, len(texts), limit, truncate)
-    return sequences, len(long), int(limit)
-
-
-def watch(
-    run: Run, sequences: Sequence[Tokens], meter: SinkMeter | TargetMeter, label: str
-) -> tuple[Tensor, dict[tuple[int, ...], int]]:
-    """What a meter finds on all the texts, under the run's hooks: its sums, and any tokens that it counts."""
-    runner, device, blank = Runner(run.model), next(run.model.parameters()).device, meter.result
-    distinct = {text: index for index, text in enumerate(sorted(set(sequences)))}
-    state = run.restored(sums=blank.sums.clone(), counts={}, done=[0] * len(distinct))
-    sites = select("heads", shape_of(run.model))
-    heads = [each.point.layer for each in sites], [each.unit for each in sites]
-
-    def work(batch: Sequence[Tokens]) -> Iterator[tuple[Sequence[Tokens], Any]]:
-        rows, meter.result = Rows.of(batch, device), deepcopy(blank)
-        run_blocks(runner, rows, [*run.hooks, *meter.expect(rows.tokens, rows.real)])
-        if isinstance(meter, SinkMeter) and meter.result["degree"][heads].isnan().any():
-            raise UnsupportedModel(
-                f"{name_of(run.model)} gave no attention patterns, or ones that are not finite. Load it with eager "
-                "attention and in float32, as circuits.load does."
-            )
-        run.bar.update(sum(map(len, batch)))
-        yield batch, meter.result
-
-    left = Counter(sequences) - Counter(dict(zip(distinct, state["done"], strict=True)))
-    own = processes.share(sorted(left.elements(), key=lambda row: (len(row), row)))
-    batches = text_batches(own, run.options["batch_size"], device)
-    for batch, found in run.parts(batches, work, state, Budget(device), run.progress(label, sum(map(len, own)))):
-        state["sums"] += found.sums
-        for text in batch:
-            state["done"][distinct[text]] += 1
-        for key, times in getattr(found, "tokens", {}).items():
-            name = " ".join(map(str, key))  # a checkpoint's keys are texts
-            state["counts"][name] = state["counts"].get(name, 0) + times
-    return state["sums"], {tuple(map(int, name.split())): times for name, times in state["counts"].items()}
-
-
-@torch.no_grad()
-def patterns(
-    model: Model, tokens: Tokens, heads: Sequence[SiteLike], fwd_hooks: Iterable[Hook] = ()
-) -> Float[Tensor, "head query key"]:
-    """The attention of some heads on one text, on the CPU."""
-    sites, seen = [site(head, shape_of(model)) for head in heads], dict[int, Tensor]()
-    layers = sorted({point.layer for point, _ in sites})
-    keep = [watching_hook(layer, lambda x, at=layer: seen.update({at: widen(x[0]).cpu()})) for layer in layers]  # type: ignore[misc]
-    run_blocks(Runner(model), Rows.of([tokens], next(model.parameters()).device), [*fwd_hooks, *keep])
-    found = [seen[point.layer][head] for point, head in sites]
-    return torch.stack(found) if found else torch.zeros(0, len(tokens), len(tokens), device="cpu")
-
-
-def run_blocks(runner: Runner, rows: Rows, fwd_hooks: list[Hook]) -> None:
-    shape = shape_of(runner.model)
-    runner(rows.tokens, rows.real, fwd_hooks, until=hook_name(shape.final, shape))

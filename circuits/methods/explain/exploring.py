@@ -14,13 +14,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.methods.check.evaluation import Evaluator, evaluates
+from circuits.methods.explain.attention_patterns import patterns
 from circuits.methods.explain.describing import describe_nodes
 from circuits.metrics import MetricLike
 from circuits.results import Circuit, Explorer, Scores, explorer
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.members import read_member
 from circuits.runs import Options, PairRun, start
-from circuits.runs.texts import patterns
 from circuits.tasks import Task
 from circuits.tasks.tokenizing import token_labels
 from interventions.core.errors import check_count

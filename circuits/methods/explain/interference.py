@@ -8,15 +8,15 @@ backward pass of each task, and the memory of one copy of the weights for each.
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from circuits import processes
-from circuits.files import PathLike
 from circuits.results import Interference
-from circuits.runs import Options, PairRun, Run, fingerprints, start
+from circuits.runs import Options, PairRun, Run, fingerprints, start, takes_options
 from circuits.runs.sizing import cut, in_order
 from circuits.tasks import Task
 from circuits.tasks.encoding import Pair
@@ -25,27 +25,18 @@ from interventions.core.gates import Gates
 from interventions.core.sites import Kind, Point
 from interventions.model import Classifier, Model
 from interventions.tensors import memory
-from interventions.tensors.devices import own_turn
 from interventions.tensors.memory import without_onednn
 
 
-@own_turn()
-@torch.inference_mode(False)
-def interference(
-    model: Model,
-    tasks: Mapping[str, Task] | Sequence[Task],
-    *,
-    batch_size: int = 16,
-    checkpoint: PathLike | None = None,
-    progress: bool = True,
-) -> Interference:
+@takes_options(without=["positions", "metric", "source", "direction", "reference", "engine", "seed"], batch_size=16)
+def interference(model: Model, tasks: Mapping[str, Task] | Sequence[Task], **options: Unpack[Options]) -> Interference:
     """How the gradients of each pair of tasks agree, overall and by layer. Only clean prompts are used."""
     named = dict(tasks) if isinstance(tasks, Mapping) else {task.name: task for task in tasks if isinstance(task, Task)}
     if len(named) < max(2, len(tasks)) or not all(isinstance(task, Task) for task in named.values()):
         raise ValueError("interference needs two or more Tasks with different names, as in {'a': first, 'b': second}.")
-    options: Options = {"source": "zero", "engine": "hooks", "batch_size": batch_size, "progress": progress}
+    shared: Options = {**options, "source": "zero", "engine": "hooks", "checkpoint": None}
     runs = [
-        start("interference", model, task, {**options, "metric": "logit_diff" if task.wrong_answers else "log_prob"})
+        start("interference", model, task, {**shared, "metric": "logit_diff" if task.wrong_answers else "log_prob"})
         for task in named.values()
     ]
     body = model.encoder if isinstance(model, Classifier) else model
@@ -53,7 +44,7 @@ def interference(
     weights = {name: parameter for name, parameter in body.named_parameters() if parameter.any()}
     digests, total = [task.digest for task in named.values()], sum(map(len, named.values()))
     orders = [[pair.index for pair in in_order(run.pairs)] for run in runs]
-    whole = Run("interference", model, {"checkpoint": checkpoint, "progress": progress})
+    whole = Run("interference", model, options)
     key = {"tasks": digests, "orders": orders, "method": "interference"}
     whole.resume(key, fingerprint=lambda: fingerprints.of_pairs(runs[0], gradients=True), every=300)
     size = len(named) * 4 * sum(parameter.numel() for parameter in weights.values())
