@@ -49,7 +49,7 @@ from .results.base import read as read
 from .results.behaviour import Behaviour as Behaviour
 from .results.circuit import Circuit as Circuit
 from .results.curves import Comparison as Comparison, Faithfulness as Faithfulness, Roc as Roc
-from .results.description import Description as Description, FeatureDescription as FeatureDescription
+from .results.description import Description as Description
 from .results.estimates import Estimate as Estimate, Selection as Selection
 from .results.evaluation import Evaluation as Evaluation
 from .results.explorer import Explorer as Explorer

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 import circuits
+from circuits.methods.explain import attention_patterns
 from circuits.methods.find import gate_training
 from circuits.results import migrations, storage
-from circuits.runs import texts
 from circuits.runs.batch import PairBatch
 from circuits.studies import reserve
 from circuits.tuning import finetuning, weights
@@ -84,7 +84,7 @@ def test_an_interrupted_sweep_resumes_without_repeating_its_work(saved, known):
     [
         ("gates", gate_training, "_backward", 4),
         ("finetune", weights, "_schedule", 4),
-        ("sinks", texts, "run_blocks", 1),
+        ("sinks", attention_patterns, "_run_blocks", 1),
     ],
 )
 def test_interrupted_loops_go_on_from_where_they_were(saved, known, monkeypatch, name, owner, function, left):

@@ -14,6 +14,7 @@ from interventions.model import Model, has_user_hooks, unused_parameters
 
 # Each kind of result that has no class any more, and the class that opens its files.
 _ABSORBED = {
+    "FeatureDescription": "Description",
     "Interaction": "Estimate",
     "Interchange": "Estimate",
     "SpanCircuit": "Circuit",

@@ -97,7 +97,7 @@ def test_the_checkpoint_of_another_run_is_refused(toy, folder, task, tmp_path):
             call()
     assert torch.equal(circuits.patch(model, task[::-1], **options).per_pair, first.per_pair.flip(0))
     with pytest.raises(ValueError, match="cannot tell hooks apart"):
-        circuits.sinks(model, TEXTS, fwd_hooks=hooks.ablate(model, "m0"), checkpoint=tmp_path / "new.json")
+        circuits.sinks(model, TEXTS, hooks=hooks.ablate(model, "m0"), checkpoint=tmp_path / "new.json")
 
 
 def test_a_truncated_checkpoint_is_reported_and_left(model, task, tmp_path):

@@ -103,7 +103,7 @@ def test_sinks_are_measured_under_an_ablation(toy, folder, tmp_path, kind):
         edited.transformer.h[0].attn.c_proj.weight[8:16] = 0
     edited.save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(folder(kind)).save_pretrained(tmp_path)
-    ablated = circuits.sinks(toy(kind), TEXTS, fwd_hooks=hooks.ablate(toy(kind), "a0.h1"))
+    ablated = circuits.sinks(toy(kind), TEXTS, hooks=hooks.ablate(toy(kind), "a0.h1"))
     close(ablated.to_frame()["degree"].tolist(), brute_force(tmp_path, TEXTS)[0]["degree"].mean(0).flatten())
     assert (ablated.to_frame()["degree"] - circuits.sinks(toy(kind), TEXTS).to_frame()["degree"]).abs().max() > 0.01
 
@@ -130,19 +130,19 @@ def test_draining_a_key_is_masking_it(toy, kind):
 def test_drain_takes_each_heads_own_sink_in_any_batch(toy, kind):
     model = toy(kind)
     drain = hooks.drain(model, ["a1.h2"], strength=0.5)
-    figures = (circuits.plot_attention(model, TEXTS[0], "a1.h2", fwd_hooks=each) for each in ([], drain))
+    figures = (circuits.plot_attention(model, TEXTS[0], "a1.h2", hooks=each) for each in ([], drain))
     before, after = (torch.tensor(figure.data[1].z) for figure in figures)
     queries = torch.arange(len(before), 0, -1) if kind == "gpt2" else len(before)
     before[:, (before.sum(0) / queries).argmax()] /= 2
     close(after, before / before.sum(-1, keepdim=True))
-    alone, padded = (circuits.sinks(model, TEXTS, fwd_hooks=drain, batch_size=size).sums for size in (1, 4))
+    alone, padded = (circuits.sinks(model, TEXTS, hooks=drain, batch_size=size).sums for size in (1, 4))
     close(alone, padded, 1e-4)
 
 
 def test_drain_says_when_it_would_undo_an_ablation(toy):
     model = toy("bert")
     with pytest.raises(ValueError, match="before those on heads"):
-        circuits.sinks(model, TEXTS, fwd_hooks=hooks.ablate(model, "a1.h0") + hooks.drain(model))
+        circuits.sinks(model, TEXTS, hooks=hooks.ablate(model, "a1.h0") + hooks.drain(model))
 
 
 def test_drain_in_generation_is_the_same_with_a_cache(model):
