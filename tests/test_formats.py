@@ -128,3 +128,13 @@ def test_opening_a_pickle_runs_nothing(tmp_path, suffix):
     with pytest.raises(ValueError, match="not a lens-circuits result"):
         circuits.read(path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("folder", ["/home/ada/runs/final", r"C:\Users\ada\final", "./ada/final"])
+def test_a_models_whole_path_is_dropped_on_reading(saved, folder, tmp_path):
+    content = json.loads((saved / "Faithfulness.json").read_text())
+    content["fields"]["model"] = folder
+    content["fields"]["settings"]["found_with"] = {"model": folder, "settings": {"found_in": folder}}
+    (path := tmp_path / "old.json").write_text(json.dumps(content))
+    result = circuits.read(path)
+    assert result.model == "final" and "ada" not in result.to_json()

@@ -28,7 +28,8 @@ _MEANINGS = {
 
 def result(kind: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The class that opens a saved result today, and its fields under today's names."""
-    settings = dict(fields["settings"])
+    fields = _without_paths(fields)
+    settings = fields["settings"]
     if fields["method"] == "diffmask" and "k" in settings:
         settings["size"] = settings.pop("k")
     if kind == "Continual":  # nothing was timed, and no run is known to have only guessed
@@ -37,6 +38,25 @@ def result(kind: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if kind in _MEANINGS:
         fields["words"] = {"notes": [_MEANINGS[kind]]}
     return _ABSORBED.get(kind, kind), fields
+
+
+def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
+    """A model was called by its folder's whole path, also in the record of how a result's circuits were found."""
+    kept = {}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            value = _without_paths(value)
+        elif name == "parts" and "formula" in fields:
+            value = list(map(_without_paths, value))
+        elif name in ("model", "found_in") and _is_path(value):
+            value = PureWindowsPath(value).name
+        kept[name] = value
+    return kept
+
+
+def _is_path(name: object) -> bool:
+    """A hub's `owner/model` is none. This kind of path knows both separators."""
+    return isinstance(name, str) and (bool(PureWindowsPath(name).anchor) or name.startswith(("./", "../", "~")))
 
 
 def weights_identities(model: Model) -> Iterator[dict[str, str]]:
