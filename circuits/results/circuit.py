@@ -259,8 +259,9 @@ class Circuit(Result, Found):
         return f"{found} {self.names[int(self.scores.abs().nan_to_num().argmax())]} has the largest score."
 
     def columns_explained(self) -> dict[str, str]:
-        side = "above" if self.orientation > 0 else "below"
-        score = f"The {self.score_name} by which the member was chosen. One that helps is {side} 0."
+        score = f"The {self.score_name} by which the member was chosen."
+        if self.signs.blue == effects.HELPS.blue:
+            score += f" One that helps is {'above' if self.orientation > 0 else 'below'} 0."
         return {"name": words.meaning_of_names(self.summary()["name"]), "score": score}
 
     @property
@@ -269,6 +270,11 @@ class Circuit(Result, Found):
         if self.settings.get("ranking") == "importance":
             return "importance"
         return effects.score_name(self.provenance())
+
+    @property
+    def signs(self) -> effects.Signs:
+        """What the colours of its figures mean."""
+        return effects.signs(self.provenance(), self.orientation, self.score_name == "importance")
 
     def notes(self) -> list[str]:
         notes = [f"{len(self):,} edges between {len(self.nodes)} nodes." if self.of_edges else f"{len(self):,} sites."]
@@ -299,9 +305,9 @@ class Circuit(Result, Found):
         """The graph with the layers up and any spans across, or for sites, their scores."""
         if self.of_edges:
             title = f"{self.title}: {len(self):,} edges"
-            return graphs.draw(self.to_networkx(), self.orientation, title, self.spans, self.rounding)
+            return graphs.draw(self.to_networkx(), self.orientation, title, self.spans, self.rounding, self.signs)
         scores = self.summary(60).assign(low=np.nan, high=np.nan)
-        return plots.bars(scores, self.title, self.score_name, self.orientation, rounding=self.rounding)
+        return plots.bars(scores, self.title, self.score_name, self.orientation, self.rounding, self.signs)
 
 
 def as_circuit(found: object) -> Circuit:

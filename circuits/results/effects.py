@@ -4,13 +4,35 @@ Each function takes a result's provenance as `about`.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from interventions.tensors import layers
 
 _FROM_GRADIENTS = "attribute", "feature_edges"
+
+
+class Signs(NamedTuple):
+    """What blue and red mean: as the entries of a legend, and as the sentence of a caption."""
+
+    blue: str
+    red: str
+    sentence: str
+
+
+HELPS = Signs("helps", "works against", "Blue helps the behaviour, and red works against it.")
+
+
+def signs(about: Mapping[str, Any], orientation: int, importance: bool) -> Signs:
+    """The sign of an importance, or of a change in a divergence, does not say whether a part helps."""
+    caveat = "That does not say whether a part helps the behaviour."
+    if importance:
+        return Signs("above 0", "below 0", f"Blue is an importance above 0, and red one below. {caveat}")
+    if about["metric"] == "kl":
+        blue, red = ("raises", "lowers") if orientation > 0 else ("lowers", "raises")
+        return Signs(f"{blue} KL", f"{red} KL", f"A patch of blue {blue} the KL, and one of red {red} it. {caveat}")
+    return HELPS._replace(sentence=f"Blue contributes to {behaviour(about)}, and red works against it.")
 
 
 def is_estimate(about: Mapping[str, Any]) -> bool:

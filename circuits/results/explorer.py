@@ -126,14 +126,13 @@ class Explorer(Result):
             stops.append({"size": size, "faithfulness": faithfulness, "kl": kl, "file": circuit.to_json(), **drawn})
         scores = dict(zip(self.names, map(rounded, self.scores.tolist()), strict=True))
         tested = f"Faithfulness is measured on {self.pairs:,} pairs of {self.task}."
-        behaviour = effects.behaviour(self.provenance())
         return {
             "sizes": stops,
             "start": self._start,
             "blue": plots.BLUE,
             "unit": self._unit,
             "score": self.settings.get("score") or self.circuit().score_name,
-            "colours": f"Blue contributes to {behaviour}, red works against it, and thicker is stronger.",
+            "colours": f"{self.circuit().signs.sentence} Thicker is stronger.",
             "origin": f"{effects.origin(self._scored())} {tested}",
             "scores": scores | (self.links or {}),
             "labels": self.settings.get("labels", {}),

@@ -83,7 +83,7 @@ class FeatureGraph(Scores):
 
     def plot(self, edges: int = 80) -> Figure:
         """The features by site, from the bottom up, with the strongest `edges`."""
-        return graphs.draw_features(self.to_networkx(edges), self.orientation, self.title, self.rounding)
+        return graphs.draw_features(self.to_networkx(edges), self.orientation, self.title, self.rounding, self.signs)
 
     def figures(self) -> list[Figure]:
         return [

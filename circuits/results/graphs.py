@@ -12,7 +12,8 @@ import plotly.graph_objects as go
 from plotly.colors import sample_colorscale
 
 from circuits.results import routes
-from circuits.results.plots import BLUE, GREY, RED, SIGNS, captioned, colour_of, label, styled
+from circuits.results.effects import HELPS, Signs
+from circuits.results.plots import BLUE, GREY, RED, captioned, colour_of, label, styled
 
 _DASHES = {"q": "dot", "k": "dash", "v": "dashdot", "in": "solid"}
 _INPUTS = {"q": "query", "k": "key", "v": "value", "in": "MLP or logits"}
@@ -39,14 +40,19 @@ def looks(scores: Iterable[float], orientation: int, rounding: float) -> Callabl
 
 
 def draw(
-    graph: nx.MultiDiGraph, orientation: int, title: str, spans: Sequence[str] = (), rounding: float = 0
+    graph: nx.MultiDiGraph,
+    orientation: int,
+    title: str,
+    spans: Sequence[str] = (),
+    rounding: float = 0,
+    signs: Signs = HELPS,
 ) -> go.Figure:
     """Colour is an edge's sign, width its strength, and the dashes say which input it feeds.
 
     With `spans`, each node has one, and those that have nodes are the columns.
     """
     rows, place, columns = layout_by_span(graph, spans) if spans else (*layout(graph), {})
-    figure = _edges_drawn(graph, place, orientation, rounding)
+    figure = _edges_drawn(graph, place, orientation, rounding, signs)
     for node, (x, y) in place.items():
         fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
         box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
@@ -61,13 +67,13 @@ def draw(
         figure.update_layout(margin_t=100)
         for left, right in list(columns.values())[::2]:
             figure.add_vrect(left, right, fillcolor="#f4f4f4", line_width=0, layer="below")
-    return _with_rows(figure, rows)
+    return _with_rows(figure, rows, signs)
 
 
-def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str, rounding: float = 0) -> go.Figure:
+def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str, rounding: float, signs: Signs) -> go.Figure:
     """A row for each site, from the bottom up, in the graph's order. A node's shade is its own score."""
     sites, place = layout_by_site(graph)
-    figure = _edges_drawn(graph, place, orientation, rounding, inputs=False)
+    figure = _edges_drawn(graph, place, orientation, rounding, signs, inputs=False)
     largest = max(abs(score) for _, score in graph.nodes(data="score", default=0)) or 1
     for node, data in graph.nodes(data=True):
         score, hover = data.get("score", 0), _described(graph, node)
@@ -81,10 +87,10 @@ def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str, rounding
         figure.add_annotation(x=place[node][0], y=place[node][1], text=text, hovertext=hover, **box)
     tall = any(words for _, words in graph.nodes(data="label"))
     styled(figure, title, "", "site", max(360, 150 + (72 if tall else 52) * len(sites)))
-    return _with_rows(figure.update_xaxes(visible=False, range=[0.04, 1.06]), sites)
+    return _with_rows(figure.update_xaxes(visible=False, range=[0.04, 1.06]), sites, signs)
 
 
-def _with_rows(figure: go.Figure, rows: list[str]) -> go.Figure:
+def _with_rows(figure: go.Figure, rows: list[str], signs: Signs) -> go.Figure:
     figure.update_yaxes(
         tickvals=list(range(len(rows))),
         ticktext=rows,
@@ -93,11 +99,16 @@ def _with_rows(figure: go.Figure, rows: list[str]) -> go.Figure:
         zeroline=False,
     )
     figure.update_layout(legend={"orientation": "h", "y": -0.01, "yanchor": "top"}, hovermode="closest")
-    return captioned(figure, f"Information flows upwards. {SIGNS} A thicker edge has a larger score.")
+    return captioned(figure, f"Information flows upwards. {signs.sentence} A thicker edge has a larger score.")
 
 
 def _edges_drawn(
-    graph: nx.MultiDiGraph, place: dict[str, np.ndarray], orientation: int, rounding: float, inputs: bool = True
+    graph: nx.MultiDiGraph,
+    place: dict[str, np.ndarray],
+    orientation: int,
+    rounding: float,
+    signs: Signs,
+    inputs: bool = True,
 ) -> go.Figure:
     """A figure of the edges alone. Its legend explains their colours, and perhaps the dashes of their `inputs`."""
     edges = list(graph.edges(keys=True, data=True))
@@ -124,7 +135,7 @@ def _edges_drawn(
     for key, name in _INPUTS.items():
         if inputs and any(key == drawn for *_, drawn in lines):
             legend(name, {"color": GREY, "dash": _DASHES[key]}, key)
-    for colour, name in (BLUE, "helps"), (RED, "works against"):
+    for colour, name in (BLUE, signs.blue), (RED, signs.red):
         if any(colour == drawn for *_, drawn, _ in lines):
             legend(name, {"color": colour, "width": 4})
     if edges:  # invisible points in the middle of the edges carry their hover texts

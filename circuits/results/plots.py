@@ -10,12 +10,13 @@ import plotly.graph_objects as go
 from numpy.typing import ArrayLike
 from plotly.subplots import make_subplots
 
+from circuits.results.effects import HELPS, Signs
+
 BLUE, RED, GREY = "#2166ac", "#b2182b", "#555555"
 # Mostly Okabe and Ito's. Any two are at least 11 apart in CAM02-UCS under each of the three dichromacies.
 SERIES = (BLUE, RED, "#e69f00", "#009e73", "#56b4e9", "#000000", "#cc79a7", "#f0e442", "#bbbbbb", "#332288")
 _HOVER = "%{customdata[0]}<br>%{customdata[1]:.4g} [%{customdata[2]:.4g}, %{customdata[3]:.4g}]<extra></extra>"
 _MOST_ROWS = 48
-SIGNS = "Blue helps the behaviour, and red works against it."
 # The kinds of site in a heat map from left to right, and the labels of their columns.
 _COLUMNS = {"head": "{}", "neuron": "{}", "q": "q{}", "k": "k{}", "v": "v{}", "pattern": "pattern {}"}
 _COLUMNS |= {"mlp": "MLP", "residual": "residual"}
@@ -110,6 +111,7 @@ def heat_map(
     orientation: int = 1,
     tokens: Mapping[str, str] | None = None,
     rounding: float = 0,
+    signs: Signs = HELPS,
 ) -> go.Figure | None:
     """Scores as a grid of sites by positions, or of layers by heads or neurons. Other scores give None.
 
@@ -160,7 +162,7 @@ def heat_map(
     )
     figure = styled(go.Figure(heat), title, x, y, max(440, 130 + 17 * len(row_order)))
     figure.update_xaxes(type="category", showgrid=False, nticks=25 if x == "neuron" else None)
-    caption = f"{SIGNS} A darker cell has a larger score."
+    caption = f"{signs.sentence} A darker cell has a larger score."
     if tokens:
         figure.update_xaxes(tickangle=-50, automargin=True).update_layout(height=figure.layout.height + 50)
         caption += " A position shows its token, its {slot}, or where the prompts differ, the commonest token and …"
@@ -176,7 +178,9 @@ def shaded(heads: pd.DataFrame, column: str, title: str, unit: str) -> go.Figure
     return captioned(figure, "Each cell is a head, and a darker one has a larger value.")
 
 
-def bars(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1, rounding: float = 0) -> go.Figure:
+def bars(
+    frame: pd.DataFrame, title: str, metric: str, orientation: int = 1, rounding: float = 0, signs: Signs = HELPS
+) -> go.Figure:
     """One bar for each row, with its interval. One within `rounding` is grey."""
     names = [name if len(name) <= 40 else f"{name[:30]}... ({row + 1})" for row, name in enumerate(frame["name"])]
     names = [
@@ -195,7 +199,7 @@ def bars(frame: pd.DataFrame, title: str, metric: str, orientation: int = 1, rou
     figure = styled(go.Figure(trace), title, metric, "", max(240, 130 + 21 * len(frame)))
     lines = " A black line is a 95% interval." * bool(frame["low"].notna().any())
     grey = " Grey is within rounding." * (GREY in colours)
-    return captioned(figure.update_yaxes(type="category", autorange="reversed"), SIGNS + grey + lines)
+    return captioned(figure.update_yaxes(type="category", autorange="reversed"), signs.sentence + grey + lines)
 
 
 def steps(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:

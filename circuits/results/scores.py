@@ -274,14 +274,19 @@ class Scores(Means, HasMembers):
             return self.circuit(min(_DRAWN, len(self))).plot()
         sites = self.to_frame().iloc[: len(self) - len(self.terms)]
         return plots.heat_map(
-            sites, title or "All scores", *self._axis, self.settings.get("position_labels"), self.rounding
+            sites, title or "All scores", *self._axis, self.settings.get("position_labels"), self.rounding, self.signs
         )
 
     def _bars(self, title: str | None = None) -> Figure:
         best = self.summary(20)
         if tokens := self.settings.get("position_labels"):
             best["name"] = [f"{name} {tokens.get(name.partition('@')[2], '')}".strip() for name in best["name"]]
-        return plots.bars(best, title or self.title, *self._axis, self.rounding)
+        return plots.bars(best, title or self.title, *self._axis, self.rounding, self.signs)
+
+    @property
+    def signs(self) -> effects.Signs:
+        """What the colours of its figures mean."""
+        return effects.signs(self.provenance(), self.orientation, self.importance)
 
     @property
     def _axis(self) -> tuple[str, int]:

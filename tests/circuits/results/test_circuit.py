@@ -179,7 +179,7 @@ def test_results_about_circuits_save_read_and_show_themselves(model, task, tmp_p
         assert again.provenance() == shared and again.to_frame().equals(result.to_frame())
         assert repr(again) == repr(result) and "<table" in again._repr_html_()
     assert circuits.read(tmp_path / f"0{suffix}").circuit(20) == circuit
-    assert circuits.report(tmp_path / "report.html", *results).read_text().count("Plotly.newPlot(") >= 9
+    assert circuits.report(tmp_path / "report.html", *results).read_text().count('<div class="figure">') >= 9
 
 
 def test_a_saved_circuit_with_an_unknown_edge_is_refused_by_name(model, tmp_path):
@@ -198,3 +198,17 @@ def test_the_graph_draws_every_edge_and_node(model, task):
     assert sum(np.isnan(trace.x).sum() for trace in lines) == 50
     assert sorted(note.text for note in figure.layout.annotations) == sorted(circuit.nodes)
     assert len({(note.x, note.y) for note in figure.layout.annotations}) == len(circuit.nodes)
+
+
+def test_colours_speak_of_helping_only_where_the_sign_means_that(model, task):
+    effects = circuits.attribute(model, task, "edges")
+    for scores, helps in (
+        (effects, True),
+        (replace(effects, metric="kl"), False),
+        (replace(effects, importance=True), False),
+    ):
+        figures = [*scores.figures(), scores.circuit(8).plot()]
+        legends = [figure.layout.meta["caption"] for figure in figures]
+        legends.append(circuits.explore(model, task, scores, sizes=[8])._data()["colours"])
+        assert [("works against" in legend) for legend in legends] == [helps] * len(legends)
+        assert ("helps" in [trace.name for trace in figures[-1].data]) == helps
