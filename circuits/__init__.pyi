@@ -6,6 +6,8 @@ from . import (
     metrics as metrics,
     processes as processes,
     references as references,
+    results as results,
+    runs as runs,
     studies as studies,
     tasks as tasks,
 )
@@ -29,7 +31,7 @@ from .methods.explain.exploring import explore as explore
 from .methods.explain.interference import interference as interference
 from .methods.explain.lenses import logit_attribution as logit_attribution, logit_lens as logit_lens
 from .methods.find.acdc import acdc as acdc, acdc_sweep as acdc_sweep
-from .methods.find.aligning import Interchange as Interchange, Subspace as Subspace, align as align
+from .methods.find.aligning import Subspace as Subspace, align as align
 from .methods.find.diffmask import diffmask as diffmask
 from .methods.find.discovery import discover as discover
 from .methods.find.greedy import greedy as greedy
@@ -42,29 +44,15 @@ from .methods.score.patching import patch as patch, total_effect as total_effect
 from .methods.score.paths import path_patch as path_patch
 from .methods.steer.generating import generate as generate
 from .methods.steer.steering import direction as direction
-from .models import Classifier as Classifier, Support as Support, load as load, support as support
+from .models import Classifier as Classifier, load as load, support as support
 from .references import roc as roc
-from .results.attention import AttentionTargets as AttentionTargets, Sinks as Sinks
 from .results.base import read as read
-from .results.behaviour import Behaviour as Behaviour
 from .results.circuit import Circuit as Circuit
-from .results.curves import Comparison as Comparison, Faithfulness as Faithfulness, Roc as Roc
-from .results.description import Description as Description
-from .results.estimates import Estimate as Estimate, Selection as Selection
-from .results.evaluation import Evaluation as Evaluation
-from .results.explorer import Explorer as Explorer
-from .results.feature_graph import FeatureGraph as FeatureGraph
-from .results.generation import Generation as Generation
-from .results.hypotheses import Hypotheses as Hypotheses
+from .results.estimates import Estimate as Estimate
 from .results.images import save_figure as save_figure
-from .results.learned import Learned as Learned, Stability as Stability
-from .results.lenses import Lens as Lens
-from .results.members import Member as Member
 from .results.report import report as report
 from .results.scores import Scores as Scores
-from .results.training import Finetuning as Finetuning, Interference as Interference
 from .runs.features import ReconstructionWarning as ReconstructionWarning
-from .runs.options import Options as Options
 from .runs.sanity import BehaviourWarning as BehaviourWarning
 from .studies.bias.mitigation import Mitigation as Mitigation
 from .studies.core.family import Family as Family

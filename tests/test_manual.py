@@ -105,7 +105,7 @@ def given(narrow, toy_data, tmp_path, monkeypatch):
     monkeypatch.setattr(Schedule, "__post_init__", lambda self: (check(self), vars(self).update(steps=2)))
     monkeypatch.setattr(circuits, "discover", lambda *given, **o: discover(*given, **{**o, "size": 10, "swaps": 1}))
     monkeypatch.setattr(circuits, "hypothesis_tests", partial(circuits.hypothesis_tests, references=29))
-    monkeypatch.setattr(circuits.Behaviour, "passes", lambda self, **_: self.ranks[:, 0] > 0)  # it knows no answer
+    monkeypatch.setattr(circuits.results.Behaviour, "passes", lambda self, **_: self.ranks[:, 0] > 0)  # it knows none
     monkeypatch.setattr(circuits.references, "check_same_model", lambda *_: None)  # the stand-in is not as wide
     monkeypatch.setattr(circuits.Dictionary, "load", narrow_dictionary)
     Path("bert-base-cased").symlink_to(narrow("bert"))

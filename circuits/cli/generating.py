@@ -29,7 +29,7 @@ def run(given: dict[str, Any]) -> None:
         options["checkpoint"] = given["out"].expanduser() / "checkpoint.safetensors"
     model = inputs.load_model(given)
     texts = circuits.generate(model, prompts, _hooks(model, given), **options)
-    assert isinstance(texts, circuits.Generation)
+    assert isinstance(texts, circuits.results.Generation)
     processes.once(lambda: outputs.deliver(texts, None, given, options))
 
 

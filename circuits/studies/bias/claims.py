@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from circuits import Evaluation
 from circuits.data import bundled
+from circuits.results import Evaluation
 from circuits.studies.claims import Claim, Estimate, above
 
 PAPER = (

@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 import circuits
-from circuits import Circuit, Learned, Scores, Task
+from circuits import Circuit, Scores, Task
+from circuits.results import Learned
 from circuits.studies.stages import Stages, at_most
 from interventions.model import Model
 

@@ -11,9 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits import Evaluation, Finetuning
 from circuits.data import bundled
-from circuits.results import Result, plots
+from circuits.results import Evaluation, Finetuning, Result, plots
 from circuits.results.pages import Section
 from circuits.studies.bias.discovery import Found
 from circuits.studies.bias.presets import VARIANTS

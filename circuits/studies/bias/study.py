@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 import circuits
-from circuits import Circuit, Evaluation, Finetuning, Task, processes
+from circuits import Circuit, Task, processes
 from circuits.data import locate
 from circuits.files import PathLike
+from circuits.results import Evaluation, Finetuning
 from circuits.runs import seconds_per_token
 from circuits.studies import forecast
 from circuits.studies.bias import claims, discovery, material

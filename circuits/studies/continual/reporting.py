@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from circuits import Sinks
 from circuits.continual.results import Continual
 from circuits.continual.sequences import Split
 from circuits.data import bundled
+from circuits.results import Sinks
 from circuits.results.pages import Section
 from circuits.studies.claims import Claim, Estimate, above
 from circuits.tuning.weights import Recipe

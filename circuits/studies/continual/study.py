@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 import circuits
-from circuits import BehaviourWarning, Interference, Sinks, files, processes
+from circuits import BehaviourWarning, files, processes
 from circuits.continual.learner import Learner
 from circuits.continual.methods import METHODS, Settings, learn
 from circuits.continual.results import Continual
 from circuits.continual.sequences import Split, read_sequence
-from circuits.results import Result
+from circuits.results import Interference, Result, Sinks
 from circuits.results.pages import Section
 from circuits.runs import seconds_per_token
 from circuits.studies import forecast

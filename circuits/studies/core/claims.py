@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy.stats import f as fisher
 
-from circuits import AttentionTargets
 from circuits.data import bundled
+from circuits.results import AttentionTargets
 from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Claim, Estimate, above
 from circuits.studies.core.family import Family
 from circuits.studies.core.generalisation import Generalisation, Interaction

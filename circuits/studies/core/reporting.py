@@ -3,9 +3,8 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from circuits import Finetuning
 from circuits.data import bundled
-from circuits.results import Result, plots
+from circuits.results import Finetuning, Result, plots
 from circuits.results.pages import Section
 from circuits.studies.core.claims import Growth
 from circuits.studies.core.family import Family

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import circuits
-from circuits import AttentionTargets, Finetuning, Labelled, Task, processes
+from circuits import Labelled, Task, processes
 from circuits.files import PathLike
+from circuits.results import AttentionTargets, Finetuning
 from circuits.runs import seconds_per_token
 from circuits.studies import forecast
 from circuits.studies.core import claims, material, reporting

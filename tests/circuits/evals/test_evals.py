@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import circuits
-from circuits import Evaluation, evals
+from circuits import evals
 from circuits.evals import readers
+from circuits.results import Evaluation
 from interventions import hooks
 from interventions.engines import likelihood
 from tests.support import language, toys

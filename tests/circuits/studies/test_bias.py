@@ -35,7 +35,7 @@ def test_the_study_finds_the_planted_head_and_resumes_to_the_same_table(toy, toy
     training = {**SMALL.training, "lr": 0.03, "bos": False, "validation": validation[:4]}
     tuned = [finetune(model, train[:8], "a1.h2", **training, seed=seed) for seed in (0, 1)]
     before, *after = (circuits.evals.crows_pairs(m, data=toy_data, scoring="published") for m in (model, *tuned))
-    expected = (circuits.Evaluation.pooled(after) - before).measures.loc["margin"]
+    expected = (circuits.results.Evaluation.pooled(after) - before).measures.loc["margin"]
     row = circuits.read(tmp_path).to_frame().set_index(["trained", "measure"]).loc["nie", "CrowS-Pairs margin"]
     assert (
         row[["change", "change_low", "change_high"]].tolist() == pytest.approx(expected.tolist()) and expected["mean"]

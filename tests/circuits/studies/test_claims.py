@@ -97,7 +97,7 @@ def test_a_claim_about_bias_has_the_interval_of_the_reports_table():
     fields = {"names": ("share",), "items": {}, "weights": torch.ones(20), "clusters": torch.arange(20)}
     fields |= unmeasured("", "") | {"task": "Professions"}
     values = torch.rand(4, 20, 1, generator=torch.Generator().manual_seed(0)).double()
-    before, after = (circuits.Evaluation(values=part, **fields) for part in (values[:1], values[1:]))
+    before, after = (circuits.results.Evaluation(values=part, **fields) for part in (values[:1], values[1:]))
     row = circuits.Mitigation.of({"nothing": [before], "nie": [after]}, {}).to_frame().iloc[1]
     (claim,) = bias_claims({"nothing": {"professions": before}, "nie": {"professions": after}}, False, False)
     mean, low, high = -100 * row[["change", "change_high", "change_low"]]
@@ -108,7 +108,7 @@ def test_the_interval_of_pooled_runs_has_students_width():
     """All items of a run agree here, so the seeds are the only noise."""
     means = torch.tensor([0.1, 0.4, 0.3]).double()
     fields = {"names": ("margin",), "items": {}, "weights": torch.ones(9), "clusters": torch.arange(9)}
-    pooled = circuits.Evaluation(values=means[:, None, None].expand(3, 9, 1), **fields, **unmeasured("", ""))
+    pooled = circuits.results.Evaluation(values=means[:, None, None].expand(3, 9, 1), **fields, **unmeasured("", ""))
     assert [pooled.low, pooled.high] == pytest.approx(stats.ttest_1samp(means, 0).confidence_interval(), abs=0.05)
 
 
