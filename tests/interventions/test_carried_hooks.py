@@ -53,6 +53,17 @@ def test_sound_hooks_stay_fused_and_give_what_whole_runs_do(model, task, name):
     assert error(scores.values, plain.values) > 0.01
 
 
+def test_a_hook_function_counts_when_it_is_permanent(model, task):
+    ablation = hooks.ablate(model, "m0")
+    with model.hooks(fwd_hooks=ablation):
+        expected = circuits.patch(model, task, engine="hooks")
+    for name, function in ablation:
+        model.hook_dict[name].add_hook(function, is_permanent=True)
+    assert hooks.described(model) == ["ablate(m0; source=zero; positions=all)"]
+    for engine in "fused", "hooks":
+        close(circuits.patch(model, task, engine=engine).per_pair, expected.per_pair, 1e-4)
+
+
 def test_a_sweep_under_an_ablation_is_brute_force(model, folder, task):
     oracle = families.FamilyOracle(folder("llama"))
     oracle.model.model.layers[1].self_attn.o_proj.weight[:, 16:24] = 0

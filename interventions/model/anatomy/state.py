@@ -40,7 +40,8 @@ def _package(function: object) -> str:
 
 
 def _is_users(function: object) -> bool:
-    return not _package(function).startswith(_LIBRARIES)
+    """One of our hook functions is the user's too, although its code is ours. Only those have a description."""
+    return hasattr(function, "description") or not _package(function).startswith(_LIBRARIES)
 
 
 def _handles(module: nn.Module, direction: str) -> list[Any]:
