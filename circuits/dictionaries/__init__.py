@@ -14,11 +14,11 @@ from circuits.runs import start
 from circuits.runs.features import reconstructions
 from circuits.tasks import Task
 from circuits.tasks.tables import Labels, read_labels
+from interventions.core.sites import read_feature, read_place
 from interventions.model import Model
 from interventions.model.loading.pretrained import HUB_ERRORS
 from interventions.spaces.features import dictionary
 from interventions.spaces.features.attached import Attached, Reconstruction
-from interventions.spaces.features.names import read_feature, read_place
 from interventions.tensors.devices import own_turn
 
 _LISTED = 6  # folders in a message

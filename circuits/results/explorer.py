@@ -21,8 +21,8 @@ from circuits.results.circuit import Circuit
 from circuits.results.curves import advice
 from circuits.results.pages import render
 from interventions.core.errors import check_choice
+from interventions.core.sites import place_name, read_feature
 from interventions.core.spans import spans_in
-from interventions.spaces.features.names import place_name, read_feature
 
 _FAITHFUL = 0.8
 

@@ -13,7 +13,7 @@ from circuits.results import graphs
 from circuits.results.circuit import Circuit
 from circuits.results.scores import Scores
 from interventions.core.errors import check_count
-from interventions.spaces.features.names import ERROR, place_name, read_feature
+from interventions.core.sites import ERROR, place_name, read_feature
 
 
 @dataclass(frozen=True, eq=False, repr=False)

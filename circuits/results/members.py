@@ -12,8 +12,7 @@ import pandas as pd
 
 from circuits.tasks.tables import Labels, read_labels
 from interventions.core.graph import Graph
-from interventions.core.sites import Kind, Site, read_site
-from interventions.spaces.features.names import ERROR, Feature, place_name, read_feature
+from interventions.core.sites import ERROR, Feature, Kind, Site, place_name, read_feature, read_site
 
 
 @lru_cache(maxsize=2**16)  # a model has few sites, and each is in many edges

@@ -22,8 +22,7 @@ from circuits.files import MOST_BYTES, check_file, check_size, errors_in, read_j
 from circuits.tasks import delimited
 from circuits.tasks.spreadsheets import Altered, read_sheets
 from interventions.core.errors import check_choice
-from interventions.core.sites import read_site
-from interventions.spaces.features.names import read_feature
+from interventions.core.sites import read_feature, read_site
 
 Origin = Any  # a path, a pandas DataFrame or a Hugging Face Dataset
 Record = dict[str, Any]

@@ -20,18 +20,6 @@ def unknown(what: str, given: object, valid: Iterable[str], more: str = "") -> V
     return ValueError(f"Unknown {what} {given!r:.200}.{hint} Valid: {', '.join(names)}{more}.")
 
 
-def check_key_value_head(layer: int, head: int, letter: str, n_heads: int, n_kv_heads: int) -> None:
-    """Raise if a key or a value is named by a query head's number that no key-value head has."""
-    if n_kv_heads <= head < n_heads:
-        group = n_heads // n_kv_heads
-        shared = head // group
-        raise ValueError(
-            f"There is no a{layer}.h{head}<{letter}>. Every {group} query heads of this model share one key and one "
-            f"value, so the number in a <k> or <v> name is that of a key-value head, from 0 to {n_kv_heads - 1}. "
-            f"Head a{layer}.h{head} is served by key-value head {shared}: use a{layer}.h{shared}<{letter}>."
-        )
-
-
 def check_choice(what: str, given: object, valid: Iterable[str]) -> None:
     """Raise unless `given` is one of `valid`."""
     names = list(valid)

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from interventions.core.errors import check_key_value_head
-from interventions.core.sites import Kind, Point, Shape, Site, listed, read_site
+from interventions.core.sites import Kind, Point, Shape, Site, check_key_value_head, listed, read_site
 
 Mask = Bool[Any, "reader writer"]  # a NumPy array
 

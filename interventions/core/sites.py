@@ -8,6 +8,10 @@
 | `m3`       | the output of the MLP in layer 3                                         |
 | `m3.n120`  | neuron 120 of that MLP, after the nonlinearity                           |
 | `r4`       | the residual stream entering layer 4; `input` is `r0`                    |
+
+A sparse dictionary stands at `r4` or `m3`, at `a3` (attention's output, after the output projection), or at `z3` (the
+outputs of all the heads of a layer, side by side). `r4.f123` is feature 123 of the dictionary at `r4`, and `r4.error`
+is the part of `r4` that its features do not write.
 """
 
 import re
@@ -17,7 +21,7 @@ from enum import IntEnum
 from numbers import Integral
 from typing import NamedTuple, Protocol
 
-from interventions.core.errors import UnsupportedModel, check_key_value_head
+from interventions.core.errors import UnsupportedModel
 
 
 class Kind(IntEnum):
@@ -204,6 +208,18 @@ def read_site(name: object) -> Site | None:
     return None
 
 
+def check_key_value_head(layer: int, head: int, letter: str, n_heads: int, n_kv_heads: int) -> None:
+    """Raise if a key or a value is named by a query head's number that no key-value head has."""
+    if n_kv_heads <= head < n_heads:
+        group = n_heads // n_kv_heads
+        shared = head // group
+        raise ValueError(
+            f"There is no a{layer}.h{head}<{letter}>. Every {group} query heads of this model share one key and one "
+            f"value, so the number in a <k> or <v> name is that of a key-value head, from 0 to {n_kv_heads - 1}. "
+            f"Head a{layer}.h{head} is served by key-value head {shared}: use a{layer}.h{shared}<{letter}>."
+        )
+
+
 def site(name: object, shape: Shape) -> Site:
     """The site of this model that `name` spells."""
     found = read_site(name)
@@ -228,6 +244,8 @@ def site(name: object, shape: Shape) -> Site:
 
 def listed(sites: object) -> list[object]:
     """The items of a collection of names, or a single name as the only item."""
+    if hasattr(sites, "as_circuit"):  # a finder's result stands for the members that it found
+        sites = sites.as_circuit()
     if isinstance(sites, str) or read_site(sites) is not None or not isinstance(sites, Iterable):
         return [sites]
     return list(sites)
@@ -248,3 +266,39 @@ def select(sites: object, shape: Shape) -> list[Site]:
         else:
             found.append(site(name, shape))
     return list(dict.fromkeys(found))
+
+
+ERROR = -1  # the unit of a dictionary's error
+_KINDS = {"r": Kind.RESIDUAL, "m": Kind.MLP, "a": Kind.ATTENTION, "z": Kind.HEAD}
+_LETTERS = {kind: letter for letter, kind in _KINDS.items()}
+_PLACE = re.compile(r"([rmaz])([0-9]{1,9})")
+_FEATURE = re.compile(_PLACE.pattern + r"\.(?:f([0-9]{1,9})|error)")
+
+
+class Feature(NamedTuple):
+    """One feature of the dictionary at a point, or its error."""
+
+    point: Point
+    unit: int
+
+    def __str__(self) -> str:
+        place = place_name(self.point)
+        return f"{place}.error" if self.unit == ERROR else f"{place}.f{self.unit}"
+
+
+def place_name(point: Point) -> str:
+    return f"{_LETTERS[point.kind]}{point.layer}"
+
+
+def read_place(name: str) -> Point | None:
+    """The point that a name such as `r6` stands for, or None."""
+    match = _PLACE.fullmatch("r0" if name == "input" else name)
+    return None if match is None else Point(int(match[2]), _KINDS[match[1]])
+
+
+def read_feature(name: str) -> Feature | None:
+    """The feature that a name such as `r6.f123` stands for, or None."""
+    match = _FEATURE.fullmatch(name)
+    if match is None:
+        return None
+    return Feature(Point(int(match[2]), _KINDS[match[1]]), ERROR if match[3] is None else int(match[3]))

@@ -13,7 +13,7 @@ from torch import Tensor
 from interventions.core.errors import UnsupportedModel, check_count
 from interventions.core.graph import Graph, is_edge
 from interventions.core.positions import Positions, Prompts
-from interventions.core.sites import Kind, Point, Shape, Sites, by_point, listed, select
+from interventions.core.sites import ERROR, Kind, Point, Shape, Sites, by_point, listed, select
 from interventions.core.sources import check_ablation
 from interventions.engines.edges.rewiring import Rewiring
 from interventions.engines.likelihood import Silence
@@ -27,7 +27,6 @@ from interventions.model.stream import stream_of
 from interventions.model.stream.user_hooks import refuse_stream_hooks
 from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.dictionary import Active, Dictionary
-from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import choose, is_feature
 from interventions.tensors.devices import upload
 from interventions.tensors.layers import widen

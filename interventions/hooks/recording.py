@@ -11,14 +11,13 @@ from torch import Tensor
 
 from interventions.core.graph import Graph, is_edge
 from interventions.core.positions import Positions, Prompts, as_indices
-from interventions.core.sites import Kind, Point, Shape, Sites, listed, read_site, select
+from interventions.core.sites import ERROR, Kind, Point, Shape, Sites, listed, read_site, select
 from interventions.hooks.descriptions import labelled
 from interventions.hooks.passes import Batch, check_positions, check_whole
 from interventions.model import Hook, Model, hook_name, shape_of
 from interventions.model.running.forward_calls import Part
 from interventions.model.running.hook_points import Activation, at_point, by_unit, watching_hook
 from interventions.spaces.features.attached import Attached
-from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import choose, is_feature
 from interventions.tensors.devices import upload
 

@@ -21,7 +21,7 @@ from interventions.core.errors import unknown
 from interventions.core.gates import mix_within
 from interventions.core.graph import is_edge
 from interventions.core.positions import Positions
-from interventions.core.sites import Kind, Point, Shape, Site, Sites, listed, select
+from interventions.core.sites import ERROR, Kind, Point, Shape, Site, Sites, listed, select
 from interventions.hooks.descriptions import labelled
 from interventions.hooks.passes import Batch, Step, check_positions
 from interventions.hooks.recording import Cache
@@ -29,7 +29,6 @@ from interventions.hooks.replacing import Gate, Opened, Source, changing
 from interventions.model import Hook, Model, shape_of
 from interventions.model.running.hook_points import Activation
 from interventions.spaces.features.attached import Attached
-from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import choose, is_feature
 from interventions.tensors.layers import widen
 

@@ -50,11 +50,10 @@ from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.texts import checked_texts, digest, windows
 from circuits.tasks.tokenizing import Tokenizer, token_labels
 from interventions.core.errors import UnsupportedModel
-from interventions.core.sites import Kind, SiteLike, read_site, site as site_of
+from interventions.core.sites import ERROR, Kind, SiteLike, read_site, site as site_of
 from interventions.model import Model, shape_of
 from interventions.model.anatomy.outline import bos_id
 from interventions.spaces import Features, Nodes
-from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import is_feature
 
 PARTS = {

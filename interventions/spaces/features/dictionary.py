@@ -22,8 +22,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.core.errors import check_choice, check_count
-from interventions.core.sites import Kind
-from interventions.spaces.features.names import ERROR, Feature, place_name, read_place
+from interventions.core.sites import ERROR, Feature, Kind, place_name, read_place
 from interventions.tensors.layers import widen
 
 

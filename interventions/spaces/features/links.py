@@ -18,11 +18,10 @@ from torch import Tensor
 
 from interventions.core.gates import CachedBatch, Gates, Readout
 from interventions.core.rows import PackedTokens
-from interventions.core.sites import Kind, Point
+from interventions.core.sites import ERROR, Kind, Point
 from interventions.engines import kernels
 from interventions.engines.base import Engine
 from interventions.spaces.base import Space
-from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.space import Features, Part, Values
 from interventions.tensors.devices import upload
 from interventions.tensors.memory import without_onednn

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from interventions.core.sites import Point
+from interventions.core.sites import ERROR, Feature, Point, place_name, read_feature, read_place
 from interventions.spaces.features.dictionary import Dictionary, Named, alive
-from interventions.spaces.features.names import ERROR, Feature, place_name, read_feature, read_place
 
 _WHOLE = ".features"
 

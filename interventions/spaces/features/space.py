@@ -23,14 +23,13 @@ from torch import Tensor
 
 from interventions.core.gates import CachedBatch, Gates, Readout, Rewrite
 from interventions.core.rows import PackedTokens, Rows
-from interventions.core.sites import Point, listed, select
+from interventions.core.sites import ERROR, Point, listed, select
 from interventions.engines import kernels
 from interventions.engines.base import Engine, ForwardPass
 from interventions.model import Model, shape_of
 from interventions.spaces.base import Group, Space
 from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.dictionary import Active
-from interventions.spaces.features.names import ERROR
 from interventions.spaces.features.selecting import Chosen, choose, is_feature
 from interventions.spaces.nodes import Nodes, by_variant_and_row
 from interventions.tensors.devices import upload
