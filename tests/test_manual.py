@@ -43,6 +43,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
     for target, anchor in re.findall(r"\w\]\((?!http)([\w./]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page
         assert path.exists(), target
+        if path.name == "changelog.md":  # that page of the site only includes this file
+            path = ROOT / "CHANGELOG.md"
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
@@ -54,8 +56,13 @@ def test_the_api_reference_has_every_public_name():
 
 
 def test_the_readme_links_to_every_page():
-    linked = re.findall(r"\(docs/(\w+\.md)\)", PAGES[0].read_text(encoding="utf-8"))
-    assert {page.name for page in PAGES[1:]} - set(linked) == {"index.md"}
+    linked = re.findall(r"\((?:docs/)?(\w+\.md)[#)]", PAGES[0].read_text(encoding="utf-8"))
+    assert {page.name for page in PAGES[1:]} == {name.lower() for name in linked}
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(r" (\w+\.md)$", (ROOT / "mkdocs.yml").read_text(encoding="utf-8"), re.M)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
 
 
 @pytest.mark.manual
