@@ -1,21 +1,21 @@
+# Zensical builds the manual, and reads the settings of MkDocs.
 site_name: lens-circuits
 site_dir: out/site
 use_directory_urls: false
-strict: true
 
 validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 
 theme:
-  name: material
   font: false  # the theme would otherwise fetch its fonts from Google
   features: [content.code.copy, navigation.sections, search.highlight]
 
 markdown_extensions:
   - attr_list
   - pymdownx.highlight
+  - pymdownx.snippets:
+      check_paths: true
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -41,22 +41,18 @@ plugins:
               warn_missing_types: false
 
 nav:
-  - index.md
-  - Start:
-      - tutorial.md
-  - Prompts and models:
+  - Start: index.md
+  - tutorial.md
+  - Setting up:
       - tasks.md
       - engines.md
   - Finding circuits:
       - methods.md
-      - conventions.md
       - circuits.md
       - learning.md
       - features.md
-  - Explaining and showing:
+  - Explaining and changing:
       - explaining.md
-      - results.md
-  - Changing a model:
       - hooks.md
       - finetuning.md
   - Four papers:
@@ -66,7 +62,10 @@ nav:
       - core.md
       - continual.md
   - Reference:
+      - conventions.md
+      - results.md
       - devices.md
       - benchmarks.md
       - api.md
       - architecture.md
+      - changelog.md
