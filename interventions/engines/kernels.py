@@ -19,13 +19,12 @@ from interventions.tensors.layers import widen
 Gradients = Mapping[Point, Float[Tensor, "token unit width"]]
 
 
-class Kernel(ABC):
+class Scorer(ABC):
     """The first-order effects of some members on one batch. It is `reused` if it will be asked more than once."""
 
     def __init__(self, batch: CachedBatch) -> None:
         self.batch, self.reused = batch, False
 
-    @abstractmethod
     def estimate(
         self,
         engine: Engine,
@@ -35,14 +34,6 @@ class Kernel(ABC):
         points: Collection[Point],
     ) -> tuple[Float[Tensor, "n member"], Float[Tensor, "1 batch"]]:
         """The effects of what is written at `points`, by the gradient under `gates`. Also the readout of that run."""
-
-
-class Scorer(Kernel):
-    """A kernel that needs a single backward pass."""
-
-    def estimate(
-        self, engine: Engine, gates: Gates | None, readout: Readout, weights: Tensor, points: Collection[Point]
-    ) -> tuple[Tensor, Tensor]:
         forward = engine.linearise(self.batch, gates, readout, self.taps(points))
         return self(forward, forward.gradients(), weights, points), forward.readout.detach()
 

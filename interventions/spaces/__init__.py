@@ -6,12 +6,11 @@ from interventions.core.spans import spans_in
 from interventions.model import Model, shape_of
 from interventions.model.stream import require_edges
 from interventions.spaces.base import Group, Space
-from interventions.spaces.edges import Edges
+from interventions.spaces.edges import Edges, SpanEdges
 from interventions.spaces.features.links import FeatureEdges
 from interventions.spaces.features.selecting import is_feature
 from interventions.spaces.features.space import Features
 from interventions.spaces.nodes import Nodes
-from interventions.spaces.span_edges import SpanEdges
 
 __all__ = ["Edges", "FeatureEdges", "Features", "Group", "Nodes", "Space", "SpanEdges", "parts", "space_of"]
 Scored = Space

@@ -1,4 +1,4 @@
-"""The edges of the graph as a space."""
+"""The edges of the graph as a space: each at all tokens, or at each span of the prompts."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,14 +7,17 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interventions.core.errors import UnsupportedModel
 from interventions.core.gates import CachedBatch, Readout
 from interventions.core.graph import Intact
 from interventions.core.paths import Paths
 from interventions.core.sites import Kind, Point, Shape
+from interventions.core.spans import SpanGraph, span_of_tokens
 from interventions.engines import kernels
 from interventions.engines.base import Engine
-from interventions.engines.edges.scores import EdgeScorer
-from interventions.engines.edges.wiring import wiring_of
+from interventions.engines.edges.dense import DenseWiring
+from interventions.engines.edges.scores import EdgeScorer, SpanScorer
+from interventions.engines.edges.wiring import FusedWiring, wiring_of
 from interventions.spaces.base import Group, Space, circuits_at_once
 from interventions.tensors.devices import upload
 from interventions.tensors.memory import batched
@@ -88,3 +91,86 @@ class Edges(Space):
     def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
         engine.check_edges(batch.rows, differentiated=True)
         return EdgeScorer(batch, engine.stream, engine.scratch, self.edges)
+
+
+class SpanEdges(Space):
+    """The edges at each span of the prompts, and the attention edges between spans."""
+
+    def __init__(self, shape: Shape, over: tuple[str, ...]) -> None:
+        super().__init__(shape)
+        self.over, self.spans = over, SpanGraph.of(self.graph, over)
+        self.names, self.points = self.spans.names, list(self.graph.writers_at)
+
+    @property
+    def token_bytes(self) -> int:
+        """A backward pass holds each layer's own copy of the earlier writers' outputs."""
+        return 4 * self.shape.d_model * (self.shape.n_layers + 2) * len(self.graph.writers)
+
+    @property
+    def taps(self) -> set[Point]:
+        return {*self.graph.readers_at, *self.shape.points(Kind.RESIDUAL, Kind.HEAD)}
+
+    def find(self, names: object) -> list[int]:
+        return self.spans.find(names).tolist()
+
+    def paths(self, intact: Intact) -> Paths:
+        return self.spans.paths
+
+    def run(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None
+    ) -> Float[Tensor, "1 ..."]:
+        return self._run(self._wiring(engine, batch, readout), gates[None], support)
+
+    def run_each(self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor) -> Tensor:
+        wiring = self._wiring(engine, batch, readout)
+        return torch.cat([self._run(wiring, some) for some in gates.split(circuits_at_once(engine, batch, self))])
+
+    def _run(
+        self, wiring: DenseWiring, gates: Float[Tensor, "variant member"], support: np.ndarray | None = None
+    ) -> Float[Tensor, "variant ..."]:
+        graph, count, ordinary = self.graph, len(self.spans.spans), self.spans.ordinary
+        support = (gates != 1).any(0).cpu().numpy() if support is None else support
+        by_span = np.stack([graph.mask(edges) for edges in support[:ordinary].reshape(-1, count).T])
+        kept = 1 - upload(gates, wiring.engine.device)
+        keep = kept.new_zeros(len(kept), count, graph.exists.size)
+        places = upload(np.flatnonzero(graph.exists), wiring.engine.device)
+        keep = keep.index_copy(2, places, kept[:, :ordinary].unflatten(1, (-1, count)).mT)
+        attention = kept[:, ordinary:].unflatten(1, self.spans.attention_axes)
+        return wiring.run(keep.unflatten(2, graph.exists.shape), by_span, attention)
+
+    def _wiring(self, engine: Engine, batch: CachedBatch, readout: Readout) -> DenseWiring:
+        wiring, rows = wiring_of(engine, batch, readout), batch.rows
+        if not isinstance(wiring, FusedWiring) or wiring.nodes.hooked:
+            raise UnsupportedModel(
+                "Position-aware edges need the fused engine, and a model that carries no hooks of yours. Use ordinary "
+                "edges at some positions=. circuits.support(model) says which engine a model gets."
+            )
+        if not batch.all_gated:
+            raise ValueError("Position-aware edges already say where they act. Leave positions= out.")
+        spans = np.full(rows.filled.shape, len(self.spans.spans) - 1)
+        for row, last, slots in zip(spans, rows.last, batch.slots, strict=True):
+            row[: last + 1] = span_of_tokens(self.spans.spans, last + 1, slots)
+        return DenseWiring(wiring.nodes, readout, spans)
+
+    def sweep(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        return self._flipped(engine, batch, readout, torch.zeros(len(self), device="cpu"), groups)
+
+    def toggle(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, members: Sequence[int]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        return self._flipped(engine, batch, readout, gates, [[member] for member in members])
+
+    def _flipped(
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, groups: Sequence[Group]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        wiring = self._wiring(engine, batch, readout)
+        for chunk in batched(range(len(groups)), circuits_at_once(engine, batch, self)):
+            flipped = gates.repeat(len(chunk), 1)
+            for row, index in zip(flipped, chunk, strict=True):
+                row[list(groups[index])] = 1 - gates[list(groups[index])]
+            yield chunk, self._run(wiring, flipped)
+
+    def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
+        return SpanScorer(self._wiring(engine, batch, Readout(None, lambda logits: logits)), self.spans)
