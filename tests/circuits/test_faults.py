@@ -21,7 +21,7 @@ from interventions.engines.fused.engine import FusedEngine
 from interventions.model import Runner
 from interventions.tensors import memory
 from interventions.tensors.memory import TooLarge
-from tests.support import toys
+from tests.support import calls, toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training ended")
@@ -45,16 +45,14 @@ def passes(monkeypatch):
     return watch
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", calls.names())
 def test_an_interrupted_call_resumes_to_the_same_result(model, passes, tmp_path, monkeypatch, name):
     call, path = CALLS[name], tmp_path / "checkpoint.safetensors"
     monkeypatch.setattr("circuits.runs.texts._TOKENS", (16, 16))
     monkeypatch.setenv("CIRCUITS_MEMORY", "4e-5")
-    call(model)  # so that the engine's probe is not counted
+    expected = call(model)  # after this, the engine's probe is not counted
     whole, seen, rest = [], count(1), []
     passes(whole.append)
-    expected = call(model)
-    whole.clear()
     call(model, checkpoint=tmp_path / "unbroken.safetensors")  # a checkpoint adds the passes of its first batch
     total = len(whole)
 
@@ -127,6 +125,7 @@ def test_sigterm_saves_first(model, task, passes, tmp_path):
     assert (tmp_path / "own.json").exists() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_kill_9(folder, toy, tmp_path):
     task = toys.known_task()[:6]
     pairs, checkpoint = task.save(tmp_path / "pairs.json"), tmp_path / "out/checkpoint.safetensors"
@@ -166,9 +165,9 @@ def test_an_unwritable_folder_is_reported_before_the_work(tmp_path, capsys, monk
     assert "Choose another folder" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("total_effect", "one pair", "nested_masks")])
-def test_batches_halve_when_memory_runs_out(model, passes, name):
-    expected, rows, seen = CALLS[name](model), [], count()
+@pytest.mark.parametrize("name", calls.names(but=["total_effect", "one pair", "nested_masks"]))
+def test_batches_halve_when_memory_runs_out(model, plain, passes, name):
+    expected, rows, seen = plain(name), [], count()
     passes(rows.append)
     CALLS[name](model)
 

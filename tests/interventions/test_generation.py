@@ -9,12 +9,13 @@ import circuits
 from interventions import hooks
 from tests.support import toys
 from tests.support.oracle import close
+from tests.support.tiers import hooked
 
 TEXTS = ["The king ran", "The old registered nurse said that", "The young man went home"]
 STEPS = 4
 
 
-@pytest.fixture(scope="module", params=["bridge"] + ["hooked"] * toys.HAS_HOOKED)
+@pytest.fixture(scope="module", params=["bridge", *hooked("hooked")])
 def model(request, folder, toy):
     return toy() if request.param == "bridge" else toys.hooked(folder("gpt2"), "gpt2", processed=False)
 

@@ -11,6 +11,7 @@ from tests.support import toys
 from tests.support.oracle import close
 from tests.support.sink_oracle import brute_force
 
+pytestmark = pytest.mark.both_versions
 TEXTS = [
     "The nurse said that she ran .",
     "The king went home",
