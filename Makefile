@@ -49,7 +49,7 @@ notebooks: .venv/installed
 	.venv/bin/python -m tests.support.notebooks $(ARGS)
 
 docs: .venv/installed
-	.venv/bin/mkdocs build
+	.venv/bin/zensical build --clean --strict
 
 # uv installs several times faster than pip, but does not read pip's settings. So pip fetches torch, whose build those
 # choose, and does the rest too if uv cannot reach its index. Python compiles the few modules that it imports by itself.
