@@ -6,56 +6,86 @@ from typing import Any
 
 _FLAG = {"action": "store_true"}
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "over": {
-        "nargs": "+",
-        "help": "heads, mlps, nodes, neurons, residual, qkv, patterns, edges, or named sites or edges",
-    },
+    "over": {"nargs": "+", "help": "heads, mlps, nodes, neurons, residual, qkv, patterns, edges, or their names"},
+    "positions": {"nargs": "+", "help": "all, last, each, token indices or slots; for edges, spans"},
+    "source": {"help": "corrupt, zero, mean or position_mean"},
     "metric": {"help": "logit_diff, prob_diff, log_prob, kl, nie or accuracy"},
-    "direction": {"help": "noise (default) or denoise"},
-    "effect": {"help": "indirect (default) or direct"},
+    "direction": {"help": "noise or denoise"},
+    "effect": {"help": "indirect or direct"},
     "together": {**_FLAG, "help": "patch all the sites at once"},
     "top": {"type": int, "help": "screen by attribution, and patch until this many leaders are exact"},
     "size": {"type": int, "help": "how many members the circuit has"},
     "steps": {"type": int, "help": "steps of training, or of integrated gradients"},
     "path": {"help": "what integrated gradients interpolates: inputs or activations"},
-    "method": {"help": "gradient (default), relp, gim, expected, qk_fix or atp*"},
-    "threshold": {"type": float, "help": "the rise in the loss that keeps an edge (default: 0.01)"},
+    "method": {"help": "gradient, relp, gim, expected, qk_fix or atp*"},
+    "threshold": {"type": float, "help": "the rise in the loss that keeps an edge"},
     "absolute": {**_FLAG, "help": "also keep edges whose removal helps"},
     "prefilter": {"type": int, "nargs": "?", "const": True, "help": "approximate: test only the best edges"},
-    "preset": {"help": "short (default) or paper"},
-    "divergence": {"help": "bernoulli (default) or categorical"},
-    "ratio": {"help": "paper (default) or patched"},
+    "preset": {"help": "short or paper"},
+    "divergence": {"help": "bernoulli or categorical"},
+    "ratio": {"help": "paper or patched"},
     "candidates": {"type": int, "help": "train only this many members, chosen by attribution"},
-    "constraint": {"help": "held (default) or lagrangian"},
+    "constraint": {"help": "held or lagrangian"},
     "swaps": {"type": int, "help": "the most rounds of exact swaps"},
     "lr": {"type": float, "help": "the learning rate"},
     "validation": {"type": float, "metavar": "SHARE", "help": "hold out this share of the pairs to choose the mask"},
     "patience": {"type": int, "help": "stop after this many validations without improvement"},
-    "site": {"required": True, "help": "a head, an MLP or a neuron, such as a9.h9, m3 or m3.n120"},
-    "circuit": {"required": True, "metavar": "FILE", "help": "a saved result, an --out folder, or an EAP-IG graph"},
+    "site": {"help": "a head, an MLP or a neuron, such as a9.h9, m3 or m3.n120"},
+    "circuit": {"metavar": "FILE", "help": "a saved result, an --out folder, or an EAP-IG graph"},
     "sizes": {"type": int, "nargs": "+", "help": "the stops of the slider (default: ten, up to 400 edges)"},
-    "example": {"type": int, "help": "the pair whose attention is shown (default: 0)"},
-    "describe": {"type": int, "metavar": "PAIRS", "help": "for the nodes' panels, or 0 for none (default: 8)"},
+    "example": {"type": int, "help": "the pair whose attention is shown"},
+    "describe": {"type": int, "metavar": "PAIRS", "help": "for the nodes' panels, or 0 for none"},
     "cut": {"type": int, "metavar": "SIZE", "help": "make a circuit of this size from scores"},
-    "export": {
-        "type": Path,
-        "metavar": "FILE",
-        "help": "the circuit as .graphml, .json or .pt (EAP-IG), .csv or .svg",
-    },
+    "export": {"type": Path, "metavar": "FILE", "help": "the circuit as .graphml, .json or .pt (EAP-IG), .csv or .svg"},
+    "tests": {"nargs": "+", "help": "some of equivalence, independence, sufficiency, necessity and minimality"},
+    "references": {"type": int, "help": "how many random circuits, or random members, a test compares with"},
+    "alpha": {"type": float, "help": "the level at which each test rejects"},
+    "quantile": {"type": float, "help": "the share of the references that the circuit should beat"},
+    "margin": {"type": float, "help": "for equivalence: how far from a half the chance to beat the model may be"},
 }
-_TRAINING = "steps lr validation patience"
+# What the help says of an option for which the verb names no default. Some options are then required.
+_UNSET = {"metric": "follows the task", **dict.fromkeys(("positions", "source"), "what --circuit was found with")}
+_REQUIRED = "size", "site", "circuit"
+
+# Each verb's summary and options. The help cannot read a method's defaults without importing torch, so they are
+# repeated here after `=`, and a test compares them with the signatures.
+_PATCHING, _STOPPING = "positions=all source=corrupt", "validation patience"
+_CHECK = "circuit positions source metric"
 _VERBS = {
-    "patch": ("the exact effect of each site", "over metric direction effect together top"),
-    "greedy": ("the few sites that do most together", "over metric direction size"),
-    "attribute": ("estimated effects of all sites or edges at once", "over metric direction steps path method"),
-    "acdc": ("a circuit of edges, by testing each in turn", "metric threshold absolute prefilter"),
-    "diffmask": ("the few sites whose patch best flips the answer", f"over size preset divergence ratio {_TRAINING}"),
-    "prune": ("a subnetwork of a given size, by learned gates", f"over metric size candidates constraint {_TRAINING}"),
-    "nested": ("a ranking of all sites, by nested masks", f"over metric {_TRAINING}"),
-    "discover": ("the best circuit of a given size", f"over metric size candidates swaps {_TRAINING}"),
-    "evaluate": ("a circuit's metric, or the faithfulness curve of scores", "circuit cut metric export"),
-    "explore": ("an interactive report on the circuits of several sizes", "circuit sizes example describe metric"),
-    "describe": ("one page on a site: what it attends to, what it writes, and its edges", "site metric"),
+    "patch": (
+        "the exact effect of each site",
+        f"over=heads {_PATCHING} metric direction=noise effect=indirect together top",
+    ),
+    "greedy": ("the few sites that do most together", f"over=heads size=10 {_PATCHING} metric direction=noise"),
+    "attribute": (
+        "estimated effects of all sites or edges at once",
+        f"over=heads {_PATCHING} metric direction=noise steps path method=gradient",
+    ),
+    "acdc": ("a circuit of edges, by testing each in turn", f"{_PATCHING} metric=kl threshold=0.01 absolute prefilter"),
+    "diffmask": (
+        "the few sites whose patch best flips the answer",
+        "over=heads size=10 positions=last source=corrupt preset=short divergence=bernoulli ratio=paper "
+        f"steps lr {_STOPPING}",
+    ),
+    "prune": (
+        "a subnetwork of a given size, by learned gates",
+        f"over=edges size {_PATCHING} metric=kl candidates constraint=held steps=500 lr=0.2 {_STOPPING}",
+    ),
+    "nested": (
+        "a ranking of all sites, by nested masks",
+        f"over=edges {_PATCHING} metric steps=5000 lr=0.05 {_STOPPING}",
+    ),
+    "discover": (
+        "the best circuit of a given size",
+        f"over=edges size {_PATCHING} metric=kl candidates swaps=8 steps=300 lr=0.2 {_STOPPING}",
+    ),
+    "evaluate": ("a circuit's metric, or the faithfulness curve of scores", f"{_CHECK} cut export"),
+    "hypothesis-tests": (
+        "whether a circuit is sufficient, necessary and minimal beyond chance",
+        f"{_CHECK} cut tests references=100 alpha=0.05 quantile=0.9 margin=0.1",
+    ),
+    "explore": ("an interactive report on the circuits of several sizes", f"{_CHECK} sizes example=0 describe=8"),
+    "describe": ("one page on a site: what it attends to, what it writes, and its edges", f"site {_PATCHING} metric"),
 }
 
 
@@ -63,14 +93,7 @@ def parser() -> argparse.ArgumentParser:
     main = argparse.ArgumentParser(prog="circuits", description="Find the parts of a model that cause a behaviour.")
     verbs = main.add_subparsers(dest="verb", required=True, metavar="VERB")
     for verb, (summary, options) in _VERBS.items():
-        command = _command(verbs, verb, summary)
-        for option in options.split():
-            command.add_argument(
-                f"--{option}",
-                **_OPTIONS[option],
-                **{"required": True} if option == "size" and verb in ("prune", "discover") else {},
-            )
-        _add_shared(command)
+        _add_method(_command(verbs, verb, summary), options)
     _add_behaviour(_command(verbs, "behaviour", "whether the model does the task, and what it predicts for each pair"))
     _add_task(_command(verbs, "logit-lens", "what the model would predict if it stopped at each layer"))
     _add_logit_attribution(_command(verbs, "logit-attribution", "what each site adds to the logit difference"))
@@ -87,6 +110,16 @@ def parser() -> argparse.ArgumentParser:
 
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     return commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
+
+
+def _add_method(command: argparse.ArgumentParser, options: str) -> None:
+    for option in options.split():
+        name, _, default = option.partition("=")
+        settings = dict(_OPTIONS[name])
+        if default or name in _UNSET:
+            settings["help"] += f" (default: {default or _UNSET[name]})"
+        command.add_argument(f"--{name}", required=name in _REQUIRED and not default, **settings)
+    _add_task(command)
 
 
 def _add_behaviour(command: argparse.ArgumentParser) -> None:
@@ -186,7 +219,6 @@ def _add_reserve(command: argparse.ArgumentParser) -> None:
     own.add_argument("--group", metavar="REGEX", help="the part of an id that names the speaker, such as '^[0-9]+'")
     own.add_argument("--long", help="for texts past the context: window (default) or truncate")
     own.add_argument("--show-text", action="store_true", help="put the texts in the report")
-    _add_file(own)
     _add_study(command, "reserve")
 
 
@@ -214,6 +246,7 @@ def _add_study(command: argparse.ArgumentParser, name: str) -> None:
     )
     command.add_argument("--device", help="default: cuda if there is one, else cpu")
     command.add_argument("--seed", type=int, help="for samples and training (default: 0)")
+    _add_file(command)
     _add_output(command, Path("out", name))
 
 
@@ -227,13 +260,6 @@ def _add_model(command: argparse.ArgumentParser, batches: bool = True) -> Any:
     if batches:
         model.add_argument("--batch-size", type=int, help="pairs in a batch, or in a step of training")
     return model
-
-
-def _add_shared(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--positions", nargs="+", help="all, last, each, token indices or slots; for edges, spans")
-    sources = "corrupt, zero, mean or position_mean (default: corrupt, or what --circuit was found with)"
-    command.add_argument("--source", help=sources)
-    _add_task(command)
 
 
 def _add_task(command: argparse.ArgumentParser, required: bool = True) -> None:
@@ -277,9 +303,7 @@ def _add_file(group: Any) -> None:
 
 def _add_table(command: argparse.ArgumentParser) -> Any:
     output = _add_output(command)
-    output.add_argument(
-        "--table", metavar="FILE", type=Path, help="every row as .csv, .tsv or .xlsx, or the best as .tex"
-    )
+    output.add_argument("--table", metavar="FILE", type=Path, help="every row as .csv, .tsv, .xlsx or .tex")
     return output
 
 

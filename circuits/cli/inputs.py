@@ -13,21 +13,9 @@ from circuits.tasks.tables import Source
 from interventions.core.errors import check_count, unknown
 from interventions.model import Model
 
-OPTIONS: tuple[str, ...] = (
-    "task",
-    "n",
-    "words",
-    "corruption",
-    "bos",
-    "column",
-    "columns",
-    "encoding",
-    "sheet",
-    "part",
-    "spaced",
-)
-OPTIONS += "chat", "prefill", "group", "pair_up", "as_written"
+OPTIONS = {"task", "n", "part", "group", "pair_up", "spaced", "column", "columns", "encoding", "sheet"}
 _SETTINGS = "words", "corruption", "bos", "chat", "prefill", "as_written"  # those that go to whatever builds the task
+OPTIONS |= set(_SETTINGS)
 _POOL = 2048  # the pairs of a built-in task that --part halves, whatever --n and --seed are
 
 

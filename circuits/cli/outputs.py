@@ -11,7 +11,7 @@ from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.behaviour import Behaviour
 from circuits.tasks import Task, spreadsheets
 from circuits.tasks.texts import digest
-from interventions.core.errors import check_choice
+from interventions.core.errors import check_choice, check_count
 from interventions.model import Model
 from interventions.spaces import space_of
 
@@ -27,6 +27,7 @@ _PRESENTATION = {"out", "table", "export", "passing", "require", "overwrite", "r
 
 def check(given: dict[str, Any], task: Any) -> None:
     """Raise now if a file could not be written at the end."""
+    check_count("--rows", given.get("rows", 10))
     if "out" in given:
         for name in RESULTS_FILE, REPORT_FILE:
             files.check_writable(given["out"] / name, given["overwrite"] or _marker(given).exists())
@@ -50,7 +51,12 @@ def check_table_fits(given: dict[str, Any], model: Model) -> None:
         spreadsheets.check_fits(given["table"], len(space_of(model, given["over"])))
 
 
-def deliver(result: Result, task: object, given: dict[str, Any], options: dict[str, Any]) -> None:
+def checkpoint(given: dict[str, Any]) -> Any:
+    """The path of the run's checkpoint, or None without `--out`."""
+    return given["out"].expanduser() / "checkpoint.safetensors" if "out" in given else None
+
+
+def deliver(result: Result, task: object, given: dict[str, Any], circuit: Circuit | None = None) -> None:
     """The results are written first and stay. The checkpoint is removed last."""
     print(result.text(given.get("rows", 10)))
     written = _fill_folder(result, task, given) if "out" in given else []
@@ -63,11 +69,11 @@ def deliver(result: Result, task: object, given: dict[str, Any], options: dict[s
             written.append(_TASK_FILES[passing.suffix.lower()](kept, passing, overwrite=overwrite))
             print(f"{len(kept):,} of {result.pairs:,} pairs pass.")
         if export is not None:
-            written.append(_EXPORTS[export.suffix.lower()](options["circuit"], export, overwrite=overwrite))
+            written.append(_EXPORTS[export.suffix.lower()](circuit, export, overwrite=overwrite))
         if "table" in given:
             written.append(result.to_table(given["table"], overwrite=overwrite))
     if "out" in given:
-        files.remove(options["checkpoint"], _marker(given))
+        files.remove(checkpoint(given), _marker(given))
     if written:
         print(f"Wrote {' and '.join(map(str, written))}")
 

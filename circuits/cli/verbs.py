@@ -5,17 +5,20 @@ from typing import Any
 
 import circuits
 from circuits import processes
-from circuits.cli import generating, inputs, outputs
+from circuits.cli import inputs, outputs
 from circuits.results import Circuit, Learned, Result, Scores, mib
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.studies import claims
 from circuits.tasks import Task
-from interventions.core.errors import check_count
-from interventions.model import Model
+from interventions import hooks
+from interventions.model import Hook, Model
 
 # The options that the command uses itself. All others go to the method.
 _OWN = {"verb", "model", "revision", "device", "dtype", "trust_remote_code", "circuit", "cut", *inputs.OPTIONS}
 _OWN |= {"out", "table", "export", "passing", "require", "overwrite", "rows"}
+_OF_GENERATE = {"max_new_tokens", "on", "chat", "prefill", "bos", "stop", "temperature", "top_k", "top_p"}
+_OF_GENERATE |= {"seed", "batch_size", "progress"}
+_OF_THE_DIRECTION = "task", "n", "words", "corruption", "columns", "part", "group", "pair_up", "spaced", "positions"
 
 
 def run(given: dict[str, Any]) -> None:
@@ -24,7 +27,7 @@ def run(given: dict[str, Any]) -> None:
     elif given["verb"] == "study":
         _run_study(given)
     elif given["verb"] == "generate":
-        generating.run(given)
+        _run_generate(given)
     else:
         _run_method(given)
 
@@ -43,19 +46,17 @@ def _run_study(given: dict[str, Any]) -> None:
 
 
 def _run_method(given: dict[str, Any]) -> None:
-    verb, out = given["verb"], given.get("out")
+    verb = given["verb"]
     method = _METHODS.get(verb) or getattr(circuits, verb.replace("-", "_"))
     read = inputs.texts if verb == "sinks" else inputs.task
     options = {name: value for name, value in given.items() if name not in _OWN}
     for name in "over", "positions":
         if len(options.get(name, ())) == 1:
             options[name] = options[name][0]
-    check_count("--rows", given.get("rows", 10))
-    circuits.metrics.resolve(options.get("metric", "kl"))
+    if "metric" in options:
+        circuits.metrics.resolve(options["metric"])
     unchecked = read(given)
     processes.once(lambda: outputs.check(given, unchecked))
-    if out is not None:
-        options["checkpoint"] = out.expanduser() / "checkpoint.safetensors"
     model = inputs.load_model(given)
     outputs.check_table_fits(given, model)
     task: Any = read(given, model)
@@ -64,12 +65,12 @@ def _run_method(given: dict[str, Any]) -> None:
         options["validation"], task = task.split(share, seed=given["seed"], group=group)
     if "circuit" in given:
         options["circuit"] = _saved(given, model)
-    result = method(model, task, **options)
-    processes.once(lambda: outputs.deliver(result, task, given, options))
+    result = method(model, task, **options, checkpoint=outputs.checkpoint(given))
+    processes.once(lambda: outputs.deliver(result, task, given, options.get("circuit")))
 
 
 def _saved(given: dict[str, Any], model: Model) -> Scores | Circuit:
-    """What `--circuit` and `--cut` stand for. To evaluate learned gates is to evaluate their mask."""
+    """What `--circuit` and `--cut` stand for. To check learned gates is to check their mask."""
     path = given["circuit"]
     found: Any = _graph_file(path, model, "cut" in given) if mib.is_graph_file(path) else circuits.read(path)
     if not isinstance(found, Scores if "cut" in given else Scores | Circuit):
@@ -77,10 +78,11 @@ def _saved(given: dict[str, Any], model: Model) -> Scores | Circuit:
         raise ValueError(f"{path} holds a {type(found).__name__}. Give {wanted}.")
     if "cut" in given:
         return found.circuit(given["cut"])
-    if isinstance(found, Learned) and found.kept is not None and given["verb"] == "evaluate":
+    if isinstance(found, Learned) and found.kept is not None and given["verb"] != "explore":
         return found.mask
-    if "export" in given and isinstance(found, Scores):
-        raise ValueError(f"{path} holds scores, and --export needs a circuit. Give its size with --cut.")
+    if isinstance(found, Scores) and ("export" in given or given["verb"] == "hypothesis-tests"):
+        user = "--export" if "export" in given else given["verb"]
+        raise ValueError(f"{path} holds scores, and {user} needs a circuit. Give its size with --cut.")
     return found
 
 
@@ -94,6 +96,49 @@ def _evaluate(model: Model, task: Task, /, *, circuit: Scores | Circuit, **optio
     if isinstance(circuit, Circuit):
         return circuits.evaluate(model, task, circuit, **options)
     return circuits.faithfulness(model, task, circuit, **options)
+
+
+def _run_generate(given: dict[str, Any]) -> None:
+    """Continue some prompts, with sites ablated or steered by the direction of a task."""
+    _check_steering(given)
+    prompts = given.get("prompts") or inputs.file_texts(given["texts"], given)
+    if "task" in given:
+        inputs.task(given)  # a file is checked before the model loads
+    processes.once(lambda: outputs.check(given, None))
+
+    options = {name: value for name, value in given.items() if name in _OF_GENERATE}
+    options["chat"] = given.get("chat", "prefill" in given)
+    if "stop" in options:  # a shell makes it awkward to type a line break
+        options["stop"] = [text.replace("\\n", "\n") for text in options["stop"]]
+    model = inputs.load_model(given)
+    texts = circuits.generate(model, prompts, _hooks(model, given), **options, checkpoint=outputs.checkpoint(given))
+    assert isinstance(texts, circuits.Generation)
+    processes.once(lambda: outputs.deliver(texts, None, given))
+
+
+def _check_steering(given: dict[str, Any]) -> None:
+    if "scale" in given and "steer" not in given:
+        raise ValueError("--scale multiplies the direction that --steer adds. Give --steer SITE too, or leave it out.")
+    if not given.keys() & {"steer", "project_out"}:
+        for option in sorted(given.keys() & _OF_THE_DIRECTION)[:1]:
+            raise ValueError(
+                f"--{option.replace('_', '-')} says how a direction is found. Give --steer or --project-out too, or "
+                "leave it out."
+            )
+    elif "task" not in given:
+        raise ValueError("The direction is the mean of clean minus corrupt over a task's pairs. Give --task too.")
+
+
+def _hooks(model: Model, given: dict[str, Any]) -> list[Hook]:
+    found = hooks.ablate(model, given["ablate"]) if "ablate" in given else []
+    site = given.get("steer", given.get("project_out"))
+    if site is None:
+        return found
+    options = {name: given[name] for name in ("positions", "engine", "batch_size", "progress") if name in given}
+    vector = circuits.direction(model, inputs.task(given, model), site, **options)
+    if "steer" in given:
+        return found + hooks.steer(model, site, vector, given.get("scale", 1.0))
+    return found + hooks.project_out(model, site, vector)
 
 
 _METHODS: dict[str, Callable[..., Result]] = {

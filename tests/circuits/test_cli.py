@@ -1,3 +1,5 @@
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +8,7 @@ import pytest
 
 import circuits
 from circuits.cli import inputs, main
+from circuits.cli.arguments import parser
 from circuits.studies.stages import Stages
 from interventions import hooks
 from tests.support import toys
@@ -72,6 +75,61 @@ def test_a_circuit_from_any_verb_is_evaluated(run, tmp_path, verb, options, cut)
     found = ["--circuit", str(tmp_path / "out"), "--out", str(tmp_path / "checked")]
     assert run("evaluate", *found, "--metric", "kl", *cut.split()) == 0
     assert circuits.read(tmp_path / "checked").mean < 1e-3
+
+
+def commands(of):
+    """Each verb and each study, with its parser."""
+    for name, command in next(action for action in of._actions if isinstance(action.choices, dict)).choices.items():
+        yield from commands(command) if name == "study" else [(name, command)]
+
+
+@pytest.mark.parametrize("verb", [verb for verb, _ in commands(parser()) if verb != "check"])
+def test_the_help_gives_the_defaults_of_the_function(verb):
+    if verb in ("bias", "continual", "core", "reserve"):
+        function = getattr(circuits.studies, verb).run
+    else:
+        function = getattr(circuits, {"nested": "nested_masks"}.get(verb, verb.replace("-", "_")))
+    parameters, compared = inspect.signature(function).parameters, 0
+    for action in dict(commands(parser()))[verb]._actions:
+        stated = re.search(r"\(default: ([^),]+)|([^ ]+) \(default\)", action.help)
+        if action.dest not in parameters or not stated:
+            continue
+        said, default = stated[1] or stated[2], parameters[action.dest].default
+        if default is None:  # it follows from the task, the circuit or the preset, which the help says in words
+            assert " " in said or said == "ten", action.dest
+        elif isinstance(default, bool):
+            assert said == ("yes" if default else "no"), action.dest
+        elif isinstance(default, tuple):
+            assert said in ("all", " ".join(default)), action.dest
+        else:
+            assert type(default)(said) == default, action.dest
+        compared += 1
+    assert compared
+
+
+def test_the_hypothesis_tests_have_a_command(run, toy, tmp_path, capsys):
+    model, task = toy("known"), toys.known_task()
+    scores = circuits.attribute(model, task, "edges", steps=3)
+    options = ["--circuit", str(scores.save(tmp_path / "scores.json")), "--references", "29"]
+    options += ["--tests", "sufficiency", "necessity"]
+    assert run("hypothesis-tests", *options) == 2 and "Give its size with --cut" in capsys.readouterr().err
+    assert run("hypothesis-tests", *options, "--cut", "4") == 0
+    tests = circuits.hypothesis_tests(model, task, scores.circuit(4), tests=["sufficiency", "necessity"], references=29)
+    assert circuits.read(tmp_path / "out").to_frame().equals(tests.to_frame())
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["evaluate", "evaluate --cut 3", "hypothesis-tests --cut 3 --tests equivalence", "explore --sizes 3 --describe 0"],
+)
+def test_a_check_takes_its_defaults_from_the_task_and_the_circuit(run, toy, tmp_path, command):
+    known = toys.known_task()
+    task = circuits.Task(known.clean, known.corrupt, known.answers)
+    scores = circuits.attribute(toy("known"), task, "nodes", source="mean", positions="last")
+    files = ["--task", str(task.save(tmp_path / "task.json")), "--circuit", str(scores.save(tmp_path / "scores.json"))]
+    assert run(*command.split(), *files) == 0
+    checked = circuits.read(tmp_path / "out")
+    assert (checked.metric, checked.source, checked.settings["positions"]) == ("log_prob", "mean", "last")
 
 
 def test_from_a_spreadsheet_without_spaces_to_an_exported_circuit(run, tmp_path, capsys):
