@@ -6,7 +6,7 @@ from typing import Any
 import circuits
 from circuits import processes
 from circuits.cli import inputs, outputs
-from circuits.results import Circuit, Learned, Result, Scores, mib
+from circuits.results import Circuit, Found, Learned, Result, Scores, mib
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.studies import claims
 from circuits.tasks import Task
@@ -73,14 +73,16 @@ def _saved(given: dict[str, Any], model: Model) -> Scores | Circuit:
     """What `--circuit` and `--cut` stand for. To check learned gates is to check their mask."""
     path = given["circuit"]
     found: Any = _graph_file(path, model, "cut" in given) if mib.is_graph_file(path) else circuits.read(path)
-    if not isinstance(found, Scores if "cut" in given else Scores | Circuit):
+    if not isinstance(found, Scores if "cut" in given else Scores | Found):
         wanted = "scores to cut" if "cut" in given else "a circuit or scores"
         raise ValueError(f"{path} holds a {type(found).__name__}. Give {wanted}.")
     if "cut" in given:
         return found.circuit(given["cut"])
     if isinstance(found, Learned) and found.kept is not None and given["verb"] != "explore":
         return found.mask
-    if isinstance(found, Scores) and ("export" in given or given["verb"] == "hypothesis-tests"):
+    if not isinstance(found, Scores):
+        return found.as_circuit()
+    if "export" in given or given["verb"] == "hypothesis-tests":
         user = "--export" if "export" in given else given["verb"]
         raise ValueError(f"{path} holds scores, and {user} needs a circuit. Give its size with --cut.")
     return found

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from circuits.results import Circuit, Scores, Selection
+from circuits.results import Circuit, Learned, Scores, Selection
 from circuits.results.circuit import check_same_model
 from interventions.core.graph import Graph
 from interventions.core.sites import FAMILIES, Kind, Shape, Site, listed, read_site, select
@@ -38,6 +38,8 @@ def checked_names(model: Model, only: object, parts: str) -> list[str]:
     if not isinstance(parts, str) or not parts or set(parts) - set("qkvo"):
         raise ValueError(f"parts is made of the letters q, k, v and o, as in 'qkv' or 'qkvo', not {parts!r}.")
     shape = shape_of(model)
+    if isinstance(only, Learned):
+        only = only.as_circuit()
     if isinstance(only, Scores):
         raise TypeError("Scores name every site. Choose some, as in only=scores.top(10) or scores.circuit(300).")
     if isinstance(only, Circuit):

@@ -17,13 +17,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits import metrics
-from circuits.methods.check.evaluation import Evaluator, as_found, evaluates
+from circuits.methods.check.evaluation import Evaluator, as_found, evaluates, ranking_or_circuit
 from circuits.methods.find.acdc import acdc
+from circuits.methods.find.greedy import greedy
 from circuits.methods.find.nested import nested_masks
 from circuits.methods.score.attribution import attribute
 from circuits.methods.score.patching import patch
 from circuits.metrics import Batch, Logits, Metric, Values
-from circuits.results import Circuit, Comparison, Learned, Scores, Stability, statistics
+from circuits.results import Circuit, Comparison, Found, Learned, Scores, Stability, as_circuit, statistics
 from circuits.results.circuit import check_same_model, recipe
 from circuits.runs import Options
 from circuits.runs.checkpoints import beside
@@ -35,14 +36,12 @@ from interventions.core.spans import SpanGraph, span_of_tokens, spans_in
 from interventions.model import Model, name_of, shape_of
 from interventions.spaces import space_of
 
-Found = Scores | Circuit
-
 
 @evaluates
 def compare(
     model: Model,
     task: Task,
-    circuits: Mapping[str, Found],
+    circuits: Mapping[str, Scores | Found],
     size: int | None = None,
     **options: Unpack[Options],
 ) -> Comparison:
@@ -51,11 +50,12 @@ def compare(
     Scores are cut to `size`, by default that of the first circuit or mask; circuits are taken as they are. `metric`
     is that of faithfulness.
     """
-    if not isinstance(circuits, Mapping) or not circuits or not all(isinstance(r, Found) for r in circuits.values()):
+    if not isinstance(circuits, Mapping) or not circuits:
         raise TypeError("Give results by name, as in {'EAP': scores, 'ACDC': circuit}.")
+    results = list(map(ranking_or_circuit, circuits.values()))
     if size is None:
-        size = next((len(own) for own in map(_own_circuit, circuits.values()) if own is not None), None)
-    cut = [circuit_of(result, size) for result in circuits.values()]
+        size = next((len(own) for own in map(_own_circuit, results) if own is not None), None)
+    cut = [circuit_of(result, size) for result in results]
     evaluator = Evaluator("compare", model, task, cut[0], as_found(cut, options), with_kl=True)
     for name, circuit in zip(circuits, cut, strict=True):
         check_same_model(circuit, name_of(model), evaluator.space.graph)
@@ -64,9 +64,9 @@ def compare(
                 f"{name} is over {circuit.over[:3]}, but the first result over {cut[0].over[:3]}. Use the same."
             )
     faithfulness, kl = evaluator.faithfulness(cut)
-    sizes, seconds = list(map(len, cut)), [result.seconds or np.nan for result in circuits.values()]
+    sizes, seconds = list(map(len, cut)), [result.seconds or np.nan for result in results]
     columns: list[Any] = [sizes, faithfulness, kl.mean(1), *statistics.bootstrap(kl.T, evaluator.run.seed), seconds]
-    rankings = pd.DataFrame({index: _ranking(result) for index, result in enumerate(circuits.values())})
+    rankings = pd.DataFrame({index: _ranking(result) for index, result in enumerate(results)})
     recipes = {str(name): recipe(circuit) for name, circuit in zip(circuits, cut, strict=True)}
     return Comparison(
         methods=tuple(map(str, circuits)),
@@ -77,20 +77,20 @@ def compare(
     )
 
 
-def _own_circuit(result: Found) -> Circuit | None:
+def _own_circuit(result: Scores | Circuit) -> Circuit | None:
     if isinstance(result, Learned) and result.kept is not None:
         return result.mask
     return result if isinstance(result, Circuit) else None
 
 
-def circuit_of(result: Found, size: int | None) -> Circuit:
+def circuit_of(result: Scores | Circuit, size: int | None) -> Circuit:
     found = result.circuit(size) if isinstance(result, Scores) and size is not None else _own_circuit(result)
     if found is None:
         raise ValueError(f"{result.method} only ranks. Give the size of the circuits to compare.")
     return found
 
 
-def _ranking(result: Found) -> pd.Series:
+def _ranking(result: Scores | Circuit) -> pd.Series:
     return pd.Series(result.strengths.numpy(), result.names) if isinstance(result, Scores) else pd.Series(dtype=float)
 
 
@@ -99,13 +99,14 @@ def overlap(circuits: Sequence[Circuit]) -> Float[Tensor, "circuit circuit"]:
     return torch.from_numpy(np.array([[len(a & b) / len(a | b) if a | b else 1.0 for a in sets] for b in sets]))
 
 
-def token_edges(model: Model, task: Task, circuit: Circuit) -> float:
+def token_edges(model: Model, task: Task, circuit: Found) -> float:
     """How many edges between single tokens a circuit has, on average over the task's clean prompts.
 
     An ordinary circuit has each edge at every token, and each of its heads has three attention edges for every token
     and every one that it can see (Haklay et al. 2025). An edge into the logits counts once.
     """
-    if not isinstance(circuit, Circuit) or not circuit.of_edges:
+    circuit = as_circuit(circuit)
+    if not circuit.of_edges:
         raise TypeError("token_edges needs a circuit of edges. Choose one with scores.circuit(size).")
     graph, prompts = Graph.of(shape_of(model)), [pair.clean for pair in encode(model, task)]
     check_same_model(circuit, name_of(model), graph)
@@ -121,7 +122,7 @@ def token_edges(model: Model, task: Task, circuit: Circuit) -> float:
 
 
 def stability(
-    method: Callable[..., Found],
+    method: Callable[..., Scores | Found],
     model: Model,
     task: Task,
     seeds: int | Iterable[int] = 5,
@@ -196,7 +197,7 @@ class _Repeats:
     """A call of `method`. The keywords of a `functools.partial` count among the options."""
 
     def __init__(
-        self, method: Callable[..., Scores | Circuit], model: Model, task: Task, options: dict[str, Any]
+        self, method: Callable[..., Scores | Found], model: Model, task: Task, options: dict[str, Any]
     ) -> None:
         if not callable(method):
             raise TypeError(f"Expected a method such as circuits.prune, not {method!r:.80}. It goes before the model.")
@@ -219,7 +220,7 @@ class _Repeats:
     @property
     def never_uses_seed(self) -> bool:
         """Whether it is clear, without running the method, that every seed would give the same result."""
-        return not self.takes("seed") or self.method in (attribute, patch, acdc)
+        return not self.takes("seed") or self.method in (attribute, patch, acdc, greedy)
 
     def seeded(self, seed: int) -> Scores | Circuit:
         """The result on the whole task."""
@@ -243,9 +244,9 @@ class _Repeats:
         if self.checkpoint is not None:
             options["checkpoint"] = beside(self.checkpoint, suffix)
         result = self.method(self.model, task, **options)
-        if not isinstance(result, Scores | Circuit):
+        if not isinstance(result, Scores | Found):
             raise TypeError(f"The method gave a {type(result).__name__}. Use one that gives Scores or a Circuit.")
-        return result
+        return ranking_or_circuit(result)
 
 
 def _seed_mattered(first: Scores | Circuit, second: Scores | Circuit) -> bool:

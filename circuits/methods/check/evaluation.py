@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.metrics import METRICS, default_for, resolve
-from circuits.results import Circuit, Estimate, Faithfulness, Learned, Scores, choosing, statistics
+from circuits.results import Circuit, Estimate, Faithfulness, Found, Result, Scores, as_circuit, choosing, statistics
 from circuits.results.circuit import check_same_model, origins, recipe
 from circuits.results.curves import MIB_SHARES
 from circuits.results.statistics import PairMeans
@@ -48,7 +48,7 @@ evaluates = takes_options(without=["direction"], positions=None, source=None)  #
 def evaluate(
     model: Model,
     task: Task,
-    circuit: Circuit | Learned | Sites,
+    circuit: Found | Sites,
     **options: Unpack[Options],
 ) -> Estimate:
     """The metric's value when only `circuit` is kept. KL and NIE are relative to the full model.
@@ -56,7 +56,7 @@ def evaluate(
     `circuit` may also be a list of edges or sites. As in every check of a circuit, `positions` and `source` are by
     default those that it was found with.
     """
-    evaluator = Evaluator("evaluate", model, task, as_circuit(model, circuit), options)
+    evaluator = Evaluator("evaluate", model, task, circuit, options)
     means = PairMeans.of(evaluator.measure([evaluator.kept])[0])
     about = evaluator.run.provenance(size=len(evaluator.kept))
     return Estimate((evaluator.run.metric.name,), **means.fields(), **about)
@@ -66,7 +66,7 @@ def evaluate(
 def faithfulness(
     model: Model,
     task: Task,
-    circuit: Scores | Circuit,
+    circuit: Scores | Found,
     *,
     sizes: Iterable[int] | None = None,
     selection: str | None = None,
@@ -83,29 +83,28 @@ def faithfulness(
             as in `scores.circuit(size)` and `explore`. Without, it is MIB's `"top"`, which may keep fewer edges.
         target: Also bisect, to 2%, for the size at which this faithfulness is reached; see `Faithfulness.size_for`.
     """
-    if not isinstance(circuit, Scores | Circuit):
-        raise TypeError(f"Expected Scores or a Circuit, not a {type(circuit).__name__}. Use Circuit.of(model, names).")
-    if isinstance(circuit, Circuit) and (sizes is not None or target is not None):
+    scores = circuit if isinstance(circuit, Scores) else None
+    whole = as_circuit(circuit) if scores is None else scores.circuit(len(scores), selection="top")
+    if scores is None and (sizes is not None or target is not None):
         raise ValueError("A circuit has one size. Pass scores to use sizes= or target=.")
     selection = selection or ("top" if sizes is None else "connected")
     check_choice("selection", selection, choosing.RULES)
     shares = list(MIB_SHARES)
-    if sizes is not None:
+    if scores is not None and sizes is not None:
         for size in (sizes := sorted(set(sizes))) or [0]:
-            check_count("each of sizes", size, len(circuit))
-        shares = [size / len(circuit) for size in sizes]
-    whole = circuit if isinstance(circuit, Circuit) else circuit.circuit(len(circuit), selection="top")
+            check_count("each of sizes", size, len(scores))
+        shares = [size / len(scores) for size in sizes]
     evaluator = Evaluator("faithfulness", model, task, whole, options, with_kl=True)
     space, rng = evaluator.space, np.random.default_rng(evaluator.run.seed)
 
     def top(ranking: str, share: float) -> Kept:
-        assert isinstance(circuit, Scores)
-        size = _size(share, len(circuit))
-        return space.find(circuit.circuit(size, selection=selection, needed=ranking == "needed")) if size else []
+        assert scores is not None
+        size = _size(share, len(scores))
+        return space.find(scores.circuit(size, selection=selection, needed=ranking == "needed")) if size else []
 
     points: list[tuple[str, float, Kept]]
-    if isinstance(circuit, Circuit):
-        points = [("circuit", len(circuit) / len(space), evaluator.kept)]
+    if scores is None:
+        points = [("circuit", len(whole) / len(space), evaluator.kept)]
     else:
         points = [(ranking, share, top(ranking, share)) for ranking in ("absolute", "needed") for share in shares]
     shuffled, intact = rng.permutation(len(space)), Intact.of(evaluator.run.settings)
@@ -128,8 +127,9 @@ def faithfulness(
         points.append(("absolute", share, top("absolute", share)))
         measured = torch.cat([measured[:, :-2], evaluator.measure([points[-1][2]]), measured[:, -2:]], 1)
 
-    settings: dict[str, Any] = {"scored_by": circuit.method, "target": target, "found_with": recipe(circuit)}
-    if isinstance(circuit, Scores) and whole.of_edges:
+    found = whole if scores is None else scores
+    settings: dict[str, Any] = {"scored_by": found.method, "target": target, "found_with": recipe(found)}
+    if scores is not None and whole.of_edges:
         settings["selection"] = selection
     rankings, asked, members = zip(*points, strict=True)
     return Faithfulness(
@@ -147,7 +147,7 @@ def faithfulness(
 def completeness(
     model: Model,
     task: Task,
-    circuit: Circuit | Sites,
+    circuit: Found | Sites,
     *,
     subsets: int | Iterable[Sites] = 10,
     **options: Unpack[Options],
@@ -160,7 +160,7 @@ def completeness(
     Args:
         subsets: Lists of members, or a number of random subsets of growing size, up to half the circuit.
     """
-    evaluator = Evaluator("completeness", model, task, as_circuit(model, circuit), options)
+    evaluator = Evaluator("completeness", model, task, circuit, options)
     if isinstance(subsets, Iterable):
         removed = [evaluator.members(subset) for subset in subsets]
     else:
@@ -184,7 +184,7 @@ def completeness(
 def minimality(
     model: Model,
     task: Task,
-    circuit: Circuit | Sites,
+    circuit: Found | Sites,
     *,
     without: Sites = (),
     **options: Unpack[Options],
@@ -194,7 +194,7 @@ def minimality(
     Args:
         without: Members to remove first. A backup shows its worth only once what it backs up is gone.
     """
-    evaluator = Evaluator("minimality", model, task, as_circuit(model, circuit), options)
+    evaluator = Evaluator("minimality", model, task, circuit, options)
     gone = evaluator.members(without)
     kept = [member for member in evaluator.kept if member not in gone]
     if not kept:
@@ -216,10 +216,11 @@ class Evaluator:
         method: str,
         model: Model,
         task: Task,
-        circuit: Circuit,
+        circuit: Found | Sites,
         options: Options,
         with_kl: bool = False,
     ) -> None:
+        circuit = as_circuit(circuit) if isinstance(circuit, Result) else Circuit.of(model, circuit)
         check_same_model(circuit, name_of(model), Graph.of(shape_of(model)))
         options = as_found([circuit], options)
         if spans_in(circuit.over) and str(options["positions"]) == "spans":
@@ -326,12 +327,9 @@ def _only(keyword: str, found: set[str]) -> str:
     return found.pop()
 
 
-def as_circuit(model: Model, circuit: Circuit | Learned | Sites) -> Circuit:
-    if isinstance(circuit, Learned):
-        return circuit.mask
-    if isinstance(circuit, Scores):
-        raise TypeError("Expected a circuit, not scores. Choose one with scores.circuit(size).")
-    return circuit if isinstance(circuit, Circuit) else Circuit.of(model, circuit)
+def ranking_or_circuit(found: Scores | Found) -> Scores | Circuit:
+    """For a check that can cut circuits from a ranking. Learned gates count as their ranking there."""
+    return found if isinstance(found, Scores) else as_circuit(found)
 
 
 def _size(share: float, members: int) -> int:

@@ -17,8 +17,8 @@ from jaxtyping import Float
 from scipy.spatial.distance import pdist
 from scipy.stats import binom
 
-from circuits.methods.check.evaluation import Evaluator, Kept, Without, as_circuit, each_left_out, evaluates
-from circuits.results import Circuit, Hypotheses, Learned
+from circuits.methods.check.evaluation import Evaluator, Kept, Without, each_left_out, evaluates
+from circuits.results import Found, Hypotheses
 from circuits.runs import Options
 from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
@@ -51,7 +51,7 @@ class _Row(NamedTuple):
 def hypothesis_tests(
     model: Model,
     task: Task,
-    circuit: Circuit | Learned | Sites,
+    circuit: Found | Sites,
     *,
     tests: str | Iterable[str] = TESTS,
     references: int = 100,
@@ -73,7 +73,7 @@ def hypothesis_tests(
     for name in asked or [""]:
         check_choice("tests", name, TESTS)
     _check_levels(asked, references, alpha, quantile, margin)
-    evaluator = Evaluator("hypothesis_tests", model, task, as_circuit(model, circuit), options)
+    evaluator = Evaluator("hypothesis_tests", model, task, circuit, options)
     space, kept, seed = evaluator.space, evaluator.kept, evaluator.run.seed
     if not kept:
         raise ValueError("The circuit has no members to test. Give a larger one.")

@@ -28,6 +28,7 @@ from interventions.core.errors import check_count
 from interventions.core.graph import Intact, Mask
 from interventions.core.paths import Paths
 from interventions.engines.edges.sparse import Probe
+from interventions.engines.edges.wiring import wiring_of
 from interventions.model import Model
 from interventions.spaces import space_of
 from interventions.tensors import memory
@@ -118,7 +119,7 @@ class _Search:
     def __init__(self, run: PairRun, order: Int[np.ndarray, " edge"], absolute: bool) -> None:
         self.run, self.graph, self.order, self.absolute = run, run.space.graph, order, absolute
         self.batches = list(run.batches().map(lambda batch: batch.at(run.where)))
-        self.wirings = [run.engine.wiring(batch, batch.readout) for batch in self.batches]
+        self.wirings = [wiring_of(run.engine, batch, batch.readout) for batch in self.batches]
         fewest, most = (_FEWEST, _MOST) if run.engine.device.type == "cpu" else [len(self.graph.writers)] * 2
         self.most = min(processes.gathered(lambda: min([most, *map(run.engine.variants_at_once, self.batches)])))
         self.fewest = min(processes.gathered(lambda: min(fewest, self.most)))

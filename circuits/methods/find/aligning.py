@@ -8,7 +8,6 @@ site.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Annotated, Any, Unpack
 
 import numpy as np
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 
 from circuits import metrics
 from circuits.methods.find.gate_training import Draw, Objective, Schedule, fit
-from circuits.results import Estimate, curves, plots, words
+from circuits.results import Estimate, plots, words
 from circuits.results.base import Result
 from circuits.results.circuit import check_same_model
 from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
@@ -28,15 +27,13 @@ from circuits.tasks import Task
 from circuits.tasks.cells import Answer
 from circuits.tasks.texts import digest
 from interventions.core.errors import check_choice, check_count
-from interventions.core.gates import Gates
 from interventions.core.graph import Graph
-from interventions.core.rows import PackedTokens
-from interventions.core.sites import Point, Sites
-from interventions.hooks.steering import Bases, interchange, vector_sites, within
+from interventions.core.sites import Sites
+from interventions.hooks.steering import interchange, vector_sites
 from interventions.model import Hook, Model, name_of, shape_of
 from interventions.spaces import Nodes
-from interventions.tensors.layers import widen
 
+Bases = Float[Tensor, "site width k"]
 Target = str | Iterable[Answer]
 _FIXED = ["metric", "source", "direction", "reference"]
 _RARELY = 0.2
@@ -49,36 +46,6 @@ def _is_top(logits: metrics.Logits, batch: metrics.Batch) -> metrics.Values:
 
 
 _ACCURACY = metrics.Metric("interchange accuracy", _is_top, "probabilities", ("answers",), differentiable=False)
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Interchange(Estimate):
-    """The interchange accuracy of a learned subspace, which is its `mean`, and those of three controls."""
-
-    def summary(self, rows: int = 10) -> pd.DataFrame:
-        return self._table().drop(columns="count")
-
-    def finding(self) -> str:
-        learned, random = words.with_interval(self.mean, self.low, self.high, ".0%"), float(self.values[1])
-        return f"Patching the subspace gives the target in {learned} of the pairs, and a random one in {random:.0%}."
-
-    def columns_explained(self) -> dict[str, str]:
-        return {"name": "What was given its value on the corrupt prompt.", "score": "The interchange accuracy."}
-
-    def notes(self) -> list[str]:
-        forced = self.settings["forced_choice"]
-        wins = "beats the other answer" if forced else "is the top token"
-        notes = [
-            f"A score is the share of pairs in which the target {wins}, once that part has its value on the "
-            "corrupt prompt. The random subspace has as many dimensions as the learned one."
-        ]
-        if not forced and self.values.max() < _RARELY:
-            notes.append("The target is rarely the top token. To compare only the two answers, use forced_choice=True.")
-        return [*notes, *super().notes()]
-
-    def plot(self) -> Figure:
-        figure = plots.bars(self._table(), self.title, self.metric).update_xaxes(range=[0, 1])
-        return plots.captioned(figure, "A black line is a 95% interval.")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -111,8 +78,8 @@ class Subspace(Result):
         target: Target | None = None,
         forced_choice: bool = False,
         **options: Unpack[Options],
-    ) -> Interchange:
-        """The interchange accuracy on a task, which should be held out, beside that of a random subspace.
+    ) -> Estimate:
+        """The interchange accuracy on a task, which should be held out. It is the `mean`, beside three controls.
 
         The positions are those of training. So is the target, unless that was a list: it is then the wrong answers.
 
@@ -142,7 +109,7 @@ class Subspace(Result):
             return batch.checked(torch.stack([*(_patched(run, at, each) for each in bases), batch.unpatched]))
 
         means = run.mean([Chunk(range(len(_ROWS)), measure)], key="interchange", label="Interchanging")
-        return Interchange(_ROWS, **means.fields(), **run.provenance(k=k))
+        return _in_words(Estimate(_ROWS, **means.fields(), **run.provenance(k=k)), forced_choice)
 
     def hooks(self, model: Model, source: str | Mapping[str, Tensor], **options: Any) -> list[Hook]:
         """Hook functions that patch the subspace, by default at the positions that it was trained at.
@@ -192,7 +159,7 @@ class Subspace(Result):
 
     def plot(self) -> Figure:
         """The loss at each step of training."""
-        return curves.finetuning(
+        return plots.losses(
             pd.DataFrame({"step": range(1, len(self.losses) + 1), "loss": self.losses.numpy()}), self.title
         )
 
@@ -258,16 +225,22 @@ def _patched(run: PairRun, batch: PairBatch, bases: Bases) -> Float[Tensor, " pa
     """The metric after the interchange. The batch is at the run's positions."""
     space = run.space
     assert isinstance(space, Nodes)
+    return space.run_within(run.engine, batch, batch.readout, bases)[0]
 
-    def rewrite(point: Point, live: Tensor, first: int, tokens: PackedTokens) -> Tensor:
-        source = widen(batch.source.at(point, tokens))
-        change = (source - widen(live).unflatten(-1, source.shape[1:])) * batch.gated[
-            tokens.row, tokens.pos, None, None
-        ]
-        return (live + within(change, bases, list(space.sites), point).flatten(2)).to(live.dtype)
 
-    rewrites: dict[Point, Any] = {point: partial(rewrite, point) for point in space.points}
-    return run.engine.run(batch, Gates({}, space.points[:1], rewrites=rewrites), batch.readout)[0]
+def _in_words(accuracy: Estimate, forced_choice: bool) -> Estimate:
+    learned = words.with_interval(accuracy.mean, accuracy.low, accuracy.high, ".0%")
+    random = accuracy["random subspace"]
+    finding = f"Patching the subspace gives the target in {learned} of the pairs, and a random one in {random:.0%}."
+    wins = "beats the other answer" if forced_choice else "is the top token"
+    notes = [
+        f"A score is the share of pairs in which the target {wins}, once that part has its value on the "
+        "corrupt prompt. The random subspace has as many dimensions as the learned one."
+    ]
+    if not forced_choice and accuracy.values.max() < _RARELY:
+        notes.append("The target is rarely the top token. To compare only the two answers, use forced_choice=True.")
+    columns = {"name": "What was given its value on the corrupt prompt.", "score": "The interchange accuracy."}
+    return replace(accuracy, words={"finding": finding, "notes": notes, "columns": columns})
 
 
 def _space(model: Model, names: Sites) -> Nodes:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from circuits.methods.find.gate_training import Objective, Schedule, mask_loss
 from circuits.methods.find.pruning import fit_l0
-from circuits.results import Circuit, Scores, choosing
+from circuits.results import Circuit, Found, Scores, choosing
 from circuits.runs import Options, PairBatch, start, takes_options
 from circuits.runs.sizing import Batches
 from circuits.tasks import Task
@@ -44,7 +44,7 @@ def discover(
     over: Sites = "edges",
     size: int | None = None,
     *,
-    candidates: int | Sites | Circuit | None = None,
+    candidates: int | Sites | Found | None = None,
     swaps: int = 8,
     steps: int = 300,
     lr: float = 0.2,

@@ -5,11 +5,10 @@ direction that marks needed sites. Unlike the best single scores, this allows fo
 or that act only jointly. The cost is a sweep for each site that is chosen.
 """
 
-from dataclasses import asdict
 from typing import Unpack
 
 from circuits.methods.score.patching import sweep
-from circuits.results import Selection
+from circuits.results import Scores, Selection
 from circuits.results.statistics import PairMeans
 from circuits.runs import Options, start, takes_options
 from circuits.tasks import Task
@@ -40,4 +39,4 @@ def greedy(model: Model, task: Task, over: Sites = "heads", size: int = 10, **op
         chosen.append(candidates.pop(best))
         joint.put([step], tried, [best])
     names = tuple(space.names[member] for member in chosen)
-    return Selection(names, graph=asdict(space.graph), **joint.fields(), **run.provenance())
+    return Selection(names, **Scores.scope(space), **joint.fields(), **run.provenance())

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from circuits.methods.find.gate_training import Draw, Objective, Schedule, fit, learned
 from circuits.methods.score.attribution import strengths
-from circuits.results import Circuit, Learned, Scores
+from circuits.results import Found, Learned, Scores
 from circuits.results.circuit import check_same_model
 from circuits.runs import Options, PairRun, start, takes_options
 from circuits.tasks import Task
@@ -38,7 +38,7 @@ def prune(
     size: int | None = None,
     *,
     warm_start: bool | Scores = True,
-    candidates: int | Sites | Circuit | None = None,
+    candidates: int | Sites | Found | None = None,
     constraint: str = "held",
     steps: int = 500,
     lr: float = 0.2,
@@ -71,7 +71,7 @@ def fit_l0(
     size: int | None,
     schedule: Schedule,
     warm_start: bool | Scores,
-    candidates: int | Sites | Circuit | None,
+    candidates: int | Sites | Found | None,
     constraint: str,
     ranked: int | None = None,
     **settings: Any,
@@ -175,7 +175,7 @@ def _ranking(scores: Scores, run: PairRun, space: Space) -> Float[Tensor, " memb
 
 
 def _candidates(
-    candidates: int | Sites | Circuit | None, run: PairRun, space: Space
+    candidates: int | Sites | Found | None, run: PairRun, space: Space
 ) -> tuple[int, Int[np.ndarray, " candidate"] | None]:
     """How many members are trained, and which, unless the ranking is to decide that."""
     if candidates is None:
@@ -183,7 +183,8 @@ def _candidates(
     if isinstance(candidates, int | np.integer):
         check_count("candidates", int(candidates), len(space))
         return int(candidates), None
-    if isinstance(candidates, Circuit):
+    if isinstance(candidates, Found):
+        candidates = candidates.as_circuit()
         check_same_model(candidates, name_of(run.model), space.graph)
     chosen = np.sort(space.find(candidates))
     return len(chosen), chosen

@@ -36,7 +36,7 @@ from interventions.engines.base import Engine
 from interventions.engines.fused.engine import FusedEngine
 from interventions.engines.fused.rules import RULES
 from interventions.model import Model
-from interventions.spaces import Nodes, Scored
+from interventions.spaces import Nodes, Space
 from interventions.tensors.devices import selection, upload
 from interventions.tensors.layers import widen
 
@@ -101,7 +101,7 @@ def attribute(
 
 
 def estimate(
-    run: PairRun, batches: Batches, space: Scored, estimator: Estimator, label: str, report: Callable[[Tensor], Tensor]
+    run: PairRun, batches: Batches, space: Space, estimator: Estimator, label: str, report: Callable[[Tensor], Tensor]
 ) -> PairMeans:
     """The estimated effect of each member at each position set. `report` makes a score of a change in the metric."""
     engine, sets = run.engine, run.position_sets
@@ -121,7 +121,7 @@ def estimate(
 
 
 def integrated(
-    run: PairRun, space: Scored, steps: int | None = None, path: str | None = None, random: bool = False
+    run: PairRun, space: Space, steps: int | None = None, path: str | None = None, random: bool = False
 ) -> tuple[Estimator, dict[str, Any]]:
     """The estimator for these arguments of `attribute`, and the settings that they came to."""
     flat = _is_flat(run)
@@ -164,7 +164,7 @@ def strengths(run: PairRun, label: str) -> Float[Tensor, " member"]:
 
 
 def _integrate(
-    run: PairRun, space: Scored, steps: int, path: str | None, random: bool, batch: PairBatch, weights: Tensor
+    run: PairRun, space: Space, steps: int, path: str | None, random: bool, batch: PairBatch, weights: Tensor
 ) -> Estimates:
     if path == "inputs":  # the prompts may differ only at tokens other than those that are scored
         scored, batch = batch.packed, batch.at(EVERYWHERE)

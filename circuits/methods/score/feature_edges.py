@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Unpack
 
 from circuits.methods.score.attribution import INPUT, estimate, integrated
-from circuits.results import Circuit
+from circuits.results import Circuit, Found
 from circuits.results.feature_graph import FeatureGraph
 from circuits.runs import Options, start, takes_options
 from circuits.tasks import Task
@@ -26,7 +26,7 @@ _MOST = 2000  # features, which can have two million edges
 def feature_edges(
     model: Model,
     task: Task,
-    features: Circuit | Sites,
+    features: Found | Sites,
     *,
     steps: int | None = None,
     path: str | None = None,
@@ -42,6 +42,7 @@ def feature_edges(
             dictionary that the circuit was chosen from, or that the list mentions.
         steps: As in `attribute`, and so is `path`.
     """
+    features = features.as_circuit() if isinstance(features, Found) else features
     names = listed(features)
     others = [name for name in names if not is_feature(name)]
     if others or not names:

@@ -25,7 +25,7 @@ from interventions.core.errors import check_choice, check_count
 from interventions.core.positions import PositionSet
 from interventions.core.sites import Sites, listed
 from interventions.model import Model
-from interventions.spaces import Features, Group, Space, parts, space_of
+from interventions.spaces import Group, Space, parts, space_of
 from interventions.tensors.memory import batched
 
 
@@ -67,8 +67,7 @@ def patch(
             )
     run = start("patch", model, task, {**options, "direction": "denoise"} if direct else options, space)
     names = run.names(["+".join(space.names[member] for member in group) for group in groups])
-    scored = (*names, *space.over) if isinstance(space, Features) else names  # `over` has the dictionaries' hashes
-    run.resume({"over": scored}, gradients=top is not None, effect=effect, top=top and int(top))
+    run.resume({"over": (*names, *space.hashes)}, gradients=top is not None, effect=effect, top=top and int(top))
     if top is None:
         means, exact = sweep(run, run.batches(), groups, run.position_sets, "Patching", from_clean=direct), None
     else:

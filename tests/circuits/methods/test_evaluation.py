@@ -122,3 +122,16 @@ def test_roc(model, task):
     assert circuits.roc([reference | wrong, half, wrong], reference).auc == 0.75
     with pytest.raises(ValueError, match="not from gpt2"):
         circuits.roc(scores, "ioi")
+
+
+@pytest.mark.parametrize(("finder", "options"), [("greedy", {}), ("diffmask", {"steps": 4})])
+def test_what_a_finder_returns_is_checked_as_its_circuit(model, task, finder, options):
+    found = getattr(circuits, finder)(model, task, "nodes", 2, **options)
+    circuit = found.as_circuit()
+    for check in circuits.evaluate, circuits.minimality, circuits.completeness:
+        close(check(model, task, found).values, check(model, task, circuit).values)
+    close(*circuits.compare(model, task, {"found": found, "circuit": circuit}).measures[:, :2])
+    assert circuits.faithfulness(model, task, found).settings["scored_by"] == finder
+    assert set(circuits.prune(model, task, "nodes", 1, candidates=found, steps=2).circuit(1)) <= set(circuit)
+    stable = circuits.stability(getattr(circuits, finder), model, task, 2, over="mlps", size=2, **options)
+    close(stable.values.sum(), 2)
