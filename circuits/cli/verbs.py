@@ -114,7 +114,7 @@ def _run_generate(given: dict[str, Any]) -> None:
         options["stop"] = [text.replace("\\n", "\n") for text in options["stop"]]
     model = inputs.load_model(given)
     texts = circuits.generate(model, prompts, _hooks(model, given), **options, checkpoint=outputs.checkpoint(given))
-    assert isinstance(texts, circuits.Generation)
+    assert isinstance(texts, circuits.results.Generation)
     processes.once(lambda: outputs.deliver(texts, None, given))
 
 
