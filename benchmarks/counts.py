@@ -7,7 +7,6 @@ Each method runs twice, with less work and with more. The difference leaves out 
 """
 
 import tempfile
-import warnings
 from collections import Counter
 
 import circuits
@@ -70,7 +69,6 @@ def counted(model, unit):
 
 
 def main():
-    warnings.filterwarnings("ignore", "Training ended with")  # so few steps cannot reach the size
     units = chosen(__doc__, *UNITS)
     with tempfile.TemporaryDirectory() as folder, second_device.Factories():
         random_models.save("narrow", folder)

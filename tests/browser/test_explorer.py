@@ -14,7 +14,7 @@ import circuits
 from tests.support import feature_oracle, toys
 from tests.support.results import HOSTILE
 
-pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore:Training ended")]
+pytestmark = pytest.mark.browser
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from circuits.results import Result, images, words
 from tests.support import toys
 from tests.support.results import HOSTILE
 
-pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore:Training ended")]
+pytestmark = pytest.mark.browser
 
 
 def test_a_report_of_every_kind_draws_offline_and_keeps_text_as_text(results, visit, tmp_path):

@@ -24,8 +24,6 @@ from interventions.tensors.memory import TooLarge
 from tests.support import calls, toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training ended")
-
 
 @pytest.fixture
 def passes(monkeypatch):

@@ -16,7 +16,6 @@ from tests.support.families import TASK, FamilyOracle, error
 from tests.support.oracle import close
 from tests.support.tiers import slow
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training ended")
 # Between them: norms of q and k, norms after a branch, scaled and parallel blocks, experts, and learned sinks.
 WITH_EDGES = "qwen3", "mistral", "gemma2", "gemma3_text", "olmo2", "granite", "cohere", "opt", "qwen3_moe", "gpt_oss"
 WITHOUT_EDGES = "qwen3_5_text", "lfm2_moe", "gemma4_text", "deepseek_v3"

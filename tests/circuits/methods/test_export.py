@@ -278,7 +278,6 @@ def test_a_signal_during_the_optimisers_step_or_after_training_loses_no_step(
     assert len(steps) == 4 and torch.equal(resumed(TOKENS), whole(TOKENS))
 
 
-@pytest.mark.filterwarnings("ignore:Training ended")
 def test_a_signal_during_a_step_of_the_gates_loses_no_step(model, task, tmp_path, monkeypatch):
     options = {"over": "heads", "size": 3, "steps": 5, "warm_start": False}
     whole = circuits.prune(model, task, **options)

@@ -18,7 +18,7 @@ from tests.support import families, toys
 from tests.support.oracle import close
 from tests.support.pattern_oracle import EncoderPatternOracle, FamilyPatternOracle, PatternOracle
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training ended", "ignore:.*(does not|doesn't) do")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(does not|doesn't) do")
 PATTERNS = ["a0.h1<pattern>", "a1.h2<pattern>", "a2.h3<pattern>"]
 MIXED = [*PATTERNS, "a1.h0", "a0.h3<pattern>+m1+a2.h0<pattern>+a2.h1"]
 # The clean prompt is longer, shorter and equal, and the prompts are longer than the families' windows.
