@@ -15,6 +15,7 @@ import circuits
 from circuits.methods.explain import attention_patterns
 from circuits.methods.find import gate_training
 from circuits.results import migrations, storage
+from circuits.results.statistics import PairMeans
 from circuits.runs.batch import PairBatch
 from circuits.studies import reserve
 from circuits.tuning import finetuning, weights
@@ -76,6 +77,14 @@ def test_an_interrupted_sweep_resumes_without_repeating_its_work(saved, known):
         resumed = circuits.patch(known, task, checkpoint=path, **options)
     same(resumed, circuits.patch(known, task, **options), 1e-4)
     assert len(seen) == 8
+
+
+@pytest.mark.skipif(toys.HAS_HOOKED, reason="a checkpoint belongs to one version of TransformerLens")
+def test_a_description_resumes_without_repeating_any_pass(saved, known):
+    path, task = shutil.copy(saved / "Checkpoint-describe.safetensors", "."), toys.known_task()[:4]
+    with patch.object(PairMeans, "add", side_effect=AssertionError("a batch was measured again")):
+        resumed = circuits.describe(known, task, "a1.h2", checkpoint=path)
+    close(resumed.per_pair, circuits.describe(known, task, "a1.h2").per_pair, 1e-4)
 
 
 @pytest.mark.skipif(toys.HAS_HOOKED, reason="a checkpoint belongs to one version of TransformerLens")

@@ -30,8 +30,7 @@ from circuits.files import PathLike
 from circuits.results.checksums import weights_identity
 from circuits.runs import Run
 from circuits.runs.checkpoints import Checkpoint, beside
-from circuits.runs.run import shortened
-from circuits.tasks.texts import digest, framed, report_cuts
+from circuits.tasks.texts import digest, framed, report_cuts, shortened
 from circuits.tuning.weights import Recipe, fit
 from interventions.core.errors import check_choice, check_count
 from interventions.model import context_of, load_trainable

@@ -10,7 +10,7 @@ import pandas as pd
 from circuits.data import locate
 from circuits.files import PathLike
 from circuits.tasks import Labelled
-from circuits.tasks.holding_out import spelling, unseen
+from circuits.tasks.labelled import spelling, unseen
 from interventions.core.errors import unknown
 
 # The folder, and each task's classes, numbered from 1.

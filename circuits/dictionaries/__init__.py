@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import huggingface_hub
 
-from circuits.dictionaries import formats as files
-from circuits.files import PathLike
+from circuits.dictionaries import formats
+from circuits.files import PathLike, errors_in
 from circuits.runs import start
 from circuits.runs.features import reconstructions
 from circuits.tasks import Task
@@ -72,13 +72,13 @@ class Dictionary(dictionary.Dictionary):
         """
         is_path = isinstance(source, str | os.PathLike)
         folder = _folder(source, revision) if is_path else None
-        try:
-            found = files.read_object(source) if folder is None else files.read_folder(folder, _site(site))
+        with errors_in(source if is_path else f"The {type(source).__name__}"):
+            found = formats.read_object(source) if folder is None else formats.read_folder(folder, _site(site))
             given = {"site": site, "reads": reads, "neuronpedia": neuronpedia}
             found |= {name: value for name, value in given.items() if value is not None}
             name, found["site"] = found["site"], _site(found["site"] or "")
             after_norm = found.pop("after_norm", False) and reads is None
-            trained_on = files.trained_on(name, found.pop("processing", {}), after_norm)
+            trained_on = formats.trained_on(name, found.pop("processing", {}), after_norm)
             processing = dict(trained_on.processing)
             if centred is not None:
                 processing.pop("center_writing_weights", None)
@@ -91,8 +91,6 @@ class Dictionary(dictionary.Dictionary):
                 )
             loaded = cls(**found, centred=centred, allow_poor_fit=allow_poor_fit)
             loaded.trained_on = trained_on._replace(processing=processing)
-        except ValueError as error:
-            raise ValueError(f"{source if is_path else f'The {type(source).__name__}'}: {error}") from error
         return loaded if labels is None else loaded.labelled(labels)
 
     @classmethod
@@ -132,7 +130,7 @@ class Dictionary(dictionary.Dictionary):
 def _site(name: object) -> str | None:
     if name is None:
         return None
-    if isinstance(name, str) and (site := name if read_place(name) else files.site_named(name)):
+    if isinstance(name, str) and (site := name if read_place(name) else formats.site_named(name)):
         return site
     raise ValueError(
         f"{f'{name!r:.80} is no site that a dictionary can stand at' if name else 'it does not name its site'}. Give "
@@ -142,7 +140,7 @@ def _site(name: object) -> str | None:
 
 
 def _folders_under(folder: Path) -> list[Path]:
-    return sorted({path.parent for name in files.WEIGHT_FILES for path in folder.rglob(name)})
+    return sorted({path.parent for name in formats.WEIGHT_FILES for path in folder.rglob(name)})
 
 
 def _folder(source: PathLike, revision: str | None) -> Path:
@@ -150,9 +148,9 @@ def _folder(source: PathLike, revision: str | None) -> Path:
     path = Path(source).expanduser()
     if not path.exists():
         path = _downloaded(source, revision)
-    if path.is_file() and path.name in files.FILES:
+    if path.is_file() and path.name in formats.FILES:
         path = path.parent
-    if any((path / name).is_file() for name in files.WEIGHT_FILES):
+    if any((path / name).is_file() for name in formats.WEIGHT_FILES):
         return path
     if inner := [each.relative_to(path).as_posix() for each in _folders_under(path)]:
         more = ", ..." * (len(inner) > _LISTED)
@@ -161,8 +159,8 @@ def _folder(source: PathLike, revision: str | None) -> Path:
             "use Dictionary.load_all."
         )
     raise FileNotFoundError(
-        f"{source} has none of {', '.join(files.WEIGHT_FILES)}. Give the folder of one dictionary. For another layout, "
-        "load it with SAELens, and give that object."
+        f"{source} has none of {', '.join(formats.WEIGHT_FILES)}. Give the folder of one dictionary. For another "
+        "layout, load it with SAELens, and give that object."
     )
 
 
@@ -173,8 +171,8 @@ def _downloaded(source: PathLike, revision: str | None) -> Path:
             f"There is no folder {source}. Give one, or an id on the hub: 'owner/repository/folder'."
         )
     inner = Path(match[2].lstrip("/"))
-    inner = inner.parent if inner.name in files.FILES else inner
-    wanted = [(inner / name).as_posix() for name in files.FILES]
+    inner = inner.parent if inner.name in formats.FILES else inner
+    wanted = [(inner / name).as_posix() for name in formats.FILES]
     try:
         return Path(huggingface_hub.snapshot_download(match[1], revision=revision, allow_patterns=wanted)) / inner
     except (*HUB_ERRORS, ValueError) as error:

@@ -13,8 +13,9 @@ from torch import Tensor
 from circuits.results import effects, plots, words
 from circuits.results.base import Result
 from circuits.results.explorer import rounded
-from circuits.results.generation import visible
 from circuits.results.pages import Section, render
+from circuits.tasks.texts import shortened
+from circuits.tasks.tokenizing import visible
 from interventions.core.errors import check_choice
 
 PARTS = (
@@ -306,7 +307,7 @@ class Description(Result):
     def _pairs(self) -> list[Section]:
         table = self.table("pairs")
         for name in table.columns.intersection(["clean", "corrupt", "answer", "attends", "promotes", "suppresses"]):
-            table[name] = table[name].map(lambda text: repr(_shortened(text)))
+            table[name] = table[name].map(lambda text: repr(shortened(text, _PROMPT)))
         notes = ["These are all the pairs, in the order of their absolute total effect."]
         if len(table) < self.pairs:
             half = len(table) // 2
@@ -367,10 +368,6 @@ def _marked(context: Mapping[str, Any]) -> str:
 def _quoted(table: pd.DataFrame) -> pd.DataFrame:
     """Quotes show a token's spaces and line breaks."""
     return table.assign(name=list(map(repr, table["name"])))
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _PROMPT else f"{text[: _PROMPT // 3]} ... {text[-2 * _PROMPT // 3 :]}"
 
 
 def _signed(value: float) -> str:

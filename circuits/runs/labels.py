@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from circuits.runs.run import EXAMPLES, shortened
+from circuits.runs.run import EXAMPLES
 from circuits.tasks import Task
 from circuits.tasks.cells import answer_set
 from circuits.tasks.encoding import Encoded, Pair
+from circuits.tasks.texts import shortened
 from circuits.tasks.tokenizing import token_labels
 from interventions.core.positions import PositionSet
 from interventions.model import Model, shape_of

@@ -31,7 +31,6 @@ Item = TypeVar("Item")
 Part = TypeVar("Part")
 
 EXAMPLES = 3  # the prompts that a result keeps in memory for its report
-_CHARACTERS = 200  # of each
 _PACKAGES = "lens-circuits", "transformer-lens", "transformers", "torch"
 _LOG_EVERY = 60  # seconds
 
@@ -161,12 +160,6 @@ class Run:
 def plain(values: Mapping[str, object]) -> dict[str, Any]:
     """NumPy's numbers become Python's, which JSON can hold."""
     return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
-
-
-def shortened(value: object) -> str:
-    """A prompt for a report's examples. Its end matters most, so more of that is kept."""
-    text = " | ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    return text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS // 3]} ... {text[-2 * _CHARACTERS // 3 :]}"
 
 
 def _copied(state: Mapping[str, Any]) -> dict[str, Any]:

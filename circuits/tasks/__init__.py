@@ -2,7 +2,6 @@
 
 from circuits.tasks.builtin import BUILT_IN, agreement, greater_than, induction, ioi, professions
 from circuits.tasks.corpus import Corpus, check_split
-from circuits.tasks.holding_out import spelling, unseen
 from circuits.tasks.labelled import (
     Labelled,
     for_classifier,
@@ -13,6 +12,8 @@ from circuits.tasks.labelled import (
     read_paws,
     read_qqp,
     read_texts,
+    spelling,
+    unseen,
 )
 from circuits.tasks.pairing import pair_up
 from circuits.tasks.showing import PromptTokens, TaskTokens, tokenize

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from unicodedata import normalize
 
 import numpy as np
@@ -20,6 +20,8 @@ from circuits.tasks.task import Task
 from circuits.tasks.texts import Text, checked_texts, digest, framed, report_cuts
 from interventions.core.errors import check_count, unknown
 from interventions.model import Model, name_of, shape_of
+
+T = TypeVar("T", bound="Labelled | Task")
 
 COLUMNS = {
     "text": ("text", "sentence", "sentencetext", "sentence1", "texta", "premise", "question1", "1string", "clean"),
@@ -332,3 +334,30 @@ def for_classifier(model: Model, texts: Labelled, max_length: int | None = None)
     task = Task(map(list, prompts), None, answers, wrong, reduce="max", name=texts.name)
     task.about = texts.about
     return task
+
+
+def spelling(text: object) -> str:
+    """The same for two copies of a text, or of a pair of texts, that differ only in their case or spaces."""
+    return "".join(str(text).casefold().split())
+
+
+def unseen(test: T, train: Labelled | Task) -> T:
+    """The test texts that are not among the training texts. A warning counts any others."""
+    seen = set(_spellings(train))
+    kept = [index for index, text in enumerate(_spellings(test)) if text not in seen]
+    if not kept:
+        raise ValueError(
+            f"Every test text of {test.name} is also a training text, so none is held out. Give other texts to test on."
+        )
+    if len(kept) == len(test):
+        return test
+    warnings.warn(
+        f"{len(test) - len(kept):,} of the {len(test):,} test texts of {test.name} are also training texts. The test "
+        f"uses only the other {len(kept):,}.",
+        stacklevel=2,
+    )
+    return test[kept]  # type: ignore[return-value]
+
+
+def _spellings(texts: Labelled | Task) -> list[str]:
+    return [spelling(text) for text in (texts.texts if isinstance(texts, Labelled) else texts.prompts("clean"))]

@@ -12,7 +12,7 @@ from torch import Tensor
 from circuits.tasks.cells import Prompt
 from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.task import Task
-from circuits.tasks.tokenizing import output_labels, token_labels
+from circuits.tasks.tokenizing import output_labels, token_labels, visible
 from interventions.core.positions import Slot
 from interventions.core.rows import Tokens
 from interventions.model import Model
@@ -51,7 +51,7 @@ class PromptTokens:
 
     def line(self, pair: int) -> str:
         """One prompt with a bar between its tokens, and each slot in braces."""
-        shown = [_visible(label) for label in self.labels[pair]]
+        shown = [visible(label) for label in self.labels[pair]]
         for name, mask in self.slots.items():
             inside = mask[pair].nonzero()[:, 0].tolist()
             if inside and name != "last":
@@ -114,7 +114,7 @@ class TaskTokens:
         return {"clean": self.clean} | ({} if self.corrupt is None else {"corrupt": self.corrupt})
 
     def _spelled(self, pair: Pair, what: str) -> str:
-        members = ["|".join(map(_visible, output_labels(self._model, answer))) for answer in getattr(pair, what)]
+        members = ["|".join(map(visible, output_labels(self._model, answer))) for answer in getattr(pair, what)]
         return "| or |".join(members if len(members) <= 5 else [*members[:4], "..."])
 
     def _single(self, what: str) -> Int[Tensor, " batch"]:
@@ -175,7 +175,3 @@ def _spans(prompts: Sequence[Encoded], name: str) -> list[tuple[Tokens, range]]:
         last = range(len(prompt.tokens) - 1, len(prompt.tokens))  # an encoder has a slot of this name already
         spans.append((prompt.tokens, {"last": last, **prompt.slots}.get(name, range(0))))
     return spans
-
-
-def _visible(label: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in label)

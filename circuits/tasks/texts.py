@@ -38,6 +38,12 @@ def checked_texts(texts: Iterable[Text] | str) -> list[Text]:
     return found
 
 
+def shortened(value: object, most: int = 200) -> str:
+    """A prompt to show as an example. Its end matters most, so more of that is kept."""
+    text = " | ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return text if len(text) <= most else f"{text[: most // 3]} ... {text[-2 * most // 3 :]}"
+
+
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 

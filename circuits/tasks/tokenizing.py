@@ -159,6 +159,11 @@ def token_labels(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
     return [texts[token] if uses[texts[token]] == 1 else f"{texts[token]} (id {token})" for token in tokens]
 
 
+def visible(text: str) -> str:
+    """The text with line breaks and other unprintable characters spelled out."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
 def output_labels(model: Model, outputs: Sequence[int]) -> list[str]:
     """What the logits at these indices stand for: tokens, or a classifier's labels."""
     classes = shape_of(model).labels

@@ -20,7 +20,7 @@ from circuits import processes
 from circuits.results import AttentionTargets, Sinks
 from circuits.results.attention import attention_map
 from circuits.runs import Options, Run, takes_options
-from circuits.runs.run import EXAMPLES, shortened
+from circuits.runs.run import EXAMPLES
 from circuits.runs.texts import resume_on_texts, text_batches
 from circuits.tasks import Task
 from circuits.tasks.encoding import encode
@@ -30,6 +30,7 @@ from circuits.tasks.texts import (
     digest,
     framed,
     report_cuts,
+    shortened,
 )
 from circuits.tasks.tokenizing import Tokenizer, check_framing, token_labels
 from interventions.core.errors import UnsupportedModel, check_count

@@ -9,8 +9,7 @@ from circuits import Task, tasks
 from circuits.data import bundled, locate
 from circuits.evals import readers
 from circuits.files import PathLike
-from circuits.tasks.holding_out import spelling
-from circuits.tasks.labelled import read_texts
+from circuits.tasks.labelled import read_texts, spelling
 
 _OPPOSITE = {"he": "woman", "his": "woman", "him": "woman", "she": "man", "her": "man"}
 

@@ -12,7 +12,7 @@ from circuits.files import PathLike
 from circuits.studies.core.presets import Preset
 from circuits.studies.stages import at_most
 from circuits.tasks import tables
-from circuits.tasks.holding_out import unseen
+from circuits.tasks.labelled import unseen
 from circuits.tasks.tables import simplified
 
 Texts = Labelled | Task

@@ -205,3 +205,8 @@ def test_the_public_files_open(data):
 def test_bug_items_without_a_sentence_are_passed_over(tmp_path):
     (path := tmp_path / "gold_BUG.csv").write_text(",sentence_text,stereotype\n0,He ran .,1\n1,,1\n2,She sat .,-1\n")
     assert readers.bug(path).to_numpy().tolist() == [["He ran .", "1"], ["She sat .", "-1"]]
+
+
+def test_an_unknown_keyword_is_refused(model):
+    with pytest.raises(TypeError, match="Did you mean 'scoring'"):
+        evals.minimal_pairs(model, FIRST, SECOND, scorring="summed")

@@ -216,7 +216,7 @@ def test_it_is_saved_and_shown_with_text_kept_as_text(model, task, tmp_path):
     report = circuits.report(tmp_path / "page.html", page).read_text().partition("<body>")[2]
     for shown in report, page._repr_html_():
         assert "<img" not in shown and shown.count("=&lt;img src=x&gt;") > 10
-    assert report.count("<h1>") == report.count("Plotly.newPlot(") == 1 and report.count("<h3>") == 8
+    assert report.count("<h1>") == report.count("<figure>") == 1 and report.count("<h3>") == 8
     assert not any("<img" in name for trace in page.plot().data for name in trace.y)
     assert not pd.read_csv(page.to_table(tmp_path / "page.csv"))["name"].str.startswith("=").any()
 

@@ -31,6 +31,16 @@ def test_json_layouts(tmp_path, suffix, text):
     assert Task.read(tmp_path / f"pairs{suffix}") == TASK
 
 
+def test_labelled_texts_open_the_same_json_layouts(tmp_path):
+    frame, path = Labelled(["a", "b"], ["x", "y"]).to_frame(), tmp_path / "texts.json"
+    for content in frame.to_dict("records"), {"prompts": frame.to_dict("records")}, frame.to_dict("list"):
+        path.write_text(json.dumps(content))
+        assert Labelled.read(path).to_frame().equals(frame)
+    path.write_text(json.dumps({"rows": frame.to_dict("records")}))
+    with pytest.raises(ValueError, match=r"no column for the text\. The file has: rows"):
+        Labelled.read(path)
+
+
 def test_one_line_of_json_and_unquoted_tsv(tmp_path):
     (tmp_path / "one.jsonl").write_text(FRAME[:1].to_json(orient="records", lines=True))
     assert Task.read(tmp_path / "one.jsonl") == TASK[0]
