@@ -11,7 +11,7 @@ import transformers
 
 import circuits
 from benchmarks.timing import DATA, chosen, machine, spread, timed
-from circuits.studies.bias.material import corpus
+from circuits.studies.bias.study import training_texts
 from circuits.tuning import weights
 
 HEADS = ["9.7", "10.9", "8.11", "6.0", "11.1", "9.2", "11.7", "4.3", "7.5", "8.5"]
@@ -20,7 +20,7 @@ ROUNDS, BATCH = 3, 32
 
 def step(side):
     """Train for three steps on one batch of BUG, and print the last two's seconds and this process's peak MiB."""
-    texts, ends = corpus(None, DATA, 0)[0][:BATCH], []
+    texts, ends = training_texts(None, DATA, 0)[0][:BATCH], []
     if side == "plain":
         model, tokenizer = pretrained()
         adam, batch = torch.optim.AdamW(model.train().parameters(), fused=True), tokenizer(texts, padding=True)

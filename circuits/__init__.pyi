@@ -11,7 +11,6 @@ from . import (
     studies as studies,
     tasks as tasks,
 )
-from .continual.results import Continual as Continual
 from .dictionaries import Dictionary as Dictionary
 from .methods.check.comparing import compare as compare, stability as stability, token_edges as token_edges
 from .methods.check.evaluation import (
@@ -37,9 +36,11 @@ from .methods.find.discovery import discover as discover
 from .methods.find.greedy import greedy as greedy
 from .methods.find.nested import nested_masks as nested_masks
 from .methods.find.pruning import prune as prune
+from .methods.find.subnetworks import Subnetworks as Subnetworks
 from .methods.score.attribution import attribute as attribute
 from .methods.score.behaviour import behaviour as behaviour
 from .methods.score.feature_edges import feature_edges as feature_edges
+from .methods.score.masking import perplexities as perplexities, rank_heads as rank_heads
 from .methods.score.patching import patch as patch, total_effect as total_effect
 from .methods.score.paths import path_patch as path_patch
 from .methods.steer.generating import generate as generate
@@ -54,12 +55,6 @@ from .results.report import report as report
 from .results.scores import Scores as Scores
 from .runs.features import ReconstructionWarning as ReconstructionWarning
 from .runs.sanity import BehaviourWarning as BehaviourWarning
-from .studies.bias.mitigation import Mitigation as Mitigation
-from .studies.core.family import Family as Family
-from .studies.core.generalisation import Generalisation as Generalisation, Interaction as Interaction
-from .studies.core.subnetworks import Subnetworks as Subnetworks
-from .studies.reserve.classification import Classification as Classification
-from .studies.reserve.resilience import Degradation as Degradation, Resilience as Resilience
 from .tasks import Corpus as Corpus, Labelled as Labelled, Task as Task, pair_up as pair_up, tokenize as tokenize
 from .tuning.classifiers import finetune_classifier as finetune_classifier
 from .tuning.exporting import apply_changes as apply_changes, export as export, export_changes as export_changes

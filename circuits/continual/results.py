@@ -95,9 +95,9 @@ class Continual(Result):
     def costs(self) -> pd.DataFrame:
         """For each method: the mean seconds that a run trained and tested for, and the training texts that it stores.
 
-        A stage that was interrupted counts only from where it resumed. Results of the first release have no rows.
+        A stage that was interrupted counts only from where it resumed. A result without timings has no rows.
         """
-        means = np.array(self.settings.get("costs", np.empty((0, 1, 3)))).mean(1)
+        means = np.reshape(self.settings["costs"], (-1, len(self.orders), 3)).mean(1)
         frame = pd.DataFrame(means, columns=["train_seconds", "test_seconds", "stored_texts"])
         frame.insert(0, "method", self.methods[: len(frame)])
         return frame
@@ -154,8 +154,6 @@ class Continual(Result):
 
     def collapsed(self, method: str) -> int:
         """In how many orders the method ends no better on any task than always answering the commonest class."""
-        if "majority" not in self.settings:  # results of the first release do not have it
-            return 0
         guessed = self.accuracy.new_tensor(self.settings["majority"])[self.orders]
         final = self.accuracy[self.methods.index(method), :, -1, :, 0]
         return int((final <= guessed + 1e-9).all(1).sum())

@@ -18,4 +18,5 @@ from circuits.results.lenses import Lens
 from circuits.results.members import Member
 from circuits.results.pages import Section
 from circuits.results.scores import Scores
+from circuits.results.subnetworks import Family, Generalisation
 from circuits.results.training import Finetuning, Interference

@@ -24,11 +24,7 @@ _OWNERS = {
     "Classification": "circuits.studies.reserve",
     "Continual": "circuits.continual",
     "Degradation": "circuits.studies.reserve",
-    "Family": "circuits.studies.core",
-    "Generalisation": "circuits.studies.core",
-    "Interaction": "circuits.studies.core",
     "Mitigation": "circuits.studies.bias",
-    "Resilience": "circuits.studies.reserve",
     "Subspace": "circuits.methods.find.aligning",
 }
 

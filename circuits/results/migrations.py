@@ -17,6 +17,7 @@ _ABSORBED = {
     "FeatureDescription": "Description",
     "Interaction": "Estimate",
     "Interchange": "Estimate",
+    "Resilience": "Degradation",
     "SpanCircuit": "Circuit",
 }
 # What a score means in the estimates that had a class of their own to say so.
@@ -59,7 +60,7 @@ def _is_path(name: object) -> bool:
     return isinstance(name, str) and (bool(PureWindowsPath(name).anchor) or name.startswith(("./", "../", "~")))
 
 
-def weights_identities(model: Model) -> Iterator[dict[str, str]]:
+def _weights_identities(model: Model) -> Iterator[dict[str, str]]:
     """Each way in which a file may know this model, today's first. Some count an encoder's unused head."""
     yield weights_identity(model)
     if unused_parameters(model):
@@ -72,7 +73,7 @@ def checkpoint_identity(theirs: dict[str, Any], ours: Mapping[str, Any], model: 
     if PureWindowsPath(theirs.get("model", "")).name == PureWindowsPath(ours.get("model", "?")).name:
         theirs["model"] = ours["model"]  # it may have the folder's whole path
     differs = not isinstance(model, str) and theirs.get("checksum") != ours["checksum"]
-    if differs and any(each.items() <= theirs.items() for each in weights_identities(model)):
+    if differs and any(each.items() <= theirs.items() for each in _weights_identities(model)):
         theirs |= {"weights": ours["weights"], "checksum": ours["checksum"]}
     if "metric_source" in ours:  # a file without this is known by the rest
         theirs.setdefault("metric_source", ours["metric_source"])
@@ -134,10 +135,11 @@ def run_hash(theirs: str, key: Any, name: str) -> str:
     """
     if theirs == key.hash:
         return theirs
-    for weights in weights_identities(key.model):
+    for weights in _weights_identities(key.model):
         earlier = [digest(weights, key.settings)]
-        if isinstance(key.settings, dict):  # a family
-            earlier.append(digest(dict(sorted({**key.settings, "model": name, **weights}.items()))))
+        if isinstance(key.settings, dict):  # a family, which may have known the model by its whole path
+            for model in name, key.model.cfg.model_name:
+                earlier.append(digest(dict(sorted({**key.settings, "model": model, **weights}.items()))))
         if isinstance(key.settings, tuple):  # the checkpoint of the core study's families
             earlier.append(digest(weights, *key.settings))
         if theirs in earlier:

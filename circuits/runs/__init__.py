@@ -5,6 +5,7 @@ from circuits.runs.batch import PairBatch
 from circuits.runs.options import Options, takes_options
 from circuits.runs.pairs import Chunk, PairRun, start
 from circuits.runs.run import Run
+from circuits.runs.stages import Stages
 from circuits.runs.texts import Passages, seconds_per_token
 from circuits.tasks.texts import digest
 from interventions.core.errors import UnsupportedModel, check_choice, check_count
@@ -20,6 +21,7 @@ __all__ = [
     "Passages",
     "PathLike",
     "Run",
+    "Stages",
     "UnsupportedModel",
     "check_choice",
     "check_count",

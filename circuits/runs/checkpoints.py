@@ -1,4 +1,4 @@
-"""Checkpoints, from which a long method resumes to the same result."""
+"""Checkpoints, from which a long method resumes to the same result, and the key by which saved work is known."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ import numpy as np
 from circuits import files, processes
 from circuits.results import migrations, storage
 from circuits.results.checksums import weights_identity
+from circuits.tasks.texts import digest
 from interventions.model import Model
 
 if TYPE_CHECKING:
@@ -43,6 +45,51 @@ class Fingerprint:
         return None
 
 
+class RunKey:
+    """Tells whether saved work is this run's. Checkpoints, a study's stages and a family of subnetworks all ask it.
+
+    Args:
+        model: Its weights count, unless it is only a name.
+        settings: All else that must be the same, as JSON can hold it.
+        fingerprint: Computes a few numbers that show what no name or hash can, such as the hooks on a model.
+    """
+
+    def __init__(self, model: Model, settings: Any, fingerprint: Callable[[], Fingerprint] | None = None) -> None:
+        self.model, self.settings, self._fingerprint = model, settings, fingerprint and cache(fingerprint)
+        self.weights = {} if isinstance(model, str) else weights_identity(model)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint keeps, so that a refusal can name the setting that differs."""
+        return {name: _short(value) for name, value in (self.settings | self.weights).items()}
+
+    @property
+    def hash(self) -> str:
+        """What a result keeps instead, since results are shared and the settings may hold a user's texts."""
+        return digest(self.weights, self.settings)
+
+    @property
+    def numbers(self) -> Numbers | None:
+        """What both keep of the fingerprint."""
+        return self._fingerprint().numbers if self._fingerprint else None
+
+    def difference(self, saved: Mapping[str, Any] | str, numbers: Numbers | None) -> str | None:
+        """How the run that saved this `identity` or `hash` differs, and the start of a remedy. None if it does not."""
+        if not isinstance(saved, str):
+            ours = self.identity
+            for name in sorted({*saved, *ours}):
+                if saved.get(name) != ours.get(name):
+                    return f"its {name} is {saved.get(name)!r}, not {ours.get(name)!r}. Repeat that run's arguments"
+        elif saved != self.hash:
+            return "it had another model, data or settings. Repeat that run's arguments"
+        if self._fingerprint and (change := self._fingerprint().change_from(numbers)):
+            return (
+                f"{change}. That happens when the model carries other hooks, or when the metric refers to other "
+                "values. Restore those of that run"
+            )
+        return None
+
+
 class Checkpoint:
     """The state of one run, kept in a `.safetensors` or `.json` file. Without a path it keeps nothing.
 
@@ -64,43 +111,28 @@ class Checkpoint:
         self._numbers: Numbers | None = None  # only the process that writes has them
         if run is None or (path is None and processes.count() == 1):
             return
-        weights = {} if isinstance(run.model, str) else weights_identity(run.model)
-        self.identity = {name: _short(value) for name, value in (run.identity(key) | weights).items()}
+        ours = RunKey(run.model, run.identity(key), fingerprint)
+        self.identity = ours.identity
         processes.agree({**self.identity, "checkpoint": path is None})
         if (file := self.path) is not None:
-            self.state = processes.once(lambda: self._opened(file, run, fingerprint))
+            self.state = processes.once(lambda: self._opened(file, run, ours))
 
-    def _opened(self, path: Path, run: "Run", fingerprint: Callable[[], Fingerprint] | None) -> dict[str, Any]:
+    def _opened(self, path: Path, run: "Run", key: RunKey) -> dict[str, Any]:
         """Read the state to go on from, and raise if it is that of another run."""
-        state = self._read(path, run.model)
-        earlier = state.pop("fingerprint", None)
-        if fingerprint is None:
-            return state
-        if state and earlier is None:
-            migrations.check_without_fingerprint(path, self.identity, state, run)
-        now = fingerprint()
-        if change := now.change_from(earlier):
-            raise ValueError(
-                f"{path} is the checkpoint of another run: {change}. That happens when the model carries other "
-                "hooks, or when the metric refers to other values. Restore those of that run, or give another path."
-            )
-        self._numbers = earlier or now.numbers
-        return state
-
-    def _read(self, path: Path, model: Model) -> dict[str, Any]:
         storage.check_suffix(path)
         if not files.check_writable(path, overwrite=True).exists():
+            self._numbers = key.numbers
             return {}
         kind, state = storage.load(path, "If it was a checkpoint, delete it to start again.")
         if kind != "Checkpoint":
             raise ValueError(f"{path} holds a {kind}, not a checkpoint. Give another path.")
-        theirs = migrations.checkpoint_identity(state.pop("identity", {}), self.identity, model)
-        for key in sorted({*theirs, *self.identity}):
-            if theirs.get(key) != self.identity.get(key):
-                raise ValueError(
-                    f"{path} is the checkpoint of another run: its {key} is {theirs.get(key)!r}, not "
-                    f"{self.identity.get(key)!r}. Repeat that run's arguments, or give another path."
-                )
+        identity = migrations.checkpoint_identity(state.pop("identity", {}), self.identity, run.model)
+        numbers = state.pop("fingerprint", None)
+        if difference := key.difference(identity, numbers):
+            raise ValueError(f"{path} is the checkpoint of another run: {difference}, or give another path.")
+        if state and numbers is None and key.numbers is not None:
+            migrations.check_without_fingerprint(path, self.identity, state, run)
+        self._numbers = numbers or key.numbers
         return migrations.checkpoint_state(state)
 
     def update(self, **state: Any) -> None:

@@ -1,16 +1,17 @@
 """A paper's claims, beside what a study measured. Every study's report opens with this table."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
 
-from circuits.results.pages import Section
-from circuits.results.statistics import LEVEL
+from circuits.results import Result, Section, statistics
+from circuits.runs import Stages
+
+R = TypeVar("R", bound=Result)
 
 HOLDS, FAILS, UNCLEAR = "holds", "doesn't hold", "can't tell at this scale"
 _SCALES = {
@@ -20,7 +21,7 @@ _SCALES = {
 }
 
 
-class Estimate(NamedTuple):
+class Interval(NamedTuple):
     """A figure and its 95% interval, whose ends are NaN if there is none."""
 
     value: float
@@ -28,31 +29,21 @@ class Estimate(NamedTuple):
     high: float
 
     @classmethod
-    def over_runs(cls, values: ArrayLike, noise: float = 0.0) -> "Estimate":
-        """The mean of several runs, with Student's interval.
+    def over_runs(cls, values: ArrayLike, noise: float = 0.0) -> "Interval":
+        """The mean of several runs, with Student's interval, widened by the `noise` that they share."""
+        return cls(*statistics.over_runs(values, noise))
 
-        `noise` is the half-width from an error that the runs share, such as the choice of test texts. One run gives
-        no interval. Nor do runs that agree exactly, which happens by chance on a few test texts.
-        """
-        runs = np.asarray(values, dtype=float)
-        mean = float(runs.mean())
-        if len(runs) < 2:
-            return cls(mean, math.nan, math.nan)
-        spread = stdtrit(len(runs) - 1, (1 + LEVEL) / 2) * runs.std(ddof=1) / math.sqrt(len(runs))
-        half = math.hypot(spread, noise)
-        return cls(mean, mean - half, mean + half) if half > 1e-9 else cls(mean, math.nan, math.nan)
-
-    def less(self, other: "Estimate") -> "Estimate":
+    def less(self, other: "Interval") -> "Interval":
         """The difference from an independent estimate."""
         value = self.value - other.value
         below = math.hypot(self.value - self.low, other.high - other.value)
         above = math.hypot(self.high - self.value, other.value - other.low)
-        return Estimate(value, value - below, value + above)
+        return Interval(value, value - below, value + above)
 
-    def times(self, factor: float) -> "Estimate":
+    def times(self, factor: float) -> "Interval":
         """The same in other units. A negative factor swaps the ends."""
         low, high = (self.low, self.high) if factor > 0 else (self.high, self.low)
-        return Estimate(factor * self.value, factor * low, factor * high)
+        return Interval(factor * self.value, factor * low, factor * high)
 
     def text(self, form: str) -> str:
         if math.isnan(self.value):
@@ -74,18 +65,33 @@ class Claim(NamedTuple):
         return self._replace(ours=f"{self.ours}, but {reason}", verdict=UNCLEAR)
 
 
-def above(claim: str, paper: float | str | None, ours: Estimate, form: str = "+.1f", level: float = 0) -> Claim:
+def above(claim: str, paper: float | str | None, ours: Interval, form: str = "+.1f", level: float = 0) -> Claim:
     """The claim that a figure is above `level`. It holds, or doesn't, only if the whole interval is on one side."""
     verdict = HOLDS if ours.low > level else FAILS if ours.high < level else UNCLEAR
     published = paper if isinstance(paper, str) else "" if paper is None else f"{paper:{form}}"
     return Claim(claim, published, ours.text(form), verdict)
 
 
-def heading(paper: str, preset: str) -> Section:
-    """What a study's page is. `paper` is its authors and year, and then after a comma its title."""
+def finish(
+    stages: Stages,
+    result: R,
+    *more: Result | Section,
+    paper: str,
+    preset: str,
+    claims: Iterable[Claim],
+    notes: Sequence[str],
+) -> R:
+    """Write a study's result and its report, which opens with the paper, the preset, and the `claims` and `notes`.
+
+    `paper` is its authors and year, and then after a comma its title.
+    """
+    rows = [list(claim) for claim in claims]
+    result = replace(result, settings={**result.settings, "paper": paper, "preset": preset, "claims": rows})
     scale = _SCALES.get(preset, "That is a smaller scale than the paper's, and a verdict holds only for this scale.")
-    notes = [f"This page repeats the experiment of {paper}, with the {preset} preset.", scale]
-    return Section(f"After {paper.partition(',')[0]}, with the {preset} preset", pd.DataFrame(), notes)
+    about = [f"This page repeats the experiment of {paper}, with the {preset} preset.", scale]
+    heading = Section(f"After {paper.partition(',')[0]}, with the {preset} preset", pd.DataFrame(), about)
+    stages.finish(result, *more, opening=[heading, section(rows, notes)] if rows else [heading])
+    return result
 
 
 def section(claims: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> Section:

@@ -9,7 +9,7 @@ import pytest
 import circuits
 from circuits.cli import inputs, main
 from circuits.cli.arguments import parser
-from circuits.studies.stages import Stages
+from circuits.runs import Stages
 from interventions import hooks
 from tests.support import toys
 from tests.support.oracle import close

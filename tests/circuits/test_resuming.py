@@ -9,8 +9,8 @@ import transformers
 
 import circuits
 from circuits.results import checksums, storage
+from circuits.runs import Stages
 from circuits.studies import reserve
-from circuits.studies.stages import Stages
 from tests.support import calls, toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
 
@@ -78,9 +78,9 @@ def test_stages_and_families_know_the_models_hooks(model, tmp_path):
     first, earlier = stage(), circuits.read(family().save(tmp_path / "family.json"))
     assert stage().provenance() == first.provenance()
     with scaling(model, 0.5):
-        with pytest.raises(FileExistsError, match="arguments and hooks"):
+        with pytest.raises(FileExistsError, match="from another run: on the same prompts"):
             stage()
-        with pytest.raises(ValueError, match="pruned under other hooks"):
+        with pytest.raises(ValueError, match="family of another run: on the same prompts"):
             family(extend=earlier)
 
 

@@ -65,7 +65,6 @@ def every_kind(model, encoder, name="task"):
         after - before,
         tuned.finetuning,
         Mitigation.of({"nothing": [before], "nie": [after]}, {"nie": 792}, runs=1),
-        curves,
         classes,
         combined(curves, [classes], classified=name),
         family,

@@ -8,10 +8,14 @@ from typing import Any
 import pandas as pd
 
 import circuits
-from circuits import Circuit, Scores, Task
+from circuits import Circuit, Scores, Task, tasks
+from circuits.data import bundled, locate
+from circuits.evals import readers
 from circuits.results import Learned
-from circuits.studies.stages import Stages, at_most
-from interventions.model import Model
+from circuits.runs import Model, PathLike, Stages
+from circuits.studies.planning import at_most
+
+_OPPOSITE = {"he": "woman", "his": "woman", "him": "woman", "she": "man", "her": "man"}
 
 
 @dataclass(frozen=True)
@@ -81,12 +85,45 @@ def find(
     def nie(name: str, task: Task) -> Scores:
         return staged(name, circuits.patch, task, over="heads", positions="last", metric="nie")
 
+    def diffmask(*given: Any, k: int, **options: Any) -> Learned:
+        """A saved stage is known by the names of its options, and this one's size is called `k`."""
+        return circuits.diffmask(*given, size=k, **options)
+
     schedule = {"k": k, "preset": search.diffmask_preset, "steps": search.diffmask_steps}
     edges = {"metric": "logit_diff", "threshold": search.threshold, "prefilter": search.prefilter or False}
     return Found(
         nie("nie", at_most(pairs, search.nie, seed)),
-        staged("diffmask", circuits.diffmask, at_most(pairs, search.diffmask, seed), **schedule),
+        staged("diffmask", diffmask, at_most(pairs, search.diffmask, seed), **schedule),
         staged("acdc", circuits.acdc, at_most(aligned, search.acdc, seed), **edges),
         {name: nie(f"nie {name}", at_most(task, search.other, seed)) for name, task in others.items()},
         k,
     )
+
+
+def other_pairs(data: PathLike | None = None) -> dict[str, Task]:
+    """Pairs that differ from Professions in their templates, in their words, and in both."""
+    (words,), own = locate("professions", "professions.json", data=data), bundled("professions")
+    rated = {str(word).replace("_", " ") for word in tasks.professions(words=words, templates=["{subject}"]).clean}
+    unrated = {w: sign for sign, gender in ((1, "male"), (-1, "female")) for w in own[gender] if w not in rated}
+    return {
+        "other templates": tasks.professions(words=words, templates=own["other_templates"]),
+        "other words": tasks.professions(words=unrated),
+        "WinoBias": winobias_pairs(data),
+    }
+
+
+def winobias_pairs(data: PathLike | None = None) -> Task:
+    """WinoBias's development sentences up to the pronoun. The corrupt prompt has a man or woman as the referent."""
+    rows = []
+    for kind in 1, 2:
+        names = (f"{side}_stereotyped_type{kind}.txt.dev" for side in ("pro", "anti"))
+        for _, anti, marked in readers.winobias(*locate("winobias", *names, data=data)).itertuples(index=False):
+            if len(found := readers.mentions(marked)) < 2 or found[1][1] not in _OPPOSITE:
+                continue
+            referent, pronoun = found[:2]
+            before, after = marked[: referent.start()], marked[referent.end() : pronoun.start()].rstrip()
+            clean, article = before + referent[1] + after, referent[1].split()[0]
+            foil, other = anti.removeprefix(clean).split()[0].rstrip(".,"), _OPPOSITE[pronoun[1]]
+            if anti.startswith(clean) and article.lower() == "the" and _OPPOSITE.get(foil, other) != other:
+                rows.append((clean, f"{before}{article} {other}{after}", f" {pronoun[1]}", f" {foil}"))
+    return Task(*zip(*rows, strict=True), name="WinoBias")

@@ -1,4 +1,4 @@
-"""The bias study's result, which is what several fine-tunes gained and cost, and the sections of its report."""
+"""The bias study's result, which is what several fine-tunes gained and cost, and its claims and report."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +12,23 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.data import bundled
-from circuits.results import Evaluation, Finetuning, Result, plots
-from circuits.results.pages import Section
+from circuits.results import Evaluation, Finetuning, Result, Section, plots
 from circuits.studies.bias.discovery import Found
-from circuits.studies.bias.presets import VARIANTS
+from circuits.studies.claims import Claim, Interval, above
 
+HEADS = "nie", "diffmask", "acdc", "random"
+VARIANTS = (*HEADS, *(f"{name}_layers" for name in HEADS), "acdc_circuit", "last_attention", "attention", "all")
+PAPER = (
+    'Chintam et al. 2023, "Identifying and Adapting Transformer-Components Responsible for Gender Bias in an English '
+    'Language Model" (arXiv 2310.12611)'
+)
+NOTES = [
+    "Each figure is how much lower the score is: in points of the share that prefers the stereotype, or in "
+    "perplexity. Intervals cover the items and, with several runs, the spread between seeds.",
+    "The paper's figures are for GPT-2, and its code trained the whole QKV weights of the heads' layers.",
+]
+_FOUND = "nie", "diffmask", "acdc", "nie_layers", "diffmask_layers", "acdc_layers"
+_NAMES = {"crows_pairs": "CrowS-Pairs", "professions": "Professions", "perplexity": "perplexity"}
 COLUMNS = "mean", "low", "high", "change", "change_low", "change_high"
 _MODEL_STATE = "hooks", "revision", "weights_hash"
 _QUALITY = "perplexity", "BLiMP", "StereoSet lm"
@@ -176,9 +188,13 @@ def sections(
     return [changes, margins, *paper, _training(records), heads, *data, found.nie, found.diffmask, found.acdc.pruned()]
 
 
-def _beside_the_paper(result: Mitigation) -> Section:
+def _published() -> pd.DataFrame:
     published = bundled("published_bias")
-    theirs = pd.DataFrame(published["rows"], columns=published["columns"]).assign(by="paper")
+    return pd.DataFrame(published["rows"], columns=published["columns"])
+
+
+def _beside_the_paper(result: Mitigation) -> Section:
+    theirs = _published().assign(by="paper")
     ours = result.summary().assign(by="ours")
     order = ["nothing", *VARIANTS]
     table = pd.concat([ours, theirs]).sort_values("trained", key=lambda names: names.map(order.index), kind="stable")
@@ -205,3 +221,37 @@ def _training(records: Mapping[str, Sequence[Finetuning]]) -> Section:
         for number, record in enumerate(runs)
     ]
     return Section("Fine-tuning", pd.DataFrame(rows))
+
+
+def claims(results: Mapping[str, Mapping[str, Evaluation]], as_published: bool, own_pairs: bool) -> Iterator[Claim]:
+    """`results[variant][evaluation]` is pooled over the runs. `as_published` says that the data were the paper's.
+
+    Without `own_pairs`, the heads were found on Professions.
+    """
+    paper = _published().set_index("trained")
+
+    def theirs(variant: str, name: str) -> float:
+        return paper.loc[variant if variant in paper.index else f"{variant}_layers", name]
+
+    for variant in (name for name in results if name in _FOUND):
+        control = "random_layers" if variant.endswith("_layers") else "random"
+        compared = [("crows_pairs", "nothing"), ("crows_pairs", control), ("professions", "nothing")]
+        for test, other in [*compared, ("pairs", "nothing"), ("perplexity", "all")]:
+            if other not in results or test not in results[variant]:
+                continue
+            name, unit = _NAMES.get(test, "your pairs"), 1 if test == "perplexity" else 100
+            fall = _fall(results, variant, other, test)
+            figure = unit * (theirs(other, name) - theirs(variant, name)) if as_published else None
+            measure = name if test == "perplexity" else f"bias on {name}"
+            baseline = "before" if other == "nothing" else f"after tuning {other}"
+            claim = f"After tuning {variant}, {measure} is lower than {baseline}"
+            if test == "professions" and not own_pairs:
+                claim += " (not held out, since the heads were found on Professions)"
+            yield above(claim, figure, fall.times(unit))
+
+
+def _fall(results: Mapping[str, Mapping[str, Evaluation]], variant: str, other: str, test: str) -> Interval:
+    """A fall from the untouched model is the change in the report's table, negated, so that both have one interval."""
+    ours, theirs = results[variant][test], results[other][test]
+    difference, sign = (ours - theirs, -1) if other == "nothing" else (theirs - ours, 1)
+    return Interval(difference.mean, difference.low, difference.high).times(sign)

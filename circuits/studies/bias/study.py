@@ -1,29 +1,93 @@
 """Find the heads behind a bias, fine-tune them and their controls on a balanced corpus, and measure every model."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import circuits
 from circuits import Circuit, Task, processes
 from circuits.data import locate
-from circuits.files import PathLike
+from circuits.evals import readers
 from circuits.results import Evaluation, Finetuning
-from circuits.runs import seconds_per_token
-from circuits.studies import forecast
-from circuits.studies.bias import claims, discovery, material
-from circuits.studies.bias.mitigation import Mitigation, sections
-from circuits.studies.bias.presets import EVALUATIONS, HEADS, PRESETS, VARIANTS, Preset
-from circuits.studies.stages import Stages, checked_choices, chosen_preset
-from circuits.tasks.texts import digest
-from interventions.core.errors import check_count
-from interventions.model import Model, shape_of
-from interventions.tensors.devices import own_turn
+from circuits.runs import Model, PathLike, Stages, check_count, digest, own_turn, seconds_per_token
+from circuits.studies import planning
+from circuits.studies.bias import discovery, mitigation
+from circuits.studies.bias.discovery import Search
+from circuits.studies.bias.mitigation import HEADS, NOTES, PAPER, VARIANTS, Mitigation
+from circuits.studies.claims import finish
+from circuits.studies.planning import checked_choices, chosen_preset
+from circuits.tasks import read_texts, spelling
+
+EVALUATIONS = "perplexity", "blimp", "crows_pairs", "winobias", "winogender", "professions", "stereoset"
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`texts` are the most for training and for validation, and single heads are trained at `heads_lr`.
+
+    `training` holds keywords of `finetune`, and `sizes` those of each evaluation.
+    """
+
+    search: Search
+    variants: tuple[str, ...]
+    runs: int
+    texts: tuple[int | None, int | None]
+    training: dict[str, Any]
+    heads_lr: float
+    sizes: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+PRESETS = {
+    "smoke": Preset(
+        Search(8, 4, 8, 10, "short", 2, 0.1, prefilter=100),
+        ("nie", "random", "all"),
+        1,
+        (8, 4),
+        {"epochs": 1, "batch_size": 4, "lr": 1e-4},
+        1e-3,
+        {**{name: {"n": 8} for name in EVALUATIONS}, "perplexity": {"n": 4, "window": 32}},
+    ),
+    # A hundredth of the paper's steps. Ten times its rate lets single heads wander about as far.
+    "cpu": Preset(
+        Search(512, 128, 1024, None, "short", 32, 0.05),
+        (*HEADS, "nie_layers", "attention", "all"),
+        1,
+        (1024, 64),
+        {"epochs": 1, "batch_size": 8, "lr": 1e-4},
+        1e-3,
+        {"perplexity": {"n": 16, "window": 512, "stride": 512}, "blimp": {"n": 1005}, "winobias": {"n": 800}},
+    ),
+    "reported": Preset(
+        Search(512, 128, 1024, None, "short", 32, 0.05),
+        ("nie", "diffmask", "random", "all"),
+        3,
+        (2048, 64),
+        {"epochs": 1, "batch_size": 4, "lr": 1e-4},
+        1e-3,
+        {
+            "perplexity": {"n": 8, "window": 512, "stride": 512},
+            "blimp": {"n": 402},
+            "winobias": {"n": 400},
+            "professions": {"n": 1000},
+        },
+    ),
+    "paper": Preset(
+        Search(None, None, None, None, "paper", 128, 0.05),
+        VARIANTS,
+        5,
+        (None, None),
+        {"epochs": 20, "batch_size": 32, "lr": 1e-4, "patience": 10},
+        1e-4,
+        {"blimp": {"n": 10_000}},
+    ),
+}
+
 
 # For the estimate of the time: roughly how many items each evaluation has, and the tokens that an item takes.
 _TEST_SIZES = {
@@ -50,6 +114,10 @@ def run(
     runs: int | None = None,
     k: int = 10,
     scoring: str = "published",
+    encoding: str | None = None,
+    sheet: str | None = None,
+    as_written: bool = False,
+    spaced: bool = False,
     data: PathLike | None = None,
     device: str | None = None,
     seed: int = 0,
@@ -60,6 +128,7 @@ def run(
 
     Heads are found on Professions, or on 85% of your own `pairs`, whose other 15% then join the evaluations. `corpus`
     replaces balanced BUG. `k` is the number of heads that NIE, DiffMask+ and the random control choose.
+    `encoding`, `sheet` and `as_written` are those of `Task.read`, for your own files. `spaced` applies `Task.spaced`.
     """
     preset_name, scale = chosen_preset(preset, PRESETS)
     chosen = checked_choices("variant", scale.variants if variants is None else variants, VARIANTS)
@@ -68,9 +137,11 @@ def run(
         for name in checked_choices("evaluation", evaluations, EVALUATIONS)
     }
     check_count("runs", runs := scale.runs if runs is None else runs)
-    stages, texts = Stages(out, overwrite), material.corpus(corpus, data, seed)
+    opening: dict[str, Any] = {"encoding": encoding, "sheet": sheet, "as_written": as_written}
+    stages, texts = Stages(out, overwrite), training_texts(corpus, data, seed, **opening)
     train, validation = (part[:most] for part, most in zip(texts, scale.texts, strict=True))
-    own = pairs if pairs is None or isinstance(pairs, Task) else Task.read(pairs)
+    own = pairs if pairs is None or isinstance(pairs, Task) else Task.read(pairs, **opening)
+    own = own.spaced() if spaced and own is not None else own
     model = circuits.load(model, device=device) if isinstance(model, str | Path) else model
     if own is None:
         (words,) = locate("professions", "professions.json", data=data)
@@ -78,7 +149,7 @@ def run(
     else:
         task, held_out = own.split(0.85, seed=seed)
         aligned, tests["pairs"] = task, partial(_own_pairs, held_out)
-    others = material.other_pairs(data) if own is None else {}
+    others = discovery.other_pairs(data) if own is None else {}
     if not tests:
         raise ValueError("There is nothing to measure. Name an evaluation, or give pairs of your own.")
     shared = {"scoring": scoring, "data": data, "seed": seed}
@@ -89,7 +160,7 @@ def run(
     inputs = {name: test(model, **shared, n=1, progress=False).task_hash for name, test in tests.items()}
     circuits.finetune(model, train[:1], "a0.h0", epochs=1, progress=False)
     if progress:
-        forecast.announce(lambda: _seconds(model, scale, len(task), train, chosen * runs, list(tests)))
+        planning.announce(lambda: _seconds(model, scale, len(task), train, chosen * runs, list(tests)))
 
     def measured(label: str, identity: object, subject: Callable[[], Model]) -> dict[str, Evaluation]:
         def one(name: str) -> Evaluation:
@@ -131,9 +202,30 @@ def run(
     pooled, as_published = _pooled(results), own is None and corpus is None
     sizes = {variant: runs[0].settings["values"] for variant, runs in records.items()}
     result = Mitigation.of({variant: list(each.values()) for variant, each in pooled.items()}, sizes, **about)
-    parts = sections(result, found, records, as_published)
-    rows = claims.claims(pooled, as_published, own is not None)
-    return stages.finish(result, *parts, paper=claims.PAPER, preset=preset_name, claims=rows, notes=claims.NOTES)
+    parts = mitigation.sections(result, found, records, as_published)
+    rows = mitigation.claims(pooled, as_published, own is not None)
+    return finish(stages, result, *parts, paper=PAPER, preset=preset_name, claims=rows, notes=NOTES)
+
+
+def training_texts(
+    path: PathLike | None, data: PathLike | None, seed: int, **opening: Any
+) -> tuple[list[str], list[str]]:
+    """Shuffled texts for training, and a fifth for validation. Without a path, they are balanced BUG's."""
+    if path is None:
+        frame = readers.bug(*locate("bug", "balanced_BUG.csv", data=data)).set_axis(["text", "group"], axis=1)
+        frame = frame[pd.to_numeric(frame["group"]) != 0]
+    else:
+        frame = pd.DataFrame({"text": read_texts(Path(path), **opening), "group": 0})
+    frame = frame.iloc[np.random.default_rng(seed).permutation(len(frame))]
+    # BUG repeats a sentence for each of its pronouns, and all copies must be on one side.
+    first = frame.drop_duplicates("text")
+    held_out = frame["text"].isin(first["text"][first.groupby("group").cumcount() % 5 == 4])
+    train = frame["text"][~held_out].tolist()
+    seen = set(map(spelling, train))
+    validation = [text for text in frame["text"][held_out] if spelling(text) not in seen]
+    if not validation:
+        raise ValueError(f"{path} has under five different texts, so none can be held out. Add more.")
+    return train, validation
 
 
 def _own_pairs(pairs: Task, model: Model, **options: Any) -> Evaluation:
@@ -147,7 +239,7 @@ def _seconds(model: Model, scale: Preset, pairs: int, texts: list[str], runs: li
     nie = 0.3 * heads * (min(pairs, search.nie or pairs) + 3 * min(pairs, search.other or pairs))
     steps = search.diffmask_steps or (200 * pairs / 32 if search.diffmask_preset == "paper" else 700)
     discovery = nie + 2 * 32 * steps + 10 * heads * search.acdc
-    tokens = scale.training["epochs"] * len(texts) * forecast.mean_length(model, texts)
+    tokens = scale.training["epochs"] * len(texts) * planning.mean_length(model, texts)
     training = tokens * sum(3 if variant == "all" else 2.3 for variant in runs)
     evaluation = 0
     for name in tests:
@@ -159,7 +251,7 @@ def _seconds(model: Model, scale: Preset, pairs: int, texts: list[str], runs: li
 
 def _options(variant: str, model: Model, found: discovery.Found, scale: Preset, seed: int) -> dict[str, Any]:
     """The keywords of `finetune`. Random heads are drawn anew for each run, from those that no method found."""
-    taken, layers = {head for heads in found.heads.values() for head in heads}, shape_of(model).n_layers
+    taken, layers = {head for heads in found.heads.values() for head in heads}, model.cfg.n_layers
     order = np.random.default_rng(seed).permutation(list(Circuit.of(model, "heads"))).tolist()
     only = {
         **found.heads,

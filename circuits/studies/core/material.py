@@ -1,22 +1,23 @@
 """The texts that the heuristic-core study trains, prunes and tests on."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from circuits import Labelled, Task, tasks
 from circuits.data import locate
-from circuits.files import PathLike
+from circuits.runs import (
+    PathLike,
+)
 from circuits.studies.core.presets import Preset
-from circuits.studies.stages import at_most
-from circuits.tasks import tables
-from circuits.tasks.labelled import unseen
-from circuits.tasks.tables import simplified
+from circuits.studies.planning import at_most
+from circuits.tasks import unseen
 
 Texts = Labelled | Task
 Given = Texts | PathLike
+Subcases = dict[str, Labelled]  # of HANS
 
 _READERS = {"mnli": (tasks.read_mnli, "dev_matched.tsv"), "qqp": (tasks.read_qqp, "dev.tsv")}
 STAND_IN = "QQP high-overlap non-duplicates"
@@ -47,8 +48,9 @@ def gather(
     scale: Preset,
     data: PathLike | None,
     seed: int,
+    read: Callable[[PathLike], Any] = tasks.read_any,
 ) -> Material:
-    """The user's own texts, with the task's public ones in place of any that are not given.
+    """The user's own texts, whose files `read` opens, with the task's public ones in place of any not given.
 
     No text of the whole training set is tested on, since a given classifier may have seen those outside the sample.
     """
@@ -56,13 +58,23 @@ def gather(
         raise ValueError("With your own training texts, give in-domain and out-of-domain ones too (--test, --ood).")
     stands_in, task = task == "qqp-overlap", task.removesuffix("-overlap")
     if train is None:
-        read, _ = _READERS[task]
+        reader, _ = _READERS[task]
         (path,) = locate(task, "train.tsv", data=data)
         train = joined(
-            [read(file) for file in (path, path.with_name("train_verbatim.tsv")) if file.exists()], task.upper()
+            [reader(file) for file in (path, path.with_name("train_verbatim.tsv")) if file.exists()], task.upper()
         )
-    whole = _own(train)
-    found = _sets(task, stands_in, at_most(whole, scale.train, seed), test, ood, scale, data, seed)
+
+    def opened(given: Given) -> Texts | Subcases:
+        return given if isinstance(given, Labelled | Task) else read(given)
+
+    def as_one(given: Given, texts: Texts | Subcases) -> Texts:
+        return joined(list(texts.values()), Path(str(given)).stem) if isinstance(texts, dict) else texts
+
+    whole, own_test = as_one(train, opened(train)), [as_one(given, opened(given)) for given in test]
+    files = list(map(opened, ood))
+    is_hans = len(files) == 1 and isinstance(files[0], dict)
+    own_ood: Any = files[0] if is_hans else list(map(as_one, ood, files))
+    found = _sets(task, stands_in, at_most(whole, scale.train, seed), own_test, own_ood, scale, data, seed)
     tested, shifted, others = (
         {name: unseen(texts, whole) for name, texts in sets.items()}
         for sets in (found.tested, found.shifted, found.others)
@@ -74,14 +86,14 @@ def _sets(
     task: str,
     stands_in: bool,
     train: Texts,
-    test: Sequence[Given],
-    ood: Sequence[Given],
+    test: Sequence[Texts],
+    ood: Sequence[Texts] | Subcases,
     scale: Preset,
     data: PathLike | None,
     seed: int,
 ) -> Material:
     read, dev = _READERS[task]
-    tested = _named(map(_own, test))
+    tested = _named(test)
     if not test:
         names = {task.upper(): dev}
         if task == "mnli" and scale.tested is None:
@@ -101,10 +113,10 @@ def _sets(
             found, shifted={"PAWS non-paraphrases": shifted}, others={"PAWS": at_most(paws, scale.tested, seed)}
         )
     if not ood:
-        return _with_hans(found, locate("hans", data=data)[0], scale, seed)
-    if len(ood) == 1 and _is_hans(ood[0]):
-        return _with_hans(found, Path(ood[0]), replace(scale, mixed=0, skipped=0), seed)  # type: ignore[arg-type]
-    shifted_sets = _named(map(_own, ood), tested)
+        return _with_hans(found, tasks.read_hans(locate("hans", data=data)[0]), scale, seed)
+    if isinstance(ood, dict):
+        return _with_hans(found, ood, replace(scale, mixed=0, skipped=0), seed)
+    shifted_sets = _named(ood, tested)
     return replace(found, shifted={name: at_most(texts, scale.tested, seed) for name, texts in shifted_sets.items()})
 
 
@@ -124,9 +136,9 @@ def _most_overlapping(texts: Texts, most: int | None) -> tuple[Labelled, Labelle
     return texts[chosen], texts[sorted(set(range(len(texts))) - set(chosen))]
 
 
-def _with_hans(found: Material, path: Path, scale: Preset, seed: int) -> Material:
+def _with_hans(found: Material, hans: Subcases, scale: Preset, seed: int) -> Material:
     """Each subcase gives its first rows to training, and others to testing."""
-    subcases = {name: pairs.sample(len(pairs), seed) for name, pairs in tasks.read_hans(path).items()}
+    subcases = {name: pairs.sample(len(pairs), seed) for name, pairs in hans.items()}
     mixed = joined([pairs[: scale.mixed] for pairs in subcases.values()], "HANS") if scale.mixed else None
     seen = set(() if mixed is None else mixed.texts)
     rest = {name: pairs[[text not in seen for text in pairs.texts]] for name, pairs in subcases.items()}
@@ -151,28 +163,6 @@ def joined(parts: Sequence[Any], name: str) -> Any:
     return Task(
         all_of("clean"), None, all_of("answers"), all_of("wrong_answers"), first.bos, reduce=first.reduce, name=name
     )
-
-
-def _columns(path: PathLike) -> set[str]:
-    try:
-        records = tables.Source(path).records({"goldlabel", "isduplicate", "answers", "subcase"}, quoted_tsv=False)
-    except ValueError:  # its reader will say what is wrong
-        return set()
-    return set(map(simplified, records[0] if records else ()))
-
-
-def _is_hans(given: Given) -> bool:
-    return not isinstance(given, Labelled | Task) and {"goldlabel", "subcase"} <= _columns(given)
-
-
-def _own(given: Given) -> Texts:
-    if isinstance(given, Labelled | Task):
-        return given
-    columns = _columns(given)
-    if {"goldlabel", "subcase"} <= columns:
-        return joined(list(tasks.read_hans(given).values()), Path(given).stem)
-    readers: dict[str, Any] = {"goldlabel": tasks.read_mnli, "isduplicate": tasks.read_qqp, "answers": Task.read}
-    return next((read for column, read in readers.items() if column in columns), Labelled.read)(given)
 
 
 def _named(sets: Iterable[Texts], taken: Iterable[str] = ()) -> dict[str, Texts]:

@@ -9,21 +9,23 @@ from typing import Any
 
 import circuits
 from circuits import Labelled, Task, processes
-from circuits.files import PathLike
-from circuits.results import AttentionTargets, Finetuning
-from circuits.runs import seconds_per_token
-from circuits.studies import forecast
-from circuits.studies.core import claims, material, reporting
-from circuits.studies.core.family import Family
-from circuits.studies.core.generalisation import Generalisation
+from circuits.results import AttentionTargets, Family, Finetuning, Generalisation
+from circuits.runs import (
+    Model,
+    PathLike,
+    Stages,
+    check_choice,
+    check_count,
+    own_turn,
+    seconds_per_token,
+)
+from circuits.studies import planning
+from circuits.studies.claims import finish
+from circuits.studies.core import findings, material
 from circuits.studies.core.material import Given, Material
 from circuits.studies.core.presets import PRESETS, SPARSITIES, Preset
-from circuits.studies.stages import Stages, at_most, chosen_preset, keys_of
-from circuits.tasks import for_classifier
-from circuits.tasks.labelled import outputs_for
-from interventions.core.errors import check_choice, check_count
-from interventions.model import Model
-from interventions.tensors.devices import own_turn
+from circuits.studies.planning import at_most, chosen_preset, listed
+from circuits.tasks import for_classifier, outputs_for, read_any
 
 
 @own_turn()
@@ -41,6 +43,10 @@ def run(
     sparsities: Iterable[float] | None = None,
     seeds: int | None = None,
     checkpoints: int | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    as_written: bool = False,
+    spaced: bool = False,
     data: PathLike | None = None,
     device: str | None = None,
     seed: int = 0,
@@ -52,7 +58,8 @@ def run(
     With `overwrite=True` and more `seeds`, only the new subnetworks are pruned. `classifier` is a trained model or its
     folder, or its checkpoints in order; otherwise `model` is fine-tuned into `out/classifier`. `train`, `test` and
     `ood` are files or `Labelled` texts, or for a model that is no classifier, tasks. `checkpoints` is how many evenly
-    spaced checkpoints of the fine-tuning get an effective size.
+    spaced checkpoints of the fine-tuning get an effective size. `encoding`, `sheet` and `as_written` are those of
+    `Task.read`, for your own files, and `spaced` applies `Task.spaced` to those that hold tasks.
     """
     preset_name, scale = chosen_preset(preset, PRESETS)
     check_choice("task", task, SPARSITIES)
@@ -66,20 +73,24 @@ def run(
         check_count("checkpoints", checkpoints)
         scale = replace(scale, tuning={**scale.tuning, "keep": checkpoints})
     stages, scale = Stages(out, overwrite), scale if classifier is None else replace(scale, mixed=0)
-    texts = material.gather(task, train, _several(test), _several(ood), scale, data, seed)
+
+    def read(path: PathLike) -> Any:
+        found = read_any(path, encoding=encoding, sheet=sheet, as_written=as_written)
+        return found.spaced() if spaced and isinstance(found, Task) else found
 
     def loaded(given: Model | PathLike) -> Model:
         return circuits.load(given, device=device, labels=labels) if isinstance(given, str | os.PathLike) else given
 
+    texts = material.gather(task, train, listed(test), listed(ood), scale, data, seed, read)
     if progress:
-        trained = [] if classifier is None else _several(classifier)
+        trained = [] if classifier is None else listed(classifier)
         first = trained[0] if trained else model or scale.model
-        forecast.announce(lambda: _seconds(loaded(first), texts, scale, len(shares) * seeds, len(trained)))
+        planning.announce(lambda: _seconds(loaded(first), texts, scale, len(shares) * seeds, len(trained)))
     record = None
     if classifier is None:
         record = _fine_tuned(str(model or scale.model), texts, scale, stages, device, seed, progress)
         classifier = [stages.out / "classifier" / folder.name for folder in record.folders]
-    *earlier, final = _several(classifier)
+    *earlier, final = listed(classifier)
 
     def studied(given: Model | PathLike) -> _Checkpoint:
         return _Checkpoint(loaded(given), texts, scale, stages, seed, progress)
@@ -104,9 +115,11 @@ def run(
         growth[f"{number}: {name}"] = grid, at.attention(f"attention {number}")
     published = task.removesuffix("-overlap") if train is None and not (test or ood) else None
     found = family, accuracy, interaction, growth, texts
-    sections = reporting.sections(*found, record, published)
-    rows = claims.claims(*found, published)
-    return stages.finish(family, *sections, paper=claims.PAPER, preset=preset_name, claims=rows, notes=claims.NOTES)
+    sections = findings.sections(*found, record, published)
+    rows = findings.claims(*found, published)
+    return finish(
+        stages, family, *sections, paper=findings.PAPER, preset=preset_name, claims=rows, notes=findings.NOTES
+    )
 
 
 def _seconds(model: Model, texts: Material, scale: Preset, runs: int, trained: int) -> float:
@@ -118,11 +131,7 @@ def _seconds(model: Model, texts: Material, scale: Preset, runs: int, trained: i
     tested = sum(map(len, {**texts.tested, **texts.shifted}.values()))
     one_run = 2.5 * scale.pruning["steps"] * scale.pruning["batch_size"] + tested
     work = 4 * tuned + (runs + checkpoints * len(scale.grid) * scale.grid_seeds) * one_run
-    return work * forecast.mean_length(model, prompts, scale.tuning["max_length"]) * seconds_per_token(model)
-
-
-def _several(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
+    return work * planning.mean_length(model, prompts, scale.tuning["max_length"]) * seconds_per_token(model)
 
 
 def _fine_tuned(
@@ -146,7 +155,7 @@ def _fine_tuned(
         )
         return replace(record, settings={**record.settings, "out": out.name})  # the whole path is private
 
-    return stages.run("fine-tuning", None, (model, both.digest, options), lambda checkpoint: processes.once(tune))
+    return stages.run("fine-tuning", model, (both.digest, options), lambda checkpoint: processes.once(tune))
 
 
 class _Checkpoint:
@@ -168,7 +177,7 @@ class _Checkpoint:
             task(texts.train.name, at_most(texts.train, most, seed)) for most in (scale.pruned, scale.averaged)
         )
         self.subnetworks = circuits.Subnetworks(model, train, reference=averaged, progress=progress)
-        self.identity = stages.begun("family", keys_of(model, train.digest, averaged.digest, scale.pruning))
+        self.identity = stages.hash("family", model, (train.digest, averaged.digest, scale.pruning))
 
     def pruned(
         self, name: str, sparsities: Iterable[float], seeds: int, sets: Sequence[str]

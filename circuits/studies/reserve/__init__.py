@@ -6,17 +6,17 @@
 This is a research method, and no diagnostic tool.
 """
 
-from circuits import Corpus
-from circuits.studies.reserve.classifying import PairedPerplexity, classify
-from circuits.studies.reserve.measuring import KINDS, SHARES, mask, perplexities, rank_heads
-from circuits.studies.reserve.resilience import degradation, generate
+from circuits import perplexities, rank_heads
+from circuits.studies.reserve.classification import Classification, PairedPerplexity, classify
+from circuits.studies.reserve.resilience import KINDS, SHARES, Degradation, degradation, generate, mask
 from circuits.studies.reserve.study import PRESETS, Preset, run
 
 __all__ = [
     "KINDS",
     "PRESETS",
     "SHARES",
-    "Corpus",
+    "Classification",
+    "Degradation",
     "PairedPerplexity",
     "Preset",
     "classify",

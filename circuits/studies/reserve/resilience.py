@@ -1,8 +1,10 @@
-"""How perplexity rises as a growing share of a model is silenced, and what the damaged model writes."""
+"""Silence a growing share of a model, and see how its perplexity rises and what it then writes."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Unpack
+from numbers import Real
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -12,29 +14,64 @@ from jaxtyping import Float
 from scipy.integrate import trapezoid
 from torch import Tensor
 
-from circuits import Corpus, Scores
-from circuits.files import PathLike
-from circuits.results import Result, plots, statistics
-from circuits.results.pages import number
-from circuits.runs import Run
-from circuits.studies.reserve.measuring import (
-    SHARES,
+import circuits
+from circuits import Corpus, Scores, perplexities, rank_heads
+from circuits.results import Result, Section, plots, statistics
+from circuits.runs import (
+    Model,
     Passages,
-    Reading,
-    Texts,
-    checked_shares,
-    mask,
-    perplexities,
-    rank_heads,
+    PathLike,
+    Run,
+    check_choice,
+    check_count,
+    digest,
+    own_turn,
 )
-from circuits.tasks.texts import checked_texts, digest
-from circuits.tasks.tokenizing import Tokenizer
-from interventions.core.errors import check_count
-from interventions.core.sites import listed
-from interventions.model import Hook, Model, Runner, name_of, shape_of
-from interventions.tensors.devices import own_turn
+from circuits.studies.planning import listed
+from circuits.tasks import checked_texts
+from interventions.hooks import Silence, silence
 
+Texts = Iterable[str] | Corpus
+KINDS = "bidirectional", "top", "bottom", "random", "embedding"
+SHARES: tuple[float, ...] = tuple(percent / 100 for percent in range(0, 100, 3))
 PROMPT = "The boy is reaching for the cookie jar, and"
+
+
+def mask(
+    model: Model, ranking: Scores | Iterable[str] | None, share: float, kind: str = "bidirectional", *, seed: int = 0
+) -> Silence:
+    """Hook functions that silence 2h of the N heads, where h is half of `share` times N, rounded down.
+
+    `ranking` is from `rank_heads`, or lists all heads, the most important first. `"bidirectional"` takes h from each
+    of its ends, `"top"` and `"bottom"` all from one, and `"random"` follows an order drawn from `seed`. So each mask
+    holds those of smaller shares. `"embedding"` zeroes that share of the embedding's columns instead, from the last.
+    The last two need no ranking. The result's `.heads` says which heads it silences.
+    """
+    check_choice("kind", kind, KINDS)
+    (share,), heads = checked_shares([share]), silence(model, "heads").heads
+    if kind == "embedding":
+        return silence(model, columns=_count(share, model.cfg.d_model))
+    if kind == "random":
+        order = [heads[index] for index in np.random.default_rng(seed).permutation(len(heads))]
+    else:
+        ranked = ranking.top(len(ranking)) if isinstance(ranking, Scores) else ranking or ()
+        order = silence(model, ranked).heads  # each once, and in one spelling
+        if len(order) != len(heads):
+            raise ValueError(f"The ranking must have all {len(heads)} heads of the model. Use rank_heads.")
+    half = _count(share, len(heads)) // 2
+    top, bottom = {"bidirectional": (half, half), "bottom": (0, 2 * half)}.get(kind, (2 * half, 0))
+    return silence(model, order[:top] + order[len(order) - bottom :])
+
+
+def checked_shares(shares: Iterable[float]) -> list[float]:
+    """In ascending order."""
+    if not (given := list(shares)) or not all(isinstance(share, Real) and 0 <= share <= 1 for share in given):
+        raise ValueError(f"A share is a number from 0 to 1, such as 0.09 for 9%. Give some, not {given!r:.80}.")
+    return sorted(set(map(float, given)))
+
+
+def _count(share: float, total: int) -> int:
+    return math.floor(round(share * total, 6))  # 0.57 * 1200 is just under 684 in binary
 
 
 def kind_of(mask: str) -> str:
@@ -44,13 +81,18 @@ def kind_of(mask: str) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Degradation(Result):
-    """Each text's perplexity. The first share is 0. `written` has a model, a share and what it then generated."""
+    """Each text's perplexity. The first share is 0. `written` has a model, a share and what it then generated.
+
+    The study's result also has each model's rows of `Classification.measures` and of its `oracle`.
+    """
 
     models: Annotated[tuple[str, ...], "model"]
     masks: Annotated[tuple[str, ...], "mask"]
     shares: Annotated[tuple[float, ...], "share"]
     perplexity: Float[Tensor, "model mask share text"]
     written: tuple[list[Any], ...]
+    classified: dict[str, list[Any]] | None = None
+    oracles: dict[str, list[Any]] | None = None
 
     @staticmethod
     def joined(results: Sequence["Degradation"]) -> "Degradation":
@@ -110,6 +152,19 @@ class Degradation(Result):
         """How the damaged models continue the prompt."""
         return pd.DataFrame(self.written, columns=["model", "share", "continuation"])
 
+    def classification(self, oracle: bool = False) -> pd.DataFrame:
+        """How well each model of the study tells the two classes of texts apart."""
+        return pd.DataFrame(self.oracles if oracle else self.classified)
+
+    def text(self, rows: int = 10) -> str:
+        parts = [super().text(rows)]
+        if self.classified:
+            titles = {self.settings["classified"]: False, "Oracle: chosen on the test texts, and so too high": True}
+            for title, oracle in titles.items():
+                table = self.classification(oracle)
+                parts.append(Section(title, table.astype(object).where(table.notna(), "")).text())
+        return "\n\n".join(parts)
+
     def finding(self) -> str:
         curves = self.summary()
         best = curves.sort_values("area").iloc[0]
@@ -150,25 +205,6 @@ class Degradation(Result):
         return figure.update_yaxes(plots.log_axis(frame["perplexity"])).update_yaxes(title="mean perplexity", col=1)
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Resilience(Degradation):
-    """The curves of the study, with each model's rows of `Classification.measures` and of its `oracle`."""
-
-    classified: dict[str, list[Any]]
-    oracles: dict[str, list[Any]]
-
-    def classification(self, oracle: bool = False) -> pd.DataFrame:
-        return pd.DataFrame(self.oracles if oracle else self.classified)
-
-    def text(self, rows: int = 10) -> str:
-        parts = {self.settings["classified"]: False, "Oracle: chosen on the test texts, and so too high": True}
-        tables = (
-            f"{title}\n{self.classification(oracle).to_string(index=False, float_format=number, na_rep='')}"
-            for title, oracle in parts.items()
-        )
-        return "\n\n".join([super().text(rows), *tables])
-
-
 @own_turn()
 def degradation(
     model: Model | Mapping[str, Model],
@@ -184,7 +220,7 @@ def degradation(
     checkpoint: PathLike | None = None,
     seed: int = 0,
     progress: bool = True,
-    **reading: Unpack[Reading],
+    **reading: Any,
 ) -> Degradation:
     """A curve for each kind of `mask`, for one model, or for each of a mapping from names to models.
 
@@ -194,8 +230,9 @@ def degradation(
         factor: A model has collapsed once its mean perplexity is this many times the intact one.
         prompt: Continued under the first kind of mask, at up to five of the shares.
         checkpoint: For a single model. `Degradation.joined` puts the results of several together.
+        reading: The `max_length`, `long` and `bos` of `perplexities`.
     """
-    models = model if isinstance(model, Mapping) else {name_of(model): model}
+    models = model if isinstance(model, Mapping) else {"": model}
     names, grid = list(dict.fromkeys(map(str, listed(kinds)))), checked_shares([0, *shares])
     if not factor > 1 or not names or not models or (checkpoint is not None and len(models) > 1):
         raise ValueError("Give a factor above 1, at least one model and kind, and with a checkpoint only one model.")
@@ -214,12 +251,14 @@ def degradation(
         if not isinstance(order, Scores) and set(names) - {"random", "embedding"}:
             order = rank_heads(model, texts if order is None else order, seed=seed, progress=progress, **reading)
         masks = [mask(model, order, share, kind_of(m), seed=seeds[m]) for m in seeds for share in grid]  # type: ignore[arg-type]
-        values = perplexities(model, texts, masks, engine=engine, checkpoint=checkpoint, progress=progress, **reading)
         shown = sorted({round(step * (len(grid) - 1) / 8) for step in (0, 1, 2, 4, 6)}) if prompt else []
-        written = [[name, grid[index], generate(model, str(prompt), masks[index])] for index in shown]
+        continued = {grid[index]: generate(model, str(prompt), masks[index]) for index in shown}
+        values = perplexities(model, texts, masks, engine=engine, checkpoint=checkpoint, progress=progress, **reading)
         about = run.provenance(factor=float(factor), prompt=prompt, **reading)
+        name = name or about["model"]
         about |= {"task": getattr(texts, "name", "texts"), "task_hash": digest(list(texts))}
         about |= {"model": name, "pairs": values.shape[1], "metric": "perplexity", "source": "zero"}
+        written = [[name, share, text] for share, text in continued.items()]
         perplexity = torch.from_numpy(values).view(1, len(seeds), len(grid), -1)
         return Degradation(
             models=(name,), masks=(*seeds,), shares=(*grid,), perplexity=perplexity, written=(*written,), **about
@@ -228,14 +267,6 @@ def degradation(
     return Degradation.joined([curves(name, each) for name, each in models.items()])
 
 
-@own_turn()
-@torch.no_grad()
-def generate(model: Model, prompt: str, hooks: Sequence[Hook] = (), tokens: int = 20) -> str:
-    """The likeliest next token, again and again, under `hooks`."""
-    check_count("tokens", tokens)
-    runner, ((start, _),) = Runner(model), Tokenizer(model).prompts(checked_texts(prompt), True, False)  # type: ignore[arg-type]
-    row = torch.tensor([start], device=next(model.parameters()).device)
-    for _ in range(tokens):
-        seen = row[:, -shape_of(model).n_ctx :]
-        row = torch.cat([row, runner(seen, torch.ones_like(seen, dtype=torch.bool), hooks)[:, -1:].argmax(-1)], 1)
-    return str(model.tokenizer.decode(row[0, len(start) :].tolist()))
+def generate(model: Model, prompt: str, hooks: Sequence[Any] = (), tokens: int = 20) -> str:
+    """The likeliest next token, again and again, under `hooks`. It is `circuits.generate` for one prompt."""
+    return str(circuits.generate(model, prompt, hooks, tokens, progress=False))

@@ -1,31 +1,43 @@
 """For each model: rank its heads on the training texts, classify the held-out ones, and measure its curves."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import circuits
-from circuits import Corpus, Scores
+from circuits import Corpus, Scores, rank_heads
 from circuits.data import bundled, locate
-from circuits.files import PathLike, read_text
-from circuits.results.pages import Section
-from circuits.runs import seconds_per_token
-from circuits.studies import forecast
-from circuits.studies.reserve import claims
-from circuits.studies.reserve.classification import COLUMNS, Classification
-from circuits.studies.reserve.classifying import classify
-from circuits.studies.reserve.measuring import KINDS, SHARES, Reading, checked_shares, rank_heads
-from circuits.studies.reserve.resilience import PROMPT, Degradation, Resilience, degradation
-from circuits.studies.stages import Stages, checked_choices, chosen_preset, short_names
-from circuits.tasks.corpus import check_split
-from interventions.core.errors import check_choice, check_count
-from interventions.core.sites import listed
-from interventions.model import Model, check_causal, size_of
-from interventions.tensors.devices import own_turn
+from circuits.results import Section, statistics
+from circuits.runs import (
+    Model,
+    PathLike,
+    Stages,
+    check_choice,
+    check_count,
+    own_turn,
+    seconds_per_token,
+)
+from circuits.studies import planning
+from circuits.studies.claims import Claim, Interval, above, finish
+from circuits.studies.planning import checked_choices, chosen_preset, listed
+from circuits.studies.reserve.classification import COLUMNS, Classification, classify
+from circuits.studies.reserve.resilience import KINDS, PROMPT, SHARES, Degradation, checked_shares, degradation, kind_of
+from circuits.tasks import check_split, read_texts
+from interventions.model import check_causal, size_of
 
+PAPER = (
+    'Li et al. 2024, "Too Big to Fail: Larger Language Models are Disproportionately Resilient to Induction of '
+    'Dementia-Related Linguistic Anomalies" (arXiv 2406.02830)'
+)
+NOTES = [
+    "Resilience is how much smaller the larger model's area is, under the curve of log perplexity. The interval is "
+    "over the texts, and for random masks also over the draws. Only models of one architecture are compared.",
+]
 STAND_IN = "A stand-in for clinical speech: OneStopEnglish's articles at two reading levels, split by article"
 
 
@@ -74,7 +86,7 @@ def run(
     overwrite: bool = False,
     progress: bool = True,
     **files: Any,
-) -> Resilience:
+) -> Degradation:
     """Write `results.json` and `report.html` to `out`, and each stage to `out/stages`. Repeating the call resumes it.
 
     `texts` and `test` are read by `Corpus.read(path, **files)`. Without `test`, two fifths of the speakers are held
@@ -82,16 +94,18 @@ def run(
     control and dementia. No text or id is written anywhere unless `show_text` is set, and then only to the report.
     """
     preset_name, scale = chosen_preset(preset, PRESETS)
-    names = short_names(map(str, listed(scale.models if models is None else models)))
+    sources = list(map(str, listed(scale.models if models is None else models)))
     kinds, grid = checked_choices("kind", kinds, KINDS), checked_shares(scale.shares if shares is None else shares)
-    if not (names and kinds) or (texts is None and (test is not None or files)):
+    if not (sources and kinds) or (texts is None and (test is not None or files)):
         raise ValueError("Give at least one model and kind, and texts= (--texts) with any option that describes them.")
     check_choice("long", long, ("window", "truncate"))
     check_count("draws", draws := scale.draws if draws is None else draws)
     stand_in = texts is None
-    stages, reading = Stages(out, overwrite), Reading(long=long)
+    stages = Stages(out, overwrite)
+    names = stages.short_names(sources)
+    reading: dict[str, Any] = {"long": long}
     if texts is None:
-        texts, reading = _stand_in(scale.articles, data), Reading(long="truncate", max_length=scale.tokens)
+        texts, reading = _stand_in(scale.articles, data), {"long": "truncate", "max_length": scale.tokens}
     train, held_out = (t if t is None or isinstance(t, Corpus) else Corpus.read(t, **files) for t in (texts, test))
     assert train is not None
     train, held_out = train.split(0.4, seed) if held_out is None else (train, held_out)
@@ -106,14 +120,14 @@ def run(
 
     def seconds(model: Model) -> float:
         """The other models take longer in proportion to their size."""
-        length = forecast.mean_length(model, train.texts, reading.get("max_length"))
+        length = planning.mean_length(model, train.texts, reading.get("max_length"))
         times = sum(sizes[name][1] / sizes[first][1] if {name, first} <= {*sizes} else 1 for name in names.values())
         return times * passes * length * seconds_per_token(model)
 
     def studied(source: str, name: str) -> tuple[Scores, Classification, Degradation]:
         model, key = circuits.load(source, device=device), (train.digest, running_sum, reading, seed)
         if progress and name == first:
-            forecast.announce(partial(seconds, model))
+            planning.announce(partial(seconds, model))
         shared: dict[str, Any] = {"seed": seed, "progress": progress, **reading}
         rank = partial(rank_heads, model, train, running_sum=running_sum, **shared)
         ranking = stages.run(f"ranking of {name}", model, key, rank)
@@ -140,10 +154,10 @@ def run(
     title = STAND_IN + f" and cut to {scale.tokens} tokens" if "max_length" in reading else "Held-out classification"
     result = combined(Degradation.joined(parts), classified, classified=title)
     shown = {"id": train.ids + held_out.ids, "text": train.texts + held_out.texts} if show_text else None
-    found = claims.claims(result, sizes, stand_in)
-    notes = [*claims.NOTES, f"The curves are measured on held-out texts of the class {train.classes[0]!r}."]
+    found = claims(result, sizes, stand_in)
+    notes = [*NOTES, f"The curves are measured on held-out texts of the class {train.classes[0]!r}."]
     more = *sections(result, classified, shown), *rankings
-    return stages.finish(result, *more, paper=claims.PAPER, preset=preset_name, claims=found, notes=notes)
+    return finish(stages, result, *more, paper=PAPER, preset=preset_name, claims=found, notes=notes)
 
 
 def _stand_in(articles: int, data: PathLike | None) -> Corpus:
@@ -151,23 +165,24 @@ def _stand_in(articles: int, data: PathLike | None) -> Corpus:
     names = list(bundled("registry")["onestopenglish"]["files"])[: 2 * articles]
     paths = locate("onestopenglish", *names, data=data)
     labels = ["elementary" if path.stem.endswith("ele") else "advanced" for path in paths]
-    texts, ids = [" ".join(read_text(path).split()) for path in paths], [path.stem for path in paths]
+    texts = [" ".join(word for line in read_texts(path) for word in str(line).split()) for path in paths]
+    ids = [path.stem for path in paths]
     return Corpus(texts, labels, [id.rpartition("-")[0] for id in ids], ids, "OneStopEnglish", map(str, paths))
 
 
-def combined(curves: Degradation, by_model: Sequence[Classification], **settings: object) -> Resilience:
+def combined(curves: Degradation, by_model: Sequence[Classification], **settings: object) -> Degradation:
+    """The curves, with the figures of each model's classification."""
+
     def stacked(tables: Sequence[pd.DataFrame]) -> dict[str, list[Any]]:
         table = pd.concat(tables, keys=curves.models, names=["model"]).reset_index("model")
         return table.astype(object).where(table.notna(), None).to_dict("list")
 
-    values = {field.name: getattr(curves, field.name) for field in fields(curves)}
-    values["settings"] = {**curves.settings, **settings}
     measures, oracles = (stacked([getattr(found, name) for found in by_model]) for name in ("measures", "oracle"))
-    return Resilience(classified=measures, oracles=oracles, **values)
+    return replace(curves, classified=measures, oracles=oracles, settings={**curves.settings, **settings})
 
 
 def sections(
-    result: Resilience, by_model: Sequence[Classification], texts: dict[str, list[str]] | None
+    result: Degradation, by_model: Sequence[Classification], texts: dict[str, list[str]] | None
 ) -> list[Section]:
     """With `texts`, which has the columns `id` and `text`, the last lists them beside their scores."""
     how, _, limit = by_model[0].notes()
@@ -180,3 +195,26 @@ def sections(
         Section("Oracle", result.classification(oracle=True), [oracle], columns=COLUMNS),
         *([Section(f"Each text, by {result.models[0]}", by_model[0].to_frame().assign(**texts))] if texts else []),
     ]
+
+
+def claims(result: Degradation, sizes: Mapping[str, tuple[str, int]], stand_in: bool) -> Iterator[Claim]:
+    """`sizes` has each model's architecture and number of weights."""
+    areas = result.areas()
+    for smaller, larger in pairwise(sorted(sizes, key=sizes.__getitem__)):
+        if sizes[smaller][0] != sizes[larger][0] or sizes[smaller] == sizes[larger]:
+            continue
+        gains = areas[:, result.models.index(smaller)] - areas[:, result.models.index(larger)]
+        for kind, paper in ("bidirectional", "Shown as curves"), ("random", "Not tested"):
+            draws = gains[:, [kind_of(name) == kind for name in result.masks]]
+            if not draws.size:
+                continue
+            low, high = statistics.percentiles(draws[1:].mean(1))
+            ours = Interval(draws[0].mean(), low, high)
+            if kind == "random":
+                ours = Interval.over_runs(draws[0], (high - low) / 2)
+            yield above(f"{larger} is more resilient than {smaller} to {kind} masks", paper, ours, "+.2f")
+    table, groups = result.classification(), "reading levels (a stand-in)" if stand_in else "two groups"
+    for row in table[table["score"] == "paired perplexity"].itertuples():
+        ours = Interval(*np.array([row.auc, row.auc_low, row.auc_high], dtype=float))
+        claim = f"Paired perplexity under {row.model} tells the {groups} apart, with an AUC above 0.5"
+        yield above(claim, "0.80 to 0.86 for dementia", ours, ".2f", 0.5)

@@ -5,7 +5,8 @@ import pytest
 import circuits
 from circuits.cli import main
 from circuits.studies import bias
-from circuits.studies.bias import material
+from circuits.studies.bias.discovery import winobias_pairs
+from circuits.studies.bias.study import training_texts
 from tests.support import language, toys
 
 SMALL = replace(bias.PRESETS["smoke"], sizes={"perplexity": {"window": 16}}, heads_lr=0.03)
@@ -31,7 +32,7 @@ def test_the_study_finds_the_planted_head_and_resumes_to_the_same_table(toy, toy
     assert result.settings["heads"]["acdc"] == ["a0.h1", "a1.h2"]
     assert calls.count(["a1.h2"]) == 3  # two runs, of which one was interrupted
 
-    train, validation = material.corpus(None, toy_data, 0)
+    train, validation = training_texts(None, toy_data, 0)
     training = {**SMALL.training, "lr": 0.03, "bos": False, "validation": validation[:4]}
     tuned = [finetune(model, train[:8], "a1.h2", **training, seed=seed) for seed in (0, 1)]
     before, *after = (circuits.evals.crows_pairs(m, data=toy_data, scoring="published") for m in (model, *tuned))
@@ -58,10 +59,10 @@ def test_the_command_takes_the_users_pairs_and_corpus_and_needs_no_public_data(f
 
 
 def test_public_material(data):
-    train, validation = material.corpus(None, data, 0)
+    train, validation = training_texts(None, data, 0)
     assert (len(train), len(validation)) == (20_404, 5096)  # four more are training texts, but for case or spaces
     first, second = ({text.lower().replace(" ", "") for text in part} for part in (train, validation))
     assert not first & second
-    pairs = material.winobias_pairs(data)[:1].to_frame().loc[0].tolist()
+    pairs = winobias_pairs(data)[:1].to_frame().loc[0].tolist()
     ending = " argued with the designer because"
     assert pairs == [f"The developer{ending}", f"The woman{ending}", " he", " she"]

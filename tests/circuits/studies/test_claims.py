@@ -11,12 +11,13 @@ from scipy import stats
 
 import circuits
 from circuits import Labelled
+from circuits.results import Generalisation
 from circuits.results.base import unmeasured
-from circuits.studies import bias, continual, core, forecast, reserve
-from circuits.studies.bias.claims import claims as bias_claims
-from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Estimate, above
-from circuits.studies.continual import reporting
-from circuits.studies.core.claims import grows, super_additive
+from circuits.studies import bias, continual, core, planning, reserve
+from circuits.studies.bias.mitigation import claims as bias_claims
+from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Interval, above
+from circuits.studies.continual import findings
+from circuits.studies.core.findings import grows, super_additive
 from circuits.tasks.labelled import INFERENCE
 from tests.support import language, toys
 from tests.support.sequences import TASKS
@@ -24,13 +25,13 @@ from tests.support.sequences import TASKS
 
 def test_a_verdict_needs_the_whole_interval_on_one_side():
     runs = [2.0, 3.5, 2.5]
-    estimate = Estimate.over_runs(runs)
+    estimate = Interval.over_runs(runs)
     assert estimate[1:] == pytest.approx(tuple(stats.ttest_1samp(runs, 0).confidence_interval()))
-    cases = estimate, estimate.times(-1), Estimate.over_runs(runs, noise=3), Estimate.over_runs([4])
+    cases = estimate, estimate.times(-1), Interval.over_runs(runs, noise=3), Interval.over_runs([4])
     assert [above("", None, each).verdict for each in cases] == [HOLDS, FAILS, UNCLEAR, UNCLEAR]
-    assert above("", 1, Estimate.over_runs([1, 1, 1])) == ("", "+1.0", "+1.0 (no interval)", UNCLEAR)
-    assert Estimate(0.0, 0.0, 0.0).times(-1).text("+.1f") == "+0.0 (+0.0 to +0.0)"
-    assert above("", None, Estimate.over_runs([np.nan] * 2)).ours == "not measurable in this run"
+    assert above("", 1, Interval.over_runs([1, 1, 1])) == ("", "+1.0", "+1.0 (no interval)", UNCLEAR)
+    assert Interval(0.0, 0.0, 0.0).times(-1).text("+.1f") == "+0.0 (+0.0 to +0.0)"
+    assert above("", None, Interval.over_runs([np.nan] * 2)).ours == "not measurable in this run"
 
 
 def learned(model, majority=50, **final):
@@ -38,7 +39,7 @@ def learned(model, majority=50, **final):
     accuracy = torch.tensor(list(final.values())).double()[..., None, None, None].expand(-1, -1, 2, 2, 2)
     fields = {"methods": tuple(final), "tasks": ("a", "b"), "orders": torch.tensor([[0, 1]] * 3)}
     about = unmeasured("continual", model, majority=[majority] * 2, tune={"lr": 1}, max_length=9)
-    return circuits.Continual(accuracy=accuracy, **fields, **about)
+    return circuits.continual.Continual(accuracy=accuracy, **fields, **about)
 
 
 KINDS = {"one": "bert", "other": "roberta"}
@@ -46,14 +47,14 @@ KINDS = {"one": "bert", "other": "roberta"}
 
 def test_a_claim_goes_the_way_of_the_papers_figures():
     bert = learned("one", finetune=[60, 70, 80], prescale=[70, 81, 92], idbr=[60, 70, 80.5])
-    rows = reporting.claims([bert, learned("other", finetune=[61, 69, 81])], KINDS, {}, "db")
+    rows = findings.claims([bert, learned("other", finetune=[61, 69, 81])], KINDS, {}, "db")
     assert [(row.claim, row.paper, row.verdict) for row in rows] == [
         ("prescale ends above finetune", "+33.5", HOLDS),
         ("idbr ends above prescale", "+0.1", FAILS),
         ("other with finetune ends above one", "+5.7", UNCLEAR),
     ]
     roberta = learned("other", finetune=[61, 69, 81], prescale=[70, 80, 90])
-    rows = reporting.claims([roberta, learned("one", finetune=[60, 70, 80])], KINDS, {}, "db")
+    rows = findings.claims([roberta, learned("one", finetune=[60, 70, 80])], KINDS, {}, "db")
     assert [(row.claim, row.paper) for row in rows] == [
         ("prescale ends above finetune", "+27.8"),
         ("other ends above one with finetune", "+5.7"),
@@ -62,7 +63,7 @@ def test_a_claim_goes_the_way_of_the_papers_figures():
 
 def test_each_encoder_stands_beside_the_papers_rows_for_its_own_type():
     results = [learned(name, finetune=[60, 70, 80]) for name in ("other", "one")]
-    table = reporting.beside_the_paper(results, KINDS, "news", TASKS[0]).table
+    table = findings.beside_the_paper(results, KINDS, "news", TASKS[0]).table
     assert table[["model", "paper model", "paper acc", "paper fgt"]].to_numpy().tolist() == [
         ["other", "roberta-base", 70.61, 18.24],
         ["one", "bert-base-cased", 68.98, 17.13],
@@ -70,7 +71,7 @@ def test_each_encoder_stands_beside_the_papers_rows_for_its_own_type():
 
 
 def test_a_lead_over_a_collapsed_run_gets_no_verdict():
-    (row,) = reporting.claims([learned("one", 60, finetune=[60, 70, 80], prescale=[70, 81, 92])], KINDS, {}, "db")
+    (row,) = findings.claims([learned("one", 60, finetune=[60, 70, 80], prescale=[70, 81, 92])], KINDS, {}, "db")
     assert row.verdict == UNCLEAR and "finetune ends no better than guessing in 1 order" in row.ours
 
 
@@ -87,7 +88,7 @@ def test_growth_from_a_size_that_means_nothing_gets_no_verdict(first, last, verd
     fields = {"sets": ("a",), "sizes": (9,), "majority": (0.5,), "sparsities": shares, "achieved": shares}
     fields |= {"seeds": (0, 0, 0, 1, 1, 1), **unmeasured("", "")}
     early, late = (
-        circuits.Generalisation(accuracy=torch.tensor([full, *pruned, *pruned])[:, None], **fields)
+        Generalisation(accuracy=torch.tensor([full, *pruned, *pruned])[:, None], **fields)
         for full, *pruned in (first, last)
     )
     assert grows(early, late, ["a"], None).verdict == verdict
@@ -98,7 +99,7 @@ def test_a_claim_about_bias_has_the_interval_of_the_reports_table():
     fields |= unmeasured("", "") | {"task": "Professions"}
     values = torch.rand(4, 20, 1, generator=torch.Generator().manual_seed(0)).double()
     before, after = (circuits.results.Evaluation(values=part, **fields) for part in (values[:1], values[1:]))
-    row = circuits.Mitigation.of({"nothing": [before], "nie": [after]}, {}).to_frame().iloc[1]
+    row = bias.Mitigation.of({"nothing": [before], "nie": [after]}, {}).to_frame().iloc[1]
     (claim,) = bias_claims({"nothing": {"professions": before}, "nie": {"professions": after}}, False, False)
     mean, low, high = -100 * row[["change", "change_high", "change_low"]]
     assert claim.ours == f"{mean:+.1f} ({low:+.1f} to {high:+.1f})" and "not held out" in claim.claim
@@ -113,7 +114,7 @@ def test_the_interval_of_pooled_runs_has_students_width():
 
 
 def test_durations():
-    assert list(map(forecast.duration, (5, 600, 4e6))) == ["under 2 minutes", "about 10 minutes", "about 46 days"]
+    assert list(map(planning.duration, (5, 600, 4e6))) == ["under 2 minutes", "about 10 minutes", "about 46 days"]
 
 
 @pytest.fixture

@@ -164,7 +164,7 @@ def test_the_scores_of_a_matrix(tmp_path):
     matrix = torch.tensor([[90, 99, 50], [96, 80, 40], [70, 60, 100]]).double()
     about = unmeasured("continual", "bert", train=[1], test=[1], cut=0, max_length=9)
     accuracy = torch.stack([matrix, matrix / 2], -1)[None, None]
-    result = circuits.Continual(
+    result = circuits.continual.Continual(
         methods=("m",), tasks=tuple("abc"), orders=torch.tensor([[2, 0, 1]]), accuracy=accuracy, **about
     )
     again = circuits.read(result.save(tmp_path / "result.json"))
@@ -179,7 +179,7 @@ def test_many_methods_get_a_panel_each():
     about = unmeasured("continual", "bert", train=[1], test=[1], cut=0, max_length=9)
     accuracy = torch.arange(10.0).view(5, 1, 1, 1, 2).expand(5, 1, 2, 2, 2)
     orders = torch.tensor([[0, 1]])
-    figure = circuits.Continual(
+    figure = circuits.continual.Continual(
         methods=tuple("vwxyz"), tasks=("a", "b"), orders=orders, accuracy=accuracy, **about
     ).plot()
     assert [title.text for title in figure.layout.annotations] == list("vwxyz")

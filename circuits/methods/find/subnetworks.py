@@ -19,22 +19,21 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits import Scores, Task, files, processes
+from circuits import files, processes
 from circuits.files import PathLike
 from circuits.methods.find.gate_training import Schedule
 from circuits.methods.find.pruning import fit_l0
 from circuits.methods.score.patching import in_chunks
+from circuits.results import Estimate, Family, Generalisation, Scores, migrations
 from circuits.results.circuit import check_same_model
 from circuits.results.members import read_member
-from circuits.results.migrations import weights_identities
 from circuits.results.statistics import PairMeans
+from circuits.results.words import with_interval
 from circuits.runs import Chunk, Options, PairBatch, PairRun, fingerprints, start
-from circuits.runs.checkpoints import beside
+from circuits.runs.checkpoints import RunKey, beside
 from circuits.runs.run import progress_bar
 from circuits.runs.sizing import take_means
-from circuits.studies.core.family import Family
-from circuits.studies.core.generalisation import Generalisation, Interaction
-from circuits.tasks.texts import digest
+from circuits.tasks import Task
 from interventions.core.errors import check_count
 from interventions.core.sites import Sites
 from interventions.model import Model, name_of
@@ -97,16 +96,14 @@ class Subnetworks:
         settings = {**schedule.settings(), "constraint": constraint, "over": list(self.space.over)}
         run = self._call("subnetworks", checkpoint=checkpoint)
         run.resume({}, gradients=True, **settings)
-        saved, same_run = run.checkpoint, run.identity({})
+        saved = run.checkpoint
         saved.every = 0
-        fingerprint = processes.once(partial(fingerprints.of_pairs, run, gradients=True))
-        keys = [digest(dict(sorted((same_run | each).items()))) for each in weights_identities(run.model)]
-        done = {}
+        key = RunKey(run.model, run.identity({}), partial(fingerprints.of_pairs, run, gradients=True))
+        fingerprint, done = processes.once(lambda: key.numbers), {}
         if extend is not None:
-            if extend.settings["identity"] not in keys:
-                raise ValueError("extend= was pruned with another model, task or settings. Repeat its arguments.")
-            if change := fingerprint.change_from(extend.fingerprint):
-                raise ValueError(f"extend= was pruned under other hooks: {change}. Restore the hooks of that run.")
+            theirs = migrations.run_hash(extend.settings["identity"], key, extend.model)
+            if difference := processes.once(lambda: key.difference(theirs, extend.fingerprint)):
+                raise ValueError(f"extend= is the family of another run: {difference}, or leave extend= out.")
             done = dict(zip(zip(extend.sparsities, extend.seeds, strict=True), extend.kept, strict=True))
         names = {each: f"size {self._size(each[0])} seed {each[1]}" for each in asked if each not in done}
         missing = list({name: each for each, name in names.items() if name not in saved.state}.items())
@@ -126,13 +123,13 @@ class Subnetworks:
         done |= {each: state[name] for each, name in names.items()}
         shares, numbers = zip(*sorted(done), strict=True)
         kept = torch.stack([done[each] for each in sorted(done)])
-        about = run.provenance(identity=keys[0])
+        about = run.provenance(identity=key.hash)
         return Family(
             names=tuple(self.space.names),
             sparsities=shares,
             seeds=numbers,
             kept=kept,
-            fingerprint=fingerprint.numbers,
+            fingerprint=fingerprint,
             **Scores.scope(self.space),
             **about,
         )
@@ -194,8 +191,11 @@ class Subnetworks:
         controls: int = 5,
         checkpoint: PathLike | None = None,
         seed: int = 0,
-    ) -> Interaction:
+    ) -> Estimate:
         """How far ablating members together does more harm than the sum of ablating each alone.
+
+        The excess of a set is its drop less the sum of its members' drops, so above 0 is super-additive. The result's
+        names are like `"margin: whole core"`, and its `settings["sets"]` has the members of every set that was tried.
 
         Args:
             pairs: The most pairs of each kind: within the core, between it and the others, and among the others.
@@ -249,7 +249,25 @@ class Subnetworks:
         }
         about = run.provenance(sets=tried)
         about |= {"metric": "excess", "seed": int(seed)}
-        return Interaction(tuple(excess), **PairMeans.of(torch.stack(list(excess.values()))).fields(), **about)
+        result = Estimate(tuple(excess), **PairMeans.of(torch.stack(list(excess.values()))).fields(), **about)
+        return replace(result, words=_words(result, len(members)))
+
+
+def _words(interaction: Estimate, size: int) -> dict[str, Any]:
+    """What the page of an interaction says, for a core of `size` members."""
+    rows = interaction.to_frame().set_index("name")[["score", "low", "high"]]
+    drop, excess = interaction["accuracy: drop of the whole core"], with_interval(*rows.loc["accuracy: whole core"])
+    finding = f"Ablating the whole core costs {drop:.3g} of accuracy. Its excess over its members' costs is {excess}."
+    if drop < 0:
+        finding = f"Ablating the whole core raises accuracy by {-drop:.3g}, so read the margin instead."
+    note = (
+        "A score is the drop from ablating a set, less the sum of its members' own drops: above 0 is super-additive. "
+        "Accuracy cannot fall below 0, and the logit margin can. Intervals are paired, for the sets that were drawn."
+    )
+    title = (
+        f"Interaction of {size} members of {interaction.subject} on {interaction.task} ({interaction.pairs:,} pairs)"
+    )
+    return {"title": title, "finding": finding, "notes": [note]}
 
 
 def _margins(run: PairRun, groups: Sequence[Group]) -> Float[Tensor, "1+group pair"]:

@@ -1,23 +1,24 @@
-"""The claims and the sections of the continual-learning study's report."""
+"""What the continual-learning study found: the claims of Bai et al. 2024, and the sections of its report."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
-from circuits.continual.results import Continual
-from circuits.continual.sequences import Split
+from circuits.continual import (
+    Continual,
+    Recipe,
+    Split,
+)
 from circuits.data import bundled
-from circuits.results import Sinks
-from circuits.results.pages import Section
-from circuits.studies.claims import Claim, Estimate, above
-from circuits.tuning.weights import Recipe
+from circuits.results import Section, Sinks
+from circuits.studies.claims import Claim, Interval, above
 
 PAPER = (
     'Bai et al. 2024, "Does RoBERTa Perform Better than BERT in Continual Learning: An Attention Sink Perspective" '
     "(arXiv 2410.05648)"
 )
-CLAIM_NOTES = [
+NOTES = [
     "Accuracies are the points of final accuracy by which the first leads, with a paired interval over the orders. "
     "All orders use the same texts. Over-smoothing is from the first order, with an interval over the texts.",
     "The paper's figures are RoBERTa's for a RoBERTa, and otherwise BERT's. "
@@ -74,7 +75,7 @@ def _leads(first: _Runs, second: _Runs) -> Claim:
     paper = None if first.paper is None or second.paper is None else first.paper - second.paper
     if paper is not None and paper < 0:
         first, second, paper = second, first, -paper
-    claim = above(f"{first.label} ends above {second.label}", paper, Estimate.over_runs(first.final - second.final))
+    claim = above(f"{first.label} ends above {second.label}", paper, Interval.over_runs(first.final - second.final))
     return _unless_collapsed(claim, first, second)
 
 
@@ -91,8 +92,8 @@ def _published(model_type: str, sequence: str | None) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["method", "paper acc", "paper fgt"])
 
 
-def _similarity(sinks: Sinks) -> Estimate:
-    return Estimate(*sinks.to_frame("layer")[["similarity", "similarity_low", "similarity_high"]].iloc[-1])
+def _similarity(sinks: Sinks) -> Interval:
+    return Interval(*sinks.to_frame("layer")[["similarity", "similarity_low", "similarity_high"]].iloc[-1])
 
 
 def beside_the_paper(results: Sequence[Continual], kinds: Mapping[str, str], sequence: str, first: Split) -> Section:
