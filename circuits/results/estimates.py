@@ -70,7 +70,8 @@ class Estimate(Means):
     """A mean over pairs with its 95% interval, or a few that have names. `mean`, `low` and `high` are of the first.
 
     The method that makes it may say what it shows in `words`: a `"title"`, a `"finding"`, a list of `"notes"`, and
-    under `"columns"`, the meanings of the columns `name` and `score`.
+    under `"columns"`, the meanings of the columns `name` and `score`. Under `"figures"`, each title has the names
+    that one figure draws, with a label for each.
     """
 
     _: KW_ONLY
@@ -120,11 +121,19 @@ class Estimate(Means):
     def notes(self) -> list[str]:
         return [*self.words.get("notes", ()), *super().notes()]
 
+    def figures(self) -> list[Figure]:
+        if len(self.names) == 1:
+            return [self.plot()]
+        figures, table = [], self._table()
+        for title, labels in self.words.get("figures", {self.title: {name: name for name in self.names}}).items():
+            rows = table.assign(name=table["name"].map(labels)).dropna(subset="name")
+            figures.append(plots.captioned(plots.bars(rows, title, self.metric), "A black line is a 95% interval."))
+        return figures
+
     def plot(self) -> Figure:
         """The spread over pairs, with the mean and its interval. Several means get a bar each."""
         if len(self.names) > 1:
-            figure = plots.bars(self._table(), self.title, self.metric)
-            return plots.captioned(figure, "A black line is a 95% interval.")
+            return self.figures()[0]
         values = [] if self.per_pair is None else self.per_pair[:, 0].tolist()
         return plots.spread(values, self.mean, self.low, self.high, self.title, self.metric)
 

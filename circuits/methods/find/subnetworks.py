@@ -267,7 +267,12 @@ def _words(interaction: Estimate, size: int) -> dict[str, Any]:
     title = (
         f"Interaction of {size} members of {interaction.subject} on {interaction.task} ({interaction.pairs:,} pairs)"
     )
-    return {"title": title, "finding": finding, "notes": [note]}
+    figures: dict[str, dict[str, str]] = {"Excess drop in margin": {}, "Excess drop in accuracy": {}}
+    for name in interaction.names:
+        measure, _, kind = name.partition(": ")
+        if not kind.startswith(("drop", "full")):  # those two are no excess, and far larger
+            figures[f"Excess drop in {measure}"][name] = kind
+    return {"title": title, "finding": finding, "notes": [note], "figures": figures}
 
 
 def _margins(run: PairRun, groups: Sequence[Group]) -> Float[Tensor, "1+group pair"]:

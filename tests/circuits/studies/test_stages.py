@@ -114,6 +114,17 @@ def test_a_family_of_the_first_release_is_extended(tmp_path):
     assert torch.equal(family.kept[:-1], saved.kept) and family.seeds[-1] == 2
 
 
+def test_a_family_that_knew_its_model_by_a_whole_path_is_extended(model, task, monkeypatch):
+    subnetworks = circuits.Subnetworks(model, task)
+    with monkeypatch.context() as patched:
+        earlier = property(lambda key: digest(dict(sorted((key.settings | key.weights).items()))))
+        patched.setattr("circuits.runs.checkpoints.RunKey.hash", earlier)
+        patched.setattr("circuits.runs.pairs.name_of", lambda model: model.cfg.model_name)
+        first = subnetworks.family([0.5], [0], steps=1)
+    assert first.model != model.cfg.model_name
+    assert subnetworks.family([0.5], [1], steps=1, extend=first).seeds == (0, 1)
+
+
 def test_the_studies_import_only_names_that_a_package_exports():
     """The import contract in pyproject.toml sees modules, and this sees the names."""
     for path in Path(circuits.studies.__file__).parent.rglob("*.py"):
