@@ -134,7 +134,11 @@ def test_interactions_are_those_of_brute_force(small, model, task, tmp_path):
         close(result.per_pair[:, result.names.index(f"margin: {kind}")], values)
     for group in sets["random sets"]:
         assert sorted(name[0] for name in group) == ["a", "a", "m"] and not {*group} & {*sets["whole core"][0]}
-    assert circuits.read(result.save(tmp_path / "interaction.json")).summary().equals(result.summary())
+    saved = circuits.read(result.save(tmp_path / "interaction.json"))
+    assert saved.summary().equals(result.summary()) and list(saved.plot().data[0].y) == [
+        *expected,
+        "core pairs less random",
+    ]
 
 
 def test_edges_make_families_too(toy):
