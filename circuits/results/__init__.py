@@ -20,3 +20,38 @@ from circuits.results.pages import Section
 from circuits.results.scores import Scores
 from circuits.results.subnetworks import Family, Generalisation
 from circuits.results.training import Finetuning, Interference
+
+__all__ = [
+    "AttentionTargets",
+    "Behaviour",
+    "Circuit",
+    "Comparison",
+    "Description",
+    "Estimate",
+    "Evaluation",
+    "Explorer",
+    "Faithfulness",
+    "Family",
+    "FeatureGraph",
+    "Finetuning",
+    "Found",
+    "Generalisation",
+    "Generation",
+    "Hypotheses",
+    "Interference",
+    "Learned",
+    "Lens",
+    "Member",
+    "Result",
+    "Roc",
+    "Scores",
+    "Section",
+    "Selection",
+    "Sinks",
+    "Stability",
+    "as_circuit",
+    "plots",
+    "read",
+    "statistics",
+    "words",
+]

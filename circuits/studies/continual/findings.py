@@ -5,11 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from circuits.continual import (
-    Continual,
-    Recipe,
-    Split,
-)
+from circuits.continual import Continual, Recipe, Split
 from circuits.data import bundled
 from circuits.results import Section, Sinks
 from circuits.studies.claims import Claim, Interval, above
