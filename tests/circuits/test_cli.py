@@ -186,11 +186,10 @@ def fill_the_disk_at(patch, name):
 
 def test_a_study_is_repeated_after_a_failed_write(model, tmp_path, monkeypatch):
     result = circuits.Circuit.of(model, ["input->logits"])
-    opening = {"paper": "A paper", "preset": "smoke", "claims": [], "notes": []}
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
         fill_the_disk_at(patch, "results.json")
-        Stages(tmp_path, overwrite=False).finish(result, **opening)
-    Stages(tmp_path, overwrite=False).finish(result, **opening)
+        Stages(tmp_path, overwrite=False).finish(result)
+    Stages(tmp_path, overwrite=False).finish(result)
     assert circuits.read(tmp_path) == result
 
 
