@@ -18,7 +18,7 @@ from interventions.core.gates import Activations
 from interventions.core.rows import Rows
 from interventions.model import has_user_hooks, name_of
 from interventions.spaces import Features
-from interventions.spaces.features.attached import ALLOW, Attached, Reconstruction, moments, what_to_check
+from interventions.spaces.features.attached import ALLOW, Attached, Reconstruction, fit_sums, what_to_check
 from interventions.spaces.features.dictionary import Active
 from interventions.spaces.features.space import Part
 
@@ -73,7 +73,7 @@ def reconstructions(run: "PairRun", parts: Sequence[Attached], pairs: Sequence[P
         sums = []
         for part in parts:
             site, before = (cache.at(point, tokens).flatten(1) for point in (part.point, part.input))
-            sums.append(moments(part.dictionary, site, part.read(before)))
+            sums.append(fit_sums(part.dictionary, site, part.read(before)))
         return torch.cat(sums)
 
     sizes = [4 + part.dictionary.weights.decoder.shape[1] for part in parts]

@@ -255,12 +255,3 @@ def _where(step: Step, positions: Positions, live: Activation) -> Tensor | bool:
     else:
         where = step.prompts.where(positions)
     return step.widened(where, live, takes_generated)
-
-
-Bases = Float[Tensor, "site width k"]
-
-
-def within(change: Float[Tensor, "... unit width"], bases: Bases, sites: list[Site], point: Point) -> Tensor:
-    """The part of a change to a point that lies in the subspaces of its sites."""
-    of_unit = {site.unit: basis for site, basis in zip(sites, bases, strict=True) if site.point == point}
-    return mix_within(torch.zeros_like(change), change, of_unit)

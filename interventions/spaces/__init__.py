@@ -13,7 +13,6 @@ from interventions.spaces.features.space import Features
 from interventions.spaces.nodes import Nodes
 
 __all__ = ["Edges", "FeatureEdges", "Features", "Group", "Nodes", "Space", "SpanEdges", "parts", "space_of"]
-Scored = Space
 
 
 def space_of(model: Model, over: object) -> Space:

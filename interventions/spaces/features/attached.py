@@ -52,7 +52,7 @@ class Reconstruction(NamedTuple):
 
     @staticmethod
     def of(sums: Float[Tensor, " 4+width"]) -> "Reconstruction":
-        """From the `moments` of some tokens. If those are all alike, the share is NaN."""
+        """From the `fit_sums` of some tokens. If those are all alike, the share is NaN."""
         (count, active, errors, squares), total = sums[:4], sums[4:]
         variance = squares - total.square().sum() / count
         explained = 1 - errors / variance if variance > 1e-9 * squares else torch.nan
@@ -157,7 +157,7 @@ class Attached:
         return other._explained(model) > max(0.0, self._explained(model))
 
     def _explained(self, model: Model) -> float:
-        return Reconstruction.of(moments(self.dictionary, *self._sample(model))).variance_explained
+        return Reconstruction.of(fit_sums(self.dictionary, *self._sample(model))).variance_explained
 
     def _check_sample(self, model: Model) -> None:
         if (explained := self._explained(model)) < 0:
@@ -289,7 +289,7 @@ def _sample_tokens(model: Model) -> Int[Tensor, "1 pos"]:
     return torch.tensor([ids[: shape.n_ctx] if shape.n_ctx > 0 else ids], device=next(model.parameters()).device)
 
 
-def moments(
+def fit_sums(
     dictionary: Dictionary, site: Float[Tensor, "token d_out"], read: Float[Tensor, "token d_in"]
 ) -> Float[Tensor, " 4+d_out"]:
     """The numbers of tokens and of active features, the squared error, the site's squares, and its sum."""
