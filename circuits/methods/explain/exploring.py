@@ -17,7 +17,7 @@ from circuits.methods.check.evaluation import Evaluator, evaluates
 from circuits.methods.explain.attention_patterns import patterns
 from circuits.methods.explain.describing import describe_nodes
 from circuits.metrics import MetricLike
-from circuits.results import Circuit, Explorer, Scores, explorer
+from circuits.results import Circuit, Explorer, Found, Learned, Scores, as_circuit, explorer
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.members import read_member
 from circuits.runs import Options, PairRun, start
@@ -37,7 +37,7 @@ _LINKS = 150  # the most edges between features
 def explore(
     model: Model,
     task: Task,
-    circuit: Scores | Circuit,
+    circuit: Scores | Found,
     *,
     sizes: Iterable[int] | None = None,
     example: int = 0,
@@ -51,11 +51,12 @@ def explore(
 
     Args:
         sizes: The stops of the slider. By default ten, up to 400 edges, 60 sites or the whole of a circuit.
+            The size of a learned mask is a further stop.
         example: The pair on whose clean prompt the heads' attention is shown.
         describe: On how many of the pairs each node is described, as by `circuits.describe`. 0 saves that time.
     """
-    if not isinstance(circuit, Scores | Circuit):
-        raise TypeError(f"Expected Scores or a Circuit, not a {type(circuit).__name__}. Use Circuit.of(model, names).")
+    if not isinstance(circuit, Scores):
+        circuit = as_circuit(circuit)
     check_count("example + 1", example + 1, len(task))
     if describe != 0:
         check_count("describe, unless it is 0,", describe)
@@ -98,6 +99,8 @@ def _circuits(found: Scores | Circuit, sizes: Iterable[int] | None) -> list[Circ
         largest = len(found) if isinstance(found, Circuit) else min(len(found), 400 if edges else 60)
         steps = np.geomspace(max(1, largest / 40), max(1, largest), 10)
         sizes = [*(min(largest, round(float(f"{size:.2g}"))) for size in steps[:-1]), largest]
+        if isinstance(found, Learned) and found.kept is not None:
+            sizes.append(len(found.mask))
     for size in (sizes := sorted(set(sizes))) or [0]:
         check_count("each of sizes", size, len(found))
 
