@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from circuits import processes
-from circuits.continual.comparators import Comparator, Comparators, Training
+from circuits.continual.comparators import Comparator, Comparators, Training, drawn
 from circuits.continual.ctr import Ctr
 from circuits.continual.idbr import Idbr, IdbrWithoutReplay
 from circuits.continual.l2p import L2p
@@ -247,15 +247,14 @@ def _train(
     chosen = [np.random.default_rng([*seed[:2], turn]).permutation(len(task)) for turn, task in enumerate(earlier)]
     memory = [task[index] for task, order in zip(earlier, chosen, strict=True) for index in order[: settings.memory]]
 
-    def recalled(rng: np.random.Generator) -> list[Example]:
-        return [memory[index] for index in rng.permutation(len(memory))[: recipe.batch_size]]
-
     def loss(batch: list[Example], rng: np.random.Generator) -> Iterable[Tensor]:
-        return learner.losses(batch + (recalled(rng) if method.memory == "replay" else []))
+        replayed = drawn(memory, recipe.batch_size, rng) if method.memory == "replay" else []
+        return learner.losses(batch + replayed)
 
     def project(batch: list[Example], rng: np.random.Generator) -> None:
         parameters = [parameter for parameter in learner.parameters() if parameter.requires_grad]
-        parts = (torch.autograd.grad(part, parameters) for part in learner.losses(recalled(rng)))
+        recalled = drawn(memory, recipe.batch_size, rng)
+        parts = (torch.autograd.grad(part, parameters) for part in learner.losses(recalled))
         reference = next(parts)
         for gradients in parts:
             reference = tuple(map(torch.add, reference, gradients))

@@ -14,7 +14,7 @@ from circuits.studies import reserve
 from tests.support import calls, toys
 from tests.support.calls import CALLS, TASK, TEXTS, same
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training ended", "ignore:The fused engine cannot")
+pytestmark = pytest.mark.filterwarnings("ignore:The fused engine cannot")
 CHANGED = "checkpoint of another run: on the same prompts"
 
 

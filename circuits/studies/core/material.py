@@ -17,7 +17,6 @@ from circuits.tasks import unseen
 
 Texts = Labelled | Task
 Given = Texts | PathLike
-Subcases = dict[str, Labelled]  # of HANS
 
 _READERS = {"mnli": (tasks.read_mnli, "dev_matched.tsv"), "qqp": (tasks.read_qqp, "dev.tsv")}
 STAND_IN = "QQP high-overlap non-duplicates"
@@ -64,16 +63,14 @@ def gather(
             [reader(file) for file in (path, path.with_name("train_verbatim.tsv")) if file.exists()], task.upper()
         )
 
-    def opened(given: Given) -> Texts | Subcases:
-        return given if isinstance(given, Labelled | Task) else read(given)
+    def own(given: Given, by_subcase: bool = False) -> Any:
+        texts = given if isinstance(given, Labelled | Task) else read(given)
+        if isinstance(texts, dict) and not by_subcase:
+            return joined(list(texts.values()), Path(str(given)).stem)
+        return texts
 
-    def as_one(given: Given, texts: Texts | Subcases) -> Texts:
-        return joined(list(texts.values()), Path(str(given)).stem) if isinstance(texts, dict) else texts
-
-    whole, own_test = as_one(train, opened(train)), [as_one(given, opened(given)) for given in test]
-    files = list(map(opened, ood))
-    is_hans = len(files) == 1 and isinstance(files[0], dict)
-    own_ood: Any = files[0] if is_hans else list(map(as_one, ood, files))
+    whole, own_test = own(train), [own(given) for given in test]
+    own_ood = [own(given, by_subcase=len(ood) == 1) for given in ood]
     found = _sets(task, stands_in, at_most(whole, scale.train, seed), own_test, own_ood, scale, data, seed)
     tested, shifted, others = (
         {name: unseen(texts, whole) for name, texts in sets.items()}
@@ -87,7 +84,7 @@ def _sets(
     stands_in: bool,
     train: Texts,
     test: Sequence[Texts],
-    ood: Sequence[Texts] | Subcases,
+    ood: Sequence[Any],
     scale: Preset,
     data: PathLike | None,
     seed: int,
@@ -114,8 +111,8 @@ def _sets(
         )
     if not ood:
         return _with_hans(found, tasks.read_hans(locate("hans", data=data)[0]), scale, seed)
-    if isinstance(ood, dict):
-        return _with_hans(found, ood, replace(scale, mixed=0, skipped=0), seed)
+    if isinstance(ood[0], dict):  # the user's own file of HANS
+        return _with_hans(found, ood[0], replace(scale, mixed=0, skipped=0), seed)
     shifted_sets = _named(ood, tested)
     return replace(found, shifted={name: at_most(texts, scale.tested, seed) for name, texts in shifted_sets.items()})
 
@@ -136,7 +133,7 @@ def _most_overlapping(texts: Texts, most: int | None) -> tuple[Labelled, Labelle
     return texts[chosen], texts[sorted(set(range(len(texts))) - set(chosen))]
 
 
-def _with_hans(found: Material, hans: Subcases, scale: Preset, seed: int) -> Material:
+def _with_hans(found: Material, hans: dict[str, Labelled], scale: Preset, seed: int) -> Material:
     """Each subcase gives its first rows to training, and others to testing."""
     subcases = {name: pairs.sample(len(pairs), seed) for name, pairs in hans.items()}
     mixed = joined([pairs[: scale.mixed] for pairs in subcases.values()], "HANS") if scale.mixed else None

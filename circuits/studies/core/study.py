@@ -10,18 +10,11 @@ from typing import Any
 import circuits
 from circuits import Labelled, Task, processes
 from circuits.results import AttentionTargets, Family, Finetuning, Generalisation
-from circuits.runs import (
-    Model,
-    PathLike,
-    Stages,
-    check_choice,
-    check_count,
-    own_turn,
-    seconds_per_token,
-)
+from circuits.runs import Model, PathLike, Stages, check_choice, check_count, own_turn, seconds_per_token
 from circuits.studies import planning
 from circuits.studies.claims import finish
 from circuits.studies.core import findings, material
+from circuits.studies.core.findings import NOTES, PAPER
 from circuits.studies.core.material import Given, Material
 from circuits.studies.core.presets import PRESETS, SPARSITIES, Preset
 from circuits.studies.planning import at_most, chosen_preset, listed
@@ -117,9 +110,7 @@ def run(
     found = family, accuracy, interaction, growth, texts
     sections = findings.sections(*found, record, published)
     rows = findings.claims(*found, published)
-    return finish(
-        stages, family, *sections, paper=findings.PAPER, preset=preset_name, claims=rows, notes=findings.NOTES
-    )
+    return finish(stages, family, *sections, paper=PAPER, preset=preset_name, claims=rows, notes=NOTES)
 
 
 def _seconds(model: Model, texts: Material, scale: Preset, runs: int, trained: int) -> float:

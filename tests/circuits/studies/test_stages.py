@@ -13,9 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import circuits
+from circuits.cli import main
 from circuits.results.checksums import weights_identity
 from circuits.runs import Stages, digest
-from circuits.studies import continual, core, reserve
+from circuits.studies import continual, core, planning, reserve
 from tests.support import language, toys
 
 TEXTS = language.SENTENCES
@@ -123,6 +124,32 @@ def test_a_family_that_knew_its_model_by_a_whole_path_is_extended(model, task, m
         first = subnetworks.family([0.5], [0], steps=1)
     assert first.model != model.cfg.model_name
     assert subnetworks.family([0.5], [1], steps=1, extend=first).seeds == (0, 1)
+
+
+@pytest.mark.parametrize("study", ["bias", "core", "continual"])
+def test_a_command_takes_the_encoding_that_its_refusal_names(study, folder, encoders, tmp_path, monkeypatch, capsys):
+    class Read(Exception):
+        """The study has read its files, and is about to work."""
+
+    def announce(seconds):
+        raise Read
+
+    files = [
+        table(tmp_path / f"{name}.csv", [f"café {text}" for text in TEXTS[at::3]]) for at, name in enumerate("abc")
+    ]
+    for path in files:
+        path.write_text(path.read_text(), "cp1252")
+    pairs = toys.known_task().save(tmp_path / "pairs.json")
+    given = {
+        "bias": ["--model", folder("known"), "--pairs", pairs, "--corpus", files[0], "--k", 1, "--evaluations"],
+        "core": ["--train", files[0], "--test", files[1], "--ood", files[2]],
+        "continual": ["--model", encoders["bert"], "--sequence", *files],
+    }
+    command = ["study", study, "--out", str(tmp_path / "out"), *map(str, given[study])]
+    monkeypatch.setattr(planning, "announce", announce)
+    assert main(command) == 2 and "--encoding" in capsys.readouterr().err
+    with pytest.raises(Read):
+        main([*command, "--encoding", "cp1252", "--as-written"])
 
 
 def test_the_studies_import_only_names_that_a_package_exports():
