@@ -10,6 +10,7 @@ import shlex
 from functools import cache, partial
 from pathlib import Path
 
+import griffe
 import pytest
 import torch
 import transformers
@@ -48,6 +49,25 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
+
+
+@each_page
+def test_the_paths_of_the_repository_exist(page):
+    text = page.read_text(encoding="utf-8")
+    paths = re.findall(r"`((?:circuits|interventions|tests)/[\w./]+)`", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.manual
+@pytest.mark.parametrize("package", ["circuits", "interventions"])
+def test_the_site_can_read_every_docstring(package, caplog):
+    """Zensical's strict build prints the warnings about a malformed docstring, but does not fail on them."""
+    waiting = [griffe.load(package, search_paths=[ROOT])]
+    for member in waiting:
+        waiting += [inner for inner in member.members.values() if not inner.is_alias]
+        if member.docstring:
+            member.docstring.parse("google", warn_unknown_params=False, warn_missing_types=False)
+    assert caplog.messages == []
 
 
 def test_the_api_reference_has_every_public_name():
