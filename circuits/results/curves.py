@@ -276,6 +276,3 @@ class Comparison(Result):
         styled(figure, self.title, "", "", 360 + 70 * len(names)).update_layout(showlegend=False, margin_t=90)
         figure.update_yaxes(type="category", autorange="reversed", showgrid=False).update_annotations(font_size=14)
         return captioned(figure, "Black lines are 95% intervals. In the tables, darker blue is closer agreement.")
-
-
-roc, finetuning = plots.roc, plots.losses

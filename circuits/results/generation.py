@@ -12,6 +12,7 @@ from torch import Tensor
 
 from circuits.results import plots
 from circuits.results.base import Result
+from circuits.tasks.tokenizing import visible
 from interventions.core.rows import common_prefix
 
 _ACROSS, _LINES = 8, 40  # the tokens in a line, and the most lines
@@ -87,7 +88,7 @@ def token_map(
         words = [visible(word) for word in texts[index][start : start + across]]
         blanks = across - len(words)
         shades.append([*probabilities[index][start : start + len(words)], *[None] * blanks])
-        cells.append([plots.label(cut(word, _WORD)) for word in words] + [""] * blanks)
+        cells.append([plots.label(plots.cut(word, _WORD)) for word in words] + [""] * blanks)
         hovers.append([f"token {start + n}: '{plots.label(word)}'" for n, word in enumerate(words)] + [""] * blanks)
 
     heat = go.Heatmap(
@@ -114,19 +115,10 @@ def token_map(
     return figure.update_yaxes(tickvals=firsts, ticktext=names, autorange="reversed", showgrid=False, zeroline=False)
 
 
-def visible(text: str) -> str:
-    """The text with line breaks and other unprintable characters spelled out."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-
-
 def _names(prompts: Sequence[str]) -> list[str]:
     """Short forms of the prompts. Long ones that share a template are shown from just before where they differ."""
     texts = list(map(visible, prompts))
     longest = max(texts, key=len)
     shared = min(common_prefix(longest, text) for text in texts)
     start = min(shared - _PROMPT // 3, len(longest) - _PROMPT + 1)
-    return [cut(f"…{text[start:]}" if start > 1 else text, _PROMPT) for text in texts]
-
-
-def cut(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+    return [plots.cut(f"…{text[start:]}" if start > 1 else text, _PROMPT) for text in texts]

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from circuits.results import plots, statistics
 from circuits.results.base import Result
-from circuits.results.generation import cut
 from interventions.core.errors import check_count
 
 MEASURES = "logit_diff", "probability", "rank", "top", "top_probability"
@@ -161,7 +160,7 @@ def by_layer(frame: pd.DataFrame, pairs: Sequence[pd.DataFrame], title: str) -> 
         z=list(zip(*(pair["top_probability"] for pair in pairs), strict=True)),
         x=[f"pair {index}" for index in range(len(pairs))],
         y=frame["name"],
-        text=[[plots.label(cut(token, _WORD)) for token in row] for row in tokens],
+        text=[[plots.label(plots.cut(token, _WORD)) for token in row] for row in tokens],
         customdata=[list(map(plots.label, row)) for row in tokens],
         texttemplate="%{text}",
         textfont_size=11,

@@ -34,9 +34,13 @@ def label(text: object) -> str:
     return escape(str(text), quote=False)
 
 
+def cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
 def with_label(name: str, words: str, most: int = 36) -> str:
     """A member's name, and the beginning of the user's label for it if it has one."""
-    return f"{name}: {words if len(words) <= most else f'{words[: most - 1]}…'}" if words else name
+    return f"{name}: {cut(words, most)}" if words else name
 
 
 def styled(figure: go.Figure, title: str, x: str, y: str, height: int = 440) -> go.Figure:

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.browser
 
 
 def test_a_report_of_every_kind_draws_offline_and_keeps_text_as_text(results, visit, tmp_path):
-    assert set(results) == set(Result.kinds) - {"Means"}
+    assert {type(result).__name__ for result in results.values()} == set(Result.kinds) - {"Means"}
     figures = sum(len(result.figures()) for result in results.values())
     with visit(circuits.report(tmp_path / "report.html", *results.values(), task=circuits.Task([HOSTILE]))) as page:
         expect(page.locator(".js-plotly-plot .cartesianlayer")).to_have_count(figures)

@@ -71,4 +71,8 @@ def every_kind(model, encoder, name="task"):
         subnetworks.generalisation(family, {name: task}),
         subnetworks.interaction(["a0.h1", "a1.h2"], task, pairs=1, controls=1),
     ]
-    return {type(result).__name__: result for result in found}
+    named = {}
+    for index, result in enumerate(found):  # the first of each class goes by the class's name
+        kind = type(result).__name__
+        named[f"{kind} {index}" if kind in named else kind] = result
+    return named

@@ -13,11 +13,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.methods.check.evaluation import Evaluator, evaluates
+from circuits.methods.check.evaluation import Evaluator, evaluates, ranking_or_circuit
 from circuits.methods.explain.attention_patterns import patterns
 from circuits.methods.explain.describing import describe_nodes
 from circuits.metrics import MetricLike
-from circuits.results import Circuit, Explorer, Found, Learned, Scores, as_circuit, explorer
+from circuits.results import Circuit, Explorer, Found, Learned, Scores, explorer
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.members import read_member
 from circuits.runs import Options, PairRun, start
@@ -55,8 +55,7 @@ def explore(
         example: The pair on whose clean prompt the heads' attention is shown.
         describe: On how many of the pairs each node is described, as by `circuits.describe`. 0 saves that time.
     """
-    if not isinstance(circuit, Scores):
-        circuit = as_circuit(circuit)
+    circuit = ranking_or_circuit(circuit)
     check_count("example + 1", example + 1, len(task))
     if describe != 0:
         check_count("describe, unless it is 0,", describe)
