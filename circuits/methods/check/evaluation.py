@@ -220,7 +220,7 @@ class Evaluator:
         options: Options,
         with_kl: bool = False,
     ) -> None:
-        circuit = as_circuit(circuit) if isinstance(circuit, Result) else Circuit.of(model, circuit)
+        circuit = as_circuit(circuit) if isinstance(circuit, Result | Found) else Circuit.of(model, circuit)
         check_same_model(circuit, name_of(model), Graph.of(shape_of(model)))
         options = as_found([circuit], options)
         if spans_in(circuit.over) and str(options["positions"]) == "spans":
