@@ -37,7 +37,6 @@ def diffmask(
     over: Sites = "heads",
     size: int = 10,
     *,
-    k: int | None = None,
     preset: str = "short",
     divergence: str = "bernoulli",
     ratio: str = "paper",
@@ -60,7 +59,6 @@ def diffmask(
     check_choice("divergence", divergence, ("bernoulli", "categorical"))
     check_choice("ratio", ratio, ("paper", "patched"))
     mask = HardConcrete(model, over, init=0.0, temperature=0.2, stretch=(-0.2, 1.0), patches=True)
-    size = size if k is None else k
     check_count("size", size, len(mask.space))
     schedule = Schedule.of(options, 700, 0.05, validation, patience, compile)
     if preset == "paper":
