@@ -197,8 +197,9 @@ def _add_bias(command: argparse.ArgumentParser) -> None:
     command.add_argument("--variants", nargs="+", help=f"what to train: {variants} (default: the preset's)")
     command.add_argument("--evaluations", nargs="*", help="those of circuits.evals (default: all)")
     command.add_argument("--runs", type=int, help="fine-tunes of each variant (default: the preset's)")
-    command.add_argument("--k", type=int, help="how many heads (default: 10)")
+    command.add_argument("--size", type=int, help="how many heads (default: 10)")
     command.add_argument("--scoring", help="published (default) or summed")
+    _add_spaced(command)
     _add_study(command, "bias")
 
 
@@ -236,6 +237,7 @@ def _add_core(command: argparse.ArgumentParser) -> None:
     own.add_argument("--train", metavar="FILE", help="labelled texts to fine-tune and prune on")
     own.add_argument("--test", nargs="+", metavar="FILE", help="in-domain texts")
     own.add_argument("--ood", nargs="+", metavar="FILE", help="out-of-domain texts; HANS is split by subcase")
+    _add_spaced(own)
     _add_study(command, "core")
 
 
@@ -286,13 +288,17 @@ def _add_task(command: argparse.ArgumentParser, required: bool = True) -> None:
         help="put the prompts into the model's chat template (default: if there are messages or a prefill)",
     )
     task.add_argument("--prefill", metavar="TEXT", help="the start of the assistant's turn, which the answer continues")
-    task.add_argument("--spaced", action="store_true", help="put a space before each answer, and none after a prompt")
+    _add_spaced(task)
     task.add_argument("--words", metavar="FILE", help="the word list for professions")
     task.add_argument("--corruption", help="for ioi: names (default) or subject")
     task.add_argument("--bos", action=argparse.BooleanOptionalAction, help="start with a BOS token (default: yes)")
     task.add_argument("--columns", nargs="+", metavar="FIELD=NAME", help="a file's own column names")
     _add_file(task)
     _add_table(command).add_argument("--rows", type=int, default=10, help="rows to print (default: 10)")
+
+
+def _add_spaced(group: Any) -> None:
+    group.add_argument("--spaced", action="store_true", help="put a space before each answer, and none after a prompt")
 
 
 def _add_file(group: Any) -> None:

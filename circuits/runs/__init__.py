@@ -6,7 +6,7 @@ from circuits.runs.options import Options, takes_options
 from circuits.runs.pairs import Chunk, PairRun, start
 from circuits.runs.run import Run
 from circuits.runs.stages import Stages
-from circuits.runs.texts import Passages, seconds_per_token
+from circuits.runs.texts import Passages, continuation, seconds_per_token
 from circuits.tasks.texts import digest
 from interventions.core.errors import UnsupportedModel, check_choice, check_count
 from interventions.model import Model
@@ -25,6 +25,7 @@ __all__ = [
     "UnsupportedModel",
     "check_choice",
     "check_count",
+    "continuation",
     "digest",
     "own_turn",
     "seconds_per_token",

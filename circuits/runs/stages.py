@@ -51,11 +51,12 @@ class Stages:
         For a stage that loads an encoder of its own to train, `model` is that encoder's name or folder.
         """
         found, record, checkpoint = processes.once(lambda: self._opened(name, model, inputs))
-        if found is None:
-            found = make(checkpoint=checkpoint)
-            processes.once(lambda: _with(found, **record).save(self.path(name), overwrite=True))
-            processes.once(lambda: files.remove(checkpoint))
-        return _with(found, stage=record["stage"])
+        if found is not None:
+            return found
+        result = make(checkpoint=checkpoint)
+        processes.once(lambda: _with(result, **record).save(self.path(name), overwrite=True))
+        processes.once(lambda: files.remove(checkpoint))
+        return _with(result, stage=record["stage"])
 
     def _opened(
         self, name: str, model: Model | files.PathLike, inputs: object

@@ -1,4 +1,4 @@
-"""Run a model on whole texts, to fill a table of values for each."""
+"""Run a model on whole texts, to fill a table of values for each, to continue one, or to time it."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,12 +14,14 @@ from circuits import processes
 from circuits.runs import fingerprints
 from circuits.runs.run import Run
 from circuits.tasks import Corpus
-from circuits.tasks.texts import checked_window, digest, starts_with_bos, tokenized, windows
-from interventions.core.errors import check_choice
+from circuits.tasks.texts import checked_texts, checked_window, digest, starts_with_bos, tokenized, windows
+from circuits.tasks.tokenizing import Tokenizer
+from interventions.core.errors import check_choice, check_count
 from interventions.core.rows import Tokens
 from interventions.engines.likelihood import Passage, Scorer
 from interventions.hooks import Silence
 from interventions.model import Hook, Model, Runner, hook_name, shape_of
+from interventions.tensors.devices import own_turn
 from interventions.tensors.memory import Budget, batched
 
 T = TypeVar("T", Tokens, Passage)
@@ -95,6 +97,24 @@ def text_batches(
 
 def batch_tokens(device: torch.device, backward: bool) -> int:
     return _TOKENS[backward] if device.type == "cpu" else 8192
+
+
+@own_turn()
+@torch.no_grad()
+def continuation(model: Model, prompt: str, hooks: Sequence[Hook] = (), tokens: int = 20) -> str:
+    """The likeliest next token, again and again, under `hooks`.
+
+    Unlike `circuits.generate`, it always writes all its `tokens`, which is how a damaged model is best seen. It goes on
+    after an end-of-text token, and once the context is full, its window slides.
+    """
+    check_count("tokens", tokens)
+    ((start, _),) = Tokenizer(model).prompts(checked_texts(prompt), True, False)  # type: ignore[arg-type]
+    runner, row = Runner(model), torch.tensor([start], device=next(model.parameters()).device)
+    for _ in range(tokens):
+        seen = row[:, -shape_of(model).n_ctx :]
+        logits = runner(seen, torch.ones_like(seen, dtype=torch.bool), hooks)
+        row = torch.cat([row, logits[:, -1:].argmax(-1)], 1)
+    return str(model.tokenizer.decode(row[0, len(start) :].tolist()))
 
 
 @torch.no_grad()

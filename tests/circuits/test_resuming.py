@@ -76,7 +76,7 @@ def test_stages_and_families_know_the_models_hooks(model, tmp_path):
         return circuits.Subnetworks(model, TASK, engine="hooks").family([0.5], 1, steps=2, **options)
 
     first, earlier = stage(), circuits.read(family().save(tmp_path / "family.json"))
-    assert stage().provenance() == first.provenance()
+    assert stage().to_json() == first.to_json()
     with scaling(model, 0.5):
         with pytest.raises(FileExistsError, match="from another run: on the same prompts"):
             stage()

@@ -22,7 +22,7 @@ from tests.support.results import QUICK, SPLITS
 def studies(root, out):
     model, planted = circuits.load(root / "known"), toys.planted_task()
     small = replace(bias.PRESETS["smoke"], heads_lr=0.03)
-    options = {"model": model, "data": root / "data", "k": 1, "variants": ["nie", "random", "all"]}
+    options = {"model": model, "data": root / "data", "size": 1, "variants": ["nie", "random", "all"]}
     train, test = planted[::2], planted[1::2]
     sets = {"classifier": model, "train": train, "test": test, "ood": test, "sparsities": [0.5], "seeds": 3}
     corpus = circuits.Corpus(language.SENTENCES[:10], "ab" * 5)

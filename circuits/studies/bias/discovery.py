@@ -38,11 +38,11 @@ class Found:
     diffmask: Learned
     acdc: Circuit
     elsewhere: dict[str, Scores]
-    k: int
+    size: int
 
     @property
     def heads(self) -> dict[str, list[str]]:
-        ranked = {"nie": self.nie.top(self.k, signed=True), "diffmask": self.diffmask.top(self.k)}
+        ranked = {"nie": self.nie.top(self.size, signed=True), "diffmask": self.diffmask.top(self.size)}
         return {**ranked, "acdc": self.acdc.pruned().heads}
 
     def agreement(self) -> pd.DataFrame:
@@ -58,7 +58,7 @@ class Found:
         """For each other data set: its best heads by NIE, how many stay, and the correlation over all heads."""
         rows = []
         for name, scores in {self.nie.task: self.nie, **self.elsewhere}.items():
-            best = scores.top(self.k, signed=True)
+            best = scores.top(self.size, signed=True)
             shared = len({*best} & {*self.heads["nie"]})
             ranks = pd.Series(scores.values.numpy()).corr(pd.Series(self.nie.values.numpy()), "spearman")
             rows.append((name, scores.pairs, " ".join(best), shared, ranks))
@@ -71,7 +71,7 @@ def find(
     aligned: Task,
     others: Mapping[str, Task],
     search: Search,
-    k: int,
+    size: int,
     stages: Stages,
     seed: int,
     progress: bool,
@@ -89,14 +89,14 @@ def find(
         """A saved stage is known by the names of its options, and this one's size is called `k`."""
         return circuits.diffmask(*given, size=k, **options)
 
-    schedule = {"k": k, "preset": search.diffmask_preset, "steps": search.diffmask_steps}
+    schedule = {"k": size, "preset": search.diffmask_preset, "steps": search.diffmask_steps}
     edges = {"metric": "logit_diff", "threshold": search.threshold, "prefilter": search.prefilter or False}
     return Found(
         nie("nie", at_most(pairs, search.nie, seed)),
         staged("diffmask", diffmask, at_most(pairs, search.diffmask, seed), **schedule),
         staged("acdc", circuits.acdc, at_most(aligned, search.acdc, seed), **edges),
         {name: nie(f"nie {name}", at_most(task, search.other, seed)) for name, task in others.items()},
-        k,
+        size,
     )
 
 

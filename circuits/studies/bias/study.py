@@ -112,7 +112,7 @@ def run(
     variants: Iterable[str] | None = None,
     evaluations: Iterable[str] = EVALUATIONS,
     runs: int | None = None,
-    k: int = 10,
+    size: int = 10,
     scoring: str = "published",
     encoding: str | None = None,
     sheet: str | None = None,
@@ -127,8 +127,8 @@ def run(
     """Write `results.json` and `report.html` to `out`, and each stage to `out/stages`. Repeating the call resumes it.
 
     Heads are found on Professions, or on 85% of your own `pairs`, whose other 15% then join the evaluations. `corpus`
-    replaces balanced BUG. `k` is the number of heads that NIE, DiffMask+ and the random control choose.
-    `encoding`, `sheet` and `as_written` are those of `Task.read`, for your own files. `spaced` applies `Task.spaced`.
+    replaces balanced BUG. `size` is the number of heads that NIE, DiffMask+ and the random control choose.
+    `encoding`, `sheet` and `as_written` are those of `Task.read`, for all your files. `spaced` applies `Task.spaced`.
     """
     preset_name, scale = chosen_preset(preset, PRESETS)
     chosen = checked_choices("variant", scale.variants if variants is None else variants, VARIANTS)
@@ -155,7 +155,7 @@ def run(
     shared = {"scoring": scoring, "data": data, "seed": seed}
 
     # Whatever is missing or unsupported should show now, and not after an hour.
-    check_count("k", k, len(Circuit.of(model, "heads")) // 2)
+    check_count("size", size, len(Circuit.of(model, "heads")) // 2)
     Circuit.of(model, "edges")
     inputs = {name: test(model, **shared, n=1, progress=False).task_hash for name, test in tests.items()}
     circuits.finetune(model, train[:1], "a0.h0", epochs=1, progress=False)
@@ -192,7 +192,7 @@ def run(
             changes.unlink(missing_ok=True)
         return results
 
-    found = discovery.find(model, task, aligned, others, scale.search, k, stages, seed, progress)
+    found = discovery.find(model, task, aligned, others, scale.search, size, stages, seed, progress)
     results, records = {"nothing": [measured("nothing", None, lambda: model)]}, dict[str, list[Finetuning]]()
     plan = list(product([name for name in chosen if found.heads["acdc"] or not name.startswith("acdc")], range(runs)))
     for (variant, _), (record, measures) in zip(plan, processes.spread(lambda run: trained(*run), plan), strict=True):
@@ -255,7 +255,7 @@ def _options(variant: str, model: Model, found: discovery.Found, scale: Preset, 
     order = np.random.default_rng(seed).permutation(list(Circuit.of(model, "heads"))).tolist()
     only = {
         **found.heads,
-        "random": sorted(order, key=taken.__contains__)[: found.k],
+        "random": sorted(order, key=taken.__contains__)[: found.size],
         "acdc_circuit": [node for node in found.acdc.pruned().nodes if node != "logits"],
         "last_attention": [f"a{layer}" for layer in range(2 * layers // 3, layers)],
     }.get(variant.removesuffix("_layers"), variant)

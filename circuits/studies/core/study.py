@@ -52,7 +52,7 @@ def run(
     folder, or its checkpoints in order; otherwise `model` is fine-tuned into `out/classifier`. `train`, `test` and
     `ood` are files or `Labelled` texts, or for a model that is no classifier, tasks. `checkpoints` is how many evenly
     spaced checkpoints of the fine-tuning get an effective size. `encoding`, `sheet` and `as_written` are those of
-    `Task.read`, for your own files, and `spaced` applies `Task.spaced` to those that hold tasks.
+    `Task.read`, for all your files, and `spaced` applies `Task.spaced` to those that hold tasks.
     """
     preset_name, scale = chosen_preset(preset, PRESETS)
     check_choice("task", task, SPARSITIES)

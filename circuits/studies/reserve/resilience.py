@@ -14,19 +14,9 @@ from jaxtyping import Float
 from scipy.integrate import trapezoid
 from torch import Tensor
 
-import circuits
 from circuits import Corpus, Scores, perplexities, rank_heads
 from circuits.results import Result, Section, plots, statistics
-from circuits.runs import (
-    Model,
-    Passages,
-    PathLike,
-    Run,
-    check_choice,
-    check_count,
-    digest,
-    own_turn,
-)
+from circuits.runs import Model, Passages, PathLike, Run, check_choice, check_count, continuation, digest, own_turn
 from circuits.studies.planning import listed
 from circuits.tasks import checked_texts
 from interventions.hooks import Silence, silence
@@ -252,7 +242,7 @@ def degradation(
             order = rank_heads(model, texts if order is None else order, seed=seed, progress=progress, **reading)
         masks = [mask(model, order, share, kind_of(m), seed=seeds[m]) for m in seeds for share in grid]  # type: ignore[arg-type]
         shown = sorted({round(step * (len(grid) - 1) / 8) for step in (0, 1, 2, 4, 6)}) if prompt else []
-        continued = {grid[index]: generate(model, str(prompt), masks[index]) for index in shown}
+        continued = {grid[index]: continuation(model, str(prompt), masks[index]) for index in shown}
         values = perplexities(model, texts, masks, engine=engine, checkpoint=checkpoint, progress=progress, **reading)
         about = run.provenance(factor=float(factor), prompt=prompt, **reading)
         name = name or about["model"]
@@ -265,8 +255,3 @@ def degradation(
         )
 
     return Degradation.joined([curves(name, each) for name, each in models.items()])
-
-
-def generate(model: Model, prompt: str, hooks: Sequence[Any] = (), tokens: int = 20) -> str:
-    """The likeliest next token, again and again, under `hooks`. It is `circuits.generate` for one prompt."""
-    return str(circuits.generate(model, prompt, hooks, tokens, progress=False))

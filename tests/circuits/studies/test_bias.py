@@ -14,7 +14,7 @@ SMALL = replace(bias.PRESETS["smoke"], sizes={"perplexity": {"window": 16}}, hea
 
 def test_the_study_finds_the_planted_head_and_resumes_to_the_same_table(toy, toy_data, tmp_path, monkeypatch):
     model, finetune, calls = toy("known"), circuits.finetune, []
-    options = {"model": model, "data": toy_data, "k": 1, "runs": 2, "variants": ["nie", "acdc_circuit"]}
+    options = {"model": model, "data": toy_data, "size": 1, "runs": 2, "variants": ["nie", "acdc_circuit"]}
 
     def interrupted(*arguments, **more):
         calls.append(more.get("only"))
@@ -48,7 +48,7 @@ def test_the_study_finds_the_planted_head_and_resumes_to_the_same_table(toy, toy
 def test_the_command_takes_the_users_pairs_and_corpus_and_needs_no_public_data(folder, tmp_path, capsys):
     (tmp_path / "corpus.txt").write_text("\n".join(language.SENTENCES))
     own = ["--pairs", str(toys.known_task().save(tmp_path / "pairs.json")), "--corpus", str(tmp_path / "corpus.txt")]
-    command = ["study", "bias", "--model", str(folder("known")), "--k", "2", *own, "--data", str(tmp_path)]
+    command = ["study", "bias", "--model", str(folder("known")), "--size", "2", *own, "--data", str(tmp_path)]
     command += ["--out", str(tmp_path / "out"), "--variants", "random_layers", "last_attention"]
     assert main(command) == 2 and "wiki.test.tokens" in capsys.readouterr().err
     assert not (tmp_path / "out/stages").exists()

@@ -160,7 +160,7 @@ def test_the_paper_preset_of_gender_bias(toy, toy_data, tmp_path, finished):
     scale = bias.PRESETS["paper"]
     shorter = {"search": replace(scale.search, diffmask_steps=20), "training": {**scale.training, "epochs": 2}}
     scale = replace(scale, **shorter, sizes={**scale.sizes, "perplexity": {"window": 16}})
-    result = bias.run(tmp_path / "out", scale, model=toy("known"), data=toy_data, k=1, runs=1)
+    result = bias.run(tmp_path / "out", scale, model=toy("known"), data=toy_data, size=1, runs=1)
     assert result.variants == ("nothing", *bias.VARIANTS) and result.values[..., 0].isfinite().all()
     assert "After tuning acdc_layers, bias on CrowS-Pairs is lower than after tuning random_layers" in finished(result)
 

@@ -240,6 +240,11 @@ def test_curves_collapse_area_and_generation(toy, folder, corpus, tmp_path):
     assert circuits.read(result.save(tmp_path / "curves.safetensors")).summary().equals(result.summary())
 
 
+def test_a_damaged_model_writes_on_once_its_context_is_full(model):
+    prompt = " ".join(["The nurse said that"] * (model.cfg.n_ctx // 4))
+    assert reserve.generate(model, prompt, tokens=6).startswith(reserve.generate(model, prompt, tokens=3))
+
+
 def test_the_command_keeps_the_texts_out_of_what_it_writes_unless_asked(folder, corpus, tmp_path, capsys):
     rows = [f"p{id},{text},{label},{group}\n" for id, text, label, group, _ in corpus]
     (tmp_path / "texts.csv").write_text("file,speech,label,speaker\n" + "".join(rows))

@@ -103,7 +103,7 @@ def test_the_bias_study(folder, ward, tmp_path, written):
     pairs = circuits.Task(*prompts, known.answers, known.wrong_answers).save(ward / "pairs.json")
     (ward / "corpus.txt").write_text("\n".join(TEXTS))
     own = {"model": shutil.copytree(folder("known"), ward / "final"), "pairs": pairs, "corpus": ward / "corpus.txt"}
-    bias.run(out, **own, k=1, variants=["nie"], evaluations=[], data=ward)
+    bias.run(out, **own, size=1, variants=["nie"], evaluations=[], data=ward)
     assert not leaks(out, written(out))
     assert "Chintam et al. 2023" in opening(out) and "smoke preset" in opening(out)
 

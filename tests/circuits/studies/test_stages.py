@@ -139,17 +139,19 @@ def test_a_command_takes_the_encoding_that_its_refusal_names(study, folder, enco
     ]
     for path in files:
         path.write_text(path.read_text(), "cp1252")
-    pairs = toys.known_task().save(tmp_path / "pairs.json")
+    pairs = toys.known_task().to_frame()[["clean", "corrupt"]].assign(answers="she", wrong_answers="he")
+    pairs.to_csv(tmp_path / "pairs.csv", index=False)
+    own = ["--pairs", tmp_path / "pairs.csv", "--spaced", "--corpus", files[0]]
     given = {
-        "bias": ["--model", folder("known"), "--pairs", pairs, "--corpus", files[0], "--k", 1, "--evaluations"],
-        "core": ["--train", files[0], "--test", files[1], "--ood", files[2]],
-        "continual": ["--model", encoders["bert"], "--sequence", *files],
+        "bias": ["--model", folder("known"), *own, "--size", 1, "--evaluations"],
+        "core": ["--train", files[0], "--test", files[1], "--ood", files[2], "--as-written"],
+        "continual": ["--model", encoders["bert"], "--sequence", *files, "--as-written"],
     }
     command = ["study", study, "--out", str(tmp_path / "out"), *map(str, given[study])]
     monkeypatch.setattr(planning, "announce", announce)
     assert main(command) == 2 and "--encoding" in capsys.readouterr().err
     with pytest.raises(Read):
-        main([*command, "--encoding", "cp1252", "--as-written"])
+        main([*command, "--encoding", "cp1252"])
 
 
 def test_the_studies_import_only_names_that_a_package_exports():
