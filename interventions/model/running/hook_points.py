@@ -57,7 +57,7 @@ def by_unit(activation: Float[Tensor, "batch pos ..."], point: Point, shape: Sha
 
 def at_point(point: Point, shape: Shape, function: Callable[[Activation], Activation | None]) -> Hook:
     """A hook that shows `function` the activation at `point`, and uses its result unless that is None."""
-    if point.kind is Kind.PATTERN:  # it needs `pattern_hooks.at_pattern`, and a caller that knows of its keys
+    if point.kind is Kind.PATTERN:  # it needs `at_pattern`, and a caller that knows of its keys
         raise ValueError(f"{Site(point)} is an attention pattern, which cannot be used here. Use the head's output.")
 
     def hook_function(activation: Tensor, hook: object) -> Tensor | None:
