@@ -113,6 +113,7 @@ def test_interrupted_loops_go_on_from_where_they_were(saved, known, monkeypatch,
     assert counted.call_count == left
 
 
+@pytest.mark.slow
 def test_a_studys_result_opens_before_the_study_is_imported(saved):
     code = f"import circuits; print(type(circuits.read({str(saved / 'Family.json')!r})).__name__)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "Family\n"

@@ -65,7 +65,8 @@ def test_the_scores_of_an_mlps_edges_add_up_to_its_own(tiny, kind):
         close(sum(edges[edge] for edge in families.edges_from(model, node)), nodes[node], 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["gemma2", *slow("qwen3", "olmo2", "qwen3_moe", "gpt_oss", *WITHOUT_EDGES)])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "olmo2", "qwen3_moe", "gpt_oss", *WITHOUT_EDGES])
+@pytest.mark.slow
 def test_the_engines_agree(tiny, kind):
     model, names = tiny(kind)[0], ["diffmask", "perplexities", "screening"]
     for name in names + ["atp*", "attribute", "acdc", "evaluate"] * (kind in WITH_EDGES):
@@ -148,6 +149,7 @@ def test_half_precision_is_near_float32(toy, plain, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow
 def test_searches_find_the_known_circuit_in_half_precision(toy, engine, dtype):
     model, task = toy("known", dtype), toys.known_task()[::3]
     assert set(circuits.patch(model, task, "nodes", top=3, engine=engine).top(3)) == toys.KNOWN_NODES

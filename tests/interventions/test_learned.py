@@ -22,7 +22,8 @@ def test_the_shift_meets_its_total_and_has_the_implicit_gradient():
 
 
 @pytest.mark.parametrize(
-    ("over", "batch", "known"), [("nodes", 16, toys.KNOWN_NODES), ("edges", None, toys.KNOWN_EDGES)]
+    ("over", "batch", "known"),
+    [("nodes", 16, toys.KNOWN_NODES), pytest.param("edges", None, toys.KNOWN_EDGES, marks=pytest.mark.slow)],
 )
 def test_a_loss_of_the_users_finds_the_known_circuit(folder, oracle, over, batch, known):
     model, task = toys.bridge(folder("known"), False).requires_grad_(False), toys.known_task()[:16]

@@ -13,6 +13,7 @@ from interventions.core.errors import UnsupportedModel
 from tests.support import families, toys
 from tests.support.families import TASK, FamilyOracle, error, identities
 from tests.support.oracle import close
+from tests.support.tiers import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 SITES = ["a0.h1", "a1.h2", "m0", "m1.n3", "r1"]
@@ -98,7 +99,7 @@ def test_what_load_cannot_do_with_an_object_is_refused():
         circuits.load(prompted)
 
 
-@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("dora", [False, *slow(True)])
 def test_an_unmerged_adapter_is_exact(family, dora):
     """GPT-2 and GPT-NeoX have a joint projection of q, k and v, and the Llama has grouped queries."""
     tuned = adapted(toys.random_model(family), use_dora=dora)

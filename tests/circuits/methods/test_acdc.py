@@ -65,7 +65,8 @@ def test_fused_acdc_keeps_what_a_naive_one_keeps(task, kind, layers, threshold, 
     assert set(circuit) == naive(model, task, edges, threshold, **options)
 
 
-@pytest.mark.parametrize("positions", ["last", *slow("who")])
+@pytest.mark.parametrize("positions", ["last", "who"])
+@pytest.mark.slow
 def test_at_some_positions_both_engines_agree(model, task, positions):
     fused, slow = (circuits.acdc(model, task, 0.003, positions=positions, engine=e) for e in ("fused", "hooks"))
     assert fused == slow and len(fused) > 2
@@ -85,6 +86,7 @@ def test_recovers_the_known_circuit(toy, engine, options):
     assert (circuit.scores * circuit.orientation > 0).all()
 
 
+@pytest.mark.slow
 def test_a_prefilter_widens_until_it_holds_the_circuit(model, task, tmp_path, monkeypatch):
     options = {"threshold": 1e-4, "metric": "logit_diff", "absolute": True}
     exact, capped = (circuits.acdc(model, task[:2], prefilter=prefilter, **options) for prefilter in (False, 200))

@@ -6,6 +6,7 @@ from interventions import hooks
 from tests.support import toys
 from tests.support.edge_oracle import logit_diffs, rewired, some_edges
 from tests.support.oracle import aligned, close
+from tests.support.tiers import slow
 
 STEP = 1e-5
 SITES = ["a0.h0", "a2.h1", "m0", "m2", "m1.n3", "r0", "r2", "r3"]
@@ -51,6 +52,7 @@ def test_a_nodes_score_is_the_sum_of_its_edges_at_every_position(toy, family, en
     close(circuits.attribute(toy(family), task, "m0", **{**options, "positions": "last"})["m0"], summed["m0@last"])
 
 
+@pytest.mark.slow
 def test_answers_of_several_tokens(toy, engine, task):
     task = circuits.Task(task.clean, task.corrupt, [[" New York", " Los Angeles"]] * 6, " Paris")
     exact = circuits.patch(toy(), task, ["m1", "m0"])
@@ -76,7 +78,7 @@ def test_integrated_gradients_over_inputs_follow_the_paper(toy, oracle, engine, 
     close(scores[name], sum(slopes) / 3, 1e-7)
 
 
-@pytest.mark.parametrize("source", ["corrupt", "mean"])
+@pytest.mark.parametrize("source", ["corrupt", *slow("mean")])
 def test_integrated_gradients_over_activations_approach_the_exact_effect(model, task, source):
     options = {"source": source, "metric": "kl"}
     exact = circuits.patch(model, task, "mlps", **options)

@@ -41,7 +41,12 @@ def same(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [*(("llama", name) for name in CALLS), ("gpt2", "edges"), ("neox", "edges at one token")]
+    ("kind", "name"),
+    [
+        ("gpt2", "edges"),
+        pytest.param("neox", "edges at one token", marks=pytest.mark.slow),
+        *(pytest.param("llama", name, marks=pytest.mark.slow) for name in CALLS),
+    ],
 )
 def test_one_graph_serves_batches_of_other_prompts(toy, graphs, kind, name):
     model = toy(kind)

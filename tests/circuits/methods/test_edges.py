@@ -34,6 +34,7 @@ def test_patching_single_edges_and_sets(toy, oracle, family, edges, task, positi
             close(scores.per_pair[:, scores.index(name)], patched - plain)
 
 
+@pytest.mark.slow
 def test_both_engines_agree_on_every_edge(toy, family, task):
     fused, slow = (circuits.patch(toy(family), task[1:3], "edges", source="mean", engine=e) for e in ("fused", "hooks"))
     close(fused.per_pair, slow.per_pair)

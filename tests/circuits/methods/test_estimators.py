@@ -77,6 +77,7 @@ def test_relp_under_ablated_heads_gives_them_no_share(model, task):
 
 
 @pytest.mark.parametrize("path", ["inputs", "activations"])
+@pytest.mark.slow
 def test_expected_gradients_are_unbiased(toy, engine, path):
     model, task = toy("gpt2", torch.float64), toys.known_task()[:2]
     options = {"method": "expected", "path": path, "engine": engine, "steps": 8}

@@ -49,7 +49,14 @@ def tokens_of(model, task, side="clean"):
     return [torch.tensor([getattr(pair, side).tokens]) for pair in encode(model, task)]
 
 
-@pytest.mark.parametrize(("source", "positions"), [("corrupt", "all"), ("mean", "last"), ("zero", "all")])
+@pytest.mark.parametrize(
+    ("source", "positions"),
+    [
+        ("corrupt", "all"),
+        pytest.param("mean", "last", marks=pytest.mark.slow),
+        pytest.param("zero", "all", marks=pytest.mark.slow),
+    ],
+)
 def test_patching_and_attribution_equal_brute_force(exact, brute, source, positions):
     names, options = names_of(*EVERY), {"source": source, "last": positions == "last"}
     patched, slopes = (brute.effects(TASK, names, gate, **options) for gate in (1.0, 1e-7))
@@ -95,6 +102,7 @@ def test_features_and_error_sum_to_their_site(model, options):
         close(sums["z1", position], sum(sites[f"{head}@{position}"] for head in heads))
 
 
+@pytest.mark.slow
 def test_many_steps_to_zero_add_up_to_the_effect_of_the_whole_dictionary(toy, engine):
     model, options = toy("gpt2", torch.float64), {"source": "zero", "engine": engine}
     whole = circuits.patch(model, TASK[0], EVERY[3], together=True, **options).values

@@ -14,6 +14,7 @@ from interventions.engines.edges import wiring
 from interventions.spaces import space_of
 from tests.support import toys
 from tests.support.oracle import close
+from tests.support.tiers import slow
 
 LEARNERS = {
     "diffmask": partial(circuits.diffmask, size=3, over="nodes", batch_size=2),
@@ -29,7 +30,12 @@ def values(result):
 
 
 @pytest.mark.parametrize(
-    ("engine", "over"), [("fused", "nodes"), ("fused", "edges"), pytest.param("hooks", "edges", marks=pytest.mark.slow)]
+    ("engine", "over"),
+    [
+        pytest.param("fused", "nodes", marks=pytest.mark.slow),
+        ("fused", "edges"),
+        pytest.param("hooks", "edges", marks=pytest.mark.slow),
+    ],
 )
 def test_every_learner_recovers_the_known_circuit(toy, engine, over):
     known = toys.KNOWN_NODES if over == "nodes" else toys.KNOWN_EDGES
@@ -45,8 +51,8 @@ def test_every_learner_recovers_the_known_circuit(toy, engine, over):
     [
         pytest.param("hooks", {}, marks=pytest.mark.slow),
         ("fused", {}),
-        ("fused", {"divergence": "categorical", "ratio": "patched"}),
-        ("fused", {"preset": "paper", "lr": 0.1}),
+        pytest.param("fused", {"divergence": "categorical", "ratio": "patched"}, marks=pytest.mark.slow),
+        pytest.param("fused", {"preset": "paper", "lr": 0.1}, marks=pytest.mark.slow),
     ],
 )
 def test_diffmask_finds_the_known_heads(toy, engine, options):
@@ -112,6 +118,7 @@ def test_candidates_and_a_warm_start_of_the_users(model, task):
     assert barely.top(20) == scores.top(20)
 
 
+@pytest.mark.slow
 def test_the_lagrangian_reaches_its_size_in_time_and_reports_a_miss(toy):
     prune = partial(
         circuits.prune, toy("known"), toys.known_task(), "nodes", 3, constraint="lagrangian", warm_start=False
@@ -130,7 +137,7 @@ def test_swaps_improve_a_poor_mask_and_scores_are_exact(model, task):
     close(found[1].scores, circuits.minimality(model, task, found[1], metric="kl", engine="hooks").values)
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize("name", ["prune", *slow("diffmask", "diffmask-paper", "nested", "discover")])
 def test_a_seed_gives_one_result_also_after_a_resume(model, task, tmp_path, monkeypatch, name):
     learn = partial(LEARNERS[name], model, steps=14, validation=task.swapped(), seed=1)
     state, whole = torch.get_rng_state(), learn(task)

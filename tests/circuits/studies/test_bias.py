@@ -12,6 +12,7 @@ from tests.support import language, toys
 SMALL = replace(bias.PRESETS["smoke"], sizes={"perplexity": {"window": 16}}, heads_lr=0.03)
 
 
+@pytest.mark.slow
 def test_the_study_finds_the_planted_head_and_resumes_to_the_same_table(toy, toy_data, tmp_path, monkeypatch):
     model, finetune, calls = toy("known"), circuits.finetune, []
     options = {"model": model, "data": toy_data, "size": 1, "runs": 2, "variants": ["nie", "acdc_circuit"]}

@@ -76,6 +76,7 @@ def test_each_learns_a_task_in_its_turn(pretrained, kind, name, stored):
 
 
 @pytest.mark.parametrize(("name", "epochs", "stop"), [("mbpa", 1, 9), ("idbr", 3, 20), ("ctr", 1, 7), ("l2p", 1, 7)])
+@pytest.mark.slow
 def test_a_resumed_run_repeats_an_unbroken_one(encoders, tmp_path, monkeypatch, name, epochs, stop):
     def run(**options):
         found = []

@@ -18,6 +18,7 @@ from circuits.tuning.weights import Recipe, fit
 from tests.support import toys
 from tests.support.oracle import close
 from tests.support.sequences import TASKS
+from tests.support.tiers import slow
 
 QUICK = Settings(Recipe(0.01, 2, 8), Recipe(0.01, 3, 8), max_length=16, memory=8)
 
@@ -120,7 +121,7 @@ def test_only_the_stored_examples_of_earlier_tasks_return(encoders, monkeypatch,
     assert sorted(earlier.values()) == ([] if name == "finetune" else [0, 0, 0, 4, 4, 4])
 
 
-@pytest.mark.parametrize("stop", [14, 57])
+@pytest.mark.parametrize("stop", [57, *slow(14)])
 def test_a_resumed_run_repeats_an_unbroken_one(encoders, tmp_path, monkeypatch, stop):
     def run(**options):
         weights = {}

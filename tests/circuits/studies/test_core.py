@@ -104,6 +104,7 @@ def test_labels_are_merged_after_the_choice_in_the_models_own_order(folder):
     assert torch.equal(right, logits.argmax(1) != 2) and not torch.equal(right, logits.softmax(1)[:, 2] < 0.5)
 
 
+@pytest.mark.slow
 def test_the_command_asks_for_a_label_order_that_it_cannot_read(folder, encoder, tmp_path, capsys):
     rows = [
         f'{index}\t"{a}\t{b}\t{label}\n' for index, ((a, b), label) in enumerate(zip(PAIRS, TEXTS.labels, strict=True))

@@ -141,6 +141,7 @@ def test_interactions_are_those_of_brute_force(small, model, task, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_edges_make_families_too(toy):
     subnetworks = Subnetworks(toy("known"), toys.known_task(), "edges", source="corrupt")
     family = subnetworks.family(0.95, 2, steps=120)
