@@ -121,7 +121,10 @@ class BridgeParts(Parts):
         return {Kind.HEAD: column * 4 * shape.n_heads * shape.d_head < room, Kind.NEURON: column * shape.d_mlp < room}
 
     def output(self, point: Point) -> Callable[[], Linear]:
-        module, (units, width) = self._blocks[point.layer][1][point.kind], self.shape.axes(point)
+        module, (units, width) = self._blocks[point.layer][1].get(point.kind), self.shape.axes(point)
+        if module is None:
+            part = point.kind.name.lower()
+            raise UnsupportedModel(f"the {part}s of layer {point.layer} do not go through one output projection")
         read = partial(_linear, module, units * width, self.like)
         return cache(read) if is_plain(module) or self._has_room[point.kind] else read
 
