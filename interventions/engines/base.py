@@ -96,11 +96,6 @@ class Engine(ABC):
     ) -> "ForwardPass":
         """Run one variant, ready for the gradient of its summed readout at `points`."""
 
-    def wiring(self, batch: CachedBatch, readout: Readout):  # type: ignore
-        from interventions.engines.edges.wiring import wiring_of
-
-        return wiring_of(self, batch, readout)
-
     def cost(self, start: Point) -> int:
         """The relative time that a variant takes if it first changes `start`."""
         return 1
