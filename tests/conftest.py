@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.support.oracle import Oracle
 
 logging.disable_progress_bar()
 os.environ["CIRCUITS_OFFLINE"] = "1"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore Ctrl-C
 
 
 def pytest_configure(config):

@@ -75,8 +75,8 @@ def checkpoint_identity(theirs: dict[str, Any], ours: Mapping[str, Any], model: 
     differs = not isinstance(model, str) and theirs.get("checksum") != ours["checksum"]
     if differs and any(each.items() <= theirs.items() for each in _weights_identities(model)):
         theirs |= {"weights": ours["weights"], "checksum": ours["checksum"]}
-    if "metric_source" in ours:  # a file without this is known by the rest
-        theirs.setdefault("metric_source", ours["metric_source"])
+    for name in {"checksum", "metric_source"} & ours.keys():  # a file without these is known by the rest
+        theirs.setdefault(name, ours[name])
     if theirs.get("method") == "diffmask" and "k" in theirs:
         theirs["size"] = theirs.pop("k")
     if "test_ahead" in ours:  # continual learning always tested ahead

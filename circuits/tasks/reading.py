@@ -13,7 +13,7 @@ FORMAT = 2
 SETTINGS = "name", "bos", "reduce", "as_written", "id_words"  # those that a saved task holds beside its pairs
 FIELDS = {
     "clean": ("clean", "cleanprompt", "prompt"),
-    "corrupt": ("corrupt", "corrupted", "corruptprompt", "corruptedprompt"),
+    "corrupt": ("corrupt", "corrupted", "corruptprompt", "corruptedprompt", "counterfactual"),
     "prefill": ("prefill", "prefills", "cleanprefill"),
     "corrupt_prefill": ("corruptprefill", "corruptprefills", "corruptedprefill"),
     "answers": ("answers", "answer", "correct", "correctanswer"),
@@ -28,7 +28,7 @@ _ID_KEYS = {
 }
 # These names count only where the file has none of those above. The corrupt prompt's answer is the clean one's foil.
 _OTHER_NAMES = {
-    "clean": ("messages", "cleanmessages"),
+    "clean": ("messages", "cleanmessages", "conversation"),
     "corrupt": ("corruptmessages", "corruptedmessages"),
     "answers": ("cleananswer", "cleananswers"),
     "wrong_answers": tuple(f"{prompt}{answer}" for prompt in FIELDS["corrupt"] for answer in ("answer", "answers")),

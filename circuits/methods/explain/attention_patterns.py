@@ -112,10 +112,7 @@ def attention_targets(
     """
     run = Run("attention_targets", model, options, hooks)
     meter = interventions.hooks.attention_targets(model)
-    if isinstance(texts, Task):
-        sequences = [pair.clean.tokens for pair in encode(model, texts)]
-    else:
-        sequences = _encoded(model, checked_texts(texts), max_length, True, True)[0]
+    sequences, *_ = _encoded(model, texts if isinstance(texts, Task) else checked_texts(texts), max_length, True, True)
     resume_on_texts(run, sequences, [run.hooks], method="attention_targets")
     sums, _ = _watch(run, sequences, meter, "Measuring attention")
     data = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}

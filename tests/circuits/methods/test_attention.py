@@ -66,3 +66,9 @@ def test_the_hook_function_takes_left_padding_and_segments(model):
     assert meter.result.uniform("overlap") == pytest.approx((1 / 4 + 1 / 5 + 1 / 6) / 3)
     with pytest.raises(ValueError, match="Pass tokens="):
         model.run_with_hooks(tokens, fwd_hooks=hooks.attention_targets(model))
+
+
+@pytest.mark.filterwarnings("ignore:.* texts were cut")
+def test_a_tasks_prompts_are_cut_like_texts(model, task):
+    cut = circuits.attention_targets(model, task, max_length=3)
+    close(cut.sums, circuits.attention_targets(model, task.clean, max_length=3).sums)

@@ -178,7 +178,7 @@ def test_bad_arguments_list_what_is_valid(model, task, options, message):
 
 def test_a_task_without_what_the_method_needs(model):
     with pytest.raises(ValueError, match=r"needs wrong_answers.*log_prob, kl"):
-        circuits.patch(model, Task(["The man"], ["The woman"], [" he"]))
+        circuits.patch(model, Task(["The man"], ["The woman"], [" he"]), metric="logit_diff")
     with pytest.raises(ValueError, match="no corrupt prompts"):
         circuits.patch(model, Task(["The man"]), metric="kl")
     assert circuits.patch(model, Task(["The man"]), "m0", metric="kl", source="zero")["m0"] > 0

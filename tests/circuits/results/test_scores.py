@@ -8,6 +8,7 @@ import torch
 
 import circuits
 from circuits.results import plots
+from circuits.results.base import shareable
 from circuits.results.statistics import PairMeans, bootstrap, student
 from tests.support import toys
 from tests.support.oracle import close
@@ -100,7 +101,8 @@ def test_every_result_saves_reads_and_shows_itself(model, task, tmp_path, suffix
     )
     for index, result in enumerate(results):
         again = circuits.read(result.save(tmp_path / f"{index}{suffix}"))
-        assert type(again) is type(result) and again.provenance() == result.provenance()
+        assert type(again) is type(result) and again.to_json() == result.to_json()
+        assert again.provenance() == result.provenance() | {"settings": shareable(result.settings)}
         assert again.to_frame().equals(result.to_frame())
         assert again.plot().data and "<table" in again._repr_html_()
 
