@@ -71,4 +71,4 @@ def test_the_hook_function_takes_left_padding_and_segments(model):
 @pytest.mark.filterwarnings("ignore:.* texts were cut")
 def test_a_tasks_prompts_are_cut_like_texts(model, task):
     cut = circuits.attention_targets(model, task, max_length=3)
-    close(cut.sums, circuits.attention_targets(model, task.clean, max_length=3).sums)
+    torch.testing.assert_close(cut.sums, circuits.attention_targets(model, task.clean, max_length=3).sums)
