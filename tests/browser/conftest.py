@@ -35,6 +35,7 @@ def visit(browser):
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda request: request.url.startswith(path.parent.as_uri()) or trouble.append(request.url))
+        page.set_default_timeout(120_000)  # a report holds all of plotly, which a busy processor loads slowly
         page.goto(path.as_uri())
         yield page
         page.close()
