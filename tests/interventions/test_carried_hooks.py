@@ -53,7 +53,8 @@ def test_sound_hooks_stay_fused_and_give_what_whole_runs_do(model, task, name):
     assert error(scores.values, plain.values) > 0.01
 
 
-def test_a_hook_function_counts_when_it_is_permanent(model, task):
+def test_a_hook_function_counts_when_it_is_permanent(folder, task):
+    model = circuits.load(folder("llama"), device="cpu")  # its own, since the hook stays on it
     ablation = hooks.ablate(model, "m0")
     with model.hooks(fwd_hooks=ablation):
         expected = circuits.patch(model, task, engine="hooks")
