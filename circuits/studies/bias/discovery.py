@@ -85,9 +85,9 @@ def find(
     def nie(name: str, task: Task) -> Scores:
         return staged(name, circuits.patch, task, over="heads", positions="last", metric="nie")
 
-    def diffmask(*given: Any, k: int, **options: Any) -> Learned:
+    def diffmask(model: Model, task: Task, k: int, **options: Any) -> Learned:
         """A saved stage is known by the names of its options, and this one's size is called `k`."""
-        return circuits.diffmask(*given, size=k, **options)
+        return circuits.diffmask(model, task, size=k, **options)
 
     schedule = {"k": size, "preset": search.diffmask_preset, "steps": search.diffmask_steps}
     edges = {"metric": "logit_diff", "threshold": search.threshold, "prefilter": search.prefilter or False}
