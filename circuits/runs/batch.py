@@ -95,7 +95,7 @@ class PairBatch(CachedBatch):
         It is exactly 0 for a pair whose source equals its run at the batch's positions.
         """
         known = torch.stack([self.unpatched, self.unpatched if baseline is None else baseline])
-        (unpatched, start), values = known.cpu().double(), values.cpu().double()
+        unpatched, start, values = torch.cat([known, values]).cpu().double().split([1, 1, len(values)])
         values = torch.where(torch.from_numpy(self.pairs_with(self.effective())), values, unpatched)
         return self.checked(self.metric.change(values - start))
 

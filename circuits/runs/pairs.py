@@ -36,6 +36,7 @@ from interventions.engines.base import Engine
 from interventions.engines.choice import choose
 from interventions.model import Model, is_processed, name_of, shape_of
 from interventions.spaces import Features, Group, Nodes, Space, space_of
+from interventions.tensors.devices import picked
 
 Measure = Callable[[PairBatch], Float[Tensor, "name pair"]]
 
@@ -218,7 +219,7 @@ class PairRun(Run):
             order += indices
             values.append(found)
             self.bar.update(self.chunk_work * costs[indices].sum() / costs.sum())
-        return torch.cat(values).cpu()[np.argsort(order)]
+        return picked(torch.cat(values), 0, np.argsort(order).tolist())
 
     def costs(self, groups: Sequence[Group]) -> Float[np.ndarray, " group"]:
         """The relative time that it takes to patch each group."""
