@@ -133,7 +133,7 @@ class BridgeParts(Parts):
         attention = self.layers[layer].heads if self.layers else None
         if attention is None:
             return {kind: read(modules[kind]) for kind in QKV}
-        found = {}
+        found: dict[Kind, Linear] = {}
         for parts in attention.projections.values():
             module = modules[next(iter(parts))]
             if isinstance(module, Joined):

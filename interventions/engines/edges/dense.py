@@ -56,7 +56,7 @@ class DenseWiring:
             inputs = self._inputs(reader, own, written)
             writers = graph.writers_at[Point(layer, Kind.MLP if kind is Kind.MLP_IN else Kind.HEAD)]
             if kind is Kind.MLP_IN:
-                spans = support[:, :, writers[0]].any(1)
+                spans = np.asarray(support[:, :, writers[0]].any(1))
                 written.append(self._mlp(layer, inputs, variants, int(need[writers[0]]), spans))
             else:
                 gates = None if attention is None else attention[:, layer]

@@ -47,16 +47,18 @@ class Stack(Protocol):
     `OwnLayers` runs those of a Hugging Face model, and `HookedLayers` computes those of a `HookedTransformer`.
 
     Attributes:
-        unembedding: The last linear layer. `final` comes before it, and `finish` after it.
         latest_start: The last layer from which a run can restart, since some layers reuse earlier ones' keys.
         needs_scores: Whether attention's scores must be held in memory.
         activations: The modules that compute its activation functions, if it has modules.
     """
 
     activations: Sequence[nn.Module]
-    unembedding: Linear
     latest_start: int
     needs_scores: bool
+
+    @property
+    def unembedding(self) -> Linear:
+        """The last linear layer. `final` comes before it, and `finish` after it."""
 
     def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
         """The stream that enters the first layer, with the last `columns` of the token embedding set to zero."""

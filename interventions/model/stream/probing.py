@@ -191,7 +191,7 @@ def _probe_heads(parts: Parts) -> Routes:
         heads, mlp = Point(layer, Kind.HEAD), Point(layer, Kind.MLP)
         before, after = (seen[Point(at, Kind.RESIDUAL)] for at in (layer, layer + 1))
         before = before + seen[mlp] if mlp in seen else before
-        outputs = _outputs(parts, heads, seen[heads]) if heads in seen else {None: after * 0}
+        outputs: dict[str | None, Vectors] = _outputs(parts, heads, seen[heads]) if heads in seen else {None: after * 0}
         route = _route(before, after, outputs, mixers, parts.constants(layer), probe.allowed)
         if route is None:
             raise UnsupportedModel(f"after layer {layer} the residual stream is not the sum of what has been written")
