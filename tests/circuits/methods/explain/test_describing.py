@@ -8,11 +8,11 @@ import torch
 
 import circuits
 from circuits import Task
-from tests.circuits.test_resources import Peak
 from tests.support import toys, writing_oracle as brute
 from tests.support.calls import same
 from tests.support.families import TASK, FamilyOracle
 from tests.support.oracle import close
+from tests.support.peak import Peak
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fused engine")
 

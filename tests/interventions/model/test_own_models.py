@@ -1,6 +1,5 @@
 """Models as people hold them: objects, adapters, quantised layers, and options of the configuration."""
 
-import copy
 import warnings
 
 import peft
@@ -11,24 +10,13 @@ import transformers
 import circuits
 from interventions.core.errors import UnsupportedModel
 from tests.support import families, toys
+from tests.support.adapters import adapted, merged
 from tests.support.families import TASK, FamilyOracle, error, identities
 from tests.support.oracle import close
 from tests.support.tiers import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 SITES = ["a0.h1", "a1.h2", "m0", "m1.n3", "r1"]
-
-
-def adapted(module, **options):
-    """With a random LoRA on every linear layer. A new one would change nothing."""
-    settings = peft.LoraConfig(r=2, lora_alpha=2, target_modules="all-linear", init_lora_weights=False, **options)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return peft.get_peft_model(module, settings).eval()
-
-
-def merged(tuned):
-    return FamilyOracle(copy.deepcopy(tuned).merge_and_unload().requires_grad_(False))
 
 
 def check_exact(model, oracle, engine):

@@ -12,12 +12,12 @@ from circuits import Task
 from interventions import hooks
 from interventions.core.errors import UnsupportedModel
 from interventions.engines.fused.engine import FusedEngine
-from tests.circuits.test_resources import Peak
-from tests.interventions.test_own_models import adapted, merged
 from tests.support import families, toys, writing_oracle as brute
+from tests.support.adapters import adapted, merged
 from tests.support.calls import same
 from tests.support.families import TASK, FamilyOracle, error
 from tests.support.oracle import close
+from tests.support.peak import Peak
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fused engine", "ignore:fan_in_fan_out")
 
