@@ -13,8 +13,8 @@ from circuits.results.explorer import Explorer
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.generation import Generation
 from circuits.results.hypotheses import Hypotheses
-from circuits.results.learned import Learned, Stability
 from circuits.results.lenses import Lens
+from circuits.results.masks import Learned, Stability
 from circuits.results.members import Member
 from circuits.results.pages import Section
 from circuits.results.scores import Scores

@@ -19,7 +19,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits import files
-from circuits.results import effects, graphs, mib, networks, plots, words
+from circuits.results import diagrams, effects, mib, networks, plots, words
 from circuits.results.base import Result, shareable, unmeasured
 from circuits.results.members import HasMembers
 from interventions.core.graph import Graph, Intact, edge_name, is_edge
@@ -305,7 +305,7 @@ class Circuit(Result, Found):
         """The graph with the layers up and any spans across, or for sites, their scores."""
         if self.of_edges:
             title = f"{self.title}: {len(self):,} edges"
-            return graphs.draw(self.to_networkx(), self.orientation, title, self.spans, self.rounding, self.signs)
+            return diagrams.draw(self.to_networkx(), self.orientation, title, self.spans, self.rounding, self.signs)
         scores = self.summary(60).assign(low=np.nan, high=np.nan)
         return plots.bars(scores, self.title, self.score_name, self.orientation, self.rounding, self.signs)
 

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import effects, graphs, plots, routes, words
+from circuits.results import diagrams, effects, plots, routes, words
 from circuits.results.base import Result
 from circuits.results.circuit import Circuit
 from circuits.results.curves import advice
@@ -161,16 +161,18 @@ def drawing(graph: nx.MultiDiGraph, orientation: int, rounding: float, spans: Se
     """One circuit as the page draws it, with the strongest edges last."""
     columns: dict[str, tuple[float, float]] = {}
     if spans:
-        rows, place, columns = graphs.layout_by_span(graph, spans)
+        rows, place, columns = diagrams.layout_by_span(graph, spans)
     else:
-        rows, place = graphs.layout_by_site(graph) if nx.get_node_attributes(graph, "site") else graphs.layout(graph)
-    look = graphs.looks(nx.get_node_attributes(graph, "score").values(), orientation, rounding)
+        rows, place = (
+            diagrams.layout_by_site(graph) if nx.get_node_attributes(graph, "site") else diagrams.layout(graph)
+        )
+    look = diagrams.looks(nx.get_node_attributes(graph, "score").values(), orientation, rounding)
     nodes = []
     for name, data in graph.nodes(data=True):
         border = look(data["score"])._asdict() if "score" in data else {"colour": plots.GREY, "width": 1}
         nodes.append({"name": name, "kind": data["kind"], "place": place[name].round(3).tolist(), **border})
 
-    look = graphs.looks(nx.get_edge_attributes(graph, "score").values(), orientation, rounding)
+    look = diagrams.looks(nx.get_edge_attributes(graph, "score").values(), orientation, rounding)
     courses, edges = routes.courses(graph, place), []
     links = sorted(graph.edges(keys=True, data=True), key=lambda link: abs(np.nan_to_num(link[3]["score"])))
     for source, target, key, data in links:

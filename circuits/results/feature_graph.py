@@ -9,7 +9,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from circuits.results import graphs
+from circuits.results import diagrams
 from circuits.results.circuit import Circuit
 from circuits.results.scores import Scores
 from interventions.core.errors import check_count
@@ -83,7 +83,7 @@ class FeatureGraph(Scores):
 
     def plot(self, edges: int = 80) -> Figure:
         """The features by site, from the bottom up, with the strongest `edges`."""
-        return graphs.draw_features(self.to_networkx(edges), self.orientation, self.title, self.rounding, self.signs)
+        return diagrams.draw_features(self.to_networkx(edges), self.orientation, self.title, self.rounding, self.signs)
 
     def figures(self) -> list[Figure]:
         return [

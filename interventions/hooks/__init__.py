@@ -14,9 +14,9 @@ could be padded on either side needs its `attention_mask=`.
 
 from interventions.engines.likelihood import Silence
 from interventions.hooks.attention_sinks import SinkMeter, SinkSums, drain, sinks
-from interventions.hooks.descriptions import described
+from interventions.hooks.concrete import HardConcrete
 from interventions.hooks.gating import ablate, gate, patch, silence
-from interventions.hooks.learned import HardConcrete
+from interventions.hooks.recipes import described
 from interventions.hooks.recording import Cache, Recorder, record
 from interventions.hooks.steering import interchange, project_out, steer
 from interventions.hooks.targets import TargetMeter, attention_targets

@@ -24,8 +24,8 @@ from interventions.core.errors import check_count, unknown
 from interventions.core.moments import RunningMean, moments
 from interventions.core.positions import Positions, Real
 from interventions.core.sites import Kind, Point, Shape, Sites, listed, select
-from interventions.hooks.descriptions import labelled
 from interventions.hooks.passes import Batch, Step, check_positions
+from interventions.hooks.recipes import labelled
 from interventions.model import Hook, Model, editing_hooks, hook_name, shape_of, watching_hook
 from interventions.model.running.hook_points import Pattern
 from interventions.tensors.layers import widen

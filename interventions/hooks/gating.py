@@ -17,8 +17,8 @@ from interventions.core.sites import ERROR, Kind, Point, Shape, Sites, by_point,
 from interventions.core.sources import check_ablation
 from interventions.engines.edges.rewiring import Rewiring
 from interventions.engines.likelihood import Silence
-from interventions.hooks.descriptions import labelled
 from interventions.hooks.passes import Batch, check_positions
+from interventions.hooks.recipes import labelled
 from interventions.hooks.recording import Cache
 from interventions.hooks.replacing import Gate, Opened, PatternGate, Source, changing
 from interventions.model import Hook, Model, check_unfolded, is_processed, name_of, shape_of, ties_embeddings

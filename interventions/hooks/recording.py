@@ -12,8 +12,8 @@ from torch import Tensor
 from interventions.core.graph import Graph, is_edge
 from interventions.core.positions import Positions, Prompts, as_indices
 from interventions.core.sites import ERROR, Kind, Point, Shape, Sites, listed, read_site, select
-from interventions.hooks.descriptions import labelled
 from interventions.hooks.passes import Batch, check_positions, check_whole
+from interventions.hooks.recipes import labelled
 from interventions.model import Hook, Model, hook_name, shape_of
 from interventions.model.running.forward_calls import Part
 from interventions.model.running.hook_points import Activation, at_point, by_unit, watching_hook

@@ -22,8 +22,8 @@ from interventions.core.gates import mix_within
 from interventions.core.graph import is_edge
 from interventions.core.positions import Positions
 from interventions.core.sites import ERROR, Kind, Point, Shape, Site, Sites, listed, select
-from interventions.hooks.descriptions import labelled
 from interventions.hooks.passes import Batch, Step, check_positions
+from interventions.hooks.recipes import labelled
 from interventions.hooks.recording import Cache
 from interventions.hooks.replacing import Gate, Opened, Source, changing
 from interventions.model import Hook, Model, shape_of

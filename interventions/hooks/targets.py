@@ -13,8 +13,8 @@ from torch import Tensor
 from interventions.core.errors import check_choice
 from interventions.core.moments import RunningMean, moments
 from interventions.core.positions import Prompts
-from interventions.hooks.descriptions import labelled
 from interventions.hooks.passes import Batch
+from interventions.hooks.recipes import labelled
 from interventions.model import Hook, Model, second_text, shape_of, watching_hook
 from interventions.model.running.hook_points import Pattern
 from interventions.tensors.layers import widen

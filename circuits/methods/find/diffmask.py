@@ -25,7 +25,7 @@ from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
 from interventions.core.sites import Sites
 from interventions.engines.fused.compiled import GatedRun
-from interventions.hooks.learned import HardConcrete, shift_for
+from interventions.hooks.concrete import HardConcrete, shift_for
 from interventions.model import Model
 from interventions.spaces import Nodes
 

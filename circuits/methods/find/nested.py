@@ -16,7 +16,7 @@ from circuits.results import Learned
 from circuits.runs import Options, PairRun, start, takes_options
 from circuits.tasks import Task
 from interventions.core.sites import Sites
-from interventions.hooks.learned import shift_for
+from interventions.hooks.concrete import shift_for
 from interventions.model import Model
 
 _TEMPERATURE = 0.5

@@ -21,7 +21,7 @@ from circuits.runs import Options, PairRun, start, takes_options
 from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
 from interventions.core.sites import Sites
-from interventions.hooks.learned import Concrete, holding_shift, shift_for
+from interventions.hooks.concrete import Concrete, holding_shift, shift_for
 from interventions.model import Model, name_of
 from interventions.spaces import Features, Nodes, Space
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from interventions import hooks
-from interventions.hooks.learned import shift_for
+from interventions.hooks.concrete import shift_for
 from tests.support import toys
 from tests.support.oracle import close
 
