@@ -33,6 +33,7 @@ def every_kind(model, encoder, name="task"):
     labelled = [circuits.Labelled(texts, "ab" * 6, name=each) for each in (name, "b")]
     features = feature_oracle.random_dictionary("r1", model.cfg.d_model, k=3).labelled({0: name, 1: name})
     found = [
+        replace(found := circuits.describe(model, task, "a1.h2"), examples=({**found.examples[0], "clean": name},)),
         circuits.feature_edges(model, task, [*features[:6], features.error]),
         replace(
             found := circuits.describe(model, task, features[0]),
@@ -45,7 +46,6 @@ def every_kind(model, encoder, name="task"):
         circuits.total_effect(model, task),
         replace(found := circuits.behaviour(model, task), labels=dict.fromkeys(found.labels, name)),
         replace(found := circuits.logit_lens(model, task), tokens=(name, *found.tokens[1:])),
-        replace(found := circuits.describe(model, task, "a1.h2"), examples=({**found.examples[0], "clean": name},)),
         replace(found := circuits.generate(model, texts[:2], max_new_tokens=2), prompts=(name, "b"), texts=("a", name)),
         circuits.greedy(model, task, size=2),
         circuits.prune(model, task, "nodes", 3, steps=4, validation=task),
