@@ -219,8 +219,10 @@ class Scores(Means, HasMembers):
             return f"With {name} held at its clean value, corrupting the prompt still changes {self.metric} by {value}."
         if self.method == "logit_attribution":
             found = f"{name} writes most: it adds {value} to the logit difference."
+        elif self.method not in ("patch", "path_patch", "minimality", "attribute", "feature_edges"):
+            return f"{name} has the largest score: {value}."  # what it means is the method's own to say
         else:
-            exact = self.method in ("patch", "path_patch", "minimality") and (self.exact is None or self.exact[best])
+            exact = not effects.is_estimate(self.provenance()) and (self.exact is None or self.exact[best])
             verb = "removing" if self.method == "minimality" else "patching"
             changes = "changes" if exact else "is estimated to change"
             found = f"{name} has the largest effect: {verb} it {changes} {self.metric} by {value}."

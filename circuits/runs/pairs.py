@@ -221,6 +221,15 @@ class PairRun(Run):
             self.bar.update(self.chunk_work * costs[indices].sum() / costs.sum())
         return picked(torch.cat(values), 0, np.argsort(order).tolist())
 
+    def gradients(self, batch: PairBatch) -> dict[Point, Float[Tensor, "row pos unit width"]]:
+        """The metric's gradient in the unpatched run, at the space's points. It is 0 outside the batch's positions."""
+        batch = replace(batch, differs=np.zeros_like(batch.differs))  # also where the two prompts are still the same
+        tokens, padded = batch.packed, {}
+        for point, found in self.engine.linearise(batch, None, batch.readout, self.space.points).gradients().items():
+            blank = found.new_zeros(*batch.gated.shape, *found.shape[1:])
+            padded[point] = blank.index_put((tokens.row, tokens.pos), found) * batch.gated[..., None, None]
+        return padded
+
     def costs(self, groups: Sequence[Group]) -> Float[np.ndarray, " group"]:
         """The relative time that it takes to patch each group."""
         return np.array([self.engine.cost(self.space.start(group)) for group in groups], dtype=float)

@@ -7,8 +7,10 @@ import traceback
 from itertools import pairwise
 
 import pytest
+import torch
 
 import circuits
+from circuits.runs import start, takes_options
 from circuits.runs.run import progress_bar
 from interventions.tensors.memory import batched
 from tests.support import calls, toys
@@ -93,5 +95,28 @@ def test_an_error_inside_a_sweep_comes_through_the_algorithm(model, task):
     with pytest.raises(ZeroDivisionError) as caught:
         circuits.patch(model, task, metric=metric)
     names = [entry.name for entry in caught.traceback if "torch" not in entry.path.parts]
-    start, end = names.index("patch"), names.index("patched")
-    assert names[start : end + 1] == ["patch", "sweep", "mean", "parts", "each", "work", "effects", "patched"]
+    first, last = names.index("patch"), names.index("patched")
+    assert names[first : last + 1] == ["patch", "sweep", "mean", "parts", "each", "work", "effects", "patched"]
+
+
+@pytest.mark.parametrize("positions", ["all", "last", 1])
+def test_a_method_of_ones_own_gets_the_gradients_that_attribution_uses(model, task, engine, positions):
+    @takes_options()
+    def first_order(model, task, over, **options):
+        run = start("first_order", model, task, options, over)
+        run.resume(gradients=True)
+
+        def score(batch):
+            gradients, rows = run.gradients(batch), []
+            assert gradients[run.sites[0].point][:, 1].any() == (positions != "last")  # a token that the prompts share
+            for point, unit in run.sites:
+                effects = (batch.source.padded(point) - batch.base.padded(point)) * gradients[point]
+                rows.append(effects[:, :, unit].sum((1, 2)))
+            return torch.stack(rows)
+
+        return run.scores(run.mean(score, run.batches(gradients=True)))
+
+    options = {"positions": positions, "engine": engine}
+    scores = first_order(model, task, "nodes", **options)
+    close(scores.per_pair, circuits.attribute(model, task, "nodes", **options).per_pair)
+    assert "has the largest score" in scores.finding() and "patching" not in scores.finding()
