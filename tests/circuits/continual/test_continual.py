@@ -270,7 +270,7 @@ def test_the_public_sequences(data):
     assert sorted(db[0].sample(5, 3).train.labels) == ["Building"] * 5 + ["NaturalPlace"] * 5
 
 
-@pytest.mark.parametrize("method", ["prescale", "replay", "agem"])
+@pytest.mark.parametrize("method", ["agem", *slow("prescale", "replay")])
 def test_batches_halve_when_memory_runs_out(encoders, monkeypatch, method):
     """Without dropout, a step in parts has the gradient of the whole step."""
     monkeypatch.setattr(nn.Module, "train", lambda self, mode=True, train=nn.Module.train: train(self, False))

@@ -46,6 +46,7 @@ def test_the_study_finds_the_planted_head_and_resumes_to_the_same_table(toy, toy
     assert all(text in page for text in ("Beside Chintam", "other templates", "change in perplexity", "within noise"))
 
 
+@pytest.mark.slow
 def test_the_command_takes_the_users_pairs_and_corpus_and_needs_no_public_data(folder, tmp_path, capsys):
     (tmp_path / "corpus.txt").write_text("\n".join(language.SENTENCES))
     own = ["--pairs", str(toys.known_task().save(tmp_path / "pairs.json")), "--corpus", str(tmp_path / "corpus.txt")]

@@ -245,6 +245,7 @@ def test_a_damaged_model_writes_on_once_its_context_is_full(model):
     assert reserve.generate(model, prompt, tokens=6).startswith(reserve.generate(model, prompt, tokens=3))
 
 
+@pytest.mark.slow
 def test_the_command_keeps_the_texts_out_of_what_it_writes_unless_asked(folder, corpus, tmp_path, capsys):
     rows = [f"p{id},{text},{label},{group}\n" for id, text, label, group, _ in corpus]
     (tmp_path / "texts.csv").write_text("file,speech,label,speaker\n" + "".join(rows))

@@ -40,7 +40,7 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("name", ["last token", "steering", *slow("zero", "mean", "gate", "silence", "own, on an MLP")])
+@pytest.mark.parametrize("name", ["last token", *slow("steering", "zero", "mean", "gate", "silence", "own, on an MLP")])
 def test_sound_hooks_stay_fused_and_give_what_whole_runs_do(model, task, name):
     plain = circuits.patch(model, task, "nodes")
     with model.hooks(fwd_hooks=SOUND[name](model)):

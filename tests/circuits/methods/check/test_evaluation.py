@@ -8,9 +8,10 @@ from circuits import Circuit
 from circuits.methods.check.evaluation import MIB_SHARES
 from tests.support import toys
 from tests.support.oracle import close
+from tests.support.tiers import slow
 
 
-@pytest.mark.parametrize("over", ["edges", "nodes"])
+@pytest.mark.parametrize("over", ["edges", *slow("nodes")])
 def test_the_curve_and_its_areas_follow_mib(model, task, over):
     scores = circuits.attribute(model, task, over)
     found = circuits.faithfulness(model, task, scores)

@@ -51,12 +51,11 @@ def naive(model, task, edges, threshold, metric="kl", absolute=False, **options)
     ("kind", "layers", "threshold", "options"),
     [
         ("gpt2", 2, 0.002, {}),
-        pytest.param("neox", 2, 0.002, {}, marks=pytest.mark.slow),
-        pytest.param(
-            "llama", 3, 0.04, {"metric": "logit_diff", "absolute": True, "source": "mean"}, marks=pytest.mark.slow
-        ),
+        ("neox", 2, 0.002, {}),
+        ("llama", 3, 0.04, {"metric": "logit_diff", "absolute": True, "source": "mean"}),
     ],
 )
+@pytest.mark.slow
 def test_fused_acdc_keeps_what_a_naive_one_keeps(task, kind, layers, threshold, options):
     model = circuits.load(toys.random_model(kind, num_hidden_layers=layers).double(), tokenizer=toys.tokenizer())
     edges = circuits.Circuit.of(model, "edges").names
