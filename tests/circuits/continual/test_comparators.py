@@ -234,10 +234,10 @@ def test_l2p_is_the_encoder_on_its_prompts_and_then_the_embedded_text(encoders):
     close(learner([example]).detach(), learner.head.classes(hidden[:, :40].mean(1)).detach())
 
 
-def test_differences_are_paired_by_order():
+def test_differences_are_paired_by_order(tmp_path):
     accuracy = torch.tensor(np.random.default_rng(0).uniform(50, 100, (2, 3, 2, 2, 2)))
     fields = {"methods": ("l2p", "finetune"), "tasks": ("a", "b"), "orders": torch.zeros(3, 2).long()}
     result = circuits.continual.Continual(accuracy=accuracy, **fields, **unmeasured("continual", "toy"))
     expected = scipy.stats.ttest_rel(*accuracy[:, :, -1, :, 0].mean(2).numpy()).confidence_interval()
     close(result.against()[["low", "high"]].to_numpy(copy=True)[0], expected)
-    assert result.costs().empty
+    assert circuits.read(result.save(tmp_path / "untimed.json")).costs().empty
