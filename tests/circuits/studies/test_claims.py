@@ -1,5 +1,6 @@
 """The verdicts on the papers' claims, and each `paper` preset from end to end on a toy."""
 
+import html
 import re
 from dataclasses import replace
 
@@ -124,7 +125,7 @@ def finished(tmp_path, capsys):
     def check(result):
         page, claims = (tmp_path / "out/report.html").read_text(), circuits.read(tmp_path / "out").settings["claims"]
         assert capsys.readouterr().err.count("Estimated time: ") == 1 and claims == result.settings["claims"]
-        assert re.findall("<h2>(.*?)</h2>", page.partition("</h1>")[2])[1] == "The paper&#x27;s claims"
+        assert re.findall("<h2>(.*?)</h2>", html.unescape(page.partition("</h1>")[2]))[1] == "The paper's claims"
         return " ".join(row[0] for row in claims)
 
     return check
