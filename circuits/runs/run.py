@@ -3,7 +3,6 @@
 The items of a run may be anything, such as texts or prompts to continue. `PairRun` adds what the pairs of a task need.
 """
 
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
@@ -24,7 +23,7 @@ from circuits.runs.checkpoints import Checkpoint, Fingerprint
 from circuits.runs.options import DEFAULTS, Options
 from interventions.core.errors import check_count
 from interventions.hooks import described
-from interventions.model import Hook, Model, name_of, revision_of, without_path
+from interventions.model import Hook, Model, bars_are_watched, name_of, revision_of, without_path
 from interventions.tensors.memory import Budget
 
 Item = TypeVar("Item")
@@ -182,7 +181,7 @@ def progress_bar(label: str | None, total: float, done: float = 0) -> tqdm:
     options = {"desc": label, "total": total, "initial": done, "leave": False, "smoothing": 0.05}
     options["disable"] = label is None or not processes.is_first()
     times = "{elapsed} done, {remaining} left{postfix}"
-    if "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()):
+    if bars_are_watched():
         return tqdm(bar_format="{desc}: {percentage:3.0f}%|{bar}| " + times, delay=1, mininterval=0.5, **options)
     layout = "{desc}: {percentage:.0f}%, " + times
     return _Lines(bar_format=layout, delay=_LOG_EVERY, mininterval=_LOG_EVERY, miniters=0, **options)

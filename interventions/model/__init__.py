@@ -19,7 +19,7 @@ from interventions.model.anatomy.outline import (
 )
 from interventions.model.anatomy.state import has_user_hooks, hooked_modules, without_user_hooks
 from interventions.model.loading.opening import check_causal, load, revision_of, size_of
-from interventions.model.loading.pretrained import quietly
+from interventions.model.loading.pretrained import bars_are_watched, quietly
 from interventions.model.loading.trainable import (
     context_of,
     encoder_inputs,

@@ -62,7 +62,7 @@ def unannounced() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=DeprecationWarning))
         logging.root.addFilter(wanted)
         stack.callback(logging.root.removeFilter, wanted)
-        if not sys.stderr.isatty() and "ipykernel" not in sys.modules:  # transformers' bars would flood a log
+        if not bars_are_watched():  # transformers' bars would flood a log
             before = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
             stack.callback(set_tqdm_hook, before)
         yield
@@ -79,3 +79,8 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         reports.set_verbosity(level)
+
+
+def bars_are_watched() -> bool:
+    """Whether progress bars go to a terminal or a notebook, where they can be drawn over, and not to a log."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
