@@ -140,7 +140,7 @@ def test_opening_a_pickle_runs_nothing(tmp_path, suffix):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("folder", ["/home/ada/runs/final", r"C:\Users\ada\final", "./ada/final"])
+@pytest.mark.parametrize("folder", ["/home/ada/runs/final", r"C:\Users\ada\final", "./ada/final", "ada/runs/final"])
 def test_a_models_whole_path_is_dropped_on_reading(saved, folder, tmp_path):
     content = json.loads((saved / "Faithfulness.json").read_text())
     content["fields"]["model"] = folder
@@ -148,3 +148,25 @@ def test_a_models_whole_path_is_dropped_on_reading(saved, folder, tmp_path):
     (path := tmp_path / "old.json").write_text(json.dumps(content))
     result = circuits.read(path)
     assert result.model == "final" and "ada" not in result.to_json()
+
+
+@pytest.mark.parametrize("name", ["owner/model", "owner/model@refs/pr/1", "a/b, c/d", "a/b (2)", "my model"])
+def test_a_hub_name_is_kept_on_reading_though_a_folder_has_that_name(saved, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(name).mkdir(parents=True)
+    content = json.loads((saved / "Estimate.json").read_text())
+    content["fields"]["model"] = name
+    Path("old.json").write_text(json.dumps(content))
+    assert circuits.read("old.json").model == name
+
+
+@pytest.mark.parametrize("over", ["heads", "mlps", ["a0.h1", "m0"], "qkv", ["a0.h1->m0", "m0->logits"]], ids=str)
+def test_a_selection_that_did_not_record_its_family_serves_as_a_circuit(toy, over, tmp_path):
+    model, task = toy("known"), toys.known_task()[:2]
+    chosen = circuits.greedy(model, task, over, 2)
+    content = json.loads(chosen.to_json())
+    del content["fields"]["over"]
+    (path := tmp_path / "old.json").write_text(json.dumps(content))
+    assert circuits.read(path).as_circuit() == circuits.Circuit.of(
+        model, chosen, over if isinstance(over, str) else None
+    )

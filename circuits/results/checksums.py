@@ -1,5 +1,8 @@
 """Checksums that tell a model from a fine-tuned one of the same name."""
 
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -20,6 +23,14 @@ def weights_identity(model: nn.Module, unused_too: bool = False) -> dict[str, st
     sample = sum(weight[(slice(8),) * weight.ndim].cpu().double().abs().sum() for weight in weights)
     sums = [total for weight in weights for total in _sums_of_bits(weight)]
     return {"weights": f"{float(sample):.12g}", "checksum": digest(sums)}
+
+
+def lazy_identity(model: nn.Module | str) -> Callable[[], dict[str, str]]:
+    """Gives `weights_identity`, which it computes only the first time. A model that is only a name has none.
+
+    Keep it no longer than one call. An edit through `.data` leaves no trace but in the weights themselves.
+    """
+    return cache(lambda: {} if isinstance(model, str) else weights_identity(model))
 
 
 def _sums_of_bits(weight: Tensor) -> list[int]:

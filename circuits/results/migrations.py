@@ -3,14 +3,16 @@
 import json
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from circuits import files
 from circuits.results.checksums import weights_identity
 from circuits.tasks.texts import digest
-from interventions.model import Model, has_user_hooks, unused_parameters
+from interventions.core.graph import is_edge
+from interventions.core.sites import FAMILIES, read_site
+from interventions.model import Model, has_user_hooks, unused_parameters, without_path
 
 # Each kind of result that has no class any more, and the class that opens its files.
 _ABSORBED = {
@@ -36,6 +38,8 @@ def result(kind: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if kind == "Continual":  # nothing was timed, and no run is known to have only guessed
         settings = {"costs": [], "majority": [0] * len(fields["tasks"]), **settings}
     fields = fields | {"settings": settings}
+    if kind == "Selection" and "over" not in fields:
+        fields["over"] = _family_of(fields["names"])
     if kind in _MEANINGS:
         fields["words"] = {"notes": [_MEANINGS[kind]]}
     return _ABSORBED.get(kind, kind), fields
@@ -49,15 +53,19 @@ def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
             value = _without_paths(value)
         elif name == "parts" and "formula" in fields:
             value = list(map(_without_paths, value))
-        elif name in ("model", "found_in") and _is_path(value):
-            value = PureWindowsPath(value).name
+        elif name in ("model", "found_in") and isinstance(value, str):  # a study may list several
+            value = ", ".join(without_path(each, elsewhere=True) for each in value.split(", "))
         kept[name] = value
     return kept
 
 
-def _is_path(name: object) -> bool:
-    """A hub's `owner/model` is none. This kind of path knows both separators."""
-    return isinstance(name, str) and (bool(PureWindowsPath(name).anchor) or name.startswith(("./", "../", "~")))
+def _family_of(names: Sequence[str]) -> tuple[str, ...]:
+    """The `over=` that `greedy` did not record, taken to be the narrowest family that has all that it chose."""
+    if all(is_edge(name) and "@" not in name for name in names):
+        return ("edges",)
+    kinds = {site and site.point.kind for site in map(read_site, names)}
+    families = [family for family, members in FAMILIES.items() if kinds <= set(members)]
+    return tuple(sorted(families, key=lambda family: len(FAMILIES[family]))[:1])
 
 
 def _weights_identities(model: Model) -> Iterator[dict[str, str]]:

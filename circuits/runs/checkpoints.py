@@ -16,7 +16,7 @@ import numpy as np
 
 from circuits import files, processes
 from circuits.results import migrations, storage
-from circuits.results.checksums import weights_identity
+from circuits.results.checksums import lazy_identity
 from circuits.tasks.texts import digest
 from interventions.model import Model
 
@@ -52,11 +52,18 @@ class RunKey:
         model: Its weights count, unless it is only a name.
         settings: All else that must be the same, as JSON can hold it.
         fingerprint: Computes a few numbers that show what no name or hash can, such as the hooks on a model.
+        weights: The `Run.weights` of the call, if there is one.
     """
 
-    def __init__(self, model: Model, settings: Any, fingerprint: Callable[[], Fingerprint] | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: Any,
+        fingerprint: Callable[[], Fingerprint] | None = None,
+        weights: Callable[[], dict[str, str]] | None = None,
+    ) -> None:
         self.model, self.settings, self._fingerprint = model, settings, fingerprint and cache(fingerprint)
-        self.weights = {} if isinstance(model, str) else weights_identity(model)
+        self.weights = (weights or lazy_identity(model))()
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -111,7 +118,7 @@ class Checkpoint:
         self._numbers: Numbers | None = None  # only the process that writes has them
         if run is None or (path is None and processes.count() == 1):
             return
-        ours = RunKey(run.model, run.identity(key), fingerprint)
+        ours = RunKey(run.model, run.identity(key), fingerprint, run.weights)
         self.identity = ours.identity
         processes.agree({**self.identity, "checkpoint": path is None})
         if (file := self.path) is not None:

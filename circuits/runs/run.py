@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from circuits import processes
 from circuits.results.base import unmeasured
-from circuits.results.checksums import weights_identity
+from circuits.results.checksums import lazy_identity
 from circuits.runs.checkpoints import Checkpoint, Fingerprint
 from circuits.runs.options import DEFAULTS, Options
 from interventions.core.errors import check_count
@@ -45,6 +45,7 @@ class Run:
         hooks: Those that the call was given, besides any that the model carries.
         settings: The method's own arguments, which its result records.
         bar: The progress of the loop that is running.
+        weights: Gives the checksum of the model's weights. The copies of a run share it, so a call hashes them once.
     """
 
     method: str
@@ -55,9 +56,12 @@ class Run:
     began: float = field(default_factory=time.perf_counter)
     bar: tqdm = field(default_factory=lambda: std.tqdm(disable=True))
     opened: Checkpoint | None = None
+    weights: Callable[[], dict[str, str]] = dict  # `__post_init__` replaces this default
 
     def __post_init__(self) -> None:
         self.options = DEFAULTS | self.options
+        if self.weights is dict:
+            self.weights = lazy_identity(self.model)
         self.hooks = self.hooks if isinstance(self.hooks, list) else list(self.hooks)  # a mask's list knows its heads
         if self.options["batch_size"] is not None:
             check_count("batch_size", self.options["batch_size"])
@@ -147,7 +151,7 @@ class Run:
             name = name_of(self.model)
             state = {"hooks": described(self.model, self.hooks), "revision": revision_of(self.model)}
             settings |= {key: value for key, value in state.items() if value}
-            settings["weights_hash"] = weights_identity(self.model)["checksum"]
+            settings["weights_hash"] = self.weights()["checksum"]
         return unmeasured(self.method, name, **plain(settings)) | {
             "seed": self.seed,
             "versions": {package: _version(package) for package in _PACKAGES},

@@ -1,10 +1,13 @@
-"""Three easy tasks for the toy encoders to learn in turn."""
+"""Three easy tasks for the toy encoders to learn in turn, and a way to interrupt that."""
 
 import random
 from itertools import product
 
+import pytest
+
 import circuits
-from circuits.continual import Split
+from circuits.continual import Split, methods
+from circuits.tuning import weights
 
 
 def split(name, words, flipped=False):
@@ -18,3 +21,21 @@ def split(name, words, flipped=False):
 
 
 TASKS = [split("a", ["nurse", "pilot"]), split("b", ["queen", "king"]), split("c", ["Paris", "York"])]
+
+
+def resumed(run, stop, checkpoint):
+    """What `run` gives once it is interrupted at the step `stop` and called again, and the steps of both calls."""
+    steps, schedule = [], weights._schedule
+
+    def interrupted(*arguments):
+        steps.append(1)
+        if len(steps) == stop:
+            raise KeyboardInterrupt
+        schedule(*arguments)
+
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(weights, "_schedule", interrupted)
+        patched.setattr(methods, "_SAVE_EVERY", 0)
+        with pytest.raises(KeyboardInterrupt):
+            run(checkpoint=checkpoint)
+        return run(checkpoint=checkpoint), len(steps)

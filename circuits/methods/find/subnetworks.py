@@ -25,6 +25,7 @@ from circuits.methods.find.gate_training import Schedule
 from circuits.methods.find.pruning import fit_l0
 from circuits.methods.score.patching import in_chunks
 from circuits.results import Estimate, Family, Generalisation, Scores, migrations
+from circuits.results.checksums import lazy_identity
 from circuits.results.circuit import check_same_model
 from circuits.results.members import read_member
 from circuits.results.statistics import PairMeans
@@ -71,7 +72,8 @@ class Subnetworks:
     def _call(self, method: str, run: PairRun | None = None, **options: Unpack[Options]) -> PairRun:
         """A run for one call, which shares the engine and the means with all the others."""
         run = run or self.run
-        return replace(run, method=method, options=run.options | options, began=time.perf_counter(), opened=None)
+        run = replace(run, method=method, options=run.options | options, began=time.perf_counter(), opened=None)
+        return replace(run, weights=lazy_identity(run.model))
 
     @own_turn()
     @torch.inference_mode(False)
@@ -98,7 +100,7 @@ class Subnetworks:
         run.resume({}, gradients=True, **settings)
         saved = run.checkpoint
         saved.every = 0
-        key = RunKey(run.model, run.identity({}), partial(fingerprints.of_pairs, run, gradients=True))
+        key = RunKey(run.model, run.identity({}), partial(fingerprints.of_pairs, run, gradients=True), run.weights)
         fingerprint, done = processes.once(lambda: key.numbers), {}
         if extend is not None:
             theirs = migrations.run_hash(extend.settings["identity"], key, extend.model)
@@ -113,6 +115,7 @@ class Subnetworks:
         def work(some: Sequence[tuple[str, tuple[float, int]]]) -> Iterator[dict[str, Tensor]]:
             for name, (sparsity, seed) in some:
                 pruning = self._call("prune", seed=seed, checkpoint=paths[name]).at_positions("all")
+                pruning.weights = run.weights
                 size = self._size(sparsity)
                 yield {name: fit_l0(pruning, size, schedule, False, None, constraint).kept(size)}
 

@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 REVISION = "_loaded_revision"  # where `load` notes the revision that it was asked for
 
-_HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-][\w.@-]*")
+# An owner, a model, and its revision or the number by which a study tells two models of one name apart.
+_HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-][\w.-]*(@[\w./@-]+| \(\d+\))?")
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # quantised types are not checked
 _HOOKS = {
     Kind.RESIDUAL: "hook_resid_pre",
@@ -48,12 +49,17 @@ def name_of(model: Model) -> str:
     return f"{name}@{revision}" if revision else name
 
 
-def without_path(source: object) -> str:
-    """A hub name as it is, and a folder by its own name alone, since results are shared and paths are private."""
+def without_path(source: object, elsewhere: bool = False) -> str:
+    """A hub name as it is, and a folder by its own name alone, since results are shared and paths are private.
+
+    A name such as `runs/final` is a folder if that exists. The disk says nothing about a name from `elsewhere`.
+    """
     name = str(source)
-    if _HUB_NAME.fullmatch(name) and not os.path.exists(name):
+    if not elsewhere and os.path.exists(name):
+        name = os.path.abspath(name)
+    if _HUB_NAME.fullmatch(name):
         return name
-    return PureWindowsPath(os.path.abspath(name)).name if name else ""  # this kind of path knows both separators
+    return PureWindowsPath(name).name or name  # this kind of path knows both separators
 
 
 def body_of(model: Model) -> Model:

@@ -45,7 +45,16 @@ def pretrained(kind: Any, name: str, fresh: tuple[str, ...] = (), **options: Any
             f"drawn at random.{others} Give a checkpoint that was saved with all its weights, and with its own "
             "config.json. If you mean to study random weights, load it with transformers and give load that object."
         )
+    _fit_experts(module)
     return module, sorted(faults)
+
+
+def _fit_experts(module: Any) -> None:
+    """torch multiplies by all experts at once only if their rows fill whole blocks of 16 bytes. A toy's may not."""
+    if getattr(module.config, "_experts_implementation", None) == "grouped_mm":
+        stacked = [weight for name, weight in module.named_parameters() if weight.ndim == 3 and "experts" in name]
+        if any(size * weight.itemsize % 16 for weight in stacked for size in weight.shape[1:]):
+            module.set_experts_implementation("eager")
 
 
 @contextlib.contextmanager

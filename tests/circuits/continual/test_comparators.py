@@ -15,10 +15,9 @@ from circuits.continual.comparators import Comparator
 from circuits.continual.idbr import Idbr
 from circuits.continual.learner import Learner, own_class_loss
 from circuits.results.base import unmeasured
-from circuits.tuning import weights
 from interventions.model import load_trainable
 from tests.support.oracle import close
-from tests.support.sequences import TASKS
+from tests.support.sequences import TASKS, resumed
 
 NAMES = ["mbpa", "idbr", "idbr_no_replay", "ctr", "l2p"]
 
@@ -77,7 +76,7 @@ def test_each_learns_a_task_in_its_turn(pretrained, kind, name, stored):
 
 @pytest.mark.parametrize(("name", "epochs", "stop"), [("mbpa", 1, 9), ("idbr", 3, 20), ("ctr", 1, 7), ("l2p", 1, 7)])
 @pytest.mark.slow
-def test_a_resumed_run_repeats_an_unbroken_one(encoders, tmp_path, monkeypatch, name, epochs, stop):
+def test_a_resumed_run_repeats_an_unbroken_one(encoders, tmp_path, name, epochs, stop):
     def run(**options):
         found = []
         learn(
@@ -90,19 +89,8 @@ def test_a_resumed_run_repeats_an_unbroken_one(encoders, tmp_path, monkeypatch, 
         )
         return list(found[0].state_dict().values())
 
-    whole, steps, schedule = run(), [], weights._schedule
-
-    def interrupted(*arguments):
-        steps.append(1)
-        if len(steps) == stop:
-            raise KeyboardInterrupt
-        schedule(*arguments)
-
-    monkeypatch.setattr(weights, "_schedule", interrupted)
-    monkeypatch.setattr(methods, "_SAVE_EVERY", 0)
-    with pytest.raises(KeyboardInterrupt):
-        run(checkpoint=tmp_path / "run.safetensors")
-    assert all(map(torch.equal, run(checkpoint=tmp_path / "run.safetensors"), whole)) and len(steps) < 1.5 * stop
+    found, steps = resumed(run, stop, tmp_path / "run.safetensors")
+    assert all(map(torch.equal, found, run())) and steps < 1.5 * stop
 
 
 def test_mbpa_adapts_to_the_nearest_texts_and_changes_nothing(encoders):

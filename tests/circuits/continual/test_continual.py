@@ -13,11 +13,10 @@ from circuits.continual import METHODS, Learner, Prescale, Settings, learn, meth
 from circuits.continual.learner import Example
 from circuits.results.base import unmeasured
 from circuits.studies import continual
-from circuits.tuning import weights
 from circuits.tuning.weights import Recipe, fit
 from tests.support import toys
 from tests.support.oracle import close
-from tests.support.sequences import TASKS
+from tests.support.sequences import TASKS, resumed
 from tests.support.tiers import slow
 
 QUICK = Settings(Recipe(0.01, 2, 8), Recipe(0.01, 3, 8), max_length=16, memory=8)
@@ -122,7 +121,7 @@ def test_only_the_stored_examples_of_earlier_tasks_return(encoders, monkeypatch,
 
 
 @pytest.mark.parametrize("stop", [57, *slow(14)])
-def test_a_resumed_run_repeats_an_unbroken_one(encoders, tmp_path, monkeypatch, stop):
+def test_a_resumed_run_repeats_an_unbroken_one(encoders, tmp_path, stop):
     def run(**options):
         weights = {}
         result = learn(
@@ -135,19 +134,8 @@ def test_a_resumed_run_repeats_an_unbroken_one(encoders, tmp_path, monkeypatch, 
         )
         return result.accuracy, weights["agem"]
 
-    whole, steps, schedule = run(), [], weights._schedule
-
-    def interrupted(*arguments):
-        steps.append(1)
-        if len(steps) == stop:
-            raise KeyboardInterrupt
-        schedule(*arguments)
-
-    monkeypatch.setattr(weights, "_schedule", interrupted)
-    monkeypatch.setattr(methods, "_SAVE_EVERY", 0)
-    with pytest.raises(KeyboardInterrupt):
-        run(checkpoint=tmp_path / "run.safetensors")
-    assert all(map(torch.equal, run(checkpoint=tmp_path / "run.safetensors"), whole)) and len(steps) == 65
+    found, steps = resumed(run, stop, tmp_path / "run.safetensors")
+    assert all(map(torch.equal, found, run())) and steps == 65
     with pytest.raises(ValueError, match="another run: its"):
         run(checkpoint=tmp_path / "run.safetensors", seed=1)
 

@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import circuits
-from circuits.results import storage
+from circuits.results import checksums, storage
 from interventions import hooks
 from interventions.model import without_path
 from tests.support import calls, toys
@@ -19,10 +20,12 @@ WORDS = "nurse", "pilot", "dancer", "queen", "said", "because"
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", calls.names())
-def test_files_hold_no_prompt_and_no_path(model, folder, tmp_path, name):
-    result = calls.CALLS[name](model, checkpoint=tmp_path / "checkpoint.safetensors")
+def test_files_hold_no_prompt_and_no_path_and_cost_one_hash_of_the_weights(model, folder, tmp_path, name):
+    with patch.object(checksums, "weights_identity", wraps=checksums.weights_identity) as hashing:
+        result = calls.CALLS[name](model, checkpoint=tmp_path / "checkpoint.safetensors")
     written = [path.read_bytes() for path in tmp_path.glob("checkpoint*")]
     assert written
+    assert hashing.call_count == 1
     if name not in SHOW_TEXT:
         written.append(result.save(tmp_path / "result.json").read_bytes())
     for private in str(folder("gpt2").parent), *WORDS:
@@ -68,6 +71,18 @@ def test_a_result_tells_models_of_one_name_apart(task):
     with torch.no_grad():
         second.model.layers[1].self_attn.q_proj.weight[-1, -1] += 1e-3
     assert recorded(first) != recorded(second)
+
+
+def test_the_hash_follows_an_edit_that_torch_does_not_count(folder, task):
+    model = circuits.load(folder("gpt2"), device="cpu")
+    subnetworks, found = circuits.Subnetworks(model, task), []
+    for _ in range(2):
+        with patch.object(checksums, "weights_identity", wraps=checksums.weights_identity) as hashing:
+            results = [*circuits.acdc_sweep(model, task[:2], [1, 2], prefilter=5), subnetworks.family(0.5, 1, steps=1)]
+        assert hashing.call_count == 2
+        found += {result.settings["weights_hash"] for result in results}
+        next(model.parameters()).data[-1, -1] += 1e-3
+    assert len(found) == len(set(found)) == 2
 
 
 @pytest.mark.filterwarnings("ignore")
