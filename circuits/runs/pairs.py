@@ -41,7 +41,15 @@ from interventions.tensors.devices import picked
 Measure = Callable[[PairBatch], Float[Tensor, "name pair"]]
 
 # These settings follow from the others, or only describe the run. So a checkpoint need not compare them.
-_DERIVED = {"last_column", "teacher_forced", "folded", "labels", "position_labels", "variance_explained"}
+_DERIVED = {
+    "last_column",
+    "teacher_forced",
+    "bidirectional",
+    "folded",
+    "labels",
+    "position_labels",
+    "variance_explained",
+}
 
 
 class Chunk(NamedTuple):

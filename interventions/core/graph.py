@@ -31,11 +31,15 @@ class Intact(NamedTuple):
 
     @staticmethod
     def of(settings: dict[str, Any]) -> "Intact":
-        """What a run with these settings leaves intact. The forced tokens of a long answer come after the last."""
+        """What a run with these settings leaves intact.
+
+        The forced tokens of a long answer come after the last. In an encoder, every other token reads it too.
+        """
         name = str(settings.get("positions", "all")).strip("[](),' ")
         if name == "all":
             return Intact()
-        return Intact(earlier=True, later=settings.get("teacher_forced", False) or name not in ("last", "-1"))
+        last_is_read = settings.get("teacher_forced", False) or settings.get("bidirectional", False)
+        return Intact(earlier=True, later=last_is_read or name not in ("last", "-1"))
 
 
 NOTHING_INTACT = Intact()

@@ -2,6 +2,7 @@
 
 The spans of a template are `start`, each slot, the stretch `after_` each slot, and the `last` token, which takes in the
 forced tokens of a long answer. A span may be empty. Prompts of one length without slots have a span for each token.
+In an encoder, `last` is the token that is read, wherever it stands: the mask, or a classifier's first token.
 
 - `m0->a9.h9<q>@last` is an ordinary edge at the tokens of one span.
 - `a9.h9<k>->a9.h9@io>last` is an attention edge: the keys at `io`, as the head sees them from `last`. There is one
@@ -36,7 +37,7 @@ def spans_in(over: Sequence[object]) -> tuple[str, ...]:
 
 def over_for(lengths: Sequence[int], slots: Sequence[Slots]) -> tuple[str, ...]:
     """The position-aware `over` for prompts that have these lengths and slots."""
-    shared = [name for name in slots[0] if all(name in each for each in slots)]
+    shared = [name for name in slots[0] if name != "last" and all(name in each for each in slots)]
     shared.sort(key=lambda name: (fmean(each[name].start for each in slots), name))
     spans = ["start", *(span for name in shared for span in (name, f"after_{name}")), "last"]
     if not shared and min(lengths) < max(lengths):
@@ -47,18 +48,31 @@ def over_for(lengths: Sequence[int], slots: Sequence[Slots]) -> tuple[str, ...]:
     for name in shared:
         if spans.count(name) > 1 or name.isdecimal():
             raise ValueError(f"The slot {name!r} has the name of another span. Give it another name in the template.")
-    return tuple(_PREFIX + span for span in (spans if shared else [*map(str, range(lengths[0] - 1)), "last"]))
+    if not shared:
+        spans = [*(str(pos) for pos in range(lengths[0]) if pos != _read(lengths[0], slots[0])), "last"]
+    return tuple(_PREFIX + span for span in spans)
+
+
+def _read(length: int, slots: Slots) -> int:
+    """The position of the token that is read. An encoder's prompts have it as the slot `last`."""
+    return slots["last"].start if "last" in slots else length - 1
 
 
 def span_of_tokens(spans: Sequence[str], length: int, slots: Slots) -> Int[np.ndarray, " pos"]:
     """The index of the span that each token of a prompt is in."""
+    read = _read(length, slots)
     if spans[0] != "start":
         if length != len(spans):
             raise ValueError(
                 f"These edges are for prompts of {len(spans)} tokens, and this one has {length}. For prompts of any "
                 "length, find them on a task with slots."
             )
-        return np.arange(length)
+        if str(read) in spans:
+            raise ValueError(
+                f"These edges have a span for each position, but this prompt is read at position {read}, unlike the "
+                "others. For masks at any position, make the task with Task.from_template."
+            )
+        return np.insert(np.arange(length - 1), read, length - 1)
     names = spans[1:-1:2]
     if missing := [name for name in names if name not in slots]:
         raise ValueError(
@@ -69,7 +83,7 @@ def span_of_tokens(spans: Sequence[str], length: int, slots: Slots) -> Int[np.nd
     for name in sorted(names, key=lambda name: (slots[name].start, slots[name].stop)):
         found[slots[name].start :] = spans.index(name)
         found[slots[name].stop :] += 1
-    found[-1] = len(spans) - 1
+    found[read] = len(spans) - 1
     return found
 
 
@@ -147,14 +161,14 @@ class SpanGraph:
         ordinary = pairs(writers[graph.ends[1]], readers[graph.ends[0]])
         return Paths(int(ends[-1]), np.hstack([ordinary, attention]), np.hstack(links))
 
-    def token_edges(self, tokens: Sequence[Int[np.ndarray, " pos"]]) -> Float[np.ndarray, " member"]:
+    def token_edges(self, tokens: Sequence[Int[np.ndarray, " pos"]], causal: bool) -> Float[np.ndarray, " member"]:
         """How many edges between single tokens each member stands for, on average over prompts with these spans."""
         count = len(self.spans)
         sizes, attended = np.zeros(count), np.zeros((count, count))
         for spans in tokens:
             one_hot = np.eye(count)[spans]
             sizes += one_hot.sum(0)
-            attended += one_hot.cumsum(0).T @ one_hot
+            attended += one_hot.cumsum(0).T @ one_hot if causal else np.outer(one_hot.sum(0), one_hot.sum(0))
         ordinary = np.tile(sizes, (len(self.graph.names), 1))
         ordinary[self.graph.ends[0] == len(self.graph.readers) - 1, :-1] = 0  # only the last token's logits are read
         return np.append(ordinary, np.broadcast_to(attended, self.attention_axes)) / len(tokens)

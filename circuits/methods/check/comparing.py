@@ -108,16 +108,17 @@ def token_edges(model: Model, task: Task, circuit: Found) -> float:
     circuit = as_circuit(circuit)
     if not circuit.of_edges:
         raise TypeError("token_edges needs a circuit of edges. Choose one with scores.circuit(size).")
-    graph, prompts = Graph.of(shape_of(model)), [pair.clean for pair in encode(model, task)]
+    shape = shape_of(model)
+    graph, prompts = Graph.of(shape), [pair.clean for pair in encode(model, task)]
     check_same_model(circuit, name_of(model), graph)
     if spans := spans_in(circuit.over):
         whole, tokens = (
             SpanGraph.of(graph, circuit.over),
             [span_of_tokens(spans, len(p.tokens), p.slots) for p in prompts],
         )
-        return float(whole.token_edges(tokens)[whole.find(circuit)].sum())
+        return float(whole.token_edges(tokens, shape.causal)[whole.find(circuit)].sum())
     lengths, final = np.array([len(prompt.tokens) for prompt in prompts]), sum(n.endswith("->logits") for n in circuit)
-    attention = 3 * len(circuit.heads) * lengths * (lengths + 1) / 2
+    attention = 3 * len(circuit.heads) * lengths * ((lengths + 1) / 2 if shape.causal else lengths)
     return float(np.mean(final + (len(circuit) - final) * lengths + attention))
 
 

@@ -260,6 +260,8 @@ def _mlp(children: list[Call], block: Call, attention: Call | None) -> Mlp | Non
             return None
         body, calls = down, [call for call in block.walk() if not call.inner]
     chain = _chain(body, [call for call in calls if call is body or not same(call.given, call.result)])
+    if _norms_the_stream(chain, block):
+        chain = chain[1:]
     shares_norm = attention is not None and not _has_matrices(chain[0]) and same(chain[0].result, attention.given)
     shares_norm &= block.walk().index(chain[0]) < block.walk().index(attention or block)
     return Mlp(
@@ -280,6 +282,15 @@ def _chain(body: Call, calls: list[Call]) -> list[Call]:
         chain.insert(0, source)
     following = calls[calls.index(body) + 1 :]
     return chain + [call for call in following if same(call.given, body.result) and not _has_matrices(call)][:1]
+
+
+def _norms_the_stream(chain: list[Call], block: Call) -> bool:
+    """Whether the MLP's output is added to that of its first step, which is then the stream's own norm, as in BERT."""
+    normed, written = chain[0].result, chain[-1].result
+    if _has_matrices(chain[0]) or normed is None or written is None or normed.numel() != written.numel():
+        return False
+    total = normed + written.reshape(normed.shape).to(normed)
+    return any(same(call.given, total) for call in block.walk())
 
 
 def _scaled(mlp: Mlp, block: Call, other_branch: str) -> Mlp | None:
