@@ -12,6 +12,7 @@ from circuits.results.evaluation import Evaluation
 from circuits.results.explorer import Explorer
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.generation import Generation
+from circuits.results.graphs.graph import AttributionGraph
 from circuits.results.hypotheses import Hypotheses
 from circuits.results.lenses import Lens
 from circuits.results.masks import Learned, Stability
@@ -23,6 +24,7 @@ from circuits.results.training import Finetuning, Interference
 
 __all__ = [
     "AttentionTargets",
+    "AttributionGraph",
     "Behaviour",
     "Circuit",
     "Comparison",

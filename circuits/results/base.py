@@ -57,7 +57,7 @@ class Result(ABC):
         """Check that the fields agree on the size of each axis in their annotations. In a damaged file they may not."""
         sizes: dict[str, int] = {}
         for field in fields(self):
-            value, axes = getattr(self, field.name), _axes(field.type)
+            value, axes = getattr(self, field.name), axes_of(field.type)
             if value is None or not axes:
                 continue
             shape = value.shape if isinstance(value, Tensor) else [len(value)]
@@ -178,7 +178,7 @@ def shareable(settings: dict[str, Any]) -> dict[str, Any]:
     return {**kept, "position_labels": slots} if slots else kept
 
 
-def _axes(annotation: Any) -> list[str]:
+def axes_of(annotation: Any) -> list[str]:
     """The axes of `Float[Tensor, "pair name"]`, which may be optional, or of `Annotated[tuple[str, ...], "name"]`."""
     for part in annotation, *get_args(annotation):
         if isinstance(axes := getattr(part, "dim_str", part), str):

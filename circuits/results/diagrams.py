@@ -52,7 +52,7 @@ def draw(
     With `spans`, each node has one, and those that have nodes are the columns.
     """
     rows, place, columns = layout_by_span(graph, spans) if spans else (*layout(graph), {})
-    figure = _edges_drawn(graph, place, orientation, rounding, signs)
+    figure = edges_drawn(graph, place, orientation, rounding, signs)
     for node, (x, y) in place.items():
         fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
         box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
@@ -67,13 +67,13 @@ def draw(
         figure.update_layout(margin_t=100)
         for left, right in list(columns.values())[::2]:
             figure.add_vrect(left, right, fillcolor="#f4f4f4", line_width=0, layer="below")
-    return _with_rows(figure, rows, signs)
+    return with_rows(figure, rows, signs)
 
 
 def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str, rounding: float, signs: Signs) -> go.Figure:
     """A row for each site, from the bottom up, in the graph's order. A node's shade is its own score."""
     sites, place = layout_by_site(graph)
-    figure = _edges_drawn(graph, place, orientation, rounding, signs, inputs=False)
+    figure = edges_drawn(graph, place, orientation, rounding, signs, inputs=False)
     largest = max(abs(score) for _, score in graph.nodes(data="score", default=0)) or 1
     for node, data in graph.nodes(data=True):
         score, hover = data.get("score", 0), _described(graph, node)
@@ -87,10 +87,10 @@ def draw_features(graph: nx.MultiDiGraph, orientation: int, title: str, rounding
         figure.add_annotation(x=place[node][0], y=place[node][1], text=text, hovertext=hover, **box)
     tall = any(words for _, words in graph.nodes(data="label"))
     styled(figure, title, "", "site", max(360, 150 + (72 if tall else 52) * len(sites)))
-    return _with_rows(figure.update_xaxes(visible=False, range=[0.04, 1.06]), sites, signs)
+    return with_rows(figure.update_xaxes(visible=False, range=[0.04, 1.06]), sites, signs)
 
 
-def _with_rows(figure: go.Figure, rows: list[str], signs: Signs) -> go.Figure:
+def with_rows(figure: go.Figure, rows: list[str], signs: Signs) -> go.Figure:
     figure.update_yaxes(
         tickvals=list(range(len(rows))),
         ticktext=rows,
@@ -102,7 +102,7 @@ def _with_rows(figure: go.Figure, rows: list[str], signs: Signs) -> go.Figure:
     return captioned(figure, f"Information flows upwards. {signs.sentence} A thicker edge has a larger score.")
 
 
-def _edges_drawn(
+def edges_drawn(
     graph: nx.MultiDiGraph,
     place: dict[str, np.ndarray],
     orientation: int,

@@ -1,6 +1,6 @@
 """The circuit explorer: an interactive page that needs no network and no running kernel.
 
-This module holds circuits of several sizes and lays them out. `explorer.html`, `.css` and `.js` draw them.
+This module holds circuits of several sizes and lays them out. `explorer.js` draws them.
 """
 
 import math
@@ -111,11 +111,11 @@ class Explorer(Result):
         return "edges" if "->" in self.names[0] else "sites"
 
     def widget(self) -> str:
-        return render("frame.html", data=self._data(), title="", margin=60)
+        return render("frame.html", page="explorer", data=self._data(), title="", margin=60)
 
     def _repr_html_(self) -> str:
         """A notebook's own bars take more of the window than a report's title."""
-        return render("frame.html", data=self._data(), title=self.title, margin=160)
+        return render("frame.html", page="explorer", data=self._data(), title=self.title, margin=160)
 
     def _data(self) -> dict[str, Any]:
         """What `explorer.js` reads."""

@@ -45,7 +45,7 @@ def test_every_result_shows_itself_in_a_notebook(results, visit, tmp_path):
     (tmp_path / "cells.html").write_text(f'<!DOCTYPE html><meta charset="utf-8">{cells}', encoding="utf-8")
     with visit(tmp_path / "cells.html") as page:
         expect(page.locator("section", has=page.locator("tbody td, iframe"))).to_have_count(len(shown))
-        expect(page.frame_locator("iframe").locator(".edge")).to_have_count(4)
+        expect(page.frame_locator("iframe[title='Circuit explorer']").locator(".edge")).to_have_count(4)
 
 
 def test_every_column_and_method_is_explained(results):

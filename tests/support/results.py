@@ -9,7 +9,7 @@ from circuits.studies import reserve
 from circuits.studies.bias.mitigation import Mitigation
 from circuits.studies.reserve.study import combined
 from circuits.tuning.weights import Recipe
-from tests.support import feature_oracle, language, toys
+from tests.support import dense_graphs, feature_oracle, language, toys
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 QUICK = Settings(Recipe(0.01, 1, 8), Recipe(0.01, 1, 8), max_length=16)
@@ -52,6 +52,7 @@ def every_kind(model, encoder, name="task"):
         circuits.stability(circuits.patch, model, task, 2, size=2),
         circuits.faithfulness(model, task, edges, sizes=[4, 16, 64]),
         replace(found := circuits.explore(model, task, edges, sizes=[4, 30]), tokens=(name, *found.tokens[1:])),
+        dense_graphs.random_graph(tokens=("The", name, " said"), word=name),
         circuits.roc(edges, circuit),
         circuits.attribute(model, task, "edges", positions="spans").circuit(14),
         circuits.hypothesis_tests(model, task, circuit, references=8, quantile=0.5),

@@ -1,7 +1,5 @@
 "use strict";
-// Names and tokens reach the page only as text or as attribute values, so none is ever read as markup.
-const $ = id => document.getElementById(id);
-const data = JSON.parse($("data").textContent);
+// The circuit explorer. It builds on viewer.js.
 const KINDS = {
   q: {name: "query", dashes: "2 4"},
   k: {name: "key", dashes: "8 5"},
@@ -10,65 +8,22 @@ const KINDS = {
   attention: {name: "attention between spans", dashes: "", arch: true},
 };
 const FILLS = {head: "#fff", feature: "#fff", mlp: "#fdf0cf"};
-const STYLES = { // what the style sheet decides of each part of the graph
-  g: ["opacity"],
-  path: ["fill", "opacity"],
-  rect: ["stroke", "stroke-width"],
-  text: ["fill", "opacity", "text-anchor", "dominant-baseline"],
-};
-const PAGE_ONLY = /^(data-|aria-|class$|role$|tabindex$)/; // attributes that a saved picture leaves out
 const LISTED = 20; // edges or sites, while no node is selected
-const TIP_MILLISECONDS = 4000; // a frame is not always told that the pointer has left it
-let tipTimer = null;
-let notch = data.start; // the slider's position. All that is drawn, said and saved follows this one value
-let selected = null; // the node whose panel is open
-let current = null; // the one node that Tab stops at
 
-// Helpers
-
-function add(parent, tag, attributes = {}, text = "") {
-  const drawn = tag === "svg" || parent instanceof SVGElement;
-  const element = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.textContent = text;
-  return parent.appendChild(element);
-}
-
-const number = value => value === null ? "–" : String(value);
 const interval = ([value, low, high]) => number(value) + (low === null ? "" : ` (${number(low)} to ${number(high)})`);
 const scored = name => name in data.scores ? `${data.score} ${interval(data.scores[name])}` : "";
 const circuit = () => data.sizes[notch];
 const countNames = edges => new Set(edges.map(edge => edge.name)).size; // an edge into a shared key is drawn many times
-const nodeElement = name => [...$("graph").querySelectorAll(".node")].find(node => node.dataset.name === name);
-const announce = text => { $("status").textContent = text; };
+const placed = () => circuit().nodes;
+const spoken = name => data.panels[name]?.findings.join(" ") ?? scored(name);
+const footnote = () => `${data.colours} ${data.origin}`;
 
 function visibleEdges() {
   const hidden = [...$("kinds").querySelectorAll("input:not(:checked)")].map(box => box.value);
   return circuit().edges.filter(edge => !hidden.includes(edge.kind));
 }
 
-// The tooltip follows whatever is under the pointer, so it cannot outlive an element that was redrawn.
-
-function hideTip() {
-  clearTimeout(tipTimer);
-  $("tip").hidden = true;
-  document.querySelector(".hovered")?.classList.remove("hovered");
-}
-
-function showTip(event) {
-  hideTip();
-  const element = event.pointerType === "touch" ? null : event.target.closest?.("[data-tip]");
-  if (!element) return;
-  element.classList.add("hovered");
-  tipTimer = setTimeout(hideTip, TIP_MILLISECONDS);
-  Object.assign($("tip"), {textContent: element.dataset.tip, hidden: false});
-  $("tip").style.left = `${Math.max(0, Math.min(event.clientX + 12, innerWidth - $("tip").offsetWidth - 4))}px`;
-  $("tip").style.top = `${Math.min(event.clientY + 12, innerHeight - $("tip").offsetHeight - 4)}px`;
-}
-
 // The graph
-
-const halfWidth = text => 4 + 3.1 * text.length;
 
 function shortName({name, kind}) {
   const site = name.split("@")[0];
@@ -99,9 +54,7 @@ function fitGraph() {
   const label = roomy ? full : shortName;
   const width = Math.max(room, widthNeeded(nodes, label), 160), steps = Math.max(1, rows.length - 1);
   const height = Math.max(canvas.offsetHeight - 16 - top - bottom, steps * (columns.length ? 36 : 18));
-  $("graph").setAttribute("width", left + width + right);
-  $("graph").setAttribute("height", top + height + bottom);
-  $("graph").setAttribute("viewBox", `0 0 ${left + width + right} ${top + height + bottom}`);
+  sizeGraph(left + width + right, top + height + bottom);
   return {label, at: ([x, y]) => [left + x * width, top + height * (1 - y / steps)]};
 }
 
@@ -121,42 +74,19 @@ function drawGraph() {
     const d = `M${start} ${rest.length === 3 ? "C" : "L"}${rest.join(" ")}`; // a Bézier curve, or a line around nodes
     const touches = [edge.source, edge.target].includes(selected);
     if (touches) near.add(edge.source).add(edge.target);
-    const state = !selected ? "" : touches ? "near" : "far", tip = `${edge.name}\n${scored(edge.name)}`;
-    const group = add(graph, "g", {class: `edge ${state}`, "data-name": edge.name, "data-tip": tip});
     const line = {stroke: edge.colour, "stroke-width": edge.width, "stroke-dasharray": KINDS[edge.kind].dashes};
-    add(group, "path", {d, class: "line", opacity: edge.opacity, ...line});
-    add(group, "path", {d, class: "target"});
+    addEdge(edge.name, d, {...line, opacity: edge.opacity}, `${edge.name}\n${scored(edge.name)}`, touches);
   }
   if (!nodes.some(node => node.name === current)) current = nodes.at(-1).name;
   for (const node of nodes) {
     const {name} = node, half = halfWidth(label(node));
-    const state = name === selected ? "selected" : selected && edges.length && !near.has(name) ? "far" : "";
     const words = [name, data.labels[name], scored(name)].filter(Boolean);
-    const group = add(graph, "g", {
-      class: `node ${state}`, transform: `translate(${at(node.place)})`, "data-name": name, "data-tip": words.join("\n"),
-      role: "button", tabindex: name === current ? 0 : -1, "aria-pressed": name === selected, "aria-label": words.join(", "),
-    });
+    const group = addNode(name, at(node.place), words, selected && edges.length && !near.has(name));
     const look = {fill: FILLS[node.kind] ?? "#e4e4e4", stroke: node.colour, "stroke-width": Math.min(node.width, 3.5)};
     add(group, "rect", {x: -half, y: -8, width: 2 * half, height: 16, rx: 3, ...look});
     add(group, "text", {}, label(node));
   }
   if (hadFocus) nodeElement(current).focus({preventScroll: true});
-}
-
-/** The next node in a row, or the nearest in the row above or below. */
-function neighbour(key) {
-  const {nodes} = circuit(), [x, y] = nodes.find(node => node.name === current).place;
-  const [across, up] = {ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1]}[key];
-  const ahead = nodes.filter(({place}) => up ? (place[1] - y) * up > 0 : place[1] === y && (place[0] - x) * across > 0);
-  const distance = ({place}) => 100 * Math.abs(place[1] - y) + Math.abs(place[0] - x);
-  return ahead.sort((a, b) => distance(a) - distance(b))[0]?.name ?? current;
-}
-
-function focusNode(name) {
-  nodeElement(current)?.setAttribute("tabindex", -1);
-  current = name;
-  nodeElement(name).setAttribute("tabindex", 0);
-  nodeElement(name).focus();
 }
 
 // The side panel
@@ -293,93 +223,8 @@ function draw() {
   drawGraph();
 }
 
-/** Bring a node into sight, above its panel if that covers half of a narrow window. */
-function reveal(name) {
-  if (getComputedStyle($("details")).position !== "fixed") return;
-  const canvas = $("canvas"), box = canvas.getBoundingClientRect(), node = nodeElement(name).getBoundingClientRect();
-  canvas.scrollBy(node.left - box.left - box.width / 2, node.top - box.top - box.height / 2);
-  scrollBy(0, box.top);
-}
-
-function select(name) {
-  const hadFocus = $("details").contains(document.activeElement);
-  selected = name;
-  current = name ?? current;
-  draw();
-  $("details").scrollTop = 0;
-  if (hadFocus) focusNode(current); // the button that had it is gone
-  if (name) reveal(name);
-  announce(name ? `${name} selected. ${data.panels[name]?.findings.join(" ") ?? scored(name)}` : "Nothing selected.");
-}
-
-// Saving
-
-/** The graph and its legend as a file. A drawing program has none of this page's styles, so they become attributes. */
-function picture() {
-  const graph = $("graph"), copy = graph.cloneNode(true), copies = copy.querySelectorAll("*");
-  graph.querySelectorAll("*").forEach((element, i) => {
-    const style = getComputedStyle(element);
-    for (const name of STYLES[element.tagName] ?? []) copies[i].setAttribute(name, style.getPropertyValue(name));
-  });
-  for (const target of copy.querySelectorAll(".target")) target.remove();
-  for (const element of [copy, ...copies]) {
-    for (const name of element.getAttributeNames().filter(name => PAGE_ONLY.test(name))) element.removeAttribute(name);
-  }
-
-  const width = Number(graph.getAttribute("width")), bottom = Number(graph.getAttribute("height"));
-  for (const band of copy.querySelectorAll("[height='100%']")) band.setAttribute("height", bottom);
-  let y = bottom + 4;
-  for (const box of $("kinds").querySelectorAll("input:checked")) {
-    const label = box.parentElement, sample = label.querySelector("path").cloneNode();
-    add(copy, "g", {transform: `translate(0 ${y += 15})`}).append(sample);
-    add(copy, "text", {x: 40, y: y + 10}, label.textContent);
-  }
-  y += 15;
-  const caption = [`${$("readout").textContent}.`, $("shown").textContent, data.colours, data.origin].join(" ");
-  const lines = caption.match(new RegExp(`\\S.{0,${Math.floor(width / 6.5)}}(?=\\s|$)`, "g"));
-  for (const line of lines) add(copy, "text", {x: 0, y: y += 15}, line);
-  const page = {height: y + 8, viewBox: `0 0 ${width} ${y + 8}`, "font-family": "sans-serif", "font-size": 11};
-  for (const [name, value] of Object.entries(page)) copy.setAttribute(name, value);
-  copy.prepend(add(copy, "rect", {width: "100%", height: "100%", fill: "#fff"}));
-  return new XMLSerializer().serializeToString(copy);
-}
-
-function save(content, suffix, type, advice = "") {
-  const name = `circuit-${circuit().size}.${suffix}`, address = URL.createObjectURL(new Blob([content], {type}));
-  Object.assign(document.createElement("a"), {href: address, download: name}).click();
-  setTimeout(() => URL.revokeObjectURL(address), 60000);
-  announce(`Saved as ${name}. ${advice}`);
-}
-
-$("size").max = data.sizes.length - 1;
-$("size").value = notch;
-$("size").oninput = () => { notch = Number($("size").value); draw(); };
-$("kinds").onchange = () => { draw(); announce($("shown").textContent); };
-$("save").onclick = () => save(circuit().file, "json", "application/json", "Open it with circuits.read.");
-$("picture").onclick = () => save(picture(), "svg", "image/svg+xml");
-$("canvas").onclick = event => {
-  const name = event.target.closest(".node")?.dataset.name ?? null;
-  select(name === selected ? null : name);
-};
-$("details").onclick = ({target}) => {
-  if (target.matches("button")) select(target.dataset.node ?? null);
-};
-$("graph").onkeydown = event => {
-  current = event.target.dataset.name ?? current;
-  if (event.key.startsWith("Arrow")) focusNode(neighbour(event.key));
-  else if (event.key === "Enter" || event.key === " ") select(current === selected ? null : current);
-  else return;
-  event.preventDefault();
-};
-document.onkeydown = event => {
-  hideTip();
-  if (event.key === "Escape" && selected) select(null);
-};
-document.onpointermove = showTip;
-document.onpointerout = window.onblur = hideTip;
-document.addEventListener("scroll", hideTip, true);
-
+const fileName = suffix => `circuit-${circuit().size}.${suffix}`;
+$("save").onclick = () => save(circuit().file, fileName("json"), "application/json", "Open it with circuits.read.");
+$("picture").onclick = () => save(picture(), fileName("svg"), "image/svg+xml");
 drawLegend();
-draw();
-// The frame may have no size yet, or be in a hidden tab. So the graph is drawn again whenever its box changes.
-new ResizeObserver(drawGraph).observe($("canvas"), {box: "border-box"});
+start(data.sizes.length);

@@ -1,0 +1,319 @@
+"use strict";
+// The page of an attribution graph, with tokens across and layers up. It builds on viewer.js.
+const LINE = 19, DOT = 13; // pixels: the height of a line of boxes, and the room that a node without words takes
+const MOST_LINES = 3; // of boxes in a layer. With more, the less influential nodes become dots
+const LEFT = 52, GAP = 18; // pixels for the layers' labels, and for a stretch of tokens that is left out
+const ERRORS = {
+  neurons: "It stands for the neurons of this layer and position that have no node of their own.",
+  features: "It stands for what the MLP writes here and the graph's features do not explain.",
+};
+const BOXES = {words: "the token that they promote", names: "their number"};
+
+const nodes = data.nodes;
+const edges = data.edges.map(([source, target, weight, influence, ...heads]) => (
+  {source: nodes[source], target: nodes[target], weight, influence, heads}
+));
+const byName = new Map(nodes.map(node => [node.name, node]));
+const mostInfluential = (a, b) => b.influence - a.influence;
+const quoted = text => `'${text}'`;
+const cut = (text, most) => [...text].length > most ? `${[...text].slice(0, most - 1).join("")}…` : text;
+const scores = ([replacement, completeness]) => (
+  `replacement ${replacement.toFixed(2)}, completeness ${completeness.toFixed(2)}`
+);
+const stop = () => data.stops[notch];
+const stored = () => stop()[$("grouped").checked ? "grouped" : "plain"];
+const spoken = name => facts(byName.get(name)).join(". ");
+const footnote = () => `${data.colours} ${$("origin").textContent}`;
+let drawn = []; // the nodes of the picture, with their places
+const placed = () => drawn;
+
+/** A node's most influential inputs or outputs: in the whole graph, or for a supernode, in the picture. */
+function edgesOf(node, side) {
+  if (!node.members) return (node[side] ?? []).map(index => edges[index]);
+  const end = side === "inputs" ? "target" : "source";
+  return stored().listed.map(index => edges[index]).filter(edge => edge[end] === node).sort(mostInfluential);
+}
+
+/** What to draw. A selected node is drawn even if it is pruned, and with all its edges to the others. */
+function visible() {
+  const chosen = byName.get(selected), wanted = node => node.kind !== "error" || $("errors").checked;
+  const shown = new Set(stored().nodes.map(index => nodes[index]).filter(wanted));
+  const links = new Set(stored().edges.map(index => edges[index]));
+  if (chosen) {
+    shown.add(chosen);
+    for (const edge of [...edgesOf(chosen, "inputs"), ...edgesOf(chosen, "outputs")]) links.add(edge);
+  }
+  const inside = [...links].filter(edge => shown.has(edge.source) && shown.has(edge.target));
+  return {nodes: [...shown].sort(mostInfluential), edges: inside.sort(mostInfluential).reverse()};
+}
+
+function facts(node) {
+  const where = node.kind === "logit" ? "" : `at ${quoted(data.tokens[node.position])}`;
+  const numbers = {
+    [node.kind === "logit" ? "probability" : "influence"]: node.influence,
+    [node.kind === "logit" ? "centred logit" : "activation"]: node.kind === "unit" || node.kind === "logit" ? node.activation : null,
+    [`effect on ${data.target}`]: node.kind === "logit" ? null : node.effect,
+  };
+  const known = Object.entries(numbers).filter(([, value]) => value !== null && value !== undefined);
+  return [where, node.label, ...known.map(pair => pair.join(" "))].filter(Boolean);
+}
+
+// The layout
+
+function boxText(node) {
+  if (node.kind === "error") return "";
+  if (node.kind === "logit") return `${cut(node.caption.trim(), 14)} ${Math.round(100 * node.influence)}%`;
+  const numbered = node.kind === "unit" && $("boxes").value === "names";
+  const text = numbered ? node.name.split(/[.@]/)[1] : cut(node.caption.trim(), 11) || "␣";
+  return node.members ? `${text} (${node.members.length})` : text;
+}
+
+const room = item => item.text ? 2 * halfWidth(item.text) + 3 : DOT;
+const roomOf = items => items.reduce((sum, item) => sum + room(item), 0);
+
+/** Break a cell's nodes into lines of at most this width. */
+function wrapped(items, width) {
+  const lines = [[]];
+  for (const item of items) {
+    if (lines.at(-1).length && roomOf([...lines.at(-1), item]) > width) lines.push([]);
+    lines.at(-1).push(item);
+  }
+  return lines;
+}
+
+/** A column for each position that has nodes, so wide that its fullest layer takes about so many lines. */
+function columnsOf(items, lines) {
+  const columns = [];
+  for (const [position, members] of Map.groupBy(items, item => item.node.position)) {
+    const cells = Map.groupBy(members, item => item.node.layer);
+    const width = Math.max(...members.map(room), ...[...cells.values()].map(cell => roomOf(cell) / lines)) + 4;
+    columns.push({position, cells, width});
+  }
+  columns.sort((a, b) => a.position - b.position);
+  columns.forEach((column, i) => { column.skipped = column.position - (i ? columns[i - 1].position + 1 : 0); });
+  return columns;
+}
+
+const widthOf = columns => columns.reduce((sum, {width, skipped}) => sum + width + (skipped ? GAP : 0), 0);
+
+/** As many boxes with words as fit, on as few lines as they need. If nothing fits, the picture scrolls. */
+function fitted(shown, width) {
+  const units = shown.filter(node => node.kind === "unit"), tries = [];
+  for (const count of [80, 60, 40, 30, 20, 10]) {
+    const dots = new Set(units.slice(count));
+    const items = shown.map(node => ({node, text: dots.has(node) ? "" : boxText(node)}));
+    for (let lines = 1; lines <= MOST_LINES; lines++) tries.push(columnsOf(items, lines));
+  }
+  return tries.find(columns => widthOf(columns) <= width) ?? tries[4 * MOST_LINES - 1];
+}
+
+/** Give each node its pixel, and size the picture. */
+function layout(shown) {
+  const canvas = $("canvas"), free = canvas.offsetWidth - 18 - LEFT;
+  const columns = fitted(shown.filter(node => node.kind !== "logit"), free);
+  const width = Math.max(free, widthOf(columns), 160), spare = (width - widthOf(columns)) / columns.length;
+  const parts = new Map(); // of each layer: the lines of its cells, and their middles
+  const put = (layer, lines, middle) => parts.set(layer, [...parts.get(layer) ?? [], {lines, middle}]);
+  let left = LEFT;
+  for (const column of columns) {
+    Object.assign(column, {left: left + (column.skipped ? GAP : 0), width: column.width + spare});
+    for (const [layer, cell] of column.cells) put(layer, wrapped(cell, column.width), column.left + column.width / 2);
+    left = column.left + column.width;
+  }
+  const logits = shown.filter(node => node.kind === "logit").map(node => ({node, text: boxText(node)}));
+  const top = wrapped(logits, width).map(line => line.reverse()); // the likeliest stands above the last token
+  put(logits[0].node.layer, top, LEFT + width - Math.max(...top.map(roomOf)) / 2);
+
+  const layers = [...parts.keys()].sort((a, b) => b - a), items = [], rows = [];
+  const heights = layers.map(layer => LINE * Math.max(...parts.get(layer).map(part => part.lines.length)));
+  const needed = heights.reduce((sum, height) => sum + height) + 8;
+  const between = Math.max(6, (canvas.offsetHeight - 18 - needed) / Math.max(1, layers.length - 1));
+  let y = 4;
+  layers.forEach((layer, row) => {
+    rows.push({y: y + heights[row] / 2, name: row === 0 ? "logits" : layer < 0 ? "tokens" : `layer ${layer}`});
+    for (const {lines, middle} of parts.get(layer)) {
+      lines.forEach((line, index) => {
+        let x = middle - roomOf(line) / 2;
+        for (const item of line) {
+          const at = [x + room(item) / 2, Math.round(y + heights[row] / 2 + LINE * (index - (lines.length - 1) / 2))];
+          items.push({...item, at, name: item.node.name, place: [at[0], -at[1]]});
+          x += room(item);
+        }
+      });
+    }
+    y += heights[row] + between;
+  });
+  sizeGraph(LEFT + width + 2, y - between + 4);
+  return {columns, rows, items};
+}
+
+// The picture
+
+/** A pale blue or red, which is darker as the share is further from 0. */
+function shade(share) {
+  const colour = share > 0 ? data.blue : data.red, strength = 0.5 * Math.sqrt(Math.abs(share));
+  return `rgb(${[1, 3, 5].map(at => Math.round(255 + strength * (parseInt(colour.slice(at, at + 2), 16) - 255)))})`;
+}
+
+function drawColumns(columns) {
+  const bottom = Number($("graph").getAttribute("height"));
+  columns.forEach(({left, width, position, skipped}, index) => {
+    if (index % 2 === 0) add($("graph"), "rect", {x: left, width, height: "100%", fill: "#f5f5f5"});
+    if (!skipped) return;
+    const tip = `Positions ${position - skipped} to ${position - 1}\n${cut(data.tokens.slice(position - skipped, position).join(""), 80)}`;
+    add($("graph"), "text", {x: left - GAP / 2, y: bottom - 10, class: "axis", "text-anchor": "middle", "data-tip": tip}, "…");
+  });
+}
+
+function drawEdge(edge, [x1, y1], [x2, y2], strength) {
+  const rise = 0.4 * (y2 - y1), bow = 0.08 * Math.max(0, Math.abs(y2 - y1) - Math.abs(x2 - x1) - 40); // off the column
+  const points = [[x1, y1], [x1 - bow, y1 + rise], [x2 - bow, y2 - rise], [x2, y2]];
+  const [start, ...rest] = points.map(point => point.map(value => value.toFixed(1)));
+  const line = {stroke: edge.weight > 0 ? data.blue : data.red, "stroke-width": 0.6 + 4 * strength, opacity: 0.25 + 0.55 * strength};
+  const name = `${edge.source.name}->${edge.target.name}`, heads = edge.heads.length ? [`through ${edge.heads.join(", ")}`] : [];
+  const tip = [name, `weight ${edge.weight}, influence ${edge.influence}`, ...heads].join("\n");
+  addEdge(name, `M${start} C${rest.join(" ")}`, line, tip, [edge.source.name, edge.target.name].includes(selected));
+}
+
+function drawNode({node, at, text}, largestEffect, far) {
+  const group = addNode(node.name, at, [node.name, ...facts(node)], far), half = text ? halfWidth(text) : 5;
+  const inner = node.kind === "unit" || node.kind === "error";
+  const look = {fill: inner ? shade(Math.max(-1, Math.min(1, node.effect / largestEffect))) : "#e4e4e4", stroke: "#555"};
+  const box = text ? {y: -8, height: 16, rx: 3} : {y: -5, height: 10, rx: 5};
+  const diamond = node.kind === "error" ? {rx: 0, transform: "rotate(45) scale(0.8)"} : {};
+  add(group, "rect", {x: -half, width: 2 * half, ...box, ...diamond, ...look, "stroke-width": node.members ? 2 : 0.8});
+  if (text) add(group, "text", {}, text);
+}
+
+function drawGraph() {
+  if (matchMedia("print").matches) return; // on paper, the picture is scaled as it is
+  const graph = $("graph"), canvas = $("canvas"), hadFocus = graph.contains(document.activeElement), shown = visible();
+  const atEnd = canvas.scrollLeft + canvas.clientWidth >= canvas.scrollWidth - 4;
+  const {columns, rows, items} = layout(shown.nodes), at = new Map(items.map(item => [item.node, item.at]));
+  drawn = items;
+  graph.replaceChildren();
+  drawColumns(columns);
+  const near = new Set(), strongest = Math.max(1e-30, ...shown.edges.map(edge => edge.influence));
+  for (const edge of shown.edges) {
+    if ([edge.source.name, edge.target.name].includes(selected)) near.add(edge.source).add(edge.target);
+    drawEdge(edge, at.get(edge.source), at.get(edge.target), Math.sqrt(edge.influence / strongest));
+  }
+  if (!items.some(item => item.name === current)) current = shown.nodes.find(node => node.kind === "logit").name;
+  const largest = Math.max(1e-30, ...shown.nodes.filter(node => node.kind === "unit").map(node => Math.abs(node.effect)));
+  for (const item of items) drawNode(item, largest, selected && !near.has(item.node));
+  const axis = add(graph, "g", {id: "layers"});
+  add(axis, "rect", {width: LEFT - 2, height: "100%", fill: "#fff"});
+  for (const {y, name} of rows) add(axis, "text", {x: 0, y: y + 4, class: "axis"}, name);
+  if (atEnd) canvas.scrollLeft = canvas.scrollWidth; // the prediction is made at the last token
+  keepLayersInSight();
+  if (hadFocus) nodeElement(current).focus({preventScroll: true});
+}
+
+function keepLayersInSight() {
+  $("layers")?.style.setProperty("translate", `${$("canvas").scrollLeft}px`);
+}
+
+// The side panel
+
+/** A table with a node in each row. Those that have a panel are links. */
+function listNodes(parent, id, title, headings, rows) {
+  if (!rows.length) return;
+  add(parent, "h3", {}, title);
+  const table = add(parent, "table", {id}), top = add(table, "tr", {class: "note"});
+  for (const heading of ["", ...headings]) add(top, "td", {}, heading);
+  for (const {node, values, note} of rows) {
+    const row = add(table, "tr"), cell = add(row, "td");
+    const name = node.members ? `${node.name.split(" ")[0]} (${node.members.length})` : node.name;
+    if (node.inputs || node.members) add(cell, "button", {type: "button", "data-node": node.name}, name);
+    else add(cell, "span", {}, name);
+    if (node.kind !== "logit" && !node.name.includes(`.${node.caption}@`)) add(cell, "span", {}, ` ${quoted(cut(node.caption, 16))}`);
+    if (note) add(cell, "div", {class: "note"}, note);
+    for (const value of values) add(row, "td", {}, number(value));
+  }
+}
+
+function listEdges(parent, node, side, title, end) {
+  const rows = edgesOf(node, side).map(edge => (
+    {node: edge[end], values: [edge.weight, edge.influence], note: edge.heads.length ? `through ${edge.heads.join(", ")}` : ""}
+  ));
+  listNodes(parent, side, title, ["weight", "influence"], rows);
+}
+
+function listInfluences(parent, id, title, members) {
+  listNodes(parent, id, title, ["influence", "effect"], members.map(node => ({node, values: [node.influence, node.effect]})));
+}
+
+function listTokens(parent, id, title, tokens) {
+  if (!tokens?.length) return;
+  add(parent, "h3", {}, title);
+  const line = add(parent, "p", {id, class: "tokens"});
+  for (const token of tokens) add(line, "span", {}, token);
+}
+
+function drawOverview(parent) {
+  add(parent, "p", {class: "note"}, "Select a node to see what it does: click it, or use the arrow keys and Enter.");
+  add(parent, "h3", {}, "The prompt, darker where a token has more influence");
+  const prompt = add(parent, "p", {id: "prompt"}), most = Math.max(1e-30, ...data.tokenInfluence);
+  data.tokens.forEach((token, position) => {
+    const influence = data.tokenInfluence[position], tip = `input@${position}\ninfluence ${influence}`;
+    add(prompt, "span", {"data-tip": tip}, token).style.background = `rgb(230 159 0 / ${0.7 * influence / most})`;
+  });
+  prompt.scrollTop = prompt.scrollHeight;
+  const units = stored().nodes.map(index => nodes[index]).filter(node => node.kind === "unit").sort(mostInfluential);
+  listInfluences(parent, "best", `The most influential ${data.basis}`, units.slice(0, 15));
+  add(parent, "h3", {}, "The scores");
+  add(parent, "p", {}, `With all ${data.whole.units.toLocaleString("en")} ${data.basis}: ${scores(data.whole.scores)}.`);
+  add(parent, "p", {class: "note"}, `Replacement is the share of the influence that reaches the tokens. Completeness is the
+    share of a node's inputs that is explained. In both, what is pruned counts as error.`);
+  add(parent, "p", {class: "note"}, `In Python, this graph is graph.prune(size=${stop().size}).`);
+}
+
+function drawPanel(parent) {
+  const node = byName.get(selected);
+  add(add(parent, "h2", {}, selected), "button", {id: "close", type: "button"}, "Close");
+  const findings = add(parent, "div", {id: "findings"});
+  add(findings, "p", {}, facts(node).join(", "));
+  if (node.kind === "error") add(findings, "p", {class: "note"}, ERRORS[data.basis]);
+  listTokens(parent, "promoted", "It promotes", node.promoted);
+  listTokens(parent, "suppressed", "It suppresses", node.suppressed);
+  listInfluences(parent, "members", "Its members", (node.members ?? []).map(index => nodes[index]));
+  listEdges(parent, node, "inputs", "Its strongest inputs", "source");
+  if (node.omitted) add(parent, "p", {class: "note"}, `${Math.round(100 * node.omitted)}% of its input is in edges that the graph leaves out.`);
+  listEdges(parent, node, "outputs", "Its most influential outputs", "target");
+}
+
+// The controls
+
+function drawControls() {
+  const errors = add($("kinds"), "label"), grouped = add($("kinds"), "label");
+  add(errors, "input", {id: "errors", type: "checkbox", autocomplete: "off"});
+  add(errors, "span", {}, "errors ◇");
+  add(grouped, "input", {id: "grouped", type: "checkbox", autocomplete: "off"});
+  add(grouped, "span", {}, "supernodes");
+  const boxes = add(add($("kinds"), "label", {}, "Boxes show "), "select", {id: "boxes", autocomplete: "off"});
+  for (const [value, words] of Object.entries(BOXES)) add(boxes, "option", {value}, words);
+  $("colours").textContent = data.colours;
+  if (nodes.some(node => node.effect !== null)) {
+    $("origin").textContent = `A blue node raises the logit of ${data.target}, and a red one lowers it.`;
+  }
+}
+
+function draw() {
+  const chosen = byName.get(selected);
+  if (chosen?.members && !stored().nodes.includes(nodes.indexOf(chosen))) selected = null;
+  const {units, errors, edges: count} = stop(), shown = visible();
+  $("readout").textContent = `${units} ${data.basis}: ${scores(stop().scores)}`;
+  $("size").setAttribute("aria-valuetext", $("readout").textContent);
+  const diamonds = shown.nodes.filter(node => node.kind === "error").length;
+  $("shown").textContent = `Drawn: ${shown.edges.length} of ${count} edges, and ${diamonds} of ${errors} errors.`;
+  hideTip();
+  document.body.classList.toggle("selecting", selected !== null);
+  $("details").replaceChildren();
+  (selected ? drawPanel : drawOverview)($("details"));
+  drawGraph();
+}
+
+$("picture").onclick = () => save(picture(), `graph-${stop().size}.svg`, "image/svg+xml");
+$("canvas").onscroll = keepLayersInSight;
+drawControls();
+start(data.stops.length);
