@@ -12,6 +12,7 @@ from circuits.results.base import unmeasured
 from circuits.results.circuit import check_ordinary, check_same_model, unscored
 from interventions.core.errors import check_choice
 from interventions.core.graph import Graph
+from interventions.core.sites import FAMILIES
 
 _GPT2 = Graph(n_layers=12, n_heads=12, n_kv_heads=12, d_model=768, mlps=True, parallel=False)
 
@@ -68,8 +69,8 @@ def roc(circuits: Scores | Found | Iterable[Found], reference: Found | str) -> R
 def _count(circuit: Circuit) -> int:
     """How many members the circuit could have had."""
     graph = Graph.sized(**circuit.graph)
-    heads, mlps = graph.n_layers * graph.n_heads, graph.n_layers * graph.mlps
-    sizes = {"edges": len(graph.names), "heads": heads, "mlps": mlps, "nodes": heads + mlps}
+    kinds = [site.point.kind for site in graph.writers]
+    sizes = {"edges": len(graph.names), **{name: sum(map(kinds.count, each)) for name, each in FAMILIES.items()}}
     if unsized := {"neurons", "residual", "qkv"} & set(circuit.over):
         raise ValueError(f"ROC is for circuits of edges, heads and MLPs, not of {unsized.pop()}.")
     return sum(sizes.get(name, 1) for name in circuit.over)

@@ -4,7 +4,7 @@ import io
 import operator
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path, PurePath
@@ -102,7 +102,7 @@ class Circuit(Result, Found):
         space = space_of(model, over)
         names = tuple(space.names[member] for member in space.find(given))
         settings = {"labels": labels} if (labels := {n: space.labels[n] for n in names if n in space.labels}) else {}
-        return unscored(names, space.over, asdict(space.graph), unmeasured("circuit", name_of(model), **settings))
+        return unscored(names, space.over, space.graph.saved, unmeasured("circuit", name_of(model), **settings))
 
     @classmethod
     def from_mib(cls, path: files.PathLike, *, model: Model = None, helpful: str | None = None) -> "Circuit":
@@ -214,9 +214,9 @@ class Circuit(Result, Found):
         return self._with_members(self._annotated(frame))
 
     def to_networkx(self) -> nx.MultiDiGraph:
-        """Nodes have a `layer` and a `kind`. Edges are keyed by `q`, `k`, `v` or `in`, and have a `name` and a `score`.
+        """Nodes have a `layer` and a `kind`. Edges are keyed by `q`, `k`, `v`, `g` or `in`, with a `name` and `score`.
 
-        An edge into a shared key or value goes to each head of the group that has an output, or else the first.
+        An edge into a reader that heads share goes to each head of the group that has an output, or else the first.
         Those divide its `score` equally. They also have its `whole_score`, and `serves`, which names the group.
 
         In a position-aware circuit, nodes also have a `span`, and edges the flag `attention`. An attention edge runs
@@ -374,6 +374,9 @@ def check_ordinary(result: Any, use: str) -> None:
 def check_same_model(result: Any, name: str, graph: Graph) -> None:
     """Refuse a circuit or scores from a model of another shape or name. A hub name's owner does not count."""
     theirs = Graph.sized(**result.graph)
+    # A file without a layout names the same heads and MLPs. Its "nodes" and its edges may stand for other parts.
+    if not theirs.layout and not any(name == "nodes" or is_edge(name) for name in getattr(result, "over", ())):
+        theirs = replace(theirs, layout=graph.layout) if theirs.n_layers == graph.n_layers else theirs
     if theirs != graph:
         raise ValueError(
             f"This {type(result).__name__} is from {result.model or 'a model'} ({theirs}), not from "

@@ -15,8 +15,10 @@ from circuits.results import routes
 from circuits.results.effects import HELPS, Signs
 from circuits.results.plots import BLUE, GREY, RED, captioned, colour_of, label, styled
 
-_DASHES = {"q": "dot", "k": "dash", "v": "dashdot", "in": "solid"}
-_INPUTS = {"q": "query", "k": "key", "v": "value", "in": "MLP or logits"}
+_DASHES = {"q": "dot", "k": "dash", "v": "dashdot", "g": "longdash", "in": "solid"}
+_INPUTS = {"q": "query", "k": "key", "v": "value", "g": "gate", "in": "MLP, logits or whole layer"}
+_FILLS = {"head": "#ffffff", "mlp": "#fdf0cf", "mixer": "#dcefe4", "embedding": "#ebe3f3"}
+_IN_ROWS = ("head", "mixer")
 _STRENGTHS = [(0.8, 0.32), (1.3, 0.46), (2.2, 0.64), (3.6, 0.8), (5.5, 0.9)]  # width and opacity
 
 
@@ -54,7 +56,7 @@ def draw(
     rows, place, columns = layout_by_span(graph, spans) if spans else (*layout(graph), {})
     figure = edges_drawn(graph, place, orientation, rounding, signs)
     for node, (x, y) in place.items():
-        fill = {"head": "#ffffff", "mlp": "#fdf0cf"}.get(graph.nodes[node]["kind"], "#e4e4e4")
+        fill = _FILLS.get(graph.nodes[node]["kind"], "#e4e4e4")
         box = {"bgcolor": fill, "bordercolor": GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
         text = node.partition("@")[0].removeprefix("a").replace(".h", ".") if spans else node
         figure.add_annotation(x=x, y=y, text=text, hovertext=_described(graph, node), **box)
@@ -153,10 +155,10 @@ def layout(graph: nx.MultiDiGraph) -> tuple[list[str], dict[str, np.ndarray]]:
     kinds = dict(graph.nodes(data="kind"))
     labelled: dict[str, list[str]] = defaultdict(list)
     for node, layer in graph.nodes(data="layer"):
-        labelled[f"layer {layer}" if kinds[node] == "head" else " " * len(labelled)].append(node)
+        labelled[f"layer {layer}" if kinds[node] in _IN_ROWS else " " * len(labelled)].append(node)
     rows = list(labelled.values())
-    x = {node: 0.0 if kinds[node] == "mlp" else 0.5 for row in rows for node in row}
-    heads = [row for row in rows if kinds[row[0]] == "head"]
+    x = {node: 0.0 if kinds[node] in routes.AT_THE_SIDE else 0.5 for row in rows for node in row}
+    heads = [row for row in rows if kinds[row[0]] in _IN_ROWS]
     widest = max(map(len, heads), default=1)
     links = nx.Graph(graph.subgraph(node for row in heads for node in row))
     for _ in range(8):
@@ -198,7 +200,7 @@ def layout_by_span(
     slots: dict[str, int] = defaultdict(int)
     for node, data in graph.nodes(data=True):
         layer, span, kind = data["layer"], data["span"], data["kind"]
-        rows[layer] = f"layer {layer}" if kind in ("head", "mlp") else " "
+        rows[layer] = f"layer {layer}" if kind in _FILLS else " "
         cells[layer, span] += [node] * (kind != "mlp")
         slots[span] = max(slots[span], 1 + len(cells[layer, span]))
     widths = {span: max(2, slots[span]) for span in spans if span in slots}

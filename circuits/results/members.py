@@ -6,13 +6,14 @@ Names are how members are typed, shown and saved. A result reads its names once,
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
 from circuits.tasks.tables import Labels, read_labels
 from interventions.core.graph import Graph
-from interventions.core.sites import ERROR, Feature, Kind, Site, place_name, read_feature, read_site
+from interventions.core.sites import ERROR, Feature, Kind, Point, Site, place_name, read_feature, read_place, read_site
 
 
 @lru_cache(maxsize=2**16)  # a model has few sites, and each is in many edges
@@ -20,8 +21,14 @@ def _site(name: str) -> Site | Feature | None:
     return read_feature(name) or read_site(name)
 
 
+def _reader(name: str) -> Site | Feature | None:
+    """At the end of an edge, `a3` is the one reader of that layer's attention."""
+    place = None if _site(name) else read_place(name)
+    return Site(Point(place.layer, Kind.ATTENTION_IN)) if place and place.kind is Kind.ATTENTION else _site(name)
+
+
 class Edge(NamedTuple):
-    """`reader` is a head's query, key or value, an MLP, or a feature. It is None for the logits."""
+    """`reader` is an input of a head, a node such as an MLP, or a feature. It is None for the logits."""
 
     writer: Site | Feature
     reader: Site | Feature | None
@@ -43,7 +50,7 @@ class Member(NamedTuple):
     def kind(self) -> str:
         """This is `head`, `mlp`, `neuron`, `residual`, `q`, `k`, `v`, `pattern`, `edge` or `set`.
 
-        The parts of a dictionary are a `feature` or its `error`.
+        Some models also have a `mixer`, an `embedding` or a `gate`. A dictionary has a `feature` or its `error`.
         """
         if len(self.parts) != 1:
             return "set"
@@ -93,7 +100,7 @@ def read_member(name: str) -> Member:
         site = _site(first)
         if site is None:
             return Member(())
-        parts.append(Edge(site, _site(reader)) if arrow else site)
+        parts.append(Edge(site, _reader(reader)) if arrow else site)
     return Member(tuple(parts), _position(position) if at else None)
 
 
@@ -144,7 +151,7 @@ class HasMembers:
     @cached_property
     def _served(self) -> list[str] | None:
         """With grouped queries, `a3.h1<k>` is key-value head 1. These are the query heads that each member serves."""
-        if self.graph is None or Graph.sized(**self.graph).group == 1:
+        if self.graph is None or not Graph.sized(**self.graph).shared:
             return None
         graph = Graph.sized(**self.graph)
         served = [graph.served(map(_read_at, member.parts)) for member in self.members]
@@ -176,8 +183,13 @@ class HasMembers:
         return replace(self, settings={**self.settings, "labels": {**self.labels, **given}})  # type: ignore[type-var]
 
     def _served_notes(self) -> list[str]:
-        note = "The number in a <k> or <v> name is that of a key-value head. The column serves has its query heads."
-        return [note] if self._served else []
+        if not self._served:
+            return []
+        if any("<k>" in name or "<v>" in name for name in compress(self.names, self._served)):
+            return [
+                "The number in a <k> or <v> name is that of a key-value head. The column serves has its query heads."
+            ]
+        return ["An edge that ends at a layer's attention feeds all its heads, which are in the column serves."]
 
     @property
     def _one_score_each(self) -> bool:

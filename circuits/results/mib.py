@@ -13,7 +13,7 @@ import json
 import math
 import pickle
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,11 @@ def write(
     kept: bool,
     overwrite: bool,
 ) -> Path:
+    if graph.layout:
+        raise ValueError(
+            f"MIB's files are for models whose layers all have the same heads and an MLP, and this one has {graph}. "
+            "Use save, or to_graphml."
+        )
     theirs, origin = _ungrouped(graph)
     scores, chosen = np.zeros(len(graph.names)), np.zeros(len(graph.names), bool)
     scores[edges], chosen[edges] = helps.nan_to_num().numpy(), kept
@@ -174,7 +179,7 @@ def _saved(
     about: dict[str, Any],
 ) -> Saved:
     sign = -1.0 if about["settings"]["helpful"] == "positive" else 1.0
-    return Saved(names, torch.from_numpy(scores * sign), {**about, "over": over, "graph": asdict(graph)})
+    return Saved(names, torch.from_numpy(scores * sign), {**about, "over": over, "graph": graph.saved})
 
 
 def _family(graph: Graph, names: tuple[str, ...]) -> tuple[str, ...]:

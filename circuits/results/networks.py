@@ -9,7 +9,7 @@ import networkx as nx
 
 from circuits.results.members import Edge, Member
 from interventions.core.graph import Graph
-from interventions.core.sites import QKV, Kind, Site
+from interventions.core.sites import PROJECTIONS, Kind, Site
 
 Scored = Sequence[tuple[Member, str, float]]  # each member with its name and its score
 
@@ -45,7 +45,7 @@ def add_edges_by_span(found: nx.MultiDiGraph, graph: Graph, spans: Sequence[str]
     places: dict[str, tuple[int, int]] = {}
 
     def node(site: Site | None, span: str) -> str:
-        if site and Kind.Q <= site.point.kind <= Kind.MLP_IN and site.point.kind is not Kind.HEAD:
+        if site and site.point.kind in (*PROJECTIONS, Kind.ATTENTION_IN):
             served = [graph.writers[w] for w in graph.serves[graph.readers.index(site)].nonzero()[0]]
             site = next((each for each in served if each in heads), served[0])
         index = len(graph.writers) if site is None else graph.writers.index(site)
@@ -69,7 +69,7 @@ def add_edges_by_span(found: nx.MultiDiGraph, graph: Graph, spans: Sequence[str]
 
 def _key(reader: Site | None) -> str:
     """Which input of a node an edge feeds."""
-    return reader.point.kind.name.lower() if reader and reader.point.kind in QKV else "in"
+    return reader.point.kind.name[0].lower() if reader and reader.point.kind in PROJECTIONS else "in"
 
 
 def _place(graph: Graph, node: int) -> dict[str, object]:

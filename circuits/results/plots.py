@@ -19,7 +19,7 @@ _HOVER = "%{customdata[0]}<br>%{customdata[1]:.4g} [%{customdata[2]:.4g}, %{cust
 _MOST_ROWS = 48
 # The kinds of site in a heat map from left to right, and the labels of their columns.
 _COLUMNS = {"head": "{}", "neuron": "{}", "q": "q{}", "k": "k{}", "v": "v{}", "pattern": "pattern {}"}
-_COLUMNS |= {"mlp": "MLP", "residual": "residual"}
+_COLUMNS |= {"gate": "g{}", "mixer": "mixer", "mlp": "MLP", "embedding": "embedding", "residual": "residual"}
 
 
 def colour_of(score: float, orientation: int, rounding: float = 0) -> str:

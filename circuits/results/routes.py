@@ -22,6 +22,7 @@ Points = Float[np.ndarray, "point 2"]
 Link = tuple[str, str, str]  # an edge's source, target and key
 
 _PORTS = {"q": -0.016, "k": 0.0, "v": 0.016, "in": 0.0}  # where an edge meets its node
+AT_THE_SIDE = ("mlp", "embedding")  # the kinds of node that stand in a line on the left
 _HALF_WIDTHS, _HALF_HEIGHT = {"mlp": 0.06, "other": 0.085}, 0.38  # of a box, with a margin
 _STEPS, _GRID = 8, 120  # the points of a line in each row, and the places at which it may cross a row
 _MOST_EDGES = 150  # a larger graph has no room between its nodes
@@ -88,7 +89,7 @@ def _controls(start: np.ndarray, end: np.ndarray, key: str, attention: bool) -> 
 def _boxes(graph: nx.MultiDiGraph, place: Mapping[str, np.ndarray]) -> _Boxes:
     """In a crowded row the boxes are taken to be narrower, so that a gap is left between any two."""
     x, y = np.stack(list(place.values())).T
-    wanted = [_HALF_WIDTHS["mlp" if graph.nodes[node]["kind"] == "mlp" else "other"] for node in place]
+    wanted = [_HALF_WIDTHS["mlp" if graph.nodes[node]["kind"] in AT_THE_SIDE else "other"] for node in place]
     neighbours = (y[:, None].round() == y.round()) & ~np.eye(len(x), dtype=bool)
     nearest = np.where(neighbours, abs(x[:, None] - x), np.inf).min(1)
     return _Boxes(x, y, np.minimum(wanted, 0.46 * nearest))

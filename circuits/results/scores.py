@@ -1,7 +1,7 @@
 """A score for each site."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ class Scores(Means, HasMembers):
     @staticmethod
     def scope(space: Space) -> dict[str, Any]:
         """The fields that describe a space."""
-        return {"over": space.over, "graph": asdict(space.graph)}
+        return {"over": space.over, "graph": space.graph.saved}
 
     @property
     def terms(self) -> tuple[str, ...]:

@@ -8,6 +8,9 @@
 | `m3`       | the output of the MLP in layer 3                                         |
 | `m3.n120`  | neuron 120 of that MLP, after the nonlinearity                           |
 | `r4`       | the residual stream entering layer 4; `input` is `r0`                    |
+| `s3`       | the output of a hybrid's mixer: a state-space layer, linear attention or a convolution |
+| `e3`       | what layer 3 adds from an embedding of its own, as in Gemma 4            |
+| `a9.h7<g>` | the gate on that head's output, before its nonlinearity, as in Qwen 3.5  |
 
 A sparse dictionary stands at `r4` or `m3`, at `a3` (attention's output, after the output projection), or at `z3` (the
 outputs of all the heads of a layer, side by side). `r4.f123` is feature 123 of the dictionary at `r4`, and `r4.error`
@@ -17,7 +20,7 @@ is the part of `r4` that its features do not write.
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum, auto
 from numbers import Integral
 from typing import NamedTuple, Protocol
 
@@ -28,19 +31,31 @@ class Kind(IntEnum):
     """The activations of a block, in the order in which they are computed. Files hold names, never these numbers."""
 
     RESIDUAL = 0  # entering the block
-    Q = 1  # Q, K and V are the projections, before any rotation
-    K = 2
-    V = 3
-    PATTERN = 4  # after the softmax; a query's width is the number of keys
-    HEAD = 5  # z, before the output projection
-    ATTENTION = 6  # after the output projection. Only a dictionary stands here.
-    MIDDLE = 7  # the residual stream with the attention output added
-    MLP_IN = 8  # the MLP's own copy of the stream that it reads
-    NEURON = 9
-    MLP = 10
+    MIXER_IN = auto()  # the mixer's own copy of the stream that it reads
+    ATTENTION_IN = auto()  # attention's own copy, if its inputs cannot be told apart by head
+    Q = auto()  # Q, K and V are the projections, before any rotation
+    K = auto()
+    V = auto()
+    GATE = auto()  # a projection too, by which some models scale each head's output
+    PATTERN = auto()  # after the softmax; a query's width is the number of keys
+    HEAD = auto()  # z, before the output projection
+    ATTENTION = auto()  # after the output projection. Only a dictionary stands here.
+    MIXER = auto()  # the output of a layer that mixes tokens without attention
+    MIDDLE = auto()  # the residual stream with the outputs of attention and the mixer added
+    MLP_IN = auto()  # the MLP's own copy of the stream that it reads
+    NEURON = auto()
+    MLP = auto()
+    EMBEDDING_IN = auto()  # the per-layer embedding's own copy of the stream, by which it is gated
+    EMBEDDING = auto()
 
 
 QKV = (Kind.Q, Kind.K, Kind.V)
+PROJECTIONS = (*QKV, Kind.GATE)  # what a head reads from the stream
+# The nodes that are not split into units, each with its own copy of the stream.
+INPUT_OF = {Kind.MIXER: Kind.MIXER_IN, Kind.MLP: Kind.MLP_IN, Kind.EMBEDDING: Kind.EMBEDDING_IN}
+NODES = (Kind.HEAD, *INPUT_OF)  # what writes to the stream
+# What only some models have.
+RARE = (Kind.MIXER_IN, Kind.ATTENTION_IN, Kind.GATE, Kind.MIXER, Kind.EMBEDDING_IN, Kind.EMBEDDING)
 
 
 class Point(NamedTuple):
@@ -83,6 +98,7 @@ class Shape:
     unusual: Mapping[Point, tuple[int, int]] = field(default_factory=dict, hash=False)
     by_length: bool = False  # whether the rotary embedding, and so every token, depends on the prompt's length
     hybrid: bool = False  # whether some layers mix tokens without attention, as state-space layers do
+    keys_from: Mapping[int, int] = field(default_factory=dict, hash=False)  # for layers that reuse keys and values
 
     @property
     def final(self) -> Point:
@@ -98,6 +114,8 @@ class Shape:
             return self.axes(Point(point.layer, Kind.HEAD))[0], keys
         if point in self.unusual:
             return self.unusual[point]
+        if point.kind in RARE:
+            return 0, 1
         if point.kind in (Kind.Q, Kind.HEAD):
             return self.n_heads, self.d_head
         if point.kind in (Kind.K, Kind.V):
@@ -120,13 +138,19 @@ class Shape:
     def why_not(self, point: Point) -> str:
         """Why the model does not have a point of one of its layers, and what to use in its place."""
         layer, kind = point
+        if kind in _RARE_WORDS:
+            layers = ", ".join(str(each.layer) for each in self.points(kind))
+            others = f"The layers that have one are {layers}." if layers else "Nor has any other."
+            return f"Layer {layer} has no {_RARE_WORDS[kind]}. {others}"
+        if kind in (Kind.K, Kind.V) and layer in self.keys_from:
+            return f"Layer {layer} reuses the keys and values of layer {self.keys_from[layer]}. Use those."
         if kind <= Kind.HEAD and not self.axes(Point(layer, Kind.HEAD))[0]:
             layers = ", ".join(map(str, self.attending))
             return f"Layer {layer} has no attention. The layers that have heads are {layers}."
         if kind < Kind.HEAD:
             return (
                 f"The queries, keys and values of layer {layer} are not each a projection of the stream, as in latent "
-                "attention or where layers share keys. Use the heads' outputs: over='heads'."
+                f"attention. Use the heads' outputs, or edges such as input->a{layer}."
             )
         if not self.d_mlp:
             return "This model is attention-only. Use heads or residual."
@@ -147,7 +171,8 @@ Sites = SiteLike | HasFeatures | Iterable[SiteLike | HasFeatures]
 FAMILIES = {
     "heads": (Kind.HEAD,),
     "mlps": (Kind.MLP,),
-    "nodes": (Kind.HEAD, Kind.MLP),
+    "mixers": (Kind.MIXER,),
+    "nodes": NODES,
     "neurons": (Kind.NEURON,),
     "residual": (Kind.RESIDUAL,),
     "qkv": QKV,
@@ -157,7 +182,14 @@ FAMILIES = {
 _FORMATS = {Kind.HEAD: "a{}.h{}", Kind.MLP: "m{}", Kind.NEURON: "m{}.n{}", Kind.RESIDUAL: "r{}"}
 _FORMATS |= {Kind.Q: "a{}.h{}<q>", Kind.K: "a{}.h{}<k>", Kind.V: "a{}.h{}<v>", Kind.MLP_IN: "m{}"}
 _FORMATS |= {Kind.PATTERN: "a{}.h{}<pattern>", Kind.ATTENTION: "a{}"}
-_OF_A_HEAD = {"q>": Kind.Q, "k>": Kind.K, "v>": Kind.V, "pattern>": Kind.PATTERN}
+_FORMATS |= {Kind.MIXER: "s{}", Kind.MIXER_IN: "s{}", Kind.EMBEDDING: "e{}", Kind.EMBEDDING_IN: "e{}"}
+_FORMATS |= {Kind.GATE: "a{}.h{}<g>", Kind.ATTENTION_IN: "a{}"}
+_OF_A_HEAD = {"q>": Kind.Q, "k>": Kind.K, "v>": Kind.V, "g>": Kind.GATE, "pattern>": Kind.PATTERN}
+_RARE_WORDS = {
+    Kind.MIXER: "mixer, such as a state-space layer",
+    Kind.EMBEDDING: "embedding of its own",
+    Kind.GATE: "gate on its heads' outputs",
+}
 _SPELLINGS = [
     (kind, re.compile(pattern.replace("#", r"([0-9]{1,9})"), re.IGNORECASE))
     for kind, pattern in [
@@ -167,6 +199,8 @@ _SPELLINGS = [
         (Kind.MLP, r"m#"),
         (Kind.NEURON, r"m#\.n#"),
         (Kind.RESIDUAL, r"r#"),
+        (Kind.MIXER, r"s#"),
+        (Kind.EMBEDDING, r"e#"),
     ]
 ]
 
@@ -228,16 +262,18 @@ def site(name: object, shape: Shape) -> Site:
         if found.point in shape.points(kind) and 0 <= found.unit < shape.axes(found.point)[0]:
             return found
         if kind in (Kind.K, Kind.V) and found.point in shape.points(kind):
-            check_key_value_head(
-                found.point.layer, found.unit, kind.name.lower(), shape.n_heads, shape.axes(found.point)[0]
-            )
-        if (found.point in shape.unusual or kind is Kind.PATTERN) and not shape.axes(found.point)[0]:
+            layer, heads = found.point.layer, shape.axes(Point(found.point.layer, Kind.HEAD))[0]
+            check_key_value_head(layer, found.unit, kind.name.lower(), heads, shape.axes(found.point)[0])
+        elsewhere = kind in RARE and shape.points(kind)
+        if (found.point in shape.unusual or kind is Kind.PATTERN or elsewhere) and not shape.axes(found.point)[0]:
             raise UnsupportedModel(f"This model has no {found}. {shape.why_not(found.point)}")
     layer = shape.n_layers - 1
     valid = [f"heads a0.h0 to a{layer}.h{shape.n_heads - 1} (or '0.0', 'L0H0', (0, 0))"]
     valid += ["their <q>, <k>, <v> and <pattern>"]
     if shape.d_mlp:
         valid += [f"MLPs m0 to m{layer}", f"neurons m0.n0 to m{layer}.n{shape.d_mlp - 1}"]
+    for kind, words in (Kind.MIXER, "mixers"), (Kind.EMBEDDING, "per-layer embeddings"):
+        valid += [f"{words} such as {Site(point)}" for point in shape.points(kind)[:1]]
     valid += [f"the residual stream r0 (or input) to r{layer + 1}", f"or all of {', '.join(FAMILIES)}, edges"]
     raise ValueError(f"Unknown site {name!r:.80}. This model has {'; '.join(valid)}.")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from interventions.core.graph import Graph, is_edge
 from interventions.core.positions import Positions, Prompts, as_indices
-from interventions.core.sites import ERROR, Kind, Point, Shape, Sites, listed, read_site, select
+from interventions.core.sites import ERROR, INPUT_OF, Kind, Point, Shape, Sites, listed, read_site, select
 from interventions.hooks.passes import Batch, check_positions, check_whole
 from interventions.hooks.recipes import labelled
 from interventions.model import Hook, Model, hook_name, shape_of
@@ -54,7 +54,7 @@ class Cache(Mapping[str, Tensor]):
         value = self.activations[name]
         if site and site.point.kind is Kind.PATTERN:
             return value[:, site.unit]
-        return value[:, :, site.unit] if site and site.point.kind not in (Kind.MLP, Kind.RESIDUAL) else value
+        return value[:, :, site.unit] if site and site.point.kind not in (*INPUT_OF, Kind.RESIDUAL) else value
 
     def _features(self, key: object) -> Tensor:
         ((dictionary, units),) = choose([key], [each.dictionary for each in self.dictionaries.values()])

@@ -21,7 +21,7 @@ from interventions.core.errors import unknown
 from interventions.core.gates import mix_within
 from interventions.core.graph import is_edge
 from interventions.core.positions import Positions
-from interventions.core.sites import ERROR, Kind, Point, Shape, Site, Sites, listed, select
+from interventions.core.sites import ERROR, NODES, PROJECTIONS, Kind, Point, Shape, Site, Sites, listed, select
 from interventions.hooks.passes import Batch, Step, check_positions
 from interventions.hooks.recipes import labelled
 from interventions.hooks.recording import Cache
@@ -32,7 +32,7 @@ from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.selecting import choose, is_feature
 from interventions.tensors.layers import widen
 
-_KINDS = Kind.RESIDUAL, Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.NEURON, Kind.MLP
+_KINDS = Kind.RESIDUAL, *PROJECTIONS, *NODES, Kind.NEURON
 _NAMED_POSITIONS = "all", "last", "prompt", "generated"
 _DEPENDENT = 1e-5  # a direction that is this close to the span of the others is taken to lie in it
 

@@ -6,7 +6,7 @@ Wang et al. 2022 (arXiv 2211.00593). Each circuit costs at most one forward pass
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Unpack
 
@@ -202,7 +202,7 @@ def minimality(
     (values,) = evaluator.measure([kept, *each_left_out(kept)])
     about = evaluator.run.provenance(without=[evaluator.space.names[member] for member in gone])
     names = tuple(evaluator.space.names[member] for member in kept)
-    about["graph"] = asdict(evaluator.space.graph)
+    about["graph"] = evaluator.space.graph.saved
     return Scores(
         names, orientation=evaluator.run.orientation, **PairMeans.of(values[1:] - values[0]).fields(), **about
     )

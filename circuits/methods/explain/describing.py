@@ -50,7 +50,7 @@ from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.texts import checked_texts, digest, windows
 from circuits.tasks.tokenizing import Tokenizer, token_labels
 from interventions.core.errors import UnsupportedModel
-from interventions.core.sites import ERROR, Kind, SiteLike, read_site, site as site_of
+from interventions.core.sites import ERROR, NODES, Kind, SiteLike, read_site, site as site_of
 from interventions.model import Model, shape_of
 from interventions.model.anatomy.outline import bos_id
 from interventions.spaces import Features, Nodes
@@ -58,8 +58,7 @@ from interventions.spaces.features.selecting import is_feature
 
 PARTS = {
     "head": ("effect", "attention", "tokens", "edges"),
-    "mlp": ("effect", "tokens", "edges"),
-    "neuron": ("effect", "tokens", "edges"),
+    **dict.fromkeys(("mlp", "mixer", "embedding", "neuron"), ("effect", "tokens", "edges")),
     "feature": ("effect", "activation", "tokens", "contexts"),
 }
 
@@ -121,7 +120,7 @@ def _subject(model: Model, name: SiteLike) -> Subject:
             raise ValueError("describe takes one feature, such as features[123]. An error has no direction of its own.")
         return Subject(space, attached.point, int(attached.units[0]), attached)
     shape, found = shape_of(model), read_site(name)
-    if found is None or found.point.kind not in (Kind.HEAD, Kind.MLP, Kind.NEURON):
+    if found is None or found.point.kind not in (*NODES, Kind.NEURON):
         raise ValueError(
             f"describe takes one head, MLP or neuron, such as 'a0.h1', 'm0' or 'm0.n5', not {name!r:.80}. For the best "
             "site of some scores, give scores.top(1)[0]. For the residual stream, use logit_lens."

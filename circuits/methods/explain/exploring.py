@@ -29,7 +29,8 @@ from interventions.core.spans import spans_in
 from interventions.model import Model
 
 _TOKENS = 64  # of the example. Of a longer one, the first and the last so many less one
-_DRAWN, _DESCRIBED = ("edge", "head", "mlp", "feature", "error"), ("head", "mlp", "feature")
+_DESCRIBED = ("head", "mlp", "mixer", "embedding", "feature")
+_DRAWN = (*_DESCRIBED, "edge", "error")
 _LINKS = 150  # the most edges between features
 
 

@@ -7,7 +7,7 @@ site.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Unpack
 
 import numpy as np
@@ -197,7 +197,7 @@ def align(
     if not isinstance(options["positions"], str):  # so that `accuracy` can read them back
         settings["positions"] = "+".join(map(str, run.where.parts))
     about: dict[str, Any] = run.provenance({"task_hash": task.digest}, **settings)
-    return Subspace(sites=tuple(space.names), bases=bases, losses=losses, graph=asdict(space.graph), **about)
+    return Subspace(sites=tuple(space.names), bases=bases, losses=losses, graph=space.graph.saved, **about)
 
 
 class _Alignment(Objective):

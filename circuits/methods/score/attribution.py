@@ -31,7 +31,7 @@ from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
 from interventions.core.gates import CachedBatch, Gates
 from interventions.core.positions import EVERYWHERE
-from interventions.core.sites import Kind, Point, Sites
+from interventions.core.sites import NODES, Kind, Point, Sites
 from interventions.engines.base import Engine
 from interventions.engines.fused.engine import FusedEngine
 from interventions.engines.fused.rules import RULES
@@ -264,7 +264,7 @@ def _atp_star(run: PairRun, drop: bool) -> Estimator:
         raise ValueError("AtP* is defined for nodes. Use over='nodes', 'neurons' or 'qkv', or else steps=5.")
     fixed = [point for point in space.points if point.kind in (Kind.Q, Kind.K)]
     linear = [point for point in space.points if point not in fixed]
-    outputs = shape.points(Kind.HEAD, Kind.MLP)
+    outputs = shape.points(*NODES)
     cuts = [[point for point in outputs if point.layer == layer] for layer in range(shape.n_layers)]
     cuts = cuts if drop and len(cuts) > 1 else [[]]
 

@@ -6,7 +6,6 @@ The derivative takes only the paths that pass through no other dictionary. The s
 attribution's own cost, each feature takes one backward pass, from its site to the dictionaries that feed it.
 """
 
-from dataclasses import asdict
 from typing import Unpack
 
 from circuits.methods.score.attribution import INPUT, estimate, integrated
@@ -72,6 +71,6 @@ def feature_edges(
         node_scores=means.means[-space.nodes :],
         orientation=run.orientation,
         over=space.over,
-        graph=asdict(space.graph),
+        graph=space.graph.saved,
         **run.provenance(),
     )

@@ -22,11 +22,13 @@ from circuits.tasks import Task
 from interventions.core.errors import UnsupportedModel
 from interventions.core.gates import CachedBatch, Gates, Readout, mix
 from interventions.core.graph import Graph
-from interventions.core.sites import Kind, Point, Shape, Site, Sites, listed, select
+from interventions.core.sites import INPUT_OF, NODES, Kind, Point, Shape, Site, Sites, listed, select
 from interventions.engines.base import Engine
 from interventions.model import Model, shape_of
 from interventions.spaces import Group, Nodes
 from interventions.tensors.memory import batched
+
+_READERS = {**INPUT_OF, Kind.NEURON: Kind.MLP_IN}
 
 
 @takes_options()
@@ -44,7 +46,8 @@ def path_patch(
     Args:
         senders: Heads, MLPs or `"input"`. Those that come after every receiver are left out.
         receivers: `"logits"`, MLPs, or inputs of heads such as `"a9.h9<q>"`. A bare head means all three.
-        through_mlps: Whether paths may pass through MLPs. Without them, one sender and one receiver are an edge.
+        through_mlps: Whether paths may pass through MLPs. A hybrid's mixers count as MLPs here. Without them,
+            one sender and one receiver are an edge.
         options: Among them, `positions` says where the sender is patched.
     """
     shape = shape_of(model)
@@ -52,15 +55,12 @@ def path_patch(
     if others := [site for site in sites if site.point not in graph.writers_at]:
         raise ValueError(f"{others[0]} cannot be a sender. Use heads, MLPs or 'input'.")
     if shape.hybrid and not through_mlps:
-        raise UnsupportedModel(
-            "This model has layers that mix tokens without attention. They cannot be frozen, so a path cannot be kept "
-            "to a single edge. Leave through_mlps=True, under which they count as part of the path."
-        )
-    latest = max(graph.stream(Point(p.layer, Kind.MLP_IN) if p.kind >= Kind.NEURON else p) for p, _ in targets)
+        raise UnsupportedModel("This model's mixers cannot be frozen. Leave through_mlps=True.")
+    latest = max(graph.stream(Point(p.layer, _READERS.get(p.kind, p.kind))) for p, _ in targets)
     sites = [site for site in sites if site.point <= latest and site.point < max(targets).point]
     if not sites:
         raise ValueError("No sender comes before a receiver. Choose senders in earlier layers.")
-    frozen = shape.points(Kind.HEAD) if through_mlps else shape.points(Kind.HEAD, Kind.MLP)
+    frozen = shape.points(Kind.HEAD) if through_mlps else shape.points(*NODES)
     paths = _Paths(shape, sites, targets, frozen)
     run = start("path_patch", model, task, options, paths)
     run.resume({"over": paths.names}, receivers=list(map(str, listed(receivers))), through_mlps=through_mlps)
@@ -71,7 +71,7 @@ def path_patch(
 
 def direct_path(shape: Shape, sender: Site) -> tuple[Nodes, set[Point]]:
     """A space whose one member reaches the logits past all later heads and MLPs, and the points that it must cache."""
-    frozen = [point for point in shape.points(Kind.HEAD, Kind.MLP) if point > sender.point]
+    frozen = [point for point in shape.points(*NODES) if point > sender.point]
     if sender.point.kind is Kind.NEURON:  # it writes through its own MLP
         frozen.remove(Point(sender.point.layer, Kind.MLP))
     return _Paths(shape, [sender], [Site(shape.final)], frozen), {sender.point, *frozen, shape.final}
@@ -124,9 +124,10 @@ def _receivers(receivers: Sites, shape: Shape) -> list[Site]:
         for site in [Site(shape.final)] if name == "logits" else select([name], shape):
             (layer, kind), unit = site
             if kind is Kind.HEAD:
-                query, key, value = (Point(layer, part) for part in (Kind.Q, Kind.K, Kind.V))
-                shared = unit * shape.axes(key)[0] // shape.axes(site.point)[0]
-                found += select([Site(query, unit), Site(key, shared), Site(value, shared)], shape)
+                graph = Graph.of(shape)
+                readers = [Site(at, *graph.units_for(at, site.point, [unit])) for at in graph.inputs[site.point]]
+                # Latent attention is read at the head's output, as a mixture of experts is.
+                found += [site] if any(at.kind is Kind.ATTENTION_IN for at, _ in readers) else readers
             elif kind is Kind.MLP:
                 neurons = Point(layer, Kind.NEURON)
                 found += [Site(neurons, neuron) for neuron in range(shape.axes(neurons)[0])] or [site]

@@ -4,10 +4,11 @@ const KINDS = {
   q: {name: "query", dashes: "2 4"},
   k: {name: "key", dashes: "8 5"},
   v: {name: "value", dashes: "9 3 2 3"},
-  in: {name: "MLP or logits", dashes: ""},
+  g: {name: "gate", dashes: "15 5"},
+  in: {name: "MLP, logits or whole layer", dashes: ""},
   attention: {name: "attention between spans", dashes: "", arch: true},
 };
-const FILLS = {head: "#fff", feature: "#fff", mlp: "#fdf0cf"};
+const FILLS = {head: "#fff", feature: "#fff", mlp: "#fdf0cf", mixer: "#dcefe4", embedding: "#ebe3f3"};
 const LISTED = 20; // edges or sites, while no node is selected
 
 const interval = ([value, low, high]) => number(value) + (low === null ? "" : ` (${number(low)} to ${number(high)})`);

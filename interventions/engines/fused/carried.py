@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from interventions.core.errors import UnsupportedModel
 from interventions.core.gates import Activations
 from interventions.core.rows import PackedTokens, Rows
-from interventions.core.sites import Kind, Point
+from interventions.core.sites import NODES, PROJECTIONS, Kind, Point
 from interventions.engines.fused.step import Packed, whole_rows
 from interventions.model import Model, hook_name, hooked_modules, shape_of
 from interventions.model.anatomy.state import has_backward_hooks, hook_functions
 from interventions.model.running.forward_calls import ForwardCall, declaring
 from interventions.tensors.layers import matches
 
-_SITES = Kind.RESIDUAL, Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.NEURON, Kind.MLP
+_SITES = Kind.RESIDUAL, *PROJECTIONS, *NODES, Kind.NEURON
 
 
 class Carried:
