@@ -46,9 +46,8 @@ def folder(tmp_path_factory):
 
     @cache
     def made(family):
-        if family.startswith(toys.ENCODERS):
-            name, _, head = family.partition("-")
-            return toys.save_encoder(tmp_path_factory.mktemp(family), name, classifies=bool(head))
+        if (name := family.removesuffix("-classifier")) in toys.ENCODER_SETTINGS:
+            return toys.save_encoder(tmp_path_factory.mktemp(family), name, classifies=name != family)
         model = getattr(toys, f"{family}_model", lambda: toys.random_model(family))()
         return toys.save(model, tmp_path_factory.mktemp(family), adds_bos=family == "llama")
 

@@ -79,10 +79,9 @@ def within_sight(
     earliest: Int[Tensor, "#row query"],
     causal: bool,
 ) -> Int[Tensor, "row query old_key"]:
-    """`keys`, with the query itself in place of any that lies in its future or before the `earliest` that it sees."""
-    hidden = keys < earliest[..., None]
-    if causal:
-        hidden = hidden | (keys > queries[..., None])
+    """`keys`, with the query itself in place of any that it cannot see. An encoder's sees as far ahead as back."""
+    latest = queries if causal else 2 * queries - earliest
+    hidden = (keys < earliest[..., None]) | (keys > latest[..., None])
     return torch.where(hidden, queries[..., None], keys)
 
 

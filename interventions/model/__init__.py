@@ -1,6 +1,6 @@
 """The only code that knows how `HookedTransformer`, `HookedEncoder` and `TransformerBridge` differ."""
 
-from interventions.model.anatomy.encoders import Classifier, FirstToken, is_bridge, is_headless, second_text
+from interventions.model.anatomy.encoders import Classifier, FirstToken, context_of, is_bridge, is_headless, second_text
 from interventions.model.anatomy.outline import (
     Hook,
     Model,
@@ -21,7 +21,6 @@ from interventions.model.anatomy.state import has_user_hooks, hooked_modules, wi
 from interventions.model.loading.opening import check_causal, load, revision_of, size_of
 from interventions.model.loading.pretrained import bars_are_watched, quietly
 from interventions.model.loading.trainable import (
-    context_of,
     encoder_inputs,
     layout_of,
     load_trainable,

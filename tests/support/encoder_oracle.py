@@ -1,4 +1,4 @@
-"""Brute force on a Hugging Face BERT or RoBERTa, one unpadded prompt at a time."""
+"""Brute force on a Hugging Face encoder, one unpadded prompt at a time."""
 
 import re
 
@@ -6,6 +6,13 @@ import torch
 import transformers
 
 from tests.support.oracle import Oracle
+
+_BERT = "encoder.layer", "attention.output.dense", "output.dense"
+_LAYOUT = {  # the blocks, the attention's output projection, and the MLP's
+    "distilbert": ("transformer.layer", "attention.out_lin", "ffn.lin2"),
+    "mpnet": ("encoder.layer", "attention.attn.o", "output.dense"),
+    "modernbert": ("layers", "attn.Wo", "mlp.Wo"),
+}
 
 
 class EncoderOracle(Oracle):
@@ -15,17 +22,18 @@ class EncoderOracle(Oracle):
         kind = transformers.AutoModelForSequenceClassification if self.classifies else transformers.AutoModelForMaskedLM
         self.whole = kind.from_pretrained(name, dtype=dtype).eval().requires_grad_(False)
         self.tokenizer, self.model = transformers.AutoTokenizer.from_pretrained(name), self
+        self.blocks, self.attention, self.mlp = _LAYOUT.get(self.config.model_type, _BERT)
 
     def get_submodule(self, path):
-        return self.whole.base_model.encoder.layer.get_submodule(path)
+        return self.whole.base_model.get_submodule(f"{self.blocks}.{path}")
 
     def _locate(self, site):
         kind, layer, unit = re.fullmatch(r"([amr])(\d+)(?:\.[hn](\d+))?", site).groups()
         width = self.config.hidden_size // self.config.num_attention_heads if kind == "a" else 1
         columns = slice(None) if unit is None else slice(int(unit) * width, (int(unit) + 1) * width)
         if kind == "r":
-            return f"{int(layer) - 1}.output.LayerNorm", False, columns
-        return f"{layer}.{'attention.' * (kind == 'a')}output.dense", unit is not None, columns
+            return (layer, True, columns) if layer == "0" else (str(int(layer) - 1), False, columns)
+        return f"{layer}.{self.attention if kind == 'a' else self.mlp}", unit is not None, columns
 
     def tokens(self, text, bos=True):
         """Tokens with their segments, from the tokenizer's own handling of pairs."""

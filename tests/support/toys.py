@@ -209,9 +209,25 @@ ENCODERS = ("bert",) if HAS_HOOKED else ("bert", "roberta")
 LABELS = ("yes", "maybe", "no")
 
 
-def save_encoder(folder, family, classifies=False, scrambled=True):
-    """A random BERT or RoBERTa, whose tokenizer frames texts as the real one does."""
-    bert = family == "bert"
+_RELATIVE = {"relative_attention": True, "position_biased_input": False, "pos_att_type": ["p2c", "c2p"]}
+_FROM_TWO = {"max_position_embeddings": 26}  # these number their positions from after the padding's id
+ENCODER_SETTINGS = {
+    "bert": {"type_vocab_size": 2},
+    "roberta": {"type_vocab_size": 1, **_FROM_TWO},
+    "distilbert": {"hidden_dim": 12},
+    "xlm-roberta": {"type_vocab_size": 1, **_FROM_TWO},
+    "electra": {"embedding_size": 16},
+    "mpnet": _FROM_TWO,
+    "deberta": _RELATIVE,
+    "deberta-v2": {**_RELATIVE, "share_att_key": True, "position_buckets": 8, "norm_rel_ebd": "layer_norm"},
+    "modernbert": {"local_attention": 4, "global_attn_every_n_layers": 2}
+    | {"bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3},
+}
+
+
+def save_encoder(folder, family, classifies=False, scrambled=True, **changes):
+    """A random encoder, whose tokenizer frames texts as the real one does."""
+    bert = family not in ("roberta", "xlm-roberta", "mpnet")
     special = ["[PAD]", "[CLS]", "[SEP]", "[MASK]"] if bert else ["<pad>", "<s>", "</s>", "<mask>"]
     pad, first, end, mask = special
     pieces = ["<unk>", *special, *dict.fromkeys(piece.strip() for piece in VOCABULARY[4:])]
@@ -224,8 +240,8 @@ def save_encoder(folder, family, classifies=False, scrambled=True):
     names = {"pad_token": pad, "cls_token": first, "sep_token": end, "mask_token": mask, "unk_token": "<unk>"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, **names).save_pretrained(folder)
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 12}
-    more = {"max_position_embeddings": 24 if bert else 26, "type_vocab_size": 1 + bert, "pad_token_id": 1}
-    more["initializer_range"] = 0.1
+    more = {"max_position_embeddings": 24, "pad_token_id": 1, "initializer_range": 0.1}
+    more |= ENCODER_SETTINGS.get(family, {}) | changes
     settings = transformers.AutoConfig.for_model(
         family, vocab_size=len(pieces), id2label=dict(enumerate(LABELS)), **sizes, **more
     )

@@ -28,8 +28,8 @@ from interventions.engines.fused.carried import Carried
 from interventions.engines.fused.own_layers import OwnLayers
 from interventions.engines.fused.rules import Following, Rules
 from interventions.engines.fused.step import Attention, Step, Visitor
-from interventions.model import Classifier, FirstToken, Model, body_of, is_bridge
-from interventions.model.anatomy.copies import twin
+from interventions.model import Classifier, Model, body_of, is_bridge
+from interventions.model.anatomy.outline import stream_classifier
 from interventions.model.hooked.layers import HookedLayers
 from interventions.tensors.layers import Linear, widen
 
@@ -98,11 +98,9 @@ class FusedEngine(Engine):
             raise UnsupportedModel("some of its weights are offloaded")
         if len({parameter.device for parameter in model.parameters()}) > 1:
             raise UnsupportedModel("the model is spread over several devices")
-        if isinstance(model, Classifier) and not isinstance(model.head, FirstToken):
-            raise UnsupportedModel("its head reads more than the first token")
+        self._classify = stream_classifier(model) if isinstance(model, Classifier) else None
         self.carried = Carried(model)
         self.stack: Stack = (OwnLayers if is_bridge(body_of(model)) else HookedLayers)(model, self.scratch)
-        self._classify = twin(model.head) if isinstance(model, Classifier) else None
         finalize(self, self.scratch.clear)  # the stack's modules refer to each other, so they are freed only later
 
     def with_rules(self, rules: Rules) -> "FusedEngine":
@@ -336,7 +334,7 @@ class FusedEngine(Engine):
     def _unembed(self, final: Float[Tensor, "variant read d_model"], ids: Tensor | None) -> Tensor:
         """The logits of `ids` alone, or of the whole vocabulary."""
         if self._classify is not None:
-            logits = widen(self._classify(final.flatten(0, 1)[:, None], None, None)).unflatten(0, final.shape[:2])
+            logits = widen(self._classify(final))
             return logits if ids is None else logits.gather(2, ids.expand(len(logits), -1, -1))
         stack = self.stack
         x, weight, bias = stack.final(final), stack.unembedding.weight, stack.unembedding.bias

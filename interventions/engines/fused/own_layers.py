@@ -22,7 +22,7 @@ from interventions.engines.fused.rules import is_activation
 from interventions.engines.fused.step import Packed, Step, unwatched, whole_rows
 from interventions.model import Model, shape_of
 from interventions.model.anatomy.blocks import Columns, Layer, edited
-from interventions.model.anatomy.tracing import main_input, main_output, with_input, with_output
+from interventions.model.anatomy.tracing import main_input, main_output, uses_interface, with_input, with_output
 from interventions.model.anatomy.twins import Arguments, Shell, speed_up
 from interventions.tensors.devices import selection
 from interventions.tensors.layers import Linear, Scratch
@@ -33,6 +33,8 @@ class OwnLayers:
 
     def __init__(self, model: Model, scratch: Scratch) -> None:
         self.shell, self.shape = Shell(model), shape_of(model)
+        if not uses_interface(self.shell.module):
+            raise UnsupportedModel("it has no attention that goes through transformers' attention interface")
         layers = self.shell.anatomy.layers
         speed_up(self.shell.module, self.shell.anatomy, scratch)
         self.activations: Sequence[nn.Module] = list(filter(is_activation, self.shell.module.modules()))

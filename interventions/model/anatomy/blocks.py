@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind
-from interventions.model.anatomy.tracing import Call, is_projection, same, traced
+from interventions.model.anatomy.tracing import Call, is_projection, same, traced, uses_interface
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import distance, multiples, precision_of, rounding
 
@@ -119,11 +119,17 @@ class Layer:
 
 @dataclass(frozen=True)
 class Anatomy:
-    """`blocks` is the list of layers. `final` is the norm between them and the unembedding, if that is all."""
+    """`blocks` is the list of layers. `final` is the norm between them and the unembedding, if that is all.
+
+    `closing` is the norm that ends the model without its head, if one does. `bypass` is a module that takes the stream
+    from before the first block to after it, as the convolution of the largest DeBERTas does.
+    """
 
     blocks: str
     layers: tuple[Layer, ...]
     final: str | None
+    closing: str | None = None
+    bypass: str | None = None
 
 
 @full_precision()
@@ -149,14 +155,27 @@ def _anatomy(run: Call, tokens: Int[Tensor, "1 pos"]) -> Anatomy:
     streams = [x for call in blocks for x in (call.given, call.result)]
     if any(x is None or x.shape[:-1] != tokens.shape for x in streams):
         raise UnsupportedModel("its blocks do not pass on a single residual stream")
-    if not all(same(before.result, after.given) for before, after in pairwise(blocks)):
-        raise UnsupportedModel("it changes the residual stream between its blocks")
+    bypass = _bypass(run, blocks)
     layers = tuple(_layer(call, attending) for call in blocks)
     later = run.walk()[run.walk().index(blocks[-1].walk()[-1]) + 1 :]
     head = next((call for call in later if call.module is run.module.get_output_embeddings()), run)
     norms = [call for call in later if call is not head and same(call.given, blocks[-1].result)]
     final = next((call.path for call in norms if same(call.result, head.given)), None)
-    return Anatomy(path, layers, final)
+    body = set(getattr(run.module, "base_model", run.module).modules())
+    closing = next((call.path for call in norms if call.module in body and not _has_matrices(call)), None)
+    return Anatomy(path, layers, final, closing, bypass)
+
+
+def _bypass(run: Call, blocks: Sequence[Call]) -> str | None:
+    """Each block must take what the last one gave. A bypass is allowed only where the fused engine never runs."""
+    changed = [before for before, after in pairwise(blocks) if not same(before.result, after.given)]
+    if not changed:
+        return None
+    if changed == [blocks[0]] and not uses_interface(run.module):
+        for call in run.walk():
+            if same(call.given, blocks[0].given) and same(call.result, blocks[1].given):
+                return call.path
+    raise UnsupportedModel("it changes the residual stream between its blocks")
 
 
 def _layer(block: Call, attending: Sequence[Call]) -> Layer:

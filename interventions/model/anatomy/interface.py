@@ -1,6 +1,7 @@
 """Our entries in transformers' attention interface, through which a model's own layers hand us their attention.
 
-A module that is set to one of them must have an `attend(q, k, v, mask, **options)` of its own.
+A module that is set to one of them must have an `attend(q, k, v, mask, **options)` of its own. Encoders such as
+DeBERTa and MPNet do not use the interface, so their attention is found at its softmax.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from interventions.tensors.layers import capped, widen
 
@@ -30,6 +32,21 @@ def register() -> None:
     for name, mask in (WHOLE, eager_mask), (PACKED, one_row):
         AttentionInterface.register(name, attend)
         AttentionMaskInterface.register(name, mask)
+
+
+class Softmaxes(TorchFunctionMode):
+    """While this is entered, a softmax over `[batch, head, query, key]` gives `replace(scores, softmax)` instead."""
+
+    def __init__(self, replace: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]) -> None:
+        super().__init__()
+        self.replace = replace
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_softmax = function in (nn.functional.softmax, torch.softmax, Tensor.softmax)
+        if is_softmax and args and args[0].ndim == 4 and args[0].shape[2] == args[0].shape[3]:
+            return self.replace(args[0], lambda scores: function(scores, *args[1:], **kwargs))
+        return function(*args, **kwargs)
 
 
 def softmax(scores: Float[Tensor, "... key"], sinks: Float[Tensor, "... 1"] | None) -> Float[Tensor, "... key"]:

@@ -10,14 +10,15 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import Tokens
 from interventions.core.sites import Kind, Point, Shape
 from interventions.model.anatomy.blocks import Anatomy, dissected
-from interventions.model.anatomy.encoders import Classifier, is_bridge, is_encoder, is_headless
+from interventions.model.anatomy.copies import twin
+from interventions.model.anatomy.encoders import Classifier, encodes_text, is_bridge, is_encoder, is_headless
 from interventions.tensors.devices import own_turn
 
 Model = Any  # TransformerLens's classes and our Classifier, which share no base class across versions
@@ -68,7 +69,7 @@ def body_of(model: Model) -> Model:
 
 
 def shape_of(model: Model) -> Shape:
-    """The dimensions of a causal language model, or of a BERT-style encoder or classifier. Others are refused."""
+    """The dimensions of a causal language model, or of a text encoder or classifier. Others are refused."""
     if not (hasattr(model, "cfg") and hasattr(model, "run_with_hooks")):
         raise TypeError(
             f"Expected a HookedTransformer, HookedEncoder or TransformerBridge, not a {type(model).__name__}. "
@@ -86,9 +87,11 @@ def shape_of(model: Model) -> Shape:
         generates = not hasattr(original, "can_generate") or original.can_generate()
         causal = causal and generates and getattr(model.adapter, "supports_causal_loss", True)
     if not (causal or is_encoder(model)):
+        if is_bridge(model):
+            check_kind(getattr(model.original_model, "config", None), name_of(model))
         raise UnsupportedModel(
-            f"{name_of(model)} is neither a causal language model nor a masked BERT or RoBERTa. Use one of those. "
-            "Open a sequence classifier with circuits.load(folder)."
+            f"{name_of(model)} is neither a causal language model nor a masked one. If it is a text encoder with "
+            "another head, such as a classifier, open it with circuits.load."
         )
     shape = Shape(
         n_layers=cfg.n_layers,
@@ -105,6 +108,22 @@ def shape_of(model: Model) -> Shape:
         output_hook="hook_resid_post" if causal or is_bridge(model) else "hook_normalized_resid_post",
     )
     return _refined(shape, model) if is_bridge(model) else shape
+
+
+def check_kind(config: Any, name: str) -> None:
+    """Refuse an encoder-decoder, or a model of images or sound, by its Hugging Face configuration."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_MAPPING
+
+    remedy = "Give a causal language model, such as gpt2, or a text encoder, such as bert-base-cased."
+    if getattr(config, "is_encoder_decoder", False):
+        raise UnsupportedModel(f"{name} is an encoder-decoder, and those are not supported. {remedy}")
+    writes_text = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if writes_text or encodes_text(config) or type(config) not in MODEL_MAPPING:
+        return
+    inputs = getattr(MODEL_MAPPING[type(config)], "input_modalities", "text")
+    if others := [each for each in ([inputs] if isinstance(inputs, str) else inputs) if each != "text"]:
+        article = "an" if others[0][0] in "aeiou" else "a"
+        raise UnsupportedModel(f"{name} is {article} {others[0]} model, and those are not supported. {remedy}")
 
 
 def unused_parameters(model: Model) -> list[torch.nn.Parameter]:
@@ -217,6 +236,16 @@ def anatomy_of(model: Model) -> Anatomy:
     return _anatomies.get(bridge, lambda: dissected(bridge.original_model, probe_tokens(bridge)))
 
 
+def stream_classifier(model: Classifier) -> Callable[[Float[Tensor, "... d_model"]], Float[Tensor, "... label"]]:
+    """A classifier's logits, from what leaves its last block at the first token. It raises if its head reads others."""
+    if not getattr(model.head, "reads_first_token", False):
+        raise UnsupportedModel("its head reads more than the first token")
+    path = anatomy_of(model).closing if is_bridge(model.encoder) else None
+    norm = nn.Identity() if path is None else twin(model.encoder.original_model.get_submodule(path))
+    head = twin(model.head)
+    return lambda x: head(norm(x.reshape(-1, 1, x.shape[-1])), None, None).reshape(*x.shape[:-1], -1)
+
+
 def _refined(shape: Shape, bridge: Model) -> Shape:
     """A configuration gives one size for all layers. The layers themselves show where they differ."""
     if bridge not in _first_seen:
@@ -256,8 +285,13 @@ def _refined(shape: Shape, bridge: Model) -> Shape:
 
 
 def earliest_keys(model: Model, layer: int, queries: Int[Tensor, "..."]) -> Int[Tensor, "..."]:
-    """The first position that a query at each of these positions can attend to, as in transformers' masks."""
+    """The first position that a query at each of these positions can attend to, as in transformers' masks.
+
+    In an encoder this may lie before the first token, since it also says how far the query sees ahead.
+    """
     window, chunk = _limits(body_of(model), layer)
+    if is_encoder(body_of(model)):
+        return queries - (window or model.cfg.n_ctx)
     if window:
         return (queries - window + 1).clamp(min=0)
     return queries - queries % chunk if chunk else torch.zeros_like(queries)

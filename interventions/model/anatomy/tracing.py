@@ -1,6 +1,7 @@
 """Run a Hugging Face model once on a few tokens, and note what each of its modules took and gave."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from interventions.core.errors import UnsupportedModel
 from interventions.model.anatomy import interface
 from interventions.model.anatomy.copies import is_foreign, is_plain, twin
+from interventions.model.anatomy.encoders import encodes_text
 
 
 @dataclass(eq=False)
@@ -35,7 +37,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Attended:
-    """What went through the attention interface.
+    """What went through the attention interface, or into the softmax of an encoder that does not use that.
 
     For each of q, k and v, `columns` has the projections of the module's input that it is computed from, by path,
     and which of their outputs it uses.
@@ -82,7 +84,9 @@ def traced(module: nn.Module, tokens: Int[Tensor, "1 pos"]) -> Call:
         tracer = _Tracer()
         model = twin(module, interface.WHOLE if uses_interface(module) else None)
         tracer.attach("", model)
-        model(tokens.clone(), use_cache=False)
+        at_softmax = encodes_text(getattr(module, "config", None)) and not uses_interface(module)
+        with interface.Softmaxes(tracer.softmax) if at_softmax else nullcontext():
+            model(tokens.clone(), use_cache=False)
     tracer.finished = True
     return tracer.stack[0].inner[0]
 
@@ -134,23 +138,50 @@ class _Tracer:
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
         z, pattern = interface.attention(q.detach(), k.detach(), v.detach(), attention_mask, options)
         if not self.finished:
-            call = self.stack[-1]
-            if call.attended is not None:
-                raise UnsupportedModel(f"{call.path} attends more than once")
-            own = {made.path: leaf for made, leaf in self.outputs if any(made is child for child in call.inner)}
-            self.outputs.clear()
+            call, own = self._attending()
             columns = tuple(_columns(x, own) for x in (q, k, v))
             call.attended = Attended((q.detach(), k.detach(), v.detach()), z.clone(), options, columns)
         return z, pattern
 
+    def softmax(self, scores: Float[Tensor, "1 head query key"], softmax: Callable[[Tensor], Tensor]) -> Tensor:
+        """The first token's scores for the second depend on the first one's queries and on the second one's keys.
 
-def _columns(x: Tensor, outputs: dict[str, Tensor]) -> dict[str, Bool[Tensor, " d_out"]]:
-    """Which of each projection's outputs `x` depends on."""
+        The values are the rest of what the module has projected.
+        """
+        call, own = self._attending()
+        queries, keys = (_columns(scores[0, :, 0, 1], own, slice(pos, pos + 1)) for pos in (0, 1))
+        values = {}
+        for path, output in own.items():
+            unused = output.new_zeros(output.shape[-1], dtype=torch.bool)
+            if (rest := ~(queries.get(path, unused) | keys.get(path, unused))).any():
+                values[path] = rest
+        if not len(queries) == len(keys) == len(values) == 1:
+            raise UnsupportedModel(f"{call.path} does not attend by one projection each for queries, keys and values")
+        columns = queries, keys, values
+        projected = [own[path].detach()[..., used] for each in columns for path, used in each.items()]
+        q, k, v = (x.unflatten(-1, (scores.shape[1], -1)).transpose(1, 2) for x in projected)
+        pattern = softmax(scores.detach())
+        call.attended = Attended((q, k, v), (pattern.to(v) @ v).transpose(1, 2), {}, columns)
+        return pattern
+
+    def _attending(self) -> tuple[Call, dict[str, Tensor]]:
+        """The call that attends now, and the outputs of the projections of its input, by path."""
+        call = self.stack[-1]
+        if call.attended is not None:
+            raise UnsupportedModel(f"{call.path} attends more than once")
+        own = {made.path: leaf for made, leaf in self.outputs if any(made is child for child in call.inner)}
+        self.outputs.clear()
+        return call, own
+
+
+def _columns(x: Tensor, outputs: dict[str, Tensor], tokens: slice = slice(None)) -> dict[str, Bool[Tensor, " d_out"]]:
+    """Which of each projection's outputs `x` depends on, at these tokens."""
     if not outputs or not x.requires_grad:
         return {}
-    weights = torch.arange(x.numel(), device=x.device).sin().view(x.shape).to(x)
+    weights = torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x)
     gradients = torch.autograd.grad(x, list(outputs.values()), weights, retain_graph=True, allow_unused=True)
-    used = {path: (found != 0).flatten(0, -2).any(0) for path, found in zip(outputs, gradients) if found is not None}  # noqa: B905
+    pairs = zip(outputs, gradients, strict=True)
+    used = {path: (found != 0).flatten(0, -2)[tokens].any(0) for path, found in pairs if found is not None}
     return {path: columns for path, columns in used.items() if columns.any()}
 
 

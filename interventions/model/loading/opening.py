@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,16 +13,15 @@ import torch
 
 from interventions.core.errors import UnsupportedModel, check_choice
 from interventions.model.anatomy.copies import twin
-from interventions.model.anatomy.encoders import HEADLESS, Classifier, is_bert
-from interventions.model.anatomy.outline import REVISION, Model, probe_tokens
+from interventions.model.anatomy.encoders import Classifier, encodes_text
+from interventions.model.anatomy.outline import REVISION, Model, check_kind, probe_tokens
 from interventions.model.loading.peft_adapters import ADAPTER_CONFIG, saved_adapter, with_adapter
-from interventions.model.loading.pretrained import HUB_ERRORS, commit_of, pretrained, quietly, unannounced
+from interventions.model.loading.pretrained import HUB_ERRORS, commit_of, pretrained, unannounced
 from interventions.model.loading.verifying import agree, corrected, plain_logits
-from interventions.model.loading.wrapping import FAILURES, classifies, head_of, inner_model, wrapped
+from interventions.model.loading.wrapping import FAILURES, classifies, inner_model, wrapped
 from interventions.tensors.devices import full_precision, own_turn
 
 _COMMITS = "_loaded_commits"  # where `load` notes what `revision_of` gives
-_MASKED_WORD_HEADS = ("cls.", "lm_head.")  # BERT's and RoBERTa's
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "MultipleChoice", "RewardModel")  # ends of the names of classes
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
 _EXAMPLES = "gpt2, distilgpt2, EleutherAI/pythia-70m, HuggingFaceTB/SmolLM2-135M-Instruct or bert-base-cased"
@@ -49,8 +47,8 @@ def load(
 
     The result is a `HookedTransformer` where TransformerLens 3 knows the name, and otherwise a
     `TransformerBridge`. Its weights are unprocessed, since folding the value biases would change what
-    zero ablation means. BERT and RoBERTa load as masked language models, or as a `Classifier` if they were
-    saved as sequence classifiers; `labels` then names their outputs, in order, in place of the saved names.
+    zero ablation means. A text encoder loads as a masked language model, or as a `Classifier` if it was
+    saved as a sequence classifier; `labels` then names their outputs, in order, in place of the saved names.
 
     Args:
         device: By default CUDA if there is one, else the CPU. Under `torchrun`, each process takes its own GPU.
@@ -86,7 +84,7 @@ def load(
             at = "" if revision is None else f" at the revision {revision!r}"
             raise ValueError(
                 f"Could not load the model {name!r}{at}. Valid: a folder written by save_pretrained, or the hub "
-                f"name of a causal language model, a BERT or a RoBERTa, such as {_EXAMPLES}. If the hub can't be "
+                f"name of a causal language model or a text encoder, such as {_EXAMPLES}. If the hub can't be "
                 "reached, check your connection and proxy, or set HF_HUB_OFFLINE=1 to use what you have downloaded. "
                 f"The loader said: {type(error).__name__}: {error}"
             ) from error
@@ -185,16 +183,17 @@ class _Source:
     def _check_task(self) -> None:
         """With tied embeddings, a reward model would load as a language model, and lack no weight."""
         config = _config(self.name, **self.where)
+        check_kind(config, self.name)
         for kind in getattr(config, "architectures", None) or ():
             if kind.endswith(_OTHER_TASKS):
                 raise UnsupportedModel(
-                    f"{self.name} was saved as a {kind}, and we can study such a head only on a BERT or a RoBERTa. To "
+                    f"{self.name} was saved as a {kind}, and we can study such a head only on a text encoder. To "
                     "study its logits for the next token instead, open it with AutoModelForCausalLM, and give load "
                     "that object. Unless its embeddings are tied, those logits are random."
                 )
 
-    def _read(self, kind: Any, name: str, fresh: tuple[str, ...] = (), **options: Any) -> tuple[Any, list[str]]:
-        found = pretrained(kind, name, fresh, **options)
+    def _read(self, kind: Any, name: str, new_head: bool = False, **options: Any) -> tuple[Any, list[str]]:
+        found = pretrained(kind, name, new_head, **options)
         self.commits.update(commit_of(name, self.revision, "config.json"))
         return found
 
@@ -269,33 +268,15 @@ class _Source:
         return model if agree(plain_logits(model, tokens), expected, model) else None
 
     def _encoder(self, config: Any, tokenizer: Any) -> Model:
-        from transformer_lens.model_bridge import TransformerBridge
-        from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
+        """A sequence classifier, a masked language model, or the encoder alone if it was saved with neither head."""
+        from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
         where = {**self.where, "trust_remote_code": False}
-        options = {"dtype": self.dtype, **where}
-        original = (
-            self._read(AutoModelForSequenceClassification, self.name, **options)[0] if classifies(config) else None
-        )
-        masked, drawn = self._read(
-            AutoModelForMaskedLM, self.name, _MASKED_WORD_HEADS, attn_implementation="eager", **options
-        )
-        with quietly():
-            if tokenizer is not None:
-                encoder = wrapped(masked.to(self.device), self.name, tokenizer)
-            else:
-                masked.config.architectures = [type(masked).__name__]
-                boot = partial(TransformerBridge.boot_transformers, device=self.device, **options)
-                encoder = boot(self.name, hf_model=masked.to(self.device))
-                # Setting a tokenizer up for a bridge can strip the frame of special tokens that it puts around a text.
-                saved = AutoTokenizer.from_pretrained(self.name, **where)
-                if (framing := getattr(saved, "backend_tokenizer", None)) is not None:
-                    encoder.tokenizer.backend_tokenizer.post_processor = framing.post_processor
-        if original is None:
-            encoder.__dict__[HEADLESS] = bool(drawn)
-            return encoder.eval()
-        labels = map(config.id2label.get, range(config.num_labels))
-        return Classifier(encoder, head_of(original).to(self.device), labels).eval()
+        kind = AutoModelForSequenceClassification if classifies(config) else AutoModelForMaskedLM
+        options = {"config": config, "dtype": self.dtype, "attn_implementation": "eager", **where}
+        module, drawn = self._read(kind, self.name, new_head=not classifies(config), **options)
+        module = (module.base_model if drawn else module).to(self.device)
+        return wrapped(module, self.name, _saved_tokenizer(self.name, where) if tokenizer is None else tokenizer)
 
 
 def check_causal(name: str) -> None:
@@ -324,17 +305,13 @@ def _config(name: str, **where: Any) -> Any:
 
 def _encoder_config(name: str, revision: str | None = None) -> Any:
     config = _config(name, revision=revision, trust_remote_code=False)
-    if config is None:
-        return None
-    if config.model_type == "roberta" and version("transformer-lens").startswith("3."):
-        raise UnsupportedModel(f"{name} is a RoBERTa, which TransformerLens loads only from version 4. Upgrade it.")
-    return config if is_bert(config) else None
+    return config if encodes_text(config) else None
 
 
 def _check_labels(config: Any, name: str, labels: Sequence[str]) -> None:
     """`config` is None unless the model is a classifier."""
     if config is None:
-        raise ValueError(f"{name} is no BERT or RoBERTa sequence classifier, so it has no labels. Leave them out.")
+        raise ValueError(f"{name} is no sequence classifier, so it has no labels. Leave them out.")
     if isinstance(labels, str) or not len(labels) == len(set(labels)) == config.num_labels:
         raise ValueError(f"{name} has {config.num_labels} outputs. Give as many different labels, not {labels!r}.")
 

@@ -24,8 +24,9 @@ from interventions.core.sites import Kind
 from interventions.model.anatomy import interface
 from interventions.model.anatomy.blocks import Anatomy, Heads, Layer, Mlp, dissected, edited
 from interventions.model.anatomy.copies import is_foreign, twin
+from interventions.model.anatomy.encoders import context_of, encodes_text
 from interventions.model.anatomy.outline import arbitrary_tokens
-from interventions.model.anatomy.tracing import main_input, main_output, with_input, with_output
+from interventions.model.anatomy.tracing import main_input, main_output, uses_interface, with_input, with_output
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import matches
 
@@ -38,12 +39,28 @@ def plain_bridge(module: Any, name: str, set_up: Callable[[Any], Any]) -> Any:
     cfg.device = str(first.device)
     tokens = torch.tensor([arbitrary_tokens(6, cfg.d_vocab)], device=first.device)
     anatomy = dissected(module, tokens)
-    if module.get_output_embeddings() is None or _looks_ahead(module, tokens):
+    if encodes_text(module.config):
+        cfg.attention_dir, cfg.n_ctx = "bidirectional", context_of(module)
+    elif module.get_output_embeddings() is None or _looks_ahead(module, tokens):
         raise UnsupportedModel("it is not a causal language model")
+    attention = interface.WHOLE if uses_interface(module) else "eager"
     for part in module.modules():
         if hasattr(vars(part).get("config"), "_attn_implementation"):
-            vars(part.config)["_attn_implementation_internal"] = interface.WHOLE
+            vars(part.config)["_attn_implementation_internal"] = attention
+    if anatomy.bypass:
+        _share_input(module.get_submodule(anatomy.layers[0].path), module.get_submodule(anatomy.bypass))
     return TransformerBridge(module, _Adapter(cfg, module, anatomy), set_up(cfg))
+
+
+def _share_input(block: nn.Module, bypass: nn.Module) -> None:
+    """A hook on the stream that enters the block must also change what the bypass reads."""
+    held: list[Tensor] = []
+
+    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+        held[:] = [main_input(args, kwargs)]
+
+    block.register_forward_pre_hook(note, with_kwargs=True)
+    bypass.register_forward_pre_hook(lambda _, args, kwargs: with_input(held.pop(), args, kwargs), with_kwargs=True)
 
 
 def _looks_ahead(module: nn.Module, tokens: Tensor) -> bool:
@@ -60,11 +77,12 @@ class _Adapter(ArchitectureAdapter):
         super().__init__(cfg)
         paths = {part: path for path, part in module.named_modules()}
         self.weight_processing_conversions: dict[str, Any] = {}
+        final, unembedding = anatomy.final or anatomy.closing, module.get_output_embeddings()
         self.component_mapping = {
             "embed": components.EmbeddingBridge(paths[module.get_input_embeddings()]),
-            "blocks": _Block(anatomy),
-            **({"ln_final": GeneralizedComponent(anatomy.final)} if anatomy.final else {}),
-            "unembed": components.UnembeddingBridge(paths[module.get_output_embeddings()]),
+            "blocks": _Block(anatomy, not uses_interface(module)),
+            **({"ln_final": GeneralizedComponent(final)} if final else {}),
+            **({} if unembedding is None else {"unembed": components.UnembeddingBridge(paths[unembedding])}),
         }
 
 
@@ -73,9 +91,9 @@ class _Block(components.BlockBridge):
 
     hook_aliases = {"hook_resid_pre": "hook_in", "hook_resid_post": "hook_out"}  # noqa: RUF012
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, anatomy: Anatomy, at_softmax: bool) -> None:
         super().__init__(anatomy.blocks)
-        self._anatomy = anatomy
+        self._anatomy, self._at_softmax = anatomy, at_softmax
 
     def set_original_component(self, original_component: nn.Module) -> None:
         super().set_original_component(original_component)
@@ -83,7 +101,7 @@ class _Block(components.BlockBridge):
         wiring = _Wiring(layer, original_component)
         points: dict[str, nn.Module] = {}
         if layer.heads:
-            points["attn"] = _Attention(layer.heads, wiring)
+            points["attn"] = _Attention(layer.heads, wiring, self._at_softmax)
         if layer.mlp:
             points |= _mlp_points(layer.mlp, wiring)
         self._modules.update(points)
@@ -97,20 +115,28 @@ class _Wiring:
         self.prefix, self.block = f"{layer.path}.", block
         self.batch_and_pos: tuple[int, ...] = ()
         self.beside: Tensor | float = 0.0
+        self.projected: set[str] = set()  # in this run of the block
         block.register_forward_pre_hook(self._begin, with_kwargs=True)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.batch_and_pos = main_input(args, kwargs).shape[:2]
+        self.projected.clear()
 
     def module(self, path: str) -> nn.Module:
         """The module at a path. One that the user's model holds too is wrapped first, so that it gets no hooks."""
-        parent, _, name = path.removeprefix(self.prefix).rpartition(".")
-        siblings: dict[str, Any] = self.block.get_submodule(parent)._modules
+        siblings, name = self._place(path)
         if is_foreign(siblings[name]):
-            wrapper = GeneralizedComponent(name)
-            wrapper.set_original_component(siblings[name])
-            siblings[name] = wrapper
+            self.wrap(path, GeneralizedComponent(name))
         return siblings[name]
+
+    def wrap(self, path: str, wrapper: GeneralizedComponent) -> None:
+        siblings, name = self._place(path)
+        wrapper.set_original_component(siblings[name])
+        siblings[name] = wrapper
+
+    def _place(self, path: str) -> tuple[dict[str, Any], str]:
+        parent, _, name = path.removeprefix(self.prefix).rpartition(".")
+        return self.block.get_submodule(parent)._modules, name
 
     def shown(self, point: nn.Module, axes: tuple[int, ...], x: Tensor) -> Tensor:
         return point(x.reshape(*self.batch_and_pos, *axes)).reshape(x.shape)
@@ -139,9 +165,12 @@ class _Wiring:
 
 
 class _Attention(nn.Module):
-    """The hook points of a layer's attention, and the attention function that shows two of them the pattern."""
+    """The hook points of a layer's attention, and the attention function that shows two of them the pattern.
 
-    def __init__(self, heads: Heads, wiring: _Wiring) -> None:
+    Attention that does not call such a function is met `at_softmax`.
+    """
+
+    def __init__(self, heads: Heads, wiring: _Wiring, at_softmax: bool) -> None:
         super().__init__()
         self.heads, self.wiring = heads, wiring
         for kind in heads.qkv:
@@ -150,16 +179,37 @@ class _Attention(nn.Module):
             wiring.module(path).register_forward_hook(partial(self._projected, path))
         self.hook_attn_scores, self.hook_pattern = HookPoint(), HookPoint()
         self.hook_z = wiring.on_input(heads.out, heads.axes[Kind.HEAD])
-        vars(wiring.module(heads.path))["attend"] = self._attend
+        if at_softmax:
+            wiring.wrap(heads.path, _AtSoftmax(self._softmax))
+        else:
+            vars(wiring.module(heads.path))["attend"] = self._attend
 
     def _projected(self, path: str, module: nn.Module, args: Any, output: Float[Tensor, "... d_out"]) -> Tensor:
         def show(kind: Kind, x: Tensor) -> Tensor:
             return self.wiring.shown(self.get_submodule(f"hook_{kind.name.lower()}"), self.heads.axes[kind], x)
 
+        if path in self.wiring.projected:  # DeBERTa goes on to project its relative positions with the same layers
+            return output
+        self.wiring.projected.add(path)
         return edited(output, self.heads.projections[path], show)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
         return interface.attention(q, k, v, attention_mask, options, self.hook_attn_scores, self.hook_pattern)
+
+    def _softmax(self, scores: Tensor, softmax: Callable[[Tensor], Tensor]) -> Tensor:
+        return self.hook_pattern(softmax(self.hook_attn_scores(scores)))
+
+
+class _AtSoftmax(GeneralizedComponent):
+    """Runs an attention module with its softmax replaced. Like any wrapper of a bridge, it is left out of a twin."""
+
+    def __init__(self, replace: Callable[..., Tensor]) -> None:
+        super().__init__("attention")
+        self._replace = replace
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with interface.Softmaxes(self._replace):
+            return self.original_component(*args, **kwargs)
 
 
 def _mlp_points(mlp: Mlp, wiring: _Wiring) -> dict[str, nn.Module]:

@@ -26,18 +26,20 @@ def commit_of(name: str, revision: str | None, file: str) -> dict[str, str]:
     return {name: Path(path).parent.name} if isinstance(path, str) else {}
 
 
-def pretrained(kind: Any, name: str, fresh: tuple[str, ...] = (), **options: Any) -> tuple[Any, list[str]]:
+def pretrained(kind: Any, name: str, new_head: bool = False, **options: Any) -> tuple[Any, list[str]]:
     """The module that `kind.from_pretrained` gives, and the names of its weights that were drawn at random.
 
-    transformers draws each weight that the checkpoint lacks or has in another shape. We accept that only for names that
-    start with one of `fresh`, such as those of a head that is about to be trained.
+    transformers draws each weight that the checkpoint lacks or has in another shape. With `new_head`, we accept that
+    for the weights of the head, which is then about to be trained or left out. BERT's pooler is a part of its head.
     """
     with quietly():
         module, report = kind.from_pretrained(name, ignore_mismatched_sizes=True, output_loading_info=True, **options)
     faults = dict.fromkeys(report["missing_keys"], "is missing")
     for key, saved, needed in report["mismatched_keys"]:
         faults[key] = f"has the shape {list(saved)} in place of {list(needed)}"
-    needed = sorted(key for key in faults if not key.startswith(fresh))
+    body = f"{module.base_model_prefix}."
+    of_the_head = {key for key in faults if not key.startswith(body) or key.startswith(f"{body}pooler.")}
+    needed = sorted(faults.keys() - of_the_head if new_head else faults)
     if needed:
         others = f" So would {len(needed) - 1} more." if len(needed) > 1 else ""
         raise UnsupportedModel(

@@ -20,7 +20,7 @@ from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import Rows, Tokens
 from interventions.core.sites import Kind, Point, Shape
 from interventions.model.anatomy.copies import is_foreign
-from interventions.model.anatomy.encoders import is_bridge, second_text
+from interventions.model.anatomy.encoders import encodes_text, has_segments, is_bridge, second_text
 from interventions.model.anatomy.outline import REVISION, Model, bos_id, is_processed, name_of, probe_tokens, shape_of
 from interventions.model.anatomy.state import has_user_hooks
 from interventions.model.anatomy.twins import plain_state, twin_of
@@ -214,19 +214,24 @@ def _copy_of(original: Any, state: dict[str, Tensor], like: Tensor, attention: s
 def load_trainable(
     name: str | os.PathLike[str], device: str | None = None, labels: Sequence[str] = (), seed: int = 0
 ) -> tuple[Any, Any]:
-    """A BERT or RoBERTa in float32, and its tokenizer. It has no head, or one for `labels` that `seed` draws."""
+    """An encoder in float32, and its tokenizer. It has no head, or one for `labels` that `seed` draws.
+
+    One without a head is for continual learning, whose methods reach into the layers of a BERT or a RoBERTa.
+    """
     from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"Training starts from a hub name or a folder, not a {type(name).__name__}.")
     device = checked_device(device)
     try:
-        if (kind := AutoConfig.from_pretrained(name, trust_remote_code=False).model_type) not in ("bert", "roberta"):
-            raise UnsupportedModel(f"{name} is a {kind}. Give a BERT or a RoBERTa, such as bert-base-cased.")
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if not (encodes_text(config) if labels else config.model_type in ("bert", "roberta")):
+            wanted = "a text encoder" if labels else "a BERT or a RoBERTa"
+            raise UnsupportedModel(f"{name} is a {config.model_type}. Give {wanted}, such as bert-base-cased.")
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
         if labels:
             options |= {"id2label": dict(enumerate(labels)), "label2id": {one: i for i, one in enumerate(labels)}}
-            options |= {"problem_type": "single_label_classification", "fresh": ("classifier.", "bert.pooler.")}
+            options |= {"problem_type": "single_label_classification", "new_head": True}
         else:
             options["add_pooling_layer"] = False
         with unannounced():  # it puts the random state back
@@ -240,17 +245,11 @@ def load_trainable(
         ) from error
 
 
-def context_of(encoder: Any) -> int:
-    """The most tokens that it takes. RoBERTa reserves its first positions."""
-    config = encoder.config
-    return int(config.max_position_embeddings - (config.pad_token_id + 1) * (config.model_type == "roberta"))
-
-
 def encoder_inputs(encoder: Any, tokenizer: Any, sequences: Sequence[Tokens]) -> dict[str, Int[Tensor, "batch pos"]]:
     """The keywords of its forward pass."""
     rows = Rows.of(sequences, encoder.device)
     tokens = rows.tokens.masked_fill(~rows.real, tokenizer.pad_token_id)
-    segments = second_text(tokens, tokenizer.sep_token_id) * (encoder.config.type_vocab_size > 1)
+    segments = second_text(tokens, tokenizer.sep_token_id) * has_segments(encoder)
     return {"input_ids": tokens, "attention_mask": rows.real.long(), "token_type_ids": segments}
 
 

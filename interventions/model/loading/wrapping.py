@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,15 +11,15 @@ from torch import Tensor, nn
 from interventions.core.errors import UnsupportedModel
 from interventions.model.anatomy.copies import for_wrapping
 from interventions.model.anatomy.encoders import (
-    ENCODERS,
     HEADLESS,
     Classifier,
-    FirstToken,
-    is_bert,
+    OwnHead,
+    encodes_text,
+    fills_masks,
     is_encoder,
     is_headless,
 )
-from interventions.model.anatomy.outline import Model, body_of, check_finite, probe_tokens
+from interventions.model.anatomy.outline import Model, body_of, check_finite, check_kind, probe_tokens
 from interventions.model.anatomy.state import evaluating
 from interventions.model.loading.peft_adapters import KNOWN_ADAPTERS, adapters_of, check_adapters
 from interventions.model.loading.verifying import agree, check_layers, fault_of
@@ -54,6 +55,7 @@ def wrapped(given: nn.Module, name: str, tokenizer: Any, may_copy: bool = True) 
     TransformerLens copies some joint projections to split them. That is not wanted if the user may change `given`.
     """
     module = inner_model(given)
+    check_kind(module.config, name)
     for wrapper in given.modules():  # some kinds of adapter leave no trace in the model within
         check_adapters(adapters_of(wrapper).values(), name)
         if wrapper is module:
@@ -62,12 +64,12 @@ def wrapped(given: nn.Module, name: str, tokenizer: Any, may_copy: bool = True) 
     check_finite(module, name)
     _keep_unpacked(module, name)
     with evaluating(given.modules()), torch.inference_mode(False):
-        if is_bert(module.config):
-            model = _encoder(module, name, tokenizer).eval()
+        if encodes_text(module.config):
+            model = _encoder(module, name, tokenizer, may_copy).eval()
         elif module.get_output_embeddings() is None or not module.can_generate():
             raise UnsupportedModel(
                 f"A {type(module).__name__} gives no logits for the next token. Give a causal language model, as "
-                "AutoModelForCausalLM loads it."
+                "AutoModelForCausalLM loads it, or a text encoder of a family that AutoModelForMaskedLM knows."
             )
         else:
             model = _causal(module, name, tokenizer, may_copy).eval()
@@ -178,27 +180,51 @@ def _check(model: Model, given: nn.Module, name: str) -> None:
     )
 
 
-def _encoder(module: Any, name: str, tokenizer: Any) -> Model:
-    from transformers import AutoModelForMaskedLM
-
-    own = for_wrapping(module)
-    if type(module).__name__ in ENCODERS:
-        return _own_bridge(own, name, tokenizer)
-    # TransformerLens knows only masked language models, so the encoder gets such a head, which is never used.
-    empty = copy.deepcopy(own.config)
-    empty.num_hidden_layers = 0
-    masked = AutoModelForMaskedLM.from_config(empty).to(own.device, own.dtype)
-    masked.config = own.config
-    setattr(masked, masked.base_model_prefix, own.base_model)
-    encoder = _own_bridge(masked, name, tokenizer)
-    if not type(module).__name__.endswith("ForSequenceClassification"):
-        encoder.__dict__[HEADLESS] = True
+def _encoder(module: Any, name: str, tokenizer: Any, ours: bool) -> Model:
+    """A bridge around a text encoder. A sequence classifier keeps its head, and any other task's head is left out."""
+    if fills_masks(module):
+        return _encoder_bridge(module, name, tokenizer)
+    own, head = for_wrapping(module), None
+    if any(kind.__name__.endswith("ForSequenceClassification") for kind in type(module).__mro__):
+        head = OwnHead(own)
+        if ours and hasattr(own.base_model, "pooler"):  # the head has it now, but a user's hook may expect it here
+            own.base_model.pooler = None
+    encoder = _encoder_bridge(own.base_model, name, tokenizer)
+    encoder.__dict__[HEADLESS] = True
+    if head is None:
         return encoder
-    return Classifier(encoder, head_of(own), map(own.config.id2label.get, range(own.config.num_labels)))
+    return Classifier(encoder, head, map(own.config.id2label.get, range(own.config.num_labels)))
 
 
-def head_of(classifier: Any) -> FirstToken:
-    """The head of a BERT or RoBERTa sequence classifier."""
-    if classifier.config.model_type == "bert":
-        return FirstToken(classifier.classifier, classifier.bert.pooler.dense)
-    return FirstToken(classifier.classifier.out_proj, classifier.classifier.dense)
+def _encoder_bridge(module: Any, name: str, tokenizer: Any) -> Model:
+    """TransformerLens's own bridge has more hooks, so we take it for the families that it knows."""
+    from interventions.model.loading.plain_bridge import plain_bridge
+
+    with suppress(*FAILURES):
+        return _own_bridge(_with_masked_word_head(for_wrapping(module)), name, tokenizer)
+    try:
+        return plain_bridge(for_wrapping(module), name, lambda cfg: _set_up(tokenizer, cfg))
+    except UnsupportedModel as error:
+        raise UnsupportedModel(
+            f"The heads and MLPs of {name} cannot be found: {error}. Give another encoder, such as bert-base-cased."
+        ) from error
+
+
+def _with_masked_word_head(module: Any) -> Any:
+    """TransformerLens knows only masked language models, so an encoder gets such a head, which is never used.
+
+    This raises if TransformerLens does not know the family.
+    """
+    from transformer_lens.model_bridge.sources.transformers import determine_architecture_from_hf_config
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
+
+    if fills_masks(module):
+        return module
+    empty = copy.deepcopy(module.config)
+    empty.num_hidden_layers, empty.architectures = 0, [MODEL_FOR_MASKED_LM_MAPPING[type(empty)].__name__]
+    determine_architecture_from_hf_config(empty)
+    masked = AutoModelForMaskedLM.from_config(empty).to(module.device, module.dtype)
+    masked.config = module.config
+    masked.get_output_embeddings().weight = module.get_input_embeddings().weight  # to take no memory of its own
+    setattr(masked, masked.base_model_prefix, module)
+    return masked

@@ -1,6 +1,6 @@
 """Make TransformerLens hooks of functions that read or change an activation, or a layer's attention pattern.
 
-Most models attend by whatever their `hook_pattern` returns. Some bridges, those of encoders among them, show it the
+Most models attend by whatever their `hook_pattern` returns. Some bridges, such as BERT's, show it the
 pattern only after they have used it. For these, the pattern and the heads' outputs are computed again from q, k and v.
 """
 
@@ -88,7 +88,7 @@ def watching_hook(layer: int, watch: Callable[[Pattern], None]) -> Hook:
 def editing_hooks(model: Model, layer: int, edit: Callable[[Pattern], Pattern], real: Real | None) -> list[Hook]:
     """Hooks that make a layer attend by `edit(pattern)`. `real` is the run's attention mask, if it is known."""
     shape = shape_of(model)
-    if not is_bridge(body_of(model)) or (shape.causal and _obeys_its_hook(model, layer)):
+    if not is_bridge(body_of(model)) or _obeys_its_hook(body_of(model), layer):
         return [(_name(layer), lambda pattern, hook: edit(pattern))]
     scale = _scale(model, layer) if shape.causal else shape.d_head**-0.5
     return _Recomputed(model, layer, scale, edit, real).hooks()

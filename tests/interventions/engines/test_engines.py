@@ -83,5 +83,5 @@ def test_other_kinds_of_model_are_refused(tmp_path, task):
         circuits.patch(toys.random_model("gpt2"), task)
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     toys.save(transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=64, **sizes)), tmp_path)
-    with pytest.raises(UnsupportedModel, match="neither a causal language model nor"):
-        circuits.patch(circuits.load(tmp_path), task)
+    with pytest.raises(UnsupportedModel, match="is an encoder-decoder"):
+        circuits.patch(toys.bridge(tmp_path, processed=False), task)

@@ -140,5 +140,7 @@ def test_a_classifier_keeps_its_adapter_and_its_trained_head(folder):
         circuits.load(prompted)
     changed = classifier()
     changed.bert.pooler.activation = torch.nn.ReLU()
+    assert error(circuits.load(changed)(tokens), changed(tokens).logits) < 1e-5
+    changed.bert.register_forward_hook(lambda _, args, output: type(output)(output[0], -output[1]))
     with pytest.raises(UnsupportedModel, match="gives other logits"):
         circuits.load(changed)
