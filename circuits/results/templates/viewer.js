@@ -15,7 +15,7 @@ const STYLES = { // what the style sheet decides of each part of the graph
   rect: ["stroke", "stroke-width"],
   text: ["fill", "opacity", "text-anchor", "dominant-baseline"],
 };
-const PAGE_ONLY = /^(data-|aria-|class$|role$|tabindex$)/; // attributes that a saved picture leaves out
+const PAGE_ONLY = /^(data-|aria-|class$|role$|style$|tabindex$)/; // attributes that a saved picture leaves out
 const TIP_MILLISECONDS = 4000; // a frame is not always told that the pointer has left it
 let tipTimer = null;
 let notch = data.start; // the slider's position. All that is drawn, said and saved follows this one value
@@ -134,7 +134,7 @@ function picture() {
   const width = Number(graph.getAttribute("width")), bottom = Number(graph.getAttribute("height"));
   for (const band of copy.querySelectorAll("[height='100%']")) band.setAttribute("height", bottom);
   let y = bottom + 4;
-  for (const box of $("kinds").querySelectorAll("input:checked")) {
+  for (const box of $("kinds").querySelectorAll("label:has(path) input:checked")) {
     const label = box.parentElement, sample = label.querySelector("path").cloneNode();
     add(copy, "g", {transform: `translate(0 ${y += 15})`}).append(sample);
     add(copy, "text", {x: 40, y: y + 10}, label.textContent);
