@@ -41,7 +41,7 @@ class Engine(ABC):
         """Raise if the user's hooks leave edges undefined. Rows of each width are checked once."""
         key = len(rows.positions), differentiated
         if key not in self._edges_checked:
-            check_stream_hooks(self.model, rows, differentiated)
+            check_stream_hooks(self.model, rows, differentiated, post_norm=bool(self.stream.chain.norms))
             self._edges_checked.add(key)
 
     def numbers(self, points: Collection[Point], keys: int = 0) -> int:

@@ -169,10 +169,17 @@ class BridgeParts(Parts):
         if layer not in self._norms:
             self._norms[layer] = {
                 name: cache(partial(norm_of, part, self.shape.d_model, self.like))
-                for name, part in self._blocks[layer][0].named_children()
-                if next(part.children(), None) is None and all(weight.ndim < 2 for weight in part.parameters())
+                for name, part in self._blocks[layer][0].named_modules()
+                if self._may_be_norm(name, part)
             }
         return self._norms[layer]
+
+    def _may_be_norm(self, path: str, part: nn.Module) -> bool:
+        """Deeper in the block, where BERT has its norms, it takes a gain as wide as the stream."""
+        weights = list(part.parameters())
+        if next(part.children(), None) is not None or any(weight.ndim > 1 for weight in weights):
+            return False
+        return "." not in path or any(weight.shape == (self.shape.d_model,) for weight in weights)
 
     def constants(self, layer: int) -> list[object]:
         block = self._blocks[layer][0]

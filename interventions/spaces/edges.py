@@ -39,7 +39,7 @@ class Edges(Space):
 
     @property
     def taps(self) -> set[Point]:
-        return {*self.graph.readers_at, *self.shape.points(Kind.RESIDUAL)}
+        return {*self.graph.readers_at, *self.graph.writers_at, *self.shape.points(Kind.RESIDUAL)}
 
     def _spelled(self, names: object) -> list[str]:
         return [self.graph.names[edge] for edge in self.graph.find(names)]
@@ -108,7 +108,7 @@ class SpanEdges(Space):
 
     @property
     def taps(self) -> set[Point]:
-        return {*self.graph.readers_at, *self.shape.points(Kind.RESIDUAL, Kind.HEAD)}
+        return {*self.graph.readers_at, *self.graph.writers_at, *self.shape.points(Kind.RESIDUAL)}
 
     def find(self, names: object) -> list[int]:
         return self.spans.find(names).tolist()

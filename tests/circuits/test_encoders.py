@@ -119,9 +119,7 @@ def test_bad_prompts_and_answers_are_named(toy, kind, prompt, answer, message):
         circuits.patch(toy(kind), circuits.Task([prompt], None, [answer]), metric="log_prob", source="zero")
 
 
-def test_edges_and_random_heads_are_refused(toy, folder, tmp_path):
-    with pytest.raises(UnsupportedModel, match=r"normalises its stream.*over='nodes'"):
-        circuits.attribute(toy("bert"), task_for("bert"), "edges")
+def test_random_heads_are_refused(folder, tmp_path):
     transformers.AutoModel.from_pretrained(folder("bert")).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(folder("bert")).save_pretrained(tmp_path)
     with pytest.raises(UnsupportedModel, match="without its masked-word head"):

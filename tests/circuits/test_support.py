@@ -31,7 +31,7 @@ def test_what_support_says_is_what_the_methods_do(tmp_path, kind, engine, lacks)
 
 
 def test_it_knows_of_encoders_and_of_carried_hooks(toy, model):
-    assert (circuits.support(toy("bert")).engine, circuits.support(toy("bert")).edges) == ("fused", False)
+    assert (circuits.support(toy("bert")).engine, circuits.support(toy("bert")).edges) == ("fused", True)
     with model.hooks(fwd_hooks=[("blocks.1.hook_resid_pre", lambda x, hook: x.tanh())]):
         assert "rewrites the activation" in circuits.support(model).why_not["edges"]
 

@@ -23,11 +23,12 @@ from circuits.runs import PairBatch, PairRun
 from circuits.runs.sizing import in_order
 from circuits.tasks.encoding import Pair, rows_of
 from circuits.tasks.tokenizing import token_labels
+from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import padded
 from interventions.core.sites import Kind, Point, Site
 from interventions.model import Runner, hook_name, watching_hook
 from interventions.model.anatomy.outline import bos_id
-from interventions.model.stream import writers_of
+from interventions.model.stream import Chain, writers_of
 from interventions.spaces import Space
 from interventions.spaces.features.attached import Attached
 from interventions.tensors.devices import upload
@@ -222,7 +223,12 @@ class Tokens:
     def __init__(self, run: PairRun, subject: Subject) -> None:
         self.run, self.subject = run, subject
         self.writers, self.unembedding = writers_of(run.model, neurons=subject.kind == "neuron")
-        self.points: Collection[Point] = [subject.point, run.engine.shape.final]
+        if run.engine.shape.labels:
+            raise UnsupportedModel(
+                "A classifier writes no tokens. For what a site adds to a label, use logit_attribution."
+            )
+        self.chain = Chain(self.writers)
+        self.points: Collection[Point] = {subject.point, run.engine.shape.final, *self.chain.points()}
         self.labels: Sequence[str] = () if subject.attached else ("promotes", "suppresses")
         answers = {"answer": run.task.answers, "wrong answer": run.task.wrong_answers}
         self.names = [*(name for name in answers if answers[name]), *_slot_names(run)]
@@ -241,8 +247,12 @@ class Tokens:
         """Adding the same to all logits changes nothing, so these are centred."""
         first_rows = np.unique(batch.owner, return_index=True)[1]
         row, pos = upload([first_rows, _queries(self.run, batch.pairs)], self.run.engine.device)
-        values, stream = (batch.base.values[point][batch.base.index[row, pos]] for point in self.points)
-        logits = self.unembedding.of_part(self.written(values), stream[:, 0])
+
+        def at(point: Point) -> Float[Tensor, "pair unit width"]:
+            return batch.base.values[point][batch.base.index[row, pos]]
+
+        part = self.chain.onward(self.written(at(self.subject.point)), self.subject.point, at)
+        logits = self.unembedding.of_part(part, at(self.run.engine.shape.final)[:, 0])
         return logits - logits.mean(-1, keepdim=True)
 
     def measure(self, batch: PairBatch) -> ByPair:

@@ -10,6 +10,8 @@ stream into what each site wrote. With the final norm's divisor held at its valu
 
     score(site) = mean over pairs of (U[answer] - U[wrong]) . gain * what the site writes / divisor
 
+In a post-norm model, what a site writes first goes through each later norm of the stream, whose divisor is held too.
+
 A site that favours the answer scores above 0, which is the opposite of `circuits.patch`. Each method costs one pass
 over the clean prompts, and the lens also an unembedding for each layer.
 """
@@ -32,7 +34,7 @@ from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import padded
 from interventions.core.sites import Kind, Point, Site, Sites
 from interventions.model import Model, has_user_hooks, shape_of
-from interventions.model.stream import Unembedding, Writer, unembedding_of, writers_of
+from interventions.model.stream import Chain, Unembedding, Writer, unembedding_of, writers_of
 from interventions.spaces import Features, Nodes, space_of
 from interventions.tensors.devices import selection, upload
 from interventions.tensors.layers import distance, precision_of, rounding, widen
@@ -48,7 +50,7 @@ def logit_attribution(model: Model, task: Task, over: Sites = "nodes", **options
 
     After the sites come the terms that complete the sum, so that all scores add up to the logit difference:
 
-    - `input` is the embedding. `bias` has the biases of the unembedding, the final norm and the output projections.
+    - `input` is the embedding. `bias` has the biases of the unembedding, the norms and the output projections.
     - `rest` is there if anything else writes: sites outside `over`, a hybrid's other layers, or hooks of yours.
     - `entropy` is there for sets of answers and answers of several tokens, whose value is not linear in the logits.
 
@@ -71,8 +73,9 @@ def logit_attribution(model: Model, task: Task, over: Sites = "nodes", **options
 
     # Every layer's attention is read for its bias, also if none of its heads is scored.
     read = {point: writers[point] for point in sorted({*space.points, *space.shape.points(Kind.HEAD)})}
-    batches = run.batches({_INPUT, space.shape.final, *read})
-    split = partial(_split, run, space, read, unembedding, terms)
+    chain = Chain(writers)
+    batches = run.batches({_INPUT, space.shape.final, *read, *chain.points()})
+    split = partial(_split, run, space, read, chain, unembedding, terms)
     chunk = Chunk(range(len(space) + len(terms)), split)
     means = run.mean([chunk], batches, key="attribution", label="Attributing the logits")
     about = _provenance(run, **settings)
@@ -83,6 +86,7 @@ def _split(
     run: PairRun,
     space: Nodes,
     writers: dict[Point, Writer],
+    chain: Chain,
     unembedding: Unembedding,
     terms: list[str],
     batch: PairBatch,
@@ -98,14 +102,16 @@ def _split(
         (weights,) = torch.autograd.grad(differences.sum(), logits)
     direction, constant = unembedding.direction(weights, stream, ids)
 
-    scores, bias = direction.new_zeros(len(reads), len(space)), torch.zeros_like(constant)
+    directions, bias = chain.back(direction, [_INPUT, *writers], lambda point: batch.base.at(point, reads))
+    scores = direction.new_zeros(len(reads), len(space))
     for point, writer in writers.items():
-        by_unit, biases = writer.along(batch.base.at(point, reads), direction)
+        by_unit, biases = writer.along(batch.base.at(point, reads), directions[point])
         bias += biases
         if point in space.members:
             members, units = (selection(each, scores.device) for each in space.members[point])
             scores[:, members] = by_unit[:, units]
-    embedding, whole = (torch.linalg.vecdot(widen(x), direction) for x in (batch.base.at(_INPUT, reads)[:, 0], stream))
+    embedding = torch.linalg.vecdot(widen(batch.base.at(_INPUT, reads)[:, 0]), directions[_INPUT])
+    whole = torch.linalg.vecdot(widen(stream), direction)
 
     def by_pair(values: Float[Tensor, "read ..."]) -> Float[Tensor, "pair ..."]:
         owners = upload(batch.owner, values.device)[reads.row]

@@ -6,7 +6,9 @@ its span's weights. Which nodes are computed follows from the support alone, so 
 the same shapes and none looks at a value.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -16,12 +18,14 @@ from torch import Tensor
 
 from interventions.core.gates import Readout
 from interventions.core.sites import Kind, Point
-from interventions.engines.edges.nodes import ALL, READS, GraphNodes, Heads
+from interventions.engines.edges.nodes import ALL, READS, GraphNodes, Heads, Leg
 from interventions.engines.fused.step import Attention, Past, PatternEdit, Scores
 from interventions.tensors.devices import picked, upload
 from interventions.tensors.layers import capped, widen
 
 Flat = Float[Tensor, "n variant*token*d_model"]  # a row for each of some readers or writers
+Inputs = Float[Tensor, "reader variant token d_model"]
+Weights = Float[Tensor, "*variant_and_span reader writer"]
 Group = dict[Point, list[int]]  # readers that see the same stream, as the units at each point
 ByRow = Float[Tensor, "variant row head token d_head"]
 
@@ -53,7 +57,7 @@ class DenseWiring:
         written = [embedding if variants == 1 else embedding.repeat(1, variants)]  # the needed writers' differences
         for group, own in zip(groups, weights, strict=True):
             layer, kind = reader = next(iter(group))
-            inputs = self._inputs(reader, own, written)
+            inputs = self._inputs(reader, own, written, need)
             writers = graph.writers_at[Point(layer, Kind.MLP if kind is Kind.MLP_IN else Kind.HEAD)]
             if kind is Kind.MLP_IN:
                 spans = np.asarray(support[:, :, writers[0]].any(1))
@@ -61,7 +65,7 @@ class DenseWiring:
             else:
                 gates = None if attention is None else attention[:, layer]
                 written.append(self._heads(layer, group, inputs, variants, int(need[writers].max()), gates))
-        final = self._inputs(self.engine.shape.final, into_logits, written).view(variants, -1, graph.d_model)
+        final = self._inputs(self.engine.shape.final, into_logits, written, need).view(variants, -1, graph.d_model)
         return self.engine.read(nodes.narrowed(final, READS), self.readout)
 
     def _groups(self, need: Int[np.ndarray, " writer"]) -> list[Group]:
@@ -74,7 +78,7 @@ class DenseWiring:
 
     def _weights(
         self, keep: Float[Tensor, "variant span reader writer"], groups: list[Group], need: Int[np.ndarray, " writer"]
-    ) -> list[Float[Tensor, "*variant_and_span reader writer"]]:
+    ) -> list[Weights]:
         """For each group and then the logits, the block of `keep` with its readers and the needed writers before them.
 
         They are gathered at once, since the gradient of each separate gathering would be as large as `keep`. With one
@@ -92,28 +96,41 @@ class DenseWiring:
         pieces = gathered.split([block.size for block in blocks], -1)
         return [piece.unflatten(-1, block.shape) for piece, block in zip(pieces, blocks, strict=True)]
 
-    def _inputs(
-        self, reader: Point, weights: Float[Tensor, "*variant_and_span reader writer"], written: list[Flat]
-    ) -> Flat:
-        """The inputs of a group of readers. The blocks of `written` that they read are joined into its first."""
+    def _inputs(self, reader: Point, weights: Weights, written: list[Flat], need: Int[np.ndarray, " writer"]) -> Flat:
+        """The inputs of a group of readers. The blocks of `written` that lie on one leg of their way become one."""
+        nodes, legs = self.nodes, self.nodes.legs(reader)
+        sizes = [np.count_nonzero(need[leg.writers]) for leg in legs]
+        for index, size in enumerate(filter(None, sizes)):
+            count = list(accumulate(map(len, written[index:]))).index(size) + 1  # a parallel MLP leaves out some heads
+            if count > 1:
+                written[index : index + count] = [torch.cat(written[index : index + count])]
+        inputs = nodes.stream.chain.recomputed(partial(self._along, legs, weights.split(sizes, -1), written.copy()))
+        if nodes.where is not None:  # at tokens outside the positions every edge is kept
+            whole = self._along(legs, weights.new_ones(1, sum(sizes)).split(sizes, -1), written)
+            inputs = torch.where(nodes.where[:, None], inputs, whole)
+        return inputs.flatten(1)
+
+    def _along(self, legs: list[Leg], weights: Sequence[Weights], written: list[Flat]) -> Inputs:
+        """Each reader's own stream. `written` has a block for each leg that has any needed writer."""
+        blocks = iter(written)
+        stream = legs[0].norm(self._summed(legs[0].added, weights[0], next(blocks)))
+        for leg, own in zip(legs[1:], weights[1:], strict=True):
+            stream = leg.norm(stream + (self._summed(leg.added, own, next(blocks)) if own.shape[-1] else leg.added))
+        return stream
+
+    def _summed(self, sources: Float[Tensor, "token d_model"], weights: Weights, differences: Flat) -> Inputs:
+        """For each reader, what the sources add, plus the weighted differences of their writers."""
         readers, writers = weights.shape[-2:]
-        count = list(accumulate(map(len, written))).index(writers) + 1  # a parallel MLP does not read its block's heads
-        if count > 1:
-            written[:count] = [torch.cat(written[:count])]
-        stream = self.nodes.source_streams[self.graph.stream(reader)]
-        if weights.ndim == 2:
-            inputs = torch.addmm(stream.flatten(), weights, written[0])
-        elif weights.shape[1] == 1:
-            by_variant = written[0].view(writers, len(weights), -1).transpose(0, 1)
-            inputs = torch.baddbmm(stream.flatten(), weights[:, 0], by_variant).transpose(0, 1).flatten(1)
+        if weights.ndim == 2 and differences.shape[1] == sources.numel():
+            summed = torch.addmm(sources.flatten(), weights, differences)
+        elif weights.ndim == 2 or weights.shape[1] == 1:
+            by_variant = differences.view(writers, -1, sources.numel()).transpose(0, 1)
+            weights = weights.reshape(-1, readers, writers).expand(len(by_variant), -1, -1)
+            summed = torch.baddbmm(sources.flatten(), weights, by_variant).transpose(0, 1)
         else:
-            by_token = written[0].view(writers, len(weights), *stream.shape).permute(1, 2, 0, 3)
-            inputs = (weights[:, self.span_of_packed] @ by_token).add_(stream[:, None]).permute(2, 0, 1, 3).flatten(1)
-        if self.nodes.where is None:
-            return inputs
-        # At tokens outside the positions every edge is kept.
-        whole = stream + written[0].sum(0).view(-1, *stream.shape)
-        return torch.where(self.nodes.where[:, None], inputs.view(readers, *whole.shape), whole).flatten(1)
+            by_token = differences.view(writers, len(weights), *sources.shape).permute(1, 2, 0, 3)
+            summed = (weights[:, self.span_of_packed] @ by_token).add_(sources[:, None]).permute(2, 0, 1, 3)
+        return summed.reshape(readers, -1, *sources.shape)
 
     def _mlp(self, layer: int, inputs: Flat, variants: int, need: int, spans: Bool[np.ndarray, " span"]) -> Flat:
         """An MLP's difference. It is computed only in the `spans` in which an edge leaves it."""
@@ -144,7 +161,7 @@ class DenseWiring:
         if keep is None:
             z = nodes.attend(layer, heads, qkv, nodes.attentions[need])
         else:
-            source = self.projected(group, nodes.source_streams[Point(layer, Kind.RESIDUAL)][None], 1, need)
+            source = self.projected(group, nodes.source_stream(Point(layer, Kind.Q))[None], 1, need)
             qkv = [torch.cat(both) for both in zip(qkv, source, strict=True)]
             gated = _GatedAttention(nodes.packings[need], nodes.packings[ALL], self.spans, picked(keep, 1, heads))
             z = nodes.attend(layer, heads, qkv, gated)[:variants]

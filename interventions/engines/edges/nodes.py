@@ -5,10 +5,13 @@ differences of its kept writers, and these savings follow:
 
 - A node with no path to the logits is not computed.
 - A node whose path to the logits passes no key or value input is computed only at the tokens that are read.
+
+In a post-norm model the way to a reader has a `Leg` for each norm of the stream, and that sum is taken on each.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -20,11 +23,26 @@ from interventions.core.sites import Kind, Point
 from interventions.engines.fused.engine import FusedEngine
 from interventions.engines.fused.step import Attention, Step, unwatched
 from interventions.tensors.devices import picked
+from interventions.tensors.layers import NO_NORM, Norm
 
 # At which tokens a node is needed: none, those that are read, or all that are packed.
 UNUSED, READS, ALL = 0, 1, 2
 
 Heads = Float[Tensor, "variant token head d_head"]
+
+
+class Leg(NamedTuple):
+    """Some writers, and the norm that the stream goes through after them.
+
+    Attributes:
+        added: What their sources add to the stream.
+        reached: The stream that all sources so far give to the norm.
+    """
+
+    writers: slice
+    added: Float[Tensor, "token d_model"]
+    reached: Float[Tensor, "token d_model"]
+    norm: Norm
 
 
 class GraphNodes:
@@ -99,18 +117,35 @@ class GraphNodes:
         return self._unpatched[point][unit, None]
 
     @cached_property
-    def source_streams(self) -> dict[Point, Float[Tensor, "token d_model"]]:
-        """The residual stream that the sources add up to."""
-        source, packed = self.batch.source, self.batch.packed
-        first, *others = self.graph.writers_at
-        x = source.at(first, packed)[:, 0]
-        streams = {first: x}
-        for point in others:
-            x = x + self.stream.writers[point].total(source.at(point, packed))
-            if point.kind is Kind.HEAD:
-                streams[Point(point.layer, Kind.MIDDLE)] = x
-            streams[Point(point.layer + 1, Kind.RESIDUAL)] = x  # the layer's MLP, if it has one, replaces this
-        return streams
+    def unpatched_sums(self) -> dict[Point, Float[Tensor, "token d_model"]]:
+        """What each norm of the stream is given in the unpatched run."""
+        return self.stream.chain.sums(lambda point: self.batch.base.at(point, self.batch.packed))
+
+    def legs(self, reader: Point) -> list[Leg]:
+        """The way from the input to a reader. In a pre-norm model it is one leg, without a norm."""
+        return self._ways[int(self.graph.depth[self.graph.readers_at[reader].start])]
+
+    def source_stream(self, reader: Point) -> Float[Tensor, "token d_model"]:
+        """What a reader sees if none of its edges is kept."""
+        last = self.legs(reader)[-1]
+        return last.norm(last.reached)
+
+    @cached_property
+    def _ways(self) -> dict[int, list[Leg]]:
+        """The legs of a reader that has so many writers."""
+        ways: dict[int, list[Leg]] = {}
+        finished: list[Leg] = []
+        added = normed = None
+        for point, writers in self.graph.writers_at.items():
+            writer = self.stream.writers[point]
+            written = writer.total(self.batch.source.at(point, self.batch.packed))
+            added = written if added is None else added + written
+            reached = added if normed is None else normed + added
+            leg = Leg(slice(finished[-1].writers.stop if finished else 0, writers.stop), added, reached, writer.then)
+            ways[writers.stop] = [*finished, leg]
+            if leg.norm is not NO_NORM:
+                finished, added, normed = ways[writers.stop], None, leg.norm(reached)
+        return ways
 
     def narrowed(self, x: Float[Tensor, "... token d_model"], need: int) -> Float[Tensor, "... needed d_model"]:
         return x if x.shape[-2] == len(self.packings[need]) else x.index_select(-2, self.reads)

@@ -1,7 +1,8 @@
 """Hook functions that gate edges. They need none of TransformerLens's `use_*` flags.
 
 A reader's input is the residual stream plus `gate * (source - live)` for each of its writers. The hooks note
-those differences as the writers run, and then correct each reader's projection for its changed input.
+those differences as the writers run, and then correct each reader's projection for its changed input. In a post-norm
+model they note every writer and the stream too, since each difference goes through the norms on its way.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from interventions.core.sites import Kind, Point
 from interventions.engines.hooks import feed_mlp
 from interventions.model import Hook, Model, shape_of
 from interventions.model.running.hook_points import Activation, at_point
-from interventions.model.stream import Stream
+from interventions.model.stream import Stream, Term
 
 
 class Pass:
@@ -28,7 +29,8 @@ class Pass:
 
     def __init__(self) -> None:
         self.latest: dict[Point, Activation] = {}  # what writers and the stream hold
-        self.extra: dict[Point, Tensor] = {}  # what has been added to the readers' inputs so far
+        self.terms: dict[Point, list[Term]] = {}  # the edges that have acted on each point's readers so far
+        self.extra: dict[Point, Tensor] = {}  # what those have added to the readers' inputs
 
     @classmethod
     def of(cls, model: Model) -> "Pass":
@@ -59,12 +61,14 @@ class Rewiring:
         self.opened, self.gates, self.shift = opened, gates, shift
         self._changed = [point for point, readers in self.graph.readers_at.items() if opened[readers].any()]
         self._shifts: dict[Point, Tensor] = {}
+        self._sums: dict[Point, Tensor] = {}
         self._mlp_inputs: dict[Point, tuple[Tensor, Tensor]] = {}
 
     def watching(self) -> list[Hook]:
         """Hooks that only look. They belong after any others on the same points."""
         points = {point for point, columns in self.graph.writers_at.items() if self.opened[:, columns].any()}
         points |= {self.stream.seen_by(point) for point in self._changed} - {self.shape.final}
+        points |= self.stream.chain.points()
         return [at_point(point, self.shape, partial(self._watch, point)) for point in sorted(points)]
 
     def changing(self) -> list[Hook]:
@@ -81,28 +85,36 @@ class Rewiring:
     def _watch(self, point: Point, live: Activation) -> None:
         self.shared.latest[point] = live
         self._shifts.pop(point, None)
+        self._sums.pop(point, None)
         for reader in self._changed:
-            if self.stream.seen_by(reader) == point:
+            if self.stream.seen_by(reader) == point or reader == self.shape.final:
+                self.shared.terms.pop(reader, None)
                 self.shared.extra.pop(reader, None)
                 self._mlp_inputs.pop(reader, None)
 
-    def _extra(self, point: Point, like: Tensor) -> Float[Tensor, "reader batch pos d_model"]:
-        readers = self.graph.readers_at[point]
-        gates, terms = self.gates()[readers.start : readers.stop].to(like), []
+    def _extra(self, point: Point, like: Tensor) -> tuple[Tensor, Float[Tensor, "reader batch pos d_model"]]:
+        """What edges have added to the inputs of a point's readers, before and after these ones act."""
+        readers, shared = self.graph.readers_at[point], self.shared
+        gates, terms = self.gates()[readers.start : readers.stop].to(like), shared.terms.get(point, []).copy()
         for writer, columns in self.graph.writers_at.items():
             if self.opened[readers][:, columns].any():
                 if writer not in self._shifts:
-                    live = self.shared.latest[writer]
+                    live = shared.latest[writer]
                     self._shifts[writer] = self.stream.writers[writer].moved(live, self.shift(writer, live))
-                terms.append(torch.tensordot(gates[:, columns.start : columns.stop], self._shifts[writer].to(like), 1))
-        return sum(terms[1:], terms[0])
+                terms.append(Term(writer, gates[:, columns.start : columns.stop], self._shifts[writer]))
+        for norm in self.stream.norms_before(point):
+            if norm not in self._sums:
+                self._sums |= self.stream.chain.sums(shared.latest.__getitem__, [norm])
+        extra = self.stream.chain.recomputed(partial(self.stream.change, point, terms, self._sums.copy())).to(like)
+        earlier = shared.extra.get(point, like.new_zeros(()))
+        shared.terms[point], shared.extra[point] = terms, extra
+        return earlier, extra
 
     def _inputs(self, point: Point) -> tuple[Tensor, Tensor]:
         """The inputs of a point's readers before and after these edges act, each `[reader, batch, pos, d_model]`."""
         stream = self.shared.latest[self.stream.seen_by(point)][:, :, 0]
-        ours, earlier = self._extra(point, stream), self.shared.extra.get(point, 0)
-        self.shared.extra[point] = ours + earlier
-        return (stream + earlier).expand_as(ours), stream + self.shared.extra[point]
+        earlier, extra = self._extra(point, stream)
+        return (stream + earlier).expand_as(extra), stream + extra
 
     def _heads(self, point: Point, live: Activation) -> Activation:
         heads = self.opened[self.graph.readers_at[point]].any(1).nonzero()[0].tolist()
@@ -116,4 +128,5 @@ class Rewiring:
         return self._mlp_inputs[point]
 
     def _logits(self, live: Activation) -> Activation:
-        return live + self._extra(self.shape.final, live)[0, :, :, None]
+        earlier, extra = self._extra(self.shape.final, live)
+        return live + (extra - earlier)[0, :, :, None]

@@ -1,5 +1,8 @@
 """Attribution patching for edges: the change in a writer's output, times the gradient at its reader's input.
 
+In a post-norm model that change first goes through the Jacobian of each norm on its way. Taking the writers forwards
+is cheaper than taking the readers' gradients back, since there are fewer of them.
+
 A position-aware edge has the same terms, summed over one span. An attention edge from token s to token t has the
 exact change in the head's output z_t, times the gradient g_t there. With the pattern A and the source primed:
 
@@ -56,7 +59,8 @@ class EdgeScorer(Scorer):
 
     def taps(self, points: Collection[Point]) -> set[Point]:
         readers = self._readers(points)
-        return {*readers, *(Point(point.layer, Kind.RESIDUAL) for point in readers)}
+        streams = {Point(point.layer, Kind.RESIDUAL) for point in readers}
+        return {*readers, *streams, *self.stream.chain.points(min(points).layer)}
 
     def __call__(
         self, forward: ForwardPass, gradients: Gradients, weights: Tensor, points: Collection[Point]
@@ -66,7 +70,10 @@ class EdgeScorer(Scorer):
         low, high = graph.writers_at[written[0]].start, graph.writers_at[written[-1]].stop
         readers = self._readers(points)
         together = -(-_READERS * graph.n_layers // len(graph.readers))
-        groups = [list(found) for _, found in groupby(readers, key=lambda point: point.layer // together)]
+        chain = self.stream.chain
+        sums = chain.sums(forward.value, [point for point in chain.norms if point >= written[0]])
+        passed = {point: [norm for norm in self.stream.norms_before(point) if norm in sums] for point in readers}
+        groups = [list(found) for _, found in groupby(readers, lambda point: (point.layer // together, passed[point]))]
         rows = [range(graph.readers_at[found[0]].start, graph.readers_at[found[-1]].stop) for found in groups]
         streams = {layer: forward.value(Point(layer, Kind.RESIDUAL))[:, 0] for layer in {p.layer for p in readers}}
         blocks = [weights.new_zeros(len(weights), min(high, graph.depth[each[-1]]) - low, len(each)) for each in rows]
@@ -74,8 +81,12 @@ class EdgeScorer(Scorer):
         pieces = -(-count // _CPU_TOKENS) if weights.device.type == "cpu" else 1
         for piece in range(pieces):
             tokens = slice(piece * count // pieces, (piece + 1) * count // pieces)
-            shifts = self._shifts(written, tokens)
+            shifts, pushed = self._shifts(written, tokens), 0
             for group, block in zip(groups, blocks, strict=True):
+                for norm in passed[group[0]][pushed:]:
+                    earlier = shifts[: graph.writers_at[norm].stop - low]
+                    chain.push(norm, sums[norm][tokens], earlier, forward.frozen_norms)
+                pushed = len(passed[group[0]])
                 pulled = self._pulled(group, gradients, streams, tokens, forward.frozen_norms)
                 effects = torch.einsum("wtd,rtd->twr", shifts[: block.shape[1]], pulled)
                 block.flatten(1).addmm_(weights[:, tokens], effects.flatten(1).to(weights))
@@ -155,7 +166,7 @@ class SpanScorer(Scorer):
     ) -> Float[Tensor, "token head qkv key_span"]:
         wiring, packed, point = self.wiring, self.batch.packed, Point(layer, Kind.RESIDUAL)
         unpatched = self.batch.base.at(point, packed) if self.batch.tape is None else forward.value(point)
-        streams = torch.cat([unpatched[:, 0], wiring.nodes.source_streams[point]])
+        streams = torch.cat([unpatched[:, 0], wiring.nodes.source_stream(Point(layer, Kind.Q))])
         group = {Point(layer, kind): list(range(len(wiring.graph.readers_at[Point(layer, kind)]))) for kind in QKV}
         qkv = wiring.projected(group, streams[None], 2, ALL)
         scoring = _Scoring(packed, packed, wiring.spans, widen(gradient), len(self.graph.spans), [])

@@ -15,12 +15,14 @@ from torch import Tensor
 
 from interventions.core.gates import Gates, Readout
 from interventions.core.graph import Mask
-from interventions.core.sites import Kind, Point
-from interventions.engines.edges.nodes import ALL, READS, GraphNodes
-from interventions.tensors.devices import upload
+from interventions.core.sites import Kind, Point, by_point
+from interventions.engines.edges.nodes import ALL, READS, GraphNodes, Leg
+from interventions.model.stream import Term
+from interventions.tensors.devices import picked, upload
 
 Probe = Callable[[Float[Tensor, "variant writer"]], Float[Tensor, "variant ..."]]
 Differences = dict[int, Float[Tensor, "#variant token d_model"]]  # by writer
+Weights = Float[Tensor, "n writer"]
 Feed = Callable[[Differences], Float[Tensor, "*axes token d_model"]]
 
 
@@ -67,13 +69,18 @@ class SparseWiring:
         stream = batch.base.at(Point(point.layer, Kind.RESIDUAL), batch.packed)[:, 0]
         if self.graph.stream(point).kind is Kind.MIDDLE:
             heads = Point(point.layer, Kind.HEAD)
-            stream = stream + self.nodes.stream.writers[heads].total(batch.base.at(heads, batch.packed))
+            writer = self.nodes.stream.writers[heads]
+            stream = writer.then(stream + writer.total(batch.base.at(heads, batch.packed)))
         differences = torch.cat([self.nodes.unpatched(writer) for writer in writers])
         if self.nodes.where is not None:
             differences = differences * self.nodes.where[:, None]
 
+        places = by_point(self.graph.writers[writer] for writer in writers)
+
         def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
-            inputs = stream + torch.einsum("vw,wtd->vtd", upload(rows, stream.device, stream.dtype) - 1, differences)
+            weights = upload(rows, stream.device, stream.dtype) - 1
+            terms = [Term(at, picked(weights, 1, own), picked(differences, 0, own)) for at, (own, _) in places.items()]
+            inputs = stream + self.nodes.stream.change(point, terms, self.nodes.unpatched_sums).to(stream)
             target, gate = point, stream.new_zeros(len(rows), 1, shape.axes(point)[0])
             gate[:, :, unit] = 1
             if point.kind is Kind.MLP_IN:
@@ -189,40 +196,76 @@ class _Plan:
 
     def _feed(self, readers: list[int], need: int) -> Feed:
         """The inputs of some readers of one point."""
-        rewired = self._sum(readers, self.keep[readers], need, self.tested)
+        rewired = self._along(readers, self.keep[readers], need, self.tested)
         if self.nodes.where is None:
             return rewired
-        whole = self._sum(readers, torch.ones_like(self.keep[readers]), need, None)
+        whole = self._along(readers[:1], torch.ones_like(self.keep[:1]), need, None)
         where = self.nodes.narrowed(self.nodes.where[:, None], need)
         return lambda differences: torch.where(where, rewired(differences), whole(differences))
 
-    def _sum(self, readers: list[int], keep: Float[Tensor, "n writer"], need: int, tested: _TestedEdges | None) -> Feed:
-        used = self.support[readers].any(0)
+    def _along(self, readers: list[int], keep: Weights, need: int, tested: _TestedEdges | None) -> Feed:
+        """Each reader's own stream. The legs before the first on which anything moves are computed at once."""
+        used, tried = self.support[readers].any(0), np.zeros_like(self.todo)
         if tested is not None and tested.reader in readers:
-            row, tried = readers.index(tested.reader), self._stacked(tested.writers, self.known, need)[:, 0]
             keep = keep.clone()
-            keep[row, tested.writers] = 0
+            keep[readers.index(tested.reader), tested.writers] = 0
             used[tested.writers] &= len(readers) > 1
-        else:
-            tested = None
-        stream = self.nodes.source_streams[self.graph.stream(self.graph.readers[readers[0]].point)]
-        fixed = self.nodes.narrowed(stream, need).expand(len(readers), 1, -1, -1)
+            tried[tested.writers] = True
+        *earlier, last = legs = self.nodes.legs(self.graph.readers[readers[0]].point)
+        first = next((index for index, leg in enumerate(earlier) if (used | tried)[leg.writers].any()), len(earlier))
+        stream: Tensor | None = None
+        steps: list[tuple[Leg, Feed]] = []
+        for leg in legs[first:]:
+            start = self.nodes.narrowed(leg.reached if leg is legs[first] else leg.added, need)
+            if stream is not None and not steps:
+                start = start + stream
+            here = np.zeros_like(used)
+            here[leg.writers] = True
+            summed = self._sum(start, readers, keep, need, used & here, tested if (tried & here).any() else None, here)
+            if steps or leg is last or (here & (tried | (used & self.todo))).any():
+                steps.append((leg, summed))
+            else:
+                stream = leg.norm(summed({}))
+
+        def feed(differences: Differences) -> Tensor:
+            total = steps[0][0].norm(steps[0][1](differences))
+            for leg, summed in steps[1:]:
+                total = leg.norm(total + summed(differences))
+            return total
+
+        return feed
+
+    def _sum(
+        self,
+        start: Float[Tensor, "... token d_model"],
+        readers: list[int],
+        keep: Weights,
+        need: int,
+        used: Bool[np.ndarray, " writer"],
+        tested: _TestedEdges | None,
+        here: Bool[np.ndarray, " writer"],
+    ) -> Feed:
+        """`start`, plus the weighted differences of the `used` writers, and of the tested ones that are `here`."""
+        fixed = start.expand(len(readers), 1, -1, -1)
         if settled := (used & ~self.todo).nonzero()[0].tolist():
             fixed = self._adding(keep[:, settled], settled, need)(fixed, self.known)
         moving = (used & self.todo).nonzero()[0].tolist()
-        add_moving = self._adding(keep[:, moving], moving, need)
+        add_moving = self._adding(keep[:, moving], moving, need) if moving else None
+        if tested is not None:
+            row, columns = readers.index(tested.reader), here[tested.writers].nonzero()[0].tolist()
+            tried = self._stacked([tested.writers[column] for column in columns], self.known, need)[:, 0]
 
         def feed(differences: Differences) -> Tensor:
-            total = add_moving(fixed, differences) if moving else fixed
+            total = add_moving(fixed, differences) if add_moving else fixed
             if tested is not None:
                 total = total.expand(-1, len(tested.rows), -1, -1).clone()
-                total[row] += torch.tensordot(tested.rows, tried, 1)
+                total[row] += torch.tensordot(picked(tested.rows, 1, columns), tried, 1)
             return total
 
         return feed
 
     def _adding(
-        self, weights: Float[Tensor, "n writer"], writers: list[int], need: int
+        self, weights: Weights, writers: list[int], need: int
     ) -> Callable[[Tensor, Differences], Float[Tensor, "n variant token d_model"]]:
         """A function that adds the weighted differences of some writers to the inputs of some readers."""
 

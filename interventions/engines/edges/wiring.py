@@ -90,6 +90,7 @@ class FusedWiring(Wiring):
     def run(self, keep: Float[Tensor, "reader writer"], support: Mask | None = None) -> Float[Tensor, "1 ..."]:
         support = (keep != 0).cpu().numpy() if support is None else support
         few = self.batch.all_gated and support.sum() < _SPARSE * self.graph.exists.sum()
+        few &= not self.nodes.stream.chain.norms  # only the dense one spares a backward pass the memory of the chain
         if not keep.requires_grad or (few and self.engine.device.type == "cpu"):
             return self.sparse.run(keep, support)
         return self.dense.run(keep[None, None], support[None])

@@ -1,7 +1,19 @@
-"""A model's residual stream as a sum: what each writer adds to it, and what each reader reads from it."""
+"""A model's residual stream: what each writer adds to it, and what each reader reads from it."""
 
-from interventions.model.stream.definition import Stream, Writer
+from interventions.model.stream.chain import Chain
+from interventions.model.stream.definition import Stream, Term
 from interventions.model.stream.probing import require_edges, stream_of, unembedding_of, writers_of
 from interventions.model.stream.unembedding import Unembedding
+from interventions.model.stream.writers import Writer
 
-__all__ = ["Stream", "Unembedding", "Writer", "require_edges", "stream_of", "unembedding_of", "writers_of"]
+__all__ = [
+    "Chain",
+    "Stream",
+    "Term",
+    "Unembedding",
+    "Writer",
+    "require_edges",
+    "stream_of",
+    "unembedding_of",
+    "writers_of",
+]

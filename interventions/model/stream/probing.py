@@ -1,6 +1,7 @@
 """Find a model's writers, readers and unembedding by running it on a few tokens, or say why it has none.
 
 1. The writers: each block must only add to the stream. That shows which norm and factor its heads' output goes through.
+   A post-norm block also normalises the stream after each sum.
 2. The readers, which only edges need: heads and MLPs must read the stream through a norm, and read nothing else.
 3. The unembedding: the final norm and the unembedding must give the model's logits.
 """
@@ -9,6 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -18,24 +21,44 @@ from interventions.core.errors import UnsupportedModel
 from interventions.core.graph import Graph
 from interventions.core.sites import QKV, Kind, Point, Shape
 from interventions.model.anatomy.encoders import Classifier, is_bridge
-from interventions.model.anatomy.outline import Model, Verdicts, hook_name, name_of, probe_tokens, shape_of
-from interventions.model.anatomy.state import without_user_hooks
+from interventions.model.anatomy.outline import Model, Verdicts, body_of, hook_name, name_of, probe_tokens, shape_of
+from interventions.model.anatomy.state import evaluating, without_user_hooks
 from interventions.model.hooked.parts import HookedParts
 from interventions.model.loading.verifying import faithful
 from interventions.model.parts import BridgeParts, Ending, Parts
 from interventions.model.running.runner import Runner
-from interventions.model.stream.definition import Reading, Stream, Vectors, Writer
+from interventions.model.stream.definition import Reading, Stream
 from interventions.model.stream.unembedding import Unembedding
+from interventions.model.stream.writers import Vectors, Writer
 from interventions.tensors.devices import full_precision
-from interventions.tensors.layers import NO_NORM, Norm, distance, matches, multiples, precision_of, rounding, widen
+from interventions.tensors.layers import (
+    NO_NORM,
+    Linear,
+    Norm,
+    distance,
+    matches,
+    multiples,
+    precision_of,
+    rounding,
+    widen,
+)
 from interventions.tensors.memory import ran_out
 
-Route = tuple[str | None, float]  # the name of the norm that a projection's output goes through, and a constant factor
+
+class Route(NamedTuple):
+    """The fields of a `Writer`, with its norms by name."""
+
+    norm: str | None = None
+    scale: float = 1.0
+    then: str | None = None
+
+
 Routes = dict[Point, Route]
 
 _routes: dict[Kind, Verdicts[Routes]] = {Kind.HEAD: Verdicts(), Kind.NEURON: Verdicts()}
 _edges: Verdicts[tuple[Routes, list[Reading]]] = Verdicts()
 _endings: Verdicts[tuple[float, float | None, bool]] = Verdicts()
+_linear_heads: Verdicts[Linear] = Verdicts()
 
 
 @torch.no_grad()
@@ -58,7 +81,6 @@ def require_edges(model: Model) -> tuple[Routes, list[Reading]]:
 
     remedy = "Heads, MLPs and the residual stream still work: use over='nodes', or path_patch."
     with _explained(f"Edges are not defined for {name_of(model)}", remedy):
-        _check_sum(shape)
         _check_graph(shape)
         return _edges.get(running, probe)
 
@@ -69,20 +91,21 @@ def writers_of(model: Model, neurons: bool = False) -> tuple[dict[Point, Writer]
 
     If the logits are not a sum of their parts, this raises with the reason.
     """
-    shape, running = shape_of(model), faithful(model)
+    running = faithful(model)
     failure = f"The logits of {name_of(model)} cannot be split into what each part writes"
     with _explained(failure):
-        _check_sum(shape)
         parts = _parts_of(running)
         routes = _routes_of(parts, Kind.HEAD) | (_routes_of(parts, Kind.NEURON) if neurons else {})
         writers = _writers(parts, routes)
-    unembedding = unembedding_of(model)
-    if unembedding.norm is None:
-        raise UnsupportedModel(
-            f"{failure}: more than a norm lies between its last block and its unembedding. Use patch or path_patch, or "
-            "logit_lens."
-        )
-    return writers, unembedding
+    unembedding = None if isinstance(running, Classifier) else unembedding_of(model)
+    if unembedding is not None and unembedding.norm is not None:
+        return writers, unembedding
+    with _explained(failure, "For each part's direct effect, use path_patch with through_mlps=False."):
+        linear = _linear_heads.get(running, partial(_probe_linear_head, running, unembedding))
+    whole = Ending(NO_NORM, lambda: NO_NORM, linear, unembedding.ending.finish if unembedding else NO_NORM)
+    if unembedding is None:
+        return writers, Unembedding(whole, 1.0, None, NO_NORM)
+    return writers, replace(unembedding, ending=whole, norm=NO_NORM)
 
 
 @torch.no_grad()
@@ -100,13 +123,15 @@ def unembedding_of(model: Model) -> Unembedding:
 def _parts_of(model: Model) -> Parts:
     if any(weight.is_meta for weight in model.parameters()):
         raise UnsupportedModel("some of its weights are offloaded")
-    return BridgeParts(model) if is_bridge(model) else HookedParts(model)
+    body = body_of(model)
+    return BridgeParts(body) if is_bridge(body) else HookedParts(body)
 
 
 def _writers(parts: Parts, routes: Routes) -> dict[Point, Writer]:
     writers = {point: Writer() for point in parts.shape.points(Kind.MLP)}
-    for point, (norm, scale) in routes.items():
-        writers[point] = Writer(parts.output(point), parts.norm(point.layer, norm), scale)
+    for point, (norm, scale, then) in routes.items():
+        projection = None if point.kind is Kind.MLP else parts.output(point)
+        writers[point] = Writer(projection, parts.norm(point.layer, norm), scale, parts.norm(point.layer, then))
     return writers
 
 
@@ -123,11 +148,6 @@ def _explained(failure: str, remedy: str = "Use patch or path_patch, which only 
             raise
         reason = f"its layers are not laid out as we expect ({type(error).__name__}: {error!s:.100})"
         raise UnsupportedModel(f"{failure}: {reason}. {remedy}") from error
-
-
-def _check_sum(shape: Shape) -> None:
-    if not shape.causal:
-        raise UnsupportedModel("an encoder normalises its stream after every sum, so the stream is no sum of parts")
 
 
 def _check_graph(shape: Shape) -> None:
@@ -184,15 +204,19 @@ def _routes_of(parts: Parts, kind: Kind) -> Routes:
 
 @full_precision()
 def _probe_heads(parts: Parts) -> Routes:
-    """Check that each block only adds to the stream, and find the route by which its heads do."""
+    """Check that each block only adds to the stream and normalises it, and find the routes by which it does."""
     probe, routes = _Probe(parts.model), {}
     seen = probe.at(parts.shape.points(Kind.RESIDUAL, Kind.HEAD, Kind.MLP))
     for layer, mixers in enumerate(parts.mixer_outputs(probe.tokens)):
         heads, mlp = Point(layer, Kind.HEAD), Point(layer, Kind.MLP)
         before, after = (seen[Point(at, Kind.RESIDUAL)] for at in (layer, layer + 1))
-        before = before + seen[mlp] if mlp in seen else before
+        with_mlp = before + seen[mlp] if mlp in seen else before
         outputs: dict[str | None, Vectors] = _outputs(parts, heads, seen[heads]) if heads in seen else {None: after * 0}
-        route = _route(before, after, outputs, mixers, parts.constants(layer), probe.allowed)
+        route = _route(with_mlp, after, outputs, mixers, parts.constants(layer), probe.allowed)
+        if route is None and heads in seen and mlp in seen and not mixers:
+            norms = _norms(parts, layer, outputs[None])
+            if names := _stream_norms(before, outputs[None], seen[mlp], after, norms, probe.allowed):
+                route, routes[mlp] = Route(then=names[0]), Route(then=names[1])
         if route is None:
             raise UnsupportedModel(f"after layer {layer} the residual stream is not the sum of what has been written")
         if heads in seen:
@@ -225,7 +249,7 @@ def _norms(parts: Parts, layer: int, x: Vectors) -> dict[str | None, Norm]:
     """No norm, and those of a block's modules that can be read as a norm of vectors like these."""
     found: dict[str | None, Norm] = {None: NO_NORM}
     for name, read in parts.norms(layer).items():
-        with suppress(RuntimeError, TypeError, ValueError):  # it is no norm of the stream
+        with suppress(RuntimeError, TypeError, ValueError, AttributeError):  # it is no norm of the stream
             if (norm := read())(x).isfinite().all():
                 found[name] = norm
     return found
@@ -249,8 +273,21 @@ def _route(
         factors = multiples(before, after, parts, constants) or [1.0] * len(parts)
         added = sum(factor * part for factor, part in zip(factors, parts, strict=True))
         if (missed := distance(widen(before) + added, after)) <= allowed:
-            fits.append((missed, (name, factors[0])))
+            fits.append((missed, Route(name, factors[0])))
     return min(fits, key=lambda fit: fit[0])[1] if fits else None
+
+
+def _stream_norms(
+    before: Vectors, attention: Vectors, mlp: Vectors, after: Vectors, norms: dict[str | None, Norm], allowed: float
+) -> tuple[str | None, str | None] | None:
+    """The two of `norms` that make `after` equal to `second(first(before + attention) + mlp)`, if any do."""
+    summed, mlp = before.to(attention) + attention, mlp.to(attention)
+    missed = {
+        (first, second): distance(norms[second](norms[first](summed) + mlp), after)
+        for first, second in product(norms, repeat=2)
+    }
+    best = min(missed, key=missed.__getitem__)
+    return best if missed[best] <= allowed else None
 
 
 class _ReaderProbe(_Probe):
@@ -266,26 +303,37 @@ class _ReaderProbe(_Probe):
 
     @full_precision()
     def readings(self, routes: Routes) -> list[Reading]:
-        streams = self.names({*map(self.graph.stream, self.graph.readers_at)})
+        # A post-norm block's hook after attention may lie on either side of the norm, so that stream is computed.
+        normed = {
+            Point(at.layer, Kind.MIDDLE): at for at, route in routes.items() if at.kind is Kind.HEAD and route.then
+        }
+        streams = self.names({*map(self.graph.stream, self.graph.readers_at)} - normed.keys())
         self.seen = self.run([*self.readers, *self.writers, *streams], {})
-        norms = [self._norms_before(layer) for layer in range(self.shape.n_layers)]
+        for middle, heads in normed.items():
+            before, z = (self.seen[name] for name in self.names([Point(heads.layer, Kind.RESIDUAL), heads]))
+            written = _outputs(self.parts, heads, z)[None]
+            norm = self.parts.norm(heads.layer, routes[heads].then)
+            self.seen[hook_name(middle, self.shape)] = norm(before.to(written) + written)
+        post_norm = {point.layer for point, route in routes.items() if route.then}
+        norms = [self._norms_before(layer, layer in post_norm) for layer in range(self.shape.n_layers)]
         self._check_other_inputs()
         readings = []
         for layer, coupled in enumerate(self._coupled()):
-            after_attention, _ = routes[Point(layer, Kind.HEAD)]
+            after_attention = routes[Point(layer, Kind.HEAD)].norm
             readings.append(Reading(*norms[layer], coupled or after_attention is not None))
         return readings
 
-    def _norms_before(self, layer: int) -> tuple[str | None, str | None]:
-        """The names of the norms before a layer's attention and before its MLP."""
+    def _norms_before(self, layer: int, post_norm: bool) -> tuple[str | None, str | None]:
+        """The names of the norms before a layer's attention and before its MLP. A post-norm block must have none."""
         qkv = {hook_name(Point(layer, kind), self.shape): linear for kind, linear in self.parts.qkv(layer).items()}
         device = next(iter(qkv.values())).weight.device
 
         def best(reader: Point, inputs: Mapping[str, Callable[[Tensor], Tensor]], failure: str) -> str | None:
             stream = self.seen[hook_name(self.graph.stream(reader), self.shape)].to(device)
+            candidates: dict[str | None, Norm] = {None: NO_NORM} if post_norm else _norms(self.parts, layer, stream)
             missed = {
                 name: max(distance(then(norm(stream)), self.seen[hook]) for hook, then in inputs.items())
-                for name, norm in _norms(self.parts, layer, stream).items()
+                for name, norm in candidates.items()
             }
             name = min(missed, key=missed.__getitem__)
             if not missed[name] <= self.allowed:
@@ -341,3 +389,31 @@ def _probe_ending(model: Model, ending: Ending) -> tuple[float, float | None, bo
     with suppress(RuntimeError, TypeError, ValueError):
         is_norm = distance(ending.norm()(stream), ending.final(stream)) <= probe.allowed
     return scale, cap, is_norm
+
+
+@full_precision()
+def _probe_linear_head(model: Model, unembedding: Unembedding | None) -> Linear:
+    """All that follows the last block as one matrix, if it is linear. Without an `unembedding`, it is a classifier."""
+    probe = _Probe(model)
+    final = hook_name(probe.shape.final, probe.shape)
+    seen = probe.run([final], {})
+    stream = seen[final]
+
+    def head(x: Vectors) -> Tensor:
+        if unembedding is not None:
+            return unembedding.ending.final(x.to(unembedding.ending.unembedding.weight))
+        first = probe.tokens[:, :1].expand(len(x), 1)
+        with evaluating(model.head.modules()), without_user_hooks(model):
+            return model.head(x[:, None], first, first >= 0)
+
+    # A large multiple of the identity keeps the bias from swamping the matrix in half precision.
+    outputs = head(256 * torch.eye(probe.shape.d_model + 1, probe.shape.d_model, device=stream.device).to(stream))
+    linear = Linear((outputs[:-1] - outputs[-1]) / 256, outputs[-1])
+    ours = linear(stream.to(outputs))
+    missed = distance(ours, head(stream)) if unembedding else distance(ours[0], seen["logits"])
+    if not missed <= probe.allowed:
+        raise UnsupportedModel("the head after its last block is not linear")
+    if unembedding is None:
+        return linear
+    last = unembedding.ending.unembedding
+    return Linear(Linear(last.weight, None)(linear.weight), last(outputs[-1]))

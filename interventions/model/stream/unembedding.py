@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.model.parts import Ending
-from interventions.model.stream.definition import Vectors, bias_along, through_held
+from interventions.model.stream.writers import Vectors, bias_along, through_held
 from interventions.tensors.layers import Norm, widen
 
 

@@ -3,6 +3,8 @@
 A hook on a head, an MLP or the embedding changes what a writer writes, and edges take that in. A hook elsewhere in a
 block may only look, or add a vector that does not depend on the activation, as steering does. Anything else, such as
 an autoencoder in the stream, makes the stream something other than the sum of its writers.
+
+In a post-norm model the vector must be added between two blocks, since edges must know what each norm is given.
 """
 
 import re
@@ -17,7 +19,7 @@ from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import Rows
 from interventions.core.sites import Kind, Point
 from interventions.model.anatomy.encoders import is_bridge
-from interventions.model.anatomy.outline import Model, hook_name, shape_of
+from interventions.model.anatomy.outline import Model, body_of, hook_name, shape_of
 from interventions.model.anatomy.state import has_foreign_hooks, hooked_modules
 from interventions.model.running.forward_calls import ForwardCall
 from interventions.model.running.runner import Runner
@@ -32,6 +34,7 @@ _WITHIN_A_NODE = (
 
 def in_the_stream(model: Model) -> dict[str, nn.Module]:
     """The modules with hooks of the user's that are not within a writer, by name."""
+    model = body_of(model)  # a classifier's head comes after the stream
     hooked = hooked_modules(model)
     if not hooked:
         return {}
@@ -53,6 +56,14 @@ def _between_nodes(model: Model) -> dict[str, nn.Module]:
     shape, points = shape_of(model), model.hook_dict
     readers = {points.get(hook_name(point, shape)) for point in [*shape.points(Kind.Q, Kind.K, Kind.V), shape.final]}
     return {name: module for name, module in in_the_stream(model).items() if module not in readers}
+
+
+def _inside_blocks(model: Model) -> set[str]:
+    """The names of those of `_between_nodes` that are not on what one block hands to the next."""
+    shape, points = shape_of(model), model.hook_dict
+    ends = "hook_resid_pre", shape.output_hook
+    between = {points.get(f"blocks.{layer}.{end}") for layer in range(shape.n_layers) for end in ends}
+    return {name for name, module in _between_nodes(model).items() if module not in between}
 
 
 def refuse_stream_hooks(model: Model, writer: Point, stream: Point) -> None:
@@ -81,7 +92,7 @@ def refuse_stream_hooks(model: Model, writer: Point, stream: Point) -> None:
 
 @torch.no_grad()
 @full_precision()
-def check_stream_hooks(model: Model, rows: Rows, differentiated: bool) -> None:
+def check_stream_hooks(model: Model, rows: Rows, differentiated: bool, post_norm: bool) -> None:
     """Raise if, on these rows, a hook of the user's changes the stream in a way that edges cannot follow."""
     # Patched edges act on a reader before the user's hooks do, but gradients are taken after them.
     shape, suspects = shape_of(model), in_the_stream(model) if differentiated else _between_nodes(model)
@@ -90,8 +101,15 @@ def check_stream_hooks(model: Model, rows: Rows, differentiated: bool) -> None:
     first = hook_name(Point(0, Kind.RESIDUAL), shape)
     plain = _changes(model, rows, suspects, [])
     other = _changes(model, rows, suspects, [(first, lambda x, hook: x.roll(1, -1))])
+    allowed, inside = rounding(next(model.parameters()).dtype), _inside_blocks(model) if post_norm else set()
     for key, (added, size) in plain.items():
-        if not float((added - other[key][0]).norm()) <= rounding(next(model.parameters()).dtype) * size:
+        if key[0] in inside and not float(added.norm()) <= allowed * size:
+            raise UnsupportedModel(
+                f"Your hook on {key[0]} changes the residual stream inside a block that normalises it, where edges "
+                "cannot follow. Move it between two blocks, as hooks.steer(model, 'r4', vector) does, or onto a head "
+                "or an MLP. Or use over='nodes' or path_patch."
+            )
+        if not float((added - other[key][0]).norm()) <= allowed * size:
             raise UnsupportedModel(
                 f"Your hook on {key[0]} rewrites the activation there, so the residual stream is no longer the sum of "
                 "the heads and MLPs, and edges are not defined. Hooks on heads, MLPs and neurons work with edges, "

@@ -183,9 +183,15 @@ def _probing(model: Model, probe: Callable[[Model], T]) -> T:
 def _input_norm(model: Model, dictionary: Dictionary) -> Norm:
     """What leads from the stream to a transcoder's input."""
     try:
-        norm = stream_of(model).mlp_norm(dictionary.point.layer)
+        stream = stream_of(model)
     except UnsupportedModel as error:
         raise UnsupportedModel(f"A transcoder reads its MLP's input as an edge does. {error}") from error
+    if stream.chain.norms:
+        raise UnsupportedModel(
+            f"Transcoders are not supported on {name_of(model)}, which normalises its stream after each sum. Use a "
+            "sparse autoencoder of the stream or of the MLP's output."
+        )
+    norm = stream.mlp_norm(dictionary.point.layer)
     if dictionary.reads == "stream":
         return NO_NORM
     if norm is NO_NORM:
@@ -273,8 +279,8 @@ def _check_attention_output(model: Model, dictionary: Dictionary) -> None:
         writer = writers_of(model)[0][Point(layer, Kind.HEAD)]
     except UnsupportedModel as error:
         raise UnsupportedModel(f"Attention's output in {name_of(model)} is no term of its stream. {remedy}") from error
-    if writer.norm is not NO_NORM or writer.scale != 1:
-        raise UnsupportedModel(f"{name_of(model)} normalises or scales attention's output before adding it. {remedy}")
+    if writer.norm is not NO_NORM or writer.scale != 1 or writer.then is not NO_NORM:
+        raise UnsupportedModel(f"{name_of(model)} normalises or scales attention's output as it adds it. {remedy}")
 
 
 def _sample_tokens(model: Model) -> Int[Tensor, "1 pos"]:

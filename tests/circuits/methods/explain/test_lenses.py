@@ -69,15 +69,11 @@ def test_an_unmerged_adapter_counts():
     check_both(circuits.load(tuned), merged(tuned), engine="hooks")
 
 
-def test_a_stream_that_is_no_sum_has_a_lens_but_no_attribution(tmp_path, toy):
+def test_post_norm_models_have_a_lens(tmp_path, toy):
     model = circuits.load(families.save("opt", tmp_path, do_layer_norm_before=False), device="cpu")
     check_both(model, FamilyOracle(tmp_path), [])
-    with pytest.raises(UnsupportedModel, match=r"after layer 0 the residual stream is not the sum.*Use patch"):
-        circuits.logit_attribution(model, TASK)
 
     task = Task(["The nurse said [MASK] ran"], None, "she", "he")
-    with pytest.raises(UnsupportedModel, match="an encoder normalises"):
-        circuits.logit_attribution(toy("bert"), task)
     (margin,) = circuits.logit_lens(toy("bert"), task).logit_diff[:, -1]
     tokens = toy("bert").tokenizer("The nurse said [MASK] ran she he", return_tensors="pt")["input_ids"][0]
     logits = toy("bert")(tokens[None, [0, 1, 2, 3, 4, 5, -1]])[0, 4].detach()

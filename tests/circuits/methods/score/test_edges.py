@@ -120,8 +120,9 @@ def test_a_users_steering_hook_takes_effect_on_edges(folder, task):
 
 
 def test_a_stream_that_is_no_sum_is_refused_for_edges_only(tmp_path):
-    model = circuits.load(families.save("opt", tmp_path, do_layer_norm_before=False), device="cpu")
-    task = families.TASK
+    squashed = families.FamilyOracle(families.save("opt", tmp_path, do_layer_norm_before=False)).model
+    squashed.model.decoder.layers[0].final_layer_norm = torch.nn.Tanh()
+    model, task = circuits.load(squashed), families.TASK
     for call in (
         lambda: circuits.attribute(model, task, "edges"),
         lambda: circuits.acdc(model, task),

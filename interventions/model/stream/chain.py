@@ -1,0 +1,99 @@
+"""The norms that a post-norm model, such as BERT, puts the residual stream itself through.
+
+Its stream is no sum, but a chain of sums and norms:
+
+    stream = norm(... norm(norm(input + heads of layer 0) + MLP 0) ...)
+
+A reader takes its own mixture of live and source writers through that whole chain, with divisors of its own. So with
+every edge kept it reads the plain run, and with none the source's run, and one edge alone is a direct path. We know of
+no published definition. In a pre-norm model the chain is empty, and all of this is a plain sum.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from interventions.core.sites import Kind, Point
+from interventions.model.stream.writers import Vectors, Writer, bias_along, through_held
+from interventions.tensors.layers import NO_NORM, Norm, widen
+
+Run = Callable[[Point], Float[Tensor, "*token unit width"]]  # gives the activations of one run
+
+
+class Chain:
+    """`norms` has each norm of the stream, under the last writer before it. It is empty in a pre-norm model."""
+
+    def __init__(self, writers: Mapping[Point, Writer]) -> None:
+        nodes = sorted(point for point in writers if point.kind not in (Kind.RESIDUAL, Kind.NEURON))
+        self._writers = {point: writers[point] for point in nodes}
+        self.norms = {point: writer.then for point, writer in self._writers.items() if writer.then is not NO_NORM}
+
+    def points(self, first: int = 0) -> set[Point]:
+        """The activations that `sums` needs, from the layer `first` on."""
+        layers = {point.layer for point in self.norms if point.layer >= first}
+        return {Point(layer, Kind.RESIDUAL) for layer in layers} | {at for at in self._writers if at.layer in layers}
+
+    def sums(self, run: Run, wanted: Iterable[Point] | None = None) -> dict[Point, Float[Tensor, "*token d_model"]]:
+        """What each norm is given in a run. If only some are `wanted`, nothing after those is read in their blocks."""
+        last = {point.layer: point for point in sorted(self.norms if wanted is None else wanted)}
+        found = {}
+        for layer in last:
+            stream = widen(run(Point(layer, Kind.RESIDUAL)).squeeze(-2))
+            for point, writer in self._writers.items():
+                if point.layer == layer and point <= last[layer]:
+                    stream = stream + writer.total(run(point)).to(stream)
+                    if point in self.norms:
+                        found[point], stream = stream, _like(writer.then, stream)(stream)
+        return found
+
+    def moved(self, point: Point, whole: Float[Tensor, "*token d_model"], change: Tensor) -> Tensor:
+        """How the output of the norm after `point` moves when `change` is added to its input, which is `whole`."""
+        whole = whole.to(change.device)
+        norm = _like(self.norms[point], whole)
+        return norm(whole + change) - norm(whole)
+
+    def push(self, point: Point, whole: Vectors, changes: Float[Tensor, "n token d_model"], frozen: bool) -> None:
+        """`moved` to first order, in place. Without its gain, a norm's Jacobian is its own transpose."""
+        norm = self.norms[point]
+        replace(norm, weight=None).pull_back(changes, whole, frozen)
+        if norm.weight is not None:
+            changes *= norm.weight.to(changes.device)
+
+    def onward(self, part: Vectors, written_at: Point, run: Run) -> Vectors:
+        """What a writer's part has become after the last block, with every divisor held at its value in the run."""
+        for point, whole in self.sums(run).items():
+            if point >= written_at:
+                part = through_held(self.norms[point], part, whole)
+        return part
+
+    def back(
+        self, direction: Vectors, points: Iterable[Point], run: Run
+    ) -> tuple[dict[Point, Vectors], Float[Tensor, " token"]]:
+        """A direction of the last stream as the writers at `points` see it, with every divisor held.
+
+        This also gives what the norms' biases add along it.
+        """
+        sums, directions, biases = self.sums(run), {}, torch.zeros_like(direction[:, 0])
+        for point in sorted({*points, *sums}, reverse=True):
+            if point in sums:
+                biases += bias_along(self.norms[point].bias, direction)
+                direction = direction.clone()
+                self.norms[point].pull_back(direction[None], sums[point], frozen=True)
+            directions[point] = direction
+        return directions, biases
+
+    def recomputed(self, inputs: Callable[[], Tensor]) -> Tensor:
+        """Some readers' inputs. A backward pass computes them again, or it would hold each one at every norm."""
+        if not self.norms or not torch.is_grad_enabled():
+            return inputs()
+        return checkpoint(inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def _like(norm: Norm, x: Tensor) -> Norm:
+    """The norm with its weights in the type of `x`, and on its device."""
+    weight, bias = (None if each is None else each.to(x) for each in (norm.weight, norm.bias))
+    return replace(norm, weight=weight, bias=bias)
