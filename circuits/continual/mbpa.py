@@ -18,7 +18,7 @@ from circuits.continual.comparators import Batch, Comparator, Training, drawn
 from circuits.continual.learner import Example, first_tokens
 from circuits.continual.sequences import Split
 from interventions.core.rows import Tokens
-from interventions.tensors.memory import without_onednn
+from interventions.tensors.layers import with_flat_memory
 
 _PULL, _MOMENTUM = 0.001, 0.9
 
@@ -85,7 +85,7 @@ class Mbpa(Comparator):
             for _ in range(self.settings.adaptation_steps):
                 for parameter, start in zip(parameters, trained, strict=True):
                     parameter.grad = (parameter.detach() - start).mul_(2 * _PULL)
-                with torch.enable_grad(), without_onednn(parameters[0]):
+                with torch.enable_grad(), with_flat_memory(parameters[0].device):
                     for part in self.losses(neighbours):
                         part.backward()
                 optimiser.step()

@@ -26,7 +26,6 @@ from interventions.engines.base import Engine
 from interventions.model import Model, Runner, hook_name, is_headless, shape_of
 from interventions.spaces import Nodes
 from interventions.tensors.devices import full_precision
-from interventions.tensors.memory import without_onednn
 
 if TYPE_CHECKING:
     from circuits.runs.pairs import PairRun
@@ -132,7 +131,7 @@ def of_texts(model: Model, texts: Iterable[Tokens], gradients: bool = False) -> 
     for text in _spread(sorted(set(texts), key=lambda text: (len(text), text)), _TEXTS):
         tokens = torch.tensor([text[: min(_TOKENS, shape.n_ctx)]], device=weight.device)
         hooks = [(hook_name(_INPUT, shape), tap)] if gradients else []
-        with torch.set_grad_enabled(gradients), without_onednn(weight):
+        with torch.set_grad_enabled(gradients):
             outputs = _sketch(runner(tokens, tokens >= 0, hooks, until=until)[0])
             parts.append({name: outputs.detach()})
             if gradients:

@@ -18,7 +18,8 @@ from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.training import Batch, Epochs, Item, Trainer, Validation, Values, checked, train
 from interventions.core.errors import check_count
 from interventions.tensors import memory
-from interventions.tensors.memory import Budget, without_onednn
+from interventions.tensors.layers import with_flat_memory
+from interventions.tensors.memory import Budget
 
 _BETAS = 0.9, 0.999
 
@@ -101,7 +102,7 @@ def fit(
         total = parameters[0].new_zeros(())
         module.train().zero_grad()
         _seed_dropout(int(rng.integers(2**63)), device)
-        with accelerator.autocast(), without_onednn(parameters[0]):
+        with accelerator.autocast(), with_flat_memory(device):
             for part in loss(batch, rng):
                 with torch.autocast(part.device.type, enabled=False):
                     accelerator.backward(part)

@@ -85,10 +85,10 @@ class Scorer(ABC):
     ) -> Float[Tensor, " token"]:
         """For each token, the log-probability of its id at its row of `x`."""
         x, read, ids = (part.to(unembed.weight.device) for part in (x, read, ids))
-        size, sums = 2**21 // len(x) + 256 if x.device.type == "cpu" else 8192, []
+        size, sums = (2**21 // len(x) // 1024 + 1) * 1024 if x.device.type == "cpu" else 8192, []
         for start in range(0, unembed.weight.shape[1], size):
-            piece = unembed.weight[:, start : start + size]
-            logits = widen(torch.mm(x, piece, out=self.engine.scratch("logits", x, len(x), piece.shape[1])))
+            piece = Linear(unembed.weight[:, start : start + size])
+            logits = widen(piece(x, self.engine.scratch("logits", x, len(x), piece.weight.shape[1])))
             if unembed.bias is not None:
                 logits += unembed.bias[start : start + size]
             logits = self.finish(logits)

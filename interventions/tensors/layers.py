@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,9 +13,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary, wrap_torch_function
 
-from interventions.tensors.memory import without_onednn
+from interventions.tensors.products import Matrix
 
 
 def widen(x: Tensor) -> Tensor:
@@ -76,8 +78,10 @@ class Scratch:
 
     def __call__(self, name: str, like: Tensor, *shape: int) -> Tensor:
         """An uninitialised tensor that is valid until the next call with this name."""
-        size = math.prod(shape)
-        if name not in self._buffers or len(self._buffers[name]) < size:
+        if not like.is_cpu:  # a GPU's allocator reuses memory by itself
+            return like.new_empty(shape)
+        size, known = math.prod(shape), self._buffers.get(name)
+        if known is None or len(known) < size or known.dtype != like.dtype:
             self._buffers[name] = like.new_empty(size)
         return self._buffers[name][:size].view(shape)
 
@@ -89,27 +93,64 @@ class Scratch:
 
 
 @dataclass(frozen=True)
+class Half:
+    """The half-precision type in which some products may be done."""
+
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
 class Linear:
-    """`x @ weight + bias`. A weight that the model stores head by head keeps that layout."""
+    """`x @ weight + bias`, in the type of `x` and on the device of the weight. Every product with a weight goes here.
+
+    A weight that the model stores head by head keeps that layout. One that is `reused` is worth a packed copy.
+    """
 
     weight: Float[Tensor, "*head d_in d_out"]
-    bias: Float[Tensor, " all_out"] | None
+    bias: Float[Tensor, " all_out"] | None = None
+    reused: bool = False
 
     @property
     def matrix(self) -> Float[Tensor, "d_in all_out"]:
         return rearrange(self.weight, "head d_in d_out -> d_in (head d_out)") if self.weight.ndim == 3 else self.weight
 
-    def __call__(self, x: Float[Tensor, "... d_in"], out: Tensor | None = None) -> Float[Tensor, "... all_out"]:
-        if self.weight.ndim == 3 and out is None and x.shape[:-1].numel() < x.shape[-1]:
+    @cached_property
+    def _kept(self) -> Matrix:
+        return Matrix(self.weight, self.reused)
+
+    def _product(self) -> Matrix:
+        return self._kept if self.weight.ndim == 2 else Matrix(self.matrix)
+
+    # These methods are single operations to any `TorchFunctionMode`, which then leaves the types within them alone.
+    @wrap_torch_function(lambda self, x, *args, **kwargs: (x,))
+    def __call__(
+        self, x: Float[Tensor, "... d_in"], out: Tensor | None = None, half: Half | None = None
+    ) -> Float[Tensor, "... all_out"]:
+        """`out` has a row for each vector of `x`. With `half`, the backward pass multiplies in that type."""
+        rows = x.to(self.weight.device).reshape(x.shape[:-1].numel(), x.shape[-1])
+        if self.weight.ndim == 3 and out is None and len(rows) < x.shape[-1]:
             # Laying the heads' outputs side by side then copies less than doing so with their weights.
-            by_head = torch.bmm(x.reshape(1, -1, x.shape[-1]).expand(len(self.weight), -1, -1), self.weight)
+            by_head = torch.bmm(rows.expand(len(self.weight), -1, -1), self.weight.to(x.dtype))
             joined = by_head.transpose(0, 1).flatten(1).unflatten(0, x.shape[:-1])
             return joined if self.bias is None else joined + self.bias
-        weight = self.matrix
-        if out is None:
-            return F.linear(x, weight.T, self.bias)
-        torch.mm(x.flatten(0, -2), weight, out=out.flatten(0, -2))
-        return out if self.bias is None else out.add_(self.bias)
+        y = self._product()(rows, self.bias, out, half and half.dtype)
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+    @wrap_torch_function(lambda self, x, *args, **kwargs: (x,))
+    def near(
+        self, x: Float[Tensor, "n token d_in"], known: tuple[Tensor, Tensor], half: Half
+    ) -> Float[Tensor, "n token all_out"]:
+        """The output for `x`, from the `known` input and output of the same tokens in another run.
+
+        Only the difference is multiplied, in half precision. So rounding is a share of the change, and not of `x`.
+        """
+        before, after = known
+        change = (x.to(before.device) - before).to(half.dtype)
+        return after + self._product()(change.view(-1, change.shape[-1]), None).view(*x.shape[:-1], -1)
+
+    def pull_back(self, gradient: Float[Tensor, "... all_out"]) -> Float[Tensor, "... d_in"]:
+        """`gradient @ weight.T`: the gradient at the input, from that at the output."""
+        return Linear(self.matrix.T)(gradient)
 
 
 @dataclass(frozen=True)
@@ -122,11 +163,12 @@ class Norm:
     bias: Float[Tensor, " d_model"] | None
 
     def __call__(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+        # The wider type is used. Half precision would round Gemma's gain of 1 + w.
+        wide = x if self.weight is None else x.to(torch.promote_types(x.dtype, self.weight.dtype))
+        weight, bias = (None if each is None else each.to(wide) for each in (self.weight, self.bias))
         if self.centres:
-            return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
-        if self.weight is not None and self.weight.dtype != x.dtype:  # Gemma's 1 + w, which half precision would round
-            return self(x.to(self.weight.dtype)).to(x.dtype)
-        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+            return F.layer_norm(wide, x.shape[-1:], weight, bias, self.eps).to(x.dtype)
+        return F.rms_norm(wide, x.shape[-1:], weight, self.eps).to(x.dtype)
 
     def pull_back(
         self, gradients: Float[Tensor, "n token d_model"], stream: Float[Tensor, "token d_model"], frozen: bool = False
@@ -160,8 +202,25 @@ NO_NORM = _NoNorm(False, 0.0, None, None)
 
 
 def gelu(x: Tensor) -> Tensor:
-    with without_onednn(x):
+    """The exact GELU of BERT and Pythia, by torch's own kernel, which is about as fast as oneDNN's.
+
+    On a CPU, torch gives contiguous inputs to oneDNN. That caches a kernel for each new shape, and each of those pins a
+    freed block of the heap, so memory would grow with the number of batches.
+    """
+    if not x.is_cpu or not x.is_contiguous() or x.numel() % 2 or not x.numel():
         return F.gelu(x)
+    return F.gelu(x.view(2, -1).T).T.view(x.shape)
+
+
+class _OwnGelu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_exact_gelu = func is F.gelu and kwargs in (None, {}, {"approximate": "none"})
+        return gelu(*args) if is_exact_gelu else func(*args, **(kwargs or {}))
+
+
+def with_flat_memory(device: torch.device) -> AbstractContextManager[object]:
+    """Make a model's own code use our `gelu`, in this thread. Its backward pass then does so too."""
+    return _OwnGelu() if device.type == "cpu" else nullcontext()
 
 
 # GPT-2's GELU is x * sigmoid(_SCALE * (x + _CUBIC * x^3)), which avoids torch's tanh. That is slow on a CPU.
@@ -173,9 +232,9 @@ def gelu_tanh(x: Tensor) -> Tensor:
     if has_torch_function_unary(x):  # so that changed backward rules see one activation
         return handle_torch_function(gelu_tanh, (x,), x)
     traced = type(x) is not Tensor  # the compiler makes a kernel of its own
-    if x.requires_grad and x.device.type == "cpu" and x.element_size() >= 4 and not traced:
-        return _GeluTanh.apply(x)
-    return F.gelu(x, approximate="tanh")
+    if not x.is_cpu or x.element_size() < 4 or traced:
+        return F.gelu(x, approximate="tanh")
+    return _GeluTanh.apply(x) if x.requires_grad else _sigmoid(x).mul_(x)
 
 
 def _sigmoid(x: Tensor) -> Tensor:

@@ -25,7 +25,6 @@ from interventions.core.gates import Gates
 from interventions.core.sites import Kind, Point
 from interventions.model import Classifier, Model
 from interventions.tensors import memory
-from interventions.tensors.memory import without_onednn
 
 
 @takes_options(without=["positions", "metric", "source", "direction", "reference", "engine", "seed"], batch_size=16)
@@ -72,8 +71,7 @@ def _gradient(whole: Run, run: PairRun, weights: Mapping[str, nn.Parameter], key
         values = run.engine.run(batch, Gates({}, [Point(0, Kind.RESIDUAL)]), batch.readout)[0]
         batch.finite(values.detach())
         losses = F.softplus(-values) if run.metric.name == "logit_diff" else -values
-        with without_onednn(next(iter(weights.values()))):
-            found = torch.autograd.grad(losses.sum() / len(run.pairs), list(weights.values()), allow_unused=True)
+        found = torch.autograd.grad(losses.sum() / len(run.pairs), list(weights.values()), allow_unused=True)
         whole.bar.update(len(pairs))
         yield batch.context.pairs, {n: x.float().cpu() for n, x in zip(weights, found, strict=True) if x is not None}
 

@@ -28,7 +28,6 @@ from interventions.core.errors import check_count
 from interventions.core.graph import Intact
 from interventions.core.sites import Sites
 from interventions.model import Model
-from interventions.tensors.memory import without_onednn
 
 _CANDIDATES = 16  # times the size
 _FEW = 64  # so many pairs are all used at every stage
@@ -177,8 +176,7 @@ class _Swaps:
             losses = self.objective.loss(batch.at(self.run.where), mask, partial(self.objective.gated, support=support))
             return torch.autograd.grad(losses.sum(), mask)[0].cpu().double()
 
-        with without_onednn(next(self.run.model.parameters())):
-            return batches.total(slopes).numpy()
+        return batches.total(slopes).numpy()
 
 
 def _proposals(allowed: _Kept, known: np.ndarray, guessed: np.ndarray, count: int) -> Int[np.ndarray, " n"]:

@@ -28,7 +28,6 @@ from interventions.engines.fused.compiled import Compiled, GatedRun
 from interventions.model import has_user_hooks
 from interventions.spaces import Features, SpanEdges
 from interventions.tensors.devices import selection
-from interventions.tensors.memory import without_onednn
 
 _CHECKS = 20  # validations in a run
 
@@ -202,12 +201,11 @@ def _backward(
         (slopes,) = torch.autograd.grad(loss, own, materialize_grads=True) if loss.requires_grad else [0 * own]
         return torch.cat([loss.view(1), slopes.flatten()]).detach()
 
-    with without_onednn(next(objective.run.model.parameters())):
-        generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-        mask, size, penalty, per_pair = objective.draw(len(pairs), step, generator)
-        loss, slopes = batches.total(part, pairs).to(mask).split([1, mask.numel()])
-        total = mask.flatten() @ slopes + penalty
-        found = torch.autograd.grad(total, parameters, materialize_grads=True)
+    generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
+    mask, size, penalty, per_pair = objective.draw(len(pairs), step, generator)
+    loss, slopes = batches.total(part, pairs).to(mask).split([1, mask.numel()])
+    total = mask.flatten() @ slopes + penalty
+    found = torch.autograd.grad(total, parameters, materialize_grads=True)
     for parameter, gradient in zip(parameters, found, strict=True):
         parameter.grad = gradient.contiguous()  # fused Adam pairs entries by their place in memory
     values = {"losses": checked(loss[0], total, *found)}

@@ -29,7 +29,6 @@ from interventions.model import Hook, Model, Runner, check_unfolded
 from interventions.spaces import space_of
 from interventions.tensors.devices import own_turn
 from interventions.tensors.layers import widen
-from interventions.tensors.memory import without_onednn
 
 Texts = Iterable[str] | Corpus
 
@@ -106,7 +105,7 @@ def rank_heads(
     def slopes(batch: Sequence[Passage]) -> TableRows:
         inputs, targets = teacher_forced(batch, first.device)
         gates = widen(first.new_zeros(len(space), len(batch))).requires_grad_()  # each text has its own
-        with torch.enable_grad(), without_onednn(first):
+        with torch.enable_grad():
             real = torch.ones_like(inputs, dtype=torch.bool)
             gating = hooks.gate(model, dict(zip(space.names, gates, strict=True)), tokens=inputs, attention_mask=real)
             loss = summed_loss(runner(inputs, real, gating), targets)

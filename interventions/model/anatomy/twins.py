@@ -158,7 +158,7 @@ def speed_up(twin: nn.Module, anatomy: Anatomy, scratch: Scratch) -> None:
 def _project(linear: Linear, scratch: Scratch, name: str, x: Tensor) -> Tensor:
     if torch.is_grad_enabled():
         return linear(x)
-    return linear(x, scratch(name, x, *x.shape[:-1], linear.weight.shape[-1]))
+    return linear(x, scratch(name, x, x.shape[:-1].numel(), linear.weight.shape[-1]))
 
 
 def _activate(activation: Callable[[Tensor], Tensor], scratch: Scratch, x: Tensor) -> Tensor:
@@ -194,9 +194,9 @@ class Shell:
             self.blocks.append(block.forward)
             vars(block)["forward"] = partial(self._skip_block, layer.outputs)
         self._final = self.module.get_submodule(self.anatomy.final) if self.anatomy.final else None
-        head = self.module.get_output_embeddings()
-        self._head = twin(head)
-        vars(head)["forward"] = self._skip_unembedding
+        if (head := self.module.get_output_embeddings()) is not None:  # the encoder of a classifier may have none
+            self._head = twin(head)
+            vars(head)["forward"] = self._skip_unembedding
 
     def _skip_block(self, outputs: int, /, *args: Any, **kwargs: Any) -> Any:
         now, x = self._pass, main_input(args, kwargs)

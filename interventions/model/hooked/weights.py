@@ -51,7 +51,7 @@ class Mlp:
         x, activation = self.norm(residual), ACTIVATIONS[self.activation]
         if scratch is None:
             return activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
-        shape = *x.shape[:-1], self.up.weight.shape[-1]
+        shape = x.shape[:-1].numel(), self.up.weight.shape[-1]
         hidden = in_place(activation, (self.gate or self.up)(x, scratch("neurons", x, *shape)))
         return hidden if self.gate is None else hidden.mul_(self.up(x, scratch("up", x, *shape)))
 

@@ -24,7 +24,7 @@ from interventions.model.anatomy.state import each_row_alone, evaluating, making
 from interventions.model.loading.verifying import faithful
 from interventions.model.running.forward_calls import ForwardCall, declaring
 from interventions.tensors.devices import own_turn
-from interventions.tensors.memory import without_onednn
+from interventions.tensors.layers import with_flat_memory
 
 
 def _stop(activation: Tensor, hook: object) -> None:
@@ -73,7 +73,7 @@ class Runner:
             for group, prepend in ((first, True), (hooks, False)):
                 for name, function in group:
                     stack.enter_context(self._attached(name, function, prepend, fired))
-            with making_tensors_on(tokens.device), without_onednn(next(self.model.parameters())):
+            with making_tensors_on(tokens.device), with_flat_memory(tokens.device):
                 try:
                     if is_encoder(self.model):
                         logits = masked_logits(self.model, tokens, real.long())

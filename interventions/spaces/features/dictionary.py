@@ -17,13 +17,12 @@ from typing import Any, NamedTuple, Self, overload
 from weakref import WeakSet
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.core.errors import check_choice, check_count
 from interventions.core.sites import ERROR, Feature, Kind, place_name, read_place
-from interventions.tensors.layers import widen
+from interventions.tensors.layers import Linear, widen
 
 
 @dataclass(frozen=True)
@@ -249,15 +248,15 @@ class Dictionary:
         if x is None and (self.normalise != "none" or weights.skip is not None):
             raise ValueError("This dictionary's reconstruction depends on its input. Use decode(features, x).")
         if x is None:
-            return features @ weights.decoder + weights.offset
-        return features @ weights.decoder * self._normalised(x)[1] + self.rest(x)
+            return Linear(weights.decoder, weights.offset)(features)
+        return Linear(weights.decoder)(features) * self._normalised(x)[1] + self.rest(x)
 
     def rest(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
         """The reconstruction if no feature is active."""
         normalised, scale, shift = self._normalised(x)
         weights = self.like(normalised)
         rest = weights.offset * scale + shift
-        return rest if weights.skip is None else rest + F.linear(widen(x), weights.skip)
+        return rest if weights.skip is None else rest + Linear(weights.skip.T)(widen(x))
 
     def active(self, x: Float[Tensor, "token d_in"], among: Int[Tensor, " some"] | None = None) -> Active:
         """How much of each feature's direction the tokens have, with any normalisation undone.
@@ -272,16 +271,16 @@ class Dictionary:
         features, values = found.features, found.values
         if normalised.requires_grad:
             weights = self.like(normalised)
-            values = F.linear(normalised, weights.encoder[features], weights.bias[features]) * (values != 0)
+            values = Linear(weights.encoder[features].T, weights.bias[features])(normalised) * (values != 0)
         return Active(features, values if self.normalise == "none" else values * scale)
 
     def written(self, active: Active) -> Float[Tensor, "token d_out"]:
         """The sum of the features' directions, each times its value."""
-        return active.values @ self.like(active.values).decoder[active.features]
+        return Linear(self.like(active.values).decoder[active.features])(active.values)
 
     def along(self, active: Active, gradient: Float[Tensor, "token d_out"]) -> Active:
         """For each feature, the dot product of what it writes with the gradient."""
-        return active.times(F.linear(gradient, self.like(gradient).decoder[active.features]))
+        return active.times(Linear(self.like(gradient).decoder[active.features]).pull_back(gradient))
 
     def like(self, x: Tensor) -> Weights:
         """The weights on the device and in the type of `x`. The latest such copy is kept."""
@@ -320,13 +319,13 @@ class Dictionary:
 
     def _above_threshold(self, normalised: Tensor, among: Int[Tensor, " some"] | None) -> Float[Tensor, "... feature"]:
         weights, some = self.like(normalised), slice(None) if among is None else among
-        found = F.linear(normalised, weights.encoder[some], weights.bias[some])
+        found = Linear(weights.encoder[some].T, weights.bias[some])(normalised)
         return found.masked_fill_(found <= weights.threshold[some], 0)
 
     def _largest(self, normalised: Tensor, k: int) -> tuple[Int[Tensor, "... k"], Float[Tensor, "... k"]]:
         """Each token's k largest features, and their values."""
         weights = self.like(normalised)
-        found = F.linear(normalised, weights.encoder, weights.bias)
+        found = Linear(weights.encoder.T, weights.bias)(normalised)
         if self.grouped:
             values, indices = found.unflatten(-1, (k, -1)).max(-1)
             indices = indices + torch.arange(0, len(self), len(self) // k, device=indices.device)

@@ -24,7 +24,6 @@ from interventions.engines.base import Engine
 from interventions.spaces.base import Space
 from interventions.spaces.features.space import Features, Part, Values
 from interventions.tensors.devices import upload
-from interventions.tensors.memory import without_onednn
 
 
 class FeatureEdges(Space):
@@ -141,8 +140,7 @@ class _EdgeScorer(kernels.NodeScorer):
             leaves = [cuts[index].leaf for index in feeders]
             if not (leaves and value.requires_grad):
                 return list(map(torch.zeros_like, leaves))
-            with without_onednn(leaves[0]):
-                return torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
+            return torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
 
         def effects(gradients: Sequence[Values], feeders: Sequence[int]) -> Iterator[Float[Tensor, "n unit"]]:
             for index, gradient in zip(feeders, gradients, strict=True):
