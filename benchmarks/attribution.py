@@ -1,4 +1,4 @@
-"""Edge attribution on GPT-2 with 32 IOI pairs, and screening on 128 Professions prompts.
+"""Edge attribution on GPT-2 and on BERT with 32 IOI pairs, and screening on 128 Professions prompts.
 
 TransformerLens's `attribution_patch` takes one pair at a time, so each round gives it a share of the pairs and
 scales its time; over all rounds it does each pair once. auto-circuit does all the pairs in every round.
@@ -62,6 +62,22 @@ def edges(model, task, name="gpt2", with_auto_circuit=True):
         print(f"  largest scores: ours {largest}, auto-circuit's {reply['largest']}")
 
 
+def bert(name="bert-base-cased"):
+    """No peer has edges on a post-norm model. A circuit's readers each rerun the norms, so that is timed too."""
+    ioi = circuits.tasks.ioi(32)
+    clean, corrupt = ([f"{text} [MASK]." for text in side] for side in (ioi.clean, ioi.corrupt))
+    model, task = circuits.load(name, device="cpu"), circuits.Task(clean, corrupt, ioi.answers, ioi.wrong_answers)
+    plain, circuit = plain_pass(task, name), eap(model, task).circuit(500)
+    calls = {
+        "EAP": lambda: eap(model, task),
+        "A circuit of 500 edges": lambda: circuits.evaluate(model, task, circuit, progress=False),
+    }
+    for label, call in calls.items():
+        rounds = [(timed(call)[0], plain()) for _ in range(ROUNDS)]
+        seconds, passes = [ours for ours, _ in rounds], [ours / unit for ours, unit in rounds]
+        print(f"{label} on {name}: {spread(seconds, 2)} s, {spread(passes)} plain passes", flush=True)
+
+
 def screening(model):
     task = circuits.tasks.professions(128, words=data("professions/professions.json"))
     options = {"positions": "last", "metric": "nie", "progress": False}
@@ -79,8 +95,10 @@ def screening(model):
 
 
 def main():
-    parts = chosen(__doc__, "edges", "screening")
+    parts = chosen(__doc__, "edges", "screening", "bert")
     print(machine())
+    if "bert" in parts:
+        bert()
     model = circuits.load("gpt2", device="cpu")
     if "screening" in parts:
         screening(model)

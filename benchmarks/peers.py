@@ -29,8 +29,10 @@ def plain_pass(task, name="gpt2", device="cpu"):
         transformers.AutoModel.from_pretrained(name).to(device).eval(),
         transformers.AutoTokenizer.from_pretrained(name),
     )
-    tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer([tokenizer.bos_token + text for text in task.clean], padding=True, return_tensors="pt").to(device)
+    texts = list(task.clean)
+    if tokenizer.mask_token is None:  # an encoder's tokenizer frames and pads its texts by itself
+        tokenizer.pad_token, texts = tokenizer.eos_token, [tokenizer.bos_token + text for text in texts]
+    batch = tokenizer(texts, padding=True, return_tensors="pt").to(device)
 
     @torch.no_grad()
     def seconds(repeats=3):
