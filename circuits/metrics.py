@@ -1,13 +1,16 @@
 """Metrics: one number for each pair, from the logits after its prompt.
 
-| Name         | Value                                                     | Higher means    |
-|--------------|-----------------------------------------------------------|-----------------|
-| `logit_diff` | value(answer) - value(wrong)                              | more like clean |
-| `prob_diff`  | p(answer) - p(wrong)                                      | more like clean |
-| `log_prob`   | log p(answer)                                             | more like clean |
-| `accuracy`   | 1 if value(answer) > value(wrong), and otherwise 0        | more like clean |
-| `kl`         | KL(clean run, this run) over the next token, in nats      | less like clean |
-| `nie`        | p(wrong)/p(answer), over the same ratio unpatched, less 1 | less like clean |
+| Name            | Value                                                     | Higher means    |
+|-----------------|-----------------------------------------------------------|-----------------|
+| `logit_diff`    | value(answer) - value(wrong)                              | more like clean |
+| `prob_diff`     | p(answer) - p(wrong)                                      | more like clean |
+| `log_prob`      | log p(answer)                                             | more like clean |
+| `prob`          | p(answer)                                                 | more like clean |
+| `relative_prob` | p(answer), over the same probability unpatched, less 1    | more like clean |
+| `logit`         | the answer's logit, less the mean logit of all tokens     | more like clean |
+| `accuracy`      | 1 if value(answer) > value(wrong), and otherwise 0        | more like clean |
+| `kl`            | KL(clean run, this run) over the next token, in nats      | less like clean |
+| `nie`           | p(wrong)/p(answer), over the same ratio unpatched, less 1 | less like clean |
 
 An answer's value is its logit; that of an answer of several tokens, its summed teacher-forced
 log-probability; that of a set, the log-sum-exp of its members' values, or their maximum.
@@ -71,10 +74,14 @@ class Answers:
 
     def values(self, logits: Float[Tensor, "variant read n"], normalise: bool) -> Float[Tensor, "side variant batch"]:
         """The value of the answers and of the wrong answers: log-probabilities if `normalise`."""
+        return self.above(logits, logits.logsumexp(-1) if normalise or self._forcing else None)
+
+    def above(self, logits: Logits, level: Float[Tensor, "variant read"] | None) -> Float[Tensor, "side variant batch"]:
+        """The same values, with each logit measured from the `level` of its read."""
         read, column, real = self._steps
         steps = logits[:, read, column]
-        if normalise or self._forcing:
-            steps = steps - logits.logsumexp(-1)[:, read]
+        if level is not None:
+            steps = steps - level[:, read]
         members = (steps * real).sum(-1).masked_fill(~real[..., 0], -torch.inf)
         return (members.amax(-1) if self.reduce == "max" else members.logsumexp(-1)).transpose(0, 1)
 
@@ -180,7 +187,7 @@ class Metric:
     reads: Literal["answers", "probabilities", "next_token"]
     needs: tuple[str, ...] = ()
     sign: int = 1
-    ratio: bool = False  # report exp(-difference) - 1: the relative change in p(wrong)/p(answer)
+    ratio: bool = False  # report exp(-difference) - 1: the relative change in p(wrong)/p(answer) or p(answer)
     source: str = ""  # the code of a user's metric, by which a checkpoint knows it
     differentiable: bool = True
 
@@ -210,6 +217,19 @@ def _log_prob(logits: Logits, batch: Batch) -> Values:
     return batch.scoring.values(logits, normalise=True)[0]
 
 
+def _prob(logits: Logits, batch: Batch) -> Values:
+    return _log_prob(logits, batch).exp()
+
+
+def _surprisal(logits: Logits, batch: Batch) -> Values:
+    return -_log_prob(logits, batch)
+
+
+def _logit(logits: Logits, batch: Batch) -> Values:
+    """A number that is added to all logits changes no prediction, so their mean is taken away."""
+    return batch.scoring.above(logits, logits.mean(-1))[0]
+
+
 def _accuracy(logits: Logits, batch: Batch) -> Values:
     margin = _logit_diff(logits, batch)
     return (margin > 0).to(margin).masked_fill(margin.isnan(), torch.nan)
@@ -231,6 +251,9 @@ METRICS = {
         Metric("kl", _kl, "next_token", sign=-1),
         Metric("nie", _logit_diff, "answers", _BOTH, sign=-1, ratio=True),
         Metric("accuracy", _accuracy, "answers", _BOTH, differentiable=False),
+        Metric("prob", _prob, "probabilities", ("answers",)),
+        Metric("relative_prob", _surprisal, "probabilities", ("answers",), ratio=True),
+        Metric("logit", _logit, "probabilities", ("answers",)),
     )
 }
 

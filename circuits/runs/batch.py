@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
@@ -17,7 +17,7 @@ from circuits.tasks.encoding import Encoded, Pair, rows_of
 from interventions.core import sources
 from interventions.core.gates import Activations, CachedBatch, Readout
 from interventions.core.positions import PositionSet
-from interventions.core.rows import Rows, Tokens, common_prefix, padded
+from interventions.core.rows import Rows, Tokens, common_prefix, filled_out, padded
 from interventions.core.sites import Point, patterns_among
 from interventions.engines.fused.engine import FusedEngine
 from interventions.model import has_user_hooks
@@ -64,6 +64,7 @@ class PairBatch(CachedBatch):
     context: metrics.Batch  # what the metric knows besides the logits
     unpatched: Float[Tensor, " pair"]  # the metric's value without any intervention
     corrupt_logits: Float[Tensor, "read n"] | None
+    other: "_OtherRun | None" = None  # the run that the source is taken from, unless that is an ablation
 
     @property
     def readout(self) -> Readout:
@@ -80,8 +81,22 @@ class PairBatch(CachedBatch):
         return self.metric.value(logits[None], self.context)[0]
 
     def at(self, *sets: PositionSet) -> Self:
-        """The batch in which gates act at these positions alone."""
-        return self.only(np.any([each.mask(self.rows, self.slots) for each in sets], 0))
+        """The batch in which gates act at these positions alone. A slot's first token gets the source's first."""
+        masks = [each.mask(self.rows, self.slots) for each in sets]
+        batch, ends = self.only(np.any(masks, 0)), [end for each in sets for end in each.ends]
+        if self.other is None or not ends:
+            return batch
+        aligned = self.other.aligned(ends)
+        for each, mask in zip(sets, masks, strict=True):
+            for row in (mask & (self.other.aligned(each.ends) != aligned)).nonzero()[0]:
+                raise ValueError(
+                    f"pair {self.pairs[self.owner[row]].index}: {each.label} shares a token with another of the "
+                    "positions, but takes it from another token of the source. Score them in separate calls."
+                )
+        if np.array_equal(aligned, self.other.aligned()):
+            return batch
+        source, differs = self.other.source(ends)
+        return replace(batch, source=source, differs=differs)
 
     def pairs_with(self, mask: Bool[np.ndarray, "row pos"]) -> Bool[np.ndarray, " pair"]:
         """Which pairs have a token in `mask`."""
@@ -114,6 +129,33 @@ class PairBatch(CachedBatch):
         return values
 
 
+@dataclass(frozen=True)
+class _OtherRun:
+    """The recorded run of a batch's source prompts. For each row: the prompt that is run, its source, forced tokens."""
+
+    run: "PairRun"
+    cache: Activations
+    prompts: Sequence[Encoded]
+    others: Sequence[Encoded]
+    forced: Sequence[Tokens]
+
+    def aligned(self, ends: Sequence[str] = ()) -> Int[np.ndarray, "row pos"]:
+        return _aligned(self.run, self.prompts, self.others, self.forced, ends)[0]
+
+    def source(self, ends: Sequence[str] = ()) -> tuple[Activations, Int[np.ndarray, " row"]]:
+        """Its activations at the tokens of the run, and the first position of each row that can differ."""
+        aligned, differs = _aligned(self.run, self.prompts, self.others, self.forced, ends)
+        source = self.cache.reindexed(self.cache.index.gather(1, upload(aligned, self.run.engine.device)))
+        if not source.has_patterns:
+            return source, differs
+        # A pattern's queries are aligned now. Each key goes to the token that it would be patched from, the other way.
+        keys = list(map(_alignment, self.others, self.prompts, self.forced))
+        unmoved = np.array([common_prefix(row, range(len(row))) for row in keys])
+        width = source.values[patterns_among(source.values)[0]].shape[-1]
+        moved = source.with_patterns(partial(_moved, self.run, padded(keys, self.run.engine.device, width)))
+        return moved, np.minimum(differs, unmoved)
+
+
 def prepare(
     run: "PairRun", pairs: Sequence[Pair], points: Collection[Point], taps: Collection[Point] = ()
 ) -> PairBatch:
@@ -129,21 +171,21 @@ def prepare(
     taping = engine if taps and isinstance(engine, FusedEngine) and engine.can_tape else None
 
     if run.source.name != "corrupt":
-        source, differs, other_logits = _ablation(run, rows, points), np.zeros_like(rows.last), None
+        source, differs, other, other_logits = _ablation(run, rows, points), np.zeros_like(rows.last), None, None
         base, logits = (source, None) if taping else engine.record(rows, points, ids)
     elif taping:
-        aligned, differs = _aligned(run, prompts, others, forced)
         cache, other_logits = engine.record(rows_of(others, engine.device, forced), points, ids)
-        base = source = cache.reindexed(cache.index.gather(1, aligned))
+        other = _OtherRun(run, cache, prompts, others, forced)
+        source, differs = other.source()
+        base = source
     else:  # both prompts of each pair go in one run, which computes a shared prefix only once
-        aligned, differs = _aligned(run, prompts, others, forced)
         both = rows_of(prompts + others, engine.device, forced * 2)
         cache, logits = engine.record(both, points, None if ids is None else ids.repeat(2, 1))
         logits, other_logits = logits.chunk(2)
         ours, theirs = cache.index.chunk(2)
-        base, source = cache.reindexed(ours[:, : len(rows.positions)]), cache.reindexed(theirs.gather(1, aligned))
-    if patterns_among(points) and run.source.name == "corrupt":
-        source, differs = _with_aligned_keys(run, source, differs, prompts, others, forced)
+        base = cache.reindexed(ours[:, : len(rows.positions)])
+        other = _OtherRun(run, cache.reindexed(theirs), prompts, others, forced)
+        source, differs = other.source()
     if patterns_among(points) and not taping:  # a run that also had the source prompts may be wider than these rows
         base = base.with_patterns(lambda point, pattern: pattern[..., : len(rows.positions)])
     cached = CachedBatch(rows, base, source, differs, rows.filled)
@@ -152,7 +194,8 @@ def prepare(
         assert cached.tape is not None
         logits = cached.tape.logits[0].detach()
     assert logits is not None
-    return _pair_batch(run, cached, answers, logits, other_logits)
+    batch = _pair_batch(run, cached, answers, logits, other_logits)
+    return replace(batch, other=other) if any(each.ends for each in run.position_sets) else batch
 
 
 def prepare_without_cache(run: "PairRun", pairs: Sequence[Pair], points: Collection[Point]) -> PairBatch:
@@ -175,7 +218,9 @@ def static_shape(run: "PairRun") -> tuple[int, int]:
     cpu = torch.device("cpu")
     prompts, others, forced = _by_row(run, Answers(run.pairs, run.metric.reads, run.task.reduce, cpu))
     rows, nothing = rows_of(prompts, cpu, forced), Activations({}, torch.empty(0, device=cpu))
-    differs = _aligned(run, prompts, others, forced)[1] if run.source.name == "corrupt" else np.zeros_like(rows.last)
+    differs = np.zeros_like(rows.last)
+    if run.source.name == "corrupt":
+        _, differs = _aligned(run, prompts, others, forced, run.where.ends)
     where = run.where.mask(rows, [prompt.slots for prompt in prompts])
     return len(rows.positions), int((rows.lengths - CachedBatch(rows, nothing, nothing, differs, where).start).max())
 
@@ -219,25 +264,6 @@ def _ablation(run: "PairRun", rows: Rows, points: Collection[Point]) -> Activati
     return of_patterns.with_patterns(partial(_moved, run, keys)).reindexed(means.index)
 
 
-def _with_aligned_keys(
-    run: "PairRun",
-    source: Activations,
-    differs: Int[np.ndarray, " row"],
-    prompts: Sequence[Encoded],
-    others: Sequence[Encoded],
-    forced: Sequence[Tokens],
-) -> tuple[Activations, Int[np.ndarray, " row"]]:
-    """The source with its attention moved to the run's tokens, and the first position of each row that can differ.
-
-    Its queries are aligned already. Each of its keys goes to the token that it would be patched from, the other way.
-    """
-    keys = list(map(_alignment, others, prompts, forced))
-    unmoved = np.array([common_prefix(row, range(len(row))) for row in keys])
-    width = source.values[patterns_among(source.values)[0]].shape[-1]
-    moved = source.with_patterns(partial(_moved, run, padded(keys, run.engine.device, width)))
-    return moved, np.minimum(differs, unmoved)
-
-
 def _moved(
     run: "PairRun", keys: Int[Tensor, "row old_key"], point: Point, pattern: Float[Tensor, "row pos head old_key"]
 ) -> Float[Tensor, "row pos head pos"]:
@@ -248,26 +274,28 @@ def _moved(
     return sources.rekeyed(pattern, visible, pattern.shape[1])
 
 
-def _alignment(prompt: Encoded, other: Encoded, forced: Tokens) -> list[int]:
+def _alignment(prompt: Encoded, other: Encoded, forced: Tokens, ends: Sequence[str] = ()) -> list[int]:
     """For each token of a prompt and then each forced one, its position in the other prompt's row."""
-    return prompt.aligned_to(other) + [len(other.tokens) + n for n in range(len(forced))]
+    return prompt.aligned_to(other, ends) + [len(other.tokens) + n for n in range(len(forced))]
 
 
 def _aligned(
-    run: "PairRun", prompts: Sequence[Encoded], others: Sequence[Encoded], forced: Sequence[Tokens]
-) -> tuple[Int[Tensor, "row pos"], Int[np.ndarray, " row"]]:
+    run: "PairRun", prompts: Sequence[Encoded], others: Sequence[Encoded], forced: Sequence[Tokens], ends: Sequence[str]
+) -> tuple[Int[np.ndarray, "row pos"], Int[np.ndarray, " row"]]:
     """For each token, the position in its source that patches it. For each row, the first position that can differ."""
     shape = run.engine.shape
-    # A rotary embedding may depend on a prompt's length, and a hook of the user's may count from its end.
-    length_matters = shape.by_length or has_user_hooks(run.model)
+    # A rotary embedding may depend on a prompt's length. A hook of the user's may count from its end, or from a slot's.
+    hooked = has_user_hooks(run.model)
     aligned, differs = [], []
     for prompt, other, more in zip(prompts, others, forced, strict=True):
-        aligned.append(_alignment(prompt, other, more))
+        aligned.append(_alignment(prompt, other, more, ends))
         shared = common_prefix(prompt.tokens + more, other.tokens + more)
         shared = min(shared, common_prefix(aligned[-1], range(shared)))
-        if length_matters and len(prompt.tokens) != len(other.tokens):
+        if noise := prompt.noise or other.noise:
+            shared = min(shared, noise.positions[0] * shape.causal)
+        if (shape.by_length or hooked) and len(prompt.tokens) != len(other.tokens):
             shared = 0
-        if not shape.causal and prompt.tokens != other.tokens:
+        if (hooked and prompt.slots != other.slots) or (not shape.causal and prompt.tokens != other.tokens):
             shared = 0
         differs.append(shared)
-    return padded(aligned, run.engine.device), np.array(differs)
+    return filled_out(aligned), np.array(differs)

@@ -331,7 +331,8 @@ def start(
     _check_source(source, given)
     _check_task(task, pairs, metric, source)
 
-    engine = choose(model, given["engine"], [side.tokens for pair in pairs for side in (pair.clean, pair.corrupt)])
+    kind = "hooks" if task.noise else given["engine"]  # the fused engine does not add noise yet
+    engine = choose(model, kind, [side.tokens for pair in pairs for side in (pair.clean, pair.corrupt)])
     run = PairRun(**vars(base), task=task, pairs=pairs, metric=metric, source=source, engine=engine, space=space)
     engine.budget.releases.append(source.plain_logits.clear)
     # Zero ablation means something else once biases are folded, so results say whether they are.

@@ -111,7 +111,7 @@ def training_batches(run: "PairRun", recomputes_all: bool, static: bool) -> Batc
 def in_order(pairs: Iterable[Pair]) -> list[Pair]:
     """Sort pairs by length and then by their tokens, so that the order of the task does not change the batches."""
     return sorted(
-        pairs, key=lambda p: (len(p.clean.tokens), p.clean.tokens, p.corrupt.tokens, p.answers, p.wrong_answers)
+        pairs, key=lambda p: (len(p.clean.tokens), p.clean.tokens, p.corrupt.seed, p.answers, p.wrong_answers)
     )
 
 

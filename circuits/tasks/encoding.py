@@ -1,8 +1,7 @@
 """A task as one model's tokens, checked before any long work starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +9,15 @@ import torch
 from circuits.files import errors_in
 from circuits.tasks import conversations, doubts
 from circuits.tasks.cells import Answer, Span, answer_set
+from circuits.tasks.noise import noise_of
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import Tokenizer, tokenizer_for, unpadded
-from interventions.core.rows import Rows, Tokens, align
+from interventions.core.rows import Noise, Rows, Tokens
 from interventions.core.sites import Shape
+from interventions.core.slots import KnownSlots, align_by_slots
 from interventions.model import Model, shape_of
 from interventions.model.anatomy.outline import output_count
+from interventions.model.running.embedding import embedding_deviation
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,16 @@ class Encoded:
 
     tokens: Tokens
     slots: dict[str, range]
+    noise: Noise | None = None
 
-    def aligned_to(self, source: "Encoded") -> list[int]:
-        """For each token, the position in `source` that patches it. Slots meet slots; the rest is `align`."""
-        cuts = [(0, 0)]
-        ends = len(self.tokens), len(source.tokens)
-        shared = [(ours, source.slots[name]) for name, ours in self.slots.items() if name in source.slots]
-        for cut in sorted(cut for a, b in shared for cut in [(a.start, b.start), (a.stop, b.stop)]):
-            if all(before < at < end for before, at, end in zip(cuts[-1], cut, ends, strict=True)):
-                cuts.append(cut)
-        return [
-            c + pos for (a, c), (b, d) in pairwise([*cuts, ends]) for pos in align(self.tokens[a:b], source.tokens[c:d])
-        ]
+    def aligned_to(self, source: "Encoded", ends: Sequence[str] = ()) -> list[int]:
+        """For each token, the position in `source` that patches it, by the rule of `align_by_slots`."""
+        return align_by_slots(self.tokens, self.slots, source.tokens, source.slots, ends)
+
+    @property
+    def seed(self) -> Tokens:
+        """Numbers that tell the prompt from others, also from its own copies that have other noise."""
+        return self.tokens if self.noise is None else self.noise.seed
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ class _Read(NamedTuple):
 
 def rows_of(prompts: Sequence[Encoded], device: torch.device, forced: Sequence[Tokens] = ()) -> Rows:
     read = [prompt.slots["last"].start for prompt in prompts if "last" in prompt.slots]
-    return Rows.of([prompt.tokens for prompt in prompts], device, forced, read)
+    rows = Rows.of([prompt.tokens for prompt in prompts], device, forced, read)
+    noise = [prompt.noise for prompt in prompts]
+    slots = KnownSlots([(prompt.tokens, prompt.slots) for prompt in prompts])
+    return replace(rows, noise=noise if any(noise) else (), slots=slots)
 
 
 def encode(model: Model, task: Task) -> list[Pair]:
@@ -85,11 +88,22 @@ def encode(model: Model, task: Task) -> list[Pair]:
             ours, theirs = [Encoded(side.tokens, tokenizer.landmarks(side.tokens) | side.slots) for side in sides]
             pairs.append(Pair(index, ours, theirs, answers(task.answers, index), answers(task.wrong_answers, index)))
         _check(pairs[-1], shape, outputs, tokenizer)
+    if task.noise is not None:
+        pairs = _with_noise(model, task, pairs)
     texts = [[prompt.whole for prompt in side] for side in ([clean, corrupt] if task.corrupt else [clean])]
     doubts.refuse(task, doubts.in_text(model, task, texts, tokenizer))
     same = "the answer and the wrong answer are the same tokens, so their difference is always 0. Change one of them."
     doubts.refuse(task, ((p.index, same) for p in pairs if p.answers and set(p.answers) == set(p.wrong_answers)))
     return pairs
+
+
+def _with_noise(model: Model, task: Task, pairs: Sequence[Pair]) -> list[Pair]:
+    deviation, noised = embedding_deviation(model), []
+    for pair, recipe in zip(pairs, task.noise or (), strict=True):
+        with errors_in(f"pair {pair.index}"):
+            noise = noise_of(recipe, pair.corrupt.tokens, pair.corrupt.slots, deviation)
+        noised.append(replace(pair, corrupt=replace(pair.corrupt, noise=noise)))
+    return noised
 
 
 def _prompts(model: Model, tokenizer: Tokenizer, task: Task, side: str) -> list[_Read]:

@@ -9,7 +9,7 @@ from circuits.tasks.delimited import has_spaces
 from circuits.tasks.tables import Record, Source, column, names_of, simplified
 from interventions.core.errors import check_choice, unknown
 
-FORMAT = 2
+FORMAT = 3  # the first that has noise
 SETTINGS = "name", "bos", "reduce", "as_written", "id_words"  # those that a saved task holds beside its pairs
 FIELDS = {
     "clean": ("clean", "cleanprompt", "prompt"),
@@ -19,7 +19,9 @@ FIELDS = {
     "answers": ("answers", "answer", "correct", "correctanswer"),
     "wrong_answers": ("wronganswers", "wronganswer", "wrong", "incorrect", "incorrectanswer", "foil"),
     "slots": ("slots",),
+    "noise": (),  # only a saved task has it. A table's column of that name means something else.
 }
+_IN_TABLES = [field for field, spellings in FIELDS.items() if spellings]
 _ID_KEYS = {
     "clean": "clean_ids",
     "corrupt": "corrupt_ids",
@@ -50,7 +52,7 @@ def read_task(
     With `as_words`, the caller will add the answers' leading spaces, so their ids never take their place.
     """
     for key in columns:
-        check_choice("key of columns=", key, [*FIELDS, *_ID_KEYS.values()])
+        check_choice("key of columns=", key, [*_IN_TABLES, *_ID_KEYS.values()])
     as_ids = {field for field, key in _ID_KEYS.items() if key in columns}
     columns = {**{f: name for f, name in columns.items() if f in FIELDS}, **{f: columns[_ID_KEYS[f]] for f in as_ids}}
     settings: dict[str, Any] = {}
@@ -58,10 +60,12 @@ def read_task(
         records, beside = source.json(_CHAT_SETTINGS)
         if isinstance(beside.get("format"), int) and beside["format"] > FORMAT:
             raise ValueError(f"the file has format {beside['format']}, which needs a newer lens-circuits. Upgrade it.")
+        if beside.get("format") == FORMAT:
+            columns["noise"] = "noise"
         settings = {name: beside[name] for name in SETTINGS if name in beside}
         settings |= {name: beside[name] for name, kind in _CHAT_SETTINGS.items() if isinstance(beside.get(name), kind)}
     else:
-        names = {field: {*FIELDS[field], simplified(columns.get(field) or field)} for field in FIELDS}
+        names = {field: {*FIELDS[field], simplified(columns.get(field) or field)} for field in _IN_TABLES}
         words = {name for field in _ANSWERS for name in (*names[field], *_OTHER_NAMES[field])}
         records = source.records(words.union(*names.values(), *_OTHER_NAMES.values()), words=words)
     if not records:
@@ -191,7 +195,7 @@ def _check_missing(present: list[str], found: Mapping[str, str], columns: Mappin
             absent = "" if field == "clean" else f", or columns={{{field!r}: None}} if there is none"
             raise ValueError(
                 f"there is no column {field!r}. The file has: {', '.join(present):.500}. Valid names are "
-                f"{', '.join(FIELDS)}; for another, pass columns={{{field!r}: 'its name'}}{absent}."
+                f"{', '.join(_IN_TABLES)}; for another, pass columns={{{field!r}: 'its name'}}{absent}."
             )
 
 

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits.tasks.cells import Prompt
-from circuits.tasks.encoding import Encoded, Pair, encode
+from circuits.tasks.encoding import Encoded, Pair, encode, rows_of
 from circuits.tasks.task import Task
 from circuits.tasks.tokenizing import output_labels, token_labels, visible
 from interventions.core.positions import Slot
 from interventions.core.rows import Tokens
-from interventions.model import Model
+from interventions.core.slots import KnownSlots
+from interventions.model import Model, body_of
 from interventions.tensors.devices import upload
 
 _SHOWN = 3  # pairs, when the tokens are printed
@@ -26,18 +27,20 @@ class PromptTokens:
     """The clean or the corrupt prompts as one batch, padded on the right, on the model's device.
 
     Attributes:
-        ids: For the model, and for a hook function's `tokens=`.
+        ids: For the model, and for a hook function's `tokens=`. By this tensor, a hook knows the slots' names.
         attention_mask: 1 at real tokens, and 0 at padding.
         slots: A mask for each slot, for a hook function's `positions=`. It finds the slot in any prompt of the
             task, however that is batched or padded. `"last"` marks the token that predicts the answer, so
             `logits[slots["last"]]` has a row for each prompt.
         labels: The text of each prompt's real tokens.
+        noise: For the corrupt prompts of `task.noised`, what the methods add to the token embeddings.
     """
 
     ids: Int[Tensor, "batch pos"]
     attention_mask: Int[Tensor, "batch pos"]
     slots: dict[str, Bool[Tensor, "batch pos"]]
     labels: list[list[str]]
+    noise: Float[Tensor, "batch pos d_model"] | None = None
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each real token, with its `pair`, `position`, `token`, `id` and `slot`."""
@@ -160,12 +163,11 @@ def _batch(model: Model, prompts: Sequence[Encoded], others: Sequence[Encoded]) 
         Slot(name, spans, [each for each in _spans(others, name) if each[1]]).attach(slots[name])
     distinct = np.unique(ids[real]).tolist()
     label = dict(zip(distinct, token_labels(model.tokenizer, distinct), strict=True))
-    return PromptTokens(
-        upload(ids, device),
-        upload(real, device).long(),
-        slots,
-        [[label[token] for token in prompt.tokens] for prompt in prompts],
-    )
+    labels = [[label[token] for token in prompt.tokens] for prompt in prompts]
+    noise = rows_of(prompts, device).noise_for(body_of(model).W_E) if prompts[0].noise else None
+    batch = PromptTokens(upload(ids, device), upload(real, device).long(), slots, labels, noise)
+    KnownSlots(*([(each.tokens, each.slots) for each in side] for side in (prompts, others))).attach(batch.ids)
+    return batch
 
 
 def _spans(prompts: Sequence[Encoded], name: str) -> list[tuple[Tokens, range]]:

@@ -14,6 +14,7 @@ import pandas as pd
 from circuits import files
 from circuits.tasks import cells, conversations, reading, splitting
 from circuits.tasks.cells import Answer, Prompt, Span
+from circuits.tasks.noise import Recipe, checked_recipe
 from circuits.tasks.spreadsheets import write_table
 from circuits.tasks.tables import Origin, Source
 from circuits.tasks.texts import digest
@@ -54,6 +55,7 @@ class Task:
             token. By default such a task is refused when it meets a model.
         id_words: The word that each answer's token id stands for, to be checked against the model's tokenizer.
             `read` fills these in.
+        noise: For each pair, the noise on its corrupt prompt's embeddings. `noised` fills these in.
 
     Attributes:
         about: What a built-in task tests, in plain words: its `"behaviour"`, a `"sentence"` on its prompts and
@@ -77,6 +79,7 @@ class Task:
         corrupt_prefill: Iterable[str] | str | None = None,
         as_written: bool = False,
         id_words: Mapping[int, str] | None = None,
+        noise: Iterable[Recipe] | None = None,
     ) -> None:
         check_choice("reduce", reduce, ("logsumexp", "max"))
         self.bos, self.reduce, self.name = bool(bos), reduce, str(name)
@@ -114,6 +117,7 @@ class Task:
             self.prefill = checked("" if prefill is None else prefill, "prefill", cells.prefill)
             self.corrupt_prefill = checked(corrupt_prefill, "corrupt_prefill", cells.prefill)
         self.slots: list[dict[str, Slot]] = checked(slots, "slots", self._slots) or [{} for _ in self.clean]
+        self.noise: list[Recipe] | None = checked(noise, "noise", lambda r, _, i: checked_recipe(r, self.slots[i]))
         # Padding is judged on the whole batch of ids as it was given, so that a part of the task reads the same.
         self._id_batches = [] if self.chat else id_batches((clean, self.clean), (corrupt, self.corrupt or []))
 
@@ -179,6 +183,8 @@ class Task:
 
     def to_table(self, path: files.PathLike, *, overwrite: bool = False) -> Path:
         """Write the pairs as `.xlsx`, `.csv` or `.tsv`, in which no text runs as a formula."""
+        if self.noise is not None:
+            raise ValueError("A table would lose the task's noise. Use task.save, or write the task before noised().")
         frame = self.to_frame()
         ids = {name: name.removesuffix("s") + "_ids" for name in frame if all(map(cells.holds_ids, frame[name]))}
         return write_table(frame.rename(columns=ids), path, overwrite)
@@ -236,7 +242,26 @@ class Task:
         columns = self._columns() | {"corrupt": others.clean, "wrong_answers": self.wrong_answers or others.answers}
         columns["corrupt_prefill"] = None if others.prefill == self.prefill else others.prefill
         columns["slots"] = list(map(_shared, self.spans("clean"), others.spans("clean")))
-        return self._with(columns)
+        return self._with(columns | {"noise": None})
+
+    def noised(self, positions: str | int, *, scale: float = 3, samples: int = 10, seed: int = 0) -> "Task":
+        """The task whose corrupt prompts are the clean ones, with Gaussian noise on some tokens' embeddings.
+
+        Each pair becomes `samples` pairs in a row, each with a draw of its own. Any corrupt prompts are dropped.
+
+        Args:
+            positions: The tokens that get noise: a slot such as `"subject"`, an index, or several joined by `+`.
+            scale: The noise's standard deviation, in units of that of the model's embedding matrix.
+            seed: With the prompt's tokens, it decides the draws.
+        """
+        check_count("samples", samples)
+        if self.noise is not None:
+            raise ValueError("This task has noise already. Call noised on the task that it was made from.")
+        copies = self[np.arange(len(self)).repeat(samples)]
+        recipe = {"positions": positions, "scale": scale, "seed": seed}
+        columns = copies._columns() | {"corrupt": copies.clean, "corrupt_prefill": None}
+        columns["slots"] = list(map(_shared, copies.spans("clean"), copies.spans("clean")))
+        return self._with(columns | {"noise": [{**recipe, "sample": n % samples} for n in range(len(copies))]})
 
     def with_answers(
         self, answers: Iterable[Answer] | str, wrong_answers: Iterable[Answer] | str | None = None
@@ -248,6 +273,8 @@ class Task:
         """The task with its clean and corrupt prompts exchanged, and its answers and wrong answers too."""
         if self.corrupt is None:
             raise ValueError("This task has no corrupt prompts to swap with. Give it some.")
+        if self.noise is not None:
+            raise ValueError("Only corrupt prompts can have noise. To run those, give a method direction='denoise'.")
         slots = [{name: slot[::-1] for name, slot in pair.items()} for pair in self.slots]
         answers = {"answers": self.wrong_answers, "wrong_answers": self.answers}
         prefills = {"prefill": self.prefill}
@@ -279,7 +306,8 @@ class Task:
         return self._with(columns, self.about)
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame({what: values for what, values in self._columns().items() if what != "slots"})
+        frame = pd.DataFrame(self._columns()).drop(columns=["slots", "noise"], errors="ignore")
+        return frame if self.noise is None else frame.join(pd.DataFrame(self.noise).add_prefix("noise_"))
 
     @property
     def slot_names(self) -> list[str]:
@@ -325,8 +353,10 @@ class Task:
     def _content(self) -> dict[str, Any]:
         columns = self._columns()
         pairs = [dict(zip(columns, pair, strict=True)) for pair in zip(*columns.values(), strict=True)]
-        # A release that knows no chat tasks must refuse one, and can still open the others.
-        kind = {"format": reading.FORMAT, "chat": True} if self.chat else {"format": 1}
+        # A release that knows no chat tasks or no noise must refuse such a task, and can still open the others.
+        kind = {"format": 2, "chat": True} if self.chat else {"format": 1}
+        if self.noise is not None:
+            kind["format"] = reading.FORMAT
         return {**kind, "bos": self.bos, "reduce": self.reduce, "prompts": pairs}
 
     def _with(self, columns: Mapping[str, Any], about: dict[str, Any] | None = None) -> "Task":

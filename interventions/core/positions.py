@@ -3,8 +3,9 @@
 An index counts a prompt's real tokens, from the end if it is negative, so it does not depend on the padding.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress, zip_longest
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -16,10 +17,15 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from interventions.core.errors import unknown
-from interventions.core.rows import Rows, Tokens, align
+from interventions.core.rows import Rows, Tokens
+from interventions.core.slots import KnownSlots, Slots, align_by_slots, slot_of, tokens_of
+from interventions.tensors.devices import upload
 
 Positions = str | int | Sequence[int] | Bool[Tensor, "batch pos"]
 Real = Bool[Tensor, "batch pos"]  # which entries of a padded batch are tokens
+
+_PART = re.compile(r"\s*(-?\d+|(?!each\b)[^\W\d]\w*(\[(0|-1)\])?)\s*")  # of a name such as "subject[-1]+last"
+_ENDS = ", a slot's first or last token as in 'subject[0]' and 'subject[-1]'"
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,7 @@ class Prompts:
         doubt: Why the padding on the right is only a guess, if it is. Whatever depends on it is then refused.
         rebatched: Whether we chose which prompts share this batch, as the methods and `circuits.generate` do.
         given: Their `layout`, unless they are simply the batch that the user runs.
+        known: Where their slots can be looked up, if they come from a task.
     """
 
     real: Bool[Tensor, "batch pos"]
@@ -117,6 +124,7 @@ class Prompts:
     doubt: str | None = None
     rebatched: bool = False
     given: Layout | None = None
+    known: KnownSlots | None = None
 
     @property
     def layout(self) -> Layout:
@@ -134,6 +142,12 @@ class Prompts:
         if self.tokens is None:
             return []
         return [tuple(compress(*row)) for row in zip(self.tokens.tolist(), self.real.tolist(), strict=True)]
+
+    def slots(self) -> list[Slots]:
+        """Each prompt's slots, as far as they are known."""
+        if self.known is None or self.tokens is None:
+            return [{}] * len(self.real)
+        return self.known.find(self.sequences())
 
     def moved(self, values: Shaped[Tensor, "#prompt pos"], what: str) -> Shaped[Tensor, "#batch pos"]:
         """Values that the user gave for each token, in the rows and columns that those tokens have in the run."""
@@ -190,7 +204,18 @@ class Prompts:
         if indices is not None:
             return torch.zeros_like(self.real).scatter(1, self.columns(indices), True)
         self.check_padding()
-        return self.real
+        return self._named(str(positions)) if is_named(positions) else self.real
+
+    def _named(self, name: str) -> Bool[Tensor, "batch pos"]:
+        chosen = np.zeros(self.real.shape, dtype=bool)
+        for row, real, slots in zip(chosen, self.real.cpu().numpy(), self.slots(), strict=True):
+            columns = real.nonzero()[0]
+            try:
+                row[columns[position_set(name, len(columns), slots).within(len(columns), slots)]] = True
+            except ValueError as error:
+                remedy = " A hook knows the slots in a method, or if it gets tokens=circuits.tokenize(...).clean.ids."
+                raise ValueError(f"{error}{remedy * (not slots)}") from None
+        return upload(chosen, self.real.device)
 
     def _masked(self, mask: Bool[Tensor, "#batch pos"]) -> Bool[Tensor, "batch pos"]:
         chosen, stray = mask & self.real, (mask & ~self.real).any(1)
@@ -203,32 +228,50 @@ class Prompts:
             )
         return chosen
 
-    def aligned_to(self, source: "Prompts") -> Int[Tensor, "batch pos"]:
-        """For each token, the column of `source` that patches it, by the rule of `rows.align`."""
+    def aligned_to(self, source: "Prompts", positions: Positions = "all") -> Int[Tensor, "batch pos"]:
+        """For each token, the column of `source` that patches it. Under a slot's name, slots meet slots."""
         columns = torch.zeros_like(self.real, dtype=torch.long)
+        our_slots, their_slots = self.slots(), replace(source, known=source.known or self.known).slots()
         for row, real in enumerate(self.real):
             other = row % len(source.real)
             theirs = source.real[other].nonzero()[:, 0].to(real.device)
-            if len(theirs) != real.sum():
+            slots = our_slots[row] if is_named(positions) else {}
+            if len(theirs) != real.sum() or (slots and their_slots[other]):
                 if self.tokens is None or source.tokens is None:
                     raise ValueError(
                         f"Row {row} has {int(real.sum())} tokens against {len(theirs)} in the cache. Use "
                         "positions='last', or make the cache with hooks.record, which keeps its tokens."
                     )
-                theirs = theirs[align(self.tokens[row, real].tolist(), source.tokens[other, theirs].tolist())]
+                run, cached = self.tokens[row, real].tolist(), source.tokens[other, theirs].tolist()
+                ends = position_set(positions, len(run), slots).ends if slots else ()
+                theirs = theirs[align_by_slots(run, slots, cached, their_slots[other], ends)]
             columns[row, real] = theirs
         return columns
 
 
+def is_named(positions: Positions) -> bool:
+    """Whether a hook's `positions` are spelled as the methods spell slots, as in `"subject[-1]"` or `"s1+s2"`."""
+    if not isinstance(positions, str) or positions in ("all", "last"):
+        return False
+    return all(map(_PART.fullmatch, positions.split("+")))
+
+
+def is_mask(positions: Positions) -> bool:
+    """Whether they may choose other tokens in each prompt, as a boolean mask and a slot's name do."""
+    return is_named(positions) or (isinstance(positions, Tensor) and positions.dtype == torch.bool)
+
+
 def as_indices(positions: Positions) -> list[int] | None:
-    """The indices that `positions` stands for, or None for `"all"` and for a mask."""
+    """The indices that `positions` stands for, or None for `"all"`, for a slot's name and for a mask."""
+    if is_mask(positions):
+        return None
     if isinstance(positions, Tensor):
-        return None if positions.dtype == torch.bool else positions.flatten().tolist()
+        return positions.flatten().tolist()
     if isinstance(positions, str) and positions in ("all", "last"):
         return None if positions == "all" else [-1]
     indices: list = list(positions) if isinstance(positions, Sequence) else [positions]
     if not indices or not all(isinstance(index, Integral) for index in indices):
-        raise unknown("positions", positions, ["all", "last"], ", indices, or a boolean [batch, pos] mask")
+        raise unknown("positions", positions, ["all", "last"], f", a slot{_ENDS}, indices, or a boolean mask")
     return [int(index) for index in indices]
 
 
@@ -237,7 +280,7 @@ class PositionSet:
     """Some positions of every prompt, which a method changes at once.
 
     Attributes:
-        parts: Token indices, the names of slots, or `"all"`.
+        parts: Token indices, the names of slots or of their ends, or `"all"`.
         label: What follows the `@` in the name of a score. It is None if this is the only set that was asked for.
         before_last: Whether an index leaves out the prompts in which it is the last token, or lies past that.
     """
@@ -250,22 +293,33 @@ class PositionSet:
     def everywhere(self) -> bool:
         return "all" in self.parts
 
+    @property
+    def ends(self) -> list[str]:
+        """The parts that are a slot's first or last token."""
+        return [part for part in self.parts if isinstance(part, str) and slot_of(part) != part]
+
+    def within(self, length: int, slots: Slots) -> list[int]:
+        """The chosen positions of one prompt, in order."""
+        if self.everywhere:
+            return list(range(length))
+        chosen: set[int] = set()
+        for part in self.parts:
+            if isinstance(part, str):
+                chosen.update(tokens_of(part, slots))
+            elif not self.before_last or part < length - 1:
+                chosen.add(part % length)
+        return sorted(chosen)
+
     def name(self, member: str) -> str:
         return member if self.label is None else f"{member}@{self.label}"
 
-    def mask(self, rows: Rows, slots: Sequence[Mapping[str, range]]) -> Bool[np.ndarray, "row pos"]:
+    def mask(self, rows: Rows, slots: Sequence[Slots]) -> Bool[np.ndarray, "row pos"]:
         """The chosen tokens, given the slots of each row. Only `"all"` takes in the forced tokens of an answer."""
         if self.everywhere:
             return rows.filled
-        chosen, last = np.zeros_like(rows.filled), rows.last[:, None]
-        for part in self.parts:
-            if isinstance(part, str):
-                start, stop = np.array([(row[part].start, row[part].stop) for row in slots]).T[..., None]
-                chosen |= (start <= rows.positions) & (rows.positions < stop)
-            elif self.before_last:
-                chosen |= (rows.positions == part) & (part < last)
-            else:
-                chosen |= rows.positions == (part if part >= 0 else last + 1 + part)
+        chosen = np.zeros_like(rows.filled)
+        for row, last, own in zip(chosen, rows.last.tolist(), slots, strict=True):
+            row[self.within(last + 1, own)] = True
         return chosen
 
 
@@ -280,27 +334,35 @@ def position_sets(positions: object, lengths: Collection[int], slots: Collection
         label = str(final) if min(lengths) == max(lengths) else "-1" if "last" in slots else "last"
         return [*(PositionSet((pos,), str(pos), before_last=True) for pos in range(final)), PositionSet((-1,), label)]
     if isinstance(positions, str) or not isinstance(positions, Sequence) or not positions:
-        return [PositionSet(_parts(positions, min(lengths), slots))]
+        return [PositionSet(_parts(positions, min(lengths), slots, ["each"]))]
     return [PositionSet(_parts(name, min(lengths), slots), name) for name in dict.fromkeys(map(str, positions))]
 
 
-def _parts(name: object, shortest: int, slots: Collection[str]) -> tuple[int | str, ...]:
+def position_set(name: object, shortest: int, slots: Collection[str]) -> PositionSet:
+    """The one set that an index, a slot's name or several joined by `+` stand for."""
+    if isinstance(name, Sequence) and name and (name == "each" or not isinstance(name, str)):
+        raise ValueError(f"{name!r:.80} is several sets of positions, and one is needed. Join them as in 's1+s2'.")
+    return PositionSet(_parts(name, shortest, slots))
+
+
+def _parts(name: object, shortest: int, slots: Collection[str], words: Sequence[str] = ()) -> tuple[int | str, ...]:
+    """`words` are the other values that the caller takes, for an error."""
     if isinstance(name, Integral) or (isinstance(name, str) and name.removeprefix("-").isdecimal()):
         if not -shortest <= int(name) < shortest:
             raise ValueError(
                 f"The shortest prompt has {shortest} tokens, so it has no position {name}. "
-                f"Valid: {-shortest} to {shortest - 1}, or 'each'."
+                f"Valid: {-shortest} to {shortest - 1}{''.join(f', or {word!r}' for word in words)}."
             )
         return (int(name),)
     if isinstance(name, str):
         if "+" in name:
             return tuple(part for each in name.split("+") for part in _parts(each.strip(), shortest, slots))
-        if name == "all" or name in slots:  # in an encoder, "last" is a slot: the token that is read
+        if name == "all" or slot_of(name) in slots:  # in an encoder, "last" is a slot: the token that is read
             return (name,)
         if name == "last":
             return (-1,)
-    more = ", a token index" + ("" if slots else ", or a slot of a task made by Task.from_template")
-    raise unknown("positions", name, dict.fromkeys(["all", "last", "each", *slots]), more)
+    more = ", a token index" + (_ENDS if slots else ", or a slot of a task made by Task.from_template")
+    raise unknown("positions", name, dict.fromkeys(["all", "last", *words, *slots]), more)
 
 
 class Padding(NamedTuple):

@@ -4,15 +4,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.tensors.devices import upload
 
+if TYPE_CHECKING:
+    from interventions.core.slots import KnownSlots
+
 Tokens = tuple[int, ...]
+
+
+class Noise(NamedTuple):
+    """Gaussian noise on the token embeddings at some positions. NumPy draws it, so it is the same on every device."""
+
+    positions: tuple[int, ...]
+    deviation: float
+    seed: tuple[int, ...]
+
+    def drawn(self, width: int) -> Float[np.ndarray, "position width"]:
+        return np.random.default_rng(self.seed).normal(0, self.deviation, (len(self.positions), width))
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +42,8 @@ class Rows:
     sequences: Sequence[Tokens]  # the same tokens, without padding
     last: Int[np.ndarray, " row"]  # the position of the prompt's last token
     read: Int[np.ndarray, " row"] | None = None  # in an encoder, the position of the token that is read
+    noise: Sequence[Noise | None] = ()  # that of each row, if any row has some
+    slots: "KnownSlots | None" = None  # for the hook functions that the model carries
 
     @classmethod
     def of(
@@ -72,6 +89,14 @@ class Rows:
         """The tokens whose logits are read. In a causal model: the prompt's last, and those that follow it."""
         return self.between(self.last, self.lengths) if self.read is None else self.between(self.read, self.read + 1)
 
+    def noise_for(self, embeddings: Float[Tensor, "... width"]) -> Float[Tensor, "row pos width"]:
+        """What is added to the token embeddings, in their type and on their device."""
+        drawn = np.zeros((*self.tokens.shape, embeddings.shape[-1]))
+        for row, noise in enumerate(self.noise):
+            if noise is not None:
+                drawn[row, noise.positions] = noise.drawn(drawn.shape[-1])
+        return upload(drawn, embeddings.device, embeddings.dtype)
+
     def packed(self) -> "PackedTokens":
         """All the tokens of every row."""
         return self.between(np.zeros_like(self.last), self.lengths)
@@ -87,18 +112,19 @@ class Rows:
         """All tokens, with each distinct prefix only once if the model is causal, since its copies are then equal."""
         if not self.causal:
             return self.packed()
-        nodes: dict[tuple[int, int], int] = {}
+        nodes: dict[tuple[int, int, Noise | None], int] = {}
         places: list[tuple[int, int]] = []
         grid = []
-        for row, tokens in enumerate(self.sequences):
+        for row, (tokens, noise) in enumerate(zip_longest(self.sequences, self.noise)):
             path = [-1]
             for pos, token in enumerate(tokens):
-                path.append(nodes.setdefault((path[-1], token), len(nodes)))
+                first_noise = noise if noise and pos == noise.positions[0] else None
+                path.append(nodes.setdefault((path[-1], token, first_noise), len(nodes)))
                 if path[-1] == len(places):
                     places.append((row, pos))
             grid.append(path[1:])
         rows, positions = np.array(places).T
-        return self._uploaded(rows, positions, np.zeros_like(self.last), _filled_out(grid))
+        return self._uploaded(rows, positions, np.zeros_like(self.last), filled_out(grid))
 
     def _uploaded(self, row: np.ndarray, pos: np.ndarray, start: np.ndarray, grid: np.ndarray) -> "PackedTokens":
         arrays = row, pos, start, self.lengths, grid.flatten()
@@ -142,10 +168,10 @@ class PackedTokens:
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device, width: int = 0) -> Int[Tensor, "row pos"]:
     """Rows as one tensor, each filled out with its own last value."""
-    return upload(_filled_out(rows, width), device)
+    return upload(filled_out(rows, width), device)
 
 
-def _filled_out(rows: Sequence[Sequence[int]], width: int = 0) -> Int[np.ndarray, "row pos"]:
+def filled_out(rows: Sequence[Sequence[int]], width: int = 0) -> Int[np.ndarray, "row pos"]:
     width = width or max(map(len, rows))
     return np.array([[*row, *[row[-1]] * (width - len(row))] for row in rows])
 

@@ -14,6 +14,7 @@ from interventions.core.rows import Rows
 from interventions.core.sites import Kind, Point
 from interventions.engines.base import Engine, ForwardPass
 from interventions.model import Hook, Model, Runner, has_user_hooks
+from interventions.model.running.embedding import embedding_hook
 from interventions.model.running.forward_calls import ForwardCall
 from interventions.model.running.hook_points import Activation, at_pattern, at_point, with_editable_patterns
 from interventions.model.stream import Stream
@@ -160,9 +161,10 @@ class HooksEngine(Engine):
         copies: int = 1,
     ) -> Float[Tensor, "copy*read n"]:
         runner = self._for_patterns if any(name.endswith("hook_pattern") for name, _ in hooks) else self.runner
-        tokens, real = rows.tokens.repeat(copies, 1), rows.real.repeat(copies, 1)
-        call = ForwardCall(tokens, real, forced=None if rows.forced is None else rows.forced.repeat(copies, 1))
-        logits = runner(tokens, real, hooks, first, call=call).to(self.device)
+        if rows.noise:
+            first = [*first, (embedding_hook(runner.model), lambda x, hook: x + rows.noise_for(x).repeat(copies, 1, 1))]
+        call = ForwardCall.of(rows, copies)
+        logits = runner(call.tokens, call.mask, hooks, first, call=call).to(self.device)
         row, pos = rows.reads.row, rows.reads.pos
         if self.shape.labels:  # a classifier reads the first token, and has logits for no other
             logits = logits[:, None]

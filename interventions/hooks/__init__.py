@@ -7,9 +7,10 @@ They add up with `+`, mix with your own, and work in `run_with_hooks`, `model.ho
     fwd = hooks.ablate(model, ["a9.h9", "m3"]) + hooks.patch(model, ["a10.h7"], recorder.result)
     model.run_with_hooks(clean, fwd_hooks=fwd)
 
-`positions` is `"all"`, `"last"`, one or several indices (negative from the end), a slot of `circuits.tokenize`, or a
-boolean `[batch, pos]` mask. Indices count the real tokens of each prompt, whichever side it is padded on. A mask that
-could be padded on either side needs its `attention_mask=`.
+`positions` is `"all"`, `"last"`, one or several indices (negative from the end), a slot as in `"subject"` or
+`"subject[-1]"`, or a boolean `[batch, pos]` mask. Indices count the real tokens of each prompt, whichever side it is
+padded on. Slots are those of the task that a method runs, or of ids from `circuits.tokenize`. A mask that could be
+padded on either side needs its `attention_mask=`.
 """
 
 from interventions.engines.likelihood import Silence

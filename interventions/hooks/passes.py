@@ -19,6 +19,7 @@ from torch import Tensor
 from interventions.core.errors import UnsupportedModel
 from interventions.core.positions import Layout, Positions, Prompts, Real, as_indices, find_padding
 from interventions.core.rows import Tokens
+from interventions.core.slots import KnownSlots
 from interventions.model import Hook, Model, shape_of
 from interventions.model.running.forward_calls import ForwardCall, Part, current_call
 from interventions.model.running.hook_points import Pattern
@@ -97,6 +98,7 @@ class Batch:
     ) -> None:
         self.model, self.has_mask = model, attention_mask is not None
         self.described: Prompts | None = None
+        self._known = KnownSlots.of(tokens)
         self._latest = Layout(None)  # that of the latest prompts, for the tokens that are generated after them
         self._list: Prompts | None = None  # all the prompts of the latest `circuits.generate`
         tokens = None if tokens is None else torch.atleast_2d(tokens)
@@ -131,6 +133,7 @@ class Batch:
             prompts = self._of_method(call)
         else:
             prompts = self._of_user(call, rows, width, prompt_width, device)
+        prompts = replace(prompts, known=call.slots or self._known)
         self._latest = prompts.layout
         return Step(prompts, call.past, self._latest, width > prompt_width, call.part, call.forced)
 
@@ -148,7 +151,7 @@ class Batch:
                     f"{lengths!s:.80}. Give it the tokens= and attention_mask= of these prompts, or neither."
                 )
             layout = Layout(count, real=self.described.real)
-        self._list = replace(prompts, described=True, given=layout)
+        self._list = replace(prompts, described=True, given=layout, known=self._known)
         return self._list
 
     def _of_part(self, part: Part, width: int) -> Prompts:

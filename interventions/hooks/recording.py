@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.core.graph import Graph, is_edge
-from interventions.core.positions import Positions, Prompts, as_indices
+from interventions.core.positions import Positions, Prompts, as_indices, is_mask
 from interventions.core.sites import ERROR, INPUT_OF, Kind, Point, Shape, Sites, listed, read_site, select
 from interventions.hooks.passes import Batch, check_positions, check_whole
 from interventions.hooks.recipes import labelled
@@ -108,7 +108,7 @@ def record(
 ) -> Recorder:
     """Keep detached copies of the activations that hold `sites`, in `.result`.
 
-    Under a boolean mask of positions the shape is kept, and the other positions are zero.
+    Under a slot's name or a boolean mask of positions the shape is kept, and the other positions are zero.
 
     In generation, `positions` refer to the prompt. With `generated=True`, every generated token that the model runs on
     follows them along `pos`. That is the default if `positions`, `tokens` and `attention_mask` are all left out.
@@ -117,11 +117,11 @@ def record(
     check_positions(model, positions)
     shape, batch = shape_of(model), Batch(model, tokens, attention_mask)
     cache, indices = Cache(shape, positions), as_indices(positions)
-    masked = isinstance(positions, Tensor) and indices is None
+    masked = is_mask(positions)
     if generated is None:
         generated = indices is None and not masked and batch.described is None
     if generated and masked:
-        raise ValueError("A mask of positions cannot be used with generated=True. Give 'all', 'last' or indices.")
+        raise ValueError("A slot or a mask cannot be used with generated=True. Give 'all', 'last' or indices.")
 
     whole_list = _WholeList(cache, generated, batch)
 

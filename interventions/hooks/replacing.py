@@ -18,7 +18,7 @@ from torch import Tensor
 
 from interventions.core.errors import check_choice
 from interventions.core.gates import mix
-from interventions.core.positions import Positions, Prompts, Real, as_indices, find_padding
+from interventions.core.positions import Positions, Prompts, Real, as_indices, find_padding, is_mask
 from interventions.core.sites import Kind, Point, Shape
 from interventions.core.sources import (
     ABLATIONS,
@@ -117,19 +117,19 @@ class Source:
                     values, theirs, theirs.where(recorded), prompts, prompts.where(positions)
                 ), theirs
             values = widen(values).mean(0, keepdim=True)
-        present = theirs.where(recorded) if isinstance(recorded, Tensor) and held is None else None
+        present = theirs.where(recorded) if is_mask(recorded) else None
         if len(values) > 1:
             pick = partial(prompts.layout.picked, what="cache")
             values, present = pick(values), None if present is None else pick(present)
             tokens = None if theirs.tokens is None else pick(theirs.tokens)
-            theirs = Prompts(pick(theirs.real), tokens, doubt=theirs.doubt)
+            theirs = Prompts(pick(theirs.real), tokens, doubt=theirs.doubt, known=theirs.known)
 
         indices = as_indices(positions)
         if held is not None and (indices is None or not set(indices) <= set(held)):
             raise ValueError(f"The cache holds only positions {held}. Patch those, or record at all positions.")
         if indices is None:
             theirs.check_padding()
-            columns = prompts.aligned_to(theirs)
+            columns = prompts.aligned_to(theirs, positions)
         else:
             found = prompts.real.new_tensor([held.index(i) for i in indices], dtype=torch.long) if held else None
             found = theirs.columns(indices).to(prompts.real.device) if found is None else found

@@ -9,6 +9,7 @@ the activation's type.
 """
 
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from functools import partial
 from numbers import Real
 
@@ -33,7 +34,7 @@ from interventions.spaces.features.selecting import choose, is_feature
 from interventions.tensors.layers import widen
 
 _KINDS = Kind.RESIDUAL, *PROJECTIONS, *NODES, Kind.NEURON
-_NAMED_POSITIONS = "all", "last", "prompt", "generated"
+_STAGES = "prompt", "generated"
 _DEPENDENT = 1e-5  # a direction that is this close to the span of the others is taken to lie in it
 
 
@@ -218,10 +219,9 @@ def _hooks(
     rewrites: bool = False,
 ) -> list[Hook]:
     """Hooks that add `scale * change(activation)` to these sites."""
-    if not isinstance(positions, str) or positions == "last":
-        check_positions(model, positions)
-    elif positions not in _NAMED_POSITIONS:
-        raise unknown("positions", positions, _NAMED_POSITIONS, ", indices, or a boolean [batch, pos] mask")
+    check_positions(model, positions)
+    if isinstance(positions, str) and positions not in _STAGES and get_close_matches(positions, _STAGES, cutoff=0.9):
+        raise unknown("positions", positions, ["all", "last", *_STAGES], ", a slot, indices, or a boolean mask")
     shape = shape_of(model)
 
     def hook_at(point: Point) -> Hook:

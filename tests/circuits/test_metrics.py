@@ -22,9 +22,11 @@ def expected(hf, task, index, metric, positions):
     clean, corrupt = hf.tokens(task.clean[index]), hf.tokens(task.corrupt[index])
 
     def log_probs(forced, patched):
+        """Under the metric `logit`, they are the logits less their mean."""
         where = [len(clean) - 1] if positions == "last" else None
         logits = hf.interchanged(clean + forced, corrupt + forced, ["a0.h1", "m1"], where, float(patched))
-        return logits[len(clean) - 1 :].log_softmax(-1)
+        logits = logits[len(clean) - 1 :]
+        return logits - logits.mean(-1, keepdim=True) if metric == "logit" else logits.log_softmax(-1)
 
     def value(answer, patched):
         members = [hf.tokens(text, False) for text in set(answer if isinstance(answer, list) else [answer])]
@@ -40,6 +42,9 @@ def expected(hf, task, index, metric, positions):
         "logit_diff": (p / q).log() - (p0 / q0).log(),
         "prob_diff": (p - q) - (p0 - q0),
         "log_prob": (p / p0).log(),
+        "logit": (p / p0).log(),
+        "prob": p - p0,
+        "relative_prob": p / p0 - 1,
         "accuracy": float(p > q) - float(p0 > q0),
         "nie": (q / p) / (q0 / p0) - 1,
     }[metric]

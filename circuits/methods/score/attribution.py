@@ -198,7 +198,7 @@ def _integrate(
 
 def _offsets(run: PairRun, batch: PairBatch) -> Float[np.ndarray, " row"]:
     """How far into each step a row's gradient is taken. A pair's draw does not depend on its batch or its place."""
-    draws = [np.random.default_rng([run.seed, *p.clean.tokens, *p.corrupt.tokens]).random() for p in batch.pairs]
+    draws = [np.random.default_rng([run.seed, *p.clean.tokens, *p.corrupt.seed]).random() for p in batch.pairs]
     return np.array(draws)[batch.owner]
 
 

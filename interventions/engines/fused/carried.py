@@ -67,7 +67,7 @@ class Carried:
         if point not in self.points or not len(live):
             return live
         results = []
-        with declaring(ForwardCall(rows.tokens, rows.real, forced=rows.forced)):
+        with declaring(ForwardCall.of(rows)):
             for variant in live:
                 hooked = self._hooked(point, whole_rows(variant, packed, base, (point, "before hooks")))
                 if packed.before and base is not None and not self.trusted:

@@ -16,6 +16,9 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from interventions.core.rows import Rows
+from interventions.core.slots import KnownSlots
+
 
 @dataclass(frozen=True)
 class Part:
@@ -49,6 +52,7 @@ class ForwardCall:
         part: Inside `circuits.generate`, which of its prompts these are.
         forced: Which of the real tokens are those of a teacher-forced answer, if any are.
         declared: Whether one of our methods has made this batch, and not the user.
+        slots: Those of its prompts, if they come from a task.
     """
 
     tokens: Int[Tensor, "batch pos"] | None = None
@@ -58,6 +62,15 @@ class ForwardCall:
     part: Part | None = None
     forced: Bool[Tensor, "batch pos"] | None = None
     declared: bool = False
+    slots: KnownSlots | None = None
+
+    @classmethod
+    def of(cls, rows: Rows, copies: int = 1) -> "ForwardCall":
+        """A method's pass over some copies of its rows."""
+        if copies == 1:
+            return cls(rows.tokens, rows.real, forced=rows.forced, slots=rows.slots)
+        forced = None if rows.forced is None else rows.forced.repeat(copies, 1)
+        return cls(rows.tokens.repeat(copies, 1), rows.real.repeat(copies, 1), forced=forced, slots=rows.slots)
 
 
 _declared: ContextVar[ForwardCall | None] = ContextVar("declared", default=None)
@@ -108,7 +121,8 @@ def current_call(model: Any, width: int) -> ForwardCall:
         mask = _mask_of_texts(forward["input"], tokens, model.tokenizer)
     else:
         mask = None
-    return ForwardCall(tokens, mask, past, prompt.shape[1] if isinstance(prompt, Tensor) else None)
+    prompt_width = prompt.shape[1] if isinstance(prompt, Tensor) else None
+    return ForwardCall(tokens, mask, past, prompt_width, slots=KnownSlots.of(tokens))
 
 
 def _variables(owner: object, *methods: str) -> dict[str, Any]:

@@ -136,5 +136,5 @@ def _changes(
             for side, add in ("input", module.register_forward_pre_hook), ("output", module.register_forward_hook):
                 stack.enter_context(add(partial(note, (name, side), False), prepend=True))
                 stack.enter_context(add(partial(note, (name, side), True)))
-        Runner(model)(rows.tokens, rows.real, hooks, call=ForwardCall(rows.tokens, rows.real, forced=rows.forced))
+        Runner(model)(rows.tokens, rows.real, hooks, call=ForwardCall.of(rows))
     return found
