@@ -13,7 +13,7 @@ import torch
 from transformer_lens import patching
 
 import circuits
-from benchmarks.timing import chosen, data, flops, machine, matmul_peak, spread, timed
+from benchmarks.timing import chosen, data, flops, machine, matmul_peaks, spread, timed
 
 
 class Peer:
@@ -61,7 +61,7 @@ def compare(model, task, positions, metric, rounds):
     def ours():
         return circuits.patch(model, task, positions=positions, metric=metric, engine="fused", progress=False)
 
-    circuits.patch(model, task[:1], "m1", progress=False)  # the engine's check of itself, once for a model
+    ours()  # the first call on a model checks the engine, and packs any weights
     work = flops(ours)
     peer = Peer(model, task, positions, metric)
     peer.prepare()
@@ -72,18 +72,20 @@ def compare(model, task, positions, metric, rounds):
         seconds, found = timed(peer.sweep, heads[part::rounds])
         theirs[part::rounds] = found.cpu()
         their_times.append(setup + seconds * len(heads) / len(heads[part::rounds]))
-        before = matmul_peak(model.W_E.device)
+        before = matmul_peaks(model.W_E.device)
         seconds, scores = timed(ours)
         our_times.append(seconds)
-        peaks.append((before + matmul_peak(model.W_E.device)) / 2)
+        after = matmul_peaks(model.W_E.device)
+        peaks.append({name: (before[name] + after[name]) / 2 for name in before})
 
     ratios = [peer_time / our_time for peer_time, our_time in zip(their_times, our_times, strict=True)]
-    shares = [100 * work / seconds / peak for seconds, peak in zip(our_times, peaks, strict=True)]
+    shares = [100 * work / seconds / max(peak.values()) for seconds, peak in zip(our_times, peaks, strict=True)]
     print(f"{task.name}, positions={positions!r}, {rounds} rounds")
     print(f"  lens-circuits    {spread(our_times)} s")
     print(f"  TransformerLens  {spread(their_times)} s")
     print(f"  times faster     {spread(ratios)}")
-    print(f"  share of peak    {spread(shares, 0)} % of {statistics.median(peaks) / 1e9:.0f} GFLOP/s")
+    rates = ", ".join(f"{name} {statistics.median(peak[name] for peak in peaks) / 1e9:.0f}" for name in peaks[0])
+    print(f"  share of peak    {spread(shares, 0)} % of the best of these, in GFLOP/s: {rates}")
     print(f"  largest gap between the two sides' scores: {(scores.values - theirs).abs().max():.1e}", flush=True)
 
 

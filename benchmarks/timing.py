@@ -9,6 +9,7 @@ import time
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -76,13 +77,21 @@ def paced(unit, function, every=8):
     return sum(stretches), sum(2 * t / (a + b) for t, (a, b) in zip(stretches, pairwise(units), strict=True)), result
 
 
-def matmul_peak(device="cpu", seconds=1.0):
-    """The FLOP/s that a large float32 product into a reused buffer sustains at this moment."""
-    a, b, out = (torch.ones(shape, device=device) for shape in ((4096, 3072), (3072, 768), (4096, 768)))
-    times = []
-    while sum(times) < seconds:
-        times.append(timed(torch.mm, a, b, out=out)[0])
-    return 2 * 4096 * 3072 * 768 / statistics.median(times)
+def matmul_peaks(device="cpu", seconds=1.0):
+    """The FLOP/s that each back end sustains at this moment, on a large float32 product of GPT-2's width.
+
+    They take turns. These are the libraries' own calls, with nothing of ours around them.
+    """
+    x, weight, out = (torch.ones(shape, device=device) for shape in ((2048, 768), (768, 3072), (2048, 3072)))
+    products = {"torch": lambda: torch.mm(x, weight, out=out)}
+    if x.is_cpu and torch.backends.mkldnn.is_available():
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), len(x))
+        products["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
+    times = {name: [] for name in products}
+    while sum(map(sum, times.values())) < seconds:
+        for name, product in products.items():
+            times[name].append(timed(product)[0])
+    return {name: 2 * len(x) * weight.numel() / statistics.median(each) for name, each in times.items()}
 
 
 def flops(function):
@@ -94,7 +103,9 @@ def flops(function):
     forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     formulas = {forward: attention, backward: lambda _, *shapes, **__: 5 * attention(*shapes) // 2}
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    # Torch's own products are counted, which fill out no rows.
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    with mock.patch.dict(os.environ, CIRCUITS_PRODUCTS="torch"), counter:
         function()
     return counter.get_total_flops()
 
