@@ -12,7 +12,7 @@ import numpy as np
 import circuits
 from benchmarks import random_models
 from benchmarks.memory import in_fresh_process, peak_mib
-from benchmarks.timing import chosen, flops, machine, matmul_peak, paced, timed
+from benchmarks.timing import chosen, flops, machine, matmul_peaks, paced, timed
 
 JOBS = {
     "heads, last token": partial(circuits.patch, over="heads", positions="last"),
@@ -34,7 +34,7 @@ def measured(pairs, length):
         run(task[:1])  # the checks that are made once for a model
         work = flops(partial(run, task[:2])) * pairs / 2
         peak, (seconds, units, _) = peak_mib(
-            partial(paced, lambda: 1 / matmul_peak(seconds=0.3), partial(run, task), 4), True
+            partial(paced, lambda: 1 / matmul_peaks(seconds=0.3)["torch"], partial(run, task), 4), True
         )
         found[name] = seconds, units, work, peak
     return found
