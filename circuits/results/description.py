@@ -217,7 +217,9 @@ class Description(Result):
     @property
     def _token(self) -> str:
         positions = self.settings["positions"]
-        return "the last token" if positions in ("all", "last") else f"the last token of positions={positions!r}"
+        if positions in ("all", "last"):
+            return words.read_token(self.settings)
+        return f"the last token of positions={positions!r}"
 
     @property
     def _sign(self) -> str:

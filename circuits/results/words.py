@@ -161,9 +161,14 @@ def what_was_run(about: Mapping[str, Any]) -> list[str]:
     return [sentence for sentence in sentences if sentence]
 
 
+def read_token(settings: Mapping[str, Any]) -> str:
+    """What `positions="last"` meant in a run. An encoder is read at its mask, or at its first token."""
+    return "the token that gives the answer" if settings.get("bidirectional") else "the last token"
+
+
 def _intervention(source: str, direction: str, settings: Mapping[str, Any]) -> str:
     positions = settings.get("positions", "all")
-    known = {"all": "at all positions", "last": "at the last token", "each": "at one position at a time"}
+    known = {"all": "at all positions", "last": f"at {read_token(settings)}", "each": "at one position at a time"}
     where = known.get(positions, f"at the positions {positions}")
     if settings.get("effect") == "direct":
         return (

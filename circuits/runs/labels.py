@@ -42,7 +42,7 @@ def position_settings(
         settings["last_column"] = _label_of_last(prompts, sets)
     elif positions != "all" and teacher_forced:
         settings["teacher_forced"] = True
-    elif positions != "all" and not shape_of(model).causal:
+    if not shape_of(model).causal:
         settings["bidirectional"] = True
     if indexed := [each for each in sets if each.label and len(each.parts) == 1 and isinstance(each.parts[0], int)]:
         settings["position_labels"] = {each.label: _tokens_at(model, prompts, each) for each in indexed}

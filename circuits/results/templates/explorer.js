@@ -160,7 +160,8 @@ function drawOverview(parent) {
   listEdges(parent, "edges", "The strongest of the edges shown", visibleEdges(), "source", LISTED);
   if (!data.tokens.length) return;
   add(parent, "h3", {}, "The prompt on which heads show their attention");
-  add(parent, "p", {id: "example"}, data.tokens.join(""));
+  const holdSpaces = data.tokens.some(token => token.startsWith(" ")); // BERT's tokens do not
+  add(parent, "p", {id: "example"}, data.tokens.join(holdSpaces ? "" : " "));
 }
 
 function drawPanel(parent) {

@@ -8,7 +8,7 @@ import circuits
 from interventions import hooks
 from interventions.core.errors import UnsupportedModel
 from tests.circuits.test_encoders import SITES, task_for
-from tests.support import toys
+from tests.support import families, toys
 from tests.support.encoder_oracle import EncoderOracle
 from tests.support.oracle import close
 from tests.support.pattern_oracle import EncoderPatternOracle
@@ -37,6 +37,24 @@ def test_patching_equals_brute_force_with_padding(toy, folder, kind):
     assert exact.abs().amax(0).min() > 1e-4
     with pytest.raises(ValueError, match="exceed the model's context of 24"):
         circuits.patch(toy(kind), circuits.Task(["The nurse " * 11 + "ran [MASK]"]), source="zero", engine="hooks")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_edges_meet_the_four_identities_and_finite_differences(toy, folder, kind):
+    model, hf, task, nodes = toy(kind), EncoderOracle(folder(kind)), task_for(kind), ["m0", "a1.h2"]
+    clean, corrupt = (
+        [hf.margin(hf.tokens(text), task, index) for index, text in enumerate(prompts)]
+        for prompts in (task.clean, task.corrupt)
+    )
+    leaving, exact = [families.edges_from(model, node) for node in nodes], hf.effects(task, nodes)
+    # The step is large because DeBERTa and ModernBERT round some activations to float32.
+    slopes = (hf.effects(task, nodes, gate=0.003) - hf.effects(task, nodes, gate=-0.003)).mean(0) / 0.006
+    for engine in engines_of(kind):
+        for kept, expected in ("edges", clean), ([], corrupt):
+            close(circuits.evaluate(model, task, kept, engine=engine).per_pair[:, 0], expected, 5e-5)
+        close(circuits.patch(model, task, list(map("+".join, leaving)), engine=engine).per_pair, exact, 5e-5)
+        scores = circuits.attribute(model, task, "edges", engine=engine)
+        assert families.error(torch.tensor([sum(scores[edge] for edge in each) for each in leaving]), slopes) < 2e-3
 
 
 @pytest.mark.both_versions
