@@ -185,7 +185,7 @@ def test_what_a_model_cannot_give_is_said(toy, model):
     task = Task(["The nurse said [MASK] ran"], ["The man said [MASK] ran"], "she", "he")
     page = circuits.describe(toy("bert"), task, "a1.h2")
     assert page.missing.keys() == {"tokens"} and "is not linear" in repr(page)
-    assert "From the token that gives the answer" in page.finding
+    assert "From the token that gives the answer" in " ".join(repr(page).split())
     assert scores(page, "attention").sum() == pytest.approx(1) and len(page.plot().data) > 2
     close(page.per_pair[:, :1], circuits.patch(toy("bert"), task, "a1.h2").per_pair)
     with model.hooks(fwd_hooks=[("blocks.1.hook_resid_post", lambda stream, hook: stream.tanh())]):
