@@ -178,6 +178,11 @@ class Graph:
             found[point] = [each for each in wanted if each in self._units]
         return found
 
+    def heads_at(self, point: Point) -> slice:
+        """Where a layer's heads are among all the heads."""
+        first = sum(count for at, count in self._units.items() if at.kind is Kind.HEAD and at < point)
+        return slice(first, first + self._units[point])
+
     def units_for(self, reader: Point, writer: Point, units: Iterable[int]) -> list[int]:
         """Which of the readers at one point serves each of some writers. They share the writers out equally."""
         return [unit * self._units[reader] // self._units[writer] for unit in units]

@@ -97,8 +97,12 @@ class Shape:
     output_hook: str = "hook_resid_post"  # on what a block hands to the next
     unusual: Mapping[Point, tuple[int, int]] = field(default_factory=dict, hash=False)
     by_length: bool = False  # whether the rotary embedding, and so every token, depends on the prompt's length
-    hybrid: bool = False  # whether some layers mix tokens without attention, as state-space layers do
     keys_from: Mapping[int, int] = field(default_factory=dict, hash=False)  # for layers that reuse keys and values
+
+    @property
+    def hybrid(self) -> bool:
+        """Whether some layers mix tokens without attention, as state-space layers do."""
+        return any(point.kind is Kind.MIXER for point in self.unusual)
 
     @property
     def final(self) -> Point:

@@ -8,24 +8,26 @@ In an encoder, `last` is the token that is read, wherever it stands: the mask, o
 - `a9.h9<k>->a9.h9@io>last` is an attention edge: the keys at `io`, as the head sees them from `last`. There is one
   for the queries and one for the values too. Removing it gives that pair of spans the source's query, key or value.
 
-Members are the ordinary edges by span, and then the attention edges as `[layer, head, qkv, key span, query span]`.
+Members are the ordinary edges by span, and then the attention edges as `[head, qkv, key span, query span]`.
+A hybrid's mixer has no such edges: what it reads at one span always reaches the later ones.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import cycle, pairwise
 from statistics import fmean
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from interventions.core.graph import Graph, edge_name
+from interventions.core.graph import NOTHING_INTACT, Graph, edge_name
 from interventions.core.paths import FINISH, START, Paths, pairs
-from interventions.core.sites import QKV, Kind, Point, listed
+from interventions.core.sites import QKV, Kind, Point, Site, listed
 
 Slots = Mapping[str, range]
 _PREFIX = "edges@"
+_BY_TOKEN = (Kind.GATE, Kind.MLP_IN, Kind.EMBEDDING_IN)  # readers whose input reaches only its own token
 
 
 def spans_in(over: Sequence[object]) -> tuple[str, ...]:
@@ -105,21 +107,32 @@ class SpanGraph:
 
     @property
     def attention_axes(self) -> tuple[int, ...]:
-        return self.graph.n_layers, self.graph.n_heads, len(QKV), len(self.spans), len(self.spans)
+        return len(self._heads[1]), len(QKV), len(self.spans), len(self.spans)
 
     @cached_property
-    def _heads(self) -> tuple[Int[np.ndarray, "layer head qkv"], Int[np.ndarray, "layer head 1"]]:
-        """The three readers of each head, and its writer."""
-        graph, layers, heads = self.graph, range(self.graph.n_layers), np.arange(self.graph.n_heads)
-        units = np.column_stack([heads, heads // graph.group, heads // graph.group])
-        readers = np.array([[graph.readers_at[Point(layer, kind)].start for kind in QKV] for layer in layers])
-        writers = np.array([graph.writers_at[Point(layer, Kind.HEAD)] for layer in layers])
-        return readers[:, None] + units, writers[..., None]
+    def _heads(self) -> tuple[Int[np.ndarray, "head qkv"], Int[np.ndarray, "head 1"]]:
+        """The readers of each head's query, key and value, which in latent attention are all one, and its writer."""
+        graph, readers, writers = self.graph, [], []
+        for point, inputs in graph.inputs.items():
+            if point.kind is Kind.HEAD:
+                heads = graph.writers_at[point]
+                wholes = [each for each in inputs if each.kind is Kind.ATTENTION_IN]
+                by_kind = {each.kind: each for each in inputs}
+                own = [by_kind.get(Kind.Q) or wholes[0], *(by_kind.get(kind) or wholes[-1] for kind in QKV[1:])]
+                units = [np.add(graph.units_for(at, point, range(len(heads))), graph.readers_at[at][0]) for at in own]
+                readers += np.transpose(units).tolist()
+                writers += heads
+        return np.array(readers, dtype=int).reshape(-1, len(QKV)), np.array(writers, dtype=int)[:, None]
 
     @cached_property
     def names(self) -> tuple[str, ...]:
         graph, spans = self.graph, self.spans
-        within = [f"{graph.reader_names[r]}->{graph.writer_names[w]}" for r, w in pairs(*self._heads).T]
+        within = []
+        for (reader, writer), kind in zip(pairs(*self._heads).T, cycle(QKV), strict=False):
+            site, head = graph.readers[reader], graph.writers[writer]
+            within.append(
+                f"{site if site.point.kind is kind else Site(Point(head.point.layer, kind), head.unit)}->{head}"
+            )
         between = [f"{key}>{query}" for key in spans for query in spans]
         ordinary = (f"{edge}@{span}" for edge in graph.names for span in spans)
         return (*ordinary, *(f"{edge}@{pair}" for edge in within for pair in between))
@@ -152,10 +165,16 @@ class SpanGraph:
         inputs, outputs = readers[self._heads[0]], writers[self._heads[1]]
         at_the_query = (np.array(QKV) == Kind.Q)[:, None, None]
         attention = pairs(np.where(at_the_query, inputs[..., None, :], inputs[..., None]), outputs[..., None, :])
-        mlps = [graph.readers_at[point][0] for point in graph.readers_at if point.kind is Kind.MLP_IN]
+        kinds = np.array([site.point.kind for site in graph.readers])
+        reading, served = (graph.serves & np.isin(kinds, _BY_TOKEN)[:, None]).nonzero()
+        mixing, mixed = (graph.serves & (kinds == Kind.MIXER_IN)[:, None]).nonzero()
+        reaches = np.triu(np.ones((count, count), dtype=bool))
+        reaches[1:-1, 1:-1] |= self.spans[0] == "start"  # slots may come in any order
+        earlier, later = reaches.nonzero()
         links = [
-            pairs(START, writers[0]),
-            pairs(readers[mlps], writers[graph.serves[mlps].argmax(1)]),
+            pairs(START, writers[graph.starts(NOTHING_INTACT)]),
+            pairs(readers[reading], writers[served]),
+            pairs(readers[mixing][:, earlier], writers[mixed][:, later]),
             pairs(readers[-1, -1], FINISH),
         ]
         ordinary = pairs(writers[graph.ends[1]], readers[graph.ends[0]])

@@ -12,16 +12,13 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
-from interventions.core.sites import QKV, Kind, Point
+from interventions.core.sites import PROJECTIONS, QKV, Kind, Point
 from interventions.model.anatomy.blocks import Layer
 from interventions.model.anatomy.copies import is_plain, twin
 from interventions.model.anatomy.outline import Model, anatomy_of, shape_of
-from interventions.model.anatomy.state import making_tensors_on
-from interventions.model.anatomy.tracing import main_output
 from interventions.model.anatomy.twins import Joined, Shell, linear_of, twin_of
 from interventions.tensors import memory
 from interventions.tensors.layers import NO_NORM, Linear, Norm, capped, widen
@@ -51,7 +48,7 @@ class Parts(ABC):
 
     @abstractmethod
     def qkv(self, layer: int) -> dict[Kind, Linear]:
-        """The linear maps to a layer's queries, keys and values."""
+        """The linear maps to those of a layer's queries, keys, values and gates that are projections of the stream."""
 
     def keeps_qkv(self, layer: int) -> bool:
         """Whether there is room to keep those maps."""
@@ -72,9 +69,9 @@ class Parts(ABC):
         """Numbers by which a block may multiply what it writes."""
         return []
 
-    def mixer_outputs(self, tokens: Int[Tensor, "1 pos"]) -> list[list[Float[Tensor, "pos d_model"]]]:
-        """For each block, the outputs of its layers that mix tokens without attention. Only a hybrid has any."""
-        return [[] for _ in range(self.shape.n_layers)]
+    def gains(self, layer: int) -> list[float]:
+        """Numbers by which a block may multiply the whole stream at its end, as Gemma 4 does."""
+        return []
 
     @abstractmethod
     def ending(self) -> Ending:
@@ -148,12 +145,12 @@ class BridgeParts(Parts):
         return found
 
     def keeps_qkv(self, layer: int) -> bool:
-        modules = [self._blocks[layer][1][kind] for kind in QKV]
+        modules = [module for kind, module in self._blocks[layer][1].items() if kind in PROJECTIONS]
         are_views = all(is_plain(module) or isinstance(module, Joined) for module in modules)
         return are_views or self._has_room[Kind.HEAD]
 
     def mlp_inputs(self, layer: int) -> dict[str, Callable[[Tensor], Tensor]]:
-        if not self.shape.d_mlp:
+        if not self.shape.axes(Point(layer, Kind.MLP))[0]:
             return {}
         # OPT has no module for its MLP, so on TransformerLens 3 only the hook on the first projection runs.
         mlp, first = self.layers[layer].mlp if self.layers else None, f"blocks.{layer}.mlp.in.hook_in"
@@ -183,23 +180,13 @@ class BridgeParts(Parts):
 
     def constants(self, layer: int) -> list[object]:
         block = self._blocks[layer][0]
-        return [value for part in (block, *block.children()) for value in vars(part).values()]
+        found = [value for part in (block, *block.children()) for value in vars(part).values()]
+        return [*found, *(mlp.scale for each in self.layers[layer : layer + 1] if (mlp := each.mlp))]
 
-    def mixer_outputs(self, tokens: Int[Tensor, "1 pos"]) -> list[list[Float[Tensor, "pos d_model"]]]:
-        found = super().mixer_outputs(tokens)
-        if not self.shape.hybrid:
-            return found
-
-        def keep(outputs: list[Tensor], module: nn.Module, args: Any, output: Any) -> None:
-            outputs.append(main_output(output)[0])
-
-        module = twin_of(self.model)
-        for outputs, layer in zip(found, self.layers, strict=True):
-            for path in layer.mixers:
-                module.get_submodule(path).register_forward_hook(partial(keep, outputs))
-        with making_tensors_on(tokens.device):
-            module(tokens, use_cache=False)
-        return found
+    def gains(self, layer: int) -> list[float]:
+        block = self._blocks[layer][0]
+        tensors = [*block.buffers(recurse=False), *block.parameters(recurse=False)]
+        return [float(tensor) for tensor in tensors if tensor.numel() == 1 and float(tensor) not in (0, 1)]
 
     def ending(self) -> Ending:
         model, d_model, finish = self.model, self.shape.d_model, self.capped

@@ -16,7 +16,7 @@ def test_a_plain_model_has_everything(toy, family):
 @pytest.mark.filterwarnings("ignore:The fused engine cannot run")
 @pytest.mark.parametrize(
     ("kind", "engine", "lacks"),
-    [("mixtral", "fused", {"neurons"}), ("lfm2", "fused", {"edges"}), ("bloom", "hooks", {"fused"})],
+    [("mixtral", "fused", {"neurons"}), ("minimax", "fused", {"edges", "neurons"}), ("bloom", "hooks", {"fused"})],
 )
 def test_what_support_says_is_what_the_methods_do(tmp_path, kind, engine, lacks):
     model = circuits.load(families.save(kind, tmp_path), device="cpu")
@@ -37,6 +37,6 @@ def test_it_knows_of_encoders_and_of_carried_hooks(toy, model):
 
 
 def test_the_command_prints_it(tmp_path, capsys):
-    main(["check", "--model", str(families.save("lfm2", tmp_path))])
+    main(["check", "--model", str(families.save("minimax", tmp_path))])
     printed = capsys.readouterr().out
-    assert "runs on the fused engine" in printed and "Only in layers 1." in printed and "has no attention" in printed
+    assert "runs on the fused engine" in printed and "Only in layers 0." in printed and "not the sum" in printed

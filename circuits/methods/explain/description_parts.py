@@ -109,12 +109,7 @@ class Effect:
     def __init__(self, run: PairRun, subject: Subject) -> None:
         self.run, self.spaces = run, [subject.space]
         self.points: Collection[Point] = subject.space.points
-        if subject.kind != "feature" and run.engine.shape.hybrid:
-            subject.missing["direct"] = (
-                "This model has layers that mix tokens without attention, which cannot be frozen, so the direct effect "
-                "is not measured. logit_attribution gives what the site adds to the logit difference."
-            )
-        elif subject.kind != "feature":
+        if subject.kind != "feature":
             direct, self.points = direct_path(run.engine.shape, subject.site)
             self.spaces.append(direct)
         self.size = len(self.spaces)

@@ -32,7 +32,7 @@ from circuits.tasks import Task
 from circuits.tasks.tokenizing import token_labels
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import padded
-from interventions.core.sites import Kind, Point, Site, Sites
+from interventions.core.sites import NODES, Kind, Point, Site, Sites
 from interventions.model import Model, has_user_hooks, shape_of
 from interventions.model.stream import Chain, Unembedding, Writer, unembedding_of, writers_of
 from interventions.spaces import Features, Nodes, space_of
@@ -51,7 +51,7 @@ def logit_attribution(model: Model, task: Task, over: Sites = "nodes", **options
     After the sites come the terms that complete the sum, so that all scores add up to the logit difference:
 
     - `input` is the embedding. `bias` has the biases of the unembedding, the norms and the output projections.
-    - `rest` is there if anything else writes: sites outside `over`, a hybrid's other layers, or hooks of yours.
+    - `rest` is there if anything else writes: sites outside `over`, or hooks of yours.
     - `entropy` is there for sets of answers and answers of several tokens, whose value is not linear in the logits.
 
     Under a soft cap on the logits, as in Gemma 2, the sum is the logit difference before the cap.
@@ -135,7 +135,7 @@ def _writing_sites(model: Model, over: Sites) -> Nodes:
         raise ValueError("A site's logit attribution is already that of its edge to the logits. Use over='nodes'.")
     sites = [site for site in space.sites if site.point != _INPUT]
     for site in sites:
-        if site.point.kind not in (Kind.HEAD, Kind.MLP, Kind.NEURON):
+        if site.point.kind not in (*NODES, Kind.NEURON):
             raise ValueError(
                 f"{site} writes nothing to the residual stream. Use heads, MLPs or neurons, or else logit_lens."
             )
@@ -151,7 +151,7 @@ def _writing_sites(model: Model, over: Sites) -> Nodes:
 def _terms(run: PairRun, space: Nodes) -> list[str]:
     """The terms that the sites need beside them to add up to the logit difference."""
     terms = ["input", "bias"]
-    if not _has_every_writer(space) or space.shape.hybrid or has_user_hooks(run.model):
+    if not _has_every_writer(space) or has_user_hooks(run.model):
         terms.append("rest")
     if any(sum(map(len, pair.answers + pair.wrong_answers)) > 2 for pair in run.pairs):
         terms.append("entropy")
@@ -162,7 +162,7 @@ def _has_every_writer(space: Nodes) -> bool:
     """Whether the sites include every head, and each MLP or all of its neurons."""
     whole = {point for point, (members, _) in space.members.items() if len(members) == space.shape.axes(point)[0]}
     whole |= {Point(layer, Kind.MLP) for layer, kind in whole if kind is Kind.NEURON}
-    return whole >= set(space.shape.points(Kind.HEAD, Kind.MLP))
+    return whole >= set(space.shape.points(*NODES))
 
 
 @takes_options(without=_OF_INTERVENTIONS)

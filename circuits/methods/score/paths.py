@@ -19,7 +19,6 @@ from circuits.methods.score.patching import sweep
 from circuits.results import Scores
 from circuits.runs import Options, start, takes_options
 from circuits.tasks import Task
-from interventions.core.errors import UnsupportedModel
 from interventions.core.gates import CachedBatch, Gates, Readout, mix
 from interventions.core.graph import Graph
 from interventions.core.sites import INPUT_OF, NODES, Kind, Point, Shape, Site, Sites, listed, select
@@ -54,8 +53,6 @@ def path_patch(
     graph, targets, sites = Graph.of(shape), _receivers(receivers, shape), select(senders, shape)
     if others := [site for site in sites if site.point not in graph.writers_at]:
         raise ValueError(f"{others[0]} cannot be a sender. Use heads, MLPs or 'input'.")
-    if shape.hybrid and not through_mlps:
-        raise UnsupportedModel("This model's mixers cannot be frozen. Leave through_mlps=True.")
     latest = max(graph.stream(Point(p.layer, _READERS.get(p.kind, p.kind))) for p, _ in targets)
     sites = [site for site in sites if site.point <= latest and site.point < max(targets).point]
     if not sites:

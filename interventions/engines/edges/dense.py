@@ -17,8 +17,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.core.gates import Readout
+from interventions.core.graph import ACROSS_TOKENS
 from interventions.core.sites import Kind, Point
-from interventions.engines.edges.nodes import ALL, READS, GraphNodes, Heads, Leg
+from interventions.engines.edges.nodes import ALL, READS, GraphNodes, Leg
 from interventions.engines.fused.step import Attention, Past, PatternEdit, Scores
 from interventions.tensors.devices import picked, upload
 from interventions.tensors.layers import capped, widen
@@ -27,6 +28,7 @@ Flat = Float[Tensor, "n variant*token*d_model"]  # a row for each of some reader
 Inputs = Float[Tensor, "reader variant token d_model"]
 Weights = Float[Tensor, "*variant_and_span reader writer"]
 Group = dict[Point, list[int]]  # readers that see the same stream, as the units at each point
+Projected = dict[Point, tuple[list[int], Tensor]]  # some units of each point, and what `Stack.heads` takes of them
 ByRow = Float[Tensor, "variant row head token d_head"]
 
 
@@ -44,37 +46,41 @@ class DenseWiring:
         self,
         keep: Float[Tensor, "variant span reader writer"],
         support: Bool[np.ndarray, "span reader writer"],
-        attention: Float[Tensor, "variant layer head qkv key_span query_span"] | None = None,
+        attention: Float[Tensor, "variant head qkv key_span query_span"] | None = None,
     ) -> Float[Tensor, "variant ..."]:
         """The readout. Only edges in `support` may have a weight. Without `attention`, attention edges are all kept."""
         nodes, graph, variants = self.nodes, self.graph, len(keep)
         need = nodes.needs(support.any(0))
         need[0] = ALL
         groups = self._groups(need)
-        *weights, into_logits = self._weights(keep, groups, need)
+        *weights, into_logits = self._weights(keep, list(groups.values()), need)
 
         embedding = nodes.unpatched(0).flatten(1)
         written = [embedding if variants == 1 else embedding.repeat(1, variants)]  # the needed writers' differences
-        for group, own in zip(groups, weights, strict=True):
-            layer, kind = reader = next(iter(group))
-            inputs = self._inputs(reader, own, written, need)
-            writers = graph.writers_at[Point(layer, Kind.MLP if kind is Kind.MLP_IN else Kind.HEAD)]
-            if kind is Kind.MLP_IN:
-                spans = np.asarray(support[:, :, writers[0]].any(1))
-                written.append(self._mlp(layer, inputs, variants, int(need[writers[0]]), spans))
-            else:
-                gates = None if attention is None else attention[:, layer]
-                written.append(self._heads(layer, group, inputs, variants, int(need[writers].max()), gates))
+        projected: Projected = {}  # later layers may reuse keys and values
+        for (point, group), own in zip(groups.items(), weights, strict=True):
+            inputs, writers = self._inputs(next(iter(group)), own, written, need), graph.writers_at[point]
+            most = int(need[writers].max())
+            if point.kind is not Kind.HEAD:
+                written.append(self._node(point, inputs, variants, most, np.asarray(support[:, :, writers[0]].any(1))))
+                continue
+            inputs = inputs.view(len(inputs), variants, -1, graph.d_model)
+            projected |= self.projected(group, inputs, most, with_source=attention is not None)
+            if heads := need[writers].nonzero()[0].tolist():
+                gates = None if attention is None else attention[:, graph.heads_at(point)]
+                written.append(self._heads(point, heads, projected, most, gates))
         final = self._inputs(self.engine.shape.final, into_logits, written, need).view(variants, -1, graph.d_model)
         return self.engine.read(nodes.narrowed(final, READS), self.readout)
 
-    def _groups(self, need: Int[np.ndarray, " writer"]) -> list[Group]:
-        """The readers that serve a needed writer, in forward order: those of a layer's heads, and then its MLP's."""
-        groups: dict[tuple[int, bool], Group] = {}
-        for point, readers in self.graph.readers_at.items():
-            if units := (self.graph.serves[readers] * need).any(1).nonzero()[0].tolist():
-                groups.setdefault((point.layer, point.kind is Kind.MLP_IN), {})[point] = units
-        return list(groups.values())
+    def _groups(self, need: Int[np.ndarray, " writer"]) -> dict[Point, Group]:
+        """The readers that serve a needed writer, by the point of their own layer's writers, in forward order."""
+        graph, groups = self.graph, dict[Point, Group]()
+        for point, inputs in graph.inputs.items():
+            for at in inputs:
+                units = (graph.serves[graph.readers_at[at]] * need).any(1).nonzero()[0].tolist()
+                if units and at.layer == point.layer:
+                    groups.setdefault(point, {})[at] = units
+        return groups
 
     def _weights(
         self, keep: Float[Tensor, "variant span reader writer"], groups: list[Group], need: Int[np.ndarray, " writer"]
@@ -132,58 +138,65 @@ class DenseWiring:
             summed = (weights[:, self.span_of_packed] @ by_token).add_(sources[:, None]).permute(2, 0, 1, 3)
         return summed.reshape(readers, -1, *sources.shape)
 
-    def _mlp(self, layer: int, inputs: Flat, variants: int, need: int, spans: Bool[np.ndarray, " span"]) -> Flat:
-        """An MLP's difference. It is computed only in the `spans` in which an edge leaves it."""
+    def _node(self, point: Point, inputs: Flat, variants: int, need: int, spans: Bool[np.ndarray, " span"]) -> Flat:
+        """The difference of a node that has one reader. An MLP is computed only in the `spans` where edges leave it."""
         nodes = self.nodes
         inputs = inputs.view(variants, -1, self.graph.d_model)
-        source = nodes.batch.source.at(Point(layer, Kind.MLP), nodes.packings[need]).squeeze(1)
+        source = nodes.batch.source.at(point, nodes.packings[need]).squeeze(1)
         tokens = nodes.reads
-        if len(source) == inputs.shape[1] and len(spans) > 1:
+        if len(source) == inputs.shape[1] and len(spans) > 1 and point.kind is Kind.MLP:
             tokens = upload(np.flatnonzero(spans[self._span_of_packed]), inputs.device)
             if not len(tokens):
                 return inputs.new_zeros(1, inputs.numel())
             source = source[tokens]
         some = inputs if len(source) == inputs.shape[1] else inputs.index_select(1, tokens)
-        return self._at_all_tokens(nodes.mlp(layer, some, need) - source, tokens).reshape(1, -1)
+        return self._at_all_tokens(nodes.node(point, some, need) - source, tokens).reshape(1, -1)
 
     def _heads(
         self,
-        layer: int,
-        group: Group,
-        inputs: Flat,
-        variants: int,
+        point: Point,
+        heads: list[int],
+        projected: Projected,
         need: int,
         keep: Float[Tensor, "variant head qkv key_span query_span"] | None,
     ) -> Flat:
-        """The differences of the heads whose readers are `group`. `keep` has the weights of their attention edges."""
-        nodes, heads = self.nodes, group[Point(layer, Kind.Q)]
-        qkv = self.projected(group, inputs.unflatten(1, (-1, self.graph.d_model)), variants, need)
+        """The differences of some heads. `keep` has the weights of their layer's attention edges."""
+        nodes, given = self.nodes, self.given(point, heads, projected)
         if keep is None:
-            z = nodes.attend(layer, heads, qkv, nodes.attentions[need])
+            z = nodes.attend(point.layer, heads, given, nodes.attentions[need])
         else:
-            source = self.projected(group, nodes.source_stream(Point(layer, Kind.Q))[None], 1, need)
-            qkv = [torch.cat(both) for both in zip(qkv, source, strict=True)]
             gated = _GatedAttention(nodes.packings[need], nodes.packings[ALL], self.spans, picked(keep, 1, heads))
-            z = nodes.attend(layer, heads, qkv, gated)[:variants]
-        return self._at_all_tokens(nodes.moving(layer, heads, need)(z), nodes.reads).flatten(1)
+            z = nodes.attend(point.layer, heads, given, gated)[: len(keep)]
+        return self._at_all_tokens(nodes.moving(point.layer, heads, need)(z), nodes.reads).flatten(1)
 
-    def projected(
-        self, group: Group, inputs: Float[Tensor, "#reader variant*token d_model"], variants: int, need: int
-    ) -> list[Heads]:
-        """Each head's queries, keys and values, from one input for each reader of the group, or from one for all."""
-        projections = [self.nodes.stream.projection(point) for point in group]
-        heads, shared, _ = units = list(group.values())
-        sizes = list(map(len, units))
-        normed = projections[0].norm(inputs)
-        by_kind = list((normed if len(normed) > 1 else normed.expand(sum(sizes), -1, -1)).split(sizes))
-        if len(self.nodes.packings[need]) < len(self.nodes.packings[ALL]):
-            by_kind[0] = self.nodes.narrowed(by_kind[0].unflatten(1, (variants, -1)), need).flatten(1, 2)
-        q, k, v = (
-            projection.after_norm(x, own).transpose(0, 1).unflatten(0, (variants, -1))
-            for projection, x, own in zip(projections, by_kind, units, strict=True)
-        )
-        serving = [shared.index(head // self.graph.group) for head in heads]
-        return [q, picked(k, 2, serving), picked(v, 2, serving)]
+    def projected(self, group: Group, inputs: Inputs, need: int, with_source: bool) -> Projected:
+        """What the readers of a layer's attention make of their inputs, of which there may be one for all.
+
+        `with_source`, what they make of the source's stream follows as one more variant.
+        """
+        first = next(iter(group))
+        if with_source:
+            source = self.projected(group, self.nodes.source_stream(first)[None, None], need, False)
+            live = self.projected(group, inputs, need, False)
+            return {at: (units, torch.cat([x, source[at][1]])) for at, (units, x) in live.items()}
+        if first.kind is Kind.ATTENTION_IN:
+            return {first: ([0], inputs[0])}
+        normed, sizes = self.nodes.stream.projection(first).norm(inputs), list(map(len, group.values()))
+        found = {}
+        for (at, units), x in zip(group.items(), normed.expand(sum(sizes), -1, -1, -1).split(sizes), strict=True):
+            x = x if at.kind in ACROSS_TOKENS else self.nodes.narrowed(x, need)
+            by_head = self.nodes.stream.projection(at).after_norm(x.flatten(1, 2), units)
+            found[at] = units, by_head.transpose(0, 1).unflatten(0, x.shape[1:3])
+        return found
+
+    def given(self, point: Point, heads: list[int], projected: Projected) -> dict[Point, Tensor]:
+        """What each of some heads gets from the readers that serve it."""
+        found = {}
+        for at in self.graph.inputs[point]:
+            units, x = projected[at]
+            serving = list(map(units.index, self.graph.units_for(at, point, heads)))
+            found[at] = x if at.kind is Kind.ATTENTION_IN else picked(x, 2, serving)
+        return found
 
     def _at_all_tokens(
         self, x: Float[Tensor, "*n needed d_model"], tokens: Int[Tensor, " needed"]

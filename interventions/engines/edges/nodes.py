@@ -1,15 +1,15 @@
-"""Compute single heads and MLPs of the edge graph on the fused engine. The sparse and the dense wiring share this.
+"""Compute single nodes of the edge graph on the fused engine. The sparse and the dense wiring share this.
 
 Each writer is held as its difference from its source. A reader's input is then the source's own stream plus the
 differences of its kept writers, and these savings follow:
 
 - A node with no path to the logits is not computed.
-- A node whose path to the logits passes no key or value input is computed only at the tokens that are read.
+- A node whose path to the logits passes no key, value or mixer is computed only at the tokens that are read.
 
 In a post-norm model the way to a reader has a `Leg` for each norm of the stream, and that sum is taken on each.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.core.gates import CachedBatch
-from interventions.core.graph import Mask
+from interventions.core.graph import ACROSS_TOKENS, Mask
 from interventions.core.sites import Kind, Point
 from interventions.engines.fused.engine import FusedEngine
 from interventions.engines.fused.step import Attention, Step, unwatched
@@ -70,28 +70,33 @@ class GraphNodes:
         graph, support = self.graph, support if self.where is None else self.graph.exists
         everywhere = ALL if len(self.reads) < len(self.packings[ALL]) else READS
         need = support[-1] * READS
-        for point, readers in reversed(graph.readers_at.items()):
-            self._widen(need, point.layer, Kind.MLP if point.kind is Kind.MLP_IN else Kind.HEAD, everywhere)
-            wanted = (graph.serves[readers] * need).max(1)
-            if point.kind in (Kind.K, Kind.V):
-                wanted = (wanted > UNUSED) * everywhere
-            need = np.maximum(need, (support[readers] * wanted[:, None]).max(0))
+        for point, inputs in reversed(graph.inputs.items()):
+            self._widen(need, point, everywhere)
+            for at in inputs:
+                readers = graph.readers_at[at]
+                wanted = (graph.serves[readers] * need).max(1)
+                if at.kind in ACROSS_TOKENS:
+                    wanted = (wanted > UNUSED) * everywhere
+                need = np.maximum(need, (support[readers] * wanted[:, None]).max(0))
         return need
 
-    def _widen(self, need: Int[np.ndarray, " writer"], layer: int, kind: Kind, everywhere: int) -> None:
-        """Heads that are computed together are needed alike, and what the user's hooks see is needed at every token."""
-        point = Point(layer, kind)
-        hooked = point in self.hooked or (kind is Kind.MLP and Point(layer, Kind.NEURON) in self.hooked)
-        if (hooked or point in self.together) and (most := need[self.graph.writers_at[point]].max()):
-            need[self.graph.writers_at[point]] = everywhere if hooked else most
+    def _widen(self, need: Int[np.ndarray, " writer"], point: Point, everywhere: int) -> None:
+        """Heads that are computed together are needed alike. A mixer, and what hooks see, is needed at every token."""
+        whole = point in self.hooked or (point.kind is Kind.MLP and Point(point.layer, Kind.NEURON) in self.hooked)
+        whole |= point.kind is Kind.MIXER
+        if (whole or point in self.together) and (most := need[self.graph.writers_at[point]].max()):
+            need[self.graph.writers_at[point]] = everywhere if whole else most
 
-    def attend(self, layer: int, heads: list[int], qkv: Sequence[Heads], attention: Attention) -> Heads:
+    def attend(self, layer: int, heads: list[int], given: Mapping[Point, Tensor], attention: Attention) -> Heads:
         """The outputs of some heads. The model rotates the queries and keys, and hands them to `attention`."""
-        batch, shared = self.batch, [head // self.graph.group for head in heads]
-        past = batch.base if batch.tape is None else batch.source  # a taped run has no past of its own
-        step = Step(layer, batch.rows, attention, past, self._run_hooks, 0, 0)
-        z = self.engine.stack.heads(qkv[0], qkv[1], qkv[2], (heads, shared), step)
+        step = self._step(layer, attention, 0)
+        z = self.engine.stack.heads(given, heads, step)
         return step.at(Kind.HEAD, z.flatten(2)).view_as(z) if Point(layer, Kind.HEAD) in self.hooked else z
+
+    def _step(self, layer: int, attention: Attention, feeding: int) -> Step:
+        batch = self.batch
+        past = batch.base if batch.tape is None else batch.source  # a taped run has no past of its own
+        return Step(layer, batch.rows, attention, past, self._run_hooks, 0, feeding)
 
     def moving(
         self, layer: int, heads: list[int], need: int
@@ -101,11 +106,12 @@ class GraphNodes:
         writer, source = self.stream.writers[point], picked(self.batch.source.at(point, self.packings[need]), 1, heads)
         return lambda z: writer.moved(source, z - source, heads)
 
-    def mlp(self, layer: int, inputs: Float[Tensor, "variant token d_model"], need: int) -> Tensor:
-        attention, batch = Attention(self.packings[need], self.packings[need]), self.batch
-        return self.engine.stack.mlp(
-            inputs, Step(layer, batch.rows, attention, batch.base, self._run_hooks, 0, len(inputs))
-        )
+    def node(self, point: Point, inputs: Float[Tensor, "variant token d_model"], need: int) -> Tensor:
+        """The output of an MLP, a mixer or an embedding."""
+        attention = Attention(self.packings[need], self.packings[need])
+        if point.kind is Kind.MIXER:  # it needs every token in its row
+            attention = Attention(self.packings[ALL], self.packings[ALL])
+        return self.engine.stack.node(point.kind, inputs, self._step(point.layer, attention, len(inputs)))
 
     def unpatched(self, writer: int) -> Float[Tensor, "1 token d_model"]:
         """A writer's difference from its source in the unpatched run."""

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interventions.core.graph import Mask
-from interventions.core.sites import Kind, Point
+from interventions.core.sites import PROJECTIONS, Kind, Point
 from interventions.engines.hooks import feed_mlp
 from interventions.model import Hook, Model, shape_of
 from interventions.model.running.hook_points import Activation, at_point
@@ -78,7 +78,7 @@ class Rewiring:
             if point.kind is Kind.MLP_IN:
                 hooks += feed_mlp(point.layer, self.stream, partial(self._mlp, point))
             else:
-                change = self._logits if point == self.shape.final else partial(self._heads, point)
+                change = partial(self._heads if point.kind in PROJECTIONS else self._copy, point)
                 hooks.append(at_point(point, self.shape, change))
         return hooks
 
@@ -127,6 +127,7 @@ class Rewiring:
             self._mlp_inputs[point] = self._inputs(point)
         return self._mlp_inputs[point]
 
-    def _logits(self, live: Activation) -> Activation:
-        earlier, extra = self._extra(self.shape.final, live)
+    def _copy(self, point: Point, live: Activation) -> Activation:
+        """For a reader that has a copy of the stream to itself, as the logits and a mixer do."""
+        earlier, extra = self._extra(point, live)
         return live + (extra - earlier)[0, :, :, None]

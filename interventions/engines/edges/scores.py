@@ -24,10 +24,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.core.gates import CachedBatch
-from interventions.core.sites import QKV, Kind, Point
+from interventions.core.sites import PROJECTIONS, Kind, Point
 from interventions.core.spans import SpanGraph
 from interventions.engines.base import ForwardPass
-from interventions.engines.edges.dense import DenseWiring, SpanAttention
+from interventions.engines.edges.dense import ByRow, DenseWiring, SpanAttention
 from interventions.engines.edges.nodes import ALL
 from interventions.engines.fused.step import Past, PatternEdit, Scores
 from interventions.engines.kernels import Gradients, Scorer
@@ -53,9 +53,8 @@ class EdgeScorer(Scorer):
         self.stream, self.graph, self.scratch, self.edges = stream, stream.graph, scratch, edges
 
     def _readers(self, points: Collection[Point]) -> list[Point]:
-        """The reader points of every layer that reads one of `points`."""
-        first = min(points)
-        return [point for point in self.graph.readers_at if point.layer >= first.layer + (first.kind is Kind.MLP)]
+        """The points of the readers that read one of `points`."""
+        return [point for point in self.graph.readers_at if self.graph.stream(point) >= min(points)]
 
     def taps(self, points: Collection[Point]) -> set[Point]:
         readers = self._readers(points)
@@ -128,7 +127,7 @@ class EdgeScorer(Scorer):
         )
         for point in points:
             out = pulled[readers[point].start - low : readers[point].stop - low]
-            if point.kind in (Kind.Q, Kind.K, Kind.V):
+            if point.kind in PROJECTIONS:
                 projection = self.stream.projection(point)
                 projection.pull_back(gradients[point][tokens], out)
                 projection.norm.pull_back(out, streams[point.layer][tokens], frozen_norms)
@@ -157,42 +156,52 @@ class SpanScorer(Scorer):
         attention = weights.new_zeros(len(weights), *self.graph.attention_axes)
         for point in points:
             if point.kind is Kind.HEAD:
-                effects = by_span @ self._attention(point.layer, forward, gradients[point]).flatten(1).to(weights)
-                attention[:, point.layer] = effects.view(len(weights), count, -1, 3, count).permute(0, 2, 3, 4, 1)
+                effects = by_span @ self._attention(point, forward, gradients[point]).flatten(1).to(weights)
+                heads = self.graph.graph.heads_at(point)
+                attention[:, heads] = effects.view(len(weights), count, -1, 3, count).permute(0, 2, 3, 4, 1)
         return torch.cat([ordinary.mT.flatten(1), attention.flatten(1)], 1)
 
     def _attention(
-        self, layer: int, forward: ForwardPass, gradient: Tensor
+        self, point: Point, forward: ForwardPass, gradient: Tensor
     ) -> Float[Tensor, "token head qkv key_span"]:
-        wiring, packed, point = self.wiring, self.batch.packed, Point(layer, Kind.RESIDUAL)
-        unpatched = self.batch.base.at(point, packed) if self.batch.tape is None else forward.value(point)
-        streams = torch.cat([unpatched[:, 0], wiring.nodes.source_stream(Point(layer, Kind.Q))])
-        group = {Point(layer, kind): list(range(len(wiring.graph.readers_at[Point(layer, kind)]))) for kind in QKV}
-        qkv = wiring.projected(group, streams[None], 2, ALL)
-        scoring = _Scoring(packed, packed, wiring.spans, widen(gradient), len(self.graph.spans), [])
-        wiring.nodes.attend(layer, group[Point(layer, Kind.Q)], qkv, scoring)
-        return scoring.found[0]
+        wiring, graph, packed, projected = self.wiring, self.wiring.graph, self.batch.packed, {}
+        for at in graph.inputs[point]:
+            entry = Point(at.layer, Kind.RESIDUAL)
+            unpatched = self.batch.base.at(entry, packed) if self.batch.tape is None else forward.value(entry)
+            group = {at: list(range(len(graph.readers_at[at])))}
+            projected |= wiring.projected(group, unpatched[None, None, :, 0], ALL, with_source=True)
+        heads, scoring = list(range(len(graph.writers_at[point]))), _Scoring(packed, packed, wiring.spans, [])
+        # A gate or a norm may lie between attention and the heads' outputs, so the gradient is taken back through it.
+        with torch.enable_grad():
+            outputs = wiring.nodes.attend(point.layer, heads, wiring.given(point, heads, projected), scoring)[0]
+            ((z, q, k, v, scores),) = scoring.found
+            (gradient,) = torch.autograd.grad(outputs, z, gradient.to(outputs))
+        return scoring.effects(q, k, v, scores, widen(gradient[0]), len(self.graph.spans))
 
 
 @dataclass(frozen=True)
 class _Scoring(SpanAttention):
-    """Takes the place of attention for the run and its source, and leaves the edges' effects in `found`."""
+    """Attention for the run and its source, which leaves in `found` its output and what it was given, by row."""
 
-    gradient: Float[Tensor, "token head d_head"]
-    count: int
-    found: list[Tensor]
+    found: list[tuple[Tensor, ByRow, ByRow, ByRow, Scores]]
 
+    @torch.no_grad()
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, past: Past | None, scores: Scores, edit: PatternEdit | None = None
     ) -> Tensor:
-        unused, (q, k, v) = torch.zeros_like(q), self.by_row(q, k, v, past)
+        z = super().__call__(q, k, v, past, scores).clone().requires_grad_()
+        self.found.append((z, *self.by_row(q, k, v, past), scores))
+        return z
+
+    def effects(
+        self, q: ByRow, k: ByRow, v: ByRow, scores: Scores, gradient: Float[Tensor, "token head d_head"], count: int
+    ) -> Float[Tensor, "token head qkv key_span"]:
         products = torch.stack([q[0] @ k[0].mT, q[1] @ k[0].mT, q[0] @ k[1].mT])
         logits, keys = self.logits(products, scores), k.shape[-2]
-        worth, moved = F.pad(self.gradient[self.queries.grid].transpose(1, 2) @ v.mT, (0, logits.shape[-1] - keys))
+        worth, moved = F.pad(gradient[self.queries.grid].transpose(1, 2) @ v.mT, (0, logits.shape[-1] - keys))
         effects = [*(_of_logit(logits[0], new, worth) for new in logits[1:]), logits[0].softmax(-1) * (moved - worth)]
-        by_span = torch.stack(effects, 3)[..., :keys] @ F.one_hot(self.span_of_keys(), self.count)[:, None, None].to(q)
-        self.found.append(by_span[self.queries.row, :, self.queries.offset])
-        return unused
+        by_span = torch.stack(effects, 3)[..., :keys] @ F.one_hot(self.span_of_keys(), count)[:, None, None].to(q)
+        return by_span[self.queries.row, :, self.queries.offset]
 
 
 def _of_logit(logits: Pairwise, changed: Pairwise, worth: Pairwise) -> Pairwise:

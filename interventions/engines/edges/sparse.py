@@ -14,8 +14,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.core.gates import Gates, Readout
-from interventions.core.graph import Mask
-from interventions.core.sites import Kind, Point, by_point
+from interventions.core.graph import ACROSS_TOKENS, Mask
+from interventions.core.sites import PROJECTIONS, Kind, Point, by_point
 from interventions.engines.edges.nodes import ALL, READS, GraphNodes, Leg
 from interventions.model.stream import Term
 from interventions.tensors.devices import picked, upload
@@ -67,10 +67,11 @@ class SparseWiring:
         """With all other edges in place, the ordinary forward pass from the reader on is the fastest."""
         (point, unit), shape, batch = self.graph.readers[reader], self.engine.shape, self.nodes.batch
         stream = batch.base.at(Point(point.layer, Kind.RESIDUAL), batch.packed)[:, 0]
-        if self.graph.stream(point).kind is Kind.MIDDLE:
-            heads = Point(point.layer, Kind.HEAD)
-            writer = self.nodes.stream.writers[heads]
-            stream = writer.then(stream + writer.total(batch.base.at(heads, batch.packed)))
+        for at in self.graph.inputs:
+            if at.layer == point.layer and at < self.graph.stream(point):
+                writer = self.nodes.stream.writers[at]
+                written = batch.base.at(at, batch.packed)
+                stream = writer.then(stream + writer.total(written))
         differences = torch.cat([self.nodes.unpatched(writer) for writer in writers])
         if self.nodes.where is not None:
             differences = differences * self.nodes.where[:, None]
@@ -84,11 +85,14 @@ class SparseWiring:
             target, gate = point, stream.new_zeros(len(rows), 1, shape.axes(point)[0])
             gate[:, :, unit] = 1
             if point.kind is Kind.MLP_IN:
-                target, values = Point(point.layer, Kind.MLP), self.nodes.mlp(point.layer, inputs, ALL)
-            elif point == shape.final:
-                values = inputs
-            else:
+                target, values = (
+                    Point(point.layer, Kind.MLP),
+                    self.nodes.node(Point(point.layer, Kind.MLP), inputs, ALL),
+                )
+            elif point.kind in PROJECTIONS:
                 values = self.nodes.stream.projection(point)(inputs[None], [unit])[0]
+            else:
+                values = inputs
             gates = Gates({target: gate}, [target] * len(rows), {target: values[:, :, None]})
             return self.engine.run(batch, gates, self.readout)
 
@@ -140,7 +144,7 @@ class _Plan:
         for point, writers in list(self.graph.writers_at.items())[1:]:
             for need in READS, ALL:
                 if chosen := [writer for writer in writers if todo[writer] and self.need[writer] == need]:
-                    step = self._mlp if point.kind is Kind.MLP else self._heads
+                    step = self._heads if point.kind is Kind.HEAD else self._node
                     steps.append((chosen, step(point, [writer - writers.start for writer in chosen], need)))
         final = self._feed([len(self.graph.readers) - 1], READS) if logits else None
 
@@ -153,27 +157,31 @@ class _Plan:
 
         return execute
 
-    def _mlp(self, point: Point, units: list[int], need: int) -> Feed:
-        feed = self._feed(list(self.graph.readers_at[Point(point.layer, Kind.MLP_IN)]), need)
+    def _node(self, point: Point, units: list[int], need: int) -> Feed:
+        feed = self._feed(list(self.graph.readers_at[self.graph.inputs[point][0]]), need)
         source = self.nodes.batch.source.at(point, self.nodes.packings[need])[:, 0]
-        return lambda differences: (self.nodes.mlp(point.layer, feed(differences)[0], need) - source)[None]
+        return lambda differences: (self.nodes.node(point, feed(differences)[0], need) - source)[None]
 
     def _heads(self, point: Point, heads: list[int], need: int) -> Feed:
-        layer, shared = point.layer, [head // self.graph.group for head in heads]
-        q = self._projected(Point(layer, Kind.Q), heads, need)
-        k, v = (self._projected(Point(layer, kind), shared, ALL) for kind in (Kind.K, Kind.V))
-        attention, moved = self.nodes.attentions[need], self.nodes.moving(layer, heads, need)
+        feeds = {}
+        for at in self.graph.inputs[point]:
+            units = self.graph.units_for(at, point, heads)
+            feeds[at] = self._projected(at, units, ALL if at.kind in ACROSS_TOKENS else need)
+        attention, moved = self.nodes.attentions[need], self.nodes.moving(point.layer, heads, need)
 
         def step(differences: Differences) -> Tensor:
-            qkv = q(differences), k(differences), v(differences)
-            return moved(self.nodes.attend(layer, heads, qkv, attention))
+            given = {at: feed(differences) for at, feed in feeds.items()}
+            return moved(self.nodes.attend(point.layer, heads, given, attention))
 
         return step
 
     def _projected(self, point: Point, heads: list[int], need: int) -> Feed:
-        """The queries, keys or values of `heads`, as `[variant, token, head, d_head]`."""
-        project = self.nodes.stream.projection(point)
+        """The queries, keys or values of `heads`, as `[variant, token, head, d_head]`, or attention's one input."""
         readers = self.graph.readers_at[point]
+        if point.kind is Kind.ATTENTION_IN:
+            whole = self._feed(list(readers), need)
+            return lambda differences: whole(differences)[0]
+        project = self.nodes.stream.projection(point)
         moving = [head for head in dict.fromkeys(heads) if self._moves(readers[head])]
         still = [head for head in dict.fromkeys(heads) if head not in moving]
 

@@ -7,7 +7,7 @@
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -70,12 +70,17 @@ class Stack(Protocol):
         """Whether a step of this layer may have fewer queries than keys."""
 
     def heads(
-        self, q: Tensor, k: Tensor, v: Tensor, heads: tuple[list[int], list[int]], step: Step
+        self, given: Mapping[Point, Tensor], heads: list[int], step: Step
     ) -> Float[Tensor, "variant query head d_head"]:
-        """The outputs of some heads, from the projections `[variant, token, head, d_head]` that each of them gets."""
+        """The outputs of some heads, from what they get at each of their readers' points, in the graph's order.
 
-    def mlp(self, x: Float[Tensor, "variant query d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
-        """What a layer's MLP adds to the stream when it reads `x`."""
+        That is a projection `[variant, token, head, width]` for each head, or else attention's own copy of the stream.
+        """
+
+    def node(
+        self, kind: Kind, x: Float[Tensor, "variant query d_model"], step: Step
+    ) -> Float[Tensor, "variant query d_model"]:
+        """What a layer's MLP, mixer or embedding adds to the stream when it reads `x`."""
 
     def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
         """What the model does between its last block and its unembedding."""
@@ -238,6 +243,8 @@ class FusedEngine(Engine):
     ) -> Float[Tensor, "variant read d_model"]:
         """Each variant joins at its first point. `after` sees the `watched` points once the gates have acted."""
         starts = [min(start, Point(self.stack.latest_start, Kind.RESIDUAL)) for start in gates.starts]
+        late = {start.layer for start in starts if start.kind > Kind.MLP}  # no variant can join after the MLP
+        starts = [min(start, Point(start.layer, Kind.MLP_IN)) if start.layer in late else start for start in starts]
         changed = {*gates.values, *gates.rewrites}
 
         def visit(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:

@@ -5,7 +5,7 @@ Only attention is ours. It gets the model's rotated queries and keys through tra
 puts the tokens back in their rows. Wrappers around the block's modules show each point to the step's visitor.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,15 +17,18 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import PackedTokens, Rows
-from interventions.core.sites import Kind, Point
+from interventions.core.sites import INPUT_OF, Kind, Point
 from interventions.engines.fused.rules import is_activation
-from interventions.engines.fused.step import Packed, Step, unwatched, whole_rows
+from interventions.engines.fused.step import Attention, Packed, Step, unwatched, whole_rows
 from interventions.model import Model, shape_of
-from interventions.model.anatomy.blocks import Columns, Layer, edited
+from interventions.model.anatomy.blocks import Columns, Inlet, Layer, edited
 from interventions.model.anatomy.tracing import main_input, main_output, uses_interface, with_input, with_output
 from interventions.model.anatomy.twins import Arguments, Shell, speed_up
 from interventions.tensors.devices import selection
 from interventions.tensors.layers import Linear, Scratch
+
+_AT_THE_START = {Kind.MIXER_IN, Kind.ATTENTION_IN}  # the readers of a block's input
+_OF_QUERIES = {Kind.Q, Kind.GATE}  # the projections that are needed only at the tokens that attend
 
 
 class OwnLayers:
@@ -41,9 +44,7 @@ class OwnLayers:
         self.blocks = [_Block(self.shell, index) for index in range(len(layers))]
         heads = [layer.heads for layer in layers if layer.heads]
         self.needs_scores = any(each.needs_scores for each in heads)
-        reused = {each.keys_from for each in heads}
-        sources = [index for index, layer in enumerate(layers) if layer.heads and layer.heads.path in reused]
-        self.latest_start = min(sources, default=len(layers))
+        self.latest_start = min(self.shape.keys_from.values(), default=len(layers))
         self._plain_masks: dict[tuple[int, int], bool] = {}
         self._inputs: WeakKeyDictionary[Rows, _Inputs] = WeakKeyDictionary()
 
@@ -68,39 +69,60 @@ class OwnLayers:
 
     def can_drop_tokens(self, layer: int) -> bool:
         found = self.shell.anatomy.layers[layer]
-        return found.heads is not None and not found.mixers
+        return found.heads is not None and not found.mixer
 
     def heads(
-        self, q: Tensor, k: Tensor, v: Tensor, heads: tuple[list[int], list[int]], step: Step
+        self, given: Mapping[Point, Tensor], heads: list[int], step: Step
     ) -> Float[Tensor, "variant query head d_head"]:
-        block, inputs = self.blocks[step.layer], self.inputs(step.rows)
+        block, inputs, shape = self.blocks[step.layer], self.inputs(step.rows), self.shape
         anatomy = block.anatomy.heads
         assert anatomy is not None
+        count = anatomy.axes[Kind.HEAD][0]
+
+        def serving(point: Point) -> list[int]:
+            return [head * shape.axes(point)[0] // count for head in heads]
+
         if anatomy.plain:
-            return step.attend(q, k, v, heads, anatomy.scaling, allowed=inputs.allowed[step.layer])
+            (q, k, v), shared = given.values(), serving(Point(step.layer, Kind.K))
+            return step.attend(q, k, v, (heads, shared), anatomy.scaling, allowed=inputs.allowed[step.layer])
 
         # The block must rotate and normalise them, so it is run up to the heads with these in place of its projections.
-        variants = max(len(q), len(k), len(v))
-        given = {Kind.Q: (q, heads[0]), Kind.K: (k, heads[1]), Kind.V: (v, heads[1])}
+        variants, like, keys = max(map(len, given.values())), next(iter(given.values())), step.attention.keys
 
         def visit(point: Point, live: Packed, packed: PackedTokens) -> Packed:
             if point.kind is Kind.HEAD:
-                raise _Reached(live.unflatten(-1, anatomy.axes[Kind.HEAD])[:, :, selection(heads[0], q.device)])
-            values, units = given[point.kind]
-            full = values.new_zeros(variants, len(packed), *anatomy.axes[point.kind])
-            firsts = list(map(units.index, dict.fromkeys(units)))  # several heads may have one key-value head
-            full[:, :, selection(list(dict.fromkeys(units)), q.device)] = values[:, :, selection(firsts, q.device)]
+                raise _Reached(live.unflatten(-1, shape.axes(point))[:, :, selection(heads, like.device)])
+            if point not in given or point.kind is Kind.ATTENTION_IN:
+                return live
+            units = serving(point)
+            full = like.new_zeros(variants, len(packed), *shape.axes(point))
+            firsts = selection(list(map(units.index, dict.fromkeys(units))), like.device)  # heads may share a unit
+            full[:, :, selection(list(dict.fromkeys(units)), like.device)] = given[point][:, :, firsts]
             return full.flatten(2)
 
-        x = q.new_zeros(()).expand(variants, len(step.attention.keys), self.shape.d_model)
-        try:
-            block.run(x, replace(step, visit=visit, attending=variants), inputs, heads)
-        except _Reached as reached:
-            return reached.args[0]
-        raise AssertionError("The block did not reach its heads.")
+        def stream(layer: int) -> Packed:
+            x = given.get(Point(layer, Kind.ATTENTION_IN), like.new_zeros(()))
+            return x.expand(variants, len(keys), shape.d_model)
 
-    def mlp(self, x: Float[Tensor, "variant query d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
-        return self.blocks[step.layer].mlp(x, step)
+        step = replace(step, visit=visit, attending=variants)
+        if (source := shape.keys_from.get(step.layer)) is not None:  # it hands them on in an argument that blocks share
+            sharing = replace(step, layer=source, attention=Attention(keys, keys))
+            self.blocks[source].until(Kind.K, stream(source), sharing, inputs, heads)
+        return block.until(Kind.HEAD, stream(step.layer), step, inputs, heads)
+
+    def node(self, kind: Kind, x: Packed, step: Step) -> Packed:
+        block = self.blocks[step.layer]
+        if kind is Kind.MLP and Kind.MLP_IN not in block.inlets:
+            return block.mlp(x, step)
+
+        def visit(point: Point, live: Packed, packed: PackedTokens) -> Packed:
+            live = step.visit(point, live, packed)
+            if point.kind is kind:
+                raise _Reached(live)
+            return live
+
+        alone = replace(step, visit=visit, feeding=len(x) * (kind is Kind.MLP))
+        return block.until(kind, x, alone, self.inputs(step.rows))
 
     def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
         return self.shell.final(x)
@@ -183,20 +205,23 @@ class _Block:
 
     step: Step
     inputs: _Inputs
+    wanted: Kind | None = None  # what `until` runs the block for
 
     def __init__(self, shell: Shell, index: int) -> None:
         self.anatomy: Layer = shell.anatomy.layers[index]
         self.forward, self.module = shell.blocks[index], shell.module
         self.held: dict[str, Any] = {}  # what one wrapper leaves for another during a run
-        self.idle = False
+        self.idle, self.inlets = False, self.anatomy.inlets
         if heads := self.anatomy.heads:
             self._wrap(heads.path, self._attention)
             vars(self.module.get_submodule(heads.path))["attend"] = self._attend
             for path, parts in heads.projections.items():
                 self._wrap(path, partial(self._projection, parts))
             self._wrap(heads.out, self._output_projection)
-        for path in self.anatomy.mixers:
-            self._wrap(path, partial(self._mixer, path))
+        if mixer := self.anatomy.mixer:
+            self._wrap(mixer.inlet.paths[0], partial(self._mixer, mixer.inlet.paths[0]))
+        for kind, part in self.anatomy.sublayers.items():
+            self._wrap(part.exit, partial(self._sublayer_output, kind, part.scale))
         if mlp := self.anatomy.mlp:
             self.steps = [self.module.get_submodule(path) for path in mlp.steps]
             if mlp.down:
@@ -208,22 +233,44 @@ class _Block:
                 self._wrap(mlp.entry, self._mlp_entry)
             if mlp.steps:
                 self._wrap(mlp.steps[mlp.shares_norm], self._mlp_input)
+        for kind, inlet in self.inlets.items():
+            for path in inlet.paths:
+                self._wrap(path, partial(self._inlet, kind, inlet))
+        if heads:
+            self._wrap(heads.path, partial(self._skippable, (Kind.K, Kind.HEAD), heads.outputs))
+        if mixer:
+            self._wrap(mixer.inlet.paths[0], partial(self._skippable, (Kind.MIXER,), mixer.outputs))
 
     def _wrap(self, path: str, wrapper: Callable[..., Any]) -> None:
         module = self.module.get_submodule(path)
         vars(module)["forward"] = partial(wrapper, module.forward)
 
-    def run(self, x: Packed, step: Step, inputs: _Inputs, heads: tuple[list[int], list[int]] | None = None) -> Packed:
+    def run(self, x: Packed, step: Step, inputs: _Inputs, heads: list[int] | None = None) -> Packed:
         """With `heads`, only those attend, and the projections are left to the visitor."""
         keys, queries = step.attention.keys, step.attention.queries
         self.step, self.inputs, self.held = step, inputs, {"heads": heads}
         try:
-            if queries is not keys:  # one pass for all tokens' keys and values, and another for the queries alone
+            for kind in self.inlets.keys() & _AT_THE_START:
+                self.held[kind] = None if (own := step.at(kind, x)) is x else own
+            if queries is not keys or self.wanted is Kind.K:  # one pass for keys and values, and another for queries
                 self.held["keys"] = self._keys_and_values(x[: step.attending]) if step.attending else ()
+                if self.wanted is Kind.K:
+                    raise _Reached(self.held["keys"][0])
                 x = x[:, keys.locate(queries)]
             return self._call(x, queries).reshape(x.shape)
         finally:
             self._clear()
+
+    def until(self, kind: Kind, x: Packed, step: Step, inputs: _Inputs, heads: list[int] | None = None) -> Tensor:
+        """Run only the sublayer that computes `kind`, on its input `x`. The visitor ends the run with what it wants."""
+        self.wanted = kind
+        try:
+            self.run(x, step, inputs, heads)
+        except _Reached as reached:
+            return reached.args[0]
+        finally:
+            self.wanted = None
+        raise AssertionError(f"The block did not reach its {kind.name.lower()}.")
 
     def mlp(self, x: Packed, step: Step) -> Packed:
         mlp = self.anatomy.mlp
@@ -284,6 +331,37 @@ class _Block:
         output = self._on_input(Kind.HEAD, forward, *args, **kwargs)
         return self._shown(Kind.ATTENTION, output) if self.step.shows_output else output
 
+    def _skippable(self, kinds: Sequence[Kind], outputs: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """If another sublayer is all that is wanted, this one hands on a single token in place of its output."""
+        if self.wanted is not None:
+            self.idle = self.wanted not in kinds
+            if self.idle:
+                x = main_input(args, kwargs)[:1]
+                return (x, *[None] * (outputs - 1)) if outputs else x
+        return forward(*args, **kwargs)
+
+    def _inlet(self, kind: Kind, inlet: Inlet, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Give a sublayer its own copy of the stream."""
+        x, stream = main_input(args, kwargs), self.held["stream"]
+        if kind not in self.held:  # it reads the stream in the middle of the block
+            is_wanted = self.wanted is not None and INPUT_OF.get(self.wanted) is kind
+            self.idle &= not is_wanted
+            self.held[kind] = self._shown(kind, stream.reshape(x.shape) if is_wanted else x)
+        if (own := self.held[kind]) is None:
+            return forward(*args, **kwargs)
+        if kind in _AT_THE_START:
+            keys, queries = self.step.attention.keys, self.step.attention.queries
+            own = (own if own.shape[1] == stream.shape[1] else own[:, keys.locate(queries)])[: len(stream)]
+        own = own.reshape(x.shape)
+        args, kwargs = with_input(self.module.get_submodule(inlet.norm)(own) if inlet.norm else own, args, kwargs)
+        return forward(*args, **kwargs)
+
+    def _sublayer_output(self, kind: Kind, scale: float, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        written = main_output(output) if scale == 1 else main_output(output) * scale
+        changed = self._shown(kind, written)
+        return output if changed is written else with_output(changed if scale == 1 else changed / scale, output)
+
     def _attention(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         rows, variants = len(main_input(args, kwargs)), self.step.attending
         if variants * self._tokens < rows:
@@ -293,11 +371,12 @@ class _Block:
     def _projection(self, parts: dict[Kind, Columns], forward: Callable[..., Any], /, x: Tensor) -> Tensor:
         def shown(kind: Kind, values: Tensor) -> Tensor:
             two_passes = "keys" in self.held or "keys_only" in self.held
-            in_other_pass = two_passes and (kind is Kind.Q) == ("keys_only" in self.held)
+            in_other_pass = two_passes and (kind in _OF_QUERIES) == ("keys_only" in self.held)
             return values if self.idle or in_other_pass else self._shown(kind, values)
 
         unused = self.held["heads"] is not None or self.idle
-        unused |= ("keys_only" in self.held and set(parts) == {Kind.Q}) or ("keys" in self.held and Kind.Q not in parts)
+        unused |= "keys_only" in self.held and parts.keys() <= _OF_QUERIES
+        unused |= "keys" in self.held and _OF_QUERIES.isdisjoint(parts)
         output = x.new_zeros(*x.shape[:-1], next(iter(parts.values())).d_out) if unused else forward(x)
         return edited(output, parts, shown)
 
@@ -319,8 +398,9 @@ class _Block:
             z = self.step.attend(q, k, v, None, *scores)
         else:
             z = v.new_zeros(*q.shape[:3], v.shape[-1])
-            own, shared = (selection(each, q.device) for each in heads)
-            z[:, :, own] = self.step.attend(q[:, :, own], k[:, :, shared], v[:, :, shared], heads, *scores)
+            serving = [head * k.shape[2] // q.shape[2] for head in heads]
+            own, shared = selection(heads, q.device), selection(serving, q.device)
+            z[:, :, own] = self.step.attend(q[:, :, own], k[:, :, shared], v[:, :, shared], (heads, serving), *scores)
         return z.flatten(0, 1)[:, None], None
 
     def _mixer(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

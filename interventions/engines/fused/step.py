@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interventions.core.gates import Activations
+from interventions.core.graph import ACROSS_TOKENS
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
 from interventions.engines.fused.rules import Following, scaled_back, with_gradient_of
@@ -64,7 +65,7 @@ class Step:
     shows_output: bool = False
 
     def at(self, kind: Kind, live: Packed) -> Packed:
-        packed = self.attention.keys if kind in (Kind.K, Kind.V) else self.attention.queries
+        packed = self.attention.keys if kind in ACROSS_TOKENS else self.attention.queries
         return self.visit(Point(self.layer, kind), live, packed)
 
     def attend(

@@ -2,20 +2,20 @@
 
 We run the model once on a few tokens and follow the numbers. The attention module is the one that calls transformers'
 attention interface, and its output projection is the first to be given the heads' outputs. The MLP is what else in
-the block has weights and does not mix tokens.
+the block has weights and does not mix tokens. What does mix them is a hybrid's mixer.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
-from interventions.core.sites import Kind
+from interventions.core.sites import INPUT_OF, QKV, Kind
 from interventions.model.anatomy.tracing import Call, is_projection, same, traced, uses_interface
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import distance, multiples, precision_of, rounding
@@ -63,20 +63,43 @@ def edited(
 
 
 @dataclass(frozen=True)
+class Inlet:
+    """The modules through which a sublayer reads the stream. With a `norm`, they get the block's input through it."""
+
+    paths: tuple[str, ...]
+    norm: str | None = None
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """A part of a block that is not split. It adds `scale` times the output of the module at `exit` to the stream."""
+
+    inlet: Inlet
+    exit: str
+    scale: float = 1.0
+    outputs: int = 0  # the length of the tuple that its first module returns, or 0 for a tensor
+
+
+@dataclass(frozen=True)
 class Heads:
     """The attention of a block. It is `plain` if nothing is done to q, k, v and z around the attention function.
 
     It `needs_scores` if it caps them or has learned sinks, which torch's fused kernel cannot do.
+
+    `qkv` has the queries, the keys and values unless it reuses those, and any gate on the heads' outputs. If they are
+    not each a part of one linear layer's output, it has none of them, and attention reads through one `inlet`.
     """
 
     path: str
-    qkv: dict[Kind, Columns]  # empty unless each of the three is a part of one linear layer's output
+    qkv: dict[Kind, Columns]
     out: str
     axes: dict[Kind, tuple[int, int]]
     scaling: float
     plain: bool
     needs_scores: bool
     keys_from: str | None  # an earlier layer's attention, whose keys and values it reuses
+    inlet: Inlet | None
+    outputs: int  # the length of the tuple that it returns
 
     @property
     def projections(self) -> dict[str, dict[Kind, Columns]]:
@@ -93,6 +116,7 @@ class Mlp:
 
     `steps` are the modules that lead from the stream to that output, one after another, if there is such a chain. In
     some `parallel` blocks the first of them is a norm that attention reads too. The neurons are the input of `down`.
+    Without such a chain, several modules may read the stream, and those are its `inlet`.
     """
 
     exit: str
@@ -103,18 +127,39 @@ class Mlp:
     down: str | None = None
     neurons: int = 0
     beside: str | None = None
+    inlet: Inlet | None = None
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A block. `mixers` carry information between tokens without attention, as a state-space layer does."""
+    """A block. A `mixer` carries information between tokens without attention, as a state-space layer does.
+
+    An `embedding` comes after the MLP. It is a vector for each token, gated by the stream, as in Gemma 4.
+    """
 
     path: str
     heads: Heads | None
     mlp: Mlp | None
-    mixers: tuple[str, ...]
+    mixer: Sublayer | None
+    embedding: Sublayer | None
     outputs: int  # the length of the tuple that it returns, or 0 for a tensor
+
+    @property
+    def mixers(self) -> tuple[str, ...]:
+        return self.mixer.inlet.paths if self.mixer else ()
+
+    @property
+    def sublayers(self) -> dict[Kind, Sublayer]:
+        """The mixer and the embedding, by the kind of their output."""
+        return {kind: part for kind, part in ((Kind.MIXER, self.mixer), (Kind.EMBEDDING, self.embedding)) if part}
+
+    @property
+    def inlets(self) -> dict[Kind, Inlet]:
+        """The inlets that it has, by the kind of their reader."""
+        parts = {INPUT_OF[kind]: part for kind, part in self.sublayers.items()}
+        found = {Kind.ATTENTION_IN: self.heads, Kind.MLP_IN: self.mlp, **parts}
+        return {kind: part.inlet for kind, part in found.items() if part and part.inlet}
 
 
 @dataclass(frozen=True)
@@ -130,6 +175,13 @@ class Anatomy:
     final: str | None
     closing: str | None = None
     bypass: str | None = None
+
+    @property
+    def keys_from(self) -> dict[int, int]:
+        """For each layer that reuses keys and values, the layer that computes them."""
+        heads = {index: layer.heads for index, layer in enumerate(self.layers) if layer.heads}
+        places = {each.path: index for index, each in heads.items()}
+        return {index: places[each.keys_from] for index, each in heads.items() if each.keys_from}
 
 
 @full_precision()
@@ -185,11 +237,30 @@ def _layer(block: Call, attending: Sequence[Call]) -> Layer:
     heads = _heads(own[0], block, attending) if own else None
     others = [child for child in block.inner if not any(call.attended for call in child.walk())]
     mixers = [child for child in others if child.inner and _mixes_tokens(child)]
+    if len(mixers) > 1:
+        raise UnsupportedModel(f"{block.path} has more than one mixer")
     later = block.inner[max((i + 1 for i, child in enumerate(block.inner) if child not in others), default=0) :]
     mlp = _mlp([child for child in later if child not in mixers], block, own[0] if own else None)
-    if mlp and (heads or mixers):
-        mlp = _scaled(mlp, block, heads.out if heads else mixers[0].path)
-    return Layer(block.path, heads, mlp, tuple(call.path for call in mixers), block.outputs)
+    mixer = None
+    if mixers:
+        mixer = Sublayer(_inlet(mixers[0], block), _chain(mixers[0], block.inner)[-1].path, outputs=mixers[0].outputs)
+    embedding = _embedding(block, mlp) if mlp else None
+    return _scaled(Layer(block.path, heads, mlp, mixer, embedding, block.outputs), block)
+
+
+def _inlet(call: Call, block: Call) -> Inlet:
+    """The inlet of a module that reads the block's input."""
+    norms = [child for child in block.inner if not child.inner and same(child.given, block.given)]
+    return Inlet((call.path,), next((norm.path for norm in norms if same(norm.result, call.given)), None))
+
+
+def _embedding(block: Call, mlp: Mlp) -> Sublayer | None:
+    """What a block computes with further weight matrices after its MLP."""
+    ends = [index for index, child in enumerate(block.inner) if any(call.path == mlp.exit for call in child.walk())]
+    rest = block.inner[ends[-1] + 1 :]
+    if not any(map(_has_matrices, rest)) or {_width(rest[0].given), _width(rest[-1].result)} != {_width(block.given)}:
+        return None
+    return Sublayer(Inlet((rest[0].path,)), rest[-1].path)
 
 
 def _heads(attention: Call, block: Call, attending: Sequence[Call]) -> Heads:
@@ -207,19 +278,35 @@ def _heads(attention: Call, block: Call, attending: Sequence[Call]) -> Heads:
     axes = {Kind.HEAD: (attended.z.shape[2], attended.z.shape[3])}
     qkv: dict[Kind, Columns] = {}
     plain = same(outs[0].given, z)
-    for kind, x, used in zip((Kind.Q, Kind.K, Kind.V), attended.qkv, attended.columns, strict=True):
+    for kind, x, used in zip(QKV, attended.qkv, attended.columns, strict=True):
         if len(used) == 1 and (found := _columns(*used.popitem(), x.shape[1] * x.shape[3])):
             qkv[kind], axes[kind] = found, (x.shape[1], x.shape[3])
             projected: Any = next(call.result for call in attention.inner if call.path == found.path)
             plain &= same(found.of(projected).flatten(-2), x.transpose(1, 2).flatten(-2))
-    if len(set(qkv.values())) < 3:
-        qkv, axes, plain = {}, {Kind.HEAD: axes[Kind.HEAD]}, False
     needs_scores = any(attended.options.get(name) is not None for name in ("softcap", "s_aux"))
     keys = {call.attended.qkv[1].data_ptr(): call.path for call in reversed(attending) if call.attended}
     first_user = keys[attended.qkv[1].data_ptr()]
     keys_from = None if first_user == attention.path else first_user
+    if len(set(qkv.values())) < (1 if keys_from else 3):
+        qkv, axes = {}, {Kind.HEAD: axes[Kind.HEAD]}
+    elif gate := _gate(outs[0], qkv, axes[Kind.HEAD][0]):
+        qkv[Kind.GATE], axes[Kind.GATE] = gate
+    plain &= qkv.keys() == set(QKV)
     scaling = attended.options.get("scaling") or attended.qkv[0].shape[-1] ** -0.5
-    return Heads(attention.path, qkv, outs[0].path, axes, scaling, plain and not needs_scores, needs_scores, keys_from)
+    plain, inlet = plain and not needs_scores, None if qkv else _inlet(attention, block)
+    return Heads(
+        attention.path, qkv, outs[0].path, axes, scaling, plain, needs_scores, keys_from, inlet, attention.outputs
+    )
+
+
+def _gate(out: Call, qkv: dict[Kind, Columns], heads: int) -> tuple[Columns, tuple[int, int]] | None:
+    """The columns of a projection that reach the output projection past attention, and their axes."""
+    if len(out.columns) != 1:
+        return None
+    ((path, used),) = out.columns.items()
+    count = int(used.sum())
+    found = _columns(path, used, count)
+    return None if found is None or found in qkv.values() or count % heads else (found, (heads, count // heads))
 
 
 def _columns(path: str, used: Tensor, count: int) -> Columns | None:
@@ -265,7 +352,8 @@ def _mlp(children: list[Call], block: Call, attention: Call | None) -> Mlp | Non
         rest = takewhile(lambda call: not is_projection(call.module), children[children.index(whole[-1]) + 1 :])
         norms = [call for call in rest if not same(call.result, block.result) and not same(call.given, call.result)]
         if norms:
-            return Mlp(norms[-1].path)
+            stream = _chain(whole[0], block.inner)[0].given
+            return Mlp(norms[-1].path, inlet=Inlet(tuple(call.path for call in children if same(call.given, stream))))
         before = _chain(whole[0], block.inner)[:-1] if same(whole[0].given, whole[-1].given) else []
         steps = tuple(call.path for call in [*before, whole[-1]]) if before else ()
         return Mlp(whole[-1].path, steps, beside=whole[0].path)
@@ -312,15 +400,41 @@ def _norms_the_stream(chain: list[Call], block: Call) -> bool:
     return any(same(call.given, total) for call in block.walk())
 
 
-def _scaled(mlp: Mlp, block: Call, other_branch: str) -> Mlp | None:
-    """The MLP with the multiple of its output that the block adds, which is not 1 in Granite, for example."""
+def _scaled(layer: Layer, block: Call) -> Layer:
+    """The layer with the multiples of its outputs that the block adds, which are not 1 in Granite, for example."""
+    mlp, mixer = layer.mlp, layer.mixer
     results: dict[str | None, Any] = {call.path: call.result for call in block.walk()}
-    written = results[mlp.exit] + (results[mlp.beside].view_as(results[mlp.exit]) if mlp.beside else 0)
+    written = {Kind.HEAD: results[layer.heads.out]} if layer.heads else {}
+    if mixer:
+        written[Kind.MIXER] = results[mixer.exit]
+    if mlp:
+        written[Kind.MLP] = results[mlp.exit] + (results[mlp.beside].view_as(results[mlp.exit]) if mlp.beside else 0)
     stream: Any = block.given
-    found = multiples(stream, results[block.path], [results[other_branch], written], vars(block.module).values())
+    found = multiples(stream, results[block.path], list(written.values()), vars(block.module).values())
     if found is None:  # the block's output is no plain sum, so nothing shows that two outputs are just added
-        return None if mlp.beside else mlp
-    return replace(mlp, scale=found[1])
+        if mlp and mlp.beside:
+            return replace(layer, mlp=None)
+        return replace(layer, mlp=_relative(mlp, block)) if mlp and mlp.steps else layer
+    scales = dict(zip(written, found, strict=True))
+    mlp, mixer = mlp and replace(mlp, scale=scales[Kind.MLP]), mixer and replace(mixer, scale=scales[Kind.MIXER])
+    return replace(layer, mlp=mlp, mixer=mixer)
+
+
+def _relative(mlp: Mlp, block: Call) -> Mlp:
+    """If the block takes a weighted sum of the stream and the MLP's output, the MLP's scale is the weights' ratio."""
+    calls = {call.path: call for call in block.walk()}
+    stream, written, after = cast(list[Tensor], [calls[mlp.steps[0]].given, calls[mlp.exit].result, block.result])
+    weights = fitted(after, [stream, written])
+    if weights is None or abs(weights[1] - weights[0]) <= rounding(after.dtype) * abs(weights[0]):
+        return mlp
+    return replace(mlp, scale=weights[1] / weights[0])
+
+
+def fitted(total: Tensor, parts: Sequence[Tensor]) -> list[float] | None:
+    """The numbers with which `parts` add up to `total`, if there are any and the first is not 0."""
+    columns, wanted = torch.stack([part.cpu().double().flatten() for part in parts], 1), total.cpu().double().flatten()
+    weights = torch.linalg.lstsq(columns, wanted).solution
+    return weights.tolist() if weights[0] and distance(columns @ weights, wanted) <= rounding(total.dtype) else None
 
 
 def _has_experts(call: Call) -> bool:

@@ -30,7 +30,7 @@ REVISION = "_loaded_revision"  # where `load` notes the revision that it was ask
 # An owner, a model, and its revision or the number by which a study tells two models of one name apart.
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-][\w.-]*(@[\w./@-]+| \(\d+\))?")
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # quantised types are not checked
-_HOOKS = {
+HOOKS = {
     Kind.RESIDUAL: "hook_resid_pre",
     Kind.Q: "attn.hook_q",
     Kind.K: "attn.hook_k",
@@ -41,6 +41,13 @@ _HOOKS = {
     Kind.MIDDLE: "hook_resid_mid",  # on a bridge this can be read, but a change reaches the MLP alone
     Kind.NEURON: "mlp.hook_post",
     Kind.MLP: "hook_mlp_out",
+    # Only our plain bridge has the rest.
+    Kind.MIXER_IN: "hook_mixer_in",
+    Kind.MIXER: "hook_mixer_out",
+    Kind.ATTENTION_IN: "hook_heads_in",
+    Kind.GATE: "attn.hook_g",
+    Kind.EMBEDDING_IN: "hook_embedding_in",
+    Kind.EMBEDDING: "hook_embedding_out",
 }
 
 
@@ -139,7 +146,7 @@ def hook_name(point: Point, shape: Shape) -> str:
     """TransformerLens's name for a point."""
     if point == shape.final:
         return f"blocks.{point.layer - 1}.{shape.output_hook}"
-    return f"blocks.{point.layer}.{_HOOKS[point.kind]}"
+    return f"blocks.{point.layer}.{HOOKS[point.kind]}"
 
 
 def arbitrary_tokens(count: int, d_vocab: int) -> Tokens:
@@ -259,6 +266,7 @@ def _refined(shape: Shape, bridge: Model) -> Shape:
     axes: dict[Point, tuple[int, int]] = {}
     for index, layer in enumerate(anatomy.layers):
         found = dict(layer.heads.axes) if layer.heads else {}
+        found |= dict.fromkeys([*layer.inlets, *layer.sublayers], (1, shape.d_model))
         if layer.mlp:
             found |= {
                 Kind.MLP_IN: (1, shape.d_model),
@@ -278,7 +286,7 @@ def _refined(shape: Shape, bridge: Model) -> Shape:
         d_mlp=max((mlp.neurons or shape.d_mlp or shape.d_model for mlp in mlps), default=0),
         parallel=any(mlp.parallel for mlp in mlps),
         by_length=by_length,
-        hybrid=any(layer.mixers for layer in anatomy.layers),
+        keys_from=anatomy.keys_from,
     )
     unusual = {point: sizes for point, sizes in axes.items() if sizes != shape.axes(point)}
     return replace(shape, unusual=unusual)

@@ -29,6 +29,7 @@ class Call:
     again: Callable[[Tensor], Any] | None = None  # calls the module on another main input, with the same arguments
     attended: "Attended | None" = None
     after_attention: bool = False  # whether the module that made this call had already attended
+    columns: dict[str, Tensor] = field(default_factory=dict)  # what its input uses after that, as in `Attended`
 
     def walk(self) -> list["Call"]:
         """This call and all that it made, in the order in which they began."""
@@ -101,7 +102,7 @@ def uses_interface(module: Any) -> bool:
 class _Tracer:
     def __init__(self) -> None:
         self.stack = [Call("", nn.Identity(), None)]
-        self.outputs: list[tuple[Call, Tensor]] = []  # of the latest projections, as leaves of an autograd graph
+        self.outputs: list[tuple[Call, Tensor]] = []  # of the projections, as leaves of an autograd graph
         self.finished = False
 
     def attach(self, path: str, module: nn.Module) -> None:
@@ -126,6 +127,8 @@ class _Tracer:
         self.stack.append(call)
         # Gradients are on where they can lead from a projection to the attention interface.
         projects = is_projection(module)
+        if projects and call.after_attention:
+            call.columns = _columns(main_input(args, kwargs), self._projections_of(parent))
         with torch.set_grad_enabled(not projects and bool(path)):
             output = forward(*args, **kwargs)
         self.stack.pop()
@@ -134,6 +137,9 @@ class _Tracer:
             self.outputs.append((call, output.detach().requires_grad_()))
             output = self.outputs[-1][1].clone()
         return output
+
+    def _projections_of(self, call: Call) -> dict[str, Tensor]:
+        return {made.path: leaf for made, leaf in self.outputs if made in call.inner}
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
         z, pattern = interface.attention(q.detach(), k.detach(), v.detach(), attention_mask, options)
@@ -169,9 +175,7 @@ class _Tracer:
         call = self.stack[-1]
         if call.attended is not None:
             raise UnsupportedModel(f"{call.path} attends more than once")
-        own = {made.path: leaf for made, leaf in self.outputs if any(made is child for child in call.inner)}
-        self.outputs.clear()
-        return call, own
+        return call, self._projections_of(call)
 
 
 def _columns(x: Tensor, outputs: dict[str, Tensor], tokens: slice = slice(None)) -> dict[str, Bool[Tensor, " d_out"]]:

@@ -5,7 +5,7 @@ These have no Hugging Face model behind them whose layers we could run, and thei
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from interventions.core.rows import PackedTokens, Rows
-from interventions.core.sites import Kind
+from interventions.core.sites import Kind, Point
 from interventions.model.anatomy.outline import Model, body_of, shape_of
 from interventions.model.hooked.weights import check_fusable, weights_of
 from interventions.tensors.layers import Scratch, capped
@@ -54,18 +54,25 @@ class HookedLayers:
         z = q = step.at(Kind.Q, block.q(normed))
         if step.attending:
             q, k, v = (part.unflatten(-1, (-1, self.shape.d_head)) for part in (q, k, v))
-            z = self.heads(q, k, v, None, step).flatten(2)
+            z = self._attend(q, k, v, None, step).flatten(2)
         output = block.out(step.at(Kind.HEAD, z))
         output = step.at(Kind.ATTENTION, output) if step.shows_output else output
         middle = block.after_attention(x + block.out_norm(output))
         if block.mlp is None:
             return middle
-        return block.after_mlp(middle + self.mlp((x if self.shape.parallel else middle)[: step.feeding], step))
+        read = x if self.shape.parallel else middle
+        return block.after_mlp(middle + self.node(Kind.MLP, read[: step.feeding], step))
 
     def can_drop_tokens(self, layer: int) -> bool:
         return True
 
     def heads(
+        self, given: Mapping[Point, Tensor], heads: list[int], step: Step
+    ) -> Float[Tensor, "variant query head d_head"]:
+        (q, k, v), group = given.values(), self.shape.n_heads // self.shape.n_kv_heads
+        return self._attend(q, k, v, (heads, [head // group for head in heads]), step)
+
+    def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, heads: tuple[list[int], list[int]] | None, step: Step
     ) -> Float[Tensor, "variant query head d_head"]:
         block, width = self.weights.blocks[step.layer], len(step.rows.positions)
@@ -76,7 +83,9 @@ class HookedLayers:
         allowed = self._within(block.span, width, q.device) if block.span and block.span < width else None
         return step.attend(q, k, v, heads, block.scale, block.cap, allowed=allowed)
 
-    def mlp(self, x: Float[Tensor, "variant query d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
+    def node(
+        self, kind: Kind, x: Float[Tensor, "variant query d_model"], step: Step
+    ) -> Float[Tensor, "variant query d_model"]:
         mlp = self.weights.blocks[step.layer].mlp
         assert mlp is not None
         x = step.at(Kind.MLP_IN, x)

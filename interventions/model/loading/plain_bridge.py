@@ -22,10 +22,10 @@ from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_c
 from interventions.core.errors import UnsupportedModel
 from interventions.core.sites import Kind
 from interventions.model.anatomy import interface
-from interventions.model.anatomy.blocks import Anatomy, Heads, Layer, Mlp, dissected, edited
+from interventions.model.anatomy.blocks import Anatomy, Heads, Inlet, Layer, Mlp, dissected, edited
 from interventions.model.anatomy.copies import is_foreign, twin
 from interventions.model.anatomy.encoders import context_of, encodes_text
-from interventions.model.anatomy.outline import arbitrary_tokens
+from interventions.model.anatomy.outline import HOOKS, arbitrary_tokens
 from interventions.model.anatomy.tracing import main_input, main_output, uses_interface, with_input, with_output
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import matches
@@ -102,8 +102,14 @@ class _Block(components.BlockBridge):
         points: dict[str, nn.Module] = {}
         if layer.heads:
             points["attn"] = _Attention(layer.heads, wiring, self._at_softmax)
+            points["hook_attn_out"] = wiring.on_output(layer.heads.out)
         if layer.mlp:
             points |= _mlp_points(layer.mlp, wiring)
+        for kind, inlet in layer.inlets.items():
+            if kind is not Kind.MLP_IN:
+                points[HOOKS[kind]] = wiring.on_inlet(inlet)
+        for kind, part in layer.sublayers.items():
+            points[HOOKS[kind]] = wiring.on_output(part.exit, part.scale)
         self._modules.update(points)
         self._hook_registry.update({name: point for name, point in points.items() if isinstance(point, HookPoint)})
 
@@ -116,11 +122,16 @@ class _Wiring:
         self.batch_and_pos: tuple[int, ...] = ()
         self.beside: Tensor | float = 0.0
         self.projected: set[str] = set()  # in this run of the block
+        self.streams: dict[Inlet | None, Tensor] = {}  # the block's input, and each inlet's own copy of the stream
         block.register_forward_pre_hook(self._begin, with_kwargs=True)
+        block.register_forward_hook(self._end, always_call=True)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.batch_and_pos = main_input(args, kwargs).shape[:2]
+        self.batch_and_pos, self.streams = main_input(args, kwargs).shape[:2], {None: main_input(args, kwargs)}
         self.projected.clear()
+
+    def _end(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.streams = {}
 
     def module(self, path: str) -> nn.Module:
         """The module at a path. One that the user's model holds too is wrapped first, so that it gets no hooks."""
@@ -146,10 +157,27 @@ class _Wiring:
         self.module(path).register_forward_pre_hook(partial(self._input, point, axes), with_kwargs=True)
         return point
 
-    def on_output(self, path: str) -> nn.Module:
+    def on_output(self, path: str, scale: float = 1.0) -> nn.Module:
         point = HookPoint()
-        self.module(path).register_forward_hook(partial(self.mlp_output, point, 1.0))
+        self.module(path).register_forward_hook(partial(self.mlp_output, point, scale))
         return point
+
+    def on_inlet(self, inlet: Inlet) -> nn.Module:
+        """A hook point on a sublayer's own copy of the stream, before any norm."""
+        point = HookPoint()
+        for path in inlet.paths:
+            self.module(path).register_forward_pre_hook(partial(self._inlet, point, inlet), with_kwargs=True)
+        return point
+
+    def _inlet(self, point: nn.Module, inlet: Inlet, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        x = main_input(args, kwargs)
+        if inlet.norm:
+            own = self.module(inlet.norm).forward(self.shown(point, (-1,), self.streams[None].to(x, copy=True)))
+        elif module is self.module(inlet.paths[0]):
+            own = self.streams[inlet] = self.shown(point, (-1,), x.clone())
+        else:
+            own = self.streams[inlet]
+        return with_input(own.reshape(x.shape), args, kwargs)
 
     def _input(self, point: nn.Module, axes: tuple[int, ...], module: nn.Module, args: Any, kwargs: Any) -> Any:
         return with_input(self.shown(point, axes, main_input(args, kwargs)), args, kwargs)
@@ -174,7 +202,7 @@ class _Attention(nn.Module):
         super().__init__()
         self.heads, self.wiring = heads, wiring
         for kind in heads.qkv:
-            self.add_module(f"hook_{kind.name.lower()}", HookPoint())
+            self.add_module(_within_attention(kind), HookPoint())
         for path in heads.projections:
             wiring.module(path).register_forward_hook(partial(self._projected, path))
         self.hook_attn_scores, self.hook_pattern = HookPoint(), HookPoint()
@@ -186,7 +214,7 @@ class _Attention(nn.Module):
 
     def _projected(self, path: str, module: nn.Module, args: Any, output: Float[Tensor, "... d_out"]) -> Tensor:
         def show(kind: Kind, x: Tensor) -> Tensor:
-            return self.wiring.shown(self.get_submodule(f"hook_{kind.name.lower()}"), self.heads.axes[kind], x)
+            return self.wiring.shown(self.get_submodule(_within_attention(kind)), self.heads.axes[kind], x)
 
         if path in self.wiring.projected:  # DeBERTa goes on to project its relative positions with the same layers
             return output
@@ -212,12 +240,19 @@ class _AtSoftmax(GeneralizedComponent):
             return self.original_component(*args, **kwargs)
 
 
+def _within_attention(kind: Kind) -> str:
+    return HOOKS[kind].removeprefix("attn.")
+
+
 def _mlp_points(mlp: Mlp, wiring: _Wiring) -> dict[str, nn.Module]:
     inner = nn.Module()
     points = {"mlp": inner, "hook_mlp_out": HookPoint()}
     if mlp.steps and not mlp.parallel:
         points["hook_resid_mid"] = wiring.on_input(mlp.steps[0])
-    if mlp.entry:
+    if mlp.inlet:  # the second of these gets what the first gives
+        points["hook_resid_mid"] = wiring.on_inlet(mlp.inlet)
+        inner.add_module("hook_in", wiring.on_inlet(mlp.inlet))
+    elif mlp.entry:
         inner.add_module("hook_in", wiring.on_input(mlp.entry))
     elif mlp.steps:  # experts and a dense MLP, which both read the norm's output
         inner.add_module("hook_in", wiring.on_output(mlp.steps[-2]))

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
-from interventions.core.sites import Kind
+from interventions.core.sites import QKV, RARE, Kind
 from interventions.model.anatomy.copies import for_wrapping
 from interventions.model.anatomy.encoders import is_bridge, is_encoder
 from interventions.model.anatomy.outline import (
@@ -196,11 +196,19 @@ def corrected(bridge: Model) -> Model:
     with suppress(UnsupportedModel):  # a method says what is wrong with a model that is not causal
         fault = fault_of(bridge)
     if fault is None:
-        return bridge
+        return with_all_hooks(bridge)
     other = stand_in(bridge)
     if other is None:
         raise UnsupportedModel(f"{_departure(bridge, fault)} {_REMEDY}")
     return other
+
+
+def with_all_hooks(bridge: Model) -> Model:
+    """A plain bridge in place of one that has no hooks for a mixer or the like. Hook functions need those by name."""
+    with suppress(UnsupportedModel):
+        if shape_of(bridge).points(*RARE) and _lacks_hooks(bridge):
+            return stand_in(bridge) or bridge
+    return bridge
 
 
 def _departure(bridge: Model, fault: str | None) -> str:
@@ -231,7 +239,7 @@ def _lacks_hooks(bridge: Model) -> bool:
     if not (shape.causal and shape.unusual):
         return False
     if bridge not in _lacking:
-        points = shape.points(Kind.Q, Kind.K, Kind.V, Kind.HEAD, Kind.MLP)
+        points = shape.points(*QKV, Kind.HEAD, Kind.MLP, *RARE)
         expected = {hook_name(point, shape): math.prod(shape.axes(point)) for point in points}
         tokens, widths = probe_tokens(bridge), {}
 

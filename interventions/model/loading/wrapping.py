@@ -22,7 +22,7 @@ from interventions.model.anatomy.encoders import (
 from interventions.model.anatomy.outline import Model, body_of, check_finite, check_kind, probe_tokens
 from interventions.model.anatomy.state import evaluating
 from interventions.model.loading.peft_adapters import KNOWN_ADAPTERS, adapters_of, check_adapters
-from interventions.model.loading.verifying import agree, check_layers, fault_of
+from interventions.model.loading.verifying import agree, check_layers, fault_of, with_all_hooks
 from interventions.tensors.devices import full_precision
 
 # The ways in which TransformerLens fails on a model that it does not know, or that is not built as it expects.
@@ -102,7 +102,7 @@ def _causal(module: Any, name: str, tokenizer: Any, may_copy: bool) -> Model:
         unknown = "supported architecture" in str(error)
         bridge, fault = None, "it does not know the family" if unknown else f"{type(error).__name__}: {error!s:.100}"
     if bridge is not None and fault is None and (may_copy or _storages(bridge) <= _storages(module)):
-        return bridge
+        return with_all_hooks(bridge)
     try:
         return plain_bridge(for_wrapping(module), name, lambda cfg: _set_up(tokenizer, cfg))
     except UnsupportedModel as error:

@@ -6,7 +6,8 @@ Its stream is no sum, but a chain of sums and norms:
 
 A reader takes its own mixture of live and source writers through that whole chain, with divisors of its own. So with
 every edge kept it reads the plain run, and with none the source's run, and one edge alone is a direct path. We know of
-no published definition. In a pre-norm model the chain is empty, and all of this is a plain sum.
+no published definition. In a pre-norm model the chain is empty, and all of this is a plain sum. Gemma 4 multiplies its
+stream by a constant after each block, and that `Gain` is a link of the chain too.
 """
 
 from collections.abc import Callable, Iterable, Mapping

@@ -139,10 +139,11 @@ class Stream:
     def seen_by(self, reader: Point) -> Point:
         """Where hooks can note the stream that a reader sees.
 
-        An MLP without a norm has one hook for that and for its input. Its input then changes by the same amount
+        A node without a norm has one hook for that and for its input. Its input then changes by the same amount
         whatever the stream is, so the stream at the start of the block serves.
         """
         unnormed = reader.kind is Kind.MLP_IN and self._readings[reader.layer].before_mlp is None
+        unnormed |= reader.kind is Kind.EMBEDDING_IN
         return Point(reader.layer, Kind.RESIDUAL) if unnormed else self.graph.stream(reader)
 
 

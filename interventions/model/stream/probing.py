@@ -19,7 +19,8 @@ from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.graph import Graph
-from interventions.core.sites import QKV, Kind, Point, Shape
+from interventions.core.sites import INPUT_OF, NODES, PROJECTIONS, Kind, Point, Site
+from interventions.model.anatomy.blocks import fitted
 from interventions.model.anatomy.encoders import Classifier, is_bridge
 from interventions.model.anatomy.outline import Model, Verdicts, body_of, hook_name, name_of, probe_tokens, shape_of
 from interventions.model.anatomy.state import evaluating, without_user_hooks
@@ -29,7 +30,7 @@ from interventions.model.parts import BridgeParts, Ending, Parts
 from interventions.model.running.runner import Runner
 from interventions.model.stream.definition import Reading, Stream
 from interventions.model.stream.unembedding import Unembedding
-from interventions.model.stream.writers import Vectors, Writer
+from interventions.model.stream.writers import Gain, Vectors, Writer
 from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import (
     NO_NORM,
@@ -46,11 +47,11 @@ from interventions.tensors.memory import ran_out
 
 
 class Route(NamedTuple):
-    """The fields of a `Writer`, with its norms by name."""
+    """The fields of a `Writer`, with its norms by name. A number in place of a name is a `Gain`."""
 
     norm: str | None = None
     scale: float = 1.0
-    then: str | None = None
+    then: str | float | None = None
 
 
 Routes = dict[Point, Route]
@@ -72,7 +73,7 @@ def stream_of(model: Model) -> Stream:
 @torch.no_grad()
 def require_edges(model: Model) -> tuple[Routes, list[Reading]]:
     """Raise with the reason if the model has no edges. Otherwise give what the probes found out about its blocks."""
-    shape, running = shape_of(model), faithful(model)
+    running = faithful(model)
 
     def probe() -> tuple[Routes, list[Reading]]:
         parts = _parts_of(running)
@@ -81,7 +82,6 @@ def require_edges(model: Model) -> tuple[Routes, list[Reading]]:
 
     remedy = "Heads, MLPs and the residual stream still work: use over='nodes', or path_patch."
     with _explained(f"Edges are not defined for {name_of(model)}", remedy):
-        _check_graph(shape)
         return _edges.get(running, probe)
 
 
@@ -128,10 +128,14 @@ def _parts_of(model: Model) -> Parts:
 
 
 def _writers(parts: Parts, routes: Routes) -> dict[Point, Writer]:
-    writers = {point: Writer() for point in parts.shape.points(Kind.MLP)}
+    writers = {point: Writer() for point in parts.shape.points(*INPUT_OF)}
     for point, (norm, scale, then) in routes.items():
-        projection = None if point.kind is Kind.MLP else parts.output(point)
-        writers[point] = Writer(projection, parts.norm(point.layer, norm), scale, parts.norm(point.layer, then))
+        projection = None if point.kind in INPUT_OF else parts.output(point)
+        if isinstance(then, float):
+            after: Norm = Gain(False, 0.0, widen(parts.like.new_zeros(())) + then, None)
+        else:
+            after = parts.norm(point.layer, then)
+        writers[point] = Writer(projection, parts.norm(point.layer, norm), scale, after)
     return writers
 
 
@@ -148,20 +152,6 @@ def _explained(failure: str, remedy: str = "Use patch or path_patch, which only 
             raise
         reason = f"its layers are not laid out as we expect ({type(error).__name__}: {error!s:.100})"
         raise UnsupportedModel(f"{failure}: {reason}. {remedy}") from error
-
-
-def _check_graph(shape: Shape) -> None:
-    """Raise if a layer has a part for which the graph has no node."""
-    for layer in range(shape.n_layers):
-        if not shape.axes(Point(layer, Kind.HEAD))[0]:
-            raise UnsupportedModel(f"layer {layer} has no attention, and the graph has no node for what replaces it")
-    for point, (units, _) in sorted(shape.unusual.items()):
-        if point.kind in QKV and not units:
-            raise UnsupportedModel(f"the queries, keys and values of layer {point.layer} are no plain projections")
-        if point.kind is not Kind.NEURON and units != replace(shape, unusual={}).axes(point)[0]:
-            raise UnsupportedModel(f"layer {point.layer} does not have the same heads and MLP as the others")
-    if shape.hybrid:
-        raise UnsupportedModel("it also mixes tokens outside attention, and the graph has no node for that")
 
 
 class _Probe:
@@ -206,22 +196,39 @@ def _routes_of(parts: Parts, kind: Kind) -> Routes:
 def _probe_heads(parts: Parts) -> Routes:
     """Check that each block only adds to the stream and normalises it, and find the routes by which it does."""
     probe, routes = _Probe(parts.model), {}
-    seen = probe.at(parts.shape.points(Kind.RESIDUAL, Kind.HEAD, Kind.MLP))
-    for layer, mixers in enumerate(parts.mixer_outputs(probe.tokens)):
-        heads, mlp = Point(layer, Kind.HEAD), Point(layer, Kind.MLP)
-        before, after = (seen[Point(at, Kind.RESIDUAL)] for at in (layer, layer + 1))
-        with_mlp = before + seen[mlp] if mlp in seen else before
-        outputs: dict[str | None, Vectors] = _outputs(parts, heads, seen[heads]) if heads in seen else {None: after * 0}
-        route = _route(with_mlp, after, outputs, mixers, parts.constants(layer), probe.allowed)
-        if route is None and heads in seen and mlp in seen and not mixers:
-            norms = _norms(parts, layer, outputs[None])
-            if names := _stream_norms(before, outputs[None], seen[mlp], after, norms, probe.allowed):
-                route, routes[mlp] = Route(then=names[0]), Route(then=names[1])
-        if route is None:
+    seen = probe.at(parts.shape.points(Kind.RESIDUAL, *NODES))
+    for layer in range(parts.shape.n_layers):
+        found = _block_routes(probe, parts, layer, seen)
+        if found is None:
             raise UnsupportedModel(f"after layer {layer} the residual stream is not the sum of what has been written")
-        if heads in seen:
-            routes[heads] = route
+        routes |= found
     return routes
+
+
+def _block_routes(probe: _Probe, parts: Parts, layer: int, seen: Mapping[Point, Vectors]) -> Routes | None:
+    """The routes of a block's heads, and of any other writers after which it normalises or rescales the stream."""
+    heads, mlp = Point(layer, Kind.HEAD), Point(layer, Kind.MLP)
+    before, after = (seen[Point(at, Kind.RESIDUAL)] for at in (layer, layer + 1))
+    writers = [Point(layer, kind) for kind in sorted(NODES) if Point(layer, kind) in seen]
+    with_others = sum((widen(seen[point]) for point in writers if point != heads), widen(before))
+    outputs: dict[str | None, Vectors] = _outputs(parts, heads, seen[heads]) if heads in seen else {None: after * 0}
+    for gain in *parts.gains(layer), 1.0:
+        if route := _route(with_others, after / gain, outputs, parts.constants(layer), probe.allowed):
+            found = {heads: route} if heads in seen else {}
+            if gain != 1:
+                found[writers[-1]] = found.get(writers[-1], Route())._replace(then=gain)
+            return found
+    if writers != [heads, mlp]:
+        return None
+    norms = _norms(parts, layer, outputs[None])
+    if names := _stream_norms(before, outputs[None], seen[mlp], after, norms, probe.allowed):
+        return {heads: Route(then=names[0]), mlp: Route(then=names[1])}
+    with suppress(UnsupportedModel):  # it may have no hook there
+        (middle,) = probe.at([Point(layer, Kind.MIDDLE)]).values()
+        for name, output in outputs.items():  # each sum may be a weighted one
+            if (first := fitted(middle, [before, output])) and (second := fitted(after, [middle + seen[mlp]])):
+                return {heads: Route(name, first[1] / first[0], first[0]), mlp: Route(then=second[0])}
+    return None
 
 
 @full_precision()
@@ -231,7 +238,7 @@ def _probe_neurons(parts: Parts) -> Routes:
     seen = probe.at(parts.shape.points(Kind.NEURON, Kind.MLP))
     for point in parts.shape.points(Kind.NEURON):
         written, outputs = seen[Point(point.layer, Kind.MLP)], _outputs(parts, point, seen[point])
-        route = _route(written * 0, written, outputs, [], parts.constants(point.layer), probe.allowed)
+        route = _route(written * 0, written, outputs, parts.constants(point.layer), probe.allowed)
         if route is None:
             raise UnsupportedModel(f"the output of m{point.layer} is not the sum of what its neurons write")
         routes[point] = route
@@ -259,21 +266,19 @@ def _route(
     before: Vectors,
     after: Vectors,
     outputs: dict[str | None, Vectors],
-    others: list[Vectors],
     constants: list[object],
     allowed: float,
 ) -> Route | None:
-    """Which of `outputs` leads from `before` to `after`, and by what factor, if one does. `others` are added too."""
+    """Which of `outputs` leads from `before` to `after`, and by what factor, if one does."""
     # Every token counts alike, since the first one's stream is often so large that it would hide the others' errors.
     size = torch.maximum(*(widen(x).norm(dim=-1, keepdim=True) for x in (before, after))).clamp_min(1e-30)
     before, after = (before / size).to(before), (after / size).to(after)
     fits: list[tuple[float, Route]] = []
     for name, output in outputs.items():
-        parts = [part.to(size) / size for part in (output, *others)]
-        factors = multiples(before, after, parts, constants) or [1.0] * len(parts)
-        added = sum(factor * part for factor, part in zip(factors, parts, strict=True))
-        if (missed := distance(widen(before) + added, after)) <= allowed:
-            fits.append((missed, Route(name, factors[0])))
+        part = output.to(size) / size
+        (factor,) = multiples(before, after, [part], constants) or [1.0]
+        if (missed := distance(widen(before) + factor * part, after)) <= allowed:
+            fits.append((missed, Route(name, factor)))
     return min(fits, key=lambda fit: fit[0])[1] if fits else None
 
 
@@ -297,39 +302,39 @@ class _ReaderProbe(_Probe):
         super().__init__(parts.model)
         self.parts, self.graph = parts, Graph.of(self.shape)
         mlp_inputs = [name for layer in range(self.shape.n_layers) for name in parts.mlp_inputs(layer)]
-        self.readers = self.names(self.shape.points(*QKV)) + mlp_inputs
-        self.writers = self.names(self.shape.points(Kind.HEAD, Kind.MLP))
+        self.copies = self.shape.points(Kind.MIXER_IN, Kind.ATTENTION_IN, Kind.EMBEDDING_IN)
+        self.readers = self.names(self.shape.points(*PROJECTIONS) + self.copies) + mlp_inputs
+        self.writers = self.names(self.shape.points(*NODES))
         self.seen: dict[str, Tensor] = {}
 
     @full_precision()
     def readings(self, routes: Routes) -> list[Reading]:
         # A post-norm block's hook after attention may lie on either side of the norm, so that stream is computed.
-        normed = {
-            Point(at.layer, Kind.MIDDLE): at for at, route in routes.items() if at.kind is Kind.HEAD and route.then
-        }
-        streams = self.names({*map(self.graph.stream, self.graph.readers_at)} - normed.keys())
+        post_norm = [point for point, route in routes.items() if isinstance(route.then, str)]
+        normed = {Point(point.layer, Kind.MIDDLE): point for point in post_norm if point.kind is Kind.HEAD}
+        streams = self.names({*map(self.graph.stream, self.graph.readers_at)} - normed.keys() - {*self.copies})
         self.seen = self.run([*self.readers, *self.writers, *streams], {})
         for middle, heads in normed.items():
             before, z = (self.seen[name] for name in self.names([Point(heads.layer, Kind.RESIDUAL), heads]))
             written = _outputs(self.parts, heads, z)[None]
-            norm = self.parts.norm(heads.layer, routes[heads].then)
+            norm = self.parts.norm(heads.layer, str(routes[heads].then))
             self.seen[hook_name(middle, self.shape)] = norm(before.to(written) + written)
-        post_norm = {point.layer for point, route in routes.items() if route.then}
-        norms = [self._norms_before(layer, layer in post_norm) for layer in range(self.shape.n_layers)]
+        layers = {point.layer for point in post_norm}
+        norms = [self._norms_before(layer, layer in layers) for layer in range(self.shape.n_layers)]
+        self._check_copies()
         self._check_other_inputs()
-        readings = []
-        for layer, coupled in enumerate(self._coupled()):
-            after_attention = routes[Point(layer, Kind.HEAD)].norm
-            readings.append(Reading(*norms[layer], coupled or after_attention is not None))
-        return readings
+        coupled = self._coupled() | {at.layer for at, route in routes.items() if at.kind is Kind.HEAD and route.norm}
+        return [Reading(*each, layer in coupled) for layer, each in enumerate(norms)]
 
     def _norms_before(self, layer: int, post_norm: bool) -> tuple[str | None, str | None]:
         """The names of the norms before a layer's attention and before its MLP. A post-norm block must have none."""
-        qkv = {hook_name(Point(layer, kind), self.shape): linear for kind, linear in self.parts.qkv(layer).items()}
-        device = next(iter(qkv.values())).weight.device
 
         def best(reader: Point, inputs: Mapping[str, Callable[[Tensor], Tensor]], failure: str) -> str | None:
-            stream = self.seen[hook_name(self.graph.stream(reader), self.shape)].to(device)
+            if not inputs:
+                return None
+            stream = self.seen[hook_name(self.graph.stream(reader), self.shape)].to(
+                self.seen[next(iter(inputs))].device
+            )
             candidates: dict[str | None, Norm] = {None: NO_NORM} if post_norm else _norms(self.parts, layer, stream)
             missed = {
                 name: max(distance(then(norm(stream)), self.seen[hook]) for hook, then in inputs.items())
@@ -340,36 +345,47 @@ class _ReaderProbe(_Probe):
                 raise UnsupportedModel(failure)
             return name
 
+        projections = self.parts.qkv(layer) if Point(layer, Kind.Q) in self.graph.readers_at else {}
+        qkv = {hook_name(Point(layer, kind), self.shape): linear for kind, linear in projections.items()}
         failure = f"the heads of layer {layer} do not read the residual stream through a plain norm and projection"
         before_attention = best(Point(layer, Kind.Q), qkv, failure)
-        if not self.shape.d_mlp:
-            return before_attention, None
         failure = f"the MLP of layer {layer} does not read the residual stream through a plain norm"
         return before_attention, best(Point(layer, Kind.MLP_IN), self.parts.mlp_inputs(layer), failure)
 
-    def _check_other_inputs(self) -> None:
-        """With every reader's input held fixed, other tokens must give every writer the same output."""
-        again = self.run(self.writers, {name: self.seen[name] for name in self.readers}, self.tokens.roll(1, 1))
-        for point, name in zip(self.shape.points(Kind.HEAD, Kind.MLP), self.writers, strict=True):
-            if not matches(again[name], self.seen[name]):
-                part = "heads" if point.kind is Kind.HEAD else "MLP"
-                raise UnsupportedModel(
-                    f"the {part} of layer {point.layer} read the stream by another way too, as an output gate does"
-                )
+    def _check_copies(self) -> None:
+        """A reader that has its own copy of the stream must get the stream itself."""
+        for point in self.copies:
+            kinds = [Kind.MIDDLE, Kind.MLP] if point.kind is Kind.EMBEDDING_IN else [Kind.RESIDUAL]
+            stream = torch.stack([self.seen[hook_name(Point(point.layer, kind), self.shape)] for kind in kinds]).sum(0)
+            if not distance(self.seen[hook_name(point, self.shape)], stream) <= self.allowed:
+                raise UnsupportedModel(f"{Site(point)} does not read the residual stream through a plain norm")
 
-    def _coupled(self) -> list[bool]:
-        """For each layer, whether a change to its first head's q, k and v reaches the heads that should not see it."""
-        pinned = {name: self.seen[name].clone() for name in self.readers}
-        grouped = self.shape.n_kv_heads > 1
-        for point in self.shape.points(*QKV) if grouped else self.shape.points(Kind.Q):
+    def _check_other_inputs(self) -> None:
+        """With every reader's input held fixed, other tokens must give each writer but an embedding the same output."""
+        again = self.run(self.writers, {name: self.seen[name] for name in self.readers}, self.tokens.roll(1, 1))
+        for point, name in zip(self.shape.points(*NODES), self.writers, strict=True):
+            if point.kind is not Kind.EMBEDDING and not matches(again[name], self.seen[name]):
+                part = f"the heads of layer {point.layer} read" if point.kind is Kind.HEAD else f"{Site(point)} reads"
+                raise UnsupportedModel(f"{part} the stream or the tokens by another way too")
+
+    def _coupled(self) -> set[int]:
+        """The layers in which a change to the first head's inputs reaches the heads that should not see it.
+
+        Heads that have one reader for all count too.
+        """
+        pinned, graph = {name: self.seen[name].clone() for name in self.readers}, self.graph
+        changed = [point for point in self.shape.points(*PROJECTIONS) if self.shape.axes(point)[0] > 1]
+        for point in changed:
             first = pinned[hook_name(point, self.shape)][:, : self.shape.axes(point)[1]]
             first.copy_(first.roll(1, 0) * 4)
+        reached = graph.serves[[graph.readers_at[point].start for point in changed]].any(0)
         points = self.shape.points(Kind.HEAD)
         again = self.run(self.names(points), pinned)
-        coupled = []
+        coupled = {point.layer for point in self.shape.points(Kind.ATTENTION_IN)}
         for point, name in zip(points, self.names(points), strict=True):
-            others = slice(self.shape.axes(point)[1] * (self.graph.group if grouped else 1), None)
-            coupled.append(not torch.equal(again[name][:, others], self.seen[name][:, others]))
+            others = slice(self.shape.axes(point)[1] * reached[graph.writers_at[point]].sum(), None)
+            if not torch.equal(again[name][:, others], self.seen[name][:, others]):
+                coupled.add(point.layer)
         return coupled
 
 

@@ -1,15 +1,12 @@
 """What each head, MLP and neuron adds to the residual stream.
 
-- A writer's output is what it adds to the stream. A mixture of experts is one MLP.
+- A writer's output is what it adds to the stream. A mixture of experts is one MLP, and a hybrid's mixer one node.
 - A head writes its `z` through its rows of the output projection, times any constant of the block.
 - If the block normalises attention's output before adding it, as Gemma 2 and OLMo 2 do, a head writes its share: its
   result through the norm's gain, over the divisor of all heads' sum in the same run. The heads share the bias equally.
 
 A norm is linear once its divisor is held at its value in the run. The parts of a sum then pass through it one by one,
 and still add up to its output, so no weight needs folding.
-
-A `Writer` does not depend on how anything reads the stream. So latent attention and hybrids have writers, though they
-have no edges.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,12 +23,23 @@ Vectors = Float[Tensor, "token d_model"]
 Values = Float[Tensor, "token unit width"]
 
 
+class Gain(Norm):
+    """A constant `weight` on the whole stream. It stands where a post-norm model has a norm."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x if self.weight is None else x * self.weight.to(x.device)
+
+    def pull_back(self, gradients: Tensor, stream: Tensor, frozen: bool = False) -> None:
+        if self.weight is not None:
+            gradients *= self.weight.to(gradients.device)
+
+
 @dataclass(frozen=True)
 class Writer:
     """The heads or the neurons of one layer, which together add `scale * norm(projection(values))` to the stream.
 
     The embedding and an MLP's output are already what they add, so they have no projection. In a post-norm model,
-    the whole stream `then` goes through a norm.
+    the whole stream `then` goes through a norm, and in a few others through a `Gain`.
     """
 
     projection: Callable[[], Linear] | None = None
@@ -107,8 +115,8 @@ class Writer:
 
 def through_held(norm: Norm, part: Vectors, whole: Vectors) -> Vectors:
     """One part of a norm's input, through the norm without its bias, and with the divisor that it has on `whole`."""
-    if norm is NO_NORM:
-        return part
+    if norm is NO_NORM or isinstance(norm, Gain):
+        return norm(part)
     if norm.centres:
         part = part - part.mean(-1, keepdim=True)
     part = part / _divisor(norm, whole)

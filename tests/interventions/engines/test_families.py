@@ -18,7 +18,8 @@ from tests.support.tiers import slow
 
 # Between them: norms of q and k, norms after a branch, scaled and parallel blocks, experts, and learned sinks.
 WITH_EDGES = "qwen3", "mistral", "gemma2", "gemma3_text", "olmo2", "granite", "cohere", "opt", "qwen3_moe", "gpt_oss"
-WITHOUT_EDGES = "qwen3_5_text", "lfm2_moe", "gemma4_text", "deepseek_v3"
+# Mixers, gated heads, shared keys and latent attention. Their edges have tests of their own.
+HYBRIDS = "qwen3_5_text", "lfm2_moe", "gemma4_text", "deepseek_v3"
 USUAL = "gemma2", "olmo2", "granite", "qwen3_moe", "qwen3_5_text", "deepseek_v3"
 
 
@@ -26,7 +27,7 @@ def usual(*kinds):
     return [kind for kind in kinds if kind in USUAL] + slow(*(kind for kind in kinds if kind not in USUAL))
 
 
-@pytest.mark.parametrize("kind", usual(*WITH_EDGES, *WITHOUT_EDGES))
+@pytest.mark.parametrize("kind", usual(*WITH_EDGES, *HYBRIDS))
 def test_patching_is_brute_force(tiny, kind):
     model, oracle = tiny(kind)
     sites = [site for found in families.sites_of(model).values() for site in found]
@@ -65,7 +66,7 @@ def test_the_scores_of_an_mlps_edges_add_up_to_its_own(tiny, kind):
         close(sum(edges[edge] for edge in families.edges_from(model, node)), nodes[node], 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "olmo2", "qwen3_moe", "gpt_oss", *WITHOUT_EDGES])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "olmo2", "qwen3_moe", "gpt_oss", *HYBRIDS])
 @pytest.mark.slow
 def test_the_engines_agree(tiny, kind):
     model, names = tiny(kind)[0], ["diffmask", "perplexities", "screening"]
@@ -112,7 +113,8 @@ def test_others_run_on_hooks_and_say_why(tmp_path, kind):
     ("kind", "over", "reason"),
     [
         ("qwen3_moe", "m0.n3", "has experts"),
-        ("qwen3_5_text", "edges", "Edges are not defined.*layer 0 has no attention"),
+        ("minimax", "edges", "Edges are not defined.*not the sum of what has been written"),
+        ("qwen3_5_text", "s1", "Layer 1 has no mixer.*that have one are 0"),
         ("qwen3_5_text", "a0.h1", "The layers that have heads are 1"),
         ("deepseek_v3", "qkv", "latent attention"),
         ("mamba", "heads", "no hook"),

@@ -40,7 +40,7 @@ def check_both(model, oracle, overs=("nodes", "neurons"), **options):
         names = [name for name in ("input", "a1.h0", "a1.h3", "m0", "m1", "m0.n3", "m1.n5") if name in scores]
         expected = differences([brute.added_logits(oracle, tokens, names) for tokens in TASK.clean])
         assert error(scores.per_pair[:, list(map(scores.index, names))], expected) < 1e-4
-        assert ("rest" in scores) == (over != "nodes" or oracle.config.model_type == "lfm2_moe")
+        assert ("rest" in scores) == (over != "nodes")
 
 
 @pytest.mark.parametrize("family", ["gpt2"])
@@ -55,7 +55,7 @@ def test_each_kind_of_model_is_brute_force(any_model, folder, family):
     assert error(scores.per_pair[:, [scores.index("m1")]], expected) < 1e-4
 
 
-# A norm after each branch with a cap, scales, the hooks engine alone, and a hybrid with experts that has no edges.
+# A norm after each branch with a cap, scales, the hooks engine alone, and a hybrid with experts.
 @pytest.mark.parametrize("kind", ["gemma2", "granite", "bloom", "lfm2_moe"])
 def test_other_families_are_brute_force(kind, tmp_path_factory):
     model, oracle = brute.tiny(kind, tmp_path_factory.getbasetemp())
