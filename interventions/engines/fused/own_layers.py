@@ -53,14 +53,21 @@ class OwnLayers:
         return self.shell.unembedding(self.shape.d_model)
 
     def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
-        arguments = self.shell.before(rows.tokens, rows.real, columns)
+        arguments = self._before(rows, columns)
         self._inputs[rows] = _Inputs(arguments, rows.tokens.shape, self._plain_masks)
         return main_input(*arguments[0])[packed.row, packed.pos]
+
+    def _before(self, rows: Rows, columns: int = 0) -> list[Arguments]:
+        """Each block's arguments, with the rows' noise on the token embeddings."""
+        if not rows.noise:
+            return self.shell.before(rows.tokens, rows.real, columns)
+        with self.shell.module.get_input_embeddings().register_forward_hook(lambda _, __, x: x + rows.noise_for(x)):
+            return self.shell.before(rows.tokens, rows.real, columns)
 
     def inputs(self, rows: Rows) -> "_Inputs":
         if rows not in self._inputs:
             with torch.no_grad():
-                arguments = self.shell.before(rows.tokens, rows.real)
+                arguments = self._before(rows)
             self._inputs[rows] = _Inputs(arguments, rows.tokens.shape, self._plain_masks)
         return self._inputs[rows]
 

@@ -39,6 +39,8 @@ class HookedLayers:
     def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
         weights = self.weights
         x = weights.embedding[rows.tokens[packed.row, packed.pos]]
+        if rows.noise:
+            x += rows.noise_for(x)[packed.row, packed.pos]
         x[:, x.shape[1] - columns :] = 0
         if weights.segments is not None:
             x = x + weights.segments(rows.tokens)[packed.row, packed.pos]
