@@ -338,9 +338,14 @@ def position_sets(positions: object, lengths: Collection[int], slots: Collection
     return [PositionSet(_parts(name, min(lengths), slots), name) for name in dict.fromkeys(map(str, positions))]
 
 
+def several(positions: object) -> bool:
+    """Whether a method's `positions=` ask for scores of their own for each of some positions."""
+    return positions == "each" if isinstance(positions, str) else isinstance(positions, Sequence) and bool(positions)
+
+
 def position_set(name: object, shortest: int, slots: Collection[str]) -> PositionSet:
     """The one set that an index, a slot's name or several joined by `+` stand for."""
-    if isinstance(name, Sequence) and name and (name == "each" or not isinstance(name, str)):
+    if several(name):
         raise ValueError(f"{name!r:.80} is several sets of positions, and one is needed. Join them as in 's1+s2'.")
     return PositionSet(_parts(name, shortest, slots))
 

@@ -5,6 +5,8 @@
 | `a9.h7`    | the output of head 7 in layer 9; also `"9.7"`, `"L9H7"` or `(9, 7)`      |
 | `a9.h7<q>` | that head's query; `<k>` and `<v>` are the key and value of key-value head 7 |
 | `a9.h7<pattern>` | its attention pattern: for each query, the probabilities over the keys |
+| `a9.h7<mask>` | its attention mask: for each query, 1 at the keys that it sees        |
+| `a9`       | all the heads of layer 9                                                 |
 | `m3`       | the output of the MLP in layer 3                                         |
 | `m3.n120`  | neuron 120 of that MLP, after the nonlinearity                           |
 | `r4`       | the residual stream entering layer 4; `input` is `r0`                    |
@@ -37,6 +39,7 @@ class Kind(IntEnum):
     K = auto()
     V = auto()
     GATE = auto()  # a projection too, by which some models scale each head's output
+    MASK = auto()  # 1 at the keys that a query sees, before the softmax
     PATTERN = auto()  # after the softmax; a query's width is the number of keys
     HEAD = auto()  # z, before the output projection
     ATTENTION = auto()  # after the output projection. Only a dictionary stands here.
@@ -50,6 +53,7 @@ class Kind(IntEnum):
 
 
 QKV = (Kind.Q, Kind.K, Kind.V)
+BY_KEY = (Kind.MASK, Kind.PATTERN)  # each head has a number for each query and key
 PROJECTIONS = (*QKV, Kind.GATE)  # what a head reads from the stream
 # The nodes that are not split into units, each with its own copy of the stream.
 INPUT_OF = {Kind.MIXER: Kind.MIXER_IN, Kind.MLP: Kind.MLP_IN, Kind.EMBEDDING: Kind.EMBEDDING_IN}
@@ -114,7 +118,7 @@ class Shape:
 
         A pattern is as wide as there are `keys`. The default of -1 lets `unflatten` and `reshape` work that out.
         """
-        if point.kind is Kind.PATTERN:
+        if point.kind in BY_KEY:
             return self.axes(Point(point.layer, Kind.HEAD))[0], keys
         if point in self.unusual:
             return self.unusual[point]
@@ -181,14 +185,15 @@ FAMILIES = {
     "residual": (Kind.RESIDUAL,),
     "qkv": QKV,
     "patterns": (Kind.PATTERN,),
+    "masks": (Kind.MASK,),
 }
 
 _FORMATS = {Kind.HEAD: "a{}.h{}", Kind.MLP: "m{}", Kind.NEURON: "m{}.n{}", Kind.RESIDUAL: "r{}"}
 _FORMATS |= {Kind.Q: "a{}.h{}<q>", Kind.K: "a{}.h{}<k>", Kind.V: "a{}.h{}<v>", Kind.MLP_IN: "m{}"}
-_FORMATS |= {Kind.PATTERN: "a{}.h{}<pattern>", Kind.ATTENTION: "a{}"}
+_FORMATS |= {Kind.MASK: "a{}.h{}<mask>", Kind.PATTERN: "a{}.h{}<pattern>", Kind.ATTENTION: "a{}"}
 _FORMATS |= {Kind.MIXER: "s{}", Kind.MIXER_IN: "s{}", Kind.EMBEDDING: "e{}", Kind.EMBEDDING_IN: "e{}"}
 _FORMATS |= {Kind.GATE: "a{}.h{}<g>", Kind.ATTENTION_IN: "a{}"}
-_OF_A_HEAD = {"q>": Kind.Q, "k>": Kind.K, "v>": Kind.V, "g>": Kind.GATE, "pattern>": Kind.PATTERN}
+_OF_A_HEAD = {"q>": Kind.Q, "k>": Kind.K, "v>": Kind.V, "g>": Kind.GATE, "mask>": Kind.MASK, "pattern>": Kind.PATTERN}
 _RARE_WORDS = {
     Kind.MIXER: "mixer, such as a state-space layer",
     Kind.EMBEDDING: "embedding of its own",
@@ -210,8 +215,8 @@ _SPELLINGS = [
 
 
 def patterns_among(points: Iterable[Point]) -> list[Point]:
-    """Those of the points that are attention patterns."""
-    return [point for point in points if point.kind is Kind.PATTERN]
+    """Those of the points that are attention patterns, or masks, which are laid out as patterns are."""
+    return [point for point in points if point.kind in BY_KEY]
 
 
 def by_point(sites: Iterable[Site]) -> dict[Point, tuple[list[int], list[int]]]:
@@ -269,11 +274,11 @@ def site(name: object, shape: Shape) -> Site:
             layer, heads = found.point.layer, shape.axes(Point(found.point.layer, Kind.HEAD))[0]
             check_key_value_head(layer, found.unit, kind.name.lower(), heads, shape.axes(found.point)[0])
         elsewhere = kind in RARE and shape.points(kind)
-        if (found.point in shape.unusual or kind is Kind.PATTERN or elsewhere) and not shape.axes(found.point)[0]:
+        if (found.point in shape.unusual or kind in BY_KEY or elsewhere) and not shape.axes(found.point)[0]:
             raise UnsupportedModel(f"This model has no {found}. {shape.why_not(found.point)}")
     layer = shape.n_layers - 1
     valid = [f"heads a0.h0 to a{layer}.h{shape.n_heads - 1} (or '0.0', 'L0H0', (0, 0))"]
-    valid += ["their <q>, <k>, <v> and <pattern>"]
+    valid += ["their <q>, <k>, <v>, <mask> and <pattern>"]
     if shape.d_mlp:
         valid += [f"MLPs m0 to m{layer}", f"neurons m0.n0 to m{layer}.n{shape.d_mlp - 1}"]
     for kind, words in (Kind.MIXER, "mixers"), (Kind.EMBEDDING, "per-layer embeddings"):
@@ -303,9 +308,25 @@ def select(sites: object, shape: Shape) -> list[Site]:
             found += [Site(point, unit) for point in points for unit in range(shape.axes(point)[0])]
         elif isinstance(name, str) and "+" in name:
             found += select(name.split("+"), shape)
+        elif (layer := read_attention(name)) is not None and layer in shape.attending:
+            found += [head for head in select("heads", shape) if head.point.layer == layer]
         else:
             found.append(site(name, shape))
     return list(dict.fromkeys(found))
+
+
+def read_attention(name: object) -> int | None:
+    """The layer whose whole attention a name such as `a5` stands for, or None."""
+    point = read_place(name) if isinstance(name, str) else None
+    return point.layer if point is not None and point.kind is Kind.ATTENTION else None
+
+
+def masks_of(heads: object, shape: Shape) -> list[Site]:
+    """The attention masks of some heads."""
+    sites = select(heads, shape)
+    if others := [site for site in sites if site.point.kind not in (Kind.HEAD, Kind.MASK)]:
+        raise ValueError(f"{others[0]} is not a head, so it has no attention. Give heads or layers, like 'a9.h7'.")
+    return [Site(Point(point.layer, Kind.MASK), unit) for point, unit in sites]
 
 
 ERROR = -1  # the unit of a dictionary's error

@@ -17,6 +17,7 @@ from interventions.engines.likelihood import Silence
 from interventions.hooks.attention_sinks import SinkMeter, SinkSums, drain, sinks
 from interventions.hooks.concrete import HardConcrete
 from interventions.hooks.gating import ablate, gate, patch, silence
+from interventions.hooks.knockouts import knockout
 from interventions.hooks.recipes import described
 from interventions.hooks.recording import Cache, Recorder, record
 from interventions.hooks.steering import interchange, project_out, steer
@@ -36,6 +37,7 @@ __all__ = [
     "drain",
     "gate",
     "interchange",
+    "knockout",
     "patch",
     "project_out",
     "record",

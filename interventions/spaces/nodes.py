@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interventions.core.gates import CachedBatch, GateLayout, Gates, Readout, Rewrite, mix_within
+from interventions.core.gates import CachedBatch, GateLayout, Gates, Readout, Rewrite, mix, mix_within
 from interventions.core.rows import PackedTokens
 from interventions.core.sites import Point, Shape, Site, by_point, select
 from interventions.engines import kernels
@@ -72,10 +72,33 @@ class Nodes(Space):
         order = sorted(range(len(groups)), key=lambda index: self.start(groups[index]))
         for chunk in batched(order, engine.variants_at_once(batch)):
             opened = [[self.sites[member] for member in groups[index]] for index in chunk]
-            yield chunk, engine.run(batch, Gates.opening(opened, self.shape, engine.device), readout)
+            gates = Gates.opening(opened, self.shape, engine.device)
+            yield chunk, engine.run(batch, gates.then(self.after_gates(batch)), readout)
+
+    def after_gates(self, batch: CachedBatch) -> dict[Point, Rewrite]:
+        """What else is changed in each run of a sweep."""
+        return {}
 
     def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
         return kernels.NodeScorer(batch, self.members, len(self))
+
+
+class Holding(Nodes):
+    """Sites whose sweep keeps some `held` sites at their unpatched values, at the positions that are patched."""
+
+    def __init__(self, nodes: Nodes, held: Sequence[Site]) -> None:
+        super().__init__(nodes.shape, nodes.sites, ())
+        self.held = by_point(held)
+        self.points = sorted({*self.points, *self.held})
+
+    def after_gates(self, batch: CachedBatch) -> dict[Point, Rewrite]:
+        def hold(point: Point, live: Tensor, first: int, tokens: PackedTokens) -> Tensor:
+            unpatched = batch.base.at(point, tokens)
+            gate = unpatched.new_zeros(unpatched.shape[:2])
+            gate[:, selection(self.held[point][1], gate.device)] = batch.gated[tokens.row, tokens.pos, None].to(gate)
+            return mix(live.unflatten(-1, unpatched.shape[1:]), unpatched, gate).flatten(2)
+
+        return {point: partial(hold, point) for point in self.held}
 
 
 def by_variant_and_row(gates: Float[Tensor, "... member"]) -> Float[Tensor, "variant row member"]:

@@ -314,8 +314,8 @@ class FusedEngine(Engine):
                 x = _joined(x, bisect_right(starts, Point(layer, Kind.MLP)), base, entry, packed)
             if layer == last and drops:
                 attention = Attention(needed, packed)
-            pattern, output = (Point(layer, kind) in watched for kind in (Kind.PATTERN, Kind.ATTENTION))
-            step = Step(layer, rows, attention, base, visit, attending, feeding, recording, pattern, following, output)
+            pattern, *shown = (Point(layer, kind) in watched for kind in (Kind.PATTERN, Kind.ATTENTION, Kind.MASK))
+            step = Step(layer, rows, attention, base, visit, attending, feeding, recording, pattern, following, *shown)
             if following is None:
                 x = self.stack.layer(x, step)
             else:

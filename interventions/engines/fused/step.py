@@ -16,6 +16,7 @@ from torch import Tensor
 
 from interventions.core.gates import Activations
 from interventions.core.graph import ACROSS_TOKENS
+from interventions.core.masks import with_mask
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
 from interventions.engines.fused.rules import Following, scaled_back, with_gradient_of
@@ -50,6 +51,7 @@ class Step:
         shows_pattern: Whether `visit` sees the attention pattern, which is otherwise never held in memory.
         following: The changed backward rules that are in force, if any are.
         shows_output: Whether `visit` sees attention's output, which few runs need.
+        shows_mask: Whether it sees the attention mask, which is held in memory as the pattern is.
     """
 
     layer: int
@@ -63,6 +65,7 @@ class Step:
     shows_pattern: bool = False
     following: Following | None = None
     shows_output: bool = False
+    shows_mask: bool = False
 
     def at(self, kind: Kind, live: Packed) -> Packed:
         packed = self.attention.keys if kind in ACROSS_TOKENS else self.attention.queries
@@ -92,16 +95,18 @@ class Step:
             past = self._past(self.base, before, heads and heads[1])
         if heads is not None and sinks is not None:
             sinks = sinks[selection(heads[0], q.device)]
-        edit = None
-        if self.shows_pattern:
-            edit = partial(self.attention.shown, partial(self.at, Kind.PATTERN), len(self.rows.positions))
+        edit = self._showing(Kind.PATTERN) if self.shows_pattern else None
+        mask = self._showing(Kind.MASK) if self.shows_mask else None
         if self.following is None:
-            return self.attention(q, k, v, past, Scores(scale, cap, sinks, allowed), edit)
+            return self.attention(q, k, v, past, Scores(scale, cap, sinks, allowed, mask=mask), edit)
         rules = self.following.rules
         with self.following.paused():
             q, k = (scaled_back(x, rules.to_scores) for x in (q, k))
-            scores = Scores(scale, cap, sinks, allowed, rules.temperature)
+            scores = Scores(scale, cap, sinks, allowed, rules.temperature, mask)
             return self.attention(q, k, scaled_back(v, rules.to_values), past, scores, edit)
+
+    def _showing(self, kind: Kind) -> PatternEdit:
+        return partial(self.attention.shown, partial(self.at, kind), len(self.rows.positions))
 
     def _past(self, base: Activations, before: int, heads: list[int] | None) -> Past:
         """The keys and values of each row's first tokens. A long past is laid out by head, as its products read it."""
@@ -122,7 +127,7 @@ class Scores:
 
     The scores are multiplied by `scale` and softly limited to `cap`. `sinks` has a learned score for each head that
     takes attention away from all tokens. `allowed` says which positions a query sees, if it is not all earlier ones.
-    With a `temperature`, the pattern is differentiated as a softer one.
+    With a `temperature`, the pattern is differentiated as a softer one. `mask` changes the attention mask.
     """
 
     scale: float
@@ -130,6 +135,7 @@ class Scores:
     sinks: Float[Tensor, " head"] | None = None
     allowed: Bool[Tensor, "query key"] | None = None
     temperature: float | None = None
+    mask: PatternEdit | None = None
 
 
 @dataclass(frozen=True)
@@ -154,7 +160,7 @@ class Attention:
     ) -> Float[Tensor, "variant query head d_head"]:
         variants = max(len(q), len(k), len(v))
         q, k, v = (_in_rows(x, at.grid, variants) for x, at in ((q, self.queries), (k, self.keys), (v, self.keys)))
-        explicit = edit or scores.cap or scores.sinks is not None or scores.temperature
+        explicit = edit or scores.mask or scores.cap or scores.sinks is not None or scores.temperature
         if explicit or (past is not None and self.has_long_past):
             q, k, v = (x.unflatten(0, (variants, -1)) for x in (q, k, v))
             z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), scores, edit).flatten(0, 1)
@@ -239,6 +245,8 @@ class Attention:
         logits = torch.cat([_with_the_past(q, old_k.permute(0, 2, 3, 1)), own_scores], -1)
         logits = capped(logits * scores.scale, scores.cap)
         logits = logits.masked_fill(~self._seen(scores)[:, :, None, None], -torch.inf)
+        if scores.mask is not None:
+            logits = with_mask(scores.mask, logits.flatten(3, 4)).reshape(logits.shape)
         sinks = None if scores.sinks is None else scores.sinks.view(*q.shape[3:5], 1)
         pattern = softmax(logits, sinks)
         if heat := scores.temperature:  # the softer pattern's own factor of 1 / heat is left out

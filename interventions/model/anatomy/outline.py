@@ -35,6 +35,7 @@ HOOKS = {
     Kind.Q: "attn.hook_q",
     Kind.K: "attn.hook_k",
     Kind.V: "attn.hook_v",
+    Kind.MASK: "attn.hook_attn_scores",  # which the mask is applied to
     Kind.PATTERN: "attn.hook_pattern",
     Kind.HEAD: "attn.hook_z",
     Kind.ATTENTION: "hook_attn_out",
@@ -273,7 +274,7 @@ def _refined(shape: Shape, bridge: Model) -> Shape:
                 Kind.NEURON: (layer.mlp.neurons, 1),
                 Kind.MLP: (1, shape.d_model),
             }
-        for kind in set(Kind) - {Kind.RESIDUAL, Kind.PATTERN, Kind.ATTENTION, Kind.MIDDLE}:
+        for kind in set(Kind) - {Kind.RESIDUAL, Kind.MASK, Kind.PATTERN, Kind.ATTENTION, Kind.MIDDLE}:
             axes[Point(index, kind)] = found.get(kind, (0, 1))
     mlps = [layer.mlp for layer in anatomy.layers if layer.mlp]
     heads = next(layer.heads.axes for layer in anatomy.layers if layer.heads)

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel
+from interventions.core.masks import with_mask
 from interventions.core.positions import Real
 from interventions.core.sites import Kind, Point, Shape, Site
 from interventions.model.anatomy.encoders import is_bridge
@@ -57,6 +58,8 @@ def by_unit(activation: Float[Tensor, "batch pos ..."], point: Point, shape: Sha
 
 def at_point(point: Point, shape: Shape, function: Callable[[Activation], Activation | None]) -> Hook:
     """A hook that shows `function` the activation at `point`, and uses its result unless that is None."""
+    if point.kind is Kind.MASK:
+        raise ValueError(f"{Site(point)} is an attention mask, which cannot be used here. Use knockout.")
     if point.kind is Kind.PATTERN:  # it needs `at_pattern`, and a caller that knows of its keys
         raise ValueError(f"{Site(point)} is an attention pattern, which cannot be used here. Use the head's output.")
 
@@ -104,6 +107,20 @@ def at_pattern(model: Model, layer: int, function: Callable[[ByHead], ByHead | N
     return editing_hooks(model, layer, edit, real)
 
 
+def at_mask(model: Model, layer: int, function: Callable[[ByHead], ByHead | None], real: Real | None) -> list[Hook]:
+    """`at_pattern` for the layer's attention mask."""
+
+    def change(mask: Pattern) -> Pattern:
+        changed = function(mask.transpose(1, 2))
+        return mask if changed is None else changed.transpose(1, 2)
+
+    shape, edit = shape_of(model), partial(with_mask, change)
+    if not is_bridge(body_of(model)) or _obeys_its_scores(body_of(model), layer):
+        return [(_name(layer, "attn_scores"), lambda scores, hook: edit(scores))]
+    scale = _scale(model, layer) if shape.causal else shape.d_head**-0.5
+    return _Recomputed(model, layer, scale, lambda pattern: pattern, real, edit).hooks()
+
+
 def with_editable_patterns(model: Model) -> Model:
     """The model itself if hooks can change all its patterns, and otherwise a plain bridge on the same weights."""
     try:
@@ -119,11 +136,18 @@ def with_editable_patterns(model: Model) -> Model:
 
 
 class _Recomputed:
-    """Edits the pattern of a bridge that shows it too late."""
+    """Edits the pattern of a bridge that shows it too late, or with `rescore`, the scores before its softmax."""
 
     def __init__(
-        self, model: Model, layer: int, scale: float, edit: Callable[[Pattern], Pattern], real: Real | None
+        self,
+        model: Model,
+        layer: int,
+        scale: float,
+        edit: Callable[[Pattern], Pattern],
+        real: Real | None,
+        rescore: Callable[[Pattern], Pattern] | None = None,
     ) -> None:
+        self.rescore = rescore
         self.model, self.layer, self.scale, self.edit, self.real = model, layer, scale, edit, real
         self.causal, self.edited = shape_of(model).causal, _edited.setdefault(model, {})
         self.inputs: dict[str, Tensor] = {}
@@ -142,9 +166,10 @@ class _Recomputed:
     def _attend(self, z: ByHead, hook: object) -> ByHead:
         q, k, v = (self.inputs.pop(part) for part in "qkv")
         k, v, real = self._with_the_past(k, v)
-        pattern = self.edited.get(self.layer)
+        pattern, scores = self.edited.get(self.layer), None
         if pattern is None:
-            pattern = _pattern(self.model, self.layer, q * self.scale, k, real, self.causal)
+            scores = _scores(self.model, self.layer, q * self.scale, k, real, self.causal)
+            pattern = scores.softmax(-1).to(q.dtype)
         error = (z - _heads(pattern, v))[real[:, -q.shape[1] :]]
         if widen(error).norm() > max(1e-3, 8 * torch.finfo(z.dtype).eps) * widen(z).norm():
             raise ValueError(
@@ -152,6 +177,8 @@ class _Recomputed:
                 "bridge, list drain and other hooks on patterns after hooks on queries, keys and values and before "
                 "those on heads, mask the padding, and use eval()."
             )
+        if self.rescore is not None:
+            pattern = self.rescore(widen(pattern).log() if scores is None else scores).softmax(-1).to(q.dtype)
         self.inputs["pattern"] = self.edited[self.layer] = self.edit(pattern)
         return _heads(self.edited[self.layer], v)
 
@@ -174,15 +201,15 @@ class _Recomputed:
         self.edited.pop(self.layer, None)
 
 
-def _pattern(model: Model, layer: int, q: ByHead, k: ByHead, real: Real, causal: bool) -> Pattern:
-    """The attention of scaled queries, which belong to the last of the tokens, to the keys of all tokens."""
+def _scores(model: Model, layer: int, q: ByHead, k: ByHead, real: Real, causal: bool) -> Pattern:
+    """The masked scores of scaled queries, which belong to the last of the tokens, with the keys of all tokens."""
     keys = torch.arange(k.shape[1], device=k.device)
     queries = keys[-q.shape[1] :, None]
     seen = real[:, None, None]
     if causal:
         seen = seen & (keys <= queries) & (keys >= earliest_keys(model, layer, queries))
     scores = torch.einsum("bqhd,bkhd->bhqk", widen(q), widen(k))
-    return scores.masked_fill(~seen, torch.finfo(scores.dtype).min).softmax(-1).to(q.dtype)
+    return scores.masked_fill(~seen, torch.finfo(scores.dtype).min)
 
 
 def _heads(pattern: Pattern, v: ByHead) -> ByHead:
@@ -195,14 +222,24 @@ def _obeys_its_hook(bridge: Model, layer: int) -> bool:
     return "pattern" in seen and "z" in seen and not seen["z"].any()
 
 
+def _obeys_its_scores(bridge: Model, layer: int) -> bool:
+    """Whether the layer shows a hook its masked scores, and only then makes its pattern of them."""
+    seen = _probe(bridge)[layer]
+    if not _obeys_its_hook(bridge, layer) or "attn_scores" not in list(seen)[: list(seen).index("pattern")]:
+        return False
+    scores = seen["attn_scores"]
+    hides_the_future = (scores[..., 0, 1:] < torch.finfo(scores.dtype).min / 2).all()
+    return scores.shape == seen["pattern"].shape and bool(hides_the_future or not shape_of(bridge).causal)
+
+
 def _scale(bridge: Model, layer: int) -> float:
     """What the layer multiplies its scores by. This raises if its pattern needs more than that, such as a rotation."""
     seen = _probe(bridge)[layer]
-    if len(seen) == len(_PARTS) and seen["q"].ndim == 4 and seen["q"].shape == seen["k"].shape == seen["v"].shape:
+    if seen.keys() >= set(_PARTS) and seen["q"].ndim == 4 and seen["q"].shape == seen["k"].shape == seen["v"].shape:
         q, k, shown = seen["q"], seen["k"], seen["pattern"]
         real = q.new_ones(q.shape[:2], dtype=torch.bool)
         for scale in q.shape[-1] ** -0.5, 1.0:
-            ours = _pattern(bridge, layer, q * scale, k, real, causal=True)
+            ours = _scores(bridge, layer, q * scale, k, real, causal=True).softmax(-1)
             if ours.shape == shown.shape and (ours - shown).abs().max() < max(1e-3, 8 * torch.finfo(q.dtype).eps):
                 return scale
     raise UnsupportedModel(
@@ -223,7 +260,8 @@ def _probe(bridge: Model) -> dict[int, dict[str, Tensor]]:
             found[part] = output.cpu()
             return torch.zeros_like(output) if part == "pattern" and "z" not in found else None
 
-        hooks = [(_name(layer, part), partial(note, seen[layer], part)) for layer in seen for part in _PARTS]
+        parts = *_PARTS, "attn_scores"
+        hooks = [(_name(layer, part), partial(note, seen[layer], part)) for layer in seen for part in parts]
         tokens, known = probe_tokens(bridge), bridge.hook_dict
         with evaluating(modules_of(bridge)), without_user_hooks(bridge), torch.device(tokens.device):
             bridge.run_with_hooks(
