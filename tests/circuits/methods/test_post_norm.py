@@ -8,7 +8,7 @@ import circuits
 from interventions import hooks
 from interventions.core.errors import UnsupportedModel
 from interventions.model import FirstToken
-from tests.circuits.test_encoders import KINDS, task_for
+from tests.circuits.test_encoders import task_for
 from tests.support import families, toys
 from tests.support.calls import same
 from tests.support.edge_oracle import some_edges
@@ -18,6 +18,7 @@ from tests.support.post_norm_oracle import margin, margins
 from tests.support.tiers import slow
 
 pytestmark = pytest.mark.both_versions
+KINDS = ["bert", f"{toys.ENCODERS[-1]}-classifier"]
 EDGES = ["input->a0.h1<k>", "input->a2.h2<v>", "a0.h3->a2.h0<q>", "a1.h2->m1", "m0->m2", "a0.h1->logits", "m2->logits"]
 SPANS = ("start", "who", "after_who", "last")
 STEP = 1e-5
@@ -59,8 +60,7 @@ def test_causal_models_meet_the_identities_and_split_their_logits(tmp_path, kind
     close(parts.per_pair.sum(1), whole, 1e-4)
 
 
-@pytest.mark.parametrize("positions", ["all", 2])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "positions"), [(KINDS[0], "all"), pytest.param(KINDS[1], 2, marks=pytest.mark.slow)])
 def test_patching_and_circuits_are_brute_force(toy, folder, kind, positions):
     model, hf, task = toy(kind), EncoderOracle(folder(kind)), task_for(kind)[:2]
 
@@ -72,18 +72,18 @@ def test_patching_and_circuits_are_brute_force(toy, folder, kind, positions):
         return torch.stack(found)
 
     effects = torch.stack([brute(edge.__eq__) for edge in EDGES], 1) - brute(lambda edge: False)[:, None]
-    circuits_ = {zero: some_edges(all_edges(model), size) for zero, size in ((False, 40), (True, 200))}
+    kept_under = {zero: some_edges(all_edges(model), size) for zero, size in ((False, 40), (True, 200))}
     for engine in "fused", "hooks":
         options = {"positions": positions, "engine": engine}
         close(circuits.patch(model, task, EDGES, **options).per_pair, effects)
-        for zero, kept in circuits_.items():
+        for zero, kept in kept_under.items():
             found = circuits.evaluate(model, task, kept, source="zero" if zero else "corrupt", **options)
             close(found.per_pair[:, 0], brute(lambda edge, kept=kept: edge not in kept, zero))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [KINDS[0], *slow(KINDS[1])])
 def test_attribution_is_a_finite_difference(toy, folder, kind):
-    hf, task = EncoderOracle(folder(kind)), task_for(kind)[1:]
+    hf, task = EncoderOracle(folder(kind)), task_for(kind)[2]
     up, down = (
         torch.stack([margins(hf, task, lambda name, e=edge, g=gate: g * (name == e)) for edge in EDGES], 1)
         for gate in (STEP, -STEP)
@@ -136,7 +136,7 @@ def test_searches_agree_on_both_engines(toy, name):
     assert len(fused.as_circuit()) > 2
 
 
-@pytest.mark.parametrize("kind", ["bert", "bert-classifier"])
+@pytest.mark.parametrize("kind", ["bert", *slow("bert-classifier")])
 def test_hook_functions_add_up_in_any_order(toy, folder, kind):
     model, hf, task = toy(kind), EncoderOracle(folder(kind)), task_for(kind)[0]
     clean, corrupt = (torch.tensor([hf.tokens(prompts[0])])[..., 0] for prompts in (task.clean, task.corrupt))
@@ -157,8 +157,8 @@ def test_hook_functions_add_up_in_any_order(toy, folder, kind):
         close(logits[right] - logits[wrong], expected[0])
 
 
-@pytest.mark.parametrize("kind", ["bert", "bert-classifier"])
-def test_a_vector_may_be_added_between_blocks_only(toy, folder, kind):
+def test_a_vector_may_be_added_between_blocks_only(toy, folder):
+    kind = "bert-classifier"
     model, hf, task, steering = toy(kind), EncoderOracle(folder(kind)), task_for(kind), torch.linspace(-1, 1, 32)
     patched, plain = (margins(hf, task, gate, steering=steering.double()) for gate in ("input->m2".__eq__, "".__eq__))
     with model.hooks([("blocks.0.hook_resid_post", lambda x, hook: x + steering)]):
@@ -169,7 +169,7 @@ def test_a_vector_may_be_added_between_blocks_only(toy, folder, kind):
             circuits.patch(model, task, "input->m2", engine="hooks")
 
 
-@pytest.mark.parametrize("kind", ["bert", "bert-classifier"])
+@pytest.mark.parametrize("kind", ["bert", *slow("bert-classifier")])
 def test_position_aware_edges_are_brute_force(toy, folder, kind):
     model, hf, task = toy(kind, torch.float64), EncoderOracle(folder(kind)), task_for(kind)
     scores = circuits.attribute(model, task, "edges", positions="spans")

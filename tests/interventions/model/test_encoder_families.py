@@ -39,7 +39,9 @@ def test_patching_equals_brute_force_with_padding(toy, folder, kind):
         circuits.patch(toy(kind), circuits.Task(["The nurse " * 11 + "ran [MASK]"]), source="zero", engine="hooks")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", ["modernbert", *slow("distilbert-classifier", "electra-classifier", "mpnet", "deberta-v2-classifier")]
+)
 def test_edges_meet_the_four_identities_and_finite_differences(toy, folder, kind):
     model, hf, task, nodes = toy(kind), EncoderOracle(folder(kind)), task_for(kind), ["m0", "a1.h2"]
     clean, corrupt = (
