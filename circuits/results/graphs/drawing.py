@@ -23,7 +23,7 @@ _ABREAST = 3  # the most nodes side by side, at one layer and position
 
 
 def figure(graph: "AttributionGraph", kept: NodeMask, groups: Mapping[str, list[int]]) -> Figure:
-    shown = view(graph, kept, groups.values(), errors=0, more=1)
+    shown = view(graph, kept, groups.values(), errors=0)
     named = {node: (graph.names[node], [node]) for node in shown.nodes}
     named |= {members[0]: (name, members) for name, members in groups.items()}
     rows, places = _layout(graph, shown.nodes)

@@ -30,7 +30,7 @@ def data(graph: "AttributionGraph") -> dict[str, Any]:
         nodes, edges = graph.flow.pruned(graph.flow.influence_of_rank(size), EDGE_SHARE)
         pruned = graph.restricted(nodes, edges)
         groups = graph.members_of(pruned.supernodes())
-        plain, grouped = (view(graph, nodes, each, errors=size // 2, more=1) for each in ((), groups.values()))
+        plain, grouped = (view(graph, nodes, each, errors=size // 2) for each in ((), groups.values()))
         drawn.update(plain.nodes)
         stops.append(
             {

@@ -11,7 +11,8 @@ from circuits.results.graphs.flow import ERROR, LOGIT, TOKEN, UNIT, NodeMask
 if TYPE_CHECKING:
     from circuits.results.graphs.graph import AttributionGraph
 
-SHORT_PROMPT = 24  # tokens. A longer prompt shows only those that have a node or an edge
+_STRONGEST = 15  # edges, which are drawn in any case
+_SHORT_PROMPT = 24  # tokens. A longer prompt shows only those that have a node or an edge
 
 
 class View(NamedTuple):
@@ -26,13 +27,14 @@ class View(NamedTuple):
     edges: pd.DataFrame
 
 
-def view(graph: "AttributionGraph", kept: NodeMask, groups: Iterable[list[int]], errors: int, more: float) -> View:
+def view(graph: "AttributionGraph", kept: NodeMask, groups: Iterable[list[int]], errors: int) -> View:
     """Each node is drawn with its most influential input and output.
+
+    Those mostly come from a token and lead to a logit. So the best edges between neurons or features are drawn too.
 
     Args:
         groups: The members of each supernode.
         errors: How many error nodes to draw.
-        more: How many of the most influential edges to draw in any case, for each neuron, feature or supernode.
     """
     kind, leader = graph.kind.numpy(), np.arange(len(graph))
     for members in groups:
@@ -47,13 +49,15 @@ def view(graph: "AttributionGraph", kept: NodeMask, groups: Iterable[list[int]],
     plain, of_errors = edges[~from_error], edges[from_error].drop_duplicates("source")[:errors]
     units = np.unique(leader[kept.numpy() & (kind == UNIT)])
     best_input = ~plain["target"].duplicated()
-    best_output = ~plain["source"].duplicated() & (kind[plain["source"]] == UNIT)
-    strongest = np.arange(len(plain)) < more * max(len(units), 10)
+    from_unit = kind[plain["source"]] == UNIT
+    best_output = ~plain["source"].duplicated() & from_unit
+    inner = from_unit & (kind[plain["target"]] == UNIT)
+    strongest = (np.arange(len(plain)) < _STRONGEST) | (inner & (inner.cumsum() <= len(units)))
     edges["drawn"] = edges.index.isin([*plain.index[best_input | best_output | strongest], *of_errors.index])
 
     position, shown = graph.position.numpy(), kind == LOGIT
     shown[units] = shown[edges["source"][edges["drawn"]]] = True
-    shown |= (kind == TOKEN) & (np.isin(position, position[shown]) | (len(graph.tokens) <= SHORT_PROMPT))
+    shown |= (kind == TOKEN) & (np.isin(position, position[shown]) | (len(graph.tokens) <= _SHORT_PROMPT))
     return View(np.flatnonzero(shown).tolist(), edges[shown[edges["source"]]])
 
 

@@ -26,6 +26,8 @@ function visibleEdges() {
 
 // The graph
 
+const halfWidth = text => 4 + 3.1 * text.length;
+
 function shortName({name, kind}) {
   const site = name.split("@")[0];
   return kind === "head" ? site.slice(1).replace(".h", ".") : site.split(".").at(-1);

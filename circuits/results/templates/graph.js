@@ -3,6 +3,7 @@
 const LINE = 19, DOT = 13; // pixels: the height of a line of boxes, and the room that a node without words takes
 const MOST_LINES = 3; // of boxes in a layer. With more, the less influential nodes become dots
 const LEFT = 52, GAP = 18; // pixels for the layers' labels, and for a stretch of tokens that is left out
+const BETWEEN = 5, ABOVE = 22; // the least pixels between two layers, and the further ones under the logits
 const ERRORS = {
   neurons: "It stands for the neurons of this layer and position that have no node of their own.",
   features: "It stands for what the MLP writes here and the graph's features do not explain.",
@@ -68,80 +69,89 @@ function boxText(node) {
   return node.members ? `${text} (${node.members.length})` : text;
 }
 
-const room = item => item.text ? 2 * halfWidth(item.text) + 3 : DOT;
-const roomOf = items => items.reduce((sum, item) => sum + room(item), 0);
+const ruler = Object.assign(document.createElement("canvas").getContext("2d"), {font: "11px system-ui, sans-serif"});
+const boxed = (node, text) => ({node, text, room: text ? ruler.measureText(text).width + 11 : DOT});
+const sum = values => values.reduce((total, value) => total + value, 0);
+const roomOf = items => sum(items.map(item => item.room));
 
 /** Break a cell's nodes into lines of at most this width. */
 function wrapped(items, width) {
   const lines = [[]];
   for (const item of items) {
-    if (lines.at(-1).length && roomOf([...lines.at(-1), item]) > width) lines.push([]);
+    if (lines.at(-1).length && roomOf([...lines.at(-1), item]) > width + 0.01) lines.push([]);
     lines.at(-1).push(item);
   }
   return lines;
 }
 
-/** A column for each position that has nodes, so wide that its fullest layer takes about so many lines. */
-function columnsOf(items, lines) {
-  const columns = [];
-  for (const [position, members] of Map.groupBy(items, item => item.node.position)) {
+/**
+ * A column for each position that has nodes, so wide that its fullest layer takes about so many `lines`.
+ * What is left of the `free` width goes to the columns by their numbers of nodes.
+ */
+function arranged(items, lines, free) {
+  const columns = [...Map.groupBy(items, item => item.node.position)].sort(([a], [b]) => a - b).map(([position, members]) => {
     const cells = Map.groupBy(members, item => item.node.layer);
-    const width = Math.max(...members.map(room), ...[...cells.values()].map(cell => roomOf(cell) / lines)) + 4;
-    columns.push({position, cells, width});
-  }
-  columns.sort((a, b) => a.position - b.position);
+    const least = Math.max(...members.map(item => item.room), ...[...cells.values()].map(cell => roomOf(cell) / lines));
+    return {position, cells, count: members.length, width: least + 4};
+  });
   columns.forEach((column, i) => { column.skipped = column.position - (i ? columns[i - 1].position + 1 : 0); });
-  return columns;
+  const needed = sum(columns.map(({width, skipped}) => width + (skipped ? GAP : 0)));
+  const layers = new Map(); // of each: the lines of its cells, and the stretch that each is spread over
+  let left = LEFT;
+  for (const column of columns) {
+    column.left = left + (column.skipped ? GAP : 0);
+    column.width += Math.max(0, free - needed) * column.count / items.length;
+    left = column.left + column.width;
+    for (const [layer, cell] of column.cells) {
+      layers.set(layer, [...layers.get(layer) ?? [], {...column, lines: wrapped(cell, column.width)}]);
+    }
+  }
+  return {columns, layers, width: Math.max(free, needed)};
 }
 
-const widthOf = columns => columns.reduce((sum, {width, skipped}) => sum + width + (skipped ? GAP : 0), 0);
+const heightOf = cells => LINE * Math.max(...cells.map(cell => cell.lines.length));
 
 /** As many boxes with words as fit, on as few lines as they need. If nothing fits, the picture scrolls. */
-function fitted(shown, width) {
+function fitted(shown, width, height) {
   const units = shown.filter(node => node.kind === "unit"), tries = [];
-  for (const count of [80, 60, 40, 30, 20, 10]) {
+  for (const count of [80, 60, 40, 30, 20]) {
     const dots = new Set(units.slice(count));
-    const items = shown.map(node => ({node, text: dots.has(node) ? "" : boxText(node)}));
-    for (let lines = 1; lines <= MOST_LINES; lines++) tries.push(columnsOf(items, lines));
+    const items = shown.map(node => boxed(node, dots.has(node) ? "" : boxText(node)));
+    for (let lines = 1; lines <= MOST_LINES; lines++) tries.push(arranged(items, lines, width));
   }
-  return tries.find(columns => widthOf(columns) <= width) ?? tries[4 * MOST_LINES - 1];
+  const narrow = tries.filter(each => each.width <= width);
+  const low = narrow.find(each => sum([...each.layers.values()].map(cells => heightOf(cells) + BETWEEN)) <= height);
+  return low ?? narrow[0] ?? tries.at(-1);
 }
 
 /** Give each node its pixel, and size the picture. */
 function layout(shown) {
-  const canvas = $("canvas"), free = canvas.offsetWidth - 18 - LEFT;
-  const columns = fitted(shown.filter(node => node.kind !== "logit"), free);
-  const width = Math.max(free, widthOf(columns), 160), spare = (width - widthOf(columns)) / columns.length;
-  const parts = new Map(); // of each layer: the lines of its cells, and their middles
-  const put = (layer, lines, middle) => parts.set(layer, [...parts.get(layer) ?? [], {lines, middle}]);
-  let left = LEFT;
-  for (const column of columns) {
-    Object.assign(column, {left: left + (column.skipped ? GAP : 0), width: column.width + spare});
-    for (const [layer, cell] of column.cells) put(layer, wrapped(cell, column.width), column.left + column.width / 2);
-    left = column.left + column.width;
-  }
-  const logits = shown.filter(node => node.kind === "logit").map(node => ({node, text: boxText(node)}));
-  const top = wrapped(logits, width).map(line => line.reverse()); // the likeliest stands above the last token
-  put(logits[0].node.layer, top, LEFT + width - Math.max(...top.map(roomOf)) / 2);
+  const canvas = $("canvas"), [across, up] = [Math.max(160, canvas.offsetWidth - 18 - LEFT), canvas.offsetHeight - 26];
+  const {columns, layers, width} = fitted(shown.filter(node => node.kind !== "logit"), across, up - LINE - ABOVE);
+  const logits = shown.filter(node => node.kind === "logit").map(node => boxed(node, boxText(node)));
+  const lines = wrapped(logits, across).map(line => line.reverse()).reverse(); // the likeliest is nearest the last token
+  const stretch = Math.max(...lines.map(roomOf));
+  layers.set(logits[0].node.layer, [{lines, left: LEFT + width - stretch, width: stretch}]);
 
-  const layers = [...parts.keys()].sort((a, b) => b - a), items = [], rows = [];
-  const heights = layers.map(layer => LINE * Math.max(...parts.get(layer).map(part => part.lines.length)));
-  const needed = heights.reduce((sum, height) => sum + height) + 8;
-  const between = Math.max(6, (canvas.offsetHeight - 18 - needed) / Math.max(1, layers.length - 1));
+  const order = [...layers].sort(([a], [b]) => b - a), items = [], rows = [];
+  const between = Math.max(BETWEEN, (up - ABOVE - sum(order.map(([, cells]) => heightOf(cells)))) / (order.length - 1));
   let y = 4;
-  layers.forEach((layer, row) => {
-    rows.push({y: y + heights[row] / 2, name: row === 0 ? "logits" : layer < 0 ? "tokens" : `layer ${layer}`});
-    for (const {lines, middle} of parts.get(layer)) {
-      lines.forEach((line, index) => {
-        let x = middle - roomOf(line) / 2;
+  order.forEach(([layer, cells], row) => {
+    const middle = y + heightOf(cells) / 2;
+    rows.push({y: middle, name: row === 0 ? "logits" : layer < 0 ? "tokens" : `layer ${layer}`});
+    for (const cell of cells) {
+      cell.lines.forEach((line, index) => {
+        // Layers lean left and right in turn, so that an edge up a column does not run behind every node.
+        const gap = (cell.width - roomOf(line)) / (line.length + 1), lean = row && layer >= 0 ? [-0.6, 0.6, 0][row % 3] : 0;
+        let x = cell.left + gap * (1 + lean);
         for (const item of line) {
-          const at = [x + room(item) / 2, Math.round(y + heights[row] / 2 + LINE * (index - (lines.length - 1) / 2))];
+          const at = [x + item.room / 2, Math.round(middle + LINE * (index - (cell.lines.length - 1) / 2))];
           items.push({...item, at, name: item.node.name, place: [at[0], -at[1]]});
-          x += room(item);
+          x += item.room + gap;
         }
       });
     }
-    y += heights[row] + between;
+    y += heightOf(cells) + between + (row ? 0 : ABOVE);
   });
   sizeGraph(LEFT + width + 2, y - between + 4);
   return {columns, rows, items};
@@ -175,8 +185,8 @@ function drawEdge(edge, [x1, y1], [x2, y2], strength) {
   addEdge(name, `M${start} C${rest.join(" ")}`, line, tip, [edge.source.name, edge.target.name].includes(selected));
 }
 
-function drawNode({node, at, text}, largestEffect, far) {
-  const group = addNode(node.name, at, [node.name, ...facts(node)], far), half = text ? halfWidth(text) : 5;
+function drawNode({node, at, text, room}, largestEffect, far) {
+  const group = addNode(node.name, at, [node.name, ...facts(node)], far), half = (room - 3) / 2;
   const inner = node.kind === "unit" || node.kind === "error";
   const look = {fill: inner ? shade(Math.max(-1, Math.min(1, node.effect / largestEffect))) : "#e4e4e4", stroke: "#555"};
   const box = text ? {y: -8, height: 16, rx: 3} : {y: -5, height: 10, rx: 5};
@@ -201,16 +211,26 @@ function drawGraph() {
   if (!items.some(item => item.name === current)) current = shown.nodes.find(node => node.kind === "logit").name;
   const largest = Math.max(1e-30, ...shown.nodes.filter(node => node.kind === "unit").map(node => Math.abs(node.effect)));
   for (const item of items) drawNode(item, largest, selected && !near.has(item.node));
-  const axis = add(graph, "g", {id: "layers"});
-  add(axis, "rect", {width: LEFT - 2, height: "100%", fill: "#fff"});
-  for (const {y, name} of rows) add(axis, "text", {x: 0, y: y + 4, class: "axis"}, name);
+  drawAxes(rows, items.filter(item => item.node.kind === "token"));
   if (atEnd) canvas.scrollLeft = canvas.scrollWidth; // the prediction is made at the last token
-  keepLayersInSight();
+  keepAxesInSight();
   if (hadFocus) nodeElement(current).focus({preventScroll: true});
 }
 
-function keepLayersInSight() {
-  $("layers")?.style.setProperty("translate", `${$("canvas").scrollLeft}px`);
+/** The layers' names, and a copy of the tokens for when their own row is scrolled away. */
+function drawAxes(rows, tokens) {
+  const under = add($("graph"), "g", {id: "tokens", class: "passing", "aria-hidden": true});
+  add(under, "rect", {y: -LINE, width: "100%", height: LINE + 1, fill: "#fff"});
+  for (const {at, text} of tokens) add(under, "text", {x: at[0], y: -5, class: "axis", "text-anchor": "middle"}, text);
+  const beside = add($("graph"), "g", {id: "layers"});
+  add(beside, "rect", {width: LEFT - 2, height: "100%", fill: "#fff"});
+  for (const {y, name} of rows) add(beside, "text", {x: 0, y: y + 4, class: "axis"}, name);
+}
+
+function keepAxesInSight() {
+  const {scrollLeft, scrollTop, clientHeight, scrollHeight} = $("canvas"), bottom = scrollTop + clientHeight;
+  $("layers").style.translate = `${scrollLeft}px`;
+  Object.assign($("tokens").style, {translate: `0 ${bottom}px`, display: bottom < scrollHeight - 8 ? "" : "none"});
 }
 
 // The side panel
@@ -261,6 +281,8 @@ function drawOverview(parent) {
   prompt.scrollTop = prompt.scrollHeight;
   const units = stored().nodes.map(index => nodes[index]).filter(node => node.kind === "unit").sort(mostInfluential);
   listInfluences(parent, "best", `The most influential ${data.basis}`, units.slice(0, 15));
+  add(parent, "p", {class: "note"}, `Influence is the probability that flows back through a node. Effect is what the
+    node adds to the logit of ${data.target}. A promoted token is only a hint, and in early layers a poor one.`);
   add(parent, "h3", {}, "The scores");
   add(parent, "p", {}, `With all ${data.whole.units.toLocaleString("en")} ${data.basis}: ${scores(data.whole.scores)}.`);
   add(parent, "p", {class: "note"}, `Replacement is the share of the influence that reaches the tokens. Completeness is the
@@ -314,6 +336,6 @@ function draw() {
 }
 
 $("picture").onclick = () => save(picture(), `graph-${stop().size}.svg`, "image/svg+xml");
-$("canvas").onscroll = keepLayersInSight;
+$("canvas").onscroll = keepAxesInSight;
 drawControls();
 start(data.stops.length);

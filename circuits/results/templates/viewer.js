@@ -57,8 +57,6 @@ function showTip(event) {
 
 // The graph
 
-const halfWidth = text => 4 + 3.1 * text.length;
-
 /** The group that a node is drawn in. It can be clicked and reached by keys, and `words` describe it. */
 function addNode(name, at, words, far) {
   const state = name === selected ? "selected" : far ? "far" : "";
@@ -126,7 +124,7 @@ function picture() {
     const style = getComputedStyle(element);
     for (const name of STYLES[element.tagName] ?? []) copies[i].setAttribute(name, style.getPropertyValue(name));
   });
-  for (const target of copy.querySelectorAll(".target")) target.remove();
+  for (const target of copy.querySelectorAll(".target, .passing")) target.remove();
   for (const element of [copy, ...copies]) {
     for (const name of element.getAttributeNames().filter(name => PAGE_ONLY.test(name))) element.removeAttribute(name);
   }
