@@ -12,6 +12,7 @@ from . import (
     tasks as tasks,
 )
 from .dictionaries import Dictionary as Dictionary
+from .dictionaries.transcoders import Transcoders as Transcoders
 from .methods.check.comparing import compare as compare, stability as stability, token_edges as token_edges
 from .methods.check.evaluation import (
     completeness as completeness,
@@ -25,6 +26,7 @@ from .methods.explain.attention_patterns import (
     plot_attention as plot_attention,
     sinks as sinks,
 )
+from .methods.explain.attribution_graphs import attribution_graph as attribution_graph
 from .methods.explain.describing import describe as describe
 from .methods.explain.exploring import explore as explore
 from .methods.explain.interference import interference as interference

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -147,7 +147,7 @@ def _folder(source: PathLike, revision: str | None) -> Path:
     """The local folder that holds a dictionary's files. From the hub, only that dictionary is downloaded."""
     path = Path(source).expanduser()
     if not path.exists():
-        path = _downloaded(source, revision)
+        path = downloaded(source, revision, formats.FILES)
     if path.is_file() and path.name in formats.FILES:
         path = path.parent
     if any((path / name).is_file() for name in formats.WEIGHT_FILES):
@@ -164,15 +164,16 @@ def _folder(source: PathLike, revision: str | None) -> Path:
     )
 
 
-def _downloaded(source: PathLike, revision: str | None) -> Path:
+def downloaded(source: PathLike, revision: str | None, names: Sequence[str]) -> Path:
+    """A folder on the hub, with those of its files that match `names`."""
     match = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?", source) if isinstance(source, str) else None
     if match is None:
         raise FileNotFoundError(
             f"There is no folder {source}. Give one, or an id on the hub: 'owner/repository/folder'."
         )
     inner = Path(match[2].lstrip("/"))
-    inner = inner.parent if inner.name in formats.FILES else inner
-    wanted = [(inner / name).as_posix() for name in formats.FILES]
+    inner = inner.parent if inner.name in names else inner
+    wanted = [(inner / name).as_posix() for name in names]
     try:
         return Path(huggingface_hub.snapshot_download(match[1], revision=revision, allow_patterns=wanted)) / inner
     except (*HUB_ERRORS, ValueError) as error:

@@ -43,8 +43,8 @@ _HOOKS |= {"hook_attn_out": ("a", 0), "attn.hook_z": ("z", 0), "attn.o.hook_in":
 _OUTPUTS = {"": ("r", 1), "hook_resid_post": ("r", 1)}
 _OUTPUTS |= dict.fromkeys(["mlp", "mlp.hook_out", MLP_NORM], ("m", 0))
 _OUTPUTS |= dict.fromkeys([*ATTENTIONS, "attn.hook_out"], ("a", 0))
-_TRANSCODER_INPUTS = {"ln2.hook_normalized": "normalised", "ln2.hook_out": "mlp_input", "mlp.hook_in": "mlp_input"}
-_TRANSCODER_INPUTS |= {"hook_resid_mid": "stream", "hook_mlp_in": "stream"}
+TRANSCODER_HOOKS = {"ln2.hook_normalized": "normalised", "ln2.hook_out": "mlp_input", "mlp.hook_in": "mlp_input"}
+TRANSCODER_HOOKS |= {"hook_resid_mid": "stream", "hook_mlp_in": "stream"}
 
 # What Gemma Scope calls a kind of dictionary in a path: the site's letter, and what it reads.
 _GEMMA_KINDS = {"res": ("r", None), "mlp": ("m", None), "att": ("z", None), "transcoders": ("m", "normalised")}
@@ -82,20 +82,20 @@ def read_folder(folder: Path, site: str | None) -> Arguments:
     """The dictionary in a folder. `site` is the user's, if they gave one."""
     folder = Path(os.path.abspath(folder))  # the hub's links are not followed, since their targets have no names
     if (folder / GEMMA_SCOPE).is_file():
-        return _checked(_gemma_scope, _tensors(folder / GEMMA_SCOPE), folder.as_posix(), site)
+        return _checked(_gemma_scope, _widened(folder / GEMMA_SCOPE), folder.as_posix(), site)
     if (folder / GEMMA_SCOPE_2).is_file():
-        config = _settings(folder / GEMMA_CONFIG) if (folder / GEMMA_CONFIG).is_file() else {}
-        return _checked(_gemma_scope_2, _tensors(folder / GEMMA_SCOPE_2), config, folder.as_posix())
+        config = settings(folder / GEMMA_CONFIG) if (folder / GEMMA_CONFIG).is_file() else {}
+        return _checked(_gemma_scope_2, _widened(folder / GEMMA_SCOPE_2), config, folder.as_posix())
     if not (folder / CONFIG).is_file():
         raise ValueError(f"there is no {CONFIG} beside the weights. Copy the dictionary's whole folder.")
-    config = _settings(folder / CONFIG)
+    config = settings(folder / CONFIG)
     if (folder / SAELENS).is_file():
-        return _checked(_saelens, _tensors(folder / SAELENS), config)
+        return _checked(_saelens, _widened(folder / SAELENS), config)
     module = folder.parent.name if re.fullmatch(r"seed[0-9]+", folder.name) else folder.name
-    return _checked(_sparsify, _tensors(folder / SPARSIFY), config, module)
+    return _checked(_sparsify, _widened(folder / SPARSIFY), config, module)
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def settings(path: Path) -> dict[str, Any]:
     config = read_json(read_text(path))
     if not isinstance(config, dict):
         raise ValueError(f"{path.name} does not hold a dictionary's settings. Download it again.")
@@ -115,13 +115,18 @@ def read_object(module: Any) -> Arguments:
     return _checked(_saelens, weights, module.cfg.to_dict())
 
 
-def _tensors(path: Path) -> dict[str, Tensor]:
+def _widened(path: Path) -> Weights:
+    return {name: widen(value) for name, value in tensors(path).items()}
+
+
+def tensors(path: Path) -> Weights:
+    """A file's weights in their own type. Those of a safetensors file are mapped, and read only when they are used."""
     try:
         if path.suffix == ".npz":
             with np.load(path) as arrays:
-                return {name: widen(torch.from_numpy(arrays[name])) for name in arrays.files}
+                return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
         with torch.device("cpu"):
-            return {name: widen(value) for name, value in safetensors.torch.load_file(path).items()}
+            return safetensors.torch.load_file(path)
     except (safetensors.SafetensorError, BadZipFile, EOFError, ValueError) as error:
         raise ValueError(
             f"{path.name} is cut short or damaged, or is only a Git LFS pointer ({error!s:.100}). Download it again."
@@ -238,7 +243,7 @@ def _saelens_site(config: Mapping[str, Any], transcodes: bool) -> Arguments:
         return {"site": hook, "processing": processing}
     layer, inner = in_block(hook) or (-1, "")
     predicted = in_block(output or "")
-    reads = _TRANSCODER_INPUTS.get(inner, "unknown")
+    reads = TRANSCODER_HOOKS.get(inner, "unknown")
     if predicted is not None and layer not in (-1, predicted[0]):
         raise ValueError(f"it reads {hook} and predicts {output}, in another layer. Use a transcoder of one MLP.")
     if reads == "mlp_input" and processing.get("fold_ln"):  # the norm's gain and bias were in the MLP's weights

@@ -12,6 +12,7 @@ from circuits.results.evaluation import Evaluation
 from circuits.results.explorer import Explorer
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.generation import Generation
+from circuits.results.graphs.check import GraphCheck
 from circuits.results.graphs.graph import AttributionGraph
 from circuits.results.hypotheses import Hypotheses
 from circuits.results.lenses import Lens
@@ -39,6 +40,7 @@ __all__ = [
     "Found",
     "Generalisation",
     "Generation",
+    "GraphCheck",
     "Hypotheses",
     "Interference",
     "Learned",

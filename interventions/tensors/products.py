@@ -248,4 +248,6 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Outputs) -> tuple[Inputs, None, None, None]:
+        if torch._C._functorch.is_legacy_batchedtensor(gradient):  # `is_grads_batched` works only with torch's own
+            return gradient @ ctx.matrix.weight.T.to(gradient.dtype), None, None, None
         return ctx.matrix.transposed(gradient.to(ctx.dtype), None).to(gradient.dtype), None, None, None

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,7 @@ from torch import Tensor
 from circuits import files
 from circuits.results.base import Result, axes_of
 from circuits.results.graphs import drawing, neuronpedia, page
+from circuits.results.graphs.check import GraphCheck
 from circuits.results.graphs.flow import (
     EDGE_SHARE,
     ERROR,
@@ -54,6 +56,7 @@ class AttributionGraph(Result):
         promoted: For each node, the tokens whose logits it raises most, as indices into `words`, or else -1.
         carried: The index of an edge, once for each of the main heads that carry it. `carrier_layer` and
             `carrier_head` name that head, and `carrier_weight` is its part of the edge's weight.
+        directions: What each logit node reads from the unembedding's input.
         labels: The user's own words for neurons or features, by their names without a position.
     """
 
@@ -79,6 +82,7 @@ class AttributionGraph(Result):
     carrier_layer: Int[Tensor, " carrier"] | None = None
     carrier_head: Int[Tensor, " carrier"] | None = None
     carrier_weight: Float[Tensor, " carrier"] | None = None
+    directions: Float[Tensor, "logit d_final"] | None = None
     labels: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -285,6 +289,13 @@ class AttributionGraph(Result):
             if count > 1:
                 raise ValueError(f"{self.names[node]} is named twice. A node can be in only one supernode.")
         return {label: members for label, members in groups.items() if members}
+
+    def check(self, model: Any, transcoders: Any = None, *, top: int = 30, **options: Any) -> GraphCheck:
+        """Set each of the `top` nodes to zero in the real model, and compare what changes with what the graph predicts.
+
+        Only a graph that was read from a file needs its `transcoders`. The options are `engine` and `progress`.
+        """
+        return import_module("circuits.methods.check.graphs").check(self, model, transcoders, top, **options)
 
     # Showing and exporting
 

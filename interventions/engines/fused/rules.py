@@ -66,6 +66,8 @@ def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
 
 def scaled_back(x: Tensor, share: float) -> Tensor:
     """Exactly `x`, which passes on only this share of its gradient."""
+    if share == 0:
+        return x.detach()
     return x if share == 1 or not x.requires_grad else with_gradient_of(x, x * share)
 
 
