@@ -9,7 +9,7 @@ import pandas as pd
 from circuits.results import plots
 from circuits.results.explorer import rounded
 from circuits.results.graphs.drawing import SIGNS
-from circuits.results.graphs.flow import EDGE_SHARE, ERROR, UNIT
+from circuits.results.graphs.flow import EDGE_SHARE, ERROR, LOGIT, UNIT
 from circuits.results.graphs.views import View, caption, edge_table, view
 from circuits.tasks.tokenizing import visible
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _SIZES = 5, 10, 15, 20, 30, 40, 60, 80, 120, 160, 240, 320, 500  # the stops of the slider
 _START = 30
-_LISTED = 10  # of a node's inputs, and of its outputs
+_LISTED, _LISTED_LOGITS = 10, 3  # of a node's inputs and of its outputs, and the logits among them
 _KINDS = "unit", "error", "token", "logit"
 
 
@@ -55,6 +55,7 @@ def data(graph: "AttributionGraph") -> dict[str, Any]:
         "edges": tables.edges,
         "tokens": list(map(visible, graph.tokens)),
         "tokenInfluence": rounded(by_position.tolist()),
+        "listed": _LISTED,
         "basis": graph.basis,
         "target": repr(graph.targets[0]),
         "whole": {"units": count, "scores": rounded([graph.replacement, graph.completeness])},
@@ -121,7 +122,7 @@ class _Tables:
         places = {members[0]: self.node(members, name) for name, members in groups.items()}
         nodes = [places[node] if node in places else self.node([node]) for node in shown.nodes]
         edges = shown.edges
-        listed = [edges[edges[end].isin(places)].groupby(end).head(_LISTED // 2) for end in ("source", "target")]
+        listed = [edges[edges[end].isin(places)].groupby(end).head(_LISTED) for end in ("source", "target")]
         return {
             "nodes": nodes,
             "edges": self._listed(edges[edges["drawn"]], places),
@@ -139,6 +140,10 @@ class _Tables:
             self.nodes[self.node([node])] |= panel
         for key, end, column in ("inputs", "target", graph.target_node), ("outputs", "source", graph.source_node):
             edges = edge_table(graph, np.flatnonzero(np.isin(column.numpy(), nodes)))
-            edges = edges.sort_values("influence", ascending=False, kind="stable").groupby(end).head(_LISTED)
+            edges = edges.sort_values("influence", ascending=False, kind="stable")
+            to_logits = edges[graph.kind.numpy()[edges["target"]] == LOGIT]
+            if key == "outputs":  # the logits would otherwise fill the list
+                edges = edges.drop(to_logits.index[to_logits.groupby(end).cumcount() >= _LISTED_LOGITS])
+            edges = edges.groupby(end).head(_LISTED)
             for node, place in zip(edges[end].tolist(), self._listed(edges, {}), strict=True):
                 self.nodes[self.node([node])][key].append(place)

@@ -21,6 +21,7 @@ const cut = (text, most) => [...text].length > most ? `${[...text].slice(0, most
 const scores = ([replacement, completeness]) => (
   `replacement ${replacement.toFixed(2)}, completeness ${completeness.toFixed(2)}`
 );
+const heads = edge => edge.heads.length ? `through ${edge.heads.join(", ")}` : "";
 const stop = () => data.stops[notch];
 const stored = () => stop()[$("grouped").checked ? "grouped" : "plain"];
 const spoken = name => facts(byName.get(name)).join(". ");
@@ -32,7 +33,7 @@ const placed = () => drawn;
 function edgesOf(node, side) {
   if (!node.members) return (node[side] ?? []).map(index => edges[index]);
   const end = side === "inputs" ? "target" : "source";
-  return stored().listed.map(index => edges[index]).filter(edge => edge[end] === node).sort(mostInfluential);
+  return stored().listed.map(index => edges[index]).filter(edge => edge[end] === node).sort(mostInfluential).slice(0, data.listed);
 }
 
 /** What to draw. A selected node is drawn even if it is pruned, and with all its edges to the others. */
@@ -49,14 +50,14 @@ function visible() {
 }
 
 function facts(node) {
-  const where = node.kind === "logit" ? "" : `at ${quoted(data.tokens[node.position])}`;
+  const where = node.kind === "logit" ? "" : `token: ${quoted(data.tokens[node.position])}`;
   const numbers = {
     [node.kind === "logit" ? "probability" : "influence"]: node.influence,
     [node.kind === "logit" ? "centred logit" : "activation"]: node.kind === "unit" || node.kind === "logit" ? node.activation : null,
     [`effect on ${data.target}`]: node.kind === "logit" ? null : node.effect,
   };
   const known = Object.entries(numbers).filter(([, value]) => value !== null && value !== undefined);
-  return [where, node.label, ...known.map(pair => pair.join(" "))].filter(Boolean);
+  return [where, node.label, ...known.map(pair => pair.join(": "))].filter(Boolean);
 }
 
 // The layout
@@ -175,13 +176,13 @@ function drawColumns(columns) {
   });
 }
 
-function drawEdge(edge, [x1, y1], [x2, y2], strength) {
+function drawEdge(edge, [x1, y1], [x2, y2], strength, ink) {
   const rise = 0.4 * (y2 - y1), bow = 0.08 * Math.max(0, Math.abs(y2 - y1) - Math.abs(x2 - x1) - 40); // off the column
   const points = [[x1, y1], [x1 - bow, y1 + rise], [x2 - bow, y2 - rise], [x2, y2]];
   const [start, ...rest] = points.map(point => point.map(value => value.toFixed(1)));
-  const line = {stroke: edge.weight > 0 ? data.blue : data.red, "stroke-width": 0.6 + 4 * strength, opacity: 0.25 + 0.55 * strength};
-  const name = `${edge.source.name}->${edge.target.name}`, heads = edge.heads.length ? [`through ${edge.heads.join(", ")}`] : [];
-  const tip = [name, `weight ${edge.weight}, influence ${edge.influence}`, ...heads].join("\n");
+  const line = {stroke: edge.weight > 0 ? data.blue : data.red, "stroke-width": 0.6 + 4 * strength, opacity: ink + (0.8 - ink) * strength};
+  const name = `${edge.source.name}->${edge.target.name}`;
+  const tip = [name, `weight ${edge.weight}, influence ${edge.influence}`, heads(edge)].join("\n").trim();
   addEdge(name, `M${start} C${rest.join(" ")}`, line, tip, [edge.source.name, edge.target.name].includes(selected));
 }
 
@@ -204,9 +205,10 @@ function drawGraph() {
   graph.replaceChildren();
   drawColumns(columns);
   const near = new Set(), strongest = Math.max(1e-30, ...shown.edges.map(edge => edge.influence));
+  const ink = Math.min(0.25, 25 / shown.edges.length); // the opacity of the weakest, so that many do not blot out the rest
   for (const edge of shown.edges) {
     if ([edge.source.name, edge.target.name].includes(selected)) near.add(edge.source).add(edge.target);
-    drawEdge(edge, at.get(edge.source), at.get(edge.target), Math.sqrt(edge.influence / strongest));
+    drawEdge(edge, at.get(edge.source), at.get(edge.target), Math.sqrt(edge.influence / strongest), ink);
   }
   if (!items.some(item => item.name === current)) current = shown.nodes.find(node => node.kind === "logit").name;
   const largest = Math.max(1e-30, ...shown.nodes.filter(node => node.kind === "unit").map(node => Math.abs(node.effect)));
@@ -247,16 +249,15 @@ function listNodes(parent, id, title, headings, rows) {
     if (node.inputs || node.members) add(cell, "button", {type: "button", "data-node": node.name}, name);
     else add(cell, "span", {}, name);
     if (node.kind !== "logit" && !node.name.includes(`.${node.caption}@`)) add(cell, "span", {}, ` ${quoted(cut(node.caption, 16))}`);
-    if (note) add(cell, "div", {class: "note"}, note);
     for (const value of values) add(row, "td", {}, number(value));
+    if (note) add(add(table, "tr"), "td", {class: "note heads", colspan: 3}, note);
   }
 }
 
 function listEdges(parent, node, side, title, end) {
-  const rows = edgesOf(node, side).map(edge => (
-    {node: edge[end], values: [edge.weight, edge.influence], note: edge.heads.length ? `through ${edge.heads.join(", ")}` : ""}
-  ));
-  listNodes(parent, side, title, ["weight", "influence"], rows);
+  const share = edge => node.influence ? `${(100 * edge.influence / node.influence).toFixed(1)}%` : null;
+  const rows = edgesOf(node, side).map(edge => ({node: edge[end], values: [edge.weight, share(edge)], note: heads(edge)}));
+  listNodes(parent, side, title, ["weight", "share"], rows);
 }
 
 function listInfluences(parent, id, title, members) {
@@ -294,7 +295,7 @@ function drawPanel(parent) {
   const node = byName.get(selected);
   add(add(parent, "h2", {}, selected), "button", {id: "close", type: "button"}, "Close");
   const findings = add(parent, "div", {id: "findings"});
-  add(findings, "p", {}, facts(node).join(", "));
+  for (const fact of facts(node)) add(findings, "div", {}, fact);
   if (node.kind === "error") add(findings, "p", {class: "note"}, ERRORS[data.basis]);
   listTokens(parent, "promoted", "It promotes", node.promoted);
   listTokens(parent, "suppressed", "It suppresses", node.suppressed);
@@ -302,6 +303,8 @@ function drawPanel(parent) {
   listEdges(parent, node, "inputs", "Its strongest inputs", "source");
   if (node.omitted) add(parent, "p", {class: "note"}, `${Math.round(100 * node.omitted)}% of its input is in edges that the graph leaves out.`);
   listEdges(parent, node, "outputs", "Its most influential outputs", "target");
+  add(parent, "p", {class: "note"}, `A weight is what the source adds to the target. A share is the part of this
+    node's influence that passes along the edge.`);
 }
 
 // The controls
