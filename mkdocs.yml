@@ -52,6 +52,7 @@ nav:
       - learning.md
       - features.md
   - Explaining and changing:
+      - graphs.md
       - explaining.md
       - hooks.md
       - finetuning.md

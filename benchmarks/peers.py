@@ -1,4 +1,4 @@
-"""What the edge methods are timed against: a plain forward pass, and auto-circuit."""
+"""What the methods are timed against: a plain forward pass, and other libraries in virtualenvs of their own."""
 
 import json
 import statistics
@@ -12,7 +12,6 @@ import transformers
 
 from benchmarks.timing import timed
 
-_HOME = Path(__file__).parents[1] / ".venv-auto-circuit"
 _PACKAGES = [
     "auto-circuit==1.0.1",
     "transformer-lens==2.18.0",
@@ -42,27 +41,31 @@ def plain_pass(task, name="gpt2", device="cpu"):
 
 
 @contextmanager
-def auto_circuit(name="gpt2", device="cpu"):
-    """Yields a function that has auto-circuit run a method. Its virtualenv is made on first use."""
-    if not (_HOME / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", _HOME], check=True)
+def peer(name, packages, *arguments):
+    """Yields a function that sends a request to another library's script. Its virtualenv is made on first use."""
+    home = Path(__file__).parents[1] / f".venv-{name}"
+    if not (home / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
         version = torch.__version__.split("+")[0]
-        subprocess.run([_HOME / "bin/pip", "install", "--quiet", f"torch=={version}", *_PACKAGES], check=True)
-        (_HOME / "installed").touch()
-    script, log = Path(__file__).with_name("auto_circuit_peer.py"), _HOME / "log.txt"
+        subprocess.run([home / "bin/pip", "install", "--quiet", f"torch=={version}", *packages], check=True)
+        (home / "installed").touch()
+    script, log = Path(__file__).with_name(f"{name.replace('-', '_')}_peer.py"), home / "log.txt"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [_HOME / "bin/python", script, name, device]
-    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, **pipes) as peer:
+    command = [home / "bin/python", script, *arguments]
+    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, **pipes) as process:
 
-        def ask(method, task, **options):
-            print(
-                json.dumps({"method": method, "task": task.to_frame().to_dict("list"), **options}),
-                file=peer.stdin,
-                flush=True,
-            )
-            for line in peer.stdout:
+        def ask(**request):
+            print(json.dumps(request), file=process.stdin, flush=True)
+            for line in process.stdout:
                 if line.startswith("reply"):
                     return json.loads(line.removeprefix("reply"))
-            raise SystemExit(f"auto-circuit stopped. See {log}.")
+            raise SystemExit(f"{name} stopped. See {log}.")
 
         yield ask
+
+
+@contextmanager
+def auto_circuit(name="gpt2", device="cpu"):
+    """Yields a function that has auto-circuit run a method."""
+    with peer("auto-circuit", _PACKAGES, name, device) as ask:
+        yield lambda method, task, **options: ask(method=method, task=task.to_frame().to_dict("list"), **options)

@@ -118,6 +118,10 @@ def narrow_dictionary(source, **options):
     return feature_oracle.random_dictionary(site_named(Path(source).name), 12, 200, k=4, **options)
 
 
+def narrow_transcoders(source):
+    return [feature_oracle.random_dictionary(f"m{layer}", 12, 20, k=2, reads="mlp_input") for layer in (3, 8)]
+
+
 @pytest.fixture
 def given(narrow, toy_data, tmp_path, monkeypatch):
     """The names and the files that the docs take for granted."""
@@ -135,6 +139,7 @@ def given(narrow, toy_data, tmp_path, monkeypatch):
     monkeypatch.setattr(circuits.results.Behaviour, "passes", lambda self, **_: self.ranks[:, 0] > 0)  # it knows none
     monkeypatch.setattr(circuits.references, "check_same_model", lambda *_: None)  # the stand-in is not as wide
     monkeypatch.setattr(circuits.Dictionary, "load", narrow_dictionary)
+    monkeypatch.setattr(circuits.Transcoders, "load", narrow_transcoders)
     Path("bert-base-cased").symlink_to(narrow("bert"))
     task, texts, labels = ioi(3), language.SENTENCES[::4], ("entailment", "neutral", "contradiction")
     task.to_table("pairs.xlsx")

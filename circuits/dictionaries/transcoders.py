@@ -70,7 +70,7 @@ class Transcoders(transcoders.Transcoders):
                     f"{source} holds no transcoders. Give a folder with {CONFIG}, with layer_0.safetensors or "
                     "W_enc_0.safetensors and so on, or with a folder for each layer."
                 )
-        return cls(**{name: getattr(found, name) for name in ("layers", "before_norm", "dictionaries")})
+        return cls(**vars(found))
 
 
 def _config(path: Path) -> dict[str, Any]:
@@ -131,6 +131,7 @@ def _using_up(weights: Weights, path: Path) -> Iterator[None]:
 
 
 def _from_files(paths: Sequence[Path], settings: Mapping[str, Any], reads: str | None) -> transcoders.Transcoders:
+    is_unclear = reads is None and settings.get("feature_input_hook") == "ln2.hook_normalized"
     reads = reads or formats.TRANSCODER_HOOKS.get(settings.get("feature_input_hook", ""))
     layers = {}
     for layer, path in enumerate(paths):
@@ -145,7 +146,7 @@ def _from_files(paths: Sequence[Path], settings: Mapping[str, Any], reads: str |
             if settings.get("activation") == "topk":  # circuit-tracer keeps the k largest, even if they are negative
                 found = replace(found, k=settings["k"], threshold=-torch.inf)
             layers[layer] = _checked(replace(found, reads=reads or found.reads))
-    return transcoders.Transcoders(layers, before_norm=settings.get("feature_output_hook") == "mlp.hook_out")
+    return transcoders.Transcoders(layers, settings.get("feature_output_hook") == "mlp.hook_out", is_unclear)
 
 
 def _per_layer(weights: Weights) -> Transcoder:

@@ -50,6 +50,7 @@ _OTHERS = {
     "logit_lens": "The logit lens reads a prediction from the residual stream after each layer.",
     "logit_attribution": "Logit attribution measures what each part adds directly to the logit difference.",
     "attribution_graph": "An attribution graph traces a prediction back to the tokens, through neurons or features.",
+    "graph_check": "The top nodes of an attribution graph were ablated, to test what it predicts.",
     "align": "Distributed alignment search learns the directions of a site whose patch gives the target answer.",
     "interchange": "Only a learned subspace was given its value on the corrupt prompt, beside three controls.",
     "generate": "The model continued each prompt.",

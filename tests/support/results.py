@@ -53,6 +53,7 @@ def every_kind(model, encoder, name="task"):
         circuits.faithfulness(model, task, edges, sizes=[4, 16, 64]),
         replace(found := circuits.explore(model, task, edges, sizes=[4, 30]), tokens=(name, *found.tokens[1:])),
         dense_graphs.random_graph(tokens=("The", name, " said"), word=name),
+        replace(circuits.attribution_graph(model, "The nurse said", max_nodes=8).check(model, top=4), target=name),
         circuits.roc(edges, circuit),
         circuits.attribute(model, task, "edges", positions="spans").circuit(14),
         circuits.hypothesis_tests(model, task, circuit, references=8, quantile=0.5),

@@ -95,11 +95,13 @@ class Transcoders:
 
     Attributes:
         before_norm: Whether they predict an MLP's own output, before any norm or factor that the block applies to it.
+        hook_normalized: Whether their input is known only by that hook's name, which is unclear for a LayerNorm.
         dictionaries: Those that they were made of, if any. These know their labels, and what they were trained on.
     """
 
     layers: Mapping[int, Transcoder]
     before_norm: bool = False
+    hook_normalized: bool = False
     dictionaries: tuple[Dictionary, ...] = ()
 
     def __repr__(self) -> str:
@@ -204,6 +206,12 @@ class Features(Basis):
         super().__init__(frozen, start)
         self.transcoders = transcoders.layers
         self._norms = {layer: self._input_norm(layer) for layer in self.transcoders}
+        if transcoders.hook_normalized and any(norm.centres for norm in self._norms.values()):
+            raise ValueError(
+                "The transcoders read ln2.hook_normalized. For a LayerNorm, TransformerLens 2 has that after the gain "
+                "and bias, and later versions before them. Load them with reads='mlp_input' for the first, or with "
+                "reads='normalised'. The right one gives the lower graph.settings['squared_error']."
+            )
         self._after = neuron_writers(self.tape.engine.model) if transcoders.before_norm else {}
         self._active = {layer: list(self._encoded(layer)) for layer in self.transcoders}
         self.missed: dict[int, Float[Tensor, "pos d_model"]] = {}

@@ -1,7 +1,9 @@
 """Attribution graphs against brute force on the Hugging Face model, and against the identities that they must meet."""
 
 import pickle
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,7 +49,7 @@ def meets_the_identities(graph, oracle):
 def loaded(tmp_path):
     def made(**options):
         coder = Coder(**options)
-        return coder, circuits.Transcoders.load(coder.save(tmp_path))
+        return coder, circuits.Transcoders.load(coder.save(Path(tempfile.mkdtemp(dir=tmp_path))), reads=coder.reads)
 
     return made
 
