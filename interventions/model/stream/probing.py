@@ -1,34 +1,30 @@
 """Find a model's writers, readers and unembedding by running it on a few tokens, or say why it has none.
 
 1. The writers: each block must only add to the stream. That shows which norm and factor its heads' output goes through.
-   A post-norm block also normalises the stream after each sum.
+   A post-norm block also normalises the stream after each sum. This step is in `routes.py`.
 2. The readers, which only edges need: heads and MLPs must read the stream through a norm, and read nothing else.
 3. The unembedding: the final norm and the unembedding must give the model's logits.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import product
-from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.graph import Graph
 from interventions.core.sites import INPUT_OF, NODES, PROJECTIONS, Kind, Point, Site
-from interventions.model.anatomy.blocks import fitted
 from interventions.model.anatomy.encoders import Classifier, is_bridge
-from interventions.model.anatomy.outline import Model, Verdicts, body_of, hook_name, name_of, probe_tokens, shape_of
+from interventions.model.anatomy.outline import Model, Verdicts, body_of, hook_name, name_of
 from interventions.model.anatomy.state import evaluating, without_user_hooks
 from interventions.model.hooked.parts import HookedParts
 from interventions.model.loading.verifying import faithful
 from interventions.model.parts import BridgeParts, Ending, Parts
-from interventions.model.running.runner import Runner
 from interventions.model.stream.definition import Reading, Stream
+from interventions.model.stream.routes import Probe, Routes, norms_in, outputs_of, routes_of
 from interventions.model.stream.unembedding import Unembedding
 from interventions.model.stream.writers import Gain, Vectors, Writer
 from interventions.tensors.devices import full_precision
@@ -38,25 +34,10 @@ from interventions.tensors.layers import (
     Norm,
     distance,
     matches,
-    multiples,
-    precision_of,
-    rounding,
     widen,
 )
 from interventions.tensors.memory import ran_out
 
-
-class Route(NamedTuple):
-    """The fields of a `Writer`, with its norms by name. A number in place of a name is a `Gain`."""
-
-    norm: str | None = None
-    scale: float = 1.0
-    then: str | float | None = None
-
-
-Routes = dict[Point, Route]
-
-_routes: dict[Kind, Verdicts[Routes]] = {Kind.HEAD: Verdicts(), Kind.NEURON: Verdicts()}
 _edges: Verdicts[tuple[Routes, list[Reading]]] = Verdicts()
 _endings: Verdicts[tuple[float, float | None, bool]] = Verdicts()
 _linear_heads: Verdicts[Linear] = Verdicts()
@@ -77,7 +58,7 @@ def require_edges(model: Model) -> tuple[Routes, list[Reading]]:
 
     def probe() -> tuple[Routes, list[Reading]]:
         parts = _parts_of(running)
-        routes = _routes_of(parts, Kind.HEAD)
+        routes = routes_of(parts, Kind.HEAD)
         return routes, _ReaderProbe(parts).readings(routes)
 
     remedy = "Heads, MLPs and the residual stream still work: use over='nodes', or path_patch."
@@ -95,7 +76,7 @@ def writers_of(model: Model, neurons: bool = False) -> tuple[dict[Point, Writer]
     failure = f"The logits of {name_of(model)} cannot be split into what each part writes"
     with _explained(failure):
         parts = _parts_of(running)
-        routes = _routes_of(parts, Kind.HEAD) | (_routes_of(parts, Kind.NEURON) if neurons else {})
+        routes = routes_of(parts, Kind.HEAD) | (routes_of(parts, Kind.NEURON) if neurons else {})
         writers = _writers(parts, routes)
     unembedding = None if isinstance(running, Classifier) else unembedding_of(model)
     if unembedding is not None and unembedding.norm is not None:
@@ -154,148 +135,7 @@ def _explained(failure: str, remedy: str = "Use patch or path_patch, which only 
         raise UnsupportedModel(f"{failure}: {reason}. {remedy}") from error
 
 
-class _Probe:
-    """Runs a model on a few tokens, without the user's hooks. `allowed` is the `distance` that rounding explains."""
-
-    def __init__(self, model: Model) -> None:
-        self.model, self.shape, self.tokens = model, shape_of(model), probe_tokens(model)
-        self.allowed = rounding(precision_of(model, next(model.parameters()).dtype))
-
-    def names(self, points: Iterable[Point]) -> list[str]:
-        return [hook_name(point, self.shape) for point in points]
-
-    def run(
-        self, names: Collection[str], pinned: Mapping[str, Tensor], tokens: Tensor | None = None
-    ) -> dict[str, Float[Tensor, "pos width"]]:
-        """The activations at `names`, and the `"logits"`, when those in `pinned` are replaced."""
-        tokens = self.tokens if tokens is None else tokens
-        seen: dict[str, Tensor] = {}
-
-        def keep(name: str, activation: Tensor, hook: object) -> None:
-            seen[name] = activation.reshape(tokens.numel(), -1).clone()
-
-        def pin(name: str, activation: Tensor, hook: object) -> Tensor:
-            return pinned[name].reshape(activation.shape).clone()
-
-        hooks = [(name, partial(pin, name)) for name in pinned] + [(name, partial(keep, name)) for name in names]
-        with without_user_hooks(self.model):
-            seen["logits"] = Runner(self.model)(tokens, tokens >= 0, hooks)[0]
-        return seen
-
-    def at(self, points: Collection[Point]) -> dict[Point, Float[Tensor, "pos width"]]:
-        """The activations at some points, all on one device."""
-        seen = self.run(self.names(points), {})
-        return {point: seen[hook_name(point, self.shape)].to(self.tokens.device) for point in points}
-
-
-def _routes_of(parts: Parts, kind: Kind) -> Routes:
-    return _routes[kind].get(parts.model, partial(_probe_heads if kind is Kind.HEAD else _probe_neurons, parts))
-
-
-@full_precision()
-def _probe_heads(parts: Parts) -> Routes:
-    """Check that each block only adds to the stream and normalises it, and find the routes by which it does."""
-    probe, routes = _Probe(parts.model), {}
-    seen = probe.at(parts.shape.points(Kind.RESIDUAL, *NODES))
-    for layer in range(parts.shape.n_layers):
-        found = _block_routes(probe, parts, layer, seen)
-        if found is None:
-            raise UnsupportedModel(f"after layer {layer} the residual stream is not the sum of what has been written")
-        routes |= found
-    return routes
-
-
-def _block_routes(probe: _Probe, parts: Parts, layer: int, seen: Mapping[Point, Vectors]) -> Routes | None:
-    """The routes of a block's heads, and of any other writers after which it normalises or rescales the stream."""
-    heads, mlp = Point(layer, Kind.HEAD), Point(layer, Kind.MLP)
-    before, after = (seen[Point(at, Kind.RESIDUAL)] for at in (layer, layer + 1))
-    writers = [Point(layer, kind) for kind in sorted(NODES) if Point(layer, kind) in seen]
-    with_others = sum((widen(seen[point]) for point in writers if point != heads), widen(before))
-    outputs: dict[str | None, Vectors] = _outputs(parts, heads, seen[heads]) if heads in seen else {None: after * 0}
-    for gain in *parts.gains(layer), 1.0:
-        if route := _route(with_others, after / gain, outputs, parts.constants(layer), probe.allowed):
-            found = {heads: route} if heads in seen else {}
-            if gain != 1:
-                found[writers[-1]] = found.get(writers[-1], Route())._replace(then=gain)
-            return found
-    if writers != [heads, mlp]:
-        return None
-    norms = _norms(parts, layer, outputs[None])
-    if names := _stream_norms(before, outputs[None], seen[mlp], after, norms, probe.allowed):
-        return {heads: Route(then=names[0]), mlp: Route(then=names[1])}
-    with suppress(UnsupportedModel):  # it may have no hook there
-        (middle,) = probe.at([Point(layer, Kind.MIDDLE)]).values()
-        for name, output in outputs.items():  # each sum may be a weighted one
-            if (first := fitted(middle, [before, output])) and (second := fitted(after, [middle + seen[mlp]])):
-                return {heads: Route(name, first[1] / first[0], first[0]), mlp: Route(then=second[0])}
-    return None
-
-
-@full_precision()
-def _probe_neurons(parts: Parts) -> Routes:
-    """Find the route by which each layer's neurons make its MLP's output."""
-    probe, routes = _Probe(parts.model), {}
-    seen = probe.at(parts.shape.points(Kind.NEURON, Kind.MLP))
-    for point in parts.shape.points(Kind.NEURON):
-        written, outputs = seen[Point(point.layer, Kind.MLP)], _outputs(parts, point, seen[point])
-        route = _route(written * 0, written, outputs, parts.constants(point.layer), probe.allowed)
-        if route is None:
-            raise UnsupportedModel(f"the output of m{point.layer} is not the sum of what its neurons write")
-        routes[point] = route
-    return routes
-
-
-def _outputs(parts: Parts, point: Point, values: Float[Tensor, "pos width"]) -> dict[str | None, Vectors]:
-    """The output projection's result as it is, and through each of the block's norms."""
-    linear = parts.output(point)()
-    output = linear(values.to(linear.weight))
-    return {name: norm(output) for name, norm in _norms(parts, point.layer, output).items()}
-
-
-def _norms(parts: Parts, layer: int, x: Vectors) -> dict[str | None, Norm]:
-    """No norm, and those of a block's modules that can be read as a norm of vectors like these."""
-    found: dict[str | None, Norm] = {None: NO_NORM}
-    for name, read in parts.norms(layer).items():
-        with suppress(RuntimeError, TypeError, ValueError, AttributeError):  # it is no norm of the stream
-            if (norm := read())(x).isfinite().all():
-                found[name] = norm
-    return found
-
-
-def _route(
-    before: Vectors,
-    after: Vectors,
-    outputs: dict[str | None, Vectors],
-    constants: list[object],
-    allowed: float,
-) -> Route | None:
-    """Which of `outputs` leads from `before` to `after`, and by what factor, if one does."""
-    # Every token counts alike, since the first one's stream is often so large that it would hide the others' errors.
-    size = torch.maximum(*(widen(x).norm(dim=-1, keepdim=True) for x in (before, after))).clamp_min(1e-30)
-    before, after = (before / size).to(before), (after / size).to(after)
-    fits: list[tuple[float, Route]] = []
-    for name, output in outputs.items():
-        part = output.to(size) / size
-        (factor,) = multiples(before, after, [part], constants) or [1.0]
-        if (missed := distance(widen(before) + factor * part, after)) <= allowed:
-            fits.append((missed, Route(name, factor)))
-    return min(fits, key=lambda fit: fit[0])[1] if fits else None
-
-
-def _stream_norms(
-    before: Vectors, attention: Vectors, mlp: Vectors, after: Vectors, norms: dict[str | None, Norm], allowed: float
-) -> tuple[str | None, str | None] | None:
-    """The two of `norms` that make `after` equal to `second(first(before + attention) + mlp)`, if any do."""
-    summed, mlp = before.to(attention) + attention, mlp.to(attention)
-    missed = {
-        (first, second): distance(norms[second](norms[first](summed) + mlp), after)
-        for first, second in product(norms, repeat=2)
-    }
-    best = min(missed, key=missed.__getitem__)
-    return best if missed[best] <= allowed else None
-
-
-class _ReaderProbe(_Probe):
+class _ReaderProbe(Probe):
     """Finds which of each block's norms its heads and its MLP read through, and that they read nothing else."""
 
     def __init__(self, parts: Parts) -> None:
@@ -316,7 +156,7 @@ class _ReaderProbe(_Probe):
         self.seen = self.run([*self.readers, *self.writers, *streams], {})
         for middle, heads in normed.items():
             before, z = (self.seen[name] for name in self.names([Point(heads.layer, Kind.RESIDUAL), heads]))
-            written = _outputs(self.parts, heads, z)[None]
+            written = outputs_of(self.parts, heads, z)[None]
             norm = self.parts.norm(heads.layer, str(routes[heads].then))
             self.seen[hook_name(middle, self.shape)] = norm(before.to(written) + written)
         layers = {point.layer for point in post_norm}
@@ -335,7 +175,7 @@ class _ReaderProbe(_Probe):
             stream = self.seen[hook_name(self.graph.stream(reader), self.shape)].to(
                 self.seen[next(iter(inputs))].device
             )
-            candidates: dict[str | None, Norm] = {None: NO_NORM} if post_norm else _norms(self.parts, layer, stream)
+            candidates: dict[str | None, Norm] = {None: NO_NORM} if post_norm else norms_in(self.parts, layer, stream)
             missed = {
                 name: max(distance(then(norm(stream)), self.seen[hook]) for hook, then in inputs.items())
                 for name, norm in candidates.items()
@@ -392,7 +232,7 @@ class _ReaderProbe(_Probe):
 @full_precision()
 def _probe_ending(model: Model, ending: Ending) -> tuple[float, float | None, bool]:
     """The factor on the logits, their soft cap, and whether what precedes the unembedding is just a norm."""
-    probe = _Probe(model)
+    probe = Probe(model)
     final = hook_name(probe.shape.final, probe.shape)
     seen = probe.run([final], {})
     stream = seen[final].to(ending.unembedding.weight)
@@ -410,7 +250,7 @@ def _probe_ending(model: Model, ending: Ending) -> tuple[float, float | None, bo
 @full_precision()
 def _probe_linear_head(model: Model, unembedding: Unembedding | None) -> Linear:
     """All that follows the last block as one matrix, if it is linear. Without an `unembedding`, it is a classifier."""
-    probe = _Probe(model)
+    probe = Probe(model)
     final = hook_name(probe.shape.final, probe.shape)
     seen = probe.run([final], {})
     stream = seen[final]

@@ -238,6 +238,14 @@ def test_logit_attribution_needs_a_linear_head(toy):
     close([scores[node] for node in nodes], [-edges[f"{node}->logits"] for node in nodes])
 
 
+def test_the_norms_of_an_untrained_model_are_not_overlooked(tmp_path):
+    """They hardly change its stream, but they do change one from which the input has been removed."""
+    model = circuits.load(toys.save_encoder(tmp_path, "bert", scrambled=False, initializer_range=0.002), device="cpu")
+    task, edges = task_for("bert"), families.edges_from(model, "input")
+    by_edges, by_node = (circuits.patch(model, task, each, together=True, source="zero") for each in (edges, "input"))
+    assert families.error(by_edges.per_pair, by_node.per_pair) < 1e-3
+
+
 @pytest.mark.hooked
 def test_a_hooked_encoder_has_the_same_edges(toy, folder, engine):
     ours, task = toys.hooked_encoder(folder("bert")), task_for("bert")
