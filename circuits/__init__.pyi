@@ -32,7 +32,7 @@ from .methods.explain.exploring import explore as explore
 from .methods.explain.interference import interference as interference
 from .methods.explain.lenses import logit_attribution as logit_attribution, logit_lens as logit_lens
 from .methods.find.acdc import acdc as acdc, acdc_sweep as acdc_sweep
-from .methods.find.aligning import Subspace as Subspace, align as align
+from .methods.find.aligning import align as align
 from .methods.find.diffmask import diffmask as diffmask
 from .methods.find.discovery import discover as discover
 from .methods.find.greedy import greedy as greedy
@@ -42,7 +42,6 @@ from .methods.find.subnetworks import Subnetworks as Subnetworks
 from .methods.score.attribution import attribute as attribute
 from .methods.score.behaviour import behaviour as behaviour
 from .methods.score.feature_edges import feature_edges as feature_edges
-from .methods.score.masking import perplexities as perplexities, rank_heads as rank_heads
 from .methods.score.patching import patch as patch, total_effect as total_effect
 from .methods.score.paths import path_patch as path_patch
 from .methods.steer.generating import generate as generate

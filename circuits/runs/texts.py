@@ -32,7 +32,7 @@ _TOKENS = 1024, 400  # in a batch on a CPU, without and with a backward pass
 
 @dataclass(frozen=True)
 class Passages:
-    """Texts as passages, and the text that each belongs to. `circuits.perplexities` explains the keywords of `of`."""
+    """Texts as passages, and the text that each belongs to. `reserve.perplexities` explains the keywords of `of`."""
 
     passages: list[Passage]
     owners: Int[np.ndarray, " passage"]

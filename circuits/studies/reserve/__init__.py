@@ -6,7 +6,7 @@
 This is a research method, and no diagnostic tool.
 """
 
-from circuits import perplexities, rank_heads
+from circuits.evals.masking import perplexities, rank_heads
 from circuits.runs import continuation as generate
 from circuits.studies.reserve.classification import Classification, PairedPerplexity, classify
 from circuits.studies.reserve.resilience import KINDS, SHARES, Degradation, degradation, mask

@@ -17,7 +17,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from circuits import Corpus, Scores, perplexities, rank_heads
+from circuits import Corpus, Scores
+from circuits.evals.masking import perplexities, rank_heads
 from circuits.results import Result, plots, statistics, words
 from circuits.runs import Model, Passages, PathLike, Run, digest, own_turn
 from circuits.studies.reserve.resilience import SHARES, Texts, checked_shares, mask

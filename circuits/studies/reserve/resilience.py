@@ -14,7 +14,8 @@ from jaxtyping import Float
 from scipy.integrate import trapezoid
 from torch import Tensor
 
-from circuits import Corpus, Scores, perplexities, rank_heads
+from circuits import Corpus, Scores
+from circuits.evals.masking import perplexities, rank_heads
 from circuits.results import Result, Section, plots, statistics
 from circuits.runs import Model, Passages, PathLike, Run, check_choice, check_count, continuation, digest, own_turn
 from circuits.studies.planning import listed

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 import circuits
-from circuits import Corpus, Scores, rank_heads
+from circuits import Corpus, Scores
 from circuits.data import bundled, locate
+from circuits.evals.masking import rank_heads
 from circuits.results import Section, statistics
 from circuits.runs import (
     Model,

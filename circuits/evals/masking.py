@@ -30,6 +30,8 @@ from interventions.spaces import space_of
 from interventions.tensors.devices import own_turn
 from interventions.tensors.layers import widen
 
+__all__ = ["perplexities", "rank_heads"]
+
 Texts = Iterable[str] | Corpus
 
 
