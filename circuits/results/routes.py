@@ -21,7 +21,7 @@ from scipy.stats import binom
 Points = Float[np.ndarray, "point 2"]
 Link = tuple[str, str, str]  # an edge's source, target and key
 
-_PORTS = {"q": -0.016, "k": 0.0, "v": 0.016, "in": 0.0}  # where an edge meets its node
+_PORTS = {"q": -0.016, "k": 0.0, "v": 0.016, "g": 0.032, "in": 0.0}  # where an edge meets its node
 AT_THE_SIDE = ("mlp", "embedding")  # the kinds of node that stand in a line on the left
 _HALF_WIDTHS, _HALF_HEIGHT = {"mlp": 0.06, "other": 0.085}, 0.38  # of a box, with a margin
 _STEPS, _GRID = 8, 120  # the points of a line in each row, and the places at which it may cross a row

@@ -153,6 +153,8 @@ class Shape:
         if kind in (Kind.K, Kind.V) and layer in self.keys_from:
             return f"Layer {layer} reuses the keys and values of layer {self.keys_from[layer]}. Use those."
         if kind <= Kind.HEAD and not self.axes(Point(layer, Kind.HEAD))[0]:
+            if not self.attending:
+                return "It has no attention. Use over='mixers', which are what takes its place."
             layers = ", ".join(map(str, self.attending))
             return f"Layer {layer} has no attention. The layers that have heads are {layers}."
         if kind < Kind.HEAD:
@@ -160,6 +162,8 @@ class Shape:
                 f"The queries, keys and values of layer {layer} are not each a projection of the stream, as in latent "
                 f"attention. Use the heads' outputs, or edges such as input->a{layer}."
             )
+        if not self.d_mlp and self.hybrid:
+            return "Its layers have no MLP. Use over='mixers'."
         if not self.d_mlp:
             return "This model is attention-only. Use heads or residual."
         if not self.axes(Point(layer, Kind.MLP))[0]:

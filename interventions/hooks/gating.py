@@ -17,7 +17,7 @@ from interventions.core.sites import ERROR, Kind, Point, Shape, Sites, by_point,
 from interventions.core.sources import check_ablation
 from interventions.engines.edges.rewiring import Rewiring
 from interventions.engines.likelihood import Silence
-from interventions.hooks.passes import Batch, check_positions
+from interventions.hooks.passes import Batch, check_hooks, check_positions
 from interventions.hooks.recipes import labelled
 from interventions.hooks.recording import Cache
 from interventions.hooks.replacing import Gate, Opened, PatternGate, Source, changing
@@ -195,6 +195,7 @@ def _sorted_out(
 def _rewiring(edges: Sequence[Opened], source: Source, positions: Positions, given: Batch) -> Rewiring:
     """Each reader gets the shift of each of its writers, times the gate of the edge between them."""
     model, graph = source.model, Graph.of(source.shape)
+    check_hooks(model, [*graph.writers_at, *graph.readers_at])
     stream = stream_of(model)
     whole = {
         point: Gate(point, [Opened(np.arange(len(writers)))], source, positions, given)

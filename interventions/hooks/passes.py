@@ -6,7 +6,7 @@ call says which columns they are in.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -19,8 +19,9 @@ from torch import Tensor
 from interventions.core.errors import UnsupportedModel
 from interventions.core.positions import Layout, Positions, Prompts, Real, as_indices, find_padding
 from interventions.core.rows import Tokens
+from interventions.core.sites import RARE, Point, Site
 from interventions.core.slots import KnownSlots
-from interventions.model import Hook, Model, shape_of
+from interventions.model import Hook, Model, hook_name, name_of, shape_of
 from interventions.model.running.forward_calls import ForwardCall, Part, current_call
 from interventions.model.running.hook_points import Pattern
 from interventions.tensors.devices import upload
@@ -69,6 +70,16 @@ class Step(NamedTuple):
             chosen = chosen | self.forced
         # Without a key-value cache, the generated tokens run again after the prompt.
         return F.pad(chosen, (0, live.shape[1] - chosen.shape[1]), value=generated).to(live.device)
+
+
+def check_hooks(model: Model, points: Iterable[Point]) -> None:
+    """Raise if a bridge that `load` did not make lacks the hook of a mixer or the like."""
+    for point in points:
+        if point.kind in RARE and hook_name(point, shape_of(model)) not in model.hook_dict:
+            raise UnsupportedModel(
+                f"TransformerLens's version of {name_of(model)} has no hook for {Site(point)}. Open the model with "
+                "circuits.load, which adds it, or name only heads, MLPs and the stream."
+            )
 
 
 def check_positions(model: Model, positions: Positions) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from interventions.core.graph import Graph, is_edge
 from interventions.core.positions import Positions, Prompts, as_indices, is_mask
 from interventions.core.sites import ERROR, INPUT_OF, Kind, Point, Shape, Sites, listed, read_site, select
-from interventions.hooks.passes import Batch, check_positions, check_whole
+from interventions.hooks.passes import Batch, check_hooks, check_positions, check_whole
 from interventions.hooks.recipes import labelled
 from interventions.model import Hook, Model, hook_name, shape_of
 from interventions.model.running.forward_calls import Part
@@ -178,6 +178,7 @@ def record(
     for name in filterfalse(is_feature, names):  # an edge is patched from its writer's output
         writers = [graph.writers[w] for w in set(graph.ends[1, graph.find([name])])] if is_edge(name) else None
         points |= {site.point for site in writers or select([name], shape)}
+    check_hooks(model, sorted(points))
     recorder = Recorder(map(keeper, sorted(points)))
     recorder.result = cache
     return labelled(recorder, "record", names, positions=positions)

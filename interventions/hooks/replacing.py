@@ -31,7 +31,7 @@ from interventions.core.sources import (
     within_sight,
 )
 from interventions.engines.edges.rewiring import Pass
-from interventions.hooks.passes import Batch, Step, check_whole
+from interventions.hooks.passes import Batch, Step, check_hooks, check_whole
 from interventions.hooks.recording import Cache, take
 from interventions.model import Hook, Model, hook_name, shape_of
 from interventions.model.anatomy.outline import earliest_keys
@@ -341,6 +341,7 @@ def changing(model: Model, point: Point, change: Callable[[Activation], Activati
     `change` must treat each token by itself, which lets the fused engine run it. One that `rewrites` the stream, and
     does not just add a vector to it, leaves edges undefined.
     """
+    check_hooks(model, [point])
     shared = Pass.of(model)
 
     def changed(live: Activation) -> Activation:

@@ -22,6 +22,7 @@ from interventions.tensors.layers import distance, multiples, precision_of, roun
 
 # What an attention function may be told. `sliding_window` is also in the mask, and the rest does not change the result.
 _OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "is_causal", "position_ids", "use_cache"}
+_OPTIONS |= {"indices"}
 
 
 @dataclass(frozen=True)
@@ -197,7 +198,7 @@ def dissected(module: nn.Module, tokens: Int[Tensor, "1 pos"]) -> Anatomy:
 
 def _anatomy(run: Call, tokens: Int[Tensor, "1 pos"]) -> Anatomy:
     attending = [call for call in run.walk() if call.attended]
-    if not attending:
+    if not attending and _claims_attention(run.module):
         raise UnsupportedModel("it has no attention that goes through transformers' attention interface")
     lists = [path for path, part in run.module.named_modules() if isinstance(part, nn.ModuleList)]
     path = next((path for path in lists if all(call.path.startswith(f"{path}.") for call in attending)), None)
@@ -209,6 +210,8 @@ def _anatomy(run: Call, tokens: Int[Tensor, "1 pos"]) -> Anatomy:
         raise UnsupportedModel("its blocks do not pass on a single residual stream")
     bypass = _bypass(run, blocks)
     layers = tuple(_layer(call, attending) for call in blocks)
+    if not any(layer.heads or layer.mixer for layer in layers):
+        raise UnsupportedModel("it has no attention that goes through transformers' attention interface")
     later = run.walk()[run.walk().index(blocks[-1].walk()[-1]) + 1 :]
     head = next((call for call in later if call.module is run.module.get_output_embeddings()), run)
     norms = [call for call in later if call is not head and same(call.given, blocks[-1].result)]
@@ -216,6 +219,12 @@ def _anatomy(run: Call, tokens: Int[Tensor, "1 pos"]) -> Anatomy:
     body = set(getattr(run.module, "base_model", run.module).modules())
     closing = next((call.path for call in norms if call.module in body and not _has_matrices(call)), None)
     return Anatomy(path, layers, final, closing, bypass)
+
+
+def _claims_attention(module: Any) -> bool:
+    """Whether a model seems to attend in code of its own, which must not be taken for a mixer. Mamba does not."""
+    named = any(word in type(part).__name__.lower() for part in module.modules() for word in ("attention", "attn"))
+    return named or hasattr(getattr(module, "config", None), "num_attention_heads")
 
 
 def _bypass(run: Call, blocks: Sequence[Call]) -> str | None:

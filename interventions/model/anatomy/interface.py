@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from interventions.core.errors import UnsupportedModel
 from interventions.tensors.layers import capped, widen
 
 # The first gets the usual additive mask for each row. The second gets one boolean mask, for a row without padding.
@@ -26,11 +27,16 @@ def register() -> None:
     def attend(module: Any, *inputs: Any, **options: Any) -> Any:
         return module.attend(*inputs, **options)
 
+    def attend_packed(module: Any, *inputs: Any, **options: Any) -> Any:
+        if options.get("indices") is not None:
+            raise UnsupportedModel("its attention chooses keys of its own")
+        return module.attend(*inputs, **options)
+
     def one_row(**options: Any) -> Tensor:
         return sdpa_mask(**{**options, "batch_size": 1, "attention_mask": None, "allow_is_causal_skip": False})
 
-    for name, mask in (WHOLE, eager_mask), (PACKED, one_row):
-        AttentionInterface.register(name, attend)
+    for name, function, mask in (WHOLE, attend, eager_mask), (PACKED, attend_packed, one_row):
+        AttentionInterface.register(name, function)
         AttentionMaskInterface.register(name, mask)
 
 
@@ -70,6 +76,9 @@ def attention(
     scores = capped(widen(q) @ widen(k).mT * (options.get("scaling") or q.shape[-1] ** -0.5), options.get("softcap"))
     if mask is not None:
         scores = scores + mask[..., : scores.shape[-1]]
+    if (chosen := options.get("indices")) is not None:  # sparse attention's keys for each query, as in DeepSeek V3.2
+        hidden = torch.ones_like(scores[:, 0], dtype=torch.bool).scatter(-1, chosen.long(), False)
+        scores = scores.masked_fill(hidden[:, None], torch.finfo(scores.dtype).min)
     sinks = options.get("s_aux")
     pattern = on_pattern(softmax(on_scores(scores), None if sinks is None else sinks[:, None, None]).to(v.dtype))
     return (pattern @ v).transpose(1, 2).contiguous(), pattern

@@ -43,11 +43,11 @@ HOOKS = {
     Kind.NEURON: "mlp.hook_post",
     Kind.MLP: "hook_mlp_out",
     # Only our plain bridge has the rest.
-    Kind.MIXER_IN: "hook_mixer_in",
+    Kind.MIXER_IN: "hook_resid_for_mixer",
     Kind.MIXER: "hook_mixer_out",
-    Kind.ATTENTION_IN: "hook_heads_in",
+    Kind.ATTENTION_IN: "hook_resid_for_heads",
     Kind.GATE: "attn.hook_g",
-    Kind.EMBEDDING_IN: "hook_embedding_in",
+    Kind.EMBEDDING_IN: "hook_resid_for_embedding",
     Kind.EMBEDDING: "hook_embedding_out",
 }
 
@@ -277,11 +277,11 @@ def _refined(shape: Shape, bridge: Model) -> Shape:
         for kind in set(Kind) - {Kind.RESIDUAL, Kind.MASK, Kind.PATTERN, Kind.ATTENTION, Kind.MIDDLE}:
             axes[Point(index, kind)] = found.get(kind, (0, 1))
     mlps = [layer.mlp for layer in anatomy.layers if layer.mlp]
-    heads = next(layer.heads.axes for layer in anatomy.layers if layer.heads)
+    heads = next((layer.heads.axes for layer in anatomy.layers if layer.heads), {Kind.HEAD: (1, 1)})
     shape = replace(
         shape,
         n_layers=len(anatomy.layers),
-        n_heads=max(units for point, (units, _) in axes.items() if point.kind is Kind.HEAD),
+        n_heads=max(1, *(units for point, (units, _) in axes.items() if point.kind is Kind.HEAD)),
         n_kv_heads=heads.get(Kind.K, heads[Kind.HEAD])[0],
         d_head=heads[Kind.HEAD][1],
         d_mlp=max((mlp.neurons or shape.d_mlp or shape.d_model for mlp in mlps), default=0),

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import Rows
-from interventions.core.sites import Kind, Point
+from interventions.core.sites import PROJECTIONS, Kind, Point
 from interventions.model.anatomy.encoders import is_bridge
 from interventions.model.anatomy.outline import Model, body_of, hook_name, shape_of
 from interventions.model.anatomy.state import has_foreign_hooks, hooked_modules
@@ -27,7 +27,7 @@ from interventions.tensors.devices import full_precision
 from interventions.tensors.layers import rounding, widen
 
 _WITHIN_A_NODE = (
-    r"(?!blocks\.).*|blocks\.0\.(hook_in|hook_resid_pre)|blocks\.\d+\.(mlp\..*|hook_mlp_out|ln2_post\..*"
+    r"(?!blocks\.).*|blocks\.0\.(hook_in|hook_resid_pre)|blocks\.\d+\.(mlp\..*|hook_(mlp|mixer|embedding)_out|ln2_post\..*"
     r"|attn\.(hook_z|o\.hook_in|hook_pattern|hook_attn_scores|hook_rot_[qk]))"
 )
 
@@ -52,9 +52,10 @@ def in_the_stream(model: Model) -> dict[str, nn.Module]:
 
 
 def _between_nodes(model: Model) -> dict[str, nn.Module]:
-    """Those of `in_the_stream` that are not on a head's inputs or on the input of the logits."""
+    """Those of `in_the_stream` that are not on a reader's own input, such as a head's query."""
     shape, points = shape_of(model), model.hook_dict
-    readers = {points.get(hook_name(point, shape)) for point in [*shape.points(Kind.Q, Kind.K, Kind.V), shape.final]}
+    inputs = shape.points(*PROJECTIONS, Kind.MIXER_IN, Kind.ATTENTION_IN, Kind.EMBEDDING_IN)
+    readers = {points.get(hook_name(point, shape)) for point in [*inputs, shape.final]}
     return {name: module for name, module in in_the_stream(model).items() if module not in readers}
 
 

@@ -4,7 +4,6 @@ import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
@@ -20,7 +19,7 @@ from tests.support.tiers import slow
 
 # One of each kind of reader. Falcon-H1 has a mixer beside attention, and Beam takes weighted sums.
 READERS = {
-    "qwen3_5_text": ["s0", "m0", "a1.h2<q>", "a1.h1<k>", "a1.h3<g>"],
+    "qwen3_5_text": ["s0", "m0", "a1.h0<q>", "a1.h1<k>", "a1.h3<g>"],
     "deepseek_v3": ["a0", "a1", "m1"],
     "gemma4_text": ["a0.h1<k>", "a1.h0<v>", "a3.h2<q>", "e0", "e2", "m2"],
     "falcon_h1": ["s0", "s1", "a1.h1<v>"],
@@ -28,12 +27,13 @@ READERS = {
 }
 USUAL = "qwen3_5_text", "deepseek_v3", "gemma4_text"
 OTHERS = slow("falcon_h1", "gemma4_experts")
-SPANNED = circuits.Task(TASK.clean[:1] * 2, [TASK.corrupt[0], [0, 9, 12, 17, 30, 19, 5]], [22, 23], [23, 22])
+# Prompts of one length. The second pair also differs at its last token, where queries and gates matter.
+EVEN = circuits.Task(TASK.clean[:1] * 2, [TASK.corrupt[0], [0, 9, 12, 17, 30, 19, 7]], [22, 23], [23, 22])
 
 
 def from_the_input(oracle, reader):
-    """The effect of the edge from the input to a reader on the first pair, by hooks on the Hugging Face model."""
-    clean, corrupt = TASK.clean[0], TASK.corrupt[0]
+    """The effect of the edge from the input to a reader on the second pair, by hooks on the Hugging Face model."""
+    clean, corrupt = EVEN.clean[1], EVEN.corrupt[1]
     layer, blocks = int(reader[1]), oracle.model.model.layers
     block, seen = blocks[layer], {}
     change = oracle.activations(corrupt, ["r0"])["r0"] - oracle.activations(clean, ["r0"])["r0"]
@@ -69,8 +69,8 @@ def from_the_input(oracle, reader):
             gemma = {"pre_feedforward_layernorm", "pre_feedforward_layernorm_2", "router"} & parts.keys()
             for name in ["per_layer_input_gate"] if reader[0] == "e" else gemma or ["post_attention_layernorm"]:
                 stack.enter_context(parts[name].register_forward_pre_hook(add))
-        patched = oracle.logit_diff(oracle.logits(clean), TASK, 0)
-    return patched - oracle.logit_diff(oracle.logits(clean), TASK, 0)
+        patched = oracle.logit_diff(oracle.logits(clean), EVEN, 1)
+    return patched - oracle.logit_diff(oracle.logits(clean), EVEN, 1)
 
 
 @pytest.mark.parametrize("kind", [*USUAL, *OTHERS])
@@ -80,7 +80,7 @@ def test_an_edge_into_each_kind_of_reader_is_brute_force(tiny, kind):
     expected = torch.stack([from_the_input(oracle, reader) for reader in READERS[kind]])
     assert expected.abs().min() > 1e-3
     for engine in "fused", "hooks":
-        close(circuits.patch(model, TASK[:1], edges, engine=engine).values, expected, 1e-4)
+        close(circuits.patch(model, EVEN[1:], edges, engine=engine).values, expected, 1e-4)
 
 
 @pytest.mark.parametrize("kind", [*USUAL, *slow("falcon_h1", "beam", "nemotron_h")])
@@ -107,7 +107,7 @@ def test_the_wirings_agree_with_hooks(tiny, kind):
 @pytest.mark.parametrize("kind", ["qwen3_5_text", *slow("deepseek_v3", "gemma4_text", "falcon_h1")])
 def test_position_aware_edges(tiny, kind):
     model = tiny(kind)[0]
-    scores, plain = (circuits.attribute(model, SPANNED, "edges", positions=at) for at in ("spans", "all"))
+    scores, plain = (circuits.attribute(model, EVEN, "edges", positions=at) for at in ("spans", "all"))
     spans = len(scores.over)
     close(scores.values[: len(plain) * spans].view(-1, spans).sum(1), plain.values, 1e-4)
 
@@ -117,13 +117,13 @@ def test_position_aware_edges(tiny, kind):
     into_heads = [name for name in scores.names if f"<v>->a{layer}." in name]
     if f"a{layer}.h0<v>" in {name.partition("->")[2] for name in plain.names}:
         into_values = [name for name in plain.names if f"->a{layer}." in name and name.endswith("<v>")]
-        nodes = circuits.attribute(model, SPANNED, [name.partition("->")[2] for name in into_values])
+        nodes = circuits.attribute(model, EVEN, [name.partition("->")[2] for name in into_values])
         close(sum(scores[name] for name in into_heads), nodes.values.sum(), 1e-4)
 
     kept = set(some_edges(plain.names, len(plain) // 2))
     everywhere = [name for name in scores.names if name.partition("@")[0] in kept or ">" in name.partition("@")[2]]
-    ours = circuits.evaluate(model, SPANNED, circuits.Circuit.of(model, everywhere, scores.over))
-    close(ours.per_pair, circuits.evaluate(model, SPANNED, sorted(kept)).per_pair, 1e-4)
+    ours = circuits.evaluate(model, EVEN, circuits.Circuit.of(model, everywhere, scores.over))
+    close(ours.per_pair, circuits.evaluate(model, EVEN, sorted(kept)).per_pair, 1e-4)
     assert scores.circuit(15).plot().data
 
 
@@ -144,7 +144,7 @@ def test_a_circuit_is_drawn_saved_and_opened(tiny, kind, tmp_path):
     assert list(circuit.to_frame().reader) == [*readers, "logits"]
     assert [member.layer for member in circuit.members[:-1]] == [int(reader[1]) for reader in readers]
     assert {note.text for note in circuit.plot().layout.annotations} == set(circuit.nodes)
-    opened = circuits.open(circuit.save(tmp_path / "circuit.json"))
+    opened = circuits.read(circuit.save(tmp_path / "circuit.json"))
     assert opened == circuit and opened.nodes == circuit.nodes
     with pytest.raises(ValueError, match="MIB's files are for models whose layers"):
         circuit.to_mib(tmp_path / "mib.json")
@@ -196,9 +196,14 @@ def test_a_bridge_of_ones_own_serves_the_methods_and_tells_the_hook_functions_wh
     close(*(circuits.attribute(model, TASK, "edges").values for model in (own, ours)))
     with pytest.raises(UnsupportedModel, match=r"has no hook for s0.*circuits.load"):
         hooks.ablate(own, "input->s0")
-    recorder = hooks.record(own)
-    own.run_with_hooks(torch.tensor(TASK.clean[:1]), fwd_hooks=recorder)
-    assert np.isfinite(recorder.result["m0"].numpy()).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v3", "gemma4_text", "mamba"])
+def test_the_bridge_that_load_gives_still_generates(tiny, kind):
+    (model, oracle), tokens = tiny(kind), torch.tensor(TASK.clean[:1])
+    expected = oracle.model.generate(tokens, max_new_tokens=3, min_new_tokens=3, do_sample=False)
+    assert model.generate(tokens, max_new_tokens=3, do_sample=False, verbose=False).equal(expected)
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ def test_others_run_on_hooks_and_say_why(tmp_path, kind):
         ("qwen3_5_text", "s1", "Layer 1 has no mixer.*that have one are 0"),
         ("qwen3_5_text", "a0.h1", "The layers that have heads are 1"),
         ("deepseek_v3", "qkv", "latent attention"),
-        ("mamba", "heads", "no hook"),
+        ("mamba", "heads", "It has no attention"),
     ],
 )
 def test_what_a_family_lacks_is_refused_with_the_reason(tiny, kind, over, reason):
