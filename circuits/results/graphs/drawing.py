@@ -12,7 +12,7 @@ from plotly.graph_objects import Figure
 from circuits.results import diagrams, plots
 from circuits.results.effects import Signs
 from circuits.results.graphs.flow import LOGIT, TOKEN, UNIT, NodeMask
-from circuits.results.graphs.views import caption, view
+from circuits.results.graphs.views import caption, edges_between, view
 from circuits.tasks.tokenizing import visible
 
 if TYPE_CHECKING:
@@ -20,13 +20,15 @@ if TYPE_CHECKING:
 
 SIGNS = Signs("raises its target", "lowers its target", "A blue edge raises its target, and a red one lowers it.")
 _ABREAST = 3  # the most nodes side by side, at one layer and position
+_CHARACTERS = 150  # that fit across a figure of 900 pixels
 
 
 def figure(graph: "AttributionGraph", kept: NodeMask, groups: Mapping[str, list[int]]) -> Figure:
-    shown = view(graph, kept, groups.values(), errors=0)
+    shown = view(graph, kept, edges_between(graph, kept), groups.values(), errors=0)
     named = {node: (graph.names[node], [node]) for node in shown.nodes}
     named |= {members[0]: (name, members) for name, members in groups.items()}
-    rows, places = _layout(graph, shown.nodes)
+    texts = {node: _text(graph, members) for node, (_, members) in named.items()}
+    rows, places = _layout(graph, texts)
 
     network = nx.MultiDiGraph()
     network.add_nodes_from(map(str, shown.nodes), kind="unit")
@@ -42,7 +44,6 @@ def figure(graph: "AttributionGraph", kept: NodeMask, groups: Mapping[str, list[
     largest = max(map(abs, effects.values()), default=0) or 1
     for node, (x, y) in places.items():
         name, members = named[node]
-        text = plots.cut(visible(caption(graph, members)).strip(), 11) + f" ({len(members)})" * (len(members) > 1)
         hover = [f"<b>{plots.label(name)}</b>", f"influence {float(graph.flow.through_nodes[members].sum()):.3g}"]
         fill = "#ffffff" if node in units else "#e4e4e4"
         if node in effects:
@@ -51,7 +52,7 @@ def figure(graph: "AttributionGraph", kept: NodeMask, groups: Mapping[str, list[
             )
             hover.append(f"effect {effects[node]:.3g}")
         box = {"bgcolor": fill, "bordercolor": plots.GREY, "borderpad": 2, "font": {"size": 11}, "showarrow": False}
-        drawn.add_annotation(x=x, y=y, text=plots.label(text) or " ", hovertext="<br>".join(hover), **box)
+        drawn.add_annotation(x=x, y=y, text=plots.label(texts[node]), hovertext="<br>".join(hover), **box)
 
     plots.styled(drawn, plots.cut(graph.title, 110), "", "", max(360, 150 + 32 * len(rows)))
     diagrams.with_rows(drawn.update_xaxes(visible=False, range=[-0.02, 1.02]), rows, SIGNS)
@@ -59,31 +60,41 @@ def figure(graph: "AttributionGraph", kept: NodeMask, groups: Mapping[str, list[
     return plots.captioned(drawn, f"{SIGNS.sentence} A thicker edge has more influence. {boxes}")
 
 
-def _layout(graph: "AttributionGraph", nodes: list[int]) -> tuple[list[str], dict[int, np.ndarray]]:
-    """The labels of the rows, and each node's place. A crowded layer takes several rows."""
+def _text(graph: "AttributionGraph", members: list[int]) -> str:
+    words = plots.cut(visible(caption(graph, members)).strip(), 11) or "␣"
+    return words if len(members) == 1 else f"{words} ({len(members)})"
+
+
+def _layout(graph: "AttributionGraph", texts: dict[int, str]) -> tuple[list[str], dict[int, np.ndarray]]:
+    """The labels of the rows, and each node's place. Where boxes would overlap, a layer takes several rows."""
     kind, layer, position = graph.kind.tolist(), graph.layer.tolist(), graph.position.tolist()
-    logits = [node for node in nodes if kind[node] == LOGIT]
-    cells: dict[tuple[int, int], list[int]] = defaultdict(list)
-    widths: dict[int, int] = defaultdict(int)
-    for node in sorted(set(nodes) - set(logits), key=lambda node: (position[node], -graph.influence[node])):
-        cell = cells[layer[node], position[node]]
-        cell.append(node)
-        widths[position[node]] = max(widths[position[node]], min(len(cell), _ABREAST))
-    total = max(1, sum(widths.values()))
-    middles = dict(zip(widths, np.cumsum([*widths.values()]) - np.array([*widths.values()]) / 2, strict=True))
+    room = {node: len(text) + 3 for node, text in texts.items()}
+    cells: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))  # by position, and then by layer
+    for node in sorted(texts, key=lambda node: (position[node], -graph.influence[node])):
+        if kind[node] != LOGIT:
+            cells[position[node]][layer[node]].append(node)
+
+    # Widths are in characters. A column has room for a few boxes, and a cell's boxes take its slots in turn.
+    x: dict[int, float] = {}
+    left = 0.0
+    for column in cells.values():
+        width = max(sum(room[node] for node in cell[:_ABREAST]) for cell in column.values())
+        for cell in column.values():
+            slots = min(len(cell), _ABREAST)
+            x |= {node: left + width * (index % slots + 0.5) / slots for index, node in enumerate(cell)}
+        left += width
+    x = {node: at / left for node, at in x.items()}
+    logits = [node for node in texts if kind[node] == LOGIT]
+    x |= {node: 0.93 - 0.9 * rank / max(len(logits), 9) for rank, node in enumerate(logits)}
 
     rows, places = [], {}
-    for level in sorted({level for level, _ in cells}):
-        here = {at: cell for (other, at), cell in cells.items() if other == level}
-        for at, cell in here.items():
-            for index, node in enumerate(cell):
-                line, slot = divmod(index, _ABREAST)
-                beside = min(_ABREAST, len(cell) - line * _ABREAST)
-                places[node] = np.array([(middles[at] + slot - (beside - 1) / 2) / total, len(rows) + line])
-        first = next(iter(here.values()))[0]
-        rows.append("tokens" if kind[first] == TOKEN else f"layer {level}")
-        rows += [" "] * ((max(map(len, here.values())) - 1) // _ABREAST)
-    places |= {
-        node: np.array([0.95 - 0.1 * min(1, 10 / len(logits)) * rank, len(rows)]) for rank, node in enumerate(logits)
-    }
-    return [*rows, "logits"], places
+    for level in sorted({layer[node] for node in x}):
+        ends: list[float] = []  # where the last box of each of this layer's rows ends
+        for node in sorted((node for node in x if layer[node] == level), key=x.__getitem__):
+            half = room[node] / _CHARACTERS / 2
+            line = next((line for line, end in enumerate(ends) if end <= x[node] - half), len(ends))
+            ends[line : line + 1] = [x[node] + half]
+            places[node] = np.array([x[node], len(rows) + line + (kind[node] == LOGIT)])
+        names = {TOKEN: ["tokens"], LOGIT: [" ", "logits"]}.get(kind[node], [f"layer {level}"])
+        rows += names + [" "] * (len(ends) - 1)
+    return rows, places

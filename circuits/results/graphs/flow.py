@@ -39,8 +39,12 @@ class Flow:
     omitted: Float[Tensor, " node"]
 
     @cached_property
+    def _inputs(self) -> Float[Tensor, " node"]:
+        return self.omitted.index_add(0, self.target, self.strength)
+
+    @cached_property
     def received(self) -> Float[Tensor, " node"]:
-        return self.omitted.index_add(0, self.target, self.strength).clamp(min=_FLOOR)
+        return self._inputs.clamp(min=_FLOOR)
 
     @cached_property
     def through_nodes(self) -> Float[Tensor, " node"]:
@@ -82,13 +86,14 @@ class Flow:
         return float(1 - self._unexplained / (self.through_nodes.sum() + self._lost).clamp(min=_FLOOR))
 
     def between(self, nodes: NodeMask) -> EdgeMask:
-        return nodes[self.source] & nodes[self.target]
+        return nodes.index_select(0, self.source) & nodes.index_select(0, self.target)
 
     def only(self, edges: EdgeMask) -> "Flow":
         """The flow in which all other edges are omitted, and so count as error."""
-        omitted = self.omitted.index_add(0, self.target, self.strength * ~edges)
-        ends = {"source": self.source[edges], "target": self.target[edges]}
-        return replace(self, **ends, strength=self.strength[edges], omitted=omitted)
+        (kept,) = edges.nonzero(as_tuple=True)
+        source, target, strength = self.source[kept], self.target[kept], self.strength[kept]
+        omitted = self._inputs.index_add(0, target, strength, alpha=-1).clamp(min=0)
+        return replace(self, source=source, target=target, strength=strength, omitted=omitted)
 
     def pruned(self, least: float, edge_share: float) -> tuple[NodeMask, EdgeMask]:
         """The nodes with at least this influence, and the edges that carry `edge_share` of what flows between them."""

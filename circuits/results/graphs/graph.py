@@ -159,11 +159,11 @@ class AttributionGraph(Result):
         return [] if table is None else [self.words[word] for word in table[node].tolist() if word >= 0]
 
     def promoted_by(self, nodes: list[int]) -> str:
-        """The token that these nodes promote most between them, where each counts by its influence."""
+        """The token that these nodes promote most between them. In a tie, the earlier node decides."""
         votes: dict[str, float] = defaultdict(float)
         for node in nodes:
             for rank, word in enumerate(self.tokens_of(node), 1):
-                votes[word] += float(self.influence[node]) / rank
+                votes[word] += 1 / rank
         return max(votes, key=votes.__getitem__, default="")
 
     def carriers(self) -> list[tuple[int, str, float]]:
@@ -250,17 +250,17 @@ class AttributionGraph(Result):
 
     def restricted(self, nodes: NodeMask, edges: EdgeMask, **settings: Any) -> "AttributionGraph":
         """The graph of the nodes and edges that these masks mark. Both ends of each such edge must be marked."""
-        masks, values = {"node": nodes, "edge": edges}, {}
+        chosen, values = {"node": nodes, "edge": edges.nonzero()[:, 0]}, {}
         if self.carried is not None:
-            masks["carrier"] = edges[self.carried]
+            chosen["carrier"] = edges[self.carried]
         for each in fields(self):
             axis, value = next(iter(axes_of(each.type)), None), getattr(self, each.name)
-            if axis in masks and value is not None:
-                values[each.name] = value[masks[axis]]
+            if axis in chosen and value is not None:
+                values[each.name] = value[chosen[axis]]
         renumbered = nodes.cumsum(0) - 1
         values |= {end: renumbered[values[end]] for end in ("source_node", "target_node")}
         if self.carried is not None:
-            values["carried"] = (edges.cumsum(0) - 1)[values["carried"]]
+            values["carried"] = torch.searchsorted(chosen["edge"], values["carried"])
         values["omitted"] = self.flow.only(edges).omitted[nodes]
         return replace(self, **values, settings=self.settings | settings)
 

@@ -10,7 +10,7 @@ from circuits.results import plots
 from circuits.results.explorer import rounded
 from circuits.results.graphs.drawing import SIGNS
 from circuits.results.graphs.flow import EDGE_SHARE, ERROR, LOGIT, UNIT
-from circuits.results.graphs.views import View, caption, edge_table, view
+from circuits.results.graphs.views import View, caption, edge_table, edges_between, view
 from circuits.tasks.tokenizing import visible
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ def data(graph: "AttributionGraph") -> dict[str, Any]:
         nodes, edges = graph.flow.pruned(graph.flow.influence_of_rank(size), EDGE_SHARE)
         pruned = graph.restricted(nodes, edges)
         groups = graph.members_of(pruned.supernodes())
-        plain, grouped = (view(graph, nodes, each, errors=size // 2) for each in ((), groups.values()))
+        among = edges_between(graph, nodes)
+        plain, grouped = (view(graph, nodes, among, each, errors=size // 2) for each in ((), groups.values()))
         drawn.update(plain.nodes)
         stops.append(
             {

@@ -27,20 +27,22 @@ class View(NamedTuple):
     edges: pd.DataFrame
 
 
-def view(graph: "AttributionGraph", kept: NodeMask, groups: Iterable[list[int]], errors: int) -> View:
+def view(
+    graph: "AttributionGraph", kept: NodeMask, edges: pd.DataFrame, groups: Iterable[list[int]], errors: int
+) -> View:
     """Each node is drawn with its most influential input and output.
 
     Those mostly come from a token and lead to a logit. So the best edges between neurons or features are drawn too.
 
     Args:
+        edges: Those between the `kept` nodes.
         groups: The members of each supernode.
         errors: How many error nodes to draw.
     """
     kind, leader = graph.kind.numpy(), np.arange(len(graph))
     for members in groups:
         leader[members] = members[0]
-    edges = edge_table(graph, graph.flow.between(kept).nonzero()[:, 0].numpy())
-    edges["source"], edges["target"] = leader[edges["source"]], leader[edges["target"]]
+    edges = edges.assign(source=leader[edges["source"]], target=leader[edges["target"]])
     edges = edges[edges["source"] != edges["target"]].groupby(["source", "target"], as_index=False).sum()
     edges = edges.sort_values("influence", ascending=False, kind="stable")
 
@@ -59,6 +61,10 @@ def view(graph: "AttributionGraph", kept: NodeMask, groups: Iterable[list[int]],
     shown[units] = shown[edges["source"][edges["drawn"]]] = True
     shown |= (kind == TOKEN) & (np.isin(position, position[shown]) | (len(graph.tokens) <= _SHORT_PROMPT))
     return View(np.flatnonzero(shown).tolist(), edges[shown[edges["source"]]])
+
+
+def edges_between(graph: "AttributionGraph", nodes: NodeMask) -> pd.DataFrame:
+    return edge_table(graph, np.flatnonzero(graph.flow.between(nodes).numpy()))
 
 
 def edge_table(graph: "AttributionGraph", indices: np.ndarray) -> pd.DataFrame:
