@@ -6,7 +6,7 @@ import tempfile
 import torch
 
 import circuits
-from benchmarks import attribution, patching, random_models
+from benchmarks import attribution, patching, precision, random_models
 from benchmarks.timing import machine
 
 
@@ -35,6 +35,13 @@ def main():
                 torch.cuda.reset_peak_memory_stats(options.device)
                 attribution.eap(model, task)
                 print(f"  peak GPU memory: {torch.cuda.max_memory_allocated(options.device) / 2**20:,.0f} MiB")
+            precision.speed(model, task)
+            del model
+            model = circuits.load(folder, device=options.device, dtype="bfloat16")
+            print("With the weights in bfloat16:")
+            precision.speed(model, task)
+            fast, full = (precision.sweep(model, task, precision=each) for each in ("fast", "full"))
+            print(f"  median error, largest error and shared top ten of 'fast': {precision.compared(fast, full)}")
             del model
 
 

@@ -266,7 +266,9 @@ def _add_model(command: argparse.ArgumentParser, batches: bool = True) -> Any:
 
 def _add_task(command: argparse.ArgumentParser, required: bool = True) -> None:
     command.add_argument("--seed", type=int, default=0, help="for sampling, training and the bootstrap (default: 0)")
-    _add_model(command).add_argument("--engine", help="auto (default), fused or hooks")
+    model = _add_model(command)
+    model.add_argument("--engine", help="auto (default), fused or hooks")
+    model.add_argument("--precision", help="auto (default), full, or fast for products in half precision")
     task = command.add_argument_group("task")
     task.add_argument(
         "--task",

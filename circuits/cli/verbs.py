@@ -136,7 +136,9 @@ def _hooks(model: Model, given: dict[str, Any]) -> list[Hook]:
     site = given.get("steer", given.get("project_out"))
     if site is None:
         return found
-    options = {name: given[name] for name in ("positions", "engine", "batch_size", "progress") if name in given}
+    options = {
+        name: given[name] for name in ("positions", "engine", "precision", "batch_size", "progress") if name in given
+    }
     vector = circuits.direction(model, inputs.task(given, model), site, **options)
     if "steer" in given:
         return found + hooks.steer(model, site, vector, given.get("scale", 1.0))

@@ -61,8 +61,8 @@ def origin(about: Mapping[str, Any]) -> str:
 
 
 def dtype_of(about: Mapping[str, Any]) -> str:
-    """The precision that the model ran in. A file of another library does not say."""
-    return about["settings"].get("dtype", "float32")
+    """The type of the activations. It is float32 under either `precision`. A file of another library does not say."""
+    return "float32" if "precision" in about["settings"] else about["settings"].get("dtype", "float32")
 
 
 def logit_rounding(about: Mapping[str, Any]) -> float:

@@ -39,6 +39,9 @@ class Options(RunOptions, total=False):
         direction: `"noise"` runs the clean prompts. `"denoise"` runs the corrupt ones, with clean sources.
         reference: The task whose clean prompts give the means. By default that is the task itself.
         engine: `"auto"`, `"fused"` or `"hooks"`.
+        precision: `"full"` does every product in float32, or in float64 if the model is. `"fast"` multiplies only the
+            differences from the unpatched run, in half precision, which rounds an effect by about 1% of itself.
+            `"auto"` is fast for a model in half precision, and full for any other.
         batch_size: The pairs in a batch. By default it follows from a memory budget, and scores do not depend on it.
             In a method that trains, it is the pairs in a step.
         checkpoint: A `.safetensors` file. Progress is saved there, and the same call resumes from it.
@@ -51,6 +54,7 @@ class Options(RunOptions, total=False):
     source: str
     direction: str
     reference: Task | None
+    precision: str
     batch_size: int | None
 
 
@@ -61,6 +65,7 @@ DEFAULTS: Options = {
     "direction": "noise",
     "reference": None,
     "engine": "auto",
+    "precision": "auto",
     "batch_size": None,
     "checkpoint": None,
     "seed": 0,
@@ -81,7 +86,8 @@ def takes_options(
     def decorate(method: Callable[P, R]) -> Callable[P, R]:
         signature = inspect.signature(method)
         *own, _ = signature.parameters.values()
-        taken = [name for name in DEFAULTS if name not in without and name not in signature.parameters]
+        refused = {*without, "precision"} if "engine" in without else without
+        taken = [name for name in DEFAULTS if name not in refused and name not in signature.parameters]
         shared: dict[str, Any] = {name: {**DEFAULTS, **defaults}[name] for name in taken}
         listed = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=shared[name]) for name in taken]
         valid = [parameter.name for parameter in own + listed]

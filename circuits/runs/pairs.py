@@ -332,11 +332,14 @@ def start(
     _check_task(task, pairs, metric, source)
 
     kind = "hooks" if task.noise else given["engine"]  # the fused engine does not add noise yet
-    engine = choose(model, kind, [side.tokens for pair in pairs for side in (pair.clean, pair.corrupt)])
+    tokens = [side.tokens for pair in pairs for side in (pair.clean, pair.corrupt)]
+    engine = choose(model, kind, tokens, given["precision"] or "auto")
     run = PairRun(**vars(base), task=task, pairs=pairs, metric=metric, source=source, engine=engine, space=space)
     engine.budget.releases.append(source.plain_logits.clear)
     # Zero ablation means something else once biases are folded, so results say whether they are.
-    run.settings.update(dtype=str(engine.dtype).removeprefix("torch."), folded=is_processed(model))
+    run.settings.update(dtype=str(next(model.parameters()).dtype).removeprefix("torch."), folded=is_processed(model))
+    if engine.precision is not None:
+        run.settings["precision"] = engine.precision
     if reference is not None:
         run.settings["reference_hash"] = reference.digest
     if task.chat or (reference is not None and reference.chat):  # the task's hash does not cover the model's template

@@ -48,6 +48,7 @@ class Batches:
             cached += batch.source.values.values()
         # The logits are held for both prompts, and KL adds the clean ones' probabilities and their logarithms.
         size = sum(values.nbytes for values in cached) + 4 * batch.context.unpatched.nbytes
+        size += int(batch.rows.filled.sum()) * self.run.engine.noted_bytes
         if size <= self._room:
             self._kept[key] = batch
             self._room -= size

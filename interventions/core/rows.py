@@ -1,7 +1,7 @@
 """Batches of token sequences: padded for the model, packed for the fused engine, aligned for patching."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple
@@ -160,6 +160,10 @@ class PackedTokens:
     @cached_property
     def offset(self) -> Int[Tensor, " token"]:
         return self.pos - self.start[self.row]
+
+    def to(self, device: torch.device) -> "PackedTokens":
+        tensors = {name: getattr(self, name).to(device) for name in ("row", "pos", "start", "lengths", "grid")}
+        return replace(self, **tensors)
 
     def locate(self, inner: "PackedTokens") -> Int[Tensor, " inner"]:
         """Where the `inner` tokens are among these."""

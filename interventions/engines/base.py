@@ -15,21 +15,40 @@ from interventions.core.sites import Point, patterns_among
 from interventions.model import Model, faithful, shape_of
 from interventions.model.stream import Stream, stream_of
 from interventions.model.stream.user_hooks import check_stream_hooks
-from interventions.tensors.layers import Scratch
-from interventions.tensors.memory import Budget, without_onednn
+from interventions.tensors import products
+from interventions.tensors.layers import Half, Scratch
+from interventions.tensors.memory import Budget
+from interventions.tensors.widening import can_widen
+
+PRECISIONS = ("auto", "fast", "full")
 
 
 class Engine(ABC):
-    """Runs one model under gates. It never changes the model."""
+    """Runs one model under gates. It never changes the model.
+
+    It is given one of `PRECISIONS`, or None to compute in the model's own type, even if that is half precision.
+
+    Attributes:
+        dtype: The type of the activations. It is float32 if the engine `widens` weights of half precision.
+        precision: `"fast"` or `"full"`, or None if it computes just as the model does.
+        half: The type in which products of differences may be done, if the hardware gains from that.
+    """
 
     name: str
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, precision: str | None = None) -> None:
         self.shape, self.model = shape_of(model), faithful(model)
         weight = next(model.parameters())
-        self.device, self.dtype = weight.device, weight.dtype
+        self.widens = precision is not None and can_widen(self.model)
+        self.device, self.dtype = weight.device, torch.float32 if self.widens else weight.dtype
+        if precision == "fast" and self.dtype == torch.float64:
+            raise ValueError("precision='fast' would lose the digits of float64. Load the model in float32 for it.")
+        is_fast = self.dtype == torch.float32 and (precision == "fast" or (precision == "auto" and self.widens))
+        self.precision = "fast" if is_fast else "full" if self.widens else None
+        half = weight.dtype if self.widens else torch.bfloat16
+        self.half = Half(half) if is_fast and products.gains_from(half, self.device) else None
         self.scratch, self.budget = Scratch(), Budget(self.device)
-        self.budget.releases.append(self.scratch.clear)
+        self.budget.releases += [self.scratch.clear, products.drop_copies]
         self._edges_checked: set[tuple[int, bool]] = set()
 
     @cached_property
@@ -51,6 +70,11 @@ class Engine(ABC):
     @abstractmethod
     def token_bytes(self, points: Collection[Point]) -> int:
         """About how much memory `record` needs for each token, apart from patterns."""
+
+    @property
+    def noted_bytes(self) -> int:
+        """About how much memory products of differences need for each recomputed token, as long as its batch lasts."""
+        return 0
 
     def pattern_bytes(self, differentiated: bool) -> int:
         """About how much memory attention needs for each query and key of a prompt."""
@@ -129,10 +153,7 @@ class ForwardPass:
         handles = [self.taps[point].register_hook(torch.zeros_like) for point in blocked]
         try:
             taps, ones = list(self.taps.values()), torch.ones_like(self.readout)
-            with without_onednn(taps[0]):
-                found = torch.autograd.grad(
-                    self.readout, taps, ones, retain_graph=bool(blocked), materialize_grads=True
-                )
+            found = torch.autograd.grad(self.readout, taps, ones, retain_graph=bool(blocked), materialize_grads=True)
         finally:
             for handle in handles:
                 handle.remove()

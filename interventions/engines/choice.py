@@ -12,7 +12,7 @@ from interventions.core.errors import UnsupportedModel, check_choice
 from interventions.core.gates import CachedBatch, Gates, Readout
 from interventions.core.rows import Rows, Tokens
 from interventions.core.sites import Kind, Point
-from interventions.engines.base import Engine
+from interventions.engines.base import PRECISIONS, Engine
 from interventions.engines.fused.engine import FusedEngine
 from interventions.engines.hooks import HooksEngine
 from interventions.model import (
@@ -35,33 +35,38 @@ ENGINES = ("auto", "fused", "hooks")
 # Some models change their ways only on long prompts. From this length on, the longest prompt is probed too.
 _LONG = 512
 
-_obstacles: Verdicts[dict[int, str | None]] = Verdicts()  # by the length that was probed, with 0 for the short probe
+# By whether the engine widens, and then by the length that was probed, with 0 for the short probe.
+_obstacles: dict[bool, Verdicts[dict[int, str | None]]] = {False: Verdicts(), True: Verdicts()}
 _explained: WeakKeyDictionary[Model, set[str]] = WeakKeyDictionary()
 
 
-def choose(model: Model, engine: str = "auto", prompts: Collection[Tokens] = ()) -> Engine:
+def choose(
+    model: Model, engine: str = "auto", prompts: Collection[Tokens] = (), precision: str | None = None
+) -> Engine:
     """The engine of that name. `"auto"` takes the fused one if it can, and otherwise says why, once.
 
-    `prompts` are those that will run. The user's hooks are tried on two of them.
+    `prompts` are those that will run. The user's hooks are tried on two of them. `Engine` explains `precision`.
     """
     check_choice("engine", engine, ENGINES)
+    if precision is not None:
+        check_choice("precision", precision, PRECISIONS)
     shape_of(model)
     faithful(model)
     if engine == "hooks":
-        return HooksEngine(model)
+        return HooksEngine(model, precision)
     try:
-        return checked_fused(model, prompts)
+        return checked_fused(model, prompts, precision)
     except UnsupportedModel as error:
-        return fall_back(model, engine, str(error))
+        return fall_back(model, engine, str(error), precision)
 
 
-def fall_back(model: Model, engine: str, reason: str) -> HooksEngine:
+def fall_back(model: Model, engine: str, reason: str, precision: str | None = None) -> HooksEngine:
     """The hooks engine, unless the fused one was asked for by name."""
     reason = f"The fused engine cannot run {name_of(model)}: {reason}."
     if engine == "fused":
         raise UnsupportedModel(f"{reason} Use engine='hooks'.")
     _say_once(model, f"{reason} Using the slower hooks engine.")
-    return HooksEngine(model)
+    return HooksEngine(model, precision)
 
 
 def _say_once(model: Model, message: str) -> None:
@@ -70,28 +75,30 @@ def _say_once(model: Model, message: str) -> None:
         warnings.warn(message, stacklevel=6)
 
 
-def checked_fused(model: Model, prompts: Collection[Tokens] = ()) -> FusedEngine:
+def checked_fused(model: Model, prompts: Collection[Tokens] = (), precision: str | None = "auto") -> FusedEngine:
     """The fused engine, once it has matched the hooks engine. Otherwise this raises with the reason."""
-    fused = FusedEngine(model)
+    fused = FusedEngine(model, precision)
+    probed = "full" if fused.widens else None  # products of differences would hide a small mismatch
     short = tuple(probe_tokens(model)[0].tolist())
     longest, shortest = max(prompts, key=len, default=short), min(prompts, key=len, default=short)
-    known = _obstacles.get(fused.model, dict)
+    known = _obstacles[fused.widens].get(fused.model, dict)
     if 0 not in known:
         with without_user_hooks(model):
-            known[0] = _obstacle(FusedEngine(model), [short, short[::-1][:-1] or short])
+            known[0] = _obstacle(FusedEngine(model, probed), [short, short[::-1][:-1] or short])
     if known[0] is None and len(longest) > max(_LONG, *known):
         with without_user_hooks(model):
-            known[len(longest)] = _obstacle(FusedEngine(model), [longest], patched=False)
+            known[len(longest)] = _obstacle(FusedEngine(model, probed), [longest], patched=False)
     for length, reason in known.items():
         if reason and (not length or len(longest) > _LONG):
             raise UnsupportedModel(reason)
     if not fused.carried.trusted:
-        if _obstacle(fused, [longest, shortest]):
+        tried = FusedEngine(model, probed)
+        if _obstacle(tried, [longest, shortest]):
             raise UnsupportedModel(
                 "the hooks of yours that it carries need whole runs. They may look at later tokens, keep a state, draw "
                 "random numbers, or expect a batch of their own"
             )
-        if idle := fused.carried.idle():
+        if idle := tried.carried.idle():
             raise UnsupportedModel(f"the hooks of yours on {idle[0]} seem only to look, so they are shown whole runs")
     return fused
 
@@ -102,7 +109,7 @@ def _obstacle(fused: FusedEngine, prompts: Sequence[Tokens], patched: bool = Tru
     """Why the engines do not agree on these prompts, if they do not."""
     rows = Rows.of(prompts, fused.device, read=() if fused.shape.causal else [0] * len(prompts))
     try:
-        ours, theirs = (_logits(engine, rows, patched) for engine in (fused, HooksEngine(fused.model)))
+        ours, theirs = (_logits(engine, rows, patched) for engine in (fused, HooksEngine(fused.model, fused.precision)))
     except UnsupportedModel as error:
         return str(error).partition(". ")[0]
     except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:

@@ -19,6 +19,7 @@ from interventions.model.running.forward_calls import ForwardCall
 from interventions.model.running.hook_points import Activation, at_pattern, at_point, with_editable_patterns
 from interventions.model.stream import Stream
 from interventions.tensors.layers import widen
+from interventions.tensors.widening import widened
 
 Edit = tuple[Point, Callable[[Activation], Activation | None]]  # a function that reads or changes a point
 
@@ -26,8 +27,8 @@ Edit = tuple[Point, Callable[[Activation], Activation | None]]  # a function tha
 class HooksEngine(Engine):
     name = "hooks"
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
+    def __init__(self, model: Model, precision: str | None = None) -> None:
+        super().__init__(model, precision)
         self.runner = Runner(self.model)
 
     @cached_property
@@ -164,7 +165,8 @@ class HooksEngine(Engine):
         if rows.noise:
             first = [*first, (embedding_hook(runner.model), lambda x, hook: x + rows.noise_for(x).repeat(copies, 1, 1))]
         call = ForwardCall.of(rows, copies)
-        logits = runner(call.tokens, call.mask, hooks, first, call=call).to(self.device)
+        with widened(self.widens):
+            logits = runner(call.tokens, call.mask, hooks, first, call=call).to(self.device)
         row, pos = rows.reads.row, rows.reads.pos
         if self.shape.labels:  # a classifier reads the first token, and has logits for no other
             logits = logits[:, None]

@@ -170,13 +170,15 @@ class _Fused(Scorer):
                 live.unflatten(-1, engine.shape.axes(point))[:, :, list(key[point.layer + 1])] = 0
             return live
 
+        watched = engine.shape.points(Kind.RESIDUAL, Kind.HEAD)
         for index in sorted(range(len(self.masks)), key=self.keys.__getitem__):
             shared, key, mask = common_prefix(key, self.keys[index]), self.keys[index], self.masks[index]
             if shared < len(key):
                 if not shared:
                     streams[0] = stack.embed(rows, trie, mask.columns)[None]
                 first = min(max(shared - 1, 0), stack.latest_start)
-                x = stack.final(engine.forward(streams[first], first, rows, trie, trie, None, visit)[0, nodes])
+                last = engine.forward(streams[first], first, rows, trie, trie, None, visit, watched=watched)
+                x = stack.final(last[0, nodes])
                 if mask.tied:
                     x[:, x.shape[1] - mask.columns :] = 0
                 totals = self._totals(self._log_probs(x, stack.unembedding, read, ids), batch)

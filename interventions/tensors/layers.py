@@ -178,16 +178,21 @@ class Norm:
         With x the normalised stream and s its scale, the Jacobian is the gain times (I - x x^T / d) / s. LayerNorm also
         takes out the mean, which is one more direction to remove. If the scale is `frozen`, x is not removed.
         """
-        stream = widen(stream)
+        stream, width = widen(stream), stream.shape[-1]
         if self.centres:
             stream = stream - stream.mean(-1, keepdim=True)
         inverse_scale = (stream.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        gain = inverse_scale.expand_as(stream) if self.weight is None else inverse_scale * self.weight.to(stream.device)
         x = stream * inverse_scale
-        gradients *= inverse_scale if self.weight is None else inverse_scale * self.weight.to(x.device)
-        directions = ([] if frozen else [x]) + ([torch.ones_like(x)] if self.centres else [])
-        if directions:
-            removed, by_token = torch.stack(directions, 1), gradients.transpose(0, 1)
-            by_token.baddbmm_(by_token @ removed.mT, removed, alpha=-1 / x.shape[-1])
+        # The gradients are large, so they are read once for both directions, and written as seldom as can be.
+        parts = torch.bmm(gradients.transpose(0, 1), torch.stack([gain * x, gain], 1).mT).div_(-width)
+        along_x, mean = parts.transpose(0, 1).split(1, -1)
+        if self.centres:
+            torch.addcmul(mean, gradients, gain, out=gradients)
+        else:
+            gradients *= gain
+        if not frozen:
+            gradients.addcmul_(along_x, x)
 
 
 class _NoNorm(Norm):

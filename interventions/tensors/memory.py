@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -177,20 +177,3 @@ def _given() -> int | None:
         if 0 < float(given) < math.inf:
             return math.ceil(float(given) * _GIB)
     raise ValueError(f"CIRCUITS_MEMORY is {given!r}. Set it to the GiB that a batch may take, such as 4, or unset it.")
-
-
-@contextmanager
-def without_onednn(like: torch.Tensor) -> Iterator[None]:
-    """Keep memory flat on a CPU, for work in the type and on the device of `like`.
-
-    Torch gives the exact GELU of BERT and Pythia to oneDNN, which caches a kernel for each new shape, and each of those
-    pins a freed block of the heap. Torch's own GELU is about as fast. Half precision keeps oneDNN for its products,
-    and so does mixed precision.
-    """
-    before = torch.backends.mkldnn.enabled
-    if like.device.type == "cpu" and like.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        torch.backends.mkldnn.enabled = before

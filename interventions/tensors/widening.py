@@ -7,6 +7,7 @@ more memory than before. This is done to torch's functions, so it needs to know 
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
@@ -26,18 +27,41 @@ _LOOKING = {
 }
 
 
-def can_widen(model: nn.Module) -> bool:
-    """Whether a model is in half precision, with no layer that is quantised, and none that is loaded as it runs."""
-    weights = list(model.parameters())
-    plain = all(
-        type(each) in (nn.Parameter, Tensor) and each.is_floating_point() and not each.is_meta for each in weights
+def is_floating(module: nn.Module) -> bool:
+    """Whether none of a module's weights is quantised, and none is loaded only as it runs."""
+    return all(
+        type(weight) in (nn.Parameter, Tensor)
+        and weight.is_floating_point()
+        and weight.itemsize > 1
+        and not weight.is_meta
+        for weight in module.parameters()
     )
-    return plain and weights[0].dtype in HALVES and all(each.itemsize > 1 for each in weights)
+
+
+def can_widen(model: nn.Module) -> bool:
+    return next(model.parameters()).dtype in HALVES and is_floating(model)
 
 
 def widened(wanted: bool = True) -> AbstractContextManager[object]:
     """Within this, torch computes in float32 wherever it is given half precision, or is asked for it."""
     return _Widening() if wanted else nullcontext()
+
+
+class Widened:
+    """Stands in for an object, whose methods and properties then run `widened`."""
+
+    def __init__(self, inner: object) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        with widened():
+            found = getattr(self._inner, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with widened():
+                return found(*args, **kwargs)
+
+        return call if isinstance(found, MethodType) else found
 
 
 class _Widening(TorchFunctionMode):

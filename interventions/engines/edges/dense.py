@@ -70,7 +70,7 @@ class DenseWiring:
                 gates = None if attention is None else attention[:, graph.heads_at(point)]
                 written.append(self._heads(point, heads, projected, most, gates))
         final = self._inputs(self.engine.shape.final, into_logits, written, need).view(variants, -1, graph.d_model)
-        return self.engine.read(nodes.narrowed(final, READS), self.readout)
+        return self.engine.read(nodes.narrowed(final, READS), self.readout, nodes.batch)
 
     def _groups(self, need: Int[np.ndarray, " writer"]) -> dict[Point, Group]:
         """The readers that serve a needed writer, by the point of their own layer's writers, in forward order."""
@@ -217,11 +217,12 @@ class SpanAttention(Attention):
     def by_row(self, q: Tensor, k: Tensor, v: Tensor, past: Past | None) -> tuple[ByRow, ByRow, ByRow]:
         """The keys and values include those of the past."""
         q, k, v = widen(q)[:, self.queries.grid], widen(k)[:, self.keys.grid], widen(v)[:, self.keys.grid]
+        q, k, v = (x.transpose(2, 3) for x in (q, k, v))
         if past is not None:
             k, v = (
-                torch.cat([widen(old).expand(len(x), *old.shape), x], 2) for old, x in zip(past, (k, v), strict=True)
+                torch.cat([widen(old).expand(len(x), *old.shape), x], 3) for old, x in zip(past, (k, v), strict=True)
             )
-        return q.transpose(2, 3), k.transpose(2, 3), v.transpose(2, 3)
+        return q, k, v
 
     def span_of_queries(self) -> Int[Tensor, "row query"]:
         return self.spans.gather(1, self.queries.pos[self.queries.grid])

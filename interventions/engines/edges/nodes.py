@@ -96,7 +96,8 @@ class GraphNodes:
     def _step(self, layer: int, attention: Attention, feeding: int) -> Step:
         batch = self.batch
         past = batch.base if batch.tape is None else batch.source  # a taped run has no past of its own
-        return Step(layer, batch.rows, attention, past, self._run_hooks, 0, feeding)
+        more = {"watched": self.hooked, "differences": self.engine.differences(batch)}
+        return Step(layer, batch.rows, attention, past, self._run_hooks, 0, feeding, **more)
 
     def moving(
         self, layer: int, heads: list[int], need: int

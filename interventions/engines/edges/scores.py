@@ -87,7 +87,7 @@ class EdgeScorer(Scorer):
                     chain.push(norm, sums[norm][tokens], earlier, forward.frozen_norms)
                 pushed = len(passed[group[0]])
                 pulled = self._pulled(group, gradients, streams, tokens, forward.frozen_norms)
-                effects = torch.einsum("wtd,rtd->twr", shifts[: block.shape[1]], pulled)
+                effects = torch.bmm(shifts[: block.shape[1]].transpose(0, 1), pulled.permute(1, 2, 0))
                 block.flatten(1).addmm_(weights[:, tokens], effects.flatten(1).to(weights))
 
         # Find each edge among the blocks' entries. Those that were not scored take a last entry, which is zero.
@@ -105,9 +105,9 @@ class EdgeScorer(Scorer):
         row, pos = batch.packed.row[tokens], batch.packed.pos[tokens]
         low, high = writers[points[0]].start, writers[points[-1]].stop
         shifts = self.scratch("shifts", widen(self.stream.like), high - low, len(row), self.graph.d_model)
-        for point in points:
-            base, source = (widen(cache.values[point][cache.index[row, pos]]) for cache in (batch.base, batch.source))
-            out = shifts[writers[point].start - low : writers[point].stop - low]
+        entries = [(cache, cache.index[row, pos]) for cache in (batch.base, batch.source)]
+        for point, out in zip(points, shifts.split([len(writers[point]) for point in points]), strict=True):
+            base, source = (widen(cache.values[point].index_select(0, index)) for cache, index in entries)
             self.stream.writers[point].moved(base, source - base, out=out)
         return shifts
 
@@ -125,15 +125,22 @@ class EdgeScorer(Scorer):
         pulled = self.scratch(
             "readers", widen(self.stream.like), high - low, tokens.stop - tokens.start, self.graph.d_model
         )
-        for point in points:
-            out = pulled[readers[point].start - low : readers[point].stop - low]
+        for point, out in zip(points, pulled.split([len(readers[point]) for point in points]), strict=True):
             if point.kind in PROJECTIONS:
-                projection = self.stream.projection(point)
-                projection.pull_back(gradients[point][tokens], out)
-                projection.norm.pull_back(out, streams[point.layer][tokens], frozen_norms)
+                self.stream.projection(point).pull_back(_some(gradients[point], tokens), out)
             else:
-                out.copy_(gradients[point][tokens].transpose(0, 1))
+                out.copy_(_some(gradients[point], tokens).transpose(0, 1))
+        for layer, found in groupby(
+            (point for point in points if point.kind in PROJECTIONS), lambda point: point.layer
+        ):
+            own = list(found)  # they are neighbours, and read through the same norm
+            normed = pulled[readers[own[0]].start - low : readers[own[-1]].stop - low]
+            self.stream.projection(own[0]).norm.pull_back(normed, _some(streams[layer], tokens), frozen_norms)
         return pulled
+
+
+def _some(x: Float[Tensor, "token ..."], tokens: slice) -> Float[Tensor, "some ..."]:
+    return x if tokens == slice(0, len(x)) else x[tokens]
 
 
 class SpanScorer(Scorer):

@@ -35,7 +35,7 @@ class SparseWiring:
 
     def run(self, keep: Float[Tensor, "reader writer"], support: Mask) -> Float[Tensor, "1 ..."]:
         plan = _Plan(self.nodes, keep.cpu(), support)
-        return self.engine.read(plan.compile(plan.changed, {})({}), self.readout)
+        return self.engine.read(plan.compile(plan.changed, {})({}), self.readout, self.nodes.batch)
 
     def probe(self, keep: Float[Tensor, "reader writer"], reader: int, writers: Sequence[int]) -> Probe:
         keep = keep.cpu()
@@ -58,7 +58,7 @@ class SparseWiring:
 
         def probe(rows: Float[Tensor, "variant writer"]) -> Tensor:
             tested.rows = upload(rows, self.engine.device, self.engine.dtype)
-            values = self.engine.read(finish({}), self.readout)
+            values = self.engine.read(finish({}), self.readout, self.nodes.batch)
             return values.expand(len(rows), *values.shape[1:])
 
         return probe

@@ -30,7 +30,7 @@ def wiring_of(engine: Engine, batch: CachedBatch, readout: Readout) -> "Wiring":
         # Hooks on the stream or on a head's inputs act between a writer and its reader, where only whole runs go.
         if all(point.kind >= Kind.HEAD or point == Point(0, Kind.RESIDUAL) for point in engine.carried.points):
             return FusedWiring(engine, batch, readout)
-        engine = HooksEngine(engine.model)
+        engine = HooksEngine(engine.model, engine.precision)
     engine.check_edges(batch.rows, differentiated=False)
     return HooksWiring(engine, batch, readout)
 

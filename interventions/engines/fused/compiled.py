@@ -116,7 +116,7 @@ def _rebuilt(like: CachedBatch, tensors: list[Tensor]) -> CachedBatch:
     tokens, real, gated = taken(range(3)).values()
     packed, reads = packing(like.packed), packing(like.rows.reads)
     rows = Rows(tokens, absent, absent)
-    batch = CachedBatch(rows, cache(like.base), cache(like.source), absent, absent)
+    batch = CachedBatch(rows, cache(like.base), cache(like.source), absent, absent, span=like.span)
     vars(rows).update(real=real, reads=reads)
     vars(batch).update(packed=packed, gated=gated, all_gated=like.all_gated)
     return batch

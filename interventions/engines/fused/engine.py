@@ -12,10 +12,11 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
-from weakref import finalize
+from typing import Protocol, cast
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
@@ -25,13 +26,15 @@ from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
 from interventions.engines.base import Engine, ForwardPass
 from interventions.engines.fused.carried import Carried
-from interventions.engines.fused.own_layers import OwnLayers
+from interventions.engines.fused.differences import Differences
+from interventions.engines.fused.keeping import own_layers
 from interventions.engines.fused.rules import Following, Rules
-from interventions.engines.fused.step import Attention, Step, Visitor
+from interventions.engines.fused.step import Attention, Step, Visitor, unwatched
 from interventions.model import Classifier, Model, body_of, is_bridge
 from interventions.model.anatomy.outline import stream_classifier
 from interventions.model.hooked.layers import HookedLayers
-from interventions.tensors.layers import Linear, widen
+from interventions.tensors.layers import Linear, Scratch, widen
+from interventions.tensors.widening import Widened, widened
 
 # Matrix products reach their peak by this many rows on a CPU, and larger temporaries fall out of its cache.
 _CPU_ROWS = 2048
@@ -96,28 +99,36 @@ class FusedEngine(Engine):
     rules: Rules | None = None
     _original: "FusedEngine | None" = None
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
+    def __init__(self, model: Model, precision: str | None = None) -> None:
+        super().__init__(model, precision)
         model = self.model
-        if any(parameter.is_meta for parameter in model.parameters()):
+        devices, bridged = {parameter.device for parameter in model.parameters()}, is_bridge(body_of(model))
+        if torch.device("meta") in devices:
             raise UnsupportedModel("some of its weights are offloaded")
-        if len({parameter.device for parameter in model.parameters()}) > 1:
-            raise UnsupportedModel("the model is spread over several devices")
+        if len(devices) > 1 and not bridged:
+            raise UnsupportedModel("it is a HookedTransformer that is spread over several devices")
         self._classify = stream_classifier(model) if isinstance(model, Classifier) else None
         self.carried = Carried(model)
-        self.stack: Stack = (OwnLayers if is_bridge(body_of(model)) else HookedLayers)(model, self.scratch)
-        finalize(self, self.scratch.clear)  # the stack's modules refer to each other, so they are freed only later
+        stack = own_layers(model, self) if bridged else HookedLayers(model, Scratch())
+        self.stack = cast(Stack, Widened(stack) if self.widens else stack)
+        self._differences: WeakKeyDictionary[PackedTokens, Differences] = WeakKeyDictionary()
+        self.budget.releases += [stack.scratch.clear, self._differences.clear]
 
     def with_rules(self, rules: Rules) -> "FusedEngine":
         """An engine that shares everything with this one, but differentiates by these rules."""
         changed = copy(self)
-        changed.rules, changed._original = rules, self  # the scratch memory lasts as long as the original does
+        changed.rules, changed._original = rules, self  # the layers are the original's for as long as it exists
         return changed
 
     def token_bytes(self, points: Collection[Point]) -> int:
         keys_and_values = 2 * self.numbers(self.shape.points(Kind.HEAD))
         hooked = 2 * self.numbers(self.carried.points)
-        return (self.numbers(self._kept(points)) + keys_and_values + hooked) * self.dtype.itemsize
+        return (self.numbers(self._kept(points)) + keys_and_values + hooked) * self.dtype.itemsize + self.noted_bytes
+
+    @property
+    def noted_bytes(self) -> int:
+        shape = self.shape
+        return 0 if self.half is None else 4 * shape.n_layers * (10 * shape.d_model + 3 * shape.d_mlp)
 
     def pattern_bytes(self, differentiated: bool) -> int:
         """Torch's kernel holds no patterns, but it cannot cap the scores."""
@@ -151,8 +162,8 @@ class FusedEngine(Engine):
 
         def keep(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:
             if point in wanted:
-                kept = live[0] if point.kind in _RESTART else live[0].clone()  # the others' memory may be reused
-                cache.values[point] = kept.unflatten(-1, self.shape.axes(point))
+                kept = self._by_unit(point, live)
+                cache.values[point] = kept if point.kind in _RESTART else kept.clone()  # its memory may be reused
             return live
 
         x = self.stack.embed(rows, packed)[None]
@@ -161,7 +172,7 @@ class FusedEngine(Engine):
 
     def begin(self, rows: Rows) -> Activations:
         packed = rows.packed()
-        x = self.carried(_FIRST, self.stack.embed(rows, packed)[None], packed, rows, None, False)
+        x = self.with_hooks(unwatched, rows, None)(_FIRST, self.stack.embed(rows, packed)[None], packed)
         return Activations({_FIRST: x[0, :, None]}, packed.grid)
 
     def run(self, batch: CachedBatch, gates: Gates, readout: Readout) -> Float[Tensor, "variant ..."]:
@@ -169,7 +180,7 @@ class FusedEngine(Engine):
         starts = [_entry(start) if start.kind < Kind.HEAD else start for start in gates.starts]
         if list(batch.base.values) == [_FIRST]:  # from `begin`
             starts = [_FIRST] * len(starts)
-        return self.read(self._resume(batch, replace(gates, starts=starts)), readout)
+        return self.read(self._resume(batch, replace(gates, starts=starts)), readout, batch)
 
     @torch.no_grad()
     def observe(
@@ -179,7 +190,7 @@ class FusedEngine(Engine):
 
         def watch(point: Point, live: Tensor, packed: PackedTokens) -> Tensor:
             if point in points:
-                seen[point] = self._packed(batch, point, live.clone())
+                seen[point] = self._filled(batch, live.clone()).unflatten(-1, self.shape.axes(point))
             if len(seen) == len(points):
                 raise Reached
             return live
@@ -200,8 +211,10 @@ class FusedEngine(Engine):
             taps, gates = {}, Gates({}, []) if gates is None else gates
             gates = replace(gates, starts=[_entry(min([*points, *gates.values, *gates.rewrites]))])
             final = self._resume(batch, gates, partial(_tap, points, taps), points)
-            value = self.read(final, readout)
-        return ForwardPass(value, taps, lambda point, x: self._packed(batch, point, x)[0], self.rules is not None)
+            value = self.read(final, readout, batch)
+        return ForwardPass(
+            value, taps, lambda point, x: self._by_unit(point, self._filled(batch, x)), self.rules is not None
+        )
 
     @property
     def can_tape(self) -> bool:
@@ -220,23 +233,42 @@ class FusedEngine(Engine):
 
         def visit(point: Point, live: Tensor, at: PackedTokens) -> Tensor:
             if point in points:
-                values[point] = self._packed(batch, point, live.detach())[0]
+                values[point] = self._by_unit(point, self._filled(batch, live.detach()))
             return _tap(taps, tapped, point, live, at)
 
         with torch.enable_grad():
             x = self.stack.embed(rows, packed)[None]
-            final = self.forward(x, 0, rows, packed, rows.reads, batch.base, visit, watched={*points, *taps})
+            watched, backward = {*points, *taps}, self.half and Differences(self.half)  # it has noted no run
+            final = self.forward(
+                x, 0, rows, packed, rows.reads, batch.base, visit, watched=watched, differences=backward
+            )
             logits = self.logits(final, ids)
         index = torch.zeros_like(rows.tokens)
         index[packed.row, packed.pos] = torch.arange(len(packed), device=self.device)
         return replace(batch, base=Activations(values, index), tape=Tape(logits, tapped))
 
-    def _packed(self, batch: CachedBatch, point: Point, x: Tensor) -> Float[Tensor, "variant token unit width"]:
+    def _filled(self, batch: CachedBatch, x: Tensor) -> Float[Tensor, "variant token width"]:
         """`x` at all the packed tokens, with zeros at tokens that the last layer left out."""
-        if x.shape[1] < len(batch.packed):
-            whole = x.new_zeros(len(x), len(batch.packed), x.shape[2])
-            x = whole.index_copy_(1, batch.packed.locate(batch.rows.reads), x)
-        return x.unflatten(-1, self.shape.axes(point))
+        if x.shape[1] == len(batch.packed):
+            return x
+        whole = x.new_zeros(len(x), len(batch.packed), x.shape[2])
+        return whole.index_copy_(1, batch.packed.locate(batch.rows.reads), x)
+
+    def _by_unit(self, point: Point, x: Float[Tensor, "1 token width"]) -> Float[Tensor, "token unit width"]:
+        return x.reshape(x.shape[1], *self.shape.axes(point))
+
+    def differences(self, batch: CachedBatch) -> Differences | None:
+        """What does a batch's products, if they are to be fast. At first this runs the packed tokens unpatched."""
+        if self.half is None or batch.span is not None or batch.tape is not None:
+            return None
+        if batch.packed not in self._differences:
+            packed = batch.packed
+            found = self._differences[packed] = Differences(self.half, len(packed), packed.locate(batch.rows.reads))
+            with torch.no_grad(), found.noting(undo=lambda: self._differences.pop(packed, None)):
+                final = self._resume(batch, Gates({}, [_FIRST]))
+                if self._classify is None:
+                    found.note(self.stack.unembedding, self.stack.final(final)[0])
+        return self._differences[batch.packed]
 
     def _resume(
         self, batch: CachedBatch, gates: Gates, after: Visitor | None = None, watched: Collection[Point] = ()
@@ -255,7 +287,8 @@ class FusedEngine(Engine):
             if not len(live):
                 return live
             if point in gates.values:
-                gate = gates.values[point][: len(live)]
+                gate = gates.values[point]
+                gate = gate if len(gate) == len(live) else gate[: len(live)]
                 gate = gate if gate.shape[1] == 1 else gate[:, packed.row]
                 if point in gates.sources:
                     source = gates.sources[point][: len(live), batch.packed.locate(packed)]
@@ -265,7 +298,7 @@ class FusedEngine(Engine):
                 by_unit = live.unflatten(-1, self.shape.axes(point))
                 if point in gates.opened and point.kind >= Kind.HEAD and not live.requires_grad:
                     some = gates.opened[point]  # nothing else holds these activations, so the others need no copy
-                    by_unit[some] = mix(by_unit[some], source, gate[some])
+                    by_unit[some].lerp_(source.to(live), gate[some, ..., None].to(live))
                 else:
                     by_unit = mix(by_unit, source, gate)
                 live = by_unit.flatten(2)
@@ -274,10 +307,8 @@ class FusedEngine(Engine):
             return after(point, live, packed) if after else live
 
         nothing = torch.empty(0, len(batch.packed), self.shape.d_model, device=self.device, dtype=self.dtype)
-        rows, watched = batch.rows, {*watched, *changed}
-        return self.forward(
-            nothing, starts[0].layer, rows, batch.packed, rows.reads, batch.base, visit, starts, watched=watched
-        )
+        rows, more = batch.rows, {"watched": {*watched, *changed}, "differences": self.differences(batch)}
+        return self.forward(nothing, starts[0].layer, rows, batch.packed, rows.reads, batch.base, visit, starts, **more)
 
     def forward(
         self,
@@ -291,75 +322,92 @@ class FusedEngine(Engine):
         starts: Sequence[Point] = (),
         recording: bool = False,
         watched: Collection[Point] = (),
+        differences: Differences | None = None,
     ) -> Float[Tensor, "variant needed d_model"]:
         """The final residual stream of the `needed` tokens, given that of `packed` at layer `first`.
 
-        There may be no variants at first: `visit` adds them at the points in `starts`. It sees every point,
-        except for attention's patterns and outputs that are not `watched`.
+        There may be no variants at first: `visit` adds them at the points in `starts`. It sees those, and the
+        ones that are `watched`.
         """
         shape, attention = self.shape, Attention(packed, packed)
         visit = self.with_hooks(visit, rows, base, recording)
         following = Following(self.rules) if self.rules is not None and torch.is_grad_enabled() else None
         if following is not None:
             visit = following.paused()(visit)
-        last = shape.n_layers - 1
+        last, watched = shape.n_layers - 1, {*watched, *self.carried.points}
+
+        def between_layers(point: Point, x: Tensor, at: PackedTokens) -> Tensor:
+            is_seen = point in watched or len(x) < bisect_right(starts, point)
+            return visit(point, x.to(self.device), at) if is_seen else x
+
         drops = len(needed) < len(packed) and self.stack.can_drop_tokens(last)
         drops &= all(point.layer < last for point in self.carried.points)
         for layer in range(first, shape.n_layers):
             entry = Point(layer, Kind.RESIDUAL)
-            x = visit(entry, x, packed)
+            x = between_layers(entry, x, packed)
             attending = len(x)
             feeding = max(attending, bisect_left(starts, Point(layer, Kind.NEURON)))
             if base is not None:  # variants that join inside the block enter it with the unpatched stream
                 x = _joined(x, bisect_right(starts, Point(layer, Kind.MLP)), base, entry, packed)
             if layer == last and drops:
                 attention = Attention(needed, packed)
-            pattern, *shown = (Point(layer, kind) in watched for kind in (Kind.PATTERN, Kind.ATTENTION, Kind.MASK))
-            step = Step(layer, rows, attention, base, visit, attending, feeding, recording, pattern, following, *shown)
+            if attending < len(x):
+                watched.add(Point(layer, Kind.HEAD))
+            step = Step(
+                layer, rows, attention, base, visit, attending, feeding, recording, watched, following, differences
+            )
             if following is None:
                 x = self.stack.layer(x, step)
             else:
                 with following.in_modules(self.stack.activations):
                     x = self.stack.layer(x, step)
-        x = visit(shape.final, x, attention.queries)
+        x = between_layers(shape.final, x, attention.queries).to(self.device)
         return x if x.shape[1] == len(needed) else x[:, packed.locate(needed)]
 
     def with_hooks(self, visit: Visitor, rows: Rows, base: Activations | None, recording: bool = False) -> Visitor:
         """A visitor that runs the user's hooks at each point before `visit`."""
         if not self.carried.points:
             return visit
-        return lambda point, live, at: visit(point, self.carried(point, live, at, rows, base, recording), at)
+
+        def hooked(point: Point, live: Tensor, at: PackedTokens) -> Tensor:
+            with widened(self.widens):  # the hooks may have weights of their own in half precision
+                live = self.carried(point, live, at, rows, base, recording)
+            return visit(point, live, at)
+
+        return hooked
 
     def logits(
-        self, final: Float[Tensor, "variant read d_model"], ids: Tensor | None
+        self, final: Float[Tensor, "variant read d_model"], ids: Tensor | None, differences: Differences | None = None
     ) -> Float[Tensor, "variant read n"]:
-        if self.rules is None or not torch.is_grad_enabled():
-            return self._unembed(final, ids)
-        with Following(self.rules).in_modules(self.stack.activations):
-            return self._unembed(final, ids)
-
-    def _unembed(self, final: Float[Tensor, "variant read d_model"], ids: Tensor | None) -> Tensor:
         """The logits of `ids` alone, or of the whole vocabulary."""
-        if self._classify is not None:
-            logits = widen(self._classify(final))
-            return logits if ids is None else logits.gather(2, ids.expand(len(logits), -1, -1))
-        stack = self.stack
-        x, weight, bias = stack.final(final), stack.unembedding.weight, stack.unembedding.bias
-        if ids is not None:
-            logits = torch.einsum("vrd,rnd->vrn", widen(x), widen(weight.T[ids]))
-            return stack.finish(logits if bias is None else logits + bias[ids])
-        if x.device.type != "cpu":
-            return stack.finish(widen(stack.unembedding(x)))
-        # With few rows, a CPU's matrix product is twice as fast with the vocabulary on the left, in pieces.
-        columns = x.flatten(0, 1).T
-        logits = widen(torch.cat([(piece @ columns).T for piece in weight.T.split(2048)], 1)).unflatten(0, x.shape[:2])
-        return stack.finish(logits if bias is None else logits.add_(bias))
+        if self.rules is None or not torch.is_grad_enabled():
+            return self._unembed(final, ids, differences).to(self.device)
+        with Following(self.rules).in_modules(self.stack.activations):
+            return self._unembed(final, ids, differences).to(self.device)
 
-    def read(self, final: Float[Tensor, "variant read d_model"], readout: Readout) -> Float[Tensor, "variant ..."]:
+    def _unembed(self, final: Tensor, ids: Tensor | None, differences: Differences | None) -> Tensor:
+        if self._classify is not None:
+            with widened(self.widens):
+                logits = widen(self._classify(final.flatten(0, 1)[:, None], None, None))
+            logits = logits.unflatten(0, final.shape[:2]).to(self.device)
+            return logits if ids is None else logits.gather(2, ids.expand(len(logits), -1, -1))
+        x, linear = self.stack.final(final), self.stack.unembedding
+        if ids is None:
+            return self.stack.finish(widen(linear(x) if differences is None else differences(linear, x, x.shape[1])))
+        x, ids = x.to(linear.weight.device), ids.to(linear.weight.device)
+        logits = torch.bmm(widen(x).transpose(0, 1), widen(F.embedding(ids, linear.weight.T)).mT).transpose(0, 1)
+        return self.stack.finish(logits if linear.bias is None else logits + linear.bias[ids])
+
+    def read(
+        self, final: Float[Tensor, "variant read d_model"], readout: Readout, batch: CachedBatch
+    ) -> Float[Tensor, "variant ..."]:
         """Unembed and score, a few variants at a time if the whole vocabulary is wanted."""
-        width = self.shape.d_vocab if readout.ids is None else readout.ids.shape[1]
+        width, differences = (
+            self.shape.d_vocab if readout.ids is None else readout.ids.shape[1],
+            self.differences(batch),
+        )
         size = max(1, self.budget.bytes // (32 * width * final.shape[1]))
-        return torch.cat([readout.score(self.logits(part, readout.ids)) for part in final.split(size)])
+        return torch.cat([readout.score(self.logits(part, readout.ids, differences)) for part in final.split(size)])
 
 
 def _tap(
@@ -367,7 +415,7 @@ def _tap(
 ) -> Tensor:
     """A visitor that notes the activations at `points` in `taps`, so that their gradients can be asked for."""
     if point in points:
-        taps[point] = live = live.view_as(live) if live.requires_grad else live.detach().requires_grad_()
+        taps[point] = live = live if live.requires_grad else live.detach().requires_grad_()
     return live
 
 
@@ -382,4 +430,4 @@ def _joined(
     """`live`, followed by the unpatched activations for as many further variants as make `count`."""
     if len(live) >= count:
         return live
-    return torch.cat([live, base.at(point, packed).flatten(1).expand(count - len(live), -1, -1)])
+    return torch.cat([live, base.at(point, packed).flatten(1).to(live.device).expand(count - len(live), -1, -1)])

@@ -5,7 +5,7 @@ Only attention is ours. It gets the model's rotated queries and keys through tra
 puts the tokens back in their rows. Wrappers around the block's modules show each point to the step's visitor.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import INPUT_OF, Kind, Point
+from interventions.engines.fused.projections import Projections
 from interventions.engines.fused.rules import is_activation
-from interventions.engines.fused.step import Attention, Packed, Step, unwatched, whole_rows
+from interventions.engines.fused.step import Attention, Packed, Step, whole_rows
 from interventions.model import Model, shape_of
 from interventions.model.anatomy.blocks import Columns, Inlet, Layer, edited
 from interventions.model.anatomy.tracing import main_input, main_output, uses_interface, with_input, with_output
-from interventions.model.anatomy.twins import Arguments, Shell, speed_up
+from interventions.model.anatomy.twins import Arguments, Shell
 from interventions.tensors.devices import selection
 from interventions.tensors.layers import Linear, Scratch
 
@@ -39,23 +40,30 @@ class OwnLayers:
         if not uses_interface(self.shell.module):
             raise UnsupportedModel("it has no attention that goes through transformers' attention interface")
         layers = self.shell.anatomy.layers
-        speed_up(self.shell.module, self.shell.anatomy, scratch)
+        self.scratch, self._projections = scratch, Projections(self.shell.module, self.shell.anatomy, scratch)
         self.activations: Sequence[nn.Module] = list(filter(is_activation, self.shell.module.modules()))
-        self.blocks = [_Block(self.shell, index) for index in range(len(layers))]
+        self.blocks = [_Block(self.shell, index, self._projections) for index in range(len(layers))]
         heads = [layer.heads for layer in layers if layer.heads]
         self.needs_scores = any(each.needs_scores for each in heads)
         self.latest_start = min(self.shape.keys_from.values(), default=len(layers))
         self._plain_masks: dict[tuple[int, int], bool] = {}
         self._inputs: WeakKeyDictionary[Rows, _Inputs] = WeakKeyDictionary()
 
+    def rest(self) -> None:
+        """Let go of all that is made from the weights or from a batch."""
+        self.scratch.clear()
+        self._projections.linears.clear()
+        self._inputs.clear()
+        vars(self).pop("unembedding", None)
+
     @cached_property
     def unembedding(self) -> Linear:
-        return self.shell.unembedding(self.shape.d_model)
+        return replace(self.shell.unembedding(self.shape.d_model), reused=True)
 
     def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
         arguments = self._before(rows, columns)
         self._inputs[rows] = _Inputs(arguments, rows.tokens.shape, self._plain_masks)
-        return main_input(*arguments[0])[packed.row, packed.pos]
+        return main_input(*arguments[0]).to(rows.tokens.device)[packed.row, packed.pos]
 
     def _before(self, rows: Rows, columns: int = 0) -> list[Arguments]:
         """Each block's arguments, with the rows' noise on the token embeddings."""
@@ -111,7 +119,7 @@ class OwnLayers:
             x = given.get(Point(layer, Kind.ATTENTION_IN), like.new_zeros(()))
             return x.expand(variants, len(keys), shape.d_model)
 
-        step = replace(step, visit=visit, attending=variants)
+        step = replace(step, visit=visit, attending=variants, watched={*given, Point(step.layer, Kind.HEAD)})
         if (source := shape.keys_from.get(step.layer)) is not None:  # it hands them on in an argument that blocks share
             sharing = replace(step, layer=source, attention=Attention(keys, keys))
             self.blocks[source].until(Kind.K, stream(source), sharing, inputs, heads)
@@ -120,7 +128,7 @@ class OwnLayers:
     def node(self, kind: Kind, x: Packed, step: Step) -> Packed:
         block = self.blocks[step.layer]
         if kind is Kind.MLP and Kind.MLP_IN not in block.inlets:
-            return block.mlp(x, step)
+            return block.mlp(x, step).to(x.device)
 
         def visit(point: Point, live: Packed, packed: PackedTokens) -> Packed:
             live = step.visit(point, live, packed)
@@ -128,11 +136,12 @@ class OwnLayers:
                 raise _Reached(live)
             return live
 
-        alone = replace(step, visit=visit, feeding=len(x) * (kind is Kind.MLP))
+        watched = {*step.watched, Point(step.layer, kind)}
+        alone = replace(step, visit=visit, feeding=len(x) * (kind is Kind.MLP), watched=watched)
         return block.until(kind, x, alone, self.inputs(step.rows))
 
     def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
-        return self.shell.final(x)
+        return self.shell.final(x.to(self.blocks[-1].device))
 
     def finish(self, logits: Tensor) -> Tensor:
         return self.shell.finish(logits, self.shape.d_model) if self._changes_logits else logits
@@ -158,7 +167,7 @@ class _Inputs:
         self.size = size
         self.arguments: list[Arguments] = []
         self.allowed: list[Bool[Tensor, "query key"] | None] = []
-        self._cut: WeakKeyDictionary[PackedTokens, dict[int, Tensor]] = WeakKeyDictionary()
+        self._cut: WeakKeyDictionary[PackedTokens, dict[Hashable, Tensor]] = WeakKeyDictionary()
         seen: dict[int, bool] = {}  # most layers share one mask
         for layer, (args, kwargs) in enumerate(arguments):
             args, kwargs = with_input(None, args, kwargs)  # type: ignore[arg-type]
@@ -171,7 +180,7 @@ class _Inputs:
             args = tuple(None if value is mask else value for value in args)
             self.arguments.append((args, {name: None if value is mask else value for name, value in kwargs.items()}))
 
-    def of(self, layer: int, packed: PackedTokens, variants: int) -> Arguments:
+    def of(self, layer: int, packed: PackedTokens, variants: int, device: torch.device) -> Arguments:
         """A block's arguments, with every tensor that has a value for each token packed as the stream is."""
         known = self._cut.setdefault(packed, {})
 
@@ -179,12 +188,12 @@ class _Inputs:
             # Positions are on the second axis, or on the third after one for heads.
             axis = next((axis for axis in (1, 2) if x.shape[axis : axis + 1] == self.size[1:]), None)
             if axis is None or len(x) not in (1, self.size[0]):
-                return x
-            if id(x) not in known:
-                by_token = x.movedim(axis, 1)
+                return x.to(device)
+            if (key := (id(x), device)) not in known:
+                by_token = x.movedim(axis, 1).to(packed.row.device)
                 by_token = by_token.expand(*self.size, *by_token.shape[2:])[packed.row, packed.pos, None]
-                known[id(x)] = by_token.movedim(1, axis)
-            return known[id(x)].expand(variants, *known[id(x)].shape).flatten(0, 1)
+                known[key] = by_token.movedim(1, axis).to(device)
+            return known[key] if variants == 1 else known[key].repeat(variants, *[1] * (x.ndim - 1))
 
         return _mapped(pack, *self.arguments[layer])
 
@@ -214,9 +223,11 @@ class _Block:
     inputs: _Inputs
     wanted: Kind | None = None  # what `until` runs the block for
 
-    def __init__(self, shell: Shell, index: int) -> None:
+    def __init__(self, shell: Shell, index: int, projections: Projections) -> None:
+        self.projections = projections
         self.anatomy: Layer = shell.anatomy.layers[index]
         self.forward, self.module = shell.blocks[index], shell.module
+        self.device = next(self.module.get_submodule(self.anatomy.path).parameters(), shell.like).device
         self.held: dict[str, Any] = {}  # what one wrapper leaves for another during a run
         self.idle, self.inlets = False, self.anatomy.inlets
         if heads := self.anatomy.heads:
@@ -255,15 +266,15 @@ class _Block:
     def run(self, x: Packed, step: Step, inputs: _Inputs, heads: list[int] | None = None) -> Packed:
         """With `heads`, only those attend, and the projections are left to the visitor."""
         keys, queries = step.attention.keys, step.attention.queries
-        self.step, self.inputs, self.held = step, inputs, {"heads": heads}
+        self.step, self.inputs, self.held, x = step, inputs, {"heads": heads}, x.to(self.device)
         try:
             for kind in self.inlets.keys() & _AT_THE_START:
-                self.held[kind] = None if (own := step.at(kind, x)) is x else own
+                self.held[kind] = step.at(kind, x.view_as(x)) if step.shows(kind) else None
             if queries is not keys or self.wanted is Kind.K:  # one pass for keys and values, and another for queries
                 self.held["keys"] = self._keys_and_values(x[: step.attending]) if step.attending else ()
                 if self.wanted is Kind.K:
                     raise _Reached(self.held["keys"][0])
-                x = x[:, keys.locate(queries)]
+                x = x[:, keys.locate(queries).to(x.device)]
             return self._call(x, queries).reshape(x.shape)
         finally:
             self._clear()
@@ -282,8 +293,9 @@ class _Block:
     def mlp(self, x: Packed, step: Step) -> Packed:
         mlp = self.anatomy.mlp
         assert mlp is not None
-        self.step, self.held = step, {"stream": x}
+        self.step, self.held, x = step, {}, x.to(self.device)
         try:
+            self._enter(x)
             y = x.reshape(-1, 1, x.shape[-1])
             for module in self.steps[mlp.shares_norm :]:
                 if mlp.beside and module is self.steps[-1]:
@@ -296,13 +308,18 @@ class _Block:
             self._clear()
 
     def _clear(self) -> None:
-        self.held, self.idle = {}, False
+        self.held, self.idle, self.projections.differences = {}, False, None
         vars(self).pop("step", None)
         vars(self).pop("inputs", None)
 
-    def _call(self, x: Packed, packed: PackedTokens) -> Tensor:
+    def _enter(self, x: Packed) -> None:
         self.held["stream"] = x
-        args, kwargs = with_input(x.reshape(-1, 1, x.shape[-1]), *self.inputs.of(self.step.layer, packed, len(x)))
+        self.projections.differences, self.projections.tokens = self.step.differences, x.shape[1]
+
+    def _call(self, x: Packed, packed: PackedTokens) -> Tensor:
+        self._enter(x)
+        others = self.inputs.of(self.step.layer, packed, len(x), self.device)
+        args, kwargs = with_input(x.reshape(-1, 1, x.shape[-1]), *others)
         return main_output(self.forward(*args, **kwargs))
 
     def _keys_and_values(self, x: Packed) -> tuple[Tensor, ...]:
@@ -321,12 +338,12 @@ class _Block:
 
     def _shown(self, kind: Kind, x: Tensor) -> Tensor:
         """Pass a module's input or output through the visitor, which may give it more variants."""
-        if self.step.visit is unwatched:
+        if not self.step.shows(kind):
             return x
         tokens = self._tokens
         live = x.new_empty(0, tokens, x.shape[-1]) if self.idle else x.reshape(-1, tokens, x.shape[-1])
         changed = self.step.at(kind, live)
-        if changed is live:
+        if changed is live and not live.requires_grad:  # or else its gradient may be asked for
             return x
         self.idle = self.idle and not len(changed)
         return x if self.idle else changed.reshape(-1, *x.shape[1:])
@@ -336,7 +353,7 @@ class _Block:
 
     def _output_projection(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = self._on_input(Kind.HEAD, forward, *args, **kwargs)
-        return self._shown(Kind.ATTENTION, output) if self.step.shows_output else output
+        return self._shown(Kind.ATTENTION, output)
 
     def _skippable(self, kinds: Sequence[Kind], outputs: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """If another sublayer is all that is wanted, this one hands on a single token in place of its output."""
@@ -358,7 +375,7 @@ class _Block:
             return forward(*args, **kwargs)
         if kind in _AT_THE_START:
             keys, queries = self.step.attention.keys, self.step.attention.queries
-            own = (own if own.shape[1] == stream.shape[1] else own[:, keys.locate(queries)])[: len(stream)]
+            own = (own if own.shape[1] == stream.shape[1] else own[:, keys.locate(queries).to(x.device)])[: len(stream)]
         own = own.reshape(x.shape)
         args, kwargs = with_input(self.module.get_submodule(inlet.norm)(own) if inlet.norm else own, args, kwargs)
         return forward(*args, **kwargs)
@@ -385,7 +402,7 @@ class _Block:
         unused |= "keys_only" in self.held and parts.keys() <= _OF_QUERIES
         unused |= "keys" in self.held and _OF_QUERIES.isdisjoint(parts)
         output = x.new_zeros(*x.shape[:-1], next(iter(parts.values())).d_out) if unused else forward(x)
-        return edited(output, parts, shown)
+        return edited(output, parts, shown) if any(map(self.step.shows, parts)) else output
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
         """The attention function. Each of q, k and v is `[variant * token, head, 1, d_head]`."""
@@ -395,7 +412,7 @@ class _Block:
             raise UnsupportedModel("its attention does not take tokens one by one")
         if self.idle:
             return q.new_zeros(len(q), 1, q.shape[1], v.shape[-1]), None
-        q, k, v = (x[:, :, 0].unflatten(0, (self.step.attending, -1)) for x in (q, k, v))
+        q, k, v = (x.reshape(self.step.attending, -1, x.shape[1], x.shape[3]) for x in (q, k, v))
         if "keys_only" in self.held:
             raise _Reached(k.clone(), v.clone())  # the next pass reuses their memory
         k, v = self.held.get("keys", (k, v))
@@ -408,19 +425,19 @@ class _Block:
             serving = [head * k.shape[2] // q.shape[2] for head in heads]
             own, shared = selection(heads, q.device), selection(serving, q.device)
             z[:, :, own] = self.step.attend(q[:, :, own], k[:, :, shared], v[:, :, shared], (heads, serving), *scores)
-        return z.flatten(0, 1)[:, None], None
+        return z.reshape(-1, 1, *z.shape[2:]), None
 
     def _mixer(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A layer that mixes tokens in its own way is given whole rows, one variant at a time."""
         step, x = self.step, main_input(args, kwargs)
         packed, variants = step.attention.keys, x.reshape(-1, self._tokens, x.shape[-1])
         if step.base is not None and step.recording:
-            step.base.restart[path] = variants[0].clone()
+            step.base.restart[path] = variants[0].to(packed.row.device, copy=True)
         results = []
         for variant in variants:
             positional, named = with_input(whole_rows(variant, packed, step.base, path), args, kwargs)
             output = forward(*positional, **named)
-            results.append(main_output(output)[packed.row, packed.pos])
+            results.append(main_output(output)[packed.row.to(x.device), packed.pos.to(x.device)])
         return with_output(torch.cat(results)[:, None], output)
 
     def _mlp_input(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -4,9 +4,11 @@ The layer shows each activation to the step, where the gates act. It calls the s
 packed tokens of many variants back among the recorded keys and values of the unchanged tokens before them.
 """
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -19,14 +21,15 @@ from interventions.core.graph import ACROSS_TOKENS
 from interventions.core.masks import with_mask
 from interventions.core.rows import PackedTokens, Rows
 from interventions.core.sites import Kind, Point
+from interventions.engines.fused.differences import Differences
 from interventions.engines.fused.rules import Following, scaled_back, with_gradient_of
 from interventions.model.anatomy.interface import softmax
-from interventions.tensors.devices import picked, selection
-from interventions.tensors.layers import capped, widen
+from interventions.tensors.devices import picked
+from interventions.tensors.layers import Linear, capped, widen
 
 _MOST_HEADS = 65_535  # in one launch of a CUDA attention kernel, over all its rows
 
-Past = tuple[Float[Tensor, "row before kv_head d_head"], Float[Tensor, "row before kv_head d_head"]]
+Past = tuple[Float[Tensor, "row kv_head before d_head"], Float[Tensor, "row kv_head before d_head"]]
 PatternEdit = Callable[[Float[Tensor, "variant row query head key"]], Tensor]
 Packed = Float[Tensor, "variant token width"]
 # Sees the activations of some packed tokens at a point. It may replace them, and add variants after them.
@@ -48,10 +51,9 @@ class Step:
         attending: How many of the variants need their attention computed. `visit` adds the others' heads.
         feeding: How many of them need their MLP computed.
         recording: Whether this is the unpatched run itself, so that `base` is to be filled.
-        shows_pattern: Whether `visit` sees the attention pattern, which is otherwise never held in memory.
+        watched: The points that `visit` sees. A pattern or a mask is held in memory only if it is among them.
         following: The changed backward rules that are in force, if any are.
-        shows_output: Whether `visit` sees attention's output, which few runs need.
-        shows_mask: Whether it sees the attention mask, which is held in memory as the pattern is.
+        differences: What does the products, if they are to be products of differences.
     """
 
     layer: int
@@ -62,14 +64,22 @@ class Step:
     attending: int
     feeding: int
     recording: bool = False
-    shows_pattern: bool = False
+    watched: Collection[Point] = ()
     following: Following | None = None
-    shows_output: bool = False
-    shows_mask: bool = False
+    differences: Differences | None = None
+
+    def shows(self, kind: Kind) -> bool:
+        return Point(self.layer, kind) in self.watched
 
     def at(self, kind: Kind, live: Packed) -> Packed:
+        """Pass an activation through `visit`, which gets it on the device of the rows, wherever this layer is."""
+        if not self.shows(kind):
+            return live
         packed = self.attention.keys if kind in ACROSS_TOKENS else self.attention.queries
-        return self.visit(Point(self.layer, kind), live, packed)
+        return self.visit(Point(self.layer, kind), live.to(self.rows.tokens.device), packed).to(live.device)
+
+    def project(self, linear: Linear, x: Packed) -> Packed:
+        return linear(x) if self.differences is None else self.differences(linear, x, x.shape[1])
 
     def attend(
         self,
@@ -87,37 +97,35 @@ class Step:
         If only some heads are given, `heads` says which they are, and which key-value head serves each. The arguments
         after it are those of `Scores`.
         """
-        past, before = None, self.attention.keys.before
+        attention, home, past = self.attention.on(q.device), self.rows.tokens.device, None
         if self.base is not None and self.recording:
-            self.base.restart[self.layer, "keys"] = k[0].clone(memory_format=torch.contiguous_format)
-            self.base.restart[self.layer, "values"] = v[0].clone(memory_format=torch.contiguous_format)
-        elif self.base is not None and before:
-            past = self._past(self.base, before, heads and heads[1])
-        if heads is not None and sinks is not None:
-            sinks = sinks[selection(heads[0], q.device)]
-        edit = self._showing(Kind.PATTERN) if self.shows_pattern else None
-        mask = self._showing(Kind.MASK) if self.shows_mask else None
-        if self.following is None:
-            return self.attention(q, k, v, past, Scores(scale, cap, sinks, allowed, mask=mask), edit)
-        rules = self.following.rules
-        with self.following.paused():
-            q, k = (scaled_back(x, rules.to_scores) for x in (q, k))
-            scores = Scores(scale, cap, sinks, allowed, rules.temperature, mask)
-            return self.attention(q, k, scaled_back(v, rules.to_values), past, scores, edit)
+            for name, x in ("keys", k), ("values", v):
+                self.base.restart[self.layer, name] = x[0].to(home, copy=True, memory_format=torch.contiguous_format)
+        if sinks is not None:
+            sinks = picked(sinks.to(q.device), 0, heads[0] if heads else range(len(sinks)))
+        edit, mask = (
+            partial(attention.shown, partial(self.at, kind), len(self.rows.positions)) if self.shows(kind) else None
+            for kind in (Kind.PATTERN, Kind.MASK)
+        )
+        temperature = self.following and self.following.rules.temperature
+        scores = Scores(scale, cap, sinks, None if allowed is None else allowed.to(q.device), temperature, mask)
+        with self.following.paused() if self.following else nullcontext():
+            if self.following is not None:
+                rules = self.following.rules
+                q, k, v = (
+                    scaled_back(q, rules.to_scores),
+                    scaled_back(k, rules.to_scores),
+                    scaled_back(v, rules.to_values),
+                )
+            if self.base is not None and not self.recording and attention.keys.before:
+                past = self._past(self.base, heads and heads[1], q.device)
+            return attention(q, k, v, past, scores, edit)
 
-    def _showing(self, kind: Kind) -> PatternEdit:
-        return partial(self.attention.shown, partial(self.at, kind), len(self.rows.positions))
-
-    def _past(self, base: Activations, before: int, heads: list[int] | None) -> Past:
-        """The keys and values of each row's first tokens. A long past is laid out by head, as its products read it."""
+    def _past(self, base: Activations, heads: list[int] | None, device: torch.device) -> Past:
+        """The keys and values of each row's first tokens, laid out by head."""
         keys, values = (base.restart[self.layer, name] for name in ("keys", "values"))
-        index, heads = base.index[:, :before], heads or list(range(keys.shape[1]))
-        if not self.attention.has_long_past:
-            return picked(keys[index], 2, heads), picked(values[index], 2, heads)
-        units = picked(torch.arange(keys.shape[1], device=index.device), 0, heads)
-        entries = (index[:, None] * keys.shape[1] + units[:, None]).flatten()
-        size = len(index), len(heads), before, -1
-        keys, values = (x.flatten(0, 1).index_select(0, entries).view(size).transpose(1, 2) for x in (keys, values))
+        entries = self.attention.past_entries(base.index, keys.shape[1], heads)
+        keys, values = (F.embedding(entries, x.flatten(0, 1)).to(device) for x in (keys, values))
         return keys, values
 
 
@@ -159,19 +167,44 @@ class Attention:
         edit: PatternEdit | None = None,
     ) -> Float[Tensor, "variant query head d_head"]:
         variants = max(len(q), len(k), len(v))
-        q, k, v = (_in_rows(x, at.grid, variants) for x, at in ((q, self.queries), (k, self.keys), (v, self.keys)))
         explicit = edit or scores.mask or scores.cap or scores.sinks is not None or scores.temperature
-        if explicit or (past is not None and self.has_long_past):
+        if past is not None and not explicit and self.keys.grid.shape[1] == 1 and q.element_size() >= 4:
+            return self._one_token(q, k, v, past, scores, variants)
+        q, k, v = (_in_rows(x, at.grid, variants) for x, at in ((q, self.queries), (k, self.keys), (v, self.keys)))
+        if explicit or (past is not None and self.keys.before > self.keys.grid.shape[1]):
             q, k, v = (x.unflatten(0, (variants, -1)) for x in (q, k, v))
-            z = self._sharing_the_past(q, k, v, past or (k[0, :, :0], v[0, :, :0]), scores, edit).flatten(0, 1)
+            z = self._sharing_the_past(q, k, v, past or (_no_past(k), _no_past(v)), scores, edit).flatten(0, 1)
         else:
             z = self._copying_the_past(q, k, v, past, scores, variants)
         z = z.reshape(variants, -1, *z.shape[2:])
         return z if len(self.queries) == z.shape[1] else _tokens(z, self._kept)
 
-    @property
-    def has_long_past(self) -> bool:
-        return self.keys.before > self.keys.grid.shape[1]
+    @cached_property
+    def _known(self) -> dict[Hashable, Any]:
+        """What all layers would compute alike."""
+        return {}
+
+    def on(self, device: torch.device) -> Self:
+        """The same attention, for a layer on this device."""
+        if device == self.keys.grid.device:
+            return self
+        if device not in self._known:
+            values = {field.name: getattr(self, field.name) for field in fields(self)}
+            moved = {name: x.to(device) for name, x in values.items() if isinstance(x, Tensor | PackedTokens)}
+            self._known[device] = replace(
+                self, **moved | ({"queries": moved["keys"]} if self.queries is self.keys else {})
+            )
+        return self._known[device]
+
+    def past_entries(
+        self, index: Int[Tensor, "row pos"], count: int, heads: list[int] | None
+    ) -> Int[Tensor, "row kv_head before"]:
+        """Where the past of some of `count` heads is, among recorded keys or values that have a row for each head."""
+        key = index, count, heads and tuple(heads)
+        if key not in self._known:
+            units = picked(torch.arange(count, device=index.device), 0, heads or range(count))
+            self._known[key] = index[:, None, : self.keys.before] * count + units[:, None]
+        return self._known[key]
 
     @cached_property
     def _kept(self) -> Int[Tensor, " query"]:
@@ -207,10 +240,10 @@ class Attention:
         self, q: Tensor, k: Tensor, v: Tensor, past: Past | None, scores: Scores, variants: int
     ) -> Float[Tensor, "variant*row query head d_head"]:
         """One fused kernel. Best when the past is short."""
-        if past is not None:
-            k, v = (_after(old, new, variants) for old, new in zip(past, (k, v), strict=True))
         queries = q.shape[1]
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        if past is not None:
+            k, v = (_after(old, new, variants) for old, new in zip(past, (k, v), strict=True))
         grouped = q.shape[1] != k.shape[1]
         if grouped and q.device.type != "cpu":  # a GPU could otherwise take its kernel that holds every pattern
             k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)), False
@@ -231,6 +264,22 @@ class Attention:
             z = torch.cat([attend(*piece) for piece in pieces])
         return (z if z.shape[2] == queries else z[:, :, -queries:]).transpose(1, 2)
 
+    def _one_token(
+        self, q: Tensor, k: Tensor, v: Tensor, past: Past, scores: Scores, variants: int
+    ) -> Float[Tensor, "variant row head d_head"]:
+        """`_sharing_the_past` for one token in each row, as in a patch at the last token, in half as many operators."""
+        (rows, shared, before, _), key = past[0].shape, ("hidden", scores.allowed)
+        if key not in self._known:
+            self._known[key] = torch.where(self._seen(scores)[:, None, :, :before], 0, -torch.inf).to(q)
+        q = (q if len(q) == variants else q.expand(variants, -1, -1, -1)).unflatten(2, (shared, -1))
+        own = torch.linalg.vecdot(q, k[:, :, :, None])  # axes: variant row kv_head group
+        own, q = own.permute(1, 2, 0, 3).reshape(rows, shared, -1, 1), q.permute(1, 2, 0, 3, 4)
+        old = q.flatten(2, 3) @ past[0].mT + self._known[key]
+        pattern = torch.cat([old, own], -1).mul_(scores.scale).softmax(-1)
+        old, own = pattern.split([before, 1], -1)
+        z, own = (x.unflatten(2, (variants, -1)).permute(2, 0, 1, 3, 4) for x in (old @ past[1], own))
+        return (own * v[:, :, :, None]).add_(z).flatten(2, 3)
+
     def _sharing_the_past(
         self, q: Tensor, k: Tensor, v: Tensor, past: Past, scores: Scores, edit: PatternEdit | None
     ) -> Tensor:
@@ -238,11 +287,8 @@ class Attention:
         old_k, old_v = past
         q, k, old_k = widen(q), widen(k), widen(old_k)  # in float16, Pythia's scores overflow
         q = q.unflatten(-2, (k.shape[-2], -1))  # axes: variant row query kv_head group d_head
-        if k.shape[2] == 1:  # a batched product of single vectors is slower than broadcasting
-            own_scores = torch.linalg.vecdot(q, k[..., None, :])[..., None]
-        else:
-            own_scores = torch.einsum("vrqhgd,vrkhd->vrqhgk", q, k)
-        logits = torch.cat([_with_the_past(q, old_k.permute(0, 2, 3, 1)), own_scores], -1)
+        own_scores = torch.einsum("vrqhgd,vrkhd->vrqhgk", q, k)
+        logits = torch.cat([_with_the_past(q, old_k.mT), own_scores], -1)
         logits = capped(logits * scores.scale, scores.cap)
         logits = logits.masked_fill(~self._seen(scores)[:, :, None, None], -torch.inf)
         if scores.mask is not None:
@@ -254,9 +300,8 @@ class Attention:
         pattern = pattern.to(v.dtype)
         if edit is not None:
             pattern = edit(pattern.flatten(3, 4)).reshape(pattern.shape)
-        old, own = pattern.split([old_k.shape[1], k.shape[2]], -1)
-        z = own * v[..., None, :] if k.shape[2] == 1 else torch.einsum("vrqhgk,vrkhd->vrqhgd", own, v)
-        z = z.add_(_with_the_past(old, old_v.transpose(1, 2)))
+        old, own = pattern.split([old_k.shape[2], k.shape[2]], -1)
+        z = torch.einsum("vrqhgk,vrkhd->vrqhgd", own, v).add_(_with_the_past(old, old_v))
         return rearrange(z, "variant row query kv_head group d_head -> variant row query (kv_head group) d_head")
 
     def shown(
@@ -286,18 +331,22 @@ def _in_rows(
 
 
 def _tokens(x: Float[Tensor, "variant token head d_head"], index: Int[Tensor, " n"]) -> Tensor:
-    """Selecting along the second axis would first copy all of `x`, if that is a slice of a joint projection."""
-    if len(x) == 1 and not x.is_contiguous():
+    """On a CPU, selecting along the second axis would first copy all of a slice of a joint projection."""
+    if len(x) == 1 and x.is_cpu and not x.is_contiguous():
         return x.squeeze(0).index_select(0, index)[None]
     return x.index_select(1, index)
 
 
 def _after(
-    old: Float[Tensor, "row before head d_head"], new: Float[Tensor, "variant*row offset head d_head"], variants: int
-) -> Float[Tensor, "variant*row key head d_head"]:
+    old: Float[Tensor, "row head before d_head"], new: Float[Tensor, "variant*row head offset d_head"], variants: int
+) -> Float[Tensor, "variant*row head key d_head"]:
     if variants == 1:
-        return torch.cat([old, new], 1)
-    return torch.cat([old.expand(variants, *old.shape), new.unflatten(0, (variants, -1))], 2).flatten(0, 1)
+        return torch.cat([old, new], 2)
+    return torch.cat([old.expand(variants, *old.shape), new.unflatten(0, (variants, -1))], 3).flatten(0, 1)
+
+
+def _no_past(x: Float[Tensor, "variant row offset head d_head"]) -> Float[Tensor, "row head 0 d_head"]:
+    return x[0, :, :0].transpose(1, 2)
 
 
 def _with_the_past(
@@ -314,6 +363,6 @@ def whole_rows(
 ) -> Float[Tensor, "row pos width"]:
     """Packed tokens in their rows, after the tokens that `base` keeps under `key`."""
     if not packed.before:
-        return x[packed.grid]
+        return x[packed.grid.to(x.device)]
     assert base is not None
-    return base.restart[key][base.index].index_put_((packed.row, packed.pos), x)
+    return base.restart[key][base.index].index_put_((packed.row, packed.pos), x.to(packed.row.device)).to(x.device)

@@ -19,13 +19,13 @@ from torch import Tensor, nn
 
 from interventions.core.errors import Reached, UnsupportedModel
 from interventions.model.anatomy import interface
-from interventions.model.anatomy.blocks import Anatomy
 from interventions.model.anatomy.copies import is_foreign, is_plain, twin
 from interventions.model.anatomy.encoders import is_encoder, segment_ids
 from interventions.model.anatomy.outline import Model, anatomy_of, body_of, scaled_by_length
 from interventions.model.anatomy.state import each_row_alone, making_tensors_on
 from interventions.model.anatomy.tracing import main_input
-from interventions.tensors.layers import Linear, Scratch, gelu, gelu_tanh, in_place
+from interventions.tensors.layers import Linear
+from interventions.tensors.widening import HALVES, is_floating, widened
 
 
 class Joined(nn.Module):
@@ -109,61 +109,28 @@ def _split(bridge: Model) -> Iterator[tuple[str, int, list[Any]]]:
                 yield f"{layer.mlp.entry}.{vars(mlp).get('fused_attr', 'gate_up_proj')}", 1, parts
 
 
+def views_of(module: Any, reused: bool = False) -> Linear:
+    """A plain layer's own weight and bias."""
+    weight, bias = module.weight.detach(), None if module.bias is None else module.bias.detach()
+    return Linear(weight.T if isinstance(module, nn.Linear) else weight, bias, reused)
+
+
 def linear_of(module: Any, d_in: int, like: Tensor) -> Linear:
     """What a projection computes, as a matrix and a bias. A plain layer's are views of its own.
 
     Any other layer is given the identity matrix, which shows its matrix with adapters and quantisation.
     """
     if is_plain(module):
-        weight, bias = module.weight.detach(), None if module.bias is None else module.bias.detach()
-        return Linear(weight.T if isinstance(module, nn.Linear) else weight, bias)
+        return views_of(module)
     if isinstance(module, Joined):
         parts: list[Any] = [linear_of(part, d_in, like) for part in module.parts]
         bias = None if parts[0].bias is None else module.join([part.bias for part in parts])
         return Linear(module.join([part.weight for part in parts]), bias)
     # A large multiple of the identity keeps the bias from swamping the matrix in half precision.
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), widened(like.dtype in HALVES and is_floating(module)):
         inputs = torch.eye(d_in + 1, d_in, device=like.device, dtype=like.dtype) * 256
         outputs = module(inputs[None])[0]
         return Linear((outputs[:-1] - outputs[-1]) / 256, outputs[-1].clone())
-
-
-def speed_up(twin: nn.Module, anatomy: Anatomy, scratch: Scratch) -> None:
-    """Let the widest activations reuse their memory, and replace a GELU that is written out in Python."""
-    from transformers import activations
-
-    equals = {
-        activations.NewGELUActivation: gelu_tanh,
-        activations.FastGELUActivation: gelu_tanh,
-        activations.GELUTanh: gelu_tanh,
-        activations.GELUActivation: gelu,
-    }
-    keys_are_kept = any(layer.heads and layer.heads.keys_from for layer in anatomy.layers)
-    for layer in anatomy.layers:
-        parts: list[Any] = []
-        if layer.heads and not keys_are_kept:
-            parts += map(twin.get_submodule, layer.heads.projections)
-        if layer.mlp and layer.mlp.down:
-            down = twin.get_submodule(layer.mlp.down)
-            parts += [
-                part for path in layer.mlp.steps for part in twin.get_submodule(path).modules() if part is not down
-            ]
-        for index, part in enumerate(parts):
-            if type(part) in equals:
-                vars(part)["forward"] = partial(_activate, equals[type(part)], scratch)
-            elif is_plain(part):
-                vars(part)["forward"] = partial(_project, linear_of(part, 0, part.weight), scratch, f"layer {index}")
-
-
-def _project(linear: Linear, scratch: Scratch, name: str, x: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        return linear(x)
-    return linear(x, scratch(name, x, x.shape[:-1].numel(), linear.weight.shape[-1]))
-
-
-def _activate(activation: Callable[[Tensor], Tensor], scratch: Scratch, x: Tensor) -> Tensor:
-    reused = not torch.is_grad_enabled() and scratch.holds(x) and x.is_contiguous()
-    return in_place(activation, x) if reused else activation(x)
 
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -185,7 +152,7 @@ class Shell:
     def __init__(self, model: Model) -> None:
         self.bridge, self.anatomy = body_of(model), anatomy_of(model)
         self.module = twin_of(model, interface.PACKED)
-        self._like = next(self.module.parameters())
+        self.like = next(self.module.parameters()).new_empty(0)
         self._rotary = scaled_by_length(self.module)
         self._pass = _Pass([])
         self.blocks: list[Callable[..., Any]] = []
@@ -197,6 +164,9 @@ class Shell:
         if (head := self.module.get_output_embeddings()) is not None:  # the encoder of a classifier may have none
             self._head = twin(head)
             vars(head)["forward"] = self._skip_unembedding
+
+    def modules(self) -> list[nn.Module]:
+        return [*self.module.modules(), *(self._head.modules() if hasattr(self, "_head") else ())]
 
     def _skip_block(self, outputs: int, /, *args: Any, **kwargs: Any) -> Any:
         now, x = self._pass, main_input(args, kwargs)
@@ -217,7 +187,7 @@ class Shell:
     def _running(self, now: _Pass) -> Iterator[None]:
         self._pass = now
         try:
-            with suppress(Reached), making_tensors_on(self._like.device):
+            with suppress(Reached), making_tensors_on(self.like.device):
                 yield
         finally:
             self._pass = _Pass([])
@@ -249,16 +219,16 @@ class Shell:
             return self._final(x)
         now = _Pass([], x.reshape(-1, 1, x.shape[-1]))
         with self._running(now):
-            self.module(self._like.new_zeros(x.shape[:-1].numel(), 1, dtype=torch.long), use_cache=False)
+            self.module(self.like.new_zeros(x.shape[:-1].numel(), 1, dtype=torch.long), use_cache=False)
         assert now.final is not None
         return now.final.reshape(*x.shape[:-1], -1)
 
     def finish(self, logits: Tensor, d_model: int) -> Tensor:
         """What the model returns when its unembedding gives these logits."""
-        now = _Pass([], self._like.new_zeros(1, 1, d_model), logits.reshape(1, 1, -1))
+        now = _Pass([], self.like.new_zeros(1, 1, d_model), logits.reshape(1, 1, -1))
         with self._running(now):
-            logits = self.module(self._like.new_zeros(1, 1, dtype=torch.long), use_cache=False).logits.view_as(logits)
-        return logits
+            given = self.module(self.like.new_zeros(1, 1, dtype=torch.long), use_cache=False).logits
+        return given.view_as(logits).to(logits.device)
 
     def unembedding(self, d_model: int) -> Linear:
-        return linear_of(self._head, self.final(self._like.new_zeros(1, d_model)).shape[-1], self._like)
+        return linear_of(self._head, self.final(self.like.new_zeros(1, d_model)).shape[-1], self.like)

@@ -49,16 +49,15 @@ class HookedLayers:
     def layer(self, x: Float[Tensor, "variant key d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
         block, attention = self.weights.blocks[step.layer], step.attention
         normed = block.norm(x[: step.attending])
-        k, v = step.at(Kind.K, block.k(normed)), step.at(Kind.V, block.v(normed))
+        k, v = step.at(Kind.K, step.project(block.k, normed)), step.at(Kind.V, step.project(block.v, normed))
         if attention.queries is not attention.keys:
             kept = attention.keys.locate(attention.queries)
             x, normed = x[:, kept], normed[:, kept]
-        z = q = step.at(Kind.Q, block.q(normed))
+        z = q = step.at(Kind.Q, step.project(block.q, normed))
         if step.attending:
             q, k, v = (part.unflatten(-1, (-1, self.shape.d_head)) for part in (q, k, v))
             z = self._attend(q, k, v, None, step).flatten(2)
-        output = block.out(step.at(Kind.HEAD, z))
-        output = step.at(Kind.ATTENTION, output) if step.shows_output else output
+        output = step.at(Kind.ATTENTION, step.project(block.out, step.at(Kind.HEAD, z)))
         middle = block.after_attention(x + block.out_norm(output))
         if block.mlp is None:
             return middle
@@ -91,8 +90,9 @@ class HookedLayers:
         mlp = self.weights.blocks[step.layer].mlp
         assert mlp is not None
         x = step.at(Kind.MLP_IN, x)
-        neurons = step.at(Kind.NEURON, mlp.neurons(x, None if torch.is_grad_enabled() else self.scratch))
-        return step.at(Kind.MLP, mlp.out_norm(mlp.down(neurons)))
+        scratch = None if torch.is_grad_enabled() or step.differences is not None else self.scratch
+        neurons = step.at(Kind.NEURON, mlp.neurons(x, step.project, scratch))
+        return step.at(Kind.MLP, mlp.out_norm(step.project(mlp.down, neurons)))
 
     def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
         return self.weights.final(x)

@@ -45,12 +45,16 @@ class Mlp:
     out_norm: Norm = NO_NORM
 
     def neurons(
-        self, residual: Float[Tensor, "... d_model"], scratch: Scratch | None = None
+        self,
+        residual: Float[Tensor, "... d_model"],
+        project: Callable[[Linear, Tensor], Tensor],
+        scratch: Scratch | None,
     ) -> Float[Tensor, "... d_mlp"]:
         """With `scratch`, the result is not differentiable, and lasts only until the next call."""
         x, activation = self.norm(residual), ACTIVATIONS[self.activation]
         if scratch is None:
-            return activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
+            up = project(self.up, x)
+            return activation(up) if self.gate is None else activation(project(self.gate, x)) * up
         shape = x.shape[:-1].numel(), self.up.weight.shape[-1]
         hidden = in_place(activation, (self.gate or self.up)(x, scratch("neurons", x, *shape)))
         return hidden if self.gate is None else hidden.mul_(self.up(x, scratch("up", x, *shape)))
@@ -170,7 +174,9 @@ def read_linear(module: Any, name: str) -> Linear:
     """The module's `W_name` and `b_name`."""
     hidden = "_" * hasattr(module, f"_W_{name}")  # with grouped queries, W_K repeats _W_K for each head
     weight, bias = getattr(module, f"{hidden}W_{name}").detach(), _view(module, f"{hidden}b_{name}")
-    return Linear(weight.flatten(0, 1) if name == "O" else weight, None if bias is None else bias.flatten())
+    return Linear(
+        weight.flatten(0, 1) if name == "O" else weight, None if bias is None else bias.flatten(), reused=True
+    )
 
 
 def _extras(layer: Any, cap: float | None, span: int | None) -> dict[str, Any]:

@@ -38,6 +38,10 @@ class Projection:
         return weight if weight.ndim == 3 else weight.unflatten(1, (-1, self.d_head)).transpose(0, 1)
 
     @cached_property
+    def _transposed(self) -> Float[Tensor, "head d_head d_model"]:
+        return self.matrices.mT
+
+    @cached_property
     def biases(self) -> Float[Tensor, "head 1 d_head"] | None:
         return None if self.linear.bias is None else self.linear.bias.view(-1, 1, self.d_head)
 
@@ -45,23 +49,21 @@ class Projection:
         self, inputs: Float[Tensor, "n *token d_model"], heads: Sequence[int]
     ) -> Float[Tensor, "n *token d_head"]:
         """Each of `heads` applied to an input of its own."""
-        normed = self.norm(inputs.to(self.matrices.device))
-        return self.after_norm(normed.flatten(1, -2), heads).unflatten(1, inputs.shape[1:-1])
+        return self.after_norm(self.norm(inputs).flatten(1, -2), heads).unflatten(1, inputs.shape[1:-1])
 
     def after_norm(
         self, normed: Float[Tensor, "n token d_model"], heads: Sequence[int]
     ) -> Float[Tensor, "n token d_head"]:
-        matrices = picked(self.matrices, 0, heads)
+        matrices = picked(self.matrices, 0, heads).to(normed)
         if self.biases is None:
             return torch.bmm(normed, matrices)
-        return torch.baddbmm(picked(self.biases, 0, heads), normed, matrices)
+        return torch.baddbmm(picked(self.biases, 0, heads).to(normed), normed, matrices)
 
     def pull_back(
         self, gradient: Float[Tensor, "token head d_head"], out: Tensor
     ) -> Float[Tensor, "head token d_model"]:
         """The gradient at each head's own copy of the norm's output, from that at the head's."""
-        matrices = widen(self.matrices).to(out.device)
-        return torch.bmm(widen(gradient).transpose(0, 1), matrices.transpose(1, 2), out=out)
+        return torch.bmm(widen(gradient).transpose(0, 1), self._transposed.to(out), out=out)
 
 
 @dataclass(frozen=True)

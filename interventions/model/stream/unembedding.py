@@ -8,7 +8,8 @@ from torch import Tensor
 
 from interventions.model.parts import Ending
 from interventions.model.stream.writers import Vectors, bias_along, through_held
-from interventions.tensors.layers import Norm, widen
+from interventions.tensors.layers import Linear, Norm, widen
+from interventions.tensors.widening import HALVES, widened
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Unembedding:
 
     def _raw(self, stream: Vectors, ids: Int[Tensor, "token n"] | None) -> Float[Tensor, "token n"]:
         linear = self.ending.unembedding
-        x = self.ending.final(stream.to(linear.weight))
+        with widened(linear.weight.dtype in HALVES and stream.dtype not in HALVES):
+            x = self.ending.final(stream.to(linear.weight.device))
         if ids is None:
             return widen(linear(x)).to(stream.device)
         ids = ids.to(x.device)
@@ -49,7 +51,7 @@ class Unembedding:
         """What one part of the last stream adds to every logit, before any cap."""
         assert self.norm is not None
         weight = self.ending.unembedding.weight
-        return widen(through_held(self.norm, part, stream).to(weight) @ weight).to(part) * self.scale
+        return Linear(weight)(through_held(self.norm, part, stream)).to(part) * self.scale
 
     def direction(
         self, weights: Float[Tensor, "token n"], stream: Vectors, ids: Int[Tensor, "token n"] | None
@@ -58,9 +60,8 @@ class Unembedding:
         assert self.norm is not None
         linear, device = self.ending.unembedding, stream.device
         weights = weights.to(linear.weight.device) * self.scale
-        if ids is None:  # a piece at a time, so that half precision is never widened whole
-            pieces = zip(weights.split(8192, 1), linear.weight.T.split(8192), strict=True)
-            outer = torch.stack([some @ widen(rows) for some, rows in pieces]).sum(0)
+        if ids is None:
+            outer = linear.pull_back(weights)
         else:
             ids = ids.to(weights.device)
             outer = torch.einsum("tn,tnd->td", weights, widen(linear.weight.T[ids]))

@@ -95,7 +95,9 @@ class Writer:
         """What a change to all the units together adds, with any norm held as it is on `values`."""
         assert self.projection is not None
         linear = self.projection()
-        return through_held(self.norm, change @ linear.weight.to(change), self._whole(linear, values)) * self.scale
+        return (
+            through_held(self.norm, Linear(linear.weight)(change).to(change), self._whole(linear, values)) * self.scale
+        )
 
     def along(self, values: Values, direction: Vectors) -> tuple[Float[Tensor, "token unit"], Float[Tensor, " token"]]:
         """How much each unit writes along a direction, and how much the biases do."""
@@ -104,7 +106,7 @@ class Writer:
         linear, direction = self.projection(), direction * self.scale
         inner = direction.clone()
         self.norm.pull_back(inner[None], self._whole(linear, values), frozen=True)
-        by_unit = (inner.to(linear.weight.device) @ widen(linear.weight).T).to(inner).view_as(values)
+        by_unit = linear.pull_back(inner).to(inner).view_as(values)
         biases = bias_along(linear.bias, inner) + bias_along(self.norm.bias, direction)
         return torch.linalg.vecdot(widen(values), by_unit), biases
 
@@ -128,7 +130,7 @@ def bias_along(bias: Float[Tensor, " d_model"] | None, direction: Vectors) -> Fl
 
 
 def _projected(linear: Linear, values: Float[Tensor, "*token unit width"]) -> Float[Tensor, "*token d_model"]:
-    return linear(values.flatten(-2).to(linear.weight))
+    return linear(values.flatten(-2))
 
 
 def _by_head(
