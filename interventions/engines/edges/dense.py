@@ -31,6 +31,8 @@ Group = dict[Point, list[int]]  # readers that see the same stream, as the units
 Projected = dict[Point, tuple[list[int], Tensor]]  # some units of each point, and what `Stack.heads` takes of them
 ByRow = Float[Tensor, "variant row head token d_head"]
 
+_CPU_NUMBERS = 2**20  # in the inputs of a group of readers that go through a post-norm model's norms together
+
 
 class DenseWiring:
     """`spans` has the span of each token. Without it, all tokens are one span."""
@@ -110,21 +112,39 @@ class DenseWiring:
             count = list(accumulate(map(len, written[index:]))).index(size) + 1  # a parallel MLP leaves out some heads
             if count > 1:
                 written[index : index + count] = [torch.cat(written[index : index + count])]
-        inputs = nodes.stream.chain.recomputed(partial(self._along, legs, weights.split(sizes, -1), written.copy()))
+        inputs = self._in_pieces(legs, weights.split(sizes, -1), written.copy())
         if nodes.where is not None:  # at tokens outside the positions every edge is kept
-            whole = self._along(legs, weights.new_ones(1, sum(sizes)).split(sizes, -1), written)
+            whole = self._in_pieces(legs, weights.new_ones(1, sum(sizes)).split(sizes, -1), written.copy())
             inputs = torch.where(nodes.where[:, None], inputs, whole)
         return inputs.flatten(1)
 
-    def _along(self, legs: list[Leg], weights: Sequence[Weights], written: list[Flat]) -> Inputs:
+    def _in_pieces(self, legs: list[Leg], weights: Sequence[Weights], written: list[Flat]) -> Inputs:
+        """`_along`. On a CPU, a few tokens at a time go through a chain of norms, so that they stay in its cache."""
+        recomputed, (count, d_model) = self.nodes.stream.chain.recomputed, legs[0].added.shape
+        size = max(1, _CPU_NUMBERS * count // (weights[0].shape[-2] * written[0].shape[1]))
+        is_compiled = self.nodes.batch.span is not None
+        if len(legs) == 1 or size >= count or self.engine.device.type != "cpu" or is_compiled:
+            return recomputed(partial(self._along, legs, weights, written, slice(None)))
+        by_block = [block.view(len(block), -1, count, d_model).split(size, 2) for block in written]
+        pieces = []
+        for first, *blocks in zip(range(0, count, size), *by_block, strict=True):
+            tokens = slice(first, first + size)
+            some = [leg._replace(added=leg.added[tokens]) for leg in legs]
+            pieces.append(recomputed(partial(self._along, some, weights, [x.flatten(1) for x in blocks], tokens)))
+        return torch.cat(pieces, 2)
+
+    def _along(self, legs: list[Leg], weights: Sequence[Weights], written: list[Flat], tokens: slice) -> Inputs:
         """Each reader's own stream. `written` has a block for each leg that has any needed writer."""
         blocks = iter(written)
-        stream = legs[0].norm(self._summed(legs[0].added, weights[0], next(blocks)))
+        stream = legs[0].norm(self._summed(legs[0].added, weights[0], next(blocks), tokens))
         for leg, own in zip(legs[1:], weights[1:], strict=True):
-            stream = leg.norm(stream + (self._summed(leg.added, own, next(blocks)) if own.shape[-1] else leg.added))
+            added = self._summed(leg.added, own, next(blocks), tokens) if own.shape[-1] else leg.added
+            stream = leg.norm(stream + added)
         return stream
 
-    def _summed(self, sources: Float[Tensor, "token d_model"], weights: Weights, differences: Flat) -> Inputs:
+    def _summed(
+        self, sources: Float[Tensor, "token d_model"], weights: Weights, differences: Flat, tokens: slice
+    ) -> Inputs:
         """For each reader, what the sources add, plus the weighted differences of their writers."""
         readers, writers = weights.shape[-2:]
         if weights.ndim == 2 and differences.shape[1] == sources.numel():
@@ -135,7 +155,7 @@ class DenseWiring:
             summed = torch.baddbmm(sources.flatten(), weights, by_variant).transpose(0, 1)
         else:
             by_token = differences.view(writers, len(weights), *sources.shape).permute(1, 2, 0, 3)
-            summed = (weights[:, self.span_of_packed] @ by_token).add_(sources[:, None]).permute(2, 0, 1, 3)
+            summed = (weights[:, self.span_of_packed[tokens]] @ by_token).add_(sources[:, None]).permute(2, 0, 1, 3)
         return summed.reshape(readers, -1, *sources.shape)
 
     def _node(self, point: Point, inputs: Flat, variants: int, need: int, spans: Bool[np.ndarray, " span"]) -> Flat:

@@ -136,6 +136,16 @@ def test_searches_agree_on_both_engines(toy, name):
     assert len(fused.as_circuit()) > 2
 
 
+@pytest.mark.parametrize("positions", ["spans", *slow("all", "last")])
+def test_tokens_may_go_through_the_norms_in_pieces(toy, monkeypatch, positions):
+    def trained():
+        return circuits.prune(toy("bert", torch.float64), task_for("bert"), size=30, steps=2, positions=positions)
+
+    whole = trained()
+    monkeypatch.setattr("interventions.engines.edges.dense._CPU_NUMBERS", 12 * 32 * 10)
+    same(trained(), whole, 1e-6)
+
+
 @pytest.mark.parametrize("kind", ["bert", *slow("bert-classifier")])
 def test_hook_functions_add_up_in_any_order(toy, folder, kind):
     model, hf, task = toy(kind), EncoderOracle(folder(kind)), task_for(kind)[0]
