@@ -42,6 +42,7 @@ from .methods.find.subnetworks import Subnetworks as Subnetworks
 from .methods.score.attribution import attribute as attribute
 from .methods.score.behaviour import behaviour as behaviour
 from .methods.score.feature_edges import feature_edges as feature_edges
+from .methods.score.knockouts import knockout as knockout
 from .methods.score.patching import patch as patch, total_effect as total_effect
 from .methods.score.paths import path_patch as path_patch
 from .methods.steer.generating import generate as generate

@@ -39,7 +39,7 @@ class Faithfulness(Result):
 
     @cached_property
     def _resampled(self) -> Float[np.ndarray, "sample point"]:
-        return statistics.faithfulness(self.values, self.seed)
+        return statistics.faithfulness(self.values, self.seed, self.settings)
 
     def _area(self, ranking: str, distance: bool) -> Float[np.ndarray, " sample"]:
         chosen = (np.array(self.ranking) == ranking) & self.on_grid.numpy()

@@ -78,7 +78,7 @@ def rounding(about: Mapping[str, Any], estimated: bool = False) -> float:
     error = logit_rounding(about)
     if about["metric"] == "kl":  # it is quadratic in the logits' error, and is itself summed in float32
         error = max(error**2, 1e-6)
-    if about["metric"] == "prob_diff":  # a probability moves at most a quarter as far as its logit
+    if about["metric"] in ("prob_diff", "prob"):  # a probability moves at most a quarter as far as its logit
         error /= 4
     if estimated or is_estimate(about):  # an estimate from gradients subtracts no two rounded logits
         error /= 10

@@ -35,9 +35,7 @@ class Means(Result):
     @cached_property
     def intervals(self) -> Float[Tensor, "2 name"]:
         """The low and high ends of each 95% interval. They are NaN for a single pair."""
-        if self.per_pair is None:
-            return statistics.student(self.count, self.total, self.squares)
-        return statistics.bootstrap(self.per_pair, self.seed)
+        return statistics.intervals([self.count, self.total, self.squares], self.per_pair, self.seed, self.settings)
 
     def to_frame(self) -> pd.DataFrame:
         """The columns are `name`, `score`, `low`, `high` and `count`.
@@ -48,7 +46,11 @@ class Means(Result):
         return self._with_members(self._table()) if isinstance(self, HasMembers) else self._table()
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
-        return self._table()
+        return self._shown(self._table())
+
+    def _shown(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A single pair has no intervals, and nothing to count."""
+        return table.drop(columns=["low", "high", "count"], errors="ignore") if self.pairs == 1 else table
 
     def _table(self) -> pd.DataFrame:
         low, high = self.intervals.numpy()
@@ -61,8 +63,17 @@ class Means(Result):
         return {"name": "What was measured.", "score": "The mean over the pairs."}
 
     def notes(self) -> list[str]:
+        if self.pairs == 1:
+            return [f"Engine: {self.engine}."]
         kind = "Student's t" if self.per_pair is None else "bootstrap"
-        return [f"low and high bound a 95% {kind} interval over pairs. Engine: {self.engine}."]
+        over = (
+            "prompts"
+            if "prompt_of_pair" in self.settings
+            else "draws of noise"
+            if "noise" in self.settings
+            else "pairs"
+        )
+        return [f"low and high bound a 95% {kind} interval over {over}. Engine: {self.engine}."]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,7 +113,7 @@ class Estimate(Means):
         return self.words.get("title") or super().title
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
-        return self._table() if len(self.names) == 1 else self._table().drop(columns="count")
+        return self._shown(self._table() if len(self.names) == 1 else self._table().drop(columns="count"))
 
     def finding(self) -> str:
         if "finding" in self.words:

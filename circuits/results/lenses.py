@@ -29,7 +29,7 @@ class Lens(Result):
 
     Attributes:
         logit_diff: The answer's value less the wrong answer's. It is None if the task has no wrong answers.
-        probability: That of the answer, with all of its tokens. It is None if the task has no answers.
+        probability: That of the answer, with all of its tokens. Without answers, the model's own top token stands in.
         rank: That of the answer's first token, where 1 is the top. A set of answers has that of its best member.
         top: The most likely next token, as an index into `tokens`.
         tokens: Their texts. Early layers repeat the prompt, so a file keeps only those in the table or the figure.
@@ -54,13 +54,20 @@ class Lens(Result):
         for name, values in ("logit_diff", self.logit_diff), ("probability", self.probability):
             if values is not None:
                 frame[name] = values.mean(0).numpy()
-                frame[f"{name}_low"], frame[f"{name}_high"] = statistics.bootstrap(values, self.seed).numpy()
+                frame[f"{name}_low"], frame[f"{name}_high"] = self._intervals(values)
         if self.rank is not None:
             frame["rank"] = np.median(self.rank.numpy(), axis=0)
             frame["answer_on_top"] = (self.rank == 1).double().mean(0).numpy()
         commonest = self._commonest()
         frame["top"] = [None if token is None else self.tokens[token] for token, _ in commonest]
         return frame.assign(top_share=[count / len(self.top) for _, count in commonest])
+
+    def _intervals(self, values: Float[Tensor, "pair name"]) -> Float[np.ndarray, "2 name"]:
+        return statistics.bootstrap(statistics.by_prompt(values, self.settings), self.seed).numpy()
+
+    @property
+    def _answer(self) -> str:
+        return "the model's own top token" if "top_token" in self.settings else "the answer"
 
     def _commonest(self) -> list[tuple[int | None, int]]:
         """For each stream, the commonest top token, or None if several tie, and in how many pairs it is on top."""
@@ -82,7 +89,8 @@ class Lens(Result):
         )
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
-        frame = self.to_frame().drop(columns=["probability_low", "probability_high"], errors="ignore")
+        frame = self.pair(0) if len(self.top) == 1 else self.to_frame()
+        frame = frame.drop(columns=["probability_low", "probability_high"], errors="ignore")
         frame = frame.rename(columns={"logit_diff_low": "low", "logit_diff_high": "high"})
         if "rank" in frame:
             frame["rank"] = [f"{rank:,.1f}".removesuffix(".0") for rank in frame["rank"]]
@@ -95,13 +103,19 @@ class Lens(Result):
             if pd.isna(last["top"]):
                 return "Several tokens tie as the model's commonest prediction."
             return f"The model's commonest prediction is {last['top']!r}."
-        in_the_end = f"In the model's own prediction, the answer is on top for {last['answer_on_top']:.0%} of prompts"
         stays_first = (frame["answer_on_top"] > 0.5)[::-1].cummin()
-        if not stays_first.any():
+        since = frame["name"][stays_first].iloc[0] if stays_first.any() else None
+        if len(self.top) == 1:
+            chance = f"{self._answer} has the probability {last['probability']:.3g}"
+            if since is None:
+                return f"The model predicts {last['top']!r}, and {chance} and the rank {last['rank']:,.0f}."
+            return f"From {since} on, {last['top']!r} is the top token. In the end, {chance}."
+        if "top_token" in self.settings:
+            return f"From {since} on, most prompts have the top token that they have in the end."
+        in_the_end = f"In the model's own prediction, the answer is on top for {last['answer_on_top']:.0%} of prompts"
+        if since is None:
             return f"{in_the_end}, and its median rank is {last['rank']:g}."
-        return (
-            f"From {frame['name'][stays_first].iloc[0]} on, the answer is the top token for most prompts. {in_the_end}."
-        )
+        return f"From {since} on, the answer is the top token for most prompts. {in_the_end}."
 
     def columns_explained(self) -> dict[str, str]:
         return {
@@ -112,10 +126,15 @@ class Lens(Result):
             "answer_on_top": "The share of prompts whose own answer is the top token.",
             "top": "The commonest top token, unless several tie. Where the answers differ, it says little.",
             "top_share": "The share of prompts that have that top token.",
+            "top_probability": "The probability of the top token.",
         }
 
     def notes(self) -> list[str]:
         notes = [f"r0 is the embedding, r1 the stream after layer 0, and {self.names[-1]} the model's own prediction."]
+        if "top_token" in self.settings:
+            notes.append("The task has no answers, so the model's own top token stands in for the answer.")
+        if len(self.top) == 1:
+            return [*notes, "probability and rank are the answer's. top is the layer's likeliest token."]
         if self.logit_diff is not None:
             notes.append("logit_diff is above 0 where the answer leads. low and high bound its 95% bootstrap interval.")
         if self.rank is not None:

@@ -13,18 +13,30 @@ import pandas as pd
 
 from circuits.tasks.tables import Labels, read_labels
 from interventions.core.graph import Graph
-from interventions.core.sites import ERROR, Feature, Kind, Point, Site, place_name, read_feature, read_place, read_site
+from interventions.core.sites import (
+    ERROR,
+    Feature,
+    Kind,
+    Point,
+    Site,
+    place_name,
+    read_attention,
+    read_feature,
+    read_site,
+)
 
 
 @lru_cache(maxsize=2**16)  # a model has few sites, and each is in many edges
 def _site(name: str) -> Site | Feature | None:
+    if (layer := read_attention(name)) is not None:
+        return Site(Point(layer, Kind.ATTENTION))
     return read_feature(name) or read_site(name)
 
 
 def _reader(name: str) -> Site | Feature | None:
     """At the end of an edge, `a3` is the one reader of that layer's attention."""
-    place = None if _site(name) else read_place(name)
-    return Site(Point(place.layer, Kind.ATTENTION_IN)) if place and place.kind is Kind.ATTENTION else _site(name)
+    layer = read_attention(name)
+    return _site(name) if layer is None else Site(Point(layer, Kind.ATTENTION_IN))
 
 
 class Edge(NamedTuple):
@@ -48,7 +60,7 @@ class Member(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """This is `head`, `mlp`, `neuron`, `residual`, `q`, `k`, `v`, `pattern`, `edge` or `set`.
+        """This is `head`, `mlp`, `neuron`, `residual`, `q`, `k`, `v`, `mask`, `pattern`, `attention`, `edge` or `set`.
 
         Some models also have a `mixer`, an `embedding` or a `gate`. A dictionary has a `feature` or its `error`.
         """

@@ -15,10 +15,10 @@ from circuits.results.effects import HELPS, Signs
 BLUE, RED, GREY = "#2166ac", "#b2182b", "#555555"
 # Mostly Okabe and Ito's. Any two are at least 11 apart in CAM02-UCS under each of the three dichromacies.
 SERIES = (BLUE, RED, "#e69f00", "#009e73", "#56b4e9", "#000000", "#cc79a7", "#f0e442", "#bbbbbb", "#332288")
-_HOVER = "%{customdata[0]}<br>%{customdata[1]:.4g} [%{customdata[2]:.4g}, %{customdata[3]:.4g}]<extra></extra>"
 _MOST_ROWS = 48
 # The kinds of site in a heat map from left to right, and the labels of their columns.
 _COLUMNS = {"head": "{}", "neuron": "{}", "q": "q{}", "k": "k{}", "v": "v{}", "pattern": "pattern {}"}
+_COLUMNS |= {"mask": "mask {}"}
 _COLUMNS |= {"gate": "g{}", "mixer": "mixer", "mlp": "MLP", "embedding": "embedding", "residual": "residual"}
 
 
@@ -90,7 +90,14 @@ def log_axis(values: ArrayLike) -> dict[str, object]:
     return {"type": "log", "tickvals": ticks, "tickformat": ",~r"}
 
 
-def _details(frame: pd.DataFrame) -> np.ndarray:
+def hover(frame: pd.DataFrame) -> str:
+    """How a mark shows its `details`."""
+    interval = " [%{customdata[2]:.4g}, %{customdata[3]:.4g}]" * bool(frame["low"].notna().any())
+    return "%{customdata[0]}<br>%{customdata[1]:.4g}" + interval + "<extra></extra>"
+
+
+def details(frame: pd.DataFrame) -> np.ndarray:
+    """The name, score and interval of each row."""
     names = frame["name"]
     if "serves" in frame:
         names = names.where(frame["serves"] == "", names + " (serves " + frame["serves"] + ")")
@@ -133,12 +140,12 @@ def heat_map(
         if len(row_order) < len(strength):
             y = f"site (the {_MOST_ROWS} strongest of {len(strength):,})"
         column_order = list(dict.fromkeys(columns))
-    elif kinds == {"pattern"} or (kinds <= _COLUMNS.keys() and len(kinds & {"head", "neuron"}) == 1):
+    elif kinds in ({"pattern"}, {"mask"}) or (kinds <= _COLUMNS.keys() and len(kinds & {"head", "neuron"}) == 1):
         x, y = "neuron" if "neuron" in kinds else "head", "layer"
         units = frame["head"].fillna(frame.get("neuron", 0)).fillna(0)
         sites = list(zip(frame["kind"], units, strict=True))
         ordered = sorted(set(sites), key=lambda site: (list(_COLUMNS).index(site[0]), site[1]))
-        formats = {"pattern": "{}"} if kinds == {"pattern"} else _COLUMNS
+        formats = dict.fromkeys(kinds, "{}") if len(kinds) == 1 else _COLUMNS
         labels = {(kind, unit): formats[kind].format(unit) for kind, unit in ordered}
         columns, column_order = [labels[site] for site in sites], list(labels.values())
         rows = frame["layer"].astype(str)
@@ -148,14 +155,14 @@ def heat_map(
 
     cells = np.full((len(row_order), len(column_order), 4), None, dtype=object)
     row, column = pd.Index(row_order).get_indexer(rows), pd.Index(column_order).get_indexer(columns)
-    cells[row[row >= 0], column[row >= 0]] = _details(frame)[row >= 0]
+    cells[row[row >= 0], column[row >= 0]] = details(frame)[row >= 0]
     scores = cells[..., 1].astype(float)
     heat = go.Heatmap(
         z=np.where(abs(scores) <= rounding, 0, scores),
         x=list(map(label, column_order)),
         y=list(map(label, row_order)),
         customdata=cells,
-        hovertemplate=_HOVER,
+        hovertemplate=hover(frame),
         hoverongaps=False,
         colorscale="RdBu",
         reversescale=orientation < 0,
@@ -197,8 +204,8 @@ def bars(
         orientation="h",
         marker={"color": colours, "opacity": 0.8},
         error_x=_errors(frame),
-        customdata=_details(frame),
-        hovertemplate=_HOVER,
+        customdata=details(frame),
+        hovertemplate=hover(frame),
     )
     figure = styled(go.Figure(trace), title, metric, "", max(240, 130 + 21 * len(frame)))
     lines = " A black line is a 95% interval." * bool(frame["low"].notna().any())
@@ -214,8 +221,8 @@ def steps(frame: pd.DataFrame, title: str, metric: str) -> go.Figure:
         mode="lines+markers",
         line_color=BLUE,
         error_y=_errors(frame),
-        customdata=_details(frame),
-        hovertemplate=_HOVER,
+        customdata=details(frame),
+        hovertemplate=hover(frame),
     )
     figure = styled(go.Figure(trace), title, "site added", metric).update_xaxes(type="category")
     return captioned(figure, "Each point is for that site and all to its left, with a 95% interval.")

@@ -20,7 +20,7 @@ from circuits.results.base import Result
 from circuits.results.pages import Section, render
 from circuits.tasks import Task
 
-_UNLISTED = ("labels", "costs", "claims", "prompts", "position_labels", "about")
+_UNLISTED = ("labels", "costs", "claims", "prompts", "position_labels", "noised_positions", "prompt_of_pair", "about")
 _GAP = 115  # pixels between two panels, for the axis of one and the title of the next
 _TITLE, _LINE = 42, 18  # the characters in a line of the title, and its pixels
 

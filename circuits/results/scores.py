@@ -14,7 +14,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from circuits.files import PathLike
-from circuits.results import choosing, effects, mib, plots, words
+from circuits.results import choosing, effects, mib, plots, traces, words
 from circuits.results.circuit import Circuit, paths_of
 from circuits.results.estimates import Means
 from circuits.results.members import HasMembers
@@ -125,7 +125,9 @@ class Scores(Means, HasMembers):
         return Circuit(names, scores=self.values[torch.from_numpy(chosen)], **shared, **about)
 
     def _table(self) -> pd.DataFrame:
-        frame = self._annotated(super()._table())
+        frame, tokens = self._annotated(super()._table()), self.settings.get("position_labels", {})
+        if tokens and all(text[0] == text[-1] != "{" for text in tokens.values()):  # the prompts agree on every token
+            frame.insert(1, "token", [tokens.get(name.partition("@")[2], "") for name in self.names])
         return frame if self.exact is None else frame.assign(exact=self.exact.numpy())
 
     def _with_members(self, frame: pd.DataFrame) -> pd.DataFrame:
@@ -203,6 +205,9 @@ class Scores(Means, HasMembers):
         return list(bound((self.names[index] for index in self.order(signed, needed)[:k].tolist()), self.over))
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
+        return self._shown(self._best(rows))
+
+    def _best(self, rows: int) -> pd.DataFrame:
         terms = range(len(self) - len(self.terms), len(self))
         frame = self._table().iloc[[*self.order()[:rows].tolist(), *terms]]
         return frame.drop(columns="count") if self.count.min() == self.count.max() else frame
@@ -218,12 +223,14 @@ class Scores(Means, HasMembers):
         if self.settings.get("effect") == "direct":
             return f"With {name} held at its clean value, corrupting the prompt still changes {self.metric} by {value}."
         if self.method == "logit_attribution":
-            found = f"{name} writes most: it adds {value} to the logit difference."
-        elif self.method not in ("patch", "path_patch", "minimality", "attribute", "feature_edges"):
+            found = f"{name} writes most: it adds {value} to {self._split}."
+        elif self.method not in ("patch", "knockout", "path_patch", "minimality", "attribute", "feature_edges"):
             return f"{name} has the largest score: {value}."  # what it means is the method's own to say
         else:
             exact = not effects.is_estimate(self.provenance()) and (self.exact is None or self.exact[best])
-            verb = "removing" if self.method == "minimality" else "patching"
+            verb = {"minimality": "removing", "knockout": "blocking"}.get(self.method, "patching")
+            if token := self.settings.get("position_labels", {}).get(name.partition("@")[2]):
+                name += f" ({token})" * ("token" in self.summary(1))
             changes = "changes" if exact else "is estimated to change"
             found = f"{name} has the largest effect: {verb} it {changes} {self.metric} by {value}."
         about = self.provenance()
@@ -237,6 +244,12 @@ class Scores(Means, HasMembers):
 
     def notes(self) -> list[str]:
         others = [*super().notes(), *self._served_notes()]
+        if (window := self.settings.get("window", 1)) > 1:
+            others.insert(0, f"Each score is for a window of {window} layers around the one that it names.")
+        if held := self.settings.get("hold"):
+            others.insert(0, f"At the patched positions, these kept their unpatched values: {held}.")
+        if self.method == "knockout":
+            others.insert(0, words.blocked(self.provenance()))
         if self.settings.get("last_column") not in (None, "last"):
             others.append(f"Position {self.settings['last_column']} can also be looked up as @last.")
         if self.importance:
@@ -251,20 +264,32 @@ class Scores(Means, HasMembers):
             meaning = "The circuit is complete as far as every score is near 0."
         return [f"Ranked by absolute score, of {len(self):,}. {meaning}", *others]
 
+    @property
+    def _split(self) -> str:
+        """What `logit_attribution` has split."""
+        if self.metric == "logit_diff":
+            return "the logit difference"
+        token = self.settings.get("top_token")
+        return "the logit of " + ("the answer" if token is None else f"the top token {token}".strip())
+
     def _attribution_notes(self) -> list[str]:
         sites = len(self) - len(self.terms)
         notes = [f"Ranked by absolute score, of {sites:,}. A site that writes towards the answer scores above 0."]
         if self.terms:
             cap = self.settings["soft_cap"]
-            summed = f"before the model's soft cap of {cap:g} on its logits" if cap else "of the clean prompts"
-            notes.append(f"All scores add up to {float(self.values.sum()):.4g}, the logit difference {summed}.")
+            summed = f"before the model's soft cap of {cap:g} on its logits" if cap else "after the clean prompts"
+            notes.append(f"All scores add up to {float(self.values.sum()):.4g}, {self._split} {summed}.")
+            notes += ["A logit is measured from the mean logit of all tokens."] * (self.metric == "logit")
             notes.append(" ".join(_TERMS[term] for term in self.terms))
         if self.terms and self.settings.get("hooks"):
             notes.append("What your hooks add to the stream or take from it counts in rest, and not against any site.")
         return notes
 
     def plot(self) -> Figure:
-        """A heat map: layer by head, or site by position. Edges get a graph of the best, and the rest bars."""
+        """A heat map: layer by head, site by position, or for a causal trace, token by layer.
+
+        Edges get a graph of the best, whole layers of attention a line, and the rest bars.
+        """
         return self._overview(self.title) or self._bars()
 
     def figures(self) -> list[Figure]:
@@ -275,12 +300,14 @@ class Scores(Means, HasMembers):
         if spans_in(self.over) or (self.over == ("edges",) and self.members[0].position is None):
             return self.circuit(min(_DRAWN, len(self))).plot()
         sites = self.to_frame().iloc[: len(self) - len(self.terms)]
+        if traces.is_trace(sites, self.settings):
+            return traces.figure(sites, title or "All scores", *self._axis, self.settings, self.rounding, self.signs)
         return plots.heat_map(
             sites, title or "All scores", *self._axis, self.settings.get("position_labels"), self.rounding, self.signs
         )
 
     def _bars(self, title: str | None = None) -> Figure:
-        best = self.summary(20)
+        best = self._best(20)
         if tokens := self.settings.get("position_labels"):
             best["name"] = [f"{name} {tokens.get(name.partition('@')[2], '')}".strip() for name in best["name"]]
         return plots.bars(best, title or self.title, *self._axis, self.rounding, self.signs)

@@ -1,7 +1,7 @@
 """Means over pairs, and their 95% intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,31 @@ def without_interval(values: Float[Tensor, " name"]) -> dict[str, Any]:
     return {**PairMeans.of(values[:, None]).fields(), "per_pair": None}
 
 
+def by_prompt(values: Float[Tensor, "pair ..."], settings: Mapping[str, Any]) -> Float[Tensor, "prompt ..."]:
+    """The values that intervals treat as independent, given a result's settings.
+
+    Those are the pairs' own, unless several prompts each have several draws of noise. A prompt's mean then counts once.
+    """
+    if "prompt_of_pair" not in settings:
+        return values
+    prompts = np.array(settings["prompt_of_pair"])
+    return torch.stack([values[np.flatnonzero(prompts == prompt)].nanmean(0) for prompt in np.unique(prompts)])
+
+
+def intervals(
+    sums: Sequence[Float[Tensor, " name"]] | Float[Tensor, "3 name"],
+    per_pair: Float[Tensor, "pair name"] | None,
+    seed: int,
+    settings: Mapping[str, Any],
+) -> Float[Tensor, "2 name"]:
+    """The bootstrap's intervals, or if only the count, total and sum of squares were kept, Student's."""
+    if per_pair is not None:
+        return bootstrap(by_prompt(per_pair, settings), seed)
+    prompts = settings.get("prompt_of_pair", [0])
+    share = len(set(prompts)) / len(prompts)  # to be safe, the draws of noise on one prompt count as one draw
+    return student(*(each * share for each in sums))
+
+
 def resampled_means(values: Float[np.ndarray, "pair name"], seed: int) -> Float[np.ndarray, "1+sample name"]:
     """The means over the pairs, and then those over resamples of them. With a single pair the resamples are NaN."""
     rng, count = np.random.default_rng(seed), len(values)
@@ -92,9 +117,12 @@ def bootstrap(values: Float[Tensor, "pair name"], seed: int) -> Float[Tensor, "2
     return torch.from_numpy(bounds)
 
 
-def faithfulness(values: Float[Tensor, "pair column"], seed: int) -> Float[np.ndarray, "sample circuit"]:
+def faithfulness(
+    values: Float[Tensor, "pair column"], seed: int, settings: Mapping[str, Any]
+) -> Float[np.ndarray, "sample circuit"]:
     """(circuit - empty) / (full - empty) on the pairs, then on resamples. The last columns are empty and full."""
-    ordered = values.numpy()[np.lexsort(values.numpy().round(4).T)]  # so that the pairs' order does not matter
+    counted = by_prompt(values, settings).numpy()
+    ordered = counted[np.lexsort(counted.round(4).T)]  # so that the pairs' order does not matter
     means = resampled_means(ordered, seed)
     with np.errstate(divide="ignore", invalid="ignore"):
         return (means[:, :-2] - means[:, -2:-1]) / (means[:, -1:] - means[:, -2:-1])

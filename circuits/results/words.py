@@ -4,10 +4,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from interventions.core.masks import KNOCKOUT
+
 METRICS = {
     "logit_diff": "the logit of the answer minus that of the wrong answer",
     "prob_diff": "the probability of the answer minus that of the wrong answer",
     "log_prob": "the log-probability of the answer",
+    "prob": "the probability of the answer",
+    "relative_prob": "the change in the answer's probability, as a share of what it was",
+    "logit": "the logit of the answer minus the mean logit of all tokens",
     "accuracy": "the share of prompts on which the right answer wins",
     "kl": "the Kullback-Leibler divergence from the model's clean prediction, in nats, where 0 is no change",
     "nie": "the natural indirect effect, which is the relative rise in p(wrong answer) / p(answer)",
@@ -24,6 +29,7 @@ SOURCES = {
 _INTERVENING = {
     "patch": "Activation patching changes one part of the model at a time, and measures the effect exactly.",
     "path_patch": "Path patching changes one part at a time, and lets the change reach only the chosen receivers.",
+    "knockout": "Attention knockout keeps some tokens from attending to others, and measures the effect exactly.",
     "attribute": "Attribution patching estimates from gradients what patching each part would do.",
     "feature_edges": "Gradients estimate how much of each feature's effect passes through each later feature.",
     "greedy": "Greedy search patches a growing set of parts, and each time adds the part with the largest effect.",
@@ -48,7 +54,7 @@ _OTHERS = {
     "total_effect": "The corrupt prompts were compared with the clean ones, with nothing patched.",
     "behaviour": "The model was run on each prompt, with nothing patched.",
     "logit_lens": "The logit lens reads a prediction from the residual stream after each layer.",
-    "logit_attribution": "Logit attribution measures what each part adds directly to the logit difference.",
+    "logit_attribution": "Logit attribution measures what each part adds directly to the answer's logit.",
     "attribution_graph": "An attribution graph traces a prediction back to the tokens, through neurons or features.",
     "graph_check": "The top nodes of an attribution graph were ablated, to test what it predicts.",
     "align": "Distributed alignment search learns the directions of a site whose patch gives the target answer.",
@@ -80,6 +86,7 @@ COLUMNS = {
     "exact": "Whether the score was measured by patching. If not, it is an estimate from gradients.",
     "kept": "Whether the final mask keeps this part.",
     "serves": "The query heads that share this key or value.",
+    "token": "The prompt's token at that position.",
     "label": "Your own label.",
     "writer_label": "Your own label for the feature that the edge comes from.",
     "reader_label": "Your own label for the feature that the edge leads to.",
@@ -116,6 +123,7 @@ _ENDINGS = {
 }
 _NAMES = {
     r"\ba\d+\.h\d+": "a9.h7 is head 7 of layer 9, both counted from 0.",
+    r"\ba\d+(?![.\d<])": "a5 is all the heads of layer 5, counted from 0.",
     r"\bm\d+(?![.\d])": "m3 is the MLP of layer 3.",
     r"\bm\d+\.n\d+": "m3.n120 is neuron 120 of the MLP of layer 3.",
     r"(?<![\w@])s\d+(?=$|[\s@+]|->)": "s3 is the mixer of layer 3, which mixes tokens without attention.",
@@ -128,6 +136,7 @@ _NAMES = {
     r"->": "x->y is the edge along which y reads what x wrote.",
     r"<[qkv]>": "<q>, <k> and <v> are a head's query, key and value.",
     r"<g>": "<g> is the gate on a head's output.",
+    r"<mask>": "<mask> is a head's attention mask.",
     r"<pattern>": "<pattern> is a head's attention pattern.",
     r"\+": "Parts that are joined by + were patched together.",
     r"@": "After @ comes the position in the prompt.",
@@ -157,6 +166,13 @@ def what_was_run(about: Mapping[str, Any]) -> list[str]:
         sentences.append(f"It ran under these hooks: {'; '.join(hooks)}.")
     if method in _INTERVENING and about["source"] in SOURCES:
         sentences.append(_intervention(about["source"], about["direction"], settings))
+    if about["source"].startswith(KNOCKOUT):
+        sentences.append(blocked(about))
+    if (noise := settings.get("noise")) and about["source"] in ("corrupt", ""):
+        sentences.append(
+            f"A corrupt prompt is the clean one with Gaussian noise on the embeddings at {noise['positions']}. Its "
+            f"standard deviation is {noise['scale']:g} times that of all embeddings, and each example is one draw."
+        )
     if about["metric"] in METRICS:
         sentences.append(f"The metric is {about['metric']}: {METRICS[about['metric']]}.")
     return [sentence for sentence in sentences if sentence]
@@ -165,6 +181,12 @@ def what_was_run(about: Mapping[str, Any]) -> list[str]:
 def read_token(settings: Mapping[str, Any]) -> str:
     """What `positions="last"` meant in a run. An encoder is read at its mask, or at its first token."""
     return "the token that gives the answer" if settings.get("bidirectional") else "the last token"
+
+
+def blocked(about: Mapping[str, Any]) -> str:
+    """What a knockout does."""
+    queries, keys = about["settings"].get("positions", "all"), about["source"].removeprefix(KNOCKOUT)
+    return f"In a knockout, the queries at {queries} cannot attend to the keys at {keys}."
 
 
 def _intervention(source: str, direction: str, settings: Mapping[str, Any]) -> str:

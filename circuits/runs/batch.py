@@ -16,9 +16,10 @@ from circuits.metrics import Answers
 from circuits.tasks.encoding import Encoded, Pair, rows_of
 from interventions.core import sources
 from interventions.core.gates import Activations, CachedBatch, Readout
-from interventions.core.positions import PositionSet
+from interventions.core.masks import KNOCKOUT
+from interventions.core.positions import PositionSet, position_set
 from interventions.core.rows import Rows, Tokens, common_prefix, filled_out, padded
-from interventions.core.sites import Point, patterns_among
+from interventions.core.sites import Kind, Point, patterns_among
 from interventions.engines.fused.engine import FusedEngine
 from interventions.model import has_user_hooks
 from interventions.model.anatomy.outline import earliest_keys
@@ -32,12 +33,28 @@ SOURCES = ("corrupt", *sources.ABLATIONS)
 
 @dataclass(frozen=True)
 class Source:
-    """One of `SOURCES`. Means are over the clean prompts of `reference`, and `means` keeps those that are known."""
+    """One of `SOURCES`, or a knockout such as `"without:subject"`.
+
+    Means are over the clean prompts of `reference`, and `means` keeps those that are known.
+    """
 
     name: str
     reference: Sequence[Pair] = ()
     means: dict[Point, Tensor] = field(default_factory=dict)
     plain_logits: dict[Tokens, Tensor] = field(default_factory=dict)  # kept by `prepare_without_cache`
+
+    @property
+    def is_mean(self) -> bool:
+        return self.name in ("mean", "position_mean")
+
+    @property
+    def keys(self) -> str | None:
+        """The positions that a knockout hides."""
+        return self.name.removeprefix(KNOCKOUT) if self.name.startswith(KNOCKOUT) else None
+
+    def hidden(self, prompt: Encoded) -> list[int]:
+        """Where those are in a prompt."""
+        return position_set(self.keys, len(prompt.tokens), prompt.slots).within(len(prompt.tokens), prompt.slots)
 
     @cached_property
     def width(self) -> int:
@@ -48,7 +65,7 @@ class Source:
     def is_its_own_mean(self) -> bool:
         """Whether the means equal the very activations that they would replace, so that any effect is rounding."""
         prompts = {pair.clean.tokens for pair in self.reference}
-        if "mean" not in self.name or len(prompts) > 1:
+        if not self.is_mean or len(prompts) > 1:
             return False
         return self.name == "position_mean" or len(prompts.pop()) == 1
 
@@ -171,7 +188,8 @@ def prepare(
     taping = engine if taps and isinstance(engine, FusedEngine) and engine.can_tape else None
 
     if run.source.name != "corrupt":
-        source, differs, other, other_logits = _ablation(run, rows, points), np.zeros_like(rows.last), None, None
+        source, differs = _ablation(run, prompts, rows, points), np.zeros_like(rows.last)
+        other, other_logits = None, None
         base, logits = (source, None) if taping else engine.record(rows, points, ids)
     elif taping:
         cache, other_logits = engine.record(rows_of(others, engine.device, forced), points, ids)
@@ -209,7 +227,8 @@ def prepare_without_cache(run: "PairRun", pairs: Sequence[Pair], points: Collect
             run.source.plain_logits.update(found)
     logits = torch.stack([ChainMap(found, run.source.plain_logits)[prompt.tokens] for prompt in prompts])
     rows = rows_of(prompts, engine.device)
-    cached = CachedBatch(rows, engine.begin(rows), _ablation(run, rows, points), np.zeros_like(rows.last), rows.filled)
+    source = _ablation(run, prompts, rows, points)
+    cached = CachedBatch(rows, engine.begin(rows), source, np.zeros_like(rows.last), rows.filled)
     return _pair_batch(run, cached, Answers(pairs, run.metric.reads, run.task.reduce, engine.device), logits, None)
 
 
@@ -251,7 +270,19 @@ def _pair_batch(
     )
 
 
-def _ablation(run: "PairRun", rows: Rows, points: Collection[Point]) -> Activations:
+def _knockout(run: "PairRun", prompts: Sequence[Encoded], rows: Rows, points: Collection[Point]) -> Activations:
+    """Masks that hide the source's keys from every query. Other points are read but never gated, and get zeros."""
+    seen = np.ones(rows.filled.shape)
+    for row, prompt in zip(seen, prompts, strict=True):
+        row[run.source.hidden(prompt)] = 0
+    shape, mask = run.engine.shape, upload(seen, run.engine.device, run.engine.dtype)[:, None, None]
+    masks = {p: mask.expand(*seen.shape, shape.axes(p)[0], -1) for p in points if p.kind is Kind.MASK}
+    return replace(sources.zeros(shape, rows, set(points) - masks.keys(), mask.dtype), by_row=masks)
+
+
+def _ablation(run: "PairRun", prompts: Sequence[Encoded], rows: Rows, points: Collection[Point]) -> Activations:
+    if run.source.keys is not None:
+        return _knockout(run, prompts, rows, points)
     if run.source.name == "zero":
         return sources.zeros(run.engine.shape, rows, points, run.engine.dtype)
     wanted = {point: mean for point, mean in run.source.means.items() if point in points}

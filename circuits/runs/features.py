@@ -39,7 +39,7 @@ def prepare_features(run: "PairRun", space: Features) -> None:
     _check(run, space.parts, pairs[:: -(-len(pairs) // _CHECKED)])
     for part in space.parts:
         part.source = run.source.name
-    if "mean" in run.source.name:
+    if run.source.is_mean:
         _take_means(run, space.parts)
     if space.labels:
         run.settings["labels"] = dict(space.labels)

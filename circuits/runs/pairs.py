@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits import metrics, processes
+from circuits.files import errors_in
 from circuits.metrics import Metric, MetricLike
 from circuits.results import Scores
 from circuits.results.statistics import PairMeans
@@ -18,7 +19,7 @@ from circuits.runs import fingerprints
 from circuits.runs.batch import SOURCES, PairBatch, Source
 from circuits.runs.checkpoints import Checkpoint
 from circuits.runs.features import prepare_features
-from circuits.runs.labels import first_pairs, position_settings
+from circuits.runs.labels import first_pairs, noise_settings, noised_positions, position_settings
 from circuits.runs.options import Options
 from circuits.runs.run import Run, plain
 from circuits.runs.sanity import warn_unless_done
@@ -28,8 +29,9 @@ from circuits.tasks.conversations import template_settings
 from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.texts import digest
 from interventions.core.errors import check_choice
+from interventions.core.masks import KNOCKOUT
 from interventions.core.positions import EVERYWHERE, PositionSet, position_sets
-from interventions.core.sites import Point, Site
+from interventions.core.sites import Kind, Point, Site
 from interventions.core.sources import ABLATIONS
 from interventions.core.spans import over_for, span_of_tokens, spans_in
 from interventions.engines.base import Engine
@@ -48,6 +50,7 @@ _DERIVED = {
     "folded",
     "labels",
     "position_labels",
+    "noised_positions",
     "variance_explained",
 }
 
@@ -98,6 +101,11 @@ class PairRun(Run):
         """The positions of a run that was started with `at_once=True`."""
         (only,) = self.position_sets
         return only
+
+    @property
+    def noise(self) -> dict[str, Any]:
+        """The settings that describe the task's noise, if it has any. `statistics` reads them for intervals."""
+        return noise_settings(self.task, self.pairs)
 
     @property
     def sites(self) -> Sequence[Site]:
@@ -258,7 +266,7 @@ class PairRun(Run):
         return Scores(self.names(self.space.names), orientation=orientation, importance=importance, **fields)
 
     def provenance(self, fields: Mapping[str, Any] | None = None, /, **settings: Any) -> dict[str, Any]:
-        about = {"about": self.task.about} if self.task.about else {}
+        about = ({"about": self.task.about} if self.task.about else {}) | self.noise
         fields = {"task": self.task.name, **self._experiment(), **(fields or {})}
         return super().provenance(fields, **settings, **about, prompts=first_pairs(self.model, self.task, self.pairs))
 
@@ -281,6 +289,8 @@ class PairRun(Run):
             raise ValueError(f"positions={positions!r} asks for several scores. Join them with '+', as in 's1+s2'.")
         forced = self.metric.reads != "next_token" and any(any(pair.forced) for pair in self.pairs)
         settings = self.settings | position_settings(self.model, prompts, str(positions), sets, forced)
+        if self.task.noise is not None and self.source.name == "corrupt":
+            settings["noised_positions"] = noised_positions(self.pairs, sets)
         return replace(self, position_sets=[replace(sets[0], label=None)] if at_once else sets, settings=settings)
 
     def on_task(self, task: Task, metric: MetricLike | None = None) -> "PairRun":
@@ -323,17 +333,18 @@ def start(
     given = base.options
     space = Nodes(shape_of(model), [], ()) if over is None else space_of(model, over)
     by_span = not isinstance(over, Space | None) and _asks_for_spans(task, space, given["positions"])
-    check_choice("source", given["source"], SOURCES)
+    if not str(given["source"]).startswith(KNOCKOUT):
+        check_choice("source", given["source"], SOURCES)
     check_choice("direction", given["direction"], ("noise", "denoise"))
     pairs, reference = encode(model, task), given["reference"]
     metric = metrics.resolve(options.get("metric", "kl") or metrics.default_for(task))
     source = Source(given["source"], pairs if reference is None else encode(model, reference))
     _check_source(source, given)
+    _check_masks(source, space)
     _check_task(task, pairs, metric, source)
 
-    kind = "hooks" if task.noise else given["engine"]  # the fused engine does not add noise yet
     tokens = [side.tokens for pair in pairs for side in (pair.clean, pair.corrupt)]
-    engine = choose(model, kind, tokens, given["precision"] or "auto")
+    engine = choose(model, given["engine"], tokens, given["precision"] or "auto")
     run = PairRun(**vars(base), task=task, pairs=pairs, metric=metric, source=source, engine=engine, space=space)
     engine.budget.releases.append(source.plain_logits.clear)
     # Zero ablation means something else once biases are folded, so results say whether they are.
@@ -382,7 +393,7 @@ def _check_source(source: Source, options: Options) -> None:
             f"source={source.name!r} has no corrupt run to restore clean activations into. "
             "Use source='corrupt', or ablate the clean run with the default direction and effect."
         )
-    if options["reference"] is not None and "mean" not in source.name:
+    if options["reference"] is not None and not source.is_mean:
         raise ValueError("reference= gives the prompts for means. Pass source='mean' or 'position_mean' too.")
     if options["reference"] is None and source.is_its_own_mean:
         raise ValueError(
@@ -390,6 +401,20 @@ def _check_source(source: Source, options: Options) -> None:
             "prompt, which is its own mean. Nothing would be patched. Give other prompts as reference=, add corrupt "
             "prompts, or use source='zero'. If you do mean it, pass reference=task."
         )
+
+
+def _check_masks(source: Source, space: Space) -> None:
+    """A knockout is the only source of attention masks, and is the source of nothing else."""
+    are_masks = {point.kind is Kind.MASK for point in space.points}
+    if source.keys is None and any(are_masks):
+        raise ValueError(
+            f"source={source.name!r} does not say which keys an attention mask hides. Give one such as "
+            f"source='{KNOCKOUT}subject', or use circuits.knockout."
+        )
+    if source.keys is not None and are_masks != {True}:
+        raise ValueError(f"source={source.name!r} is for attention masks alone. Use over='masks', or 'a9.h7<mask>'.")
+    if source.keys == "all":
+        raise ValueError("With all keys blocked, a query has nothing to attend to. To remove heads, use source='zero'.")
 
 
 def _check_task(task: Task, pairs: Sequence[Pair], metric: Metric, source: Source) -> None:
@@ -402,6 +427,9 @@ def _check_task(task: Task, pairs: Sequence[Pair], metric: Metric, source: Sourc
     if source.name == "corrupt" and task.corrupt is None:
         raise ValueError(f"The task has no corrupt prompts. Add them, or use a source among {ABLATIONS}.")
     for pair in pairs:
+        if source.keys is not None:
+            with errors_in(f"pair {pair.index}, keys"):
+                source.hidden(pair.clean)
         if source.width and len(pair.clean.tokens) > source.width:
             raise ValueError(
                 f"pair {pair.index}: {len(pair.clean.tokens)} tokens, but the reference prompts have at most "

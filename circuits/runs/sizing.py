@@ -129,7 +129,7 @@ def take_means(run: "PairRun", points: Collection[Point]) -> None:
     engine, source = run.engine, run.source
     sources.check_ablation(source.name, points)
     new = sorted(point for point in points if point not in source.means)
-    if "mean" not in source.name or not new:
+    if not source.is_mean or not new:
         return
 
     def sums(pairs: Sequence[Pair]) -> list[Float[Tensor, "mean 1+number"]]:

@@ -11,12 +11,12 @@ from torch import Tensor
 from interventions.core.errors import Reached
 from interventions.core.gates import Activations, CachedBatch, Gates, Readout, mix
 from interventions.core.rows import Rows
-from interventions.core.sites import Kind, Point
+from interventions.core.sites import BY_KEY, Kind, Point
 from interventions.engines.base import Engine, ForwardPass
 from interventions.model import Hook, Model, Runner, has_user_hooks
 from interventions.model.running.embedding import embedding_hook
 from interventions.model.running.forward_calls import ForwardCall
-from interventions.model.running.hook_points import Activation, at_pattern, at_point, with_editable_patterns
+from interventions.model.running.hook_points import Activation, at_mask, at_pattern, at_point, with_editable_patterns
 from interventions.model.stream import Stream
 from interventions.tensors.layers import widen
 from interventions.tensors.widening import widened
@@ -123,8 +123,9 @@ class HooksEngine(Engine):
         """Their hooks in forward order, since some bridges need those on a pattern to come before those on heads."""
         hooks = []
         for point, function in sorted(edits, key=lambda edit: edit[0]):
-            if point.kind is Kind.PATTERN:
-                hooks += at_pattern(self._for_patterns.model, point.layer, function, rows.real.repeat(copies, 1))
+            if point.kind in BY_KEY:
+                at = at_pattern if point.kind is Kind.PATTERN else at_mask
+                hooks += at(self._for_patterns.model, point.layer, function, rows.real.repeat(copies, 1))
             elif point.kind is Kind.MLP_IN:  # it is only read
                 hooks.append(at_point(self.stream.seen_by(point), self.shape, function))
             else:
@@ -161,7 +162,8 @@ class HooksEngine(Engine):
         first: Iterable[Hook] = (),
         copies: int = 1,
     ) -> Float[Tensor, "copy*read n"]:
-        runner = self._for_patterns if any(name.endswith("hook_pattern") for name, _ in hooks) else self.runner
+        on_patterns = any(name.endswith(("hook_pattern", "hook_attn_scores")) for name, _ in hooks)
+        runner = self._for_patterns if on_patterns else self.runner
         if rows.noise:
             first = [*first, (embedding_hook(runner.model), lambda x, hook: x + rows.noise_for(x).repeat(copies, 1, 1))]
         call = ForwardCall.of(rows, copies)

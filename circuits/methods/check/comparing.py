@@ -65,7 +65,8 @@ def compare(
             )
     faithfulness, kl = evaluator.faithfulness(cut)
     sizes, seconds = list(map(len, cut)), [result.seconds or np.nan for result in results]
-    columns: list[Any] = [sizes, faithfulness, kl.mean(1), *statistics.bootstrap(kl.T, evaluator.run.seed), seconds]
+    ends = statistics.bootstrap(statistics.by_prompt(kl.T, evaluator.run.noise), evaluator.run.seed)
+    columns: list[Any] = [sizes, faithfulness, kl.mean(1), *ends, seconds]
     rankings = pd.DataFrame({index: _ranking(result) for index, result in enumerate(results)})
     recipes = {str(name): recipe(circuit) for name, circuit in zip(circuits, cut, strict=True)}
     return Comparison(

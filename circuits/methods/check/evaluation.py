@@ -257,7 +257,7 @@ class Evaluator:
         """Each circuit's faithfulness with the ends of its interval, and its KL on each pair."""
         values, kl = self.measure([*map(self.space.find, circuits), [], range(len(self.space))])
         self.check_contrast(values)
-        samples = statistics.faithfulness(values.T, self.run.seed)
+        samples = statistics.faithfulness(values.T, self.run.seed, self.run.noise)
         return np.column_stack([samples[0], *statistics.percentiles(samples[1:])]), kl[:-2]
 
     @staticmethod

@@ -19,6 +19,7 @@ from scipy.stats import binom
 
 from circuits.methods.check.evaluation import Evaluator, Kept, Without, each_left_out, evaluates
 from circuits.results import Found, Hypotheses
+from circuits.results.statistics import by_prompt
 from circuits.runs import Options
 from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
@@ -90,6 +91,7 @@ def hypothesis_tests(
         groups["members"] = each_left_out(kept)
         groups["minimality"] = draws.additions()
     (values,) = evaluator.measure([each for group in groups.values() for each in group])
+    values = by_prompt(values.T, evaluator.run.noise).T
     found = dict(zip(groups, map(np.asarray, values.split(list(map(len, groups.values())))), strict=True))
     evaluator.check_contrast(values[:4])
 

@@ -203,12 +203,12 @@ def _extreme_tokens(run: PairRun, parts: Sequence[Tokens], label: str) -> dict[o
             chosen = PairMeans(count, len(run.pairs))  # only these get an interval
             chosen.put(range(count), measured, (index * size + ids).tolist())
             words = token_labels(run.model.tokenizer, ids.tolist())
-            found[part].append(Table(end, words, with_intervals(chosen, run.seed)))
+            found[part].append(Table(end, words, with_intervals(chosen, run)))
     return found
 
 
 def _edge_tables(run: PairRun, edges: Neighbours, label: str) -> list[Table]:
-    means = with_intervals(edge_scores(run, edges, label), run.seed)
+    means = with_intervals(edge_scores(run, edges, label), run)
     into, out = slice(edges.incoming), slice(edges.incoming, None)
     return [Table("inputs", edges.names[into], means[into]), Table("outputs", edges.names[out], means[out])]
 

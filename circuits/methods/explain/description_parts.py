@@ -122,7 +122,7 @@ class Effect:
     def tables(self, values: ByPair) -> list[Table]:
         if len(values) == 2:
             values = torch.cat([values, values[:1] - values[1:]])
-        return [Table("effect", ("total", "direct", "indirect")[: len(values)], _averaged(values, self.run.seed))]
+        return [Table("effect", ("total", "direct", "indirect")[: len(values)], _averaged(values, self.run))]
 
 
 class AttentionReader:
@@ -183,7 +183,7 @@ class Attention:
         return groups
 
     def tables(self, values: ByPair) -> list[Table]:
-        return [Table("attention", self.names, _averaged(values[:-1], self.run.seed))]
+        return [Table("attention", self.names, _averaged(values[:-1], self.run))]
 
 
 class Activation:
@@ -209,7 +209,7 @@ class Activation:
         return batch.checked((activations * upload(chosen, activations.device)).amax(-1))
 
     def tables(self, values: ByPair) -> list[Table]:
-        return [Table("activation", self.names, _averaged(values, self.run.seed))]
+        return [Table("activation", self.names, _averaged(values, self.run))]
 
 
 class Tokens:
@@ -280,7 +280,7 @@ class Tokens:
         logits, from_top, from_bottom = values[:-2].unflatten(0, (-1, 3)).unbind(1)
         counts = logits.isfinite().sum(1)
         ranks = [from_top.nanquantile(0.5, 1), (from_top == 1).sum(1) / counts, (from_bottom == 1).sum(1) / counts]
-        return [Table("writes", self.names, _averaged(logits, self.run.seed), torch.stack(ranks, 1))]
+        return [Table("writes", self.names, _averaged(logits, self.run), torch.stack(ranks, 1))]
 
 
 class Contexts:
@@ -319,13 +319,13 @@ class Contexts:
         return {"contexts": tuple(contexts), "density": float(active.sum() / counted.sum().clamp(min=1))}
 
 
-def with_intervals(means: PairMeans, seed: int) -> Float[Tensor, "name 3"]:
-    ends = statistics.student(*means.sums) if means.per_pair is None else statistics.bootstrap(means.per_pair, seed)
+def with_intervals(means: PairMeans, run: PairRun) -> Float[Tensor, "name 3"]:
+    ends = statistics.intervals(means.sums, means.per_pair, run.seed, run.noise)
     return torch.cat([means.means[None], ends]).T
 
 
-def _averaged(values: ByPair, seed: int) -> Float[Tensor, "name 3"]:
-    return with_intervals(PairMeans.of(values, keep_pairs=True), seed)
+def _averaged(values: ByPair, run: PairRun) -> Float[Tensor, "name 3"]:
+    return with_intervals(PairMeans.of(values, keep_pairs=True), run)
 
 
 def _slot_names(run: PairRun) -> list[str]:
@@ -341,6 +341,8 @@ def _positions_of(pair: Pair, name: str) -> list[int]:
     """Where one of `_slot_names` is in the clean prompt."""
     if name != _CHANGED:
         return list(pair.clean.slots[name.removeprefix("slot ")])
+    if pair.corrupt.noise:
+        return list(pair.corrupt.noise.positions)
     sources = [pair.corrupt.tokens[pos] for pos in pair.clean.aligned_to(pair.corrupt)]
     return [pos for pos, token in enumerate(pair.clean.tokens) if token != sources[pos]]
 

@@ -134,7 +134,7 @@ def _panels(run: PairRun, circuits: Sequence[Circuit], metric: MetricLike | None
     """A node of a position-aware circuit is described at its own span, if `positions=` can name that."""
     sample = run.task if len(run.task) <= pairs else run.task.sample(pairs, run.seed)
     options: Any = {**run.options, "metric": metric, "checkpoint": None}
-    if "mean" in run.source.name and options["reference"] is None:
+    if run.source.is_mean and options["reference"] is None:
         options["reference"] = run.task
     slots = {"last", *run.pairs[0].clean.slots}
     groups: dict[Any, dict[str, str]] = defaultdict(dict)  # for each position: the nodes, and the site of each

@@ -10,6 +10,7 @@ stream into what each site wrote. With the final norm's divisor held at its valu
 
     score(site) = mean over pairs of (U[answer] - U[wrong]) . gain * what the site writes / divisor
 
+Without a wrong answer, the mean of all tokens' U takes its place. Without any answer, the model's top token is the one.
 In a post-norm model, what a site writes first goes through each later norm of the stream, whose divisor is held too.
 
 A site that favours the answer scores above 0, which is the opposite of `circuits.patch`. Each method costs one pass
@@ -24,12 +25,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.metrics import METRICS, Metric
+from circuits.metrics import METRICS, Batch, Logits, Metric, Values, default_for
 from circuits.results import Scores
 from circuits.results.lenses import MEASURES, Lens
 from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
 from circuits.tasks import Task
-from circuits.tasks.tokenizing import token_labels
+from circuits.tasks.encoding import rows_of
+from circuits.tasks.tokenizing import output_labels, token_labels
 from interventions.core.errors import UnsupportedModel
 from interventions.core.rows import padded
 from interventions.core.sites import NODES, Kind, Point, Site, Sites
@@ -48,7 +50,8 @@ _ROWS = 256  # of the stream that the lens unembeds at once
 def logit_attribution(model: Model, task: Task, over: Sites = "nodes", **options: Unpack[Options]) -> Scores:
     """What each site adds to the logit difference directly, at the last token of the clean prompts.
 
-    After the sites come the terms that complete the sum, so that all scores add up to the logit difference:
+    A task without wrong answers has the answer's logit split, less the mean logit of all tokens. A task without any
+    answers has that of each prompt's top token. After the sites come the terms that complete the sum:
 
     - `input` is the embedding. `bias` has the biases of the unembedding, the norms and the output projections.
     - `rest` is there if anything else writes: sites outside `over`, or hooks of yours.
@@ -60,12 +63,8 @@ def logit_attribution(model: Model, task: Task, over: Sites = "nodes", **options
         over: `"heads"`, `"mlps"`, `"nodes"` (both), `"neurons"`, or a list of such sites.
     """
     space = _writing_sites(model, over)
-    if isinstance(task, Task) and not (task.answers and task.wrong_answers):
-        raise ValueError(
-            "logit_attribution splits the logit difference, so the task needs answers and wrong_answers. Add them, or "
-            "use logit_lens or describe."
-        )
-    run = _start("logit_attribution", model, task, METRICS["logit_diff"], options)
+    metric = {"logit_diff": METRICS["logit_diff"], "log_prob": METRICS["logit"], "kl": _TOP}[default_for(task).name]
+    run = _start("logit_attribution", model, task, metric, options)
     writers, unembedding = writers_of(model, neurons=any(point.kind is Kind.NEURON for point in space.points))
     terms = _terms(run, space)
     settings = {"positions": "last", "terms": terms, "soft_cap": unembedding.cap}
@@ -78,8 +77,25 @@ def logit_attribution(model: Model, task: Task, over: Sites = "nodes", **options
     split = partial(_split, run, space, read, chain, unembedding, terms)
     chunk = Chunk(range(len(space) + len(terms)), split)
     means = run.mean([chunk], batches, key="attribution", label="Attributing the logits")
-    about = _provenance(run, **settings)
+    about = _provenance(run, **settings, **({} if task.answers else {"top_token": _top_token(run)}))
     return Scores((*space.names, *terms), orientation=1, **Scores.scope(space), **means.fields(), **about)
+
+
+def _top_logit(logits: Logits, batch: Batch) -> Values:
+    top = batch.unpatched.argmax(-1, keepdim=True).expand(len(logits), -1, -1)
+    return logits.gather(-1, top)[..., 0] - logits.mean(-1)
+
+
+_TOP = Metric("logit", _top_logit, "next_token")
+
+
+@torch.no_grad()
+def _top_token(run: PairRun) -> str:
+    """The top token of a task that has only one prompt, in quotation marks. Otherwise it is empty."""
+    if len({pair.clean.tokens for pair in run.pairs}) > 1:
+        return ""
+    _, logits = run.engine.record(rows_of([run.pairs[0].clean], run.engine.device), (), None)
+    return repr(output_labels(run.model, [int(logits.argmax())])[0])
 
 
 def _split(
@@ -153,7 +169,8 @@ def _terms(run: PairRun, space: Nodes) -> list[str]:
     terms = ["input", "bias"]
     if not _has_every_writer(space) or has_user_hooks(run.model):
         terms.append("rest")
-    if any(sum(map(len, pair.answers + pair.wrong_answers)) > 2 for pair in run.pairs):
+    has_sets = any(len(pair.answers) > 1 or len(pair.wrong_answers) > 1 for pair in run.pairs)
+    if has_sets or (run.metric.name == "logit_diff" and any(any(pair.forced) for pair in run.pairs)):
         terms.append("entropy")
     return terms
 
@@ -169,26 +186,27 @@ def _has_every_writer(space: Nodes) -> bool:
 def logit_lens(model: Model, task: Task, **options: Unpack[Options]) -> Lens:
     """What the model would predict after each clean prompt if it stopped at each layer, from `r0` to the last stream.
 
-    The last row is the model's own prediction. A task without answers gets only the top tokens. For the corrupt
-    prompts, pass `task.swapped()`.
+    The last row is the model's own prediction. In a task without answers, its top token stands in for the answer.
+    For the corrupt prompts, pass `task.swapped()`.
     """
     run = _start("logit_lens", model, task, _lens_metric(task), options)
     unembedding, points = unembedding_of(model), shape_of(model).points(Kind.RESIDUAL)
     run.resume()
     chunk = Chunk(range(len(points) * len(MEASURES)), partial(_look, run, unembedding))
-    means = run.mean([chunk], run.batches(points), key="lens", label="Reading the layers", keep_pairs=True)
+    key, stand_in = ("lens", {}) if task.answers else ("lens of the top token", {"top_token": ""})
+    means = run.mean([chunk], run.batches(points), key=key, label="Reading the layers", keep_pairs=True)
 
     by_pair = dict(zip(MEASURES, means.values.T.unflatten(1, (len(points), -1)).unbind(2), strict=True))
     ids, top = by_pair["top"].long().unique(return_inverse=True)
     return Lens(
         names=tuple(str(Site(point)) for point in points),
         logit_diff=by_pair["logit_diff"] if task.answers and task.wrong_answers else None,
-        probability=by_pair["probability"] if task.answers else None,
-        rank=by_pair["rank"] if task.answers else None,
+        probability=by_pair["probability"],
+        rank=by_pair["rank"],
         top=top,
         top_probability=by_pair["top_probability"],
         tokens=tuple(token_labels(model.tokenizer, ids.tolist())),
-        **{**_provenance(run), "metric": "predictions"},
+        **{**_provenance(run, **stand_in), "metric": "predictions"},
     )
 
 
@@ -212,7 +230,7 @@ def _look(run: PairRun, unembedding: Unembedding, batch: PairBatch) -> Float[Ten
 
 
 def _measures(batch: PairBatch, logits: Float[Tensor, "layer read vocab"]) -> Float[Tensor, "layer measure pair"]:
-    """Those that need answers which the task lacks are 0."""
+    """Without answers, they are those of the model's top token, and the logit difference is 0."""
     scoring, log_probs = batch.context.scoring, logits.log_softmax(-1)
     following = scoring.next_token(logits)
     best, top = scoring.next_token(log_probs).max(-1)
@@ -220,11 +238,14 @@ def _measures(batch: PairBatch, logits: Float[Tensor, "layer read vocab"]) -> Fl
     if batch.pairs[0].answers:
         sides = scoring.values(log_probs, normalise=False)
         firsts = padded([[answer[0] for answer in pair.answers] for pair in batch.pairs], logits.device)
-        answer = following.gather(-1, firsts.expand(len(logits), -1, -1)).amax(-1, keepdim=True)
-        found["rank"] = 1 + (following > answer).sum(-1, dtype=torch.int32).to(best)
-        found["probability"] = sides[0].exp()
-        found["logit_diff"] = sides[0] - sides[-1]
-    return torch.stack([found.get(name, torch.zeros_like(best)) for name in MEASURES], 1)
+    else:
+        firsts = batch.context.logits.argmax(-1, keepdim=True)
+        sides = log_probs.gather(-1, firsts.expand(len(logits), -1, -1))[None, ..., 0]
+    answer = following.gather(-1, firsts.expand(len(logits), -1, -1)).amax(-1, keepdim=True)
+    found["rank"] = 1 + (following > answer).sum(-1, dtype=torch.int32).to(best)
+    found["probability"] = sides[0].exp()
+    found["logit_diff"] = sides[0] - sides[-1]
+    return torch.stack([found[name] for name in MEASURES], 1)
 
 
 def last_stream(run: PairRun, unembedding: Unembedding, batch: PairBatch) -> Float[Tensor, "read d_model"]:

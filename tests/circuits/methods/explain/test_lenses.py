@@ -64,6 +64,46 @@ def test_other_families_are_brute_force(kind, tmp_path_factory):
     assert says_cap == (kind == "gemma2")
 
 
+@pytest.mark.parametrize("answers", [TASK.answers, None])
+def test_one_answer_or_none_is_brute_force(toy, folder, family, engine, answers):
+    model, oracle, task = toy(family), FamilyOracle(folder(family)), Task(TASK.clean, None, answers)
+    scores, lens = (method(model, task, engine=engine) for method in (circuits.logit_attribution, circuits.logit_lens))
+    for pair, tokens in enumerate(TASK.clean):
+        logits = oracle.logits(tokens)[-1]
+        answer = answers[pair] if answers else int(logits.argmax())
+        close(scores.per_pair[pair].sum(), logits[answer] - logits.mean())
+        added = brute.added_logits(oracle, tokens, ["input", "a1.h3", "m0"])
+        close(
+            scores.per_pair[pair, list(map(scores.index, ["input", "a1.h3", "m0"]))], added[:, answer] - added.mean(1)
+        )
+        layers = brute.unembedded(oracle, brute.streams(oracle, tokens)[:, -1])
+        close(lens.probability[pair], layers.softmax(-1)[:, answer])
+        close(lens.rank[pair], (layers >= layers[:, [answer]]).sum(1))
+
+
+def test_one_long_answer_or_set_adds_up_in_any_batch(model):
+    for answers in [" New York", " he"], [[" she", " New York"], " he"]:
+        task = Task(["The nurse said", "The king ran"], None, answers)
+        scores = circuits.logit_attribution(model, task)
+        close(
+            scores.per_pair.sum(1),
+            circuits.evaluate(model, task, "nodes", metric="logit", source="zero").per_pair[:, 0],
+        )
+        close(scores.per_pair, circuits.logit_attribution(model, task, batch_size=1).per_pair)
+
+
+def test_the_tables_of_one_prompt(model, oracle):
+    task = Task(["The nurse said"])
+    top = repr(toys.VOCABULARY[oracle().logits(oracle().tokens(task.clean[0]))[-1].argmax()])
+    scores, lens = circuits.logit_attribution(model, task), circuits.logit_lens(model, task)
+    assert list(scores.summary()) == ["name", "score"] and f"the logit of the top token {top}" in scores.finding()
+    assert list(lens.summary()) == ["name", "probability", "rank", "top", "top_probability"] and top in lens.finding()
+    each = circuits.patch(model, task, "mlps", positions="each", source="zero")
+    assert each.to_frame().set_index("name")["token"]["m1@2"] == "' nurse'" and "token" in each.summary()
+    for result in scores, lens, each:
+        assert "NaN" not in result.text() and "interval" not in result.text() and result.plot().data
+
+
 def test_an_unmerged_adapter_counts():
     tuned = adapted(toys.random_model("llama", num_hidden_layers=2))
     check_both(circuits.load(tuned), merged(tuned), engine="hooks")
@@ -198,11 +238,6 @@ def test_a_hook_after_the_stream_is_refused(model, method):
 def test_sites_that_cannot_be_scored_are_refused(model, over, message):
     with pytest.raises(ValueError, match=message):
         circuits.logit_attribution(model, TASK, over)
-
-
-def test_attribution_needs_both_answers(model):
-    with pytest.raises(ValueError, match="needs answers and wrong_answers"):
-        circuits.logit_attribution(model, Task(TASK.clean, None, TASK.answers))
 
 
 @pytest.mark.parametrize("method", [circuits.logit_attribution, circuits.logit_lens])
