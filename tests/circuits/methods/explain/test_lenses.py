@@ -183,11 +183,12 @@ def test_ranks_and_top_tokens(model, oracle, task):
     assert row["logit_diff_low"] < row["logit_diff"] < row["logit_diff_high"]
 
 
-@pytest.mark.parametrize(("columns", "measures"), [(0, []), (1, ["probability", "rank"])])
+@pytest.mark.parametrize(("columns", "measures"), [(0, ["probability", "rank"]), (1, ["probability", "rank"])])
 def test_the_lens_gives_what_the_task_allows(model, task, columns, measures, tmp_path):
     lens, whole = (circuits.logit_lens(model, t) for t in (Task(task.clean, None, *[task.answers][:columns]), task))
     assert [name for name in ("logit_diff", "probability", "rank") if name in lens.to_frame()] == measures
-    assert lens.to_frame().equals(whole.to_frame()[lens.to_frame().columns])
+    shared = lens.to_frame().columns if columns else ["top", "top_share"]
+    assert lens.to_frame()[shared].equals(whole.to_frame()[shared])
     same(circuits.read(lens.save(tmp_path / "lens.json")), lens)
     assert len(lens.plot().data) == 2 * len(measures) + 1 and "r3" in repr(lens)
 
