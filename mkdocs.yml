@@ -54,6 +54,7 @@ nav:
   - Explaining and changing:
       - graphs.md
       - explaining.md
+      - tracing.md
       - hooks.md
       - finetuning.md
   - Four papers:

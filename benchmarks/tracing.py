@@ -1,8 +1,9 @@
 """A causal trace of one GPT-2 prompt with ten draws of noise, against a plain loop of hooks on the Hugging Face model.
 
 The loop is as fast as plain code gets. It caches the clean run, batches the ten draws, takes no gradients, and
-unembeds only the last token. It then makes one forward pass for each layer and token. The sides take turns, and the
-loop's cells are dealt out among the rounds, since each costs the same. All scores are compared at the end.
+unembeds only the last token. It then makes one forward pass for each layer and each token from the first with noise.
+The sides take turns, and the loop's cells are dealt out among the rounds, since each costs the same. All scores are
+compared at the end.
 """
 
 from contextlib import ExitStack
@@ -58,7 +59,8 @@ def compare(model, hf, task, over, window):
     loop = Loop(hf, circuits.tokenize(model, task), over, window)
     loop.prepare()
     setup, _ = timed(loop.prepare)
-    cells = [(layer, pos) for layer in range(len(loop.modules)) for pos in range(loop.ids.shape[1])]
+    noised = int(loop.noise[0].any(1).nonzero()[0])
+    cells = [(layer, pos) for layer in range(len(loop.modules)) for pos in range(noised, loop.ids.shape[1])]
     theirs, our_times, their_times = torch.zeros(len(cells)), [], []
     for part in range(ROUNDS):
         seconds, theirs[part::ROUNDS] = timed(loop.sweep, cells[part::ROUNDS])
@@ -71,7 +73,8 @@ def compare(model, hf, task, over, window):
     print(f"  lens-circuits  {spread(our_times, 2)} s, and {first:.2f} s for the first call")
     print(f"  plain loop     {spread(their_times, 2)} s")
     print(f"  times faster   {spread(ratios)}")
-    gap, largest = (scores.values - theirs).abs().max(), theirs.abs().max()
+    grid = scores.values.view(len(loop.modules), -1)
+    gap, largest = (grid[:, noised:].flatten() - theirs).abs().max(), theirs.abs().max()
     print(f"  largest gap between the two sides' scores: {gap:.1e}, of scores up to {largest:.2f}", flush=True)
 
 

@@ -50,6 +50,7 @@ def known(tmp_path, monkeypatch):
 
 def test_a_task_and_changed_weights_open(saved, known):
     assert circuits.Task.read(saved / "Task.json") == toys.known_task()[:2]
+    assert circuits.Task.read(saved.with_name("task_format_3.json")) == toys.known_task()[0].noised("who", samples=2)
     tuned = circuits.apply_changes(known, saved / "Changes.safetensors")
     assert circuits.evals.perplexity(tuned, language.SENTENCES[:4], against=known).mean < 0
 

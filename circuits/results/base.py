@@ -72,7 +72,8 @@ class Result(ABC):
     @property
     def title(self) -> str:
         if self.pairs:
-            return f"{self.method}: {self.metric} of {self.subject} on {self.task} ({self.pairs:,} pairs)"
+            pairs = "1 pair" if self.pairs == 1 else f"{self.pairs:,} pairs"
+            return f"{self.method}: {self.metric} of {self.subject} on {self.task} ({pairs})"
         return f"{self.method}: {self.subject}".removesuffix(": ")
 
     @property

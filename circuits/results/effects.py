@@ -47,6 +47,8 @@ def score_name(about: Mapping[str, Any]) -> str:
     kind = "estimated change in" if is_estimate(about) else kinds.get(about["method"], "change in")
     if about["method"] == "patch" and about["settings"].get("top"):  # only the leaders were patched
         kind = "exact or estimated change in"
+    if about["metric"] == "relative_prob":  # it is a change already
+        return f"{kind} prob, as a share of it"
     return f"{kind} {about['metric']}"
 
 
