@@ -1,11 +1,9 @@
 """A task is text: it meets a tokenizer only when a method runs, so one task serves every model."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from string import Formatter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +15,7 @@ from circuits.tasks.cells import Answer, Prompt, Span
 from circuits.tasks.noise import Recipe, checked_recipe
 from circuits.tasks.spreadsheets import write_table
 from circuits.tasks.tables import Origin, Source
+from circuits.tasks.templates import fill
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import IdBatch, id_batches
 from interventions.core.errors import check_choice, check_count
@@ -146,8 +145,8 @@ class Task:
         other = options.get("corrupt_prefill")
         other_prefills = prefills if other is None else cells.column(other, "corrupt_prefill", count)
         changes = [{}] * count if corrupt is None else cells.column(corrupt, "corrupt", count)
-        ours = [_fill(templates[i], prefills[i], values, i) for i, values in enumerate(clean)]
-        theirs = [_fill(templates[i], other_prefills[i], {**clean[i], **changes[i]}, i) for i in range(count)]
+        ours = [fill(templates[i], prefills[i], values, i) for i, values in enumerate(clean)]
+        theirs = [fill(templates[i], other_prefills[i], {**clean[i], **changes[i]}, i) for i in range(count)]
         slots = [_shared(a.spans, b.spans) for a, b in zip(ours, theirs, strict=True)]
         if prefill is not None:
             options["prefill"] = [each.prefill for each in ours]
@@ -409,52 +408,3 @@ def _is_chat(chat: bool | None, prompts: Sequence[Any], prefills: Sequence[Any])
 def _shared(clean: Mapping[str, Span], corrupt: Mapping[str, Span]) -> dict[str, Slot]:
     """The slots that both prompts of a pair have."""
     return {name: Slot(span, corrupt[name]) for name, span in clean.items() if name in corrupt}
-
-
-class _Filled(NamedTuple):
-    """A repeated field has the spans `name`, then `name_2`, and so on."""
-
-    prompt: Prompt
-    prefill: str
-    spans: dict[str, Span]
-
-
-def _fill(template: Any, prefill: str, values: Mapping[str, object], index: int) -> _Filled:
-    """Fill a text or a list of messages, and then the prefill. `index` names the pair in an error."""
-    prefill = cells.prefill(prefill, "prefill", index)
-    if isinstance(template, str):
-        (text, prefill), spans = _formatted([template, prefill], values, index)
-        return _Filled(text, prefill, spans)
-    if not cells.are_messages(template):
-        raise ValueError(f"pair {index}: the template is {template!r:.80}. Give text, or a list of messages.")
-    messages: Any = cells.prompt(template, "template's", index, chat=True)
-    (*contents, prefill), spans = _formatted([*(message["content"] for message in messages), prefill], values, index)
-    return _Filled([{**m, "content": content} for m, content in zip(messages, contents, strict=True)], prefill, spans)
-
-
-def _formatted(templates: Sequence[str], values: Mapping[str, object], index: int) -> tuple[list[str], dict[str, Span]]:
-    """The texts, and the spans of their fields, which count on from one text into the next."""
-    texts, spans, uses = list[str](), {}, Counter[str]()
-    for template in templates:
-        text, offset = "", sum(map(len, texts))
-        for literal, field, spec in _parsed(template, index):
-            text += literal
-            if field is None:
-                continue
-            if field not in values:
-                raise ValueError(f"pair {index}: {template!r} needs {field!r}, but only {list(values)} were given.")
-            uses[field] += 1
-            start = offset + len(text)
-            text += format(values[field], spec or "")
-            spans[field if uses[field] == 1 else f"{field}_{uses[field]}"] = (start, offset + len(text))
-        texts.append(text)
-    return texts, spans
-
-
-def _parsed(template: str, index: int) -> list[tuple[str, str | None, str | None]]:
-    try:
-        return [(literal, field, spec) for literal, field, spec, _ in Formatter().parse(template)]
-    except ValueError as error:
-        raise ValueError(
-            f"pair {index}: {template!r:.80} is no valid template ({error}). For a brace itself, write two."
-        ) from error

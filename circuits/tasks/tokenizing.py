@@ -10,7 +10,7 @@ import torch
 
 from circuits.tasks.cells import Span
 from interventions.core.errors import UnsupportedModel, unknown
-from interventions.core.positions import find_padding
+from interventions.core.padding import find_padding
 from interventions.core.rows import Tokens
 from interventions.model import Model, is_headless, name_of, shape_of
 from interventions.model.anatomy.outline import bos_id

@@ -14,7 +14,7 @@ from interventions.core.rows import Rows
 from interventions.core.sites import BY_KEY, Kind, Point
 from interventions.engines.base import Engine, ForwardPass
 from interventions.model import Hook, Model, Runner, has_user_hooks
-from interventions.model.running.embedding import embedding_hook
+from interventions.model.running.embedding import noise_added
 from interventions.model.running.forward_calls import ForwardCall
 from interventions.model.running.hook_points import Activation, at_mask, at_pattern, at_point, with_editable_patterns
 from interventions.model.stream import Stream
@@ -164,10 +164,9 @@ class HooksEngine(Engine):
     ) -> Float[Tensor, "copy*read n"]:
         on_patterns = any(name.endswith(("hook_pattern", "hook_attn_scores")) for name, _ in hooks)
         runner = self._for_patterns if on_patterns else self.runner
-        if rows.noise:
-            first = [*first, (embedding_hook(runner.model), lambda x, hook: x + rows.noise_for(x).repeat(copies, 1, 1))]
         call = ForwardCall.of(rows, copies)
-        with widened(self.widens):
+        assert call.tokens is not None and call.mask is not None
+        with widened(self.widens), noise_added(runner.model, rows):
             logits = runner(call.tokens, call.mask, hooks, first, call=call).to(self.device)
         row, pos = rows.reads.row, rows.reads.pos
         if self.shape.labels:  # a classifier reads the first token, and has logits for no other

@@ -17,7 +17,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interventions.core.errors import UnsupportedModel
-from interventions.core.positions import Layout, Positions, Prompts, Real, as_indices, find_padding
+from interventions.core.padding import find_padding
+from interventions.core.positions import Layout, Positions, Prompts, Real, as_indices
 from interventions.core.rows import Tokens
 from interventions.core.sites import RARE, Point, Site
 from interventions.core.slots import KnownSlots

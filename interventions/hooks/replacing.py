@@ -18,7 +18,8 @@ from torch import Tensor
 
 from interventions.core.errors import check_choice
 from interventions.core.gates import mix
-from interventions.core.positions import Positions, Prompts, Real, as_indices, find_padding, is_mask
+from interventions.core.padding import find_padding
+from interventions.core.positions import Positions, Prompts, Real, as_indices, is_mask
 from interventions.core.sites import Kind, Point, Shape
 from interventions.core.sources import (
     ABLATIONS,

@@ -1,8 +1,15 @@
 """A model's token embedding: the vectors that it looks up, before it adds positions to them or normalises them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from threading import get_ident
+
 import torch
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from interventions.core.errors import UnsupportedModel
+from interventions.core.rows import Rows
 from interventions.model.anatomy.copies import twin
 from interventions.model.anatomy.encoders import is_bridge, is_encoder
 from interventions.model.anatomy.outline import Model, Verdicts, body_of, name_of
@@ -12,19 +19,32 @@ _PIECE = 2048  # tokens that are embedded at once
 _deviations: Verdicts[float] = Verdicts()
 
 
-def embedding_hook(model: Model) -> str:
-    """TransformerLens's name for it. On a bridge, `hook_embed` would come after any norm of the embedding."""
-    body = body_of(model)
+@contextmanager
+def noise_added(model: Model, rows: Rows) -> Iterator[None]:
+    """Add the rows' noise, if they have any, whenever this thread runs the model on some copies of them.
+
+    It goes on the embedding's own module. TransformerLens's `hook_embed` may come after a factor or a norm.
+    """
+    thread = get_ident()
+
+    def noised(module: nn.Module, inputs: object, x: Float[Tensor, "copy*row pos width"]) -> Tensor:
+        return x + rows.noise_for(x).repeat(len(x) // len(rows), 1, 1) if get_ident() == thread else x
+
+    with _embedding(body_of(model)).register_forward_hook(noised, prepend=True) if rows.noise else nullcontext():
+        yield
+
+
+def _embedding(body: Model) -> nn.Module:
     if is_bridge(body):
-        return "embed.hook_out"
+        return body.embed.original_component
     if is_encoder(body):
-        return "embed.hook_embed"
+        return body.embed.embed
     if body.cfg.post_embedding_ln:
         raise UnsupportedModel(
-            f"This version of {name_of(model)} normalises its token embeddings before any hook sees them, so they "
+            f"This version of {name_of(body)} normalises its token embeddings before any hook sees them, so they "
             "cannot get noise. Load the model with circuits.load."
         )
-    return "hook_embed"
+    return body.embed
 
 
 def embedding_deviation(model: Model) -> float:
