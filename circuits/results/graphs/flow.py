@@ -15,6 +15,7 @@ from torch import Tensor
 UNIT, ERROR, TOKEN, LOGIT = range(4)  # the kinds of node. A unit is a neuron or a transcoder's feature
 NODE_SHARE, EDGE_SHARE = 0.8, 0.98  # the paper's thresholds of pruning
 _FLOOR = 1e-10  # of the sum of a node's inputs
+_TINY = 1e-300  # the floor of a sum of influences, which is as small as an unlikely target's probability
 
 NodeMask = Bool[Tensor, " node"]
 EdgeMask = Bool[Tensor, " edge"]
@@ -78,12 +79,12 @@ class Flow:
     @property
     def replacement(self) -> float:
         explained = self.through_nodes[self.kind == TOKEN].sum()
-        return float(explained / (explained + self._unexplained).clamp(min=_FLOOR))
+        return float(explained / (explained + self._unexplained).clamp(min=_TINY))
 
     @property
     def completeness(self) -> float:
         """The omitted inputs are in the total, as the error nodes that they stand for would be."""
-        return float(1 - self._unexplained / (self.through_nodes.sum() + self._lost).clamp(min=_FLOOR))
+        return float(1 - self._unexplained / (self.through_nodes.sum() + self._lost).clamp(min=_TINY))
 
     def between(self, nodes: NodeMask) -> EdgeMask:
         return nodes.index_select(0, self.source) & nodes.index_select(0, self.target)

@@ -42,6 +42,7 @@ def test_a_graph_that_can_be_scored_by_hand():
     assert graph.names == ("input@0", "m0.n2@0", "m0.error@0", "logit ' b'")
     assert graph.influence.tolist() == pytest.approx([0.3, 0.6, 0.2, 0])
     assert (graph.replacement, graph.completeness) == pytest.approx((0.3 / 0.8, 1 - 0.5 / 2.2))
+    assert replace(graph, probability=graph.probability * 1e-15).replacement == pytest.approx(graph.replacement)
     alone = graph.subgraph([])
     assert alone.replacement == 0 and alone.edges().empty and alone.supernodes() == {}
     assert alone.plot().layout.annotations and "0 neurons" in repr(alone) and alone.widget()
