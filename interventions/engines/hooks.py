@@ -21,7 +21,16 @@ from interventions.model.stream import Stream
 from interventions.tensors.layers import widen
 from interventions.tensors.widening import widened
 
-Edit = tuple[Point, Callable[[Activation], Activation | None]]  # a function that reads or changes a point
+Change = Callable[[Activation], Activation | None]  # one that only reads returns None
+Edit = tuple[Point, Change]
+
+
+def _in_turn(functions: Iterable[Change], live: Activation) -> Activation | None:
+    changed = None
+    for function in functions:
+        result = function(live if changed is None else changed)
+        changed = changed if result is None else result
+    return changed
 
 
 class HooksEngine(Engine):
@@ -121,8 +130,12 @@ class HooksEngine(Engine):
 
     def _hooks(self, rows: Rows, edits: Iterable[Edit], copies: int = 1) -> list[Hook]:
         """Their hooks in forward order, since some bridges need those on a pattern to come before those on heads."""
+        by_point: dict[Point, list[Change]] = {}
+        for point, function in edits:
+            by_point.setdefault(point, []).append(function)
         hooks = []
-        for point, function in sorted(edits, key=lambda edit: edit[0]):
+        for point, functions in sorted(by_point.items()):
+            function = partial(_in_turn, functions)  # a mask lasts for only one hook, so all must act in the same
             if point.kind in BY_KEY:
                 at = at_pattern if point.kind is Kind.PATTERN else at_mask
                 hooks += at(self._for_patterns.model, point.layer, function, rows.real.repeat(copies, 1))
