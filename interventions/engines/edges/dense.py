@@ -112,9 +112,10 @@ class DenseWiring:
             count = list(accumulate(map(len, written[index:]))).index(size) + 1  # a parallel MLP leaves out some heads
             if count > 1:
                 written[index : index + count] = [torch.cat(written[index : index + count])]
-        inputs = self._in_pieces(legs, weights.split(sizes, -1), written.copy())
+        written = written[: np.count_nonzero(sizes)]
+        inputs = self._in_pieces(legs, weights.split(sizes, -1), written)
         if nodes.where is not None:  # at tokens outside the positions every edge is kept
-            whole = self._in_pieces(legs, weights.new_ones(1, sum(sizes)).split(sizes, -1), written.copy())
+            whole = self._in_pieces(legs, weights.new_ones(1, sum(sizes)).split(sizes, -1), written)
             inputs = torch.where(nodes.where[:, None], inputs, whole)
         return inputs.flatten(1)
 
@@ -124,16 +125,16 @@ class DenseWiring:
         size = max(1, _CPU_NUMBERS * count // (weights[0].shape[-2] * written[0].shape[1]))
         is_compiled = self.nodes.batch.span is not None
         if len(legs) == 1 or size >= count or self.engine.device.type != "cpu" or is_compiled:
-            return recomputed(partial(self._along, legs, weights, written, slice(None)))
+            return recomputed(partial(self._along, legs, slice(None)), weights, written)
         by_block = [block.view(len(block), -1, count, d_model).split(size, 2) for block in written]
         pieces = []
         for first, *blocks in zip(range(0, count, size), *by_block, strict=True):
             tokens = slice(first, first + size)
             some = [leg._replace(added=leg.added[tokens]) for leg in legs]
-            pieces.append(recomputed(partial(self._along, some, weights, [x.flatten(1) for x in blocks], tokens)))
+            pieces.append(recomputed(partial(self._along, some, tokens), weights, [x.flatten(1) for x in blocks]))
         return torch.cat(pieces, 2)
 
-    def _along(self, legs: list[Leg], weights: Sequence[Weights], written: list[Flat], tokens: slice) -> Inputs:
+    def _along(self, legs: list[Leg], tokens: slice, weights: Sequence[Weights], written: Sequence[Flat]) -> Inputs:
         """Each reader's own stream. `written` has a block for each leg that has any needed writer."""
         blocks = iter(written)
         stream = legs[0].norm(self._summed(legs[0].added, weights[0], next(blocks), tokens))

@@ -5,7 +5,7 @@ those differences as the writers run, and then correct each reader's projection 
 model they note every writer and the stream too, since each difference goes through the norms on its way.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ClassVar
 from weakref import WeakValueDictionary
@@ -105,10 +105,20 @@ class Rewiring:
         for norm in self.stream.norms_before(point):
             if norm not in self._sums:
                 self._sums |= self.stream.chain.sums(shared.latest.__getitem__, [norm])
-        extra = self.stream.chain.recomputed(partial(self.stream.change, point, terms, self._sums.copy())).to(like)
+        extra = self._change(point, terms).to(like)
         earlier = shared.extra.get(point, like.new_zeros(()))
         shared.terms[point], shared.extra[point] = terms, extra
         return earlier, extra
+
+    def _change(self, point: Point, terms: list[Term]) -> Float[Tensor, "reader batch pos d_model"]:
+        """`Stream.change`, in a way that spares a backward pass the memory of a post-norm model's chain."""
+        stream, norms = self.stream, self.stream.norms_before(point)
+        writers, weights, shifts = zip(*terms, strict=True)
+
+        def change(weights: Sequence[Tensor], shifts: Sequence[Tensor], sums: Sequence[Tensor]) -> Tensor:
+            return stream.change(point, list(map(Term, writers, weights, shifts)), dict(zip(norms, sums, strict=True)))
+
+        return stream.chain.recomputed(change, weights, shifts, [self._sums[norm] for norm in norms])
 
     def _inputs(self, point: Point) -> tuple[Tensor, Tensor]:
         """The inputs of a point's readers before and after these edges act, each `[reader, batch, pos, d_model]`."""

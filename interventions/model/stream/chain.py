@@ -10,13 +10,14 @@ no published definition. In a pre-norm model the chain is empty, and all of this
 stream by a constant after each block, and that `Gain` is a link of the chain too.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, compress, pairwise
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from interventions.core.sites import Kind, Point
 from interventions.model.stream.writers import Vectors, Writer, bias_along, through_held
@@ -87,11 +88,36 @@ class Chain:
             directions[point] = direction
         return directions, biases
 
-    def recomputed(self, inputs: Callable[[], Tensor]) -> Tensor:
-        """Some readers' inputs. A backward pass computes them again, or it would hold each one at every norm."""
+    def recomputed(self, inputs: Callable[..., Tensor], *given: Sequence[Tensor]) -> Tensor:
+        """Some readers' `inputs(*given)`. A backward pass computes them again, or it would hold each at every norm."""
         if not self.norms or not torch.is_grad_enabled():
-            return inputs()
-        return checkpoint(inputs, use_reentrant=False, preserve_rng_state=False)
+            return inputs(*given)
+        ends = list(pairwise(accumulate(map(len, given), initial=0)))
+
+        def from_flat(*tensors: Tensor) -> Tensor:
+            return inputs(*(tensors[start:stop] for start, stop in ends))
+
+        return _Recomputed.apply(from_flat, *(x for each in given for x in each))
+
+
+class _Recomputed(torch.autograd.Function):
+    """Torch's own checkpoint builds a graph in the forward pass. Its nodes splinter a CPU's memory by gigabytes."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        ctx.function = function
+        ctx.save_for_backward(*tensors)
+        return function(*tensors)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[1:]
+        tensors = [x.detach().requires_grad_(needs) for x, needs in zip(ctx.saved_tensors, wanted, strict=True)]
+        with torch.enable_grad():
+            output = ctx.function(*tensors)
+        found = iter(torch.autograd.grad(output, list(compress(tensors, wanted)), gradient, allow_unused=True))
+        return None, *(next(found) if needs else None for needs in wanted)
 
 
 def _like(norm: Norm, x: Tensor) -> Norm:

@@ -54,9 +54,10 @@ def test_one_graph_serves_batches_of_other_prompts(toy, graphs, kind, name):
     assert len(graphs) == 1
 
 
-def test_an_encoder_does_not_attend_to_the_padding(toy, graphs):
+@pytest.mark.parametrize("name", ["ablated nodes", pytest.param("edges", marks=pytest.mark.slow)])
+def test_an_encoder_does_not_attend_to_the_padding(toy, graphs, name):
     model, task = toy("bert-classifier"), circuits.Task(TASK.clean, TASK.corrupt, "yes", "no")
-    same(CALLS["ablated nodes"](model, task, compile=True, **SHORT), CALLS["ablated nodes"](model, task, **SHORT))
+    same(CALLS[name](model, task, compile=True, **SHORT), CALLS[name](model, task, **SHORT))
 
 
 @pytest.mark.slow
