@@ -99,9 +99,11 @@ def test_masks_are_sites_of_other_methods(toy, oracle, family, engine):
     scores = circuits.attribute(model, TASK, "masks", **options)
     up, down = (effects(oracle(family), [(1, 2)], POSITIONS["last"], POSITIONS["who"], gate) for gate in (1e-2, -1e-2))
     close(scores.per_pair[:, scores.index("a1.h2<mask>")], (up - down) / 2e-2, 2e-4)
-    integrated = circuits.attribute(model, TASK, "a1.h2<mask>", steps=16, **options)
-    exact = circuits.knockout(model, TASK, "a1.h2", keys="who")
-    assert abs(integrated.values - exact.values) < abs(scores["a1.h2<mask>"] - exact.values) / 4
+    late, early = (
+        effects(oracle(family), [(1, 2)], POSITIONS["last"], POSITIONS["who"], gate) for gate in (0.51, 0.49)
+    )
+    integrated = circuits.attribute(model, TASK, "a1.h2<mask>", steps=2, **options)
+    close(integrated.per_pair[:, 0], (up - down + late - early) / 4e-2, 2e-4)
     # With only these masks kept, all other heads are blocked. The circuit remembers the keys and the queries.
     circuit = scores.circuit(3)
     others = [
