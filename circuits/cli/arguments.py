@@ -92,6 +92,7 @@ _VERBS = {
 def parser() -> argparse.ArgumentParser:
     main = argparse.ArgumentParser(prog="circuits", description="Find the parts of a model that cause a behaviour.")
     verbs = main.add_subparsers(dest="verb", required=True, metavar="VERB")
+    _add_graph(_command(verbs, "graph", "why the model predicts what it does after one prompt: an attribution graph"))
     for verb, (summary, options) in _VERBS.items():
         _add_method(_command(verbs, verb, summary), options)
     _add_behaviour(_command(verbs, "behaviour", "whether the model does the task, and what it predicts for each pair"))
@@ -120,6 +121,29 @@ def _add_method(command: argparse.ArgumentParser, options: str) -> None:
             settings["help"] += f" (default: {default or _UNSET[name]})"
         command.add_argument(f"--{name}", required=name in _REQUIRED and not default, **settings)
     _add_task(command)
+
+
+def _add_graph(command: argparse.ArgumentParser) -> None:
+    prompt = command.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT", help="the text whose next token is explained")
+    prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="a text file that is the prompt")
+    command.add_argument("--encoding", help="of that file, if it is not Unicode, such as cp1252")
+    command.add_argument("--chat", action="store_true", help="make the prompt a user's message to a chat model")
+    command.add_argument("--prefill", metavar="TEXT", help="the start of the assistant's turn; it implies --chat")
+    command.add_argument("--bos", action=argparse.BooleanOptionalAction, help="start with a BOS token (default: yes)")
+    command.add_argument("--targets", "--target", nargs="+", metavar="TOKEN", help="in place of the likeliest tokens")
+    command.add_argument("--against", metavar="TOKEN", help="explain why each of --targets beats this token")
+    command.add_argument("--transcoders", metavar="FOLDER", help="or a hub name; their features replace the neurons")
+    command.add_argument("--reads", help="what they read, if their files do not say: mlp_input, normalised or stream")
+    command.add_argument("--max-nodes", type=int, help="the neurons or features that become nodes (default: 2000)")
+    command.add_argument("--max-inputs", type=int, help="the edges that are kept into each node (default: 2000)")
+    checked = "ablate so many nodes in the real model, or 0 for none (default: 30)"
+    command.add_argument("--check", type=int, default=30, metavar="NODES", help=checked)
+    export = command.add_argument_group("neuronpedia.json, which is written in --out")
+    export.add_argument("--size", type=int, help="its neurons or features (default: those with 80%% of the influence)")
+    export.add_argument("--scan", metavar="NAME", help="Neuronpedia's name for the model, such as gemma-2-2b")
+    _add_model(command, batches=False).add_argument("--engine", help="auto (default), fused or hooks")
+    _add_table(command).add_argument("--rows", type=int, default=10, help="rows to print (default: 10)")
 
 
 def _add_behaviour(command: argparse.ArgumentParser) -> None:

@@ -1,12 +1,12 @@
 """The files that a verb writes. If writing one fails, no work is lost and the same command can be repeated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import circuits
 from circuits import files
-from circuits.results import Circuit, Result, images
+from circuits.results import AttributionGraph, Circuit, Result, images
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.results.behaviour import Behaviour
 from circuits.tasks import Task, spreadsheets
@@ -21,15 +21,17 @@ _EXPORTS |= dict.fromkeys(spreadsheets.SUFFIXES, Circuit.to_table)
 _EXPORTS |= dict.fromkeys(images.SUFFIXES, images.save_figure)
 _TASK_FILES: dict[str, Callable[..., Path]] = {".json": Task.save} | dict.fromkeys(spreadsheets.SUFFIXES, Task.to_table)
 
+_NEURONPEDIA_FILE = "neuronpedia.json"
+
 # A second try may differ in these options, which do not change the result.
-_PRESENTATION = {"out", "table", "export", "passing", "require", "overwrite", "rows", "progress"}
+_PRESENTATION = {"out", "table", "export", "passing", "require", "overwrite", "rows", "progress", "scan"}
 
 
 def check(given: dict[str, Any], task: Any) -> None:
     """Raise now if a file could not be written at the end."""
     check_count("--rows", given.get("rows", 10))
     if "out" in given:
-        for name in RESULTS_FILE, REPORT_FILE:
+        for name in RESULTS_FILE, REPORT_FILE, *[_NEURONPEDIA_FILE] * (given["verb"] == "graph"):
             files.check_writable(given["out"] / name, given["overwrite"] or _marker(given).exists())
     for option, suffixes in ("table", (*spreadsheets.SUFFIXES, ".tex")), ("export", _EXPORTS), ("passing", _TASK_FILES):
         if option in given:
@@ -56,10 +58,12 @@ def checkpoint(given: dict[str, Any]) -> Any:
     return given["out"].expanduser() / "checkpoint.safetensors" if "out" in given else None
 
 
-def deliver(result: Result, task: object, given: dict[str, Any], circuit: Circuit | None = None) -> None:
-    """The results are written first and stay. The checkpoint is removed last."""
-    print(result.text(given.get("rows", 10)))
-    written = _fill_folder(result, task, given) if "out" in given else []
+def deliver(
+    result: Result, task: object, given: dict[str, Any], circuit: Circuit | None = None, checks: Sequence[Result] = ()
+) -> None:
+    """The results are written first and stay. The checkpoint is removed last. `checks` are printed and reported."""
+    print(*(each.text(given.get("rows", 10)) for each in (result, *checks)), sep="\n\n")
+    written = _fill_folder(result, task, given, checks) if "out" in given else []
     export, overwrite = given.get("export"), given["overwrite"]
     passing = given.get("passing")
     with files.undone_on_failure(export), files.undone_on_failure(passing):
@@ -78,7 +82,7 @@ def deliver(result: Result, task: object, given: dict[str, Any], circuit: Circui
         print(f"Wrote {' and '.join(map(str, written))}")
 
 
-def _fill_folder(result: Result, task: object, given: dict[str, Any]) -> list[Path]:
+def _fill_folder(result: Result, task: object, given: dict[str, Any], checks: Sequence[Result]) -> list[Path]:
     out, marker = given["out"].expanduser(), _marker(given)
     overwrite = given["overwrite"] or marker.exists()
     with files.undone_on_failure(marker):
@@ -86,7 +90,11 @@ def _fill_folder(result: Result, task: object, given: dict[str, Any]) -> list[Pa
         saved = result.save(out / RESULTS_FILE, overwrite=overwrite)
     files.remove(*(other for other in out.glob(".unfinished-*") if other != marker))  # their results are replaced
     pairs = task if isinstance(task, Task) and "prompts" not in result.settings else None
-    return [saved, circuits.report(out / REPORT_FILE, result, task=pairs, overwrite=overwrite)]
+    written = [saved, circuits.report(out / REPORT_FILE, result, *checks, task=pairs, overwrite=overwrite)]
+    if isinstance(result, AttributionGraph):
+        pruned = result.prune(size=given.get("size"))
+        written.append(pruned.to_neuronpedia(out / _NEURONPEDIA_FILE, scan=given.get("scan"), overwrite=overwrite))
+    return written
 
 
 def _marker(given: dict[str, Any]) -> Path:

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import circuits
-from circuits import processes
+from circuits import files, processes
 from circuits.cli import inputs, outputs
 from circuits.results import Circuit, Found, Learned, Result, Scores, mib
 from circuits.results.base import REPORT_FILE, RESULTS_FILE
 from circuits.studies import claims
 from circuits.tasks import Task
 from interventions import hooks
+from interventions.core.errors import check_count
 from interventions.model import Hook, Model
 
 # The options that the command uses itself. All others go to the method.
@@ -18,6 +19,7 @@ _OWN = {"verb", "model", "revision", "device", "dtype", "trust_remote_code", "ci
 _OWN |= {"out", "table", "export", "passing", "require", "overwrite", "rows"}
 _OF_GENERATE = {"max_new_tokens", "on", "chat", "prefill", "bos", "stop", "temperature", "top_k", "top_p"}
 _OF_GENERATE |= {"seed", "batch_size", "progress"}
+_OF_A_GRAPH = {"targets", "max_nodes", "max_inputs", "bos", "prefill", "engine", "progress"}
 _OF_THE_DIRECTION = "task", "n", "words", "corruption", "columns", "part", "group", "pair_up", "spaced", "positions"
 
 
@@ -28,6 +30,8 @@ def run(given: dict[str, Any]) -> None:
         _run_study(given)
     elif given["verb"] == "generate":
         _run_generate(given)
+    elif given["verb"] == "graph":
+        _run_graph(given)
     else:
         _run_method(given)
 
@@ -98,6 +102,39 @@ def _evaluate(model: Model, task: Task, /, *, circuit: Scores | Circuit, **optio
     if isinstance(circuit, Circuit):
         return circuits.evaluate(model, task, circuit, **options)
     return circuits.faithfulness(model, task, circuit, **options)
+
+
+def _run_graph(given: dict[str, Any]) -> None:
+    """Explain one prompt, and check the graph against real ablations."""
+    _check_graph(given)
+    prompt = given.get("prompt")
+    if prompt is None:
+        with files.errors_in(path := given["prompt_file"].expanduser()):
+            text = files.read_text(path, given.get("encoding"))
+        prompt = text.replace("\r\n", "\n").removesuffix("\n")  # an editor ends a file with a line break
+    processes.once(lambda: outputs.check(given, None))
+
+    options = {name: value for name, value in given.items() if name in _OF_A_GRAPH}
+    if "against" in given:
+        options["targets"] = [(target, given["against"]) for target in given["targets"]]
+    if "transcoders" in given:
+        options["transcoders"] = circuits.Transcoders.load(given["transcoders"], reads=given.get("reads"))
+    model = inputs.load_model(given)
+    graph = circuits.attribution_graph(model, prompt, chat=bool(given.keys() & {"chat", "prefill"}), **options)
+    shared = {name: given[name] for name in ("engine", "progress") if name in given}
+    checks = [graph.check(model, top=given["check"], **shared)] if given["check"] and graph.top(1) else []
+    processes.once(lambda: outputs.deliver(graph, None, given, checks=checks))
+
+
+def _check_graph(given: dict[str, Any]) -> None:
+    needs = {"against": "targets", "reads": "transcoders", "encoding": "prompt_file", "size": "out", "scan": "out"}
+    for option, needed in needs.items():
+        if option in given and needed not in given:
+            raise ValueError(f"--{option} needs --{needed.replace('_', '-')}. Give that too, or leave it out.")
+    for option in given.keys() & {"max_nodes", "max_inputs", "size"}:
+        check_count(f"--{option.replace('_', '-')}", given[option])
+    if given["check"]:
+        check_count("--check", given["check"])
 
 
 def _run_generate(given: dict[str, Any]) -> None:

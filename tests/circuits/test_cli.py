@@ -1,4 +1,5 @@
 import inspect
+import json
 import re
 import subprocess
 import sys
@@ -88,7 +89,9 @@ def test_the_help_gives_the_defaults_of_the_function(verb):
     if verb in ("bias", "continual", "core", "reserve"):
         function = getattr(circuits.studies, verb).run
     else:
-        function = getattr(circuits, {"nested": "nested_masks"}.get(verb, verb.replace("-", "_")))
+        function = getattr(
+            circuits, {"nested": "nested_masks", "graph": "attribution_graph"}.get(verb, verb.replace("-", "_"))
+        )
     parameters, compared = inspect.signature(function).parameters, 0
     for action in dict(commands(parser()))[verb]._actions:
         stated = re.search(r"\(default: ([^),]+)|([^ ]+) \(default\)", action.help)
@@ -298,3 +301,17 @@ def test_generate_steers_by_the_direction_of_a_task(folder, toy, tmp_path, capsy
     assert not found[0].allclose(found[1]) and not found[0].allclose(found[2])
     for options, message in (["--steer", "r1"], "Give --task"), (["--scale", "2"], "--steer"), (pairs, "--steer or"):
         assert main(command + options) == 2 and message in capsys.readouterr().err
+
+
+def test_graph_writes_a_graph_its_checked_report_and_neuronpedias_file(folder, toy, tmp_path, capsys):
+    (prompt := tmp_path / "prompt.txt").write_bytes(b"The nurse said that\r\n")
+    command = ["graph", "--model", str(folder("gpt2")), "--prompt-file", str(prompt), "--out", str(tmp_path / "out")]
+    command += ["--target", " she", "--against", " he", "--max-nodes", "20", "--check", "3", "--size", "5"]
+    assert main(command) == 0
+    expected = circuits.attribution_graph(toy("gpt2"), "The nurse said that", targets=[(" she", " he")], max_nodes=20)
+    close(circuits.read(tmp_path / "out").influence, expected.influence)
+    for text in capsys.readouterr().out, (tmp_path / "out/report.html").read_text("utf-8"):
+        assert expected.top(1)[0] in text and "3 real ablations" in text
+    assert len(json.loads((tmp_path / "out/neuronpedia.json").read_text())["nodes"]) == len(expected.prune(size=5))
+    assert main(command) == 2 and "--overwrite" in capsys.readouterr().err
+    assert main(["graph", "--prompt", "a", "--against", "b"]) == 2 and "needs --targets" in capsys.readouterr().err
