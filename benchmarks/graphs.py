@@ -1,6 +1,7 @@
 """Attribution graphs: their edges and speed against circuit-tracer, a short prompt over neurons, and a long one."""
 
 import tempfile
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from benchmarks.peers import peer
 from benchmarks.timing import chosen, data, machine, spread, timed
 
 PROMPT = "Fact: Michael Jordan plays the professional sport of"  # ten tokens with the BOS
-PACKAGES = "circuit-tracer==0.5.0", "transformer-lens==2.18.0", "transformers==4.57.3"
+PACKAGES = "circuit-tracer==0.5.0", "transformer-lens==2.18.0", "transformers==4.57.3", "pyarrow==21.0.0"
 FEATURES, ACTIVE, BATCH_SIZE, ROUNDS = 1024, 30, 32, 3
 KINDS = {"per-layer": "mlp.hook_in", "skip": "mlp.hook_in", "cross-layer": "hook_resid_mid"}
 
@@ -65,6 +66,7 @@ def largest_gap(graph, theirs):
 
 
 def against_circuit_tracer():
+    warnings.simplefilter("ignore", circuits.ReconstructionWarning)  # the transcoders are random
     model = circuits.load("gpt2", device="cpu")
     tokens = circuits.tokenize(model, PROMPT).clean.ids[0].tolist()
     with peer("circuit-tracer", PACKAGES) as ask:
