@@ -180,10 +180,11 @@ class Norm:
         """
         stream, width = widen(stream), stream.shape[-1]
         if self.centres:
-            stream = stream - stream.mean(-1, keepdim=True)
-        inverse_scale = (stream.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+            x, _, inverse_scale = torch.native_layer_norm(stream, [width], None, None, self.eps)
+        else:
+            inverse_scale = (stream.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+            x = stream * inverse_scale
         gain = inverse_scale.expand_as(stream) if self.weight is None else inverse_scale * self.weight.to(stream.device)
-        x = stream * inverse_scale
         # The gradients are large, so they are read once for both directions, and written as seldom as can be.
         parts = torch.bmm(gradients.transpose(0, 1), torch.stack([gain * x, gain], 1).mT).div_(-width)
         along_x, mean = parts.transpose(0, 1).split(1, -1)

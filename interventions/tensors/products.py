@@ -32,7 +32,8 @@ Bias = Float[Tensor, " d_out"] | None
 _SMALL = 2**17  # a weight with fewer numbers is left to torch
 _LARGE = 2**25  # one with more, such as an unembedding, is never copied whole
 _FEW = 128  # with up to so many rows, reading the weight takes much of the time, and another back end may lead
-_LEAD = 1.1  # a back end must be this much faster than a plainer one, so that noise seldom decides
+# The stand-in stays in the cache, unlike a model's weights. That flatters torch, and a packed weight least.
+_HANDICAPS = {"torch": 1.08, "onednn": 1.0, "packed": 0.97}
 
 # oneDNN caches a kernel for each shape, and each of those pins a freed block of the heap. To keep memory flat, it gets
 # at most `_PIECE` rows at a time, filled out to a multiple of `_STEP`.
@@ -41,14 +42,6 @@ _PIECE, _STEP = 512, 16
 
 def _by_torch(x: Inputs, weight: Weight, bias: Bias, out: Outputs | None) -> Outputs:
     return torch.mm(x, weight, out=out) if bias is None else torch.addmm(bias, x, weight, out=out)
-
-
-def _by_columns(x: Inputs, weight: Weight, bias: Bias, out: Outputs | None) -> Outputs:
-    """Torch's product with the weight on the left, which MKL can do twice as fast if there are few rows."""
-    out = x.new_empty(len(x), weight.shape[1]) if out is None else out
-    for piece, columns in zip(weight.T.split(2048), out.T.split(2048), strict=True):
-        columns.copy_(piece @ x.T)
-    return out if bias is None else out.add_(bias)
 
 
 def _by_onednn(x: Inputs, weight: Weight, bias: Bias, out: Outputs | None) -> Outputs:
@@ -71,10 +64,8 @@ def _packed(weight: Weight) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), _PIECE)
 
 
-# From the plainest to the least plain.
 BACK_ENDS: dict[str, Callable[[Inputs, Weight, Bias, Outputs | None], Outputs]] = {
     "torch": _by_torch,
-    "columns": _by_columns,
     "onednn": _by_onednn,
     "packed": _by_onednn,
 }
@@ -85,7 +76,7 @@ def back_ends(dtype: torch.dtype) -> list[str]:
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     if has_onednn and dtype == torch.bfloat16:
         has_onednn = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return list(BACK_ENDS) if has_onednn and dtype in (torch.float32, torch.bfloat16) else ["torch", "columns"]
+    return list(BACK_ENDS) if has_onednn and dtype in (torch.float32, torch.bfloat16) else ["torch"]
 
 
 @cache
@@ -113,11 +104,12 @@ def _fastest(dtype: torch.dtype, rows: int, by_output: bool, may_pack: bool) -> 
             raise ValueError(f"CIRCUITS_PRODUCTS is {named!r}. Set it to one of {', '.join(BACK_ENDS)}, or unset it.")
         best = "onednn" if named == "packed" and not may_pack else named
         return best if best in names else "torch"
-    seconds, best = _seconds(dtype, rows <= _FEW, by_output, tuple(names), torch.get_num_threads()), "torch"
-    for name in names:
-        if seconds[name] * _LEAD < seconds[best] and (may_pack or name != "packed"):
-            best = name
-    return best
+    if len(names) == 1:
+        return names[0]
+    seconds = _seconds(dtype, rows <= _FEW, by_output, tuple(names), torch.get_num_threads())
+    return min(
+        (name for name in names if may_pack or name != "packed"), key=lambda name: seconds[name] * _HANDICAPS[name]
+    )
 
 
 @cache

@@ -10,6 +10,7 @@ In a post-norm model the way to a reader has a `Leg` for each norm of the stream
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -96,8 +97,8 @@ class GraphNodes:
     def _step(self, layer: int, attention: Attention, feeding: int) -> Step:
         batch = self.batch
         past = batch.base if batch.tape is None else batch.source  # a taped run has no past of its own
-        more = {"watched": self.hooked, "differences": self.engine.differences(batch)}
-        return Step(layer, batch.rows, attention, past, self._run_hooks, 0, feeding, **more)
+        step = Step(layer, batch.rows, attention, past, self._run_hooks, 0, feeding, watched=self.hooked)
+        return replace(step, differences=self.engine.differences(batch))
 
     def moving(
         self, layer: int, heads: list[int], need: int

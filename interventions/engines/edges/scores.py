@@ -80,7 +80,7 @@ class EdgeScorer(Scorer):
         pieces = -(-count // _CPU_TOKENS) if weights.device.type == "cpu" else 1
         for piece in range(pieces):
             tokens = slice(piece * count // pieces, (piece + 1) * count // pieces)
-            shifts, pushed = self._shifts(written, tokens), 0
+            shifts, own, pushed = self._shifts(written, tokens), weights[:, tokens], 0
             for group, block in zip(groups, blocks, strict=True):
                 for norm in passed[group[0]][pushed:]:
                     earlier = shifts[: graph.writers_at[norm].stop - low]
@@ -88,7 +88,7 @@ class EdgeScorer(Scorer):
                 pushed = len(passed[group[0]])
                 pulled = self._pulled(group, gradients, streams, tokens, forward.frozen_norms)
                 effects = torch.bmm(shifts[: block.shape[1]].transpose(0, 1), pulled.permute(1, 2, 0))
-                block.flatten(1).addmm_(weights[:, tokens], effects.flatten(1).to(weights))
+                block.flatten(1).addmm_(own, effects.flatten(1).to(weights))
 
         # Find each edge among the blocks' entries. Those that were not scored take a last entry, which is zero.
         entries = torch.cat([*(block.flatten(1) for block in blocks), weights.new_zeros(len(weights), 1)], 1)
@@ -105,9 +105,11 @@ class EdgeScorer(Scorer):
         row, pos = batch.packed.row[tokens], batch.packed.pos[tokens]
         low, high = writers[points[0]].start, writers[points[-1]].stop
         shifts = self.scratch("shifts", widen(self.stream.like), high - low, len(row), self.graph.d_model)
-        entries = [(cache, cache.index[row, pos]) for cache in (batch.base, batch.source)]
+        own, theirs = batch.base.index[row, pos], batch.source.index[row, pos]
         for point, out in zip(points, shifts.split([len(writers[point]) for point in points]), strict=True):
-            base, source = (widen(cache.values[point].index_select(0, index)) for cache, index in entries)
+            base, source = batch.base.values[point], widen(batch.source.values[point].index_select(0, theirs))
+            # A taped run holds just the packed tokens, in their order.
+            base = widen(base.index_select(0, own) if batch.tape is None else _some(base, tokens))
             self.stream.writers[point].moved(base, source - base, out=out)
         return shifts
 

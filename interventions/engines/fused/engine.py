@@ -307,8 +307,10 @@ class FusedEngine(Engine):
             return after(point, live, packed) if after else live
 
         nothing = torch.empty(0, len(batch.packed), self.shape.d_model, device=self.device, dtype=self.dtype)
-        rows, more = batch.rows, {"watched": {*watched, *changed}, "differences": self.differences(batch)}
-        return self.forward(nothing, starts[0].layer, rows, batch.packed, rows.reads, batch.base, visit, starts, **more)
+        tokens, watched = (batch.rows, batch.packed, batch.rows.reads), {*watched, *changed}
+        return self.forward(
+            nothing, starts[0].layer, *tokens, batch.base, visit, starts, False, watched, self.differences(batch)
+        )
 
     def forward(
         self,

@@ -396,13 +396,15 @@ class _Block:
         def shown(kind: Kind, values: Tensor) -> Tensor:
             two_passes = "keys" in self.held or "keys_only" in self.held
             in_other_pass = two_passes and (kind in _OF_QUERIES) == ("keys_only" in self.held)
-            return values if self.idle or in_other_pass else self._shown(kind, values)
+            return values if in_other_pass else self.step.at(kind, values)
 
         unused = self.held["heads"] is not None or self.idle
         unused |= "keys_only" in self.held and parts.keys() <= _OF_QUERIES
         unused |= "keys" in self.held and _OF_QUERIES.isdisjoint(parts)
         output = x.new_zeros(*x.shape[:-1], next(iter(parts.values())).d_out) if unused else forward(x)
-        return edited(output, parts, shown) if any(map(self.step.shows, parts)) else output
+        if self.idle or not any(map(self.step.shows, parts)):
+            return output
+        return edited(output.view(-1, self._tokens, output.shape[-1]), parts, shown).reshape(output.shape)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
         """The attention function. Each of q, k and v is `[variant * token, head, 1, d_head]`."""

@@ -236,11 +236,16 @@ class Attention:
         asking = self.queries.pos[self.queries.grid]
         return self._visible & scores.allowed[asking[..., None], self._positions[:, None]]
 
+    def _hidden(self, scores: Scores, dtype: torch.dtype) -> Float[Tensor, "row 1 query key"]:
+        """What is added to the scores: minus infinity at the keys that are not seen."""
+        if (key := ("hidden", scores.allowed)) not in self._known:
+            self._known[key] = torch.where(self._seen(scores)[:, None], 0, -torch.inf).to(dtype)
+        return self._known[key]
+
     def _copying_the_past(
         self, q: Tensor, k: Tensor, v: Tensor, past: Past | None, scores: Scores, variants: int
     ) -> Float[Tensor, "variant*row query head d_head"]:
         """One fused kernel. Best when the past is short."""
-        queries = q.shape[1]
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         if past is not None:
             k, v = (_after(old, new, variants) for old, new in zip(past, (k, v), strict=True))
@@ -249,36 +254,34 @@ class Attention:
             k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)), False
         attend: Callable[..., Tensor] = partial(F.scaled_dot_product_attention, scale=scores.scale, enable_gqa=grouped)
 
-        # A GPU's flash kernel takes no mask. It needs none if the past gets queries too, which are then dropped.
         unmasked = self.keys.aligned and scores.allowed is None and (self.queries is self.keys or not self.keys.causal)
-        if unmasked and (past is None or q.device.type != "cpu"):
-            inputs = [q if past is None else F.pad(q, (0, 0, self.keys.before, 0)), k, v]
-            attend = partial(attend, is_causal=self.keys.causal)
+        if unmasked and past is None:
+            inputs, attend = [q, k, v], partial(attend, is_causal=self.keys.causal)
         else:
-            mask = self._seen(scores)[:, None]
+            mask = self._hidden(scores, q.dtype)
             inputs = [q, k, v, mask if variants == 1 else mask.repeat(variants, 1, 1, 1)]
         if len(q) * q.shape[1] <= _MOST_HEADS:
             z = attend(*inputs)
         else:
             pieces = zip(*(x.split(_MOST_HEADS // q.shape[1]) for x in inputs), strict=True)
             z = torch.cat([attend(*piece) for piece in pieces])
-        return (z if z.shape[2] == queries else z[:, :, -queries:]).transpose(1, 2)
+        return z.transpose(1, 2)
 
     def _one_token(
         self, q: Tensor, k: Tensor, v: Tensor, past: Past, scores: Scores, variants: int
     ) -> Float[Tensor, "variant row head d_head"]:
         """`_sharing_the_past` for one token in each row, as in a patch at the last token, in half as many operators."""
-        (rows, shared, before, _), key = past[0].shape, ("hidden", scores.allowed)
-        if key not in self._known:
-            self._known[key] = torch.where(self._seen(scores)[:, None, :, :before], 0, -torch.inf).to(q)
+        rows, shared, before, _ = past[0].shape
+        if (key := ("hidden past", scores.allowed, shared)) not in self._known:
+            self._known[key] = self._hidden(scores, q.dtype)[:, 0, :, :before].repeat_interleave(shared, 0)
         q = (q if len(q) == variants else q.expand(variants, -1, -1, -1)).unflatten(2, (shared, -1))
-        own = torch.linalg.vecdot(q, k[:, :, :, None])  # axes: variant row kv_head group
-        own, q = own.permute(1, 2, 0, 3).reshape(rows, shared, -1, 1), q.permute(1, 2, 0, 3, 4)
-        old = q.flatten(2, 3) @ past[0].mT + self._known[key]
-        pattern = torch.cat([old, own], -1).mul_(scores.scale).softmax(-1)
-        old, own = pattern.split([before, 1], -1)
-        z, own = (x.unflatten(2, (variants, -1)).permute(2, 0, 1, 3, 4) for x in (old @ past[1], own))
-        return (own * v[:, :, :, None]).add_(z).flatten(2, 3)
+        own = torch.linalg.vecdot(q, k[:, :, :, None]).permute(1, 2, 0, 3).reshape(rows * shared, -1, 1)
+        by_head = q.permute(1, 2, 0, 3, 4).reshape(*own.shape[:2], -1)  # axes: row*kv_head variant*group d_head
+        old_k, old_v = (x.flatten(0, 1) for x in past)
+        logits = torch.cat([torch.baddbmm(self._known[key], by_head, old_k.mT), own], -1)
+        old, own = logits.mul_(scores.scale).softmax(-1).split([before, 1], -1)
+        z, own = (x.view(rows, shared, variants, -1, x.shape[-1]).permute(2, 0, 1, 3, 4) for x in (old.bmm(old_v), own))
+        return (v[:, :, :, None] * own).add_(z).flatten(2, 3)
 
     def _sharing_the_past(
         self, q: Tensor, k: Tensor, v: Tensor, past: Past, scores: Scores, edit: PatternEdit | None

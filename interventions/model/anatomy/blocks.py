@@ -5,6 +5,7 @@ attention interface, and its output projection is the first to be given the head
 the block has weights and does not mix tokens. What does mix them is a hybrid's mixer.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
@@ -52,8 +53,15 @@ def edited(
     )
     if len(ends) == 2:
         return edit(next(iter(parts)), output)
-    pieces = list(output.unflatten(-1, (first.groups, -1)).split([stop - start for start, stop in pairwise(ends)], -1))
-    changed = False
+    sizes = [stop - start for start, stop in pairwise(ends)]
+    if first.groups == 1:  # this takes far fewer operators
+        kinds = {part.start: kind for kind, part in parts.items()}
+        whole = output.split(sizes, -1)
+        shown = [edit(kinds[start], each) if start in kinds else each for start, each in zip(ends, whole, strict=False)]
+        same = all(map(operator.is_, shown, whole)) and not output.requires_grad  # a part's gradient may be wanted
+        return output if same else torch.cat(shown, -1)
+    pieces = list(output.unflatten(-1, (first.groups, -1)).split(sizes, -1))
+    changed = output.requires_grad
     for kind, part in parts.items():
         index = ends.index(part.start)
         before = pieces[index].flatten(-2)

@@ -108,7 +108,7 @@ def test_without_onednn_torch_runs(packing, monkeypatch):
 
 def test_an_unknown_back_end_is_refused(monkeypatch):
     monkeypatch.setenv("CIRCUITS_PRODUCTS", "mkl")
-    with pytest.raises(ValueError, match="one of torch, columns"):
+    with pytest.raises(ValueError, match="one of torch, onednn"):
         Linear(*layer())(torch.ones(2, 320))
 
 
