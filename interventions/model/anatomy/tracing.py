@@ -150,12 +150,14 @@ class _Tracer:
         return z, pattern
 
     def softmax(self, scores: Float[Tensor, "1 head query key"], softmax: Callable[[Tensor], Tensor]) -> Tensor:
-        """The first token's scores for the second depend on the first one's queries and on the second one's keys.
+        """Early tokens' scores for late ones depend on the queries of the former and on the keys of the latter.
 
-        The values are the rest of what the module has projected.
+        The values are the rest of what the module has projected. Each side has several tokens, since in half precision
+        one token's gradient can cancel to exactly zero.
         """
         call, own = self._attending()
-        queries, keys = (_columns(scores[0, :, 0, 1], own, slice(pos, pos + 1)) for pos in (0, 1))
+        early, late = slice(scores.shape[2] // 2), slice(scores.shape[2] // 2, None)
+        queries, keys = (_columns(scores[0, :, early, late], own, tokens) for tokens in (early, late))
         values = {}
         for path, output in own.items():
             unused = output.new_zeros(output.shape[-1], dtype=torch.bool)

@@ -40,6 +40,8 @@ def plain_bridge(module: Any, name: str, set_up: Callable[[Any], Any]) -> Any:
     tokens = torch.tensor([arbitrary_tokens(6, cfg.d_vocab)], device=first.device)
     anatomy = dissected(module, tokens)
     if encodes_text(module.config):
+        if _reads_padding(module, tokens):
+            raise UnsupportedModel("its mask does not hide padding, so a prompt's logits would depend on its batch")
         cfg.attention_dir, cfg.n_ctx = "bidirectional", context_of(module)
     elif module.get_output_embeddings() is None or _looks_ahead(module, tokens):
         raise UnsupportedModel("it is not a causal language model")
@@ -68,6 +70,15 @@ def _looks_ahead(module: nn.Module, tokens: Tensor) -> bool:
     with torch.no_grad():  # in float16 the model's plain attention may overflow
         logits = twin(module, "sdpa" if module.dtype == torch.float16 else None)(rows, use_cache=False).logits
     return not matches(logits[0, :2], logits[1, :2])
+
+
+def _reads_padding(encoder: Any, tokens: Tensor) -> bool:
+    """Whether other tokens under the mask change an encoder's output, as they do through a convolution."""
+    rows = torch.cat([tokens, torch.cat([tokens[:, :4], tokens[:, :2]], 1)])
+    mask = (torch.arange(rows.shape[1], device=rows.device) < 4).long().expand_as(rows)
+    with torch.no_grad(), torch.device(rows.device):
+        hidden = twin(encoder.base_model)(rows, attention_mask=mask, token_type_ids=torch.zeros_like(rows))[0]
+    return not matches(hidden[0, :4], hidden[1, :4])
 
 
 class _Adapter(ArchitectureAdapter):
@@ -147,7 +158,8 @@ class _Wiring:
 
     def _place(self, path: str) -> tuple[dict[str, Any], str]:
         parent, _, name = path.removeprefix(self.prefix).rpartition(".")
-        return self.block.get_submodule(parent)._modules, name
+        owner: Any = self.block.get_submodule(parent)
+        return (owner.original_component if isinstance(owner, _AtSoftmax) else owner)._modules, name
 
     def shown(self, point: nn.Module, axes: tuple[int, ...], x: Tensor) -> Tensor:
         return point(x.reshape(*self.batch_and_pos, *axes)).reshape(x.shape)

@@ -24,6 +24,7 @@ from interventions.model.anatomy.state import evaluating
 from interventions.model.loading.peft_adapters import KNOWN_ADAPTERS, adapters_of, check_adapters
 from interventions.model.loading.verifying import agree, check_layers, fault_of, with_all_hooks
 from interventions.tensors.devices import full_precision
+from interventions.tensors.memory import ran_out
 
 # The ways in which TransformerLens fails on a model that it does not know, or that is not built as it expects.
 FAILURES = (ValueError, AssertionError, NotImplementedError, AttributeError, TypeError, LookupError, RuntimeError)
@@ -204,9 +205,11 @@ def _encoder_bridge(module: Any, name: str, tokenizer: Any) -> Model:
         return _own_bridge(_with_masked_word_head(for_wrapping(module)), name, tokenizer)
     try:
         return plain_bridge(for_wrapping(module), name, lambda cfg: _set_up(tokenizer, cfg))
-    except UnsupportedModel as error:
+    except FAILURES as error:
+        if ran_out(error):
+            raise
         raise UnsupportedModel(
-            f"The heads and MLPs of {name} cannot be found: {error}. Give another encoder, such as bert-base-cased."
+            f"{name} cannot be run under hooks: {error}. Give another encoder, such as bert-base-cased."
         ) from error
 
 

@@ -120,7 +120,8 @@ def test_any_encoder_is_trained_as_a_classifier(tmp_path):
         ("t5", "AutoModelForSeq2SeqLM", "is an encoder-decoder, and those are not supported"),
         ("bart", "AutoModelForSequenceClassification", "is an encoder-decoder, and those are not supported"),
         ("vit", "AutoModelForImageClassification", "is an image model, and those are not supported"),
-        ("albert", "AutoModelForMaskedLM", "cannot be found: it is not one list of blocks"),
+        ("albert", "AutoModelForMaskedLM", "under hooks: it is not one list of blocks"),
+        ("nystromformer", "AutoModelForMaskedLM", "does not hide padding"),
     ],
 )
 def test_other_kinds_are_refused_for_their_own_reason(tmp_path, family, auto, reason):
