@@ -29,6 +29,7 @@ from circuits.tasks.conversations import template_settings
 from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.texts import digest
 from interventions.core.errors import check_choice
+from interventions.core.gates import CachedBatch, Readout
 from interventions.core.masks import KNOCKOUT
 from interventions.core.positions import EVERYWHERE, PositionSet, position_sets
 from interventions.core.sites import Kind, Point, Site
@@ -227,11 +228,19 @@ class PairRun(Run):
         columns = [range(column, len(self.space) * count, count) for column in range(count)]
         return [Chunk(names, partial(at, where)) for names, where in zip(columns, self.position_sets, strict=True)]
 
-    def patched(self, batch: PairBatch, groups: Sequence[Group]) -> Float[Tensor, "group pair"]:
-        """The metric when each group of the space's members in turn is set to its source, at the batch's positions."""
+    def patched(
+        self, batch: CachedBatch, groups: Sequence[Group], readout: Readout | None = None
+    ) -> Float[Tensor, "group pair"]:
+        """The metric when each group of the space's members in turn is set to its source, at the batch's positions.
+
+        A `PairBatch` has its own `readout`.
+        """
+        if readout is None:
+            assert isinstance(batch, PairBatch)
+            readout = batch.readout
         costs = self.costs(groups)
         order, values = [], []
-        for indices, found in self.space.sweep(self.engine, batch, batch.readout, groups):
+        for indices, found in self.space.sweep(self.engine, batch, readout, groups):
             order += indices
             values.append(found)
             self.bar.update(self.chunk_work * costs[indices].sum() / costs.sum())

@@ -22,6 +22,7 @@ from circuits.results import Estimate, Scores
 from circuits.results.statistics import PairMeans
 from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
 from circuits.runs.sizing import Batches
+from circuits.runs.stacking import Stacker
 from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
 from interventions.core.positions import PositionSet
@@ -173,19 +174,17 @@ def sweep(
 ) -> PairMeans:
     """The exact effect of patching each group of members, at each set of positions."""
 
-    def effects(some: Sequence[Group], where: PositionSet, batch: PairBatch) -> Float[Tensor, "group pair"]:
-        batch = batch.at(where)
+    def effects(patched: Stacker, column: int, batch: PairBatch) -> Float[Tensor, "group pair"]:
         baseline = batch.value(batch.context.clean) if from_clean else None
-        if not batch.effective().any():  # as before the first corrupt token
-            return batch.effects(batch.unpatched.expand(len(some), -1), baseline)
-        return batch.effects(run.patched(batch, some), baseline)
+        return batch.at(sets[column]).effects(patched(batch, column), baseline)
 
     chunks = []
     for indices in in_chunks(run.space, groups):
         some = [groups[index] for index in indices]
-        for column, where in enumerate(sets):
+        patched = Stacker(run, some, sets)
+        for column in range(len(sets)):
             names = [index * len(sets) + column for index in indices]
-            chunks.append(Chunk(names, partial(effects, some, where), run.costs(some).sum()))
+            chunks.append(Chunk(names, partial(effects, patched, column), run.costs(some).sum()))
     key = [list(group) for group in groups], [where.label for where in sets]
     return run.mean(chunks, batches, key=key, label=label)
 

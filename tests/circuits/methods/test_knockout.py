@@ -1,5 +1,7 @@
 """Attention knockout, and exact patching of position-aware edges."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -99,11 +101,9 @@ def test_masks_are_sites_of_other_methods(toy, oracle, family, engine):
     scores = circuits.attribute(model, TASK, "masks", **options)
     up, down = (effects(oracle(family), [(1, 2)], POSITIONS["last"], POSITIONS["who"], gate) for gate in (1e-2, -1e-2))
     close(scores.per_pair[:, scores.index("a1.h2<mask>")], (up - down) / 2e-2, 2e-4)
-    late, early = (
-        effects(oracle(family), [(1, 2)], POSITIONS["last"], POSITIONS["who"], gate) for gate in (0.51, 0.49)
-    )
-    integrated = circuits.attribute(model, TASK, "a1.h2<mask>", steps=2, **options)
-    close(integrated.per_pair[:, 0], (up - down + late - early) / 4e-2, 2e-4)
+    layer = partial(effects, oracle(family), layers(1), POSITIONS["last"], POSITIONS["who"])
+    integrated = circuits.attribute(model, TASK, [f"a1.h{head}<mask>" for head in range(4)], steps=2, **options)
+    close(integrated.per_pair.sum(1), (layer(0.01) - layer(-0.01) + layer(0.51) - layer(0.49)) / 4e-2, 2e-4)
     # With only these masks kept, all other heads are blocked. The circuit remembers the keys and the queries.
     circuit = scores.circuit(3)
     others = [
