@@ -390,8 +390,7 @@ class FusedEngine(Engine):
     def _unembed(self, final: Tensor, ids: Tensor | None, differences: Differences | None) -> Tensor:
         if self._classify is not None:
             with widened(self.widens):
-                logits = widen(self._classify(final.flatten(0, 1)[:, None], None, None))
-            logits = logits.unflatten(0, final.shape[:2]).to(self.device)
+                logits = widen(self._classify(final)).to(self.device)
             return logits if ids is None else logits.gather(2, ids.expand(len(logits), -1, -1))
         x, linear = self.stack.final(final), self.stack.unembedding
         if ids is None:
