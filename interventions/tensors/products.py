@@ -47,6 +47,8 @@ def _by_torch(x: Inputs, weight: Weight, bias: Bias, out: Outputs | None) -> Out
 def _by_onednn(x: Inputs, weight: Weight, bias: Bias, out: Outputs | None) -> Outputs:
     """`weight` may be packed."""
     weight = weight if weight.is_mkldnn else weight.T
+    if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # on a slice of a joint projection, oneDNN would take a thousand times as long
 
     def product(rows: Inputs) -> Outputs:
         filled = F.pad(rows, (0, 0, 0, -len(rows) % _STEP)) if len(rows) % _STEP else rows

@@ -295,7 +295,7 @@ class AttributionGraph(Result):
 
         Only a graph that was read from a file needs its `transcoders`. The options are `engine` and `progress`.
         """
-        return import_module("circuits.methods.check.graphs").check(self, model, transcoders, top, **options)
+        return import_module("circuits.methods.explain.graph_ablations").check(self, model, transcoders, top, **options)
 
     # Showing and exporting
 

@@ -2,7 +2,7 @@
 
 from interventions.model.stream.chain import Chain
 from interventions.model.stream.definition import Stream, Term
-from interventions.model.stream.probing import require_edges, stream_of, unembedding_of, writers_of
+from interventions.model.stream.probing import neuron_writers, require_edges, stream_of, unembedding_of, writers_of
 from interventions.model.stream.unembedding import Unembedding
 from interventions.model.stream.writers import Writer
 
@@ -12,6 +12,7 @@ __all__ = [
     "Term",
     "Unembedding",
     "Writer",
+    "neuron_writers",
     "require_edges",
     "stream_of",
     "unembedding_of",

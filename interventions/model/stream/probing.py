@@ -90,6 +90,15 @@ def writers_of(model: Model, neurons: bool = False) -> tuple[dict[Point, Writer]
 
 
 @torch.no_grad()
+def neuron_writers(model: Model) -> dict[int, Writer]:
+    """How the neurons of each layer that has some make its MLP's output, whatever then becomes of that."""
+    with _explained(f"The MLPs of {name_of(model)} cannot be split into what each neuron writes"):
+        parts = _parts_of(faithful(model))
+        writers = _writers(parts, routes_of(parts, Kind.NEURON))
+    return {point.layer: writer for point, writer in writers.items() if point.kind is Kind.NEURON}
+
+
+@torch.no_grad()
 def unembedding_of(model: Model) -> Unembedding:
     """The model's final norm and unembedding. If they cannot be applied to another stream, this raises."""
     running = faithful(model)

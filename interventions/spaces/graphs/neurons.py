@@ -12,7 +12,7 @@ from torch import Tensor
 
 from interventions.core.sites import Kind, Point
 from interventions.engines.frozen.backward import Frozen, Gradients
-from interventions.model.stream.neurons import neuron_writers
+from interventions.model.stream import neuron_writers
 from interventions.spaces.graphs.nodes import Basis, Units
 from interventions.tensors.layers import distance, rounding, widen
 

@@ -22,7 +22,7 @@ from interventions.core.sites import Kind, Point
 from interventions.engines.frozen.backward import Frozen, Gradients, product
 from interventions.engines.frozen.tape import mlp_input
 from interventions.model import Model, is_processed, name_of, shape_of
-from interventions.model.stream.neurons import neuron_writers
+from interventions.model.stream import neuron_writers
 from interventions.model.stream.writers import through_held
 from interventions.spaces.features.attached import Attached
 from interventions.spaces.features.dictionary import Dictionary
