@@ -85,9 +85,6 @@ class Scratch:
             self._buffers[name] = like.new_empty(size)
         return self._buffers[name][:size].view(shape)
 
-    def holds(self, x: Tensor) -> bool:
-        return any(x.data_ptr() == buffer.data_ptr() for buffer in self._buffers.values())
-
     def clear(self) -> None:
         self._buffers.clear()
 
@@ -126,7 +123,7 @@ class Linear:
     def __call__(
         self, x: Float[Tensor, "... d_in"], out: Tensor | None = None, half: Half | None = None
     ) -> Float[Tensor, "... all_out"]:
-        """`out` has a row for each vector of `x`. With `half`, the backward pass multiplies in that type."""
+        """`out` is spare memory for the result. With `half`, the backward pass multiplies in that type."""
         rows = x.to(self.weight.device).reshape(x.shape[:-1].numel(), x.shape[-1])
         if self.weight.ndim == 3 and out is None and len(rows) < x.shape[-1]:
             # Laying the heads' outputs side by side then copies less than doing so with their weights.
@@ -186,8 +183,8 @@ class Norm:
             x = stream * inverse_scale
         gain = inverse_scale.expand_as(stream) if self.weight is None else inverse_scale * self.weight.to(stream.device)
         # The gradients are large, so they are read once for both directions, and written as seldom as can be.
-        parts = torch.bmm(gradients.transpose(0, 1), torch.stack([gain * x, gain], 1).mT).div_(-width)
-        along_x, mean = parts.transpose(0, 1).split(1, -1)
+        parts = torch.bmm(torch.stack([gain * x, gain], 1), gradients.permute(1, 2, 0)).div_(-width)
+        along_x, mean = parts.permute(2, 0, 1).split(1, -1)
         if self.centres:
             torch.addcmul(mean, gradients, gain, out=gradients)
         else:

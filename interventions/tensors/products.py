@@ -54,7 +54,7 @@ def _by_onednn(x: Inputs, weight: Weight, bias: Bias, out: Outputs | None) -> Ou
         filled = F.pad(rows, (0, 0, 0, -len(rows) % _STEP)) if len(rows) % _STEP else rows
         return torch.ops.mkldnn._linear_pointwise(filled, weight, bias, "none", [], "")[: len(rows)]
 
-    if out is None and len(x) <= _PIECE:
+    if len(x) <= _PIECE:
         return product(x)
     out = x.new_empty(len(x), len(weight)) if out is None else out
     for rows, into in zip(x.split(_PIECE), out.split(_PIECE), strict=True):
@@ -157,16 +157,21 @@ class Matrix:
         # Some features of a dictionary make a weight of any width, whose shapes oneDNN must not see either.
         self._has_choice = weight.numel() >= _SMALL and (reused or not any(size % 64 for size in weight.shape))
         self._may_copy = reused and type(weight) is Tensor and _SMALL <= weight.numel() <= _LARGE
-        self._labelled: tuple[int, object] | None = None
+        self._labels: dict[int, object] = {}  # by torch's count of edits
 
     @cached_property
     def transposed(self) -> "Matrix":
-        return Matrix(self.weight.T, self.reused)
+        other = Matrix(self.weight.T, self.reused)
+        other._labels = self._labels
+        return other
 
     def __call__(
         self, x: Inputs, bias: Bias, out: Outputs | None = None, backward: torch.dtype | None = None
     ) -> Outputs:
-        """`x @ weight + bias`, in the type of `x`. The product of the backward pass may have another, `backward`."""
+        """`x @ weight + bias`, in the type of `x`. The result may be put in `out`, if that is faster than new memory.
+
+        The product of the backward pass may have another type, `backward`.
+        """
         weight = self.weight
         bias = None if bias is None else bias.to(x.dtype)
         trains = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
@@ -226,10 +231,10 @@ class Matrix:
         """The hash of the weight's bytes. It is taken once, and again after any edit that torch has counted."""
         weight = self.weight
         version = 0 if weight.is_inference() else weight._version
-        if self._labelled is None or self._labelled[0] != version:
+        if version not in self._labels:
             in_order = (weight.T if weight.stride(0) == 1 else weight).detach().contiguous()
-            self._labelled = version, xxhash.xxh3_64_intdigest(in_order.view(torch.uint8).numpy().data)
-        return self._labelled[1]
+            self._labels[version] = xxhash.xxh3_64_intdigest(in_order.view(torch.uint8).numpy().data)
+        return self._labels[version]
 
 
 class _Product(torch.autograd.Function):

@@ -31,6 +31,7 @@ class Projections:
         }
         self.scratch, self.tokens = scratch, 0
         self.differences: Differences | None = None
+        self._spare: int | None = None  # where the latest wide output is, which nothing else needs
         self.linears: dict[nn.Module, Linear] = {}
         keys_are_kept = any(layer.heads and layer.heads.keys_from for layer in anatomy.layers)
         for layer in anatomy.layers:
@@ -45,18 +46,21 @@ class Projections:
         def project(x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
             if part not in self.linears:
                 self.linears[part] = views_of(part, reused=True)
-            linear = self.linears[part]
+            linear, self._spare = self.linears[part], None
             if self.differences is not None:
                 return self.differences(linear, x, self.tokens)
             if buffer is None or torch.is_grad_enabled() or not (x.is_cpu and linear.weight.is_cpu):
                 return linear(x)
-            return linear(x, self.scratch(buffer, x, x.shape[:-1].numel(), linear.weight.shape[-1]))
+            y = linear(x, self.scratch(buffer, x, x.shape[:-1].numel(), linear.weight.shape[-1]))
+            self._spare = y.data_ptr()
+            return y
 
         vars(part)["forward"] = project
 
     def _activate(self, activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        reused = not torch.is_grad_enabled() and self.scratch.holds(x) and x.is_contiguous()
-        return in_place(activation, x) if reused else activation(x)
+        spare, self._spare = self._spare, None
+        is_spare = spare is not None and x.data_ptr() == spare and x.is_contiguous()
+        return in_place(activation, x) if is_spare else activation(x)
 
 
 def _widest(twin: nn.Module, layer: Layer, keys_are_kept: bool) -> list[nn.Module]:
