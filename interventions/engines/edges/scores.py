@@ -71,8 +71,7 @@ class EdgeScorer(Scorer):
         together = -(-_READERS * graph.n_layers // len(graph.readers))
         chain = self.stream.chain
         sums = chain.sums(forward.value, [point for point in chain.norms if point >= written[0]])
-        passed = {point: [norm for norm in self.stream.norms_before(point) if norm in sums] for point in readers}
-        groups = [list(found) for _, found in groupby(readers, lambda point: (point.layer // together, passed[point]))]
+        groups = [list(found) for _, found in groupby(readers, lambda point: point.layer // (1 if sums else together))]
         rows = [range(graph.readers_at[found[0]].start, graph.readers_at[found[-1]].stop) for found in groups]
         streams = {layer: forward.value(Point(layer, Kind.RESIDUAL))[:, 0] for layer in {p.layer for p in readers}}
         blocks = [weights.new_zeros(len(weights), min(high, graph.depth[each[-1]]) - low, len(each)) for each in rows]
@@ -80,13 +79,12 @@ class EdgeScorer(Scorer):
         pieces = -(-count // _CPU_TOKENS) if weights.device.type == "cpu" else 1
         for piece in range(pieces):
             tokens = slice(piece * count // pieces, (piece + 1) * count // pieces)
-            shifts, own, pushed = self._shifts(written, tokens), weights[:, tokens], 0
+            shifts, own = self._shifts(written, tokens), weights[:, tokens]
+            waiting = {norm: whole[tokens] for norm, whole in sums.items()}
             for group, block in zip(groups, blocks, strict=True):
-                for norm in passed[group[0]][pushed:]:
-                    earlier = shifts[: graph.writers_at[norm].stop - low]
-                    chain.push(norm, sums[norm][tokens], earlier, forward.frozen_norms)
-                pushed = len(passed[group[0]])
                 pulled = self._pulled(group, gradients, streams, tokens, forward.frozen_norms)
+                if waiting:
+                    self._meet(shifts, low, pulled, group, waiting, forward.frozen_norms)
                 effects = torch.bmm(shifts[: block.shape[1]].transpose(0, 1), pulled.permute(1, 2, 0))
                 block.flatten(1).addmm_(own, effects.flatten(1).to(weights))
 
@@ -98,6 +96,27 @@ class EdgeScorer(Scorer):
             places[each, low : low + writers] = first + np.arange(count).reshape(writers, len(each)).T
             first += count
         return entries.index_select(1, upload(places[graph.exists][self.edges], entries.device))
+
+    def _meet(
+        self,
+        shifts: Float[Tensor, "writer token d_model"],
+        low: int,
+        pulled: Float[Tensor, "reader token d_model"],
+        group: list[Point],
+        waiting: dict[Point, Float[Tensor, "token d_model"]],
+        frozen: bool,
+    ) -> None:
+        """Bring the shifts of the writers from `low` on, and the gradients of a layer's readers, to that layer's start.
+
+        `waiting` has the inputs of the stream's norms that the shifts have yet to pass. It loses those that they do.
+        """
+        graph, chain, first = self.graph, self.stream.chain, self.graph.readers_at[group[0]].start
+        reaching = {norm: graph.writers_at[norm].stop - low for norm in waiting if norm.layer < group[0].layer}
+        chain.push(shifts, reaching, {norm: waiting.pop(norm) for norm in reaching}, frozen)
+        for point in group:  # an MLP reads after the norm that follows its own layer's attention
+            readers = graph.readers_at[point]
+            for norm in waiting.keys() & self.stream.norms_before(point):
+                chain.norms[norm].pull_back(pulled[readers.start - first : readers.stop - first], waiting[norm], frozen)
 
     def _shifts(self, points: list[Point], tokens: slice) -> Float[Tensor, "writer token d_model"]:
         """For the writers at these points, their outputs in the source less those in the unpatched run."""

@@ -20,7 +20,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interventions.core.sites import Kind, Point
-from interventions.model.stream.writers import Vectors, Writer, bias_along, through_held
+from interventions.model.stream.writers import Gain, Vectors, Writer, bias_along, through_held
 from interventions.tensors.layers import NO_NORM, Norm, widen
 
 Run = Callable[[Point], Float[Tensor, "*token unit width"]]  # gives the activations of one run
@@ -58,12 +58,31 @@ class Chain:
         norm = _like(self.norms[point], whole)
         return norm(whole + change) - norm(whole)
 
-    def push(self, point: Point, whole: Vectors, changes: Float[Tensor, "n token d_model"], frozen: bool) -> None:
-        """`moved` to first order, in place. Without its gain, a norm's Jacobian is its own transpose."""
-        norm = self.norms[point]
-        replace(norm, weight=None).pull_back(changes, whole, frozen)
-        if norm.weight is not None:
-            changes *= norm.weight.to(changes.device)
+    def push(
+        self,
+        changes: Float[Tensor, "writer token d_model"],
+        reaching: Mapping[Point, int],
+        sums: Mapping[Point, Vectors],
+        frozen: bool,
+    ) -> None:
+        """`moved` to first order and in place, through some norms. So many of the first changes are `reaching` each.
+
+        A norm's Jacobian is a diagonal matrix less one of low rank, and so is the product of several:
+        `x -> x * scale - (x @ reads.T) @ writes`. That takes a change through all of them in one step.
+        """
+        scale = changes.new_ones(changes.shape[1:])
+        reads = writes = changes.new_zeros(0, *changes.shape[1:])
+        starts = [0, *reaching.values()][:-1]
+        for start, (point, stop) in reversed(list(zip(starts, reaching.items(), strict=True))):
+            norm, whole = self.norms[point], sums[point]
+            if len(reads):
+                norm.pull_back(reads, whole, frozen)
+            own, removed = _jacobian(_like(norm, whole), whole, frozen)
+            scale = scale * own
+            reads, writes = torch.cat([reads, removed]), torch.cat([writes, removed * scale / whole.shape[-1]])
+            by_token = changes[start:stop].transpose(0, 1)
+            along = by_token @ reads.permute(1, 2, 0)
+            by_token.mul_(scale[:, None]).baddbmm_(along, writes.transpose(0, 1), alpha=-1)
 
     def onward(self, part: Vectors, written_at: Point, run: Run) -> Vectors:
         """What a writer's part has become after the last block, with every divisor held at its value in the run."""
@@ -118,6 +137,20 @@ class _Recomputed(torch.autograd.Function):
             output = ctx.function(*tensors)
         found = iter(torch.autograd.grad(output, list(compress(tensors, wanted)), gradient, allow_unused=True))
         return None, *(next(found) if needs else None for needs in wanted)
+
+
+def _jacobian(norm: Norm, whole: Vectors, frozen: bool) -> tuple[Tensor, Float[Tensor, "n token d_model"]]:
+    """The factor by which a norm scales a small change to `whole`, and the directions that it takes out before that."""
+    gain, removed = 1 if norm.weight is None else norm.weight, [whole.new_zeros(0, *whole.shape)]
+    if isinstance(norm, Gain):
+        return whole.new_ones(()) * gain, removed[0]
+    if norm.centres:
+        whole = whole - whole.mean(-1, keepdim=True)
+        removed.append(torch.ones_like(whole)[None])
+    inverse = (whole.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
+    if not frozen:
+        removed.append((whole * inverse)[None])
+    return gain * inverse, torch.cat(removed)
 
 
 def _like(norm: Norm, x: Tensor) -> Norm:
