@@ -36,6 +36,16 @@ from interventions.tensors.devices import upload
 Logits = Float[Tensor, "variant read n"]
 Values = Float[Tensor, "variant batch"]
 
+_PIECE = 2**19
+
+
+def _log_total(logits: Logits) -> Float[Tensor, "variant read"]:
+    """The log of the softmax's denominator. A CPU takes a few rows at a time, which then stay in its cache."""
+    if not logits.is_cpu or logits.numel() <= _PIECE:
+        return logits.logsumexp(-1)
+    pieces = logits.flatten(0, 1).split(max(1, _PIECE // logits.shape[-1]))
+    return torch.cat([piece.logsumexp(-1) for piece in pieces]).view(logits.shape[:2])
+
 
 class Answers:
     """Where some pairs' answers are among their logits, for a metric that `reads` as `Metric` describes.
@@ -74,7 +84,7 @@ class Answers:
 
     def values(self, logits: Float[Tensor, "variant read n"], normalise: bool) -> Float[Tensor, "side variant batch"]:
         """The value of the answers and of the wrong answers: log-probabilities if `normalise`."""
-        return self.above(logits, logits.logsumexp(-1) if normalise or self._forcing else None)
+        return self.above(logits, _log_total(logits) if normalise or self._forcing else None)
 
     def above(self, logits: Logits, level: Float[Tensor, "variant read"] | None) -> Float[Tensor, "side variant batch"]:
         """The same values, with each logit measured from the `level` of its read."""

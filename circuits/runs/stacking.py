@@ -16,10 +16,12 @@ from circuits.runs.batch import PairBatch
 from circuits.runs.pairs import PairRun
 from interventions.core.gates import Activations, CachedBatch, Readout
 from interventions.core.positions import PositionSet
+from interventions.core.sites import Kind, Point
 from interventions.engines.fused.engine import FusedEngine
 from interventions.spaces import Group, Nodes
 
-_TOKENS = 512  # in all the copies of the rows
+_TOKENS = 256  # in all the copies of the rows. With more, attention loses to padding what the products gain.
+_INPUT = Point(0, Kind.RESIDUAL)
 
 
 class Stacker:
@@ -32,9 +34,10 @@ class Stacker:
 
     def __call__(self, batch: PairBatch, column: int) -> Float[Tensor, "group pair"]:
         if batch.context.pairs != self._pairs or column not in self._ready:
+            # The stacks are fixed, so that a run that resumes rounds alike. The last positions need a full one most.
             size = self._copies(batch)
-            first = column - column % size  # so that a run that resumes stacks the same sets, and rounds alike
-            columns = range(len(self.sets))[first : first + size]
+            stop = column + 1 + (len(self.sets) - 1 - column) % size
+            columns = range(max(stop - size, 0), stop)
             self._pairs, self._ready = batch.context.pairs, self._patched(batch, columns)
         return self._ready.pop(column)
 
@@ -47,15 +50,33 @@ class Stacker:
         return max(1, engine.budget.scaled(_TOKENS) // batch.rows.tokens.numel())
 
     def _patched(self, batch: PairBatch, columns: range) -> dict[int, Float[Tensor, "group pair"]]:
-        found = dict.fromkeys(columns, batch.unpatched.expand(len(self.groups), -1))
+        """A patch changes nothing before the first corrupt token, and at the input nothing but the corrupt tokens."""
+        found = {column: batch.unpatched.repeat(len(self.groups), 1) for column in columns}
         narrowed = {column: batch.at(self.sets[column]) for column in columns}
-        # A patch before the first corrupt token changes nothing.
-        changing = {column: each for column, each in narrowed.items() if each.effective().any()}
-        if not changing:
-            return found
-        together, readout = _stacked(list(changing.values()))
-        values = self.run.patched(together, self.groups, readout).chunk(len(changing), 1)
-        return found | dict(zip(changing, values, strict=True))
+        changing = [column for column in columns if narrowed[column].effective().any()]
+        parts = [(list(range(len(self.groups))), changing)]
+        if self._starts_with_the_input():
+            corrupt = [column for column in changing if _has_other_inputs(narrowed[column])]
+            if corrupt != changing:
+                parts = [([0], corrupt), (list(range(1, len(self.groups))), changing)]
+        for groups, some in parts:
+            if groups and some:
+                together, readout = _stacked([narrowed[column] for column in some])
+                values = self.run.patched(together, [self.groups[group] for group in groups], readout)
+                for column, own in zip(some, values.chunk(len(some), 1), strict=True):
+                    found[column][groups[0] : groups[-1] + 1] = own
+        return found
+
+    def _starts_with_the_input(self) -> bool:
+        """Whether the first group is the input alone. On a GPU it is not worth waiting to learn where that differs."""
+        space = self.run.space
+        if type(space) is not Nodes or self.run.engine.device.type != "cpu":
+            return False
+        return all(space.sites[member].point == _INPUT for member in self.groups[0])
+
+
+def _has_other_inputs(batch: PairBatch) -> bool:
+    return not torch.equal(*(cache.padded(_INPUT)[batch.gated] for cache in (batch.base, batch.source)))
 
 
 def _stacked(copies: Sequence[PairBatch]) -> tuple[CachedBatch, Readout]:
