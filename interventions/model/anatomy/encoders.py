@@ -141,7 +141,7 @@ class _Encoded(nn.Module):
         from transformers.modeling_outputs import BaseModelOutputWithPooling
 
         pooled: Any = None if self.pooler is None else self.pooler(inputs_embeds)
-        return BaseModelOutputWithPooling(inputs_embeds, pooled)  # type: ignore[arg-type]
+        return BaseModelOutputWithPooling(inputs_embeds, pooled)
 
 
 class Classifier(nn.Module):
