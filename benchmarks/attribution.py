@@ -63,19 +63,15 @@ def edges(model, task, name="gpt2", with_auto_circuit=True):
 
 
 def bert(name="bert-base-cased"):
-    """No peer has edges on a post-norm model. A circuit's readers each rerun the norms, so that is timed too."""
+    """No peer has edges on a post-norm model."""
     ioi = circuits.tasks.ioi(32)
     clean, corrupt = ([f"{text} [MASK]." for text in side] for side in (ioi.clean, ioi.corrupt))
     model, task = circuits.load(name, device="cpu"), circuits.Task(clean, corrupt, ioi.answers, ioi.wrong_answers)
-    plain, circuit = plain_pass(task, name), eap(model, task).circuit(500)
-    calls = {
-        "EAP": lambda: eap(model, task),
-        "A circuit of 500 edges": lambda: circuits.evaluate(model, task, circuit, progress=False),
-    }
-    for label, call in calls.items():
-        rounds = [(timed(call)[0], plain()) for _ in range(ROUNDS)]
-        seconds, passes = [ours for ours, _ in rounds], [ours / unit for ours, unit in rounds]
-        print(f"{label} on {name}: {spread(seconds, 2)} s, {spread(passes)} plain passes", flush=True)
+    plain = plain_pass(task, name)
+    eap(model, task[:2])
+    rounds = [(timed(eap, model, task)[0], plain()) for _ in range(ROUNDS)]
+    seconds, passes = [ours for ours, _ in rounds], [ours / unit for ours, unit in rounds]
+    print(f"EAP on {name}: {spread(seconds, 2)} s, {spread(passes)} plain passes", flush=True)
 
 
 def screening(model):
@@ -99,6 +95,8 @@ def main():
     print(machine())
     if "bert" in parts:
         bert()
+    if parts == ["bert"]:
+        return
     model = circuits.load("gpt2", device="cpu")
     if "screening" in parts:
         screening(model)

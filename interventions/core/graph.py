@@ -146,7 +146,7 @@ class Graph:
     @cached_property
     def _units(self) -> dict[Point, int]:
         """How many writers or readers each point of the blocks has, in forward order."""
-        units = {}
+        units: dict[Point, int] = {}
         for layer, counts in enumerate(self._layers):
             kinds = {kind: counts[letter] for letter, kind in _LETTERS.items() if letter in counts}
             kinds |= {INPUT_OF[kind]: 1 for kind in kinds if kind in INPUT_OF}

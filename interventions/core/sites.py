@@ -307,8 +307,8 @@ def select(sites: object, shape: Shape) -> list[Site]:
         if isinstance(name, str) and name in FAMILIES:
             points = shape.points(*FAMILIES[name])
             if not points:
-                layer = min(shape.attending, default=0)
-                raise UnsupportedModel(f"This model has no {name}. {shape.why_not(Point(layer, FAMILIES[name][0]))}")
+                first = min(shape.attending, default=0)
+                raise UnsupportedModel(f"This model has no {name}. {shape.why_not(Point(first, FAMILIES[name][0]))}")
             found += [Site(point, unit) for point in points for unit in range(shape.axes(point)[0])]
         elif isinstance(name, str) and "+" in name:
             found += select(name.split("+"), shape)

@@ -112,7 +112,7 @@ class SpanGraph:
     @cached_property
     def _heads(self) -> tuple[Int[np.ndarray, "head qkv"], Int[np.ndarray, "head 1"]]:
         """The readers of each head's query, key and value, which in latent attention are all one, and its writer."""
-        graph, readers, writers = self.graph, [], []
+        graph, readers, writers = self.graph, list[list[int]](), list[int]()
         for point, inputs in graph.inputs.items():
             if point.kind is Kind.HEAD:
                 heads = graph.writers_at[point]
@@ -122,7 +122,7 @@ class SpanGraph:
                 units = [np.add(graph.units_for(at, point, range(len(heads))), graph.readers_at[at][0]) for at in own]
                 readers += np.transpose(units).tolist()
                 writers += heads
-        return np.array(readers, dtype=int).reshape(-1, len(QKV)), np.array(writers, dtype=int)[:, None]
+        return np.array(readers, np.int64).reshape(-1, len(QKV)), np.array(writers, np.int64)[:, None]
 
     @cached_property
     def names(self) -> tuple[str, ...]:

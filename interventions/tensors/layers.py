@@ -130,7 +130,7 @@ class Linear:
             by_head = torch.bmm(rows.expand(len(self.weight), -1, -1), self.weight.to(x.dtype))
             joined = by_head.transpose(0, 1).flatten(1).unflatten(0, x.shape[:-1])
             return joined if self.bias is None else joined + self.bias
-        y = self._product()(rows, self.bias, out, half and half.dtype)
+        y = self._product()(rows, self.bias, out, half.dtype if half else None)
         return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
     @wrap_torch_function(lambda self, x, *args, **kwargs: (x,))

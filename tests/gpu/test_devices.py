@@ -33,7 +33,16 @@ SLOW = (
     "one pair",
     "discover",
 )  # when emulated, and little that is new
-SPREAD = "patch", "attribute", "prune", "features", "describe", "sinks"  # of those emulated, on two devices
+SPREAD = (
+    "patch",
+    "attribute",
+    "prune",
+    "features",
+    "describe",
+    "sinks",
+    "acdc",
+    "evaluate",
+)  # of those emulated, on two devices
 needs_kernels = pytest.mark.skipif(EMULATED, reason="the emulated device has no fused optimiser")
 
 
@@ -63,7 +72,9 @@ def placed(request, folder, device):
             patch.setattr(
                 "transformers.integrations.accelerate.dispatch_model", partial(dispatch_model, main_device="cpu")
             )
-        return circuits.load(folder("llama"), device_map={**places, "lm_head": device})
+        model = circuits.load(folder("llama"), device_map={**places, "lm_head": device})
+    assert circuits.support(model).engine == "fused", circuits.support(model)
+    return model
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if not (EMULATED and name in SLOW)])
@@ -83,6 +94,27 @@ def test_what_needs_the_fused_engine_gives_the_result_of_the_cpu(folder, toy, de
 
     for ours, theirs in zip(results(circuits.load(folder("llama"), device=device)), results(toy("llama")), strict=True):
         close(ours.values, theirs.values, 2e-3)
+
+
+def test_a_spread_model_has_all_of_the_fused_engine(placed, toy):
+    def results(model):
+        yield circuits.patch(model, TASK[:2], ["qkv", "patterns", "m1.n3"], positions="last", metric="kl")
+        yield circuits.patch(model, TASK[:2], ["a1.h1", "m0"], engine="hooks")
+        yield circuits.patch(model, TASK[:2], ["a0.h1->a2.h0<k>", "m0->m1"])
+        yield circuits.attribute(model, TASK[:2], "edges", positions="spans", method="relp")
+        with model.hooks(fwd_hooks=hooks.ablate(model, "a1.h0")):
+            yield circuits.patch(model, TASK[:2], "mlps", engine="fused")
+
+    for ours, theirs in zip(results(placed), results(toy("llama")), strict=True):
+        assert ours.engine == theirs.engine
+        close(ours.values, theirs.values, 2e-3)
+
+
+def test_products_of_differences(placed, toy):
+    for method, over in (circuits.patch, "nodes"), (circuits.attribute, "edges"):
+        ours = method(placed, TASK[:2], over, precision="fast").per_pair
+        theirs = method(toy("llama"), TASK[:2], over).per_pair
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 def test_the_hooks_engine_runs_many_variants_at_once(folder, toy, device):

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch
 from jaxtyping import Float, Int
@@ -116,8 +116,8 @@ def attribution_graph(
         tape, budget = basis.tape, basis.tape.engine.budget
         logits = _logits(model, tape, wanted)
         values, gradients = tape.from_logits(logits.directions)
-        place = torch.tensor([[tape.shape.n_layers], [tape.read]], device="cpu").expand(2, len(values))
-        sources = budget.retried(lambda: Sources(basis, Targets(*place, gradients), logits.weights, max_nodes))
+        layer, position = torch.tensor([[tape.shape.n_layers], [tape.read]], device="cpu").expand(2, len(values))
+        sources = budget.retried(lambda: Sources(basis, Targets(layer, position, gradients), logits.weights, max_nodes))
 
         found: list[Edges] = []
         rows = torch.arange(len(sources.targets.layer), device="cpu")
@@ -169,7 +169,7 @@ def _encoded(model: Model, prompt: Any, targets: Any, options: dict[str, Any]) -
                 f"A target is a token, a pair of tokens, or (label, direction, weight), not {answer!r:.80}. Give a "
                 "token as its text or its id."
             )
-        ((tokens,),) = (pair.answers for pair in encode(model, Task([prompt], None, [answer], **options)))
+        ((tokens,),) = (pair.answers for pair in encode(model, Task([prompt], None, [cast(Token, answer)], **options)))
         if len(tokens) > 1:
             raise ValueError(
                 f"The target {answer!r} is several tokens: {tokenizer_for(model).show(tokens)}. A graph explains one "
@@ -225,7 +225,7 @@ def _logits(model: Model, tape: Tape, wanted: list[Any] | None) -> _Logits:
     found = []
     for target in wanted:
         if len(target) == 3:
-            label, direction, weight = _checked_direction(*target, width=directions.shape[1])
+            label, direction, weight = _checked_direction(target, directions.shape[1])
             found.append((label, -1, weight, direction.to(directions), 0.0))
             continue
         if len(set(target)) < len(target):
@@ -241,7 +241,8 @@ def _logits(model: Model, tape: Tape, wanted: list[Any] | None) -> _Logits:
     return _Logits(labels, torch.tensor(ids, device="cpu"), numbers[0], torch.stack(rows), numbers[1])
 
 
-def _checked_direction(label: Any, direction: Tensor, weight: Any, width: int) -> tuple[str, Tensor, float]:
+def _checked_direction(target: tuple[Any, Tensor, Any], width: int) -> tuple[str, Tensor, float]:
+    label, direction, weight = target
     if direction.shape != (width,) or not direction.isfinite().all():
         raise ValueError(
             f"The direction of the target {label!r:.80} has shape {tuple(direction.shape)}. It must be {width} finite "
@@ -338,7 +339,7 @@ def _promoted(model: Model, graph: AttributionGraph, sources: Sources) -> dict[s
     }
 
 
-def _carriers(run: Run, graph: AttributionGraph, sources: Sources, nodes: Int[Tensor, " node"]) -> dict[str, Tensor]:
+def _carriers(run: Run, graph: AttributionGraph, sources: Sources, nodes: Int[Tensor, " node"]) -> dict[str, Any]:
     """The main heads of the most influential edges that lead to another position."""
     (crossing,) = (graph.position[graph.source_node] != graph.position[graph.target_node]).nonzero(as_tuple=True)
     if not (len(crossing) and sources.frozen.attentions):

@@ -174,17 +174,18 @@ def sweep(
 ) -> PairMeans:
     """The exact effect of patching each group of members, at each set of positions."""
 
-    def effects(patched: Stacker, column: int, batch: PairBatch) -> Float[Tensor, "group pair"]:
-        baseline = batch.value(batch.context.clean) if from_clean else None
-        return batch.at(sets[column]).effects(patched(batch, column), baseline)
+    def effects(stacker: Stacker, column: int, batch: PairBatch) -> Float[Tensor, "group pair"]:
+        narrowed = batch.at(sets[column])
+        values = run.patched(narrowed, stacker.groups) if len(sets) == 1 else stacker(batch, column)
+        return narrowed.effects(values, batch.value(batch.context.clean) if from_clean else None)
 
     chunks = []
     for indices in in_chunks(run.space, groups):
         some = [groups[index] for index in indices]
-        patched = Stacker(run, some, sets)
+        stacker = Stacker(run, some, sets)
         for column in range(len(sets)):
             names = [index * len(sets) + column for index in indices]
-            chunks.append(Chunk(names, partial(effects, patched, column), run.costs(some).sum()))
+            chunks.append(Chunk(names, partial(effects, stacker, column), run.costs(some).sum()))
     key = [list(group) for group in groups], [where.label for where in sets]
     return run.mean(chunks, batches, key=key, label=label)
 
@@ -228,9 +229,8 @@ def _screen(run: PairRun, top: int) -> tuple[PairMeans, Bool[Tensor, " name"]]:
     return means, exact
 
 
-def _groups(space: Space, over: Sites, together: bool) -> list[Group]:
+def _groups(space: Space, items: Sequence[object], together: bool) -> list[Group]:
     """The sets of members that each get a score."""
-    items = listed(over)
     if together or all(len(parts(item)) == 1 for item in items):
         return [range(len(space))] if together else [(member,) for member in range(len(space))]
     groups: list[Group] = []

@@ -87,7 +87,8 @@ def _layout(graph: "AttributionGraph", texts: dict[int, str]) -> tuple[list[str]
     logits = [node for node in texts if kind[node] == LOGIT]
     x |= {node: 0.93 - 0.9 * rank / max(len(logits), 9) for rank, node in enumerate(logits)}
 
-    rows, places = [], {}
+    rows: list[str] = []
+    places = {}
     for level in sorted({layer[node] for node in x}):
         ends: list[float] = []  # where the last box of each of this layer's rows ends
         for node in sorted((node for node in x if layer[node] == level), key=x.__getitem__):

@@ -136,7 +136,7 @@ class _Tables:
         for node in nodes:
             lost = graph.omitted[node] / graph.flow.received[node]
             tokens = {"promoted": graph.tokens_of(node), "suppressed": graph.tokens_of(node, suppressed=True)}
-            panel = {key: list(map(visible, words)) for key, words in tokens.items()}
+            panel: dict[str, Any] = {key: list(map(visible, words)) for key, words in tokens.items()}
             panel |= {"label": graph.label_of(node), "omitted": round(float(lost), 2), "inputs": [], "outputs": []}
             self.nodes[self.node([node])] |= panel
         for key, end, column in ("inputs", "target", graph.target_node), ("outputs", "source", graph.source_node):

@@ -107,7 +107,7 @@ class DenseWiring:
     def _inputs(self, reader: Point, weights: Weights, written: list[Flat], need: Int[np.ndarray, " writer"]) -> Flat:
         """The inputs of a group of readers. The blocks of `written` that lie on one leg of their way become one."""
         nodes, legs = self.nodes, self.nodes.legs(reader)
-        sizes = [np.count_nonzero(need[leg.writers]) for leg in legs]
+        sizes = [int(np.count_nonzero(need[leg.writers])) for leg in legs]
         for index, size in enumerate(filter(None, sizes)):
             count = list(accumulate(map(len, written[index:]))).index(size) + 1  # a parallel MLP leaves out some heads
             if count > 1:

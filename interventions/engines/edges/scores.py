@@ -27,7 +27,7 @@ from interventions.core.gates import CachedBatch
 from interventions.core.sites import PROJECTIONS, Kind, Point
 from interventions.core.spans import SpanGraph
 from interventions.engines.base import ForwardPass
-from interventions.engines.edges.dense import ByRow, DenseWiring, SpanAttention
+from interventions.engines.edges.dense import ByRow, DenseWiring, Projected, SpanAttention
 from interventions.engines.edges.nodes import ALL
 from interventions.engines.fused.step import Past, PatternEdit, Scores
 from interventions.engines.kernels import Gradients, Scorer
@@ -192,7 +192,8 @@ class SpanScorer(Scorer):
     def _attention(
         self, point: Point, forward: ForwardPass, gradient: Tensor
     ) -> Float[Tensor, "token head qkv key_span"]:
-        wiring, graph, packed, projected = self.wiring, self.wiring.graph, self.batch.packed, {}
+        wiring, graph, packed = self.wiring, self.wiring.graph, self.batch.packed
+        projected: Projected = {}
         for at in graph.inputs[point]:
             entry = Point(at.layer, Kind.RESIDUAL)
             unpatched = self.batch.base.at(entry, packed) if self.batch.tape is None else forward.value(entry)

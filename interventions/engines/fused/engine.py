@@ -238,7 +238,8 @@ class FusedEngine(Engine):
 
         with torch.enable_grad():
             x = self.stack.embed(rows, packed)[None]
-            watched, backward = {*points, *taps}, self.half and Differences(self.half)  # it has noted no run
+            watched = {*points, *taps}
+            backward = Differences(self.half) if self.half else None  # it has noted no run
             final = self.forward(
                 x, 0, rows, packed, rows.reads, batch.base, visit, watched=watched, differences=backward
             )

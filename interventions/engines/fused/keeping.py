@@ -5,7 +5,7 @@ care, since the layers compute with views of them. In between, they hold the mod
 views, so `model.to("cpu")` still frees a GPU.
 """
 
-from typing import Any
+from typing import Any, cast
 from weakref import finalize
 
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ class _Shelf(dict[str, Any]):
 
 def own_layers(model: Model, user: object) -> OwnLayers:
     """The model's layers, which are the `user`'s alone for as long as that exists."""
-    modules, shelf = modules_of(model), vars(model).setdefault(_NAME, _Shelf())
+    modules, shelf = modules_of(model), cast(dict[str, Any], vars(model)).setdefault(_NAME, _Shelf())
     state, kept = _state(modules), shelf.pop("kept", None)
     if kept is None or kept[0] != state:
         layers = OwnLayers(model, Scratch())
@@ -64,7 +64,7 @@ def _slots(layers: OwnLayers, modules: list[nn.Module]) -> list[tuple[Any, str, 
         (module, name, own[place(weight)])
         for module in layers.shell.modules()
         for name, weight in module._parameters.items()
-        if type(weight) in (nn.Parameter, Tensor) and place(weight) in own
+        if weight is not None and type(weight) in (nn.Parameter, Tensor) and place(weight) in own
     ]
 
 

@@ -107,7 +107,7 @@ class Step:
             partial(attention.shown, partial(self.at, kind), len(self.rows.positions)) if self.shows(kind) else None
             for kind in (Kind.PATTERN, Kind.MASK)
         )
-        temperature = self.following and self.following.rules.temperature
+        temperature = self.following.rules.temperature if self.following else None
         scores = Scores(scale, cap, sinks, None if allowed is None else allowed.to(q.device), temperature, mask)
         with self.following.paused() if self.following else nullcontext():
             if self.following is not None:
@@ -190,17 +190,17 @@ class Attention:
             return self
         if device not in self._known:
             values = {field.name: getattr(self, field.name) for field in fields(self)}
-            moved = {name: x.to(device) for name, x in values.items() if isinstance(x, Tensor | PackedTokens)}
-            self._known[device] = replace(
-                self, **moved | ({"queries": moved["keys"]} if self.queries is self.keys else {})
-            )
+            values |= {name: x.to(device) for name, x in values.items() if isinstance(x, Tensor | PackedTokens)}
+            if self.queries is self.keys:
+                values["queries"] = values["keys"]
+            self._known[device] = replace(self, **values)
         return self._known[device]
 
     def past_entries(
         self, index: Int[Tensor, "row pos"], count: int, heads: list[int] | None
     ) -> Int[Tensor, "row kv_head before"]:
         """Where the past of some of `count` heads is, among recorded keys or values that have a row for each head."""
-        key = index, count, heads and tuple(heads)
+        key = index, count, tuple(heads or ())
         if key not in self._known:
             units = picked(torch.arange(count, device=index.device), 0, heads or range(count))
             self._known[key] = index[:, None, : self.keys.before] * count + units[:, None]

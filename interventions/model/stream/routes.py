@@ -178,14 +178,14 @@ def _post_norm_routes(probe: Probe, parts: Parts, plain: Mapping[Point, Vectors]
     In a freshly initialised model those norms change so little that the `plain` run would pass for a sum. So here each
     block gets a shrunken stream, and an MLP that writes as much as the stream held.
     """
-    shape, pinned, ends = parts.shape, {}, {}
+    shape, pinned, ends = parts.shape, dict[Point, Tensor](), dict[Point, str]()
     for layer in range(shape.n_layers):
         if [kind for kind in sorted(NODES) if Point(layer, kind) in plain] == [Kind.HEAD, Kind.MLP]:
             stream = plain[Point(layer, Kind.RESIDUAL)]
             pinned |= {Point(layer, Kind.RESIDUAL): stream / 4, Point(layer, Kind.MLP): stream.roll(1, -1)}
             ends[Point(layer, Kind.HEAD)] = f"blocks.{layer}.{shape.output_hook}"
     seen = probe.run([*probe.names(ends), *ends.values()], dict(zip(probe.names(pinned), pinned.values(), strict=True)))
-    routes = {}
+    routes: dict[Point, Route] = {}
     for heads, end in ends.items():
         mlp, attention = Point(heads.layer, Kind.MLP), outputs_of(parts, heads, seen[hook_name(heads, shape)])[None]
         summed, written = pinned[Point(heads.layer, Kind.RESIDUAL)].to(attention) + attention, pinned[mlp].to(attention)

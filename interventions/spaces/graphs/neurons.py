@@ -51,7 +51,9 @@ class Neurons(Basis):
         scores = torch.einsum("v,vpn->pn", weights, at_neurons.abs()) * activations.abs()
         active = activations.nonzero(as_tuple=True)
         at_neurons[:, : self.start] = 0
-        return Units.of(layer, *active, activations[active], scores[active]), self._at_input(layer, at_neurons)
+        return Units.of(layer, active[0], active[1], activations[active], scores[active]), self._at_input(
+            layer, at_neurons
+        )
 
     def _alone(self, units: Units, layer: int) -> tuple[Int[Tensor, " n"], Float[Tensor, "n neuron"]]:
         """Which units are in this layer, and for each, the layer's activations with all others at zero."""

@@ -126,7 +126,7 @@ def test_every_kind_of_model_is_masked_rightly_or_refused(request, any_model, fo
 def test_masks_share_the_layers_that_they_have_in_common(model, monkeypatch):
     starts, forward = [], likelihood.FusedEngine.forward
     reserve.perplexities(model, TEXTS)  # the engine's probe
-    monkeypatch.setattr(likelihood.FusedEngine, "forward", lambda *a: (starts.append(a[2]), forward(*a))[1])
+    monkeypatch.setattr(likelihood.FusedEngine, "forward", lambda *a, **k: (starts.append(a[2]), forward(*a, **k))[1])
     reserve.perplexities(
         model, TEXTS, [hooks.silence(model, heads) for heads in ("1.0", [], "2.1", ["1.0", "2.0"], [])]
     )

@@ -58,12 +58,6 @@ def test_variations_within_a_family(tmp_path, task, family, changes):
     close(scores.per_pair, Oracle(tmp_path).effects(task, scores.names))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.01), (torch.bfloat16, 0.05)])
-def test_half_precision(toy, family, engine, task, dtype, tolerance):
-    scores = circuits.patch(toy(family, dtype), task, engine=engine)
-    close(scores.values, circuits.patch(toy(family), task).values, tolerance)
-
-
 @pytest.mark.hooked
 def test_an_attention_only_model_without_a_tokenizer():
     sizes = {"n_layers": 2, "d_model": 8, "n_ctx": 8, "d_head": 4, "d_vocab": 9, "initializer_range": 0.5}

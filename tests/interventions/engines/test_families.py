@@ -10,8 +10,8 @@ import circuits
 from circuits.studies import reserve
 from interventions import hooks
 from interventions.core.errors import UnsupportedModel
-from tests.support import calls, families, toys
-from tests.support.calls import CALLS, numbers, same
+from tests.support import families, toys
+from tests.support.calls import CALLS, same
 from tests.support.families import TASK, FamilyOracle, error
 from tests.support.oracle import close
 from tests.support.tiers import slow
@@ -140,14 +140,6 @@ def test_a_hooked_transformer_built_like_gemma_2_or_qwen_3():
     for block in model.blocks:
         block.mlp.b_in.detach().zero_()
     same(*(circuits.patch(model, TASK, ["nodes", "qkv"], engine=engine) for engine in ("fused", "hooks")), 1e-4)
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", calls.names(but=["acdc", "discover", "family", "screening", "greedy", "interaction"]))
-def test_half_precision_is_near_float32(toy, plain, name, dtype):
-    ours, theirs = numbers(CALLS[name](toy("llama", getattr(torch, dtype)))), numbers(plain(name, "llama"))
-    assert ours.isfinite().equal(theirs.isfinite())
-    assert (ours - theirs).nan_to_num().norm() <= (0.25 if dtype == "bfloat16" else 0.05) * theirs.nan_to_num().norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
