@@ -1,7 +1,7 @@
 """Checksums that tell a model from a fine-tuned one of the same name."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from circuits.tasks.texts import digest
 from interventions.model import unused_parameters
+from interventions.tensors.products import hash_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -34,7 +35,16 @@ def lazy_identity(model: nn.Module | str) -> Callable[[], dict[str, str]]:
 
 
 def _sums_of_bits(weight: Tensor) -> list[int]:
+    """On a CPU a hash is several times faster than these sums, so it looks them up after the first call."""
     parts = torch.atleast_1d(weight).view(_INTEGERS[weight.itemsize]).split(4096)
-    if weight.device.type == "cpu" and type(weight) is Tensor:  # torch would first copy them into int64
-        return [int(part.numpy().sum(dtype=np.int64)) for part in parts]
-    return [int(part.sum()) for part in parts]
+    if weight.device.type != "cpu" or type(weight) is not Tensor or not weight.is_contiguous():
+        return [int(part.sum()) for part in parts]
+    known = _sums_known(hash_of(weight), weight.shape, weight.itemsize)
+    if not known:
+        known += [int(part.numpy().sum(dtype=np.int64)) for part in parts]  # torch would first copy them into int64
+    return known
+
+
+@lru_cache(maxsize=4096)
+def _sums_known(*weight: object) -> list[int]:
+    return []

@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from interventions.tensors.products import Matrix
 
+_ROWS = 512  # so many rows of a projection stay in a CPU's cache
+
 
 def widen(x: Tensor) -> Tensor:
     """Half precision as float32, for sums. Wider types are unchanged."""
@@ -135,15 +137,26 @@ class Linear:
 
     @wrap_torch_function(lambda self, x, *args, **kwargs: (x,))
     def near(
-        self, x: Float[Tensor, "n token d_in"], known: tuple[Tensor, Tensor], half: Half
+        self, x: Float[Tensor, "n token d_in"], known: tuple[Tensor, Tensor], half: Half, out: Tensor | None = None
     ) -> Float[Tensor, "n token all_out"]:
         """The output for `x`, from the `known` input and output of the same tokens in another run.
 
         Only the difference is multiplied, in half precision. So rounding is a share of the change, and not of `x`.
         """
-        before, after = known
-        change = (x.to(before.device) - before).to(half.dtype)
-        return after + self._product()(change.view(-1, change.shape[-1]), None).view(*x.shape[:-1], -1)
+        (before, after), product = known, self._product()
+
+        def moved(some: Tensor) -> Tensor:
+            change = (some.to(before.device) - before).to(half.dtype)
+            return product(change.flatten(0, 1), None).unflatten(0, some.shape[:2])
+
+        if x.requires_grad or not after.is_cpu or type(x) is not Tensor:
+            return after + moved(x)
+        # A few variants at a time stay in the cache. Adding tensors of two types would be several times slower.
+        out = after.new_empty(len(x), *after.shape) if out is None else out.view(len(x), *after.shape)
+        size = max(1, _ROWS // x.shape[1])
+        for some, into in zip(x.split(size), out.split(size), strict=True):
+            into.copy_(moved(some)).add_(after)
+        return out
 
     def pull_back(self, gradient: Float[Tensor, "... all_out"]) -> Float[Tensor, "... d_in"]:
         """`gradient @ weight.T`: the gradient at the input, from that at the output."""

@@ -36,8 +36,9 @@ _FEW = 128  # with up to so many rows, reading the weight takes much of the time
 _HANDICAPS = {"torch": 1.08, "onednn": 1.0, "packed": 0.97}
 
 # oneDNN caches a kernel for each shape, and each of those pins a freed block of the heap. To keep memory flat, it gets
-# at most `_PIECE` rows at a time, filled out to a multiple of `_STEP`.
+# at most `_PIECE` rows at a time, filled out to a multiple of `_STEP`. A few round numbers of rows need no cutting.
 _PIECE, _STEP = 512, 16
+_ROUND = range(_PIECE, 4 * _PIECE + 1, 2 * _STEP)
 
 
 def _by_torch(x: Inputs, weight: Weight, bias: Bias, out: Outputs | None) -> Outputs:
@@ -54,7 +55,7 @@ def _by_onednn(x: Inputs, weight: Weight, bias: Bias, out: Outputs | None) -> Ou
         filled = F.pad(rows, (0, 0, 0, -len(rows) % _STEP)) if len(rows) % _STEP else rows
         return torch.ops.mkldnn._linear_pointwise(filled, weight, bias, "none", [], "")[: len(rows)]
 
-    if len(x) <= _PIECE:
+    if len(x) <= _PIECE or len(x) in _ROUND:
         return product(x)
     out = x.new_empty(len(x), len(weight)) if out is None else out
     for rows, into in zip(x.split(_PIECE), out.split(_PIECE), strict=True):
@@ -129,6 +130,11 @@ def gains_from(half: torch.dtype, device: torch.device) -> bool:
     threads = torch.get_num_threads()
     narrow, wide = (_seconds(each, False, True, tuple(back_ends(each)), threads) for each in (half, torch.float32))
     return 1.5 * min(narrow.values()) < min(wide.values())
+
+
+def hash_of(x: Tensor) -> int:
+    """Of the bytes of a tensor on the CPU. It takes no longer than reading them."""
+    return xxhash.xxh3_64_intdigest(x.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 class _Copy(NamedTuple):
@@ -232,8 +238,7 @@ class Matrix:
         weight = self.weight
         version = 0 if weight.is_inference() else weight._version
         if version not in self._labels:
-            in_order = (weight.T if weight.stride(0) == 1 else weight).detach().contiguous()
-            self._labels[version] = xxhash.xxh3_64_intdigest(in_order.view(torch.uint8).numpy().data)
+            self._labels[version] = hash_of(weight.T if weight.stride(0) == 1 else weight)
         return self._labels[version]
 
 

@@ -101,7 +101,9 @@ def test_a_spread_model_has_all_of_the_fused_engine(placed, toy):
         yield circuits.patch(model, TASK[:2], ["qkv", "patterns", "m1.n3"], positions="last", metric="kl")
         yield circuits.patch(model, TASK[:2], ["a1.h1", "m0"], engine="hooks")
         yield circuits.patch(model, TASK[:2], ["a0.h1->a2.h0<k>", "m0->m1"])
-        yield circuits.attribute(model, TASK[:2], "edges", positions="spans", method="relp")
+        by_span = circuits.attribute(model, TASK[:2], "edges", positions="spans", method="relp")
+        yield by_span
+        yield circuits.patch(model, TASK[:2], by_span.top(2))
         with model.hooks(fwd_hooks=hooks.ablate(model, "a1.h0")):
             yield circuits.patch(model, TASK[:2], "mlps", engine="fused")
 

@@ -205,7 +205,7 @@ class SpanScorer(Scorer):
             outputs = wiring.nodes.attend(point.layer, heads, wiring.given(point, heads, projected), scoring)[0]
             ((z, q, k, v, scores),) = scoring.found
             (gradient,) = torch.autograd.grad(outputs, z, gradient.to(outputs))
-        return scoring.effects(q, k, v, scores, widen(gradient[0]), len(self.graph.spans))
+        return scoring.on(q.device).effects(q, k, v, scores, widen(gradient[0]), len(self.graph.spans))
 
 
 @dataclass(frozen=True)

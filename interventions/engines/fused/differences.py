@@ -47,8 +47,13 @@ class Differences:
         """Keep a projection's unpatched input. Its output is computed once it is needed."""
         self._inputs[linear, len(x)] = x.to(linear.weight.device)
 
-    def __call__(self, linear: Linear, x: Float[Tensor, "... d_in"], tokens: int) -> Float[Tensor, "... d_out"]:
-        """`x` has so many tokens of each variant in turn, unless the model has chosen some, as for an expert."""
+    def __call__(
+        self, linear: Linear, x: Float[Tensor, "... d_in"], tokens: int, out: Tensor | None = None
+    ) -> Float[Tensor, "... d_out"]:
+        """`x` has so many tokens of each variant in turn, unless the model has chosen some, as for an expert.
+
+        `out` is spare memory for the result.
+        """
         key, rows = (linear, tokens), x.shape[:-1].numel()
         if self._noting:
             y = linear(x)
@@ -66,5 +71,5 @@ class Differences:
             return linear(x, half=self.half)
         if key not in self._outputs:
             self._outputs[key] = linear(self._inputs[key])
-        y = linear.near(x.reshape(-1, tokens, x.shape[-1]), (self._inputs[key], self._outputs[key]), self.half)
+        y = linear.near(x.reshape(-1, tokens, x.shape[-1]), (self._inputs[key], self._outputs[key]), self.half, out)
         return y.view(*x.shape[:-1], -1)

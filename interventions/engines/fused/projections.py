@@ -46,13 +46,11 @@ class Projections:
         def project(x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
             if part not in self.linears:
                 self.linears[part] = views_of(part, reused=True)
-            linear, self._spare = self.linears[part], None
-            if self.differences is not None:
-                return self.differences(linear, x, self.tokens)
-            if buffer is None or torch.is_grad_enabled() or not (x.is_cpu and linear.weight.is_cpu):
-                return linear(x)
-            y = linear(x, self.scratch(buffer, x, x.shape[:-1].numel(), linear.weight.shape[-1]))
-            self._spare = y.data_ptr()
+            linear = self.linears[part]
+            reuses = buffer is not None and not torch.is_grad_enabled() and x.is_cpu and linear.weight.is_cpu
+            out = self.scratch(str(buffer), x, x.shape[:-1].numel(), linear.weight.shape[-1]) if reuses else None
+            y = linear(x, out) if self.differences is None else self.differences(linear, x, self.tokens, out)
+            self._spare = y.data_ptr() if reuses else None
             return y
 
         vars(part)["forward"] = project
