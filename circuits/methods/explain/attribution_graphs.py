@@ -51,7 +51,7 @@ Target = Token | tuple[Token, Token] | tuple[str, Tensor, float]
 _PROBABILITY, _MOST_LOGITS = 0.95, 10  # by default, the fewest top tokens that reach this probability
 _DESCRIBED_UNITS, _WORDS = 1000, 5
 _DESCRIBED_EDGES, _HEADS = 2000, 3
-UNUSED = "positions", "metric", "source", "direction", "reference", "batch_size", "checkpoint", "seed"
+UNUSED = "positions", "metric", "source", "direction", "reference", "precision", "batch_size", "checkpoint", "seed"
 
 
 class HeldTranscoders(str):
@@ -127,7 +127,7 @@ def attribution_graph(
                 bar.update(sources.cost(edges.rows))
 
         run.settings |= {"max_nodes": max_nodes, "max_inputs": max_inputs, "start": start}
-        run.settings["dtype"] = str(tape.engine.dtype).removeprefix("torch.")
+        run.settings["dtype"] = str(next(model.parameters()).dtype).removeprefix("torch.")
         run.settings |= template_settings(model.tokenizer) if chat else {}
         if transcoders is not None:
             run.settings |= _transcoder_settings(model, transcoders, basis)
@@ -145,7 +145,7 @@ def basis_of(model: Model, prompt: Encoded, transcoders: Transcoders | None, sta
     if not shape.points(Kind.NEURON if transcoders is None else Kind.MLP):
         reason = "Its MLPs are mixtures of experts, so give it transcoders." if shape.d_mlp else "Use path_patch."
         raise UnsupportedModel(f"{name_of(model)} has no neurons to make an attribution graph of. {reason}")
-    chosen = choose(model, engine, [prompt.tokens])
+    chosen = choose(model, engine, [prompt.tokens], "full")
     tape = chosen.budget.retried(lambda: Tape(chosen, rows_of([prompt], chosen.device)))
     if not tape.logits().isfinite().all():
         check_finite(model)

@@ -26,6 +26,7 @@ from interventions.model import Runner, hook_name, is_bridge
 from interventions.model.running.hook_points import at_point
 from interventions.model.stream import unembedding_of
 from interventions.tensors.layers import widen
+from interventions.tensors.widening import widened
 
 FROZEN = Rules(identity=True, temperature=None, to_scores=0, to_values=1)
 
@@ -143,7 +144,8 @@ class Tape:
         bridge = is_bridge(model)
         table = model.original_model.get_input_embeddings() if bridge else getattr(model.embed, "embed", model.embed)
         factor = self.value(_FIRST).new_ones((), requires_grad=True)
-        with table.register_forward_hook(lambda module, inputs, output: output * factor), self._freezing():
+        scaling = table.register_forward_hook(lambda module, inputs, output: output * factor)
+        with scaling, widened(self.engine.widens), self._freezing():
             stream = runner(self.rows.tokens, self.rows.real, until=hook_name(_FIRST, self.shape))[0]
         return _pushed(stream, factor, factor.detach()).to(self.engine.device)
 
@@ -162,7 +164,8 @@ class Tape:
     def final(self, stream: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_final"]:
         """What the unembedding reads if this stream leaves the last block."""
         ending = self.unembedding.ending
-        return widen(ending.final(stream.to(ending.unembedding.weight))).to(stream.device)
+        with widened(self.engine.widens):
+            return widen(ending.final(stream.to(ending.unembedding.weight))).to(stream.device)
 
     def _frozen_final(self, copies: int) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n d_final"]]:
         """Copies of the last stream at the token that is read, and what the unembedding reads from each."""

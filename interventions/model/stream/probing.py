@@ -61,7 +61,7 @@ def require_edges(model: Model) -> tuple[Routes, list[Reading]]:
         routes = routes_of(parts, Kind.HEAD)
         return routes, _ReaderProbe(parts).readings(routes)
 
-    remedy = "Heads, MLPs and the residual stream still work: use over='nodes', or path_patch."
+    remedy = "Use over='nodes', or path_patch. circuits.support(model) says which sites it has."
     with _explained(f"Edges are not defined for {name_of(model)}", remedy):
         return _edges.get(running, probe)
 

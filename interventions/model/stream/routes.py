@@ -93,6 +93,8 @@ def _probe_heads(parts: Parts) -> Routes:
     for layer in sorted(set(range(parts.shape.n_layers)) - {point.layer for point in routes}):
         found = _block_routes(probe, parts, layer, seen)
         if found is None:
+            if parts.shape.d_mlp and Point(layer, Kind.MLP) not in seen:
+                raise UnsupportedModel(f"what the MLP of layer {layer} writes to the residual stream cannot be read")
             raise UnsupportedModel(f"after layer {layer} the residual stream is not the sum of what has been written")
         routes |= found
     return routes

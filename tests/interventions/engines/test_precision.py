@@ -119,3 +119,12 @@ def test_precisions_that_cannot_be_had_are_refused(toy):
         circuits.patch(toy(), TASK, precision="half")
     with pytest.raises(ValueError, match="float64"):
         circuits.patch(toy("gpt2", torch.float64), TASK, precision="fast")
+
+
+def test_an_attribution_graph_in_half_precision(rounded, family, engine):
+    def found(dtype):
+        model = circuits.load(rounded(family, torch.bfloat16), device="cpu", dtype=dtype)
+        graph = circuits.attribution_graph(model, TASK.clean[0], max_nodes=None, engine=engine)
+        return graph.weight, graph.check(model, top=5, engine=engine).real
+
+    assert all(share(ours, theirs) < 1e-4 for ours, theirs in zip(found("bfloat16"), found("float32"), strict=True))
