@@ -100,7 +100,7 @@ class _Swaps:
         self.objective, self.run, self.space = objective, objective.run, objective.space
         self.intact, self.worth = Intact.of(self.run.settings), np.full(len(self.space), np.nan)
         self.samples = self.run.samples(_SAMPLE if len(self.run.pairs) > _FEW else _FEW)
-        self._sample = lru_cache(maxsize=3)(lambda n: self.samples[n].batches(gradients=True, reuse=True))
+        self._sample = lru_cache(maxsize=4)(lambda n: self.samples[n].batches(gradients=True, reuse=True))
         self.held_out = None if validation is None else self.run.on_task(validation).batches(reuse=True)
 
     def to_score(self) -> Batches:
