@@ -45,6 +45,8 @@ def accuracy(name):
                 found["all in bfloat16"] = [method(model, task, precision="full") for method in (sweep, eap)]
         model.to(torch.float64)
         truths = [method(model, task) for method in (sweep, eap)]
+        tenth, eleventh = truths[0].abs().topk(11).values[-2:].tolist()
+        print(f"  The tenth and the eleventh head differ by {tenth - eleventh:.1e}.")
         for label, results in found.items():
             print(f"  {dtype:9}{label:16}", *map(compared, results, truths), flush=True)
 

@@ -98,7 +98,7 @@ class GraphNodes:
         batch = self.batch
         past = batch.base if batch.tape is None else batch.source  # a taped run has no past of its own
         step = Step(layer, batch.rows, attention, past, self._run_hooks, 0, feeding, watched=self.hooked)
-        return replace(step, differences=self.engine.differences(batch))
+        return replace(step, differences=self.engine.differences(batch), centres_keys=self.engine.precision is not None)
 
     def moving(
         self, layer: int, heads: list[int], need: int

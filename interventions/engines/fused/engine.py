@@ -356,9 +356,9 @@ class FusedEngine(Engine):
                 attention = Attention(needed, packed)
             if attending < len(x):
                 watched.add(Point(layer, Kind.HEAD))
-            step = Step(
-                layer, rows, attention, base, visit, attending, feeding, recording, watched, following, differences
-            )
+            step = Step(layer, rows, attention, base, visit, attending, feeding, recording, watched, following)
+            if self.precision is not None:
+                step = replace(step, differences=differences, centres_keys=True)
             if following is None:
                 x = self.stack.layer(x, step)
             else:

@@ -54,6 +54,7 @@ class Step:
         watched: The points that `visit` sees. A pattern or a mask is held in memory only if it is among them.
         following: The changed backward rules that are in force, if any are.
         differences: What does the products, if they are to be products of differences.
+        centres_keys: Whether attention measures the keys from their mean. `Scores` says why.
     """
 
     layer: int
@@ -67,6 +68,7 @@ class Step:
     watched: Collection[Point] = ()
     following: Following | None = None
     differences: Differences | None = None
+    centres_keys: bool = False
 
     def shows(self, kind: Kind) -> bool:
         return Point(self.layer, kind) in self.watched
@@ -108,7 +110,8 @@ class Step:
             for kind in (Kind.PATTERN, Kind.MASK)
         )
         temperature = self.following.rules.temperature if self.following else None
-        scores = Scores(scale, cap, sinks, None if allowed is None else allowed.to(q.device), temperature, mask)
+        allowed = None if allowed is None else allowed.to(q.device)
+        scores = Scores(scale, cap, sinks, allowed, temperature, mask, self.centres_keys and not cap and sinks is None)
         with self.following.paused() if self.following else nullcontext():
             if self.following is not None:
                 rules = self.following.rules
@@ -136,6 +139,9 @@ class Scores:
     The scores are multiplied by `scale` and softly limited to `cap`. `sinks` has a learned score for each head that
     takes attention away from all tokens. `allowed` says which positions a query sees, if it is not all earlier ones.
     With a `temperature`, the pattern is differentiated as a softer one. `mask` changes the attention mask.
+
+    If they are `centred`, the keys' mean is taken away first. That changes no pattern, but Pythia's keys share so
+    large a part that its scores reach 100,000, where float32 rounds by more than most patches change them.
     """
 
     scale: float
@@ -144,6 +150,7 @@ class Scores:
     allowed: Bool[Tensor, "query key"] | None = None
     temperature: float | None = None
     mask: PatternEdit | None = None
+    centred: bool = False
 
 
 @dataclass(frozen=True)
@@ -167,6 +174,9 @@ class Attention:
         edit: PatternEdit | None = None,
     ) -> Float[Tensor, "variant query head d_head"]:
         variants = max(len(q), len(k), len(v))
+        if scores.centred:
+            mean = k[0].detach().mean(0)
+            k, past = k - mean, past and (past[0] - mean[:, None], past[1])
         explicit = edit or scores.mask or scores.cap or scores.sinks is not None or scores.temperature
         if past is not None and not explicit and self.keys.grid.shape[1] == 1 and q.element_size() >= 4:
             return self._one_token(q, k, v, past, scores, variants)

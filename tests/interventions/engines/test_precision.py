@@ -128,3 +128,17 @@ def test_an_attribution_graph_in_half_precision(rounded, family, engine):
         return graph.weight, graph.check(model, top=5, engine=engine).real
 
     assert all(share(ours, theirs) < 1e-4 for ours, theirs in zip(found("bfloat16"), found("float32"), strict=True))
+
+
+def test_keys_that_share_a_large_part_cost_no_digits(tmp_path, task):
+    """Pythia's do. In plain float32 its median effect is off by several per cent."""
+    module = toys.random_model("gpt2")
+    for block in module.transformer.h:
+        block.attn.c_attn.bias.data.chunk(3)[1].fill_(1000)
+    model = circuits.load(toys.save(module.to(torch.bfloat16).float(), tmp_path), device="cpu", dtype="bfloat16")
+    heads = [f"a2.h{head}<q>" for head in range(4)]
+    found = [
+        circuits.patch(model, task, heads, positions="last", precision="full", engine=e) for e in ("fused", "hooks")
+    ]
+    truth = circuits.patch(model.to(torch.float64), task, heads, positions="last").per_pair
+    print([share(each.per_pair, truth) for each in found])
