@@ -93,7 +93,7 @@ class AttributionGraph(Result):
         ranges |= {"kind": range(LOGIT + 1), "position": range(len(self.tokens)), "carried": range(len(self.weight))}
         for name, valid in ranges.items():
             indices = getattr(self, name)
-            if indices is not None and ((indices < valid.start) | (indices >= valid.stop)).any():
+            if indices is not None and indices.numel() and not all(int(end) in valid for end in indices.aminmax()):
                 raise ValueError(f"the field {name} has an index that is out of range")
         if not self.targets or (self.kind == LOGIT).sum() != len(self.targets):
             raise ValueError("the graph needs a logit node for each of its targets, and at least one")

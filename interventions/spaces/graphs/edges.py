@@ -15,9 +15,9 @@ from torch import Tensor
 from interventions.engines.frozen.backward import Gradients, Targets
 from interventions.spaces.graphs.nodes import Basis, Sweep, Units
 
-_CPU_ROWS = 4096  # tokens of all variants in a batch. Larger temporaries are slow to allocate
+_CPU_ROWS = 2048  # tokens of all variants in a batch. Larger temporaries are slow to allocate
 _FEWEST_VARIANTS = 32  # with fewer, a long prompt's time goes into its patterns
-_PADDING = 256  # tokens that cost about as much as starting another batch
+_PADDING = 64  # tokens that cost about as much as starting another batch
 
 
 @dataclass(frozen=True)

@@ -340,7 +340,7 @@ class Features(Basis):
     def skipped(self, layer: int, at_output: Gradients) -> Iterator[tuple[int, Gradients]]:
         for own, output in self._writing_to(layer):
             if output.skip is not None:
-                at_input = Linear(output.skip.to(at_output))(self._at_prediction(layer, at_output))
+                at_input = Linear(output.skip.to(at_output), reused=True)(self._at_prediction(layer, at_output))
                 yield own, self._at_stream(own, at_input)
 
     def skipping(

@@ -137,8 +137,9 @@ def test_keys_that_share_a_large_part_cost_no_digits(tmp_path, task):
         block.attn.c_attn.bias.data.chunk(3)[1].fill_(1000)
     model = circuits.load(toys.save(module.to(torch.bfloat16).float(), tmp_path), device="cpu", dtype="bfloat16")
     heads = [f"a2.h{head}<q>" for head in range(4)]
-    found = [
-        circuits.patch(model, task, heads, positions="last", precision="full", engine=e) for e in ("fused", "hooks")
-    ]
+    fused, hooks = (
+        circuits.patch(model, task, heads, positions="last", precision="full", engine=engine).per_pair
+        for engine in ("fused", "hooks")
+    )
     truth = circuits.patch(model.to(torch.float64), task, heads, positions="last").per_pair
-    print([share(each.per_pair, truth) for each in found])
+    assert share(fused, truth) < share(hooks, truth) / 3
