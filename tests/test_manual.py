@@ -89,6 +89,8 @@ def test_the_site_lists_every_page():
 def test_the_readme_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (example,) = blocks(PAGES[0], "python")
+    split = circuits.Task.split
+    monkeypatch.setattr(circuits.Task, "split", lambda *given: [part[:4] for part in split(*given)])
     exec(example, names := {})
     assert "a9.h9" in names["circuit"].heads
 

@@ -38,7 +38,7 @@ def on(*names):
 
 @pytest.mark.parametrize(
     ("real", "name"),
-    [pytest.param(MODELS[0], MODELS[0], marks=pytest.mark.both_versions), *((name, name) for name in MODELS[1:])],
+    [pytest.param(name, name, marks=[pytest.mark.both_versions] * ("pythia" in name)) for name in MODELS],
     indirect=["real"],
 )
 def test_both_engines_are_as_close_to_float64_as_hugging_faces_float32_is(real, name):
@@ -161,8 +161,7 @@ def test_the_published_crows_pairs_baseline(real, data):
 
 
 @on("EleutherAI/pythia-70m")
-@pytest.mark.both_versions
 def test_pythia_runs_in_float16_though_its_plain_attention_overflows(real, engine):
     half = circuits.load("EleutherAI/pythia-70m", device="cpu", dtype="float16")
     ours, exact = (circuits.patch(model, UNEQUAL, "mlps", engine=engine).values for model in (half, real))
-    assert (ours - exact).abs().max() < 0.25 * exact.abs().max()
+    assert (ours - exact).abs().max() < 0.02 * exact.abs().max()

@@ -24,6 +24,8 @@ def executed(path, folder, small=False, manager=None):
         if small and "parameters" in cell.metadata.get("tags", ()):
             cell.source = notebook.metadata.small
     setup = f"%reset -f\n%cd {folder}\nimport plotly.io\nplotly.io.renderers.default = 'plotly_mimetype'"
+    if small:  # notebooks that share a kernel then share their models
+        setup += "\nimport circuits, functools\ncircuits.load = functools.cache(circuits.load)"
     notebook.cells.insert(0, nbformat.v4.new_code_cell(setup))
     NotebookClient(notebook, manager, timeout=1800, record_timing=False).execute()
     del notebook.cells[0]

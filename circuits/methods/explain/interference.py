@@ -43,7 +43,7 @@ def interference(model: Model, tasks: Mapping[str, Task] | Sequence[Task], **opt
     weights = {name: parameter for name, parameter in body.named_parameters() if parameter.any()}
     digests, total = [task.digest for task in named.values()], sum(map(len, named.values()))
     orders = [[pair.index for pair in in_order(run.pairs)] for run in runs]
-    whole = Run("interference", model, options)
+    whole = Run("interference", model, options, weights=runs[0].weights)
     key = {"tasks": digests, "orders": orders, "method": "interference"}
     whole.resume(key, fingerprint=lambda: fingerprints.of_pairs(runs[0], gradients=True), every=300)
     size = len(named) * 4 * sum(parameter.numel() for parameter in weights.values())

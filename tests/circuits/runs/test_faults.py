@@ -47,6 +47,7 @@ def passes(monkeypatch):
 def test_an_interrupted_call_resumes_to_the_same_result(model, passes, tmp_path, monkeypatch, name):
     call, path = CALLS[name], tmp_path / "checkpoint.safetensors"
     monkeypatch.setattr("circuits.runs.texts._TOKENS", (16, 16))
+    monkeypatch.setattr("circuits.runs.stacking._TOKENS", 16)
     monkeypatch.setenv("CIRCUITS_MEMORY", "4e-5")
     expected = call(model)  # after this, the engine's probe is not counted
     whole, seen, rest = [], count(1), []

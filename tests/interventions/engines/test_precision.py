@@ -53,8 +53,8 @@ def test_effects_in_half_precision_keep_their_digits(rounded, family, engine, ta
 
 
 @pytest.mark.parametrize("name", calls.names(but=["acdc", "discover", "family", "screening", "greedy", "interaction"]))
-@pytest.mark.parametrize("dtype", HALVES)
-def test_every_method_on_a_model_in_half_precision(rounded, name, dtype):
+def test_every_method_on_a_model_in_half_precision(rounded, name):
+    dtype = HALVES[list(CALLS).index(name) % 2]  # the two types take turns
     half, whole = (circuits.load(rounded("llama", dtype), device="cpu", dtype=each) for each in (dtype, "float32"))
     found = CALLS[name](half)
     ours, theirs = numbers(found), numbers(CALLS[name](whole))

@@ -52,7 +52,7 @@ def naive(model, task, edges, threshold, metric="kl", absolute=False, **options)
     [
         ("gpt2", 2, 0.002, {}),
         ("neox", 2, 0.002, {}),
-        ("llama", 3, 0.04, {"metric": "logit_diff", "absolute": True, "source": "mean"}),
+        ("llama", 2, 0.04, {"metric": "logit_diff", "absolute": True, "source": "mean"}),
     ],
 )
 @pytest.mark.slow
