@@ -63,7 +63,8 @@ def agreement():
     features = circuits.Dictionary.load_all(OUT / "dictionaries")
     for each in features:
         print(
-            each.site, "explains {:.2f} of the variance, with {:.0f} features".format(*each.reconstruction(model, test))
+            each.site,
+            "explains {:.2f} of the variance, with {:.0f} features".format(*each.reconstruction(model, test)[:2]),
         )
     # The paper's neurons are the coordinates of the same sites.
     axes = torch.eye(model.cfg.d_model)

@@ -116,7 +116,9 @@ def narrow(tmp_path_factory):
     return made
 
 
-def narrow_dictionary(source, **options):
+def narrow_dictionary(load, source, **options):
+    if Path(source).is_dir():  # it was trained for a few steps
+        return load(source, allow_poor_fit=True)
     return feature_oracle.random_dictionary(site_named(Path(source).name), 12, 200, k=4, **options)
 
 
@@ -137,10 +139,11 @@ def given(narrow, toy_data, tmp_path, monkeypatch):
     monkeypatch.setattr(circuits, "load", load_narrow)
     monkeypatch.setattr(Schedule, "__post_init__", lambda self: (check(self), vars(self).update(steps=2)))
     monkeypatch.setattr(circuits, "discover", lambda *given, **o: discover(*given, **{**o, "size": 10, "swaps": 1}))
+    monkeypatch.setattr(circuits, "fit_lens", partial(circuits.fit_lens, steps=2))
     monkeypatch.setattr(circuits, "hypothesis_tests", partial(circuits.hypothesis_tests, references=29))
     monkeypatch.setattr(circuits.results.Behaviour, "passes", lambda self, **_: self.ranks[:, 0] > 0)  # it knows none
     monkeypatch.setattr(circuits.references, "check_same_model", lambda *_: None)  # the stand-in is not as wide
-    monkeypatch.setattr(circuits.Dictionary, "load", narrow_dictionary)
+    monkeypatch.setattr(circuits.Dictionary, "load", partial(narrow_dictionary, circuits.Dictionary.load))
     monkeypatch.setattr(circuits.Transcoders, "load", narrow_transcoders)
     Path("bert-base-cased").symlink_to(narrow("bert"))
     task, texts, labels = ioi(3), language.SENTENCES[::4], ("entailment", "neutral", "contradiction")

@@ -177,6 +177,8 @@ def _hooks(model: Model, given: dict[str, Any]) -> list[Hook]:
         name: given[name] for name in ("positions", "engine", "precision", "batch_size", "progress") if name in given
     }
     vector = circuits.direction(model, inputs.task(given, model), site, **options)
+    if isinstance(vector, dict):
+        raise ValueError(f"{site} is several sites, but the command steers at one. Give one, such as r6.")
     if "steer" in given:
         return found + hooks.steer(model, site, vector, given.get("scale", 1.0))
     return found + hooks.project_out(model, site, vector)

@@ -2,23 +2,22 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import huggingface_hub
 
 from circuits.dictionaries import formats
+from circuits.dictionaries.quality import Reconstruction, measured
 from circuits.files import PathLike, errors_in
-from circuits.runs import start
-from circuits.runs.features import reconstructions
+from circuits.results import storage
 from circuits.tasks import Task
 from circuits.tasks.tables import Labels, read_labels
 from interventions.core.sites import read_feature, read_place
 from interventions.model import Model
 from interventions.model.loading.pretrained import HUB_ERRORS
 from interventions.spaces.features import dictionary
-from interventions.spaces.features.attached import Attached, Reconstruction
 from interventions.tensors.devices import own_turn
 
 _LISTED = 6  # folders in a message
@@ -60,7 +59,7 @@ class Dictionary(dictionary.Dictionary):
         revision: str | None = None,
         allow_poor_fit: bool = False,
     ) -> Self:
-        """Open a dictionary of SAELens, sparsify or Gemma Scope. Options that are given replace what its files say.
+        """Open a dictionary of ours, SAELens, sparsify or Gemma Scope. Given options replace what its files say.
 
         Args:
             source: Its folder, its place on the hub such as `"EleutherAI/sae-pythia-70m-32k/layers.3"`, or a SAELens
@@ -74,14 +73,22 @@ class Dictionary(dictionary.Dictionary):
         folder = _folder(source, revision) if is_path else None
         with errors_in(source if is_path else f"The {type(source).__name__}"):
             found = formats.read_object(source) if folder is None else formats.read_folder(folder, _site(site))
+            saved, own_labels = found.pop("trained_on", None), found.pop("labels", {})
             given = {"site": site, "reads": reads, "neuronpedia": neuronpedia}
             found |= {name: value for name, value in given.items() if value is not None}
             name, found["site"] = found["site"], _site(found["site"] or "")
             after_norm = found.pop("after_norm", False) and reads is None
             trained_on = formats.trained_on(name, found.pop("processing", {}), after_norm)
-            processing = dict(trained_on.processing)
+            if saved is not None and site is None:
+                trained_on = saved._replace(after_norm=saved.after_norm and reads is None)
+            processing, allow_poor_fit = (
+                dict(trained_on.processing),
+                found.pop("allow_poor_fit", False) or allow_poor_fit,
+            )
             if centred is not None:
                 processing.pop("center_writing_weights", None)
+            elif "centred" in found:
+                centred = found["centred"]
             elif not found.get("reads"):  # a transcoder gets its centring once it is in a model
                 centred = processing.get("center_writing_weights")
             if found.get("reads") == "unknown":
@@ -89,8 +96,8 @@ class Dictionary(dictionary.Dictionary):
                     "it is a transcoder, but its input is none that we know of the MLP that it predicts. If it does "
                     "read that MLP's input, say which, with reads=."
                 )
-            loaded = cls(**found, centred=centred, allow_poor_fit=allow_poor_fit)
-            loaded.trained_on = trained_on._replace(processing=processing)
+            loaded = cls(**found | {"centred": centred}, allow_poor_fit=allow_poor_fit)
+            loaded.trained_on, loaded.labels = trained_on._replace(processing=processing), own_labels
         return loaded if labels is None else loaded.labelled(labels)
 
     @classmethod
@@ -116,15 +123,29 @@ class Dictionary(dictionary.Dictionary):
             )
         return self.with_labels({str(feature): given[name] for name, feature in own.items()})
 
-    @own_turn()
-    def reconstruction(self, model: Model, task: Task) -> Reconstruction:
-        """Its `variance_explained` on the task's clean prompts, and how many features are `active` on a token.
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
+        """Write it into a folder that `Dictionary.load` opens, with its labels. It keeps its hash."""
+        settings = "site", "k", "grouped", "normalise", "centred", "reads", "neuronpedia", "allow_poor_fit"
+        values = {name: getattr(self, name) for name in settings} | self.weights._asdict()
+        values |= {"trained_on": self.trained_on._asdict(), "labels": dict(self.labels)}
+        folder = Path(folder).expanduser()
+        if others := [name for name in formats.WEIGHT_FILES if name != formats.OURS and (folder / name).exists()]:
+            raise FileExistsError(
+                f"{folder} holds another library's dictionary, in {others[0]}. Choose another folder."
+            )
+        storage.save(folder / formats.OURS, "Dictionary", values, overwrite)
+        return folder
 
-        Each prompt's first token is left out, since its huge activations would be most of the variance.
+    @own_turn()
+    def reconstruction(
+        self, model: Model, texts: Task | Iterable[str], *, max_length: int | None = None, progress: bool = True
+    ) -> Reconstruction:
+        """How good it is on some texts, or on a task's clean prompts: the variance and the loss that it recovers.
+
+        Longer texts are read in passages of `max_length` tokens, by default 128. Each one's first token is left out
+        and left alone, since its huge activations would be most of the variance.
         """
-        attached = Attached(model, self, has_prompts=True)
-        run = start("reconstruction", model, task, {"source": "zero"}, warn=False)
-        return reconstructions(run, [attached], run.pairs)[0]
+        return measured(model, self, texts, max_length, progress)
 
 
 def _site(name: object) -> str | None:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from circuits.files import read_json, read_text
+from circuits.results import storage
 from interventions.core.errors import check_choice
 from interventions.model.running.named import ATTENTIONS, EMBEDDINGS, MLP_NORM, in_block
 from interventions.spaces.features.dictionary import NORMALISATIONS, TrainedOn
@@ -27,7 +28,8 @@ Weights = dict[str, Tensor]  # a reader takes out those that it uses
 
 SAELENS, SPARSIFY, CONFIG = "sae_weights.safetensors", "sae.safetensors", "cfg.json"
 GEMMA_SCOPE, GEMMA_SCOPE_2, GEMMA_CONFIG = "params.npz", "params.safetensors", "config.json"
-WEIGHT_FILES = SAELENS, SPARSIFY, GEMMA_SCOPE, GEMMA_SCOPE_2
+OURS = "dictionary.safetensors"
+WEIGHT_FILES = OURS, SAELENS, SPARSIFY, GEMMA_SCOPE, GEMMA_SCOPE_2
 FILES = *WEIGHT_FILES, CONFIG, GEMMA_CONFIG
 _KINDS = "standard", "jumprelu", "topk", "gated"
 _TRANSCODERS = [f"{kind}{skip}transcoder" for kind in ("", "jumprelu_", "topk_") for skip in ("", "skip_")]
@@ -81,6 +83,11 @@ def trained_on(name: str, processing: Mapping[str, bool], after_norm: bool) -> T
 def read_folder(folder: Path, site: str | None) -> Arguments:
     """The dictionary in a folder. `site` is the user's, if they gave one."""
     folder = Path(os.path.abspath(folder))  # the hub's links are not followed, since their targets have no names
+    if (folder / OURS).is_file():
+        kind, saved = storage.load(folder / OURS, "Save the dictionary again.")
+        if kind != "Dictionary":
+            raise ValueError(f"{OURS} holds a {kind}. Give a folder that Dictionary.save has written.")
+        return saved | {"trained_on": TrainedOn(**saved["trained_on"])}
     if (folder / GEMMA_SCOPE).is_file():
         return _checked(_gemma_scope, _widened(folder / GEMMA_SCOPE), folder.as_posix(), site)
     if (folder / GEMMA_SCOPE_2).is_file():

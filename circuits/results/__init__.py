@@ -5,7 +5,8 @@ from circuits.results.attention import AttentionTargets, Sinks
 from circuits.results.base import Result, read
 from circuits.results.behaviour import Behaviour
 from circuits.results.circuit import Circuit, Found, as_circuit
-from circuits.results.curves import Comparison, Faithfulness, Roc
+from circuits.results.comparisons import Comparison
+from circuits.results.curves import Faithfulness, Roc
 from circuits.results.description import Description
 from circuits.results.estimates import Estimate, Selection
 from circuits.results.evaluation import Evaluation
@@ -19,9 +20,12 @@ from circuits.results.lenses import Lens
 from circuits.results.masks import Learned, Stability
 from circuits.results.members import Member
 from circuits.results.pages import Section
+from circuits.results.probes import Probes
 from circuits.results.scores import Scores
 from circuits.results.subnetworks import Family, Generalisation
+from circuits.results.tables import Table
 from circuits.results.training import Finetuning, Interference
+from circuits.results.translators import Translators
 
 __all__ = [
     "AttentionTargets",
@@ -46,6 +50,7 @@ __all__ = [
     "Learned",
     "Lens",
     "Member",
+    "Probes",
     "Result",
     "Roc",
     "Scores",
@@ -53,6 +58,8 @@ __all__ = [
     "Selection",
     "Sinks",
     "Stability",
+    "Table",
+    "Translators",
     "as_circuit",
     "plots",
     "read",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from circuits.results import plots, statistics
 from circuits.results.base import Result
-from interventions.core.errors import check_choice
+from interventions.core.errors import check_choice, check_count
 from interventions.core.sites import read_site
 from interventions.hooks.attention_sinks import MEASURES
 from interventions.hooks.targets import TARGETS
@@ -36,6 +37,7 @@ class AttentionTargets(Result):
     """
 
     sums: Float[Tensor, "3 target layer column"]
+    targets: Annotated[tuple[str, ...], "target"]
 
     @property
     def title(self) -> str:
@@ -49,7 +51,7 @@ class AttentionTargets(Result):
         count, total, squares = np.concatenate([found[:, :, layers, heads], found[:, :, layers[0], -1:]], 2)
         names = [f"a{layer}.h{head}" for layer, head in zip(layers, heads, strict=True)]
         frame = pd.DataFrame({"name": [*names, "uniform"]})
-        for index, target in enumerate(TARGETS):
+        for index, target in enumerate(self.targets):
             sums = [self.sums.new_tensor(part[index]) for part in (count, total, squares)]
             frame[target] = (sums[1] / sums[0]).numpy()
             frame[[f"{target}_low", f"{target}_high"]] = statistics.student(*sums).T.numpy()
@@ -57,27 +59,41 @@ class AttentionTargets(Result):
 
     def of(self, heads: Iterable[object]) -> pd.DataFrame:
         """The means of these heads, then that of all others, and even attention."""
-        frame, names = self.to_frame().set_index("name")[list(TARGETS)], [str(read_site(head)) for head in heads]
+        frame, names = self.to_frame().set_index("name")[list(self.targets)], [str(read_site(head)) for head in heads]
         others = frame.drop([*names, "uniform"]).mean().to_frame("other heads").T
         return pd.concat([frame.loc[names], others, frame.loc[["uniform"]]]).rename_axis("name").reset_index()
 
+    def top(self, k: int = 10, target: str | None = None) -> list[str]:
+        """The `k` heads that attend most to a target. The default is your own first one, or else overlap."""
+        check_count("k", k)
+        ranked = self.to_frame()[:-1].sort_values(self._chosen(target), ascending=False, kind="stable")
+        return list(ranked["name"][:k])
+
+    def _chosen(self, target: str | None = None) -> str:
+        if target is None:
+            default = "induction" if self.task == "induction" and "induction" in self.targets else "overlap"
+            return next((name for name in self.targets if name not in TARGETS), default)
+        check_choice("target", target, self.targets)
+        return target
+
     def summary(self, rows: int = 10) -> pd.DataFrame:
-        return self.of(self.to_frame()[:-1].sort_values("overlap", ascending=False, kind="stable")["name"][:rows])
+        return self.of(self.top(rows))
 
     def finding(self) -> str:
-        best = self.summary(1).iloc[0]
-        return f"{best['name']} attends most to repeated tokens, with {best['overlap']:.0%} of its attention."
+        best, target = self.summary(1).iloc[0], self._chosen()
+        if np.isnan(best[target]):
+            return f"No query in these texts has the target {target}."
+        what = "repeated tokens" if target == "overlap" else f"the target {target}"
+        return f"{best['name']} attends most to {what}, with {best[target]:.0%} of its attention."
 
     def columns_explained(self) -> dict[str, str]:
         return {"name": "a9.h7 is head 7 of layer 9. uniform is what even attention would give."}
 
     def notes(self) -> list[str]:
-        return [
-            "The heads that attend most to overlap: the same token in the other text, or elsewhere in a single one."
-        ]
+        return [f"These heads attend most to {self._chosen()}. For another target, use top(k, target)."]
 
-    def plot(self, target: str = "overlap") -> go.Figure:
-        check_choice("target", target, TARGETS)
+    def plot(self, target: str | None = None) -> go.Figure:
+        target = self._chosen(target)
         return plots.shaded(self.to_frame()[:-1], target, f"Attention to {target}", "attention")
 
 

@@ -200,6 +200,8 @@ def read(path: PathLike) -> Any:
     kind, values = storage.load(path)
     if kind == "Changes":
         raise ValueError(f"{path} holds changed weights. Open it with circuits.apply_changes(model, path).")
+    if kind == "Dictionary":
+        raise ValueError(f"{path} holds a dictionary. Open it with circuits.Dictionary.load(path).")
     try:
         kind, values = migrations.result(kind, values)
         if kind in _OWNERS:

@@ -1,4 +1,4 @@
-"""How good circuits are: faithfulness against size, ROC against a reference, and several methods side by side."""
+"""How good circuits are: faithfulness against size, and ROC against a reference."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,18 +8,16 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Bool, Float, Int
-from plotly.subplots import make_subplots
 from torch import Tensor
 
 from circuits.results import plots, statistics, words
 from circuits.results.base import Result
-from circuits.results.plots import BLUE, GREY, RED, captioned, error_bars, label, log_axis, styled
+from circuits.results.plots import BLUE, GREY, RED, captioned, error_bars, log_axis, styled
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 _FAITHFUL = 0.8
 _STYLES = {"absolute": BLUE, "needed": RED, "circuit": BLUE, "random": GREY}
 _LEGEND = {"absolute": "by absolute score", "needed": "needed first", "circuit": "the circuit", "random": "random"}
-COLUMNS = ("size", "faithfulness", "low", "high", "kl", "kl_low", "kl_high", "seconds")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -210,69 +208,3 @@ class Roc(Result):
     def plot(self) -> go.Figure:
         fpr, tpr = self._frontier()
         return plots.roc({"": (fpr, tpr)}, f"{self.title}: AUC {self.auc:.3f}", shape="hv")
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Comparison(Result):
-    """Each method's circuit on held-out pairs, what it cost to find, and how far the methods agree.
-
-    `overlap` is the Jaccard index of two circuits. `correlation` is Spearman's, between two rankings of all members,
-    and is NaN for a method that gives only a circuit.
-    """
-
-    methods: Annotated[tuple[str, ...], "method"]
-    measures: Float[Tensor, "method column"]
-    overlap: Float[Tensor, "method method"]
-    correlation: Float[Tensor, "method method"]
-
-    def to_frame(self) -> pd.DataFrame:
-        frame = pd.DataFrame(self.measures.numpy(), columns=COLUMNS).astype({"size": int})
-        frame.insert(0, "method", self.methods)
-        for title, matrix in ("overlap", self.overlap), ("correlation", self.correlation):
-            frame[[f"{title}: {method}" for method in self.methods]] = matrix.numpy()
-        return frame
-
-    def summary(self, rows: int = 10) -> pd.DataFrame:
-        return self.to_frame().dropna(axis="columns", how="all")
-
-    def notes(self) -> list[str]:
-        return ["Intervals are 95% bootstraps over pairs. overlap is Jaccard's index, and correlation Spearman's."]
-
-    def finding(self) -> str:
-        best = self.to_frame().sort_values("kl").iloc[0]
-        kl = words.with_interval(best["kl"], best["kl_low"], best["kl_high"])
-        return f"The circuit of {best['method']} is closest to the whole model, with a KL divergence of {kl}."
-
-    def columns_explained(self) -> dict[str, str]:
-        return {
-            "method": "The method that found the circuit.",
-            "seconds": "How long it took to find.",
-            "overlap: *": "The members that both circuits have, over those that either has.",
-            "correlation: *": "The correlation between the two methods' rankings of all members.",
-        }
-
-    def plot(self) -> go.Figure:
-        """Bars for each method's measures, over two tables of how far the methods agree."""
-        frame = self.to_frame()
-        names = list(map(label, frame["method"]))
-        titles = ["KL from the full model", "faithfulness", "seconds to find", "overlap"]
-        titles.append("" if self.correlation.isnan().all() else "rank correlation")  # circuits have no ranks
-        thirds, halves = [{"colspan": 2}, None] * 3, [{"colspan": 3}, None, None] * 2
-        gaps = {"horizontal_spacing": 0.1, "vertical_spacing": 0.17}
-        figure = make_subplots(2, 6, specs=[thirds, halves], subplot_titles=titles, **gaps)
-        measures = [("kl", "kl_low", "kl_high"), ("faithfulness", "low", "high"), ("seconds",) * 3]
-        for column, (value, low, high) in zip((1, 3, 5), measures, strict=True):
-            errors = error_bars(frame[value], frame[low], frame[high], visible=low != value)
-            marker = {"color": GREY if value == "seconds" else BLUE, "opacity": 0.8}
-            bars = go.Bar(x=frame[value], y=names, orientation="h", error_x=errors, marker=marker, name=value)
-            figure.add_trace(bars, row=1, col=column)
-        for column, matrix in (1, self.overlap), (4, self.correlation):
-            text = [["" if np.isnan(value) else f"{value:.2f}" for value in row] for row in matrix.tolist()]
-            colours = {"colorscale": "RdBu", "zmin": -1, "zmax": 1, "showscale": False, "xgap": 1, "ygap": 1}
-            cells = go.Heatmap(
-                z=matrix.numpy(), x=names, y=names, text=text, texttemplate="%{text}", name="", **colours
-            )
-            figure.add_trace(cells, row=2, col=column)
-        styled(figure, self.title, "", "", 360 + 70 * len(names)).update_layout(showlegend=False, margin_t=90)
-        figure.update_yaxes(type="category", autorange="reversed", showgrid=False).update_annotations(font_size=14)
-        return captioned(figure, "Black lines are 95% intervals. In the tables, darker blue is closer agreement.")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from circuits.metrics import DIVERGENCES
 from interventions.tensors import layers
 
 _FROM_GRADIENTS = "attribute", "feature_edges"
@@ -29,7 +30,7 @@ def signs(about: Mapping[str, Any], orientation: int, importance: bool) -> Signs
     caveat = "That does not say whether a part helps the behaviour."
     if importance:
         return Signs("above 0", "below 0", f"Blue is an importance above 0, and red one below. {caveat}")
-    if about["metric"] == "kl":
+    if about["metric"] in DIVERGENCES:
         blue, red = ("raises", "lowers") if orientation > 0 else ("lowers", "raises")
         return Signs(f"{blue} KL", f"{red} KL", f"A patch of blue {blue} the KL, and one of red {red} it. {caveat}")
     return HELPS._replace(sentence=f"Blue contributes to {behaviour(about)}, and red works against it.")
@@ -78,7 +79,7 @@ def rounding(about: Mapping[str, Any], estimated: bool = False) -> float:
     Such an error can be the same in every pair, so an interval over the pairs does not show it.
     """
     error = logit_rounding(about)
-    if about["metric"] == "kl":  # it is quadratic in the logits' error, and is itself summed in float32
+    if about["metric"] in DIVERGENCES:  # it is quadratic in the logits' error, and is itself summed in float32
         error = max(error**2, 1e-6)
     if about["metric"] in ("prob_diff", "prob"):  # a probability moves at most a quarter as far as its logit
         error /= 4
@@ -110,6 +111,6 @@ def verdict(score: float, low: float, high: float, orientation: int, about: Mapp
     """A sentence on whether a part with this score helps the behaviour. Nothing else may say so of a part."""
     if unsure := doubt(score, low, high, about):
         return unsure
-    if about["metric"] == "kl":  # a divergence moves the same way whether a part helps or harms
+    if about["metric"] in DIVERGENCES:  # a divergence moves the same way whether a part helps or harms
         return ""
     return f"So it {'contributes to' if score * orientation > 0 else 'works against'} {behaviour(about)}."

@@ -19,7 +19,11 @@ from interventions.spaces.features.selecting import bound
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Means(Result):
-    """A mean for each name. `per_pair` is in the task's order, and is None where it would be large."""
+    """A mean for each name. `per_pair` is in the task's order, and is None where it would be large.
+
+    The method that makes it may say what it shows in `words`: a `"title"`, a `"finding"`, a list of `"notes"`, and
+    under `"columns"`, the meanings of the columns `name` and `score`.
+    """
 
     names: Annotated[tuple[str, ...], "name"]
     _: KW_ONLY
@@ -27,6 +31,11 @@ class Means(Result):
     total: Float[Tensor, " name"]
     squares: Float[Tensor, " name"]
     per_pair: Float[Tensor, "pair name"] | None
+    words: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return self.words.get("title") or super().title
 
     @cached_property
     def values(self) -> Float[Tensor, " name"]:
@@ -50,7 +59,8 @@ class Means(Result):
 
     def _shown(self, table: pd.DataFrame) -> pd.DataFrame:
         """A single pair has no intervals, and nothing to count."""
-        return table.drop(columns=["low", "high", "count"], errors="ignore") if self.pairs == 1 else table
+        is_single = self.pairs == 1 or (not self.pairs and bool(self.words))
+        return table.drop(columns=["low", "high", "count"], errors="ignore") if is_single else table
 
     def _table(self) -> pd.DataFrame:
         low, high = self.intervals.numpy()
@@ -80,13 +90,8 @@ class Means(Result):
 class Estimate(Means):
     """A mean over pairs with its 95% interval, or a few that have names. `mean`, `low` and `high` are of the first.
 
-    The method that makes it may say what it shows in `words`: a `"title"`, a `"finding"`, a list of `"notes"`, and
-    under `"columns"`, the meanings of the columns `name` and `score`. Under `"figures"`, each title has the names
-    that one figure draws, with a label for each.
+    Its `words` may also have `"figures"`. There, each title has the names that one figure draws, with a label for each.
     """
-
-    _: KW_ONLY
-    words: dict[str, Any] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -108,10 +113,6 @@ class Estimate(Means):
             raise KeyError(f"No estimate of {name!r}. There are {', '.join(self.names)}.")
         return float(self.values[self.names.index(name)])
 
-    @property
-    def title(self) -> str:
-        return self.words.get("title") or super().title
-
     def summary(self, rows: int = 10) -> pd.DataFrame:
         return self._shown(self._table() if len(self.names) == 1 else self._table().drop(columns="count"))
 
@@ -123,7 +124,8 @@ class Estimate(Means):
             doubt = effects.doubt(self.mean, self.low, self.high, self.provenance())
             return f"Corrupting the prompts changes {self.metric} by {value}. {doubt}".strip()
         if self.method == "evaluate":
-            return f"With the circuit alone, {self.metric} is {value}."
+            where = "With the circuit alone" if self.source else "In the whole model"
+            return f"{where}{', under the hooks' * ('reference_hooks' in self.settings)}, {self.metric} is {value}."
         return f"The mean for {self.names[0]} is {value}."
 
     def columns_explained(self) -> dict[str, str]:

@@ -131,6 +131,8 @@ class Lens(Result):
 
     def notes(self) -> list[str]:
         notes = [f"r0 is the embedding, r1 the stream after layer 0, and {self.names[-1]} the model's own prediction."]
+        if kind := self.settings.get("lens"):
+            notes.append(f"Every stream but the last was read through a {kind.replace('jacobian', 'Jacobian')} lens.")
         if "top_token" in self.settings:
             notes.append("The task has no answers, so the model's own top token stands in for the answer.")
         if len(self.top) == 1:

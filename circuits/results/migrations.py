@@ -40,6 +40,8 @@ def result(kind: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     fields = fields | {"settings": settings}
     if kind == "Selection" and "over" not in fields:
         fields["over"] = _family_of(fields["names"])
+    if kind == "AttentionTargets":
+        fields.setdefault("targets", ["overlap", "previous", "next", "self", "separators"])
     if kind in _MEANINGS:
         fields["words"] = {"notes": [_MEANINGS[kind]]}
     return _ABSORBED.get(kind, kind), fields
@@ -92,9 +94,11 @@ def checkpoint_identity(theirs: dict[str, Any], ours: Mapping[str, Any], model: 
     return theirs
 
 
-def checkpoint_state(state: dict[str, Any]) -> dict[str, Any]:
+def checkpoint_state(state: dict[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of a checkpoint under today's names."""
     state = dict(state)
+    if identity.get("method") == "attention_targets" and "sums" in state and state["sums"].shape[1] == 5:
+        return {}  # it lacks induction, which takes the same pass over the texts as all targets do
     if isinstance(state.get("counts"), list):  # attention sinks, in rows of layer, head, token and count
         state["counts"] = {" ".join(map(str, key)): times for *key, times in state["counts"]}
     if "curve" in state:
@@ -129,6 +133,8 @@ def check_without_fingerprint(path: Path, identity: Mapping[str, Any], state: Ma
         cause = "cannot show whether your hooks or your metric have changed since"
     elif restricted and (given("path") == "inputs" or given("prefilter") or ranks_by_inputs):
         cause = "computed this run wrongly, since it moved only the embeddings at the chosen positions"
+    elif given("metric") in ("kl", "diffmask loss") and run.forces:
+        cause = "measured the divergence only at the first token of each answer"
     elif ranks_by_inputs and run.insertions:
         cause = "computed this run wrongly, since it ranked by rounding noise where a prompt only inserts tokens"
     else:

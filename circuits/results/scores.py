@@ -213,6 +213,8 @@ class Scores(Means, HasMembers):
         return frame.drop(columns="count") if self.count.min() == self.count.max() else frame
 
     def finding(self) -> str:
+        if "finding" in self.words:
+            return self.words["finding"]
         best = int(self.order()[0])
         name, score, (low, high) = self.names[best], float(self.values[best]), self.intervals[:, best].tolist()
         if self.importance:
@@ -240,9 +242,11 @@ class Scores(Means, HasMembers):
     def columns_explained(self) -> dict[str, str]:
         names = words.meaning_of_names(self.summary()["name"]) or "The members that were removed from both."
         score = "Higher is more needed." if self.importance else f"The {self._axis[0]}, as a mean over the pairs."
-        return {"name": names, "score": score}
+        return {"name": names, "score": score} | self.words.get("columns", {})
 
     def notes(self) -> list[str]:
+        if "notes" in self.words:
+            return [*self.words["notes"], *self._served_notes()]
         others = [*super().notes(), *self._served_notes()]
         if (window := self.settings.get("window", 1)) > 1:
             others.insert(0, f"Each score is for a window of {window} layers around the one that it names.")
@@ -294,7 +298,7 @@ class Scores(Means, HasMembers):
 
     def figures(self) -> list[Figure]:
         grid = self._overview("")
-        return [self._bars("Largest scores, with 95% intervals"), *([grid] if grid else [])]
+        return [self._bars("Largest scores" + ", with 95% intervals" * (not self.words)), *([grid] if grid else [])]
 
     def _overview(self, title: str) -> Figure | None:
         if spans_in(self.over) or (self.over == ("edges",) and self.members[0].position is None):
@@ -315,12 +319,14 @@ class Scores(Means, HasMembers):
     @property
     def signs(self) -> effects.Signs:
         """What the colours of its figures mean."""
+        if self.words:
+            return effects.Signs("above 0", "below 0", "Blue is above 0, and red below.")
         return effects.signs(self.provenance(), self.orientation, self.importance)
 
     @property
     def _axis(self) -> tuple[str, int]:
         if self.importance:
-            return "importance", 1
+            return self.metric if self.words else "importance", 1
         return effects.score_name(self.provenance()), self.orientation
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from interventions.core.moments import RunningMean, moments
@@ -115,6 +115,20 @@ def bootstrap(values: Float[Tensor, "pair name"], seed: int) -> Float[Tensor, "2
     for count in np.unique(counts[counts > 1]):
         bounds[:, counts == count] = percentiles(resampled_means(ordered[:count, counts == count], seed)[1:])
     return torch.from_numpy(bounds)
+
+
+def share(values: Float[Tensor, " item"], seed: int) -> tuple[float, float, float]:
+    """The mean of values from 0 to 1, and its interval.
+
+    If each is 0 or 1 the interval is Wilson's, since a bootstrap of six successes would claim certainty.
+    """
+    mean, count = float(values.mean()), len(values)
+    if not ((values == 0) | (values == 1)).all():
+        low, high = bootstrap(values[:, None], seed)[:, 0].tolist()
+        return mean, low, high
+    spread = ndtri((1 + LEVEL) / 2) ** 2 / count
+    centre, half = mean + spread / 2, math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+    return mean, min(mean, float((centre - half) / (1 + spread))), max(mean, float((centre + half) / (1 + spread)))
 
 
 def faithfulness(

@@ -15,6 +15,8 @@ METRICS = {
     "logit": "the logit of the answer minus the mean logit of all tokens",
     "accuracy": "the share of prompts on which the right answer wins",
     "kl": "the Kullback-Leibler divergence from the model's clean prediction, in nats, where 0 is no change",
+    "kl_per_token": "the KL divergence from the model's clean prediction, as a mean over the answer's tokens",
+    "log_prob_per_token": "the mean log-probability of the answer's tokens",
     "nie": "the natural indirect effect, which is the relative rise in p(wrong answer) / p(answer)",
     "perplexity": "the exponential of the mean loss of a token, where lower is better",
 }
@@ -59,6 +61,11 @@ _OTHERS = {
     "graph_check": "The top nodes of an attribution graph were ablated, to test what it predicts.",
     "align": "Distributed alignment search learns the directions of a site whose patch gives the target answer.",
     "interchange": "Only a learned subspace was given its value on the corrupt prompt, beside three controls.",
+    "steering": "A direction was added to one site at a time, and the model's replies were judged.",
+    "probe": "A linear classifier was trained on each site's activations, and tested on other texts.",
+    "fit_lens": "For each layer, a map was fitted that lets the unembedding read its residual stream.",
+    "composition": "The weights show how much of what each head writes is read by each later head.",
+    "copying": "The weights show whether a head raises the logits of the tokens that it attends to.",
     "generate": "The model continued each prompt.",
     "sinks": "Each head's attention was searched for sinks: tokens that draw attention from all queries alike.",
     "attention_targets": "Each head's attention to several kinds of token was measured.",
@@ -102,6 +109,7 @@ COLUMNS = {
     "eigenvalue": "Attention leaves at most the square root of this share of the spread between tokens.",
     "bound": "A lower bound of the largest eigenvalue, which limits how much of the tokens' spread attention leaves.",
     "overlap": "Attention to the same token in the other text of a pair, or elsewhere in a single text.",
+    "induction": "Attention to the token that followed another occurrence of this one.",
     "previous": "Attention to the token before.",
     "next": "Attention to the token after.",
     "self": "Attention of a token to itself.",
@@ -158,6 +166,8 @@ def what_was_run(about: Mapping[str, Any]) -> list[str]:
     method, settings = about["method"], about["settings"]
     verb, _, inner = method.partition(" of ")  # as in "stability of prune"
     sentences = [(_INTERVENING | _OTHERS).get(name, "") for name in (verb, inner)]
+    if method == "evaluate" and not about["source"]:
+        sentences = ["The whole model was run."]
     if about["model"]:
         task = f" of {about['task']}" if about["task"] not in ("", "texts", "task") else ""
         data = f", and the data are {about['pairs']:,} examples{task}" if about["pairs"] else ""

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits import metrics
-from circuits.metrics import Answers
+from circuits.tasks.answers import Answers
 from circuits.tasks.encoding import Encoded, Pair, rows_of
 from interventions.core import sources
 from interventions.core.gates import Activations, CachedBatch, Readout
@@ -94,8 +94,9 @@ class PairBatch(CachedBatch):
         return [prompt.slots for prompt in self.prompts]
 
     @torch.no_grad()
-    def value(self, logits: Float[Tensor, "read n"]) -> Float[Tensor, " pair"]:
-        return self.metric.value(logits[None], self.context)[0]
+    def value(self, logits: Float[Tensor, "read n"], side: str | None = None) -> Float[Tensor, " pair"]:
+        """The metric of some logits. Say if they are of another `side` than the prompts that are run."""
+        return self.metric.value(logits[None], replace(self.context, side=side) if side else self.context)[0]
 
     def at(self, *sets: PositionSet) -> Self:
         """The batch in which gates act at these positions alone. A slot's first token gets the source's first."""
@@ -257,7 +258,8 @@ def _pair_batch(
 ) -> PairBatch:
     """`logits` are those of the prompts that are run, and `other` those of their source prompts."""
     clean, corrupt = (other, logits) if run.denoises and other is not None else (logits, other)
-    context = metrics.Batch([pair.index for pair in answers.pairs], answers, logits, clean)
+    indices = [pair.index for pair in answers.pairs]
+    context = metrics.Batch(indices, answers, logits, clean, "corrupt" if run.denoises else "clean")
     return PairBatch(
         **{each.name: getattr(cached, each.name) for each in fields(cached)},
         pairs=answers.pairs,

@@ -140,7 +140,7 @@ class Checkpoint:
         if state and numbers is None and key.numbers is not None:
             migrations.check_without_fingerprint(path, self.identity, state, run)
         self._numbers = numbers or key.numbers
-        return migrations.checkpoint_state(state)
+        return migrations.checkpoint_state(state, identity)
 
     def update(self, **state: Any) -> None:
         """Note a consistent state, whose tensors must not change afterwards. It is written every so often."""

@@ -18,7 +18,7 @@ from interventions.core.gates import Activations
 from interventions.core.rows import Rows
 from interventions.model import has_user_hooks, name_of
 from interventions.spaces import Features
-from interventions.spaces.features.attached import ALLOW, Attached, Reconstruction, fit_sums, what_to_check
+from interventions.spaces.features.attached import ALLOW, Attached, Fit, fit_sums, what_to_check
 from interventions.spaces.features.dictionary import Active
 from interventions.spaces.features.space import Part
 
@@ -46,7 +46,7 @@ def prepare_features(run: "PairRun", space: Features) -> None:
 
 
 @torch.no_grad()
-def _summed(
+def summed(
     run: "PairRun", pairs: Sequence[Pair], parts: Collection[Attached], terms: Callable[[Rows, Activations], Tensor]
 ) -> Tensor:
     """The sum of `terms` over the unpatched runs of the clean prompts."""
@@ -62,7 +62,7 @@ def _summed(
     return processes.total(engine.budget.each(batches, work))
 
 
-def reconstructions(run: "PairRun", parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Reconstruction]:
+def fits(run: "PairRun", parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Fit]:
     """How well each dictionary does on the clean prompts.
 
     A prompt's first token is left out. Its activations are often so large that they would be most of the variance.
@@ -77,19 +77,19 @@ def reconstructions(run: "PairRun", parts: Sequence[Attached], pairs: Sequence[P
         return torch.cat(sums)
 
     sizes = [4 + part.dictionary.weights.decoder.shape[1] for part in parts]
-    found = [Reconstruction.of(sums) for sums in _summed(run, pairs, parts, terms).split(sizes)]
+    found = [Fit.of(sums) for sums in summed(run, pairs, parts, terms).split(sizes)]
     for part, each in zip(parts, found, strict=True):
         part.findings.fits |= each.variance_explained > 0
     return found
 
 
-def _tried(run: "PairRun", parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Reconstruction]:
-    """The `reconstructions`, which are computed once for a model and its prompts."""
+def _tried(run: "PairRun", parts: Sequence[Attached], pairs: Sequence[Pair]) -> list[Fit]:
+    """The `fits`, which are computed once for a model and its prompts."""
     if has_user_hooks(run.model):
-        return reconstructions(run, parts, pairs)
+        return fits(run, parts, pairs)
     prompts = hash(tuple(pair.clean.tokens for pair in pairs))
     if new := [part for part in parts if prompts not in part.findings.tried]:
-        for part, found in zip(new, reconstructions(run, new, pairs), strict=True):
+        for part, found in zip(new, fits(run, new, pairs), strict=True):
             part.findings.tried[prompts] = found
     return [part.findings.tried[prompts] for part in parts]
 
@@ -133,7 +133,7 @@ def _take_means(run: "PairRun", parts: Sequence[Part]) -> None:
             found.append(sums.new_zeros(width + 1, len(part.dictionary)).index_copy_(1, active.features, sums[:, 1:]))
         return torch.cat([sums[:, :1], *found], 1)
 
-    means = sources.averaged(_summed(run, in_order(run.source.reference), parts, terms))
+    means = sources.averaged(summed(run, in_order(run.source.reference), parts, terms))
     means = means.to(torch.promote_types(run.engine.dtype, torch.float32)).to(run.engine.device)
     for part, own in zip(parts, means.split([len(part.dictionary) for part in parts], 1), strict=True):
         part.means = Active.of(own)

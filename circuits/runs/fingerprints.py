@@ -83,7 +83,7 @@ def _of_batch(engine: Engine, batch: PairBatch, gradients: bool) -> dict[str, Fl
     if batch.corrupt_logits is not None:
         runs.append(batch.corrupt_logits)
     found = {}
-    if batch.metric.reads != "answers":  # otherwise only the answers' logits exist, and the metric shows those
+    if batch.metric.reads not in ("answers", "site"):  # otherwise there are few logits or none, so the metric serves
         found["the model's logits"] = torch.stack([_sketch(batch.context.scoring.next_token(run)) for run in runs], 1)
     # A divergence may be near 0 in all these runs. Its value at scrambled logits says what counts as rounding.
     noise = np.random.default_rng(0).standard_normal(weakened.shape[-1])

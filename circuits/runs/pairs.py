@@ -25,18 +25,20 @@ from circuits.runs.run import Run, plain
 from circuits.runs.sanity import warn_unless_done
 from circuits.runs.sizing import Batches, batches_for, cut, in_order
 from circuits.tasks import Task
+from circuits.tasks.answers import forced_for
 from circuits.tasks.conversations import template_settings
 from circuits.tasks.encoding import Encoded, Pair, encode
 from circuits.tasks.texts import digest
 from interventions.core.errors import check_choice
 from interventions.core.gates import CachedBatch, Readout
 from interventions.core.masks import KNOCKOUT
-from interventions.core.positions import EVERYWHERE, PositionSet, position_sets
-from interventions.core.sites import Kind, Point, Site
+from interventions.core.positions import EVERYWHERE, PositionSet, position_set, position_sets
+from interventions.core.sites import Kind, Point, Site, site
 from interventions.core.sources import ABLATIONS
 from interventions.core.spans import over_for, span_of_tokens, spans_in
 from interventions.engines.base import Engine
 from interventions.engines.choice import choose
+from interventions.engines.inner import reading_at
 from interventions.model import Model, is_processed, name_of, shape_of
 from interventions.spaces import Features, Group, Nodes, Space, space_of
 from interventions.tensors.devices import picked
@@ -96,6 +98,16 @@ class PairRun(Run):
     def orientation(self) -> int:
         """This is 1 if the sites that the behaviour needs get high scores, and -1 if they get low ones."""
         return self.metric.sign * (1 if self.denoises else -1)
+
+    @property
+    def forces(self) -> bool:
+        """Whether some prompts are followed by teacher-forced tokens of their answers."""
+        return any(any(forced_for(pair, self.metric.reads)) for pair in self.pairs)
+
+    @property
+    def reads_next_token(self) -> bool:
+        """Whether the metric needs all the logits after each prompt, and no others."""
+        return self.metric.reads in ("next_token", "distribution") and not self.forces
 
     @property
     def where(self) -> PositionSet:
@@ -296,8 +308,7 @@ class PairRun(Run):
         sets = position_sets(positions, [len(prompt.tokens) for prompt in prompts], slots)
         if at_once and len(sets) > 1:
             raise ValueError(f"positions={positions!r} asks for several scores. Join them with '+', as in 's1+s2'.")
-        forced = self.metric.reads != "next_token" and any(any(pair.forced) for pair in self.pairs)
-        settings = self.settings | position_settings(self.model, prompts, str(positions), sets, forced)
+        settings = self.settings | position_settings(self.model, prompts, str(positions), sets, self.forces)
         if self.task.noise is not None and self.source.name == "corrupt":
             settings["noised_positions"] = noised_positions(self.pairs, sets)
         return replace(self, position_sets=[replace(sets[0], label=None)] if at_once else sets, settings=settings)
@@ -346,7 +357,7 @@ def start(
         check_choice("source", given["source"], SOURCES)
     check_choice("direction", given["direction"], ("noise", "denoise"))
     pairs, reference = encode(model, task), given["reference"]
-    metric = metrics.resolve(options.get("metric", "kl") or metrics.default_for(task))
+    metric = metrics.resolve(options.get("metric", metrics.NO_METRIC) or metrics.default_for(task))
     source = Source(given["source"], pairs if reference is None else encode(model, reference))
     _check_source(source, given)
     _check_masks(source, space)
@@ -355,7 +366,9 @@ def start(
     tokens = [side.tokens for pair in pairs for side in (pair.clean, pair.corrupt)]
     engine = choose(model, given["engine"], tokens, given["precision"] or "auto")
     run = PairRun(**vars(base), task=task, pairs=pairs, metric=metric, source=source, engine=engine, space=space)
-    engine.budget.releases.append(source.plain_logits.clear)
+    if metric.site is not None:
+        run.engine = _reading_at(engine, pairs, *metric.site)
+    run.engine.budget.releases.append(source.plain_logits.clear)
     # Zero ablation means something else once biases are folded, so results say whether they are.
     run.settings.update(dtype=str(next(model.parameters()).dtype).removeprefix("torch."), folded=is_processed(model))
     if engine.precision is not None:
@@ -376,6 +389,14 @@ def start(
     if isinstance(space, Features):
         prepare_features(run, space)
     return run
+
+
+def _reading_at(engine: Engine, pairs: Sequence[Pair], name: Site, positions: str | int) -> Engine:
+    """The engine for a metric inside the model."""
+    prompts = [prompt for pair in pairs for prompt in (pair.clean, pair.corrupt)]
+    slots = [slot for slot in prompts[0].slots if all(slot in prompt.slots for prompt in prompts)]
+    where = position_set(positions, min(len(prompt.tokens) for prompt in prompts), slots)
+    return reading_at(engine, site(name, engine.shape), where)
 
 
 def _asks_for_spans(task: Task, space: Space, positions: object) -> bool:

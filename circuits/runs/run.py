@@ -12,6 +12,8 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
+from jaxtyping import Float
 from torch import Tensor
 from tqdm import std
 from tqdm.auto import tqdm
@@ -130,6 +132,29 @@ class Run:
                 if consistent and checkpoint.path is not None:
                     checkpoint.update(**_copied(state))
 
+    def table(
+        self,
+        name: str,
+        size: tuple[int, int],
+        batches: Callable[[Sequence[int]], Iterable[Sequence[int]]],
+        measure: Callable[[Sequence[int]], Float[Tensor, "item column"]],
+        budget: Budget,
+    ) -> Float[Tensor, "item column"]:
+        """A table on the CPU with a row for each item. `batches` cuts up the numbers of those that are left to do.
+
+        `name` labels the progress bar, and tells the table from others in the checkpoint.
+        """
+        state = self.restored(**{name: torch.full(size, torch.nan, dtype=torch.float32, device="cpu")})
+        own = processes.share(state[name][:, 0].isnan().nonzero()[:, 0].tolist())
+
+        def work(items: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
+            yield list(items), measure(items).cpu().float()
+            self.bar.update(len(items))
+
+        for items, rows in self.parts(batches(own), work, state, budget, self.progress(name, len(own))):
+            state[name][items] = rows
+        return state[name]
+
     def restored(self, **blank: Any) -> dict[str, Any]:
         """A state for `parts`: each entry as the checkpoint has it, or else as it is given here."""
         kept = {name: value for name, value in self.checkpoint.state.items() if name in blank}
@@ -158,6 +183,19 @@ class Run:
             "seconds": round(time.perf_counter() - self.began, 3),
             **(fields or {}),
         }
+
+
+def checked_hooks(hooks: object) -> list[Hook]:
+    listed: list[Any] = [] if hooks is None else list(hooks) if isinstance(hooks, Iterable) else [hooks]
+    for hook in listed:
+        if not (isinstance(hook, tuple | list) and len(hook) == 2 and callable(hook[1])):
+            raise TypeError(
+                f"hooks must be a list of (name, function) pairs, but it holds {hook!r:.80}. Join lists with +, as in "
+                "hooks.steer(...) + hooks.record(...)."
+            )
+        if not isinstance(hook[0], str):
+            raise TypeError("Give each hook by its name. For a filter of names, make the call within model.hooks(...).")
+    return listed
 
 
 def plain(values: Mapping[str, object]) -> dict[str, Any]:

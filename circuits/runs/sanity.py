@@ -17,8 +17,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from circuits.metrics import Answers
 from circuits.tasks import Task
+from circuits.tasks.answers import Answers
 from circuits.tasks.encoding import Pair, rows_of
 from circuits.tasks.tokenizing import output_labels
 from interventions.engines.base import Engine

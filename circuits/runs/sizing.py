@@ -10,6 +10,7 @@ from torch import Tensor
 
 from circuits import processes
 from circuits.runs.batch import PairBatch, prepare, prepare_without_cache, static_shape
+from circuits.tasks.answers import forced_for
 from circuits.tasks.encoding import Pair, rows_of
 from interventions.core import sources
 from interventions.core.sites import Kind, Point, Site, patterns_among
@@ -99,7 +100,7 @@ def training_batches(run: "PairRun", recomputes_all: bool, static: bool) -> Batc
         raise ValueError(f"compile=True cannot gate attention patterns such as {Site(patterns[0])}. Leave compile out.")
     cost = bytes_of_a_pair(run, space.points, space.token_bytes // 2, backward=True)
     take_means(run, space.points)
-    uncached = recomputes_all and run.source.name != "corrupt" and run.metric.reads == "next_token"
+    uncached = recomputes_all and run.source.name != "corrupt" and run.reads_next_token
     shape = static_shape(run) if static else None
 
     def make(pairs: Sequence[Pair]) -> PairBatch:
@@ -164,10 +165,10 @@ def bytes_of_a_pair(
 
     def cost(pair: Pair) -> int:
         length = max(len(pair.clean.tokens), len(pair.corrupt.tokens))
-        forced = [] if reads == "next_token" else [tokens for tokens in pair.forced if tokens]
+        forced = [tokens for tokens in forced_for(pair, reads) if tokens]
         forced_reads = sum(len(tokens) + 1 for tokens in forced)
         tokens = length * max(len(forced), 1) + forced_reads
-        logits = max(reads != "answers", forced_reads) * shape.d_vocab
+        logits = max(reads not in ("answers", "site"), forced_reads) * shape.d_vocab
         return tokens * (token_bytes + length * key_bytes) + 8 * logits + pair_bytes
 
     largest = max(run.pairs, key=cost)

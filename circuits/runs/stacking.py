@@ -17,6 +17,7 @@ from circuits.runs.pairs import PairRun
 from interventions.core.gates import Activations, CachedBatch, Readout
 from interventions.core.positions import PositionSet
 from interventions.core.sites import Kind, Point
+from interventions.core.slots import KnownSlots
 from interventions.engines.fused.engine import FusedEngine
 from interventions.spaces import Group, Nodes
 
@@ -99,6 +100,7 @@ def _stacked(copies: Sequence[PairBatch]) -> tuple[CachedBatch, Readout]:
         last=np.tile(rows.last, count),
         read=None if rows.read is None else np.tile(rows.read, count),
         noise=list(rows.noise) * count,
+        slots=rows.slots and KnownSlots(list(rows.slots.rows) * count),
     )
     base, source = joined([each.base for each in copies]), joined([each.source for each in copies])
     differs, where = np.concatenate([each.differs for each in copies]), np.concatenate([each.where for each in copies])

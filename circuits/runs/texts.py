@@ -13,9 +13,20 @@ from torch import Tensor
 from circuits import processes
 from circuits.runs import fingerprints
 from circuits.runs.run import Run
-from circuits.tasks import Corpus
-from circuits.tasks.texts import checked_texts, checked_window, digest, starts_with_bos, tokenized, windows
-from circuits.tasks.tokenizing import Tokenizer
+from circuits.tasks import Corpus, Task
+from circuits.tasks.encoding import encode
+from circuits.tasks.texts import (
+    Text,
+    checked_texts,
+    checked_window,
+    digest,
+    framed,
+    report_cuts,
+    starts_with_bos,
+    tokenized,
+    windows,
+)
+from circuits.tasks.tokenizing import Tokenizer, check_framing
 from interventions.core.errors import check_choice, check_count
 from interventions.core.rows import Tokens
 from interventions.engines.likelihood import Passage, Scorer
@@ -64,6 +75,27 @@ class Passages:
 
     def per_token(self, sums: Float[Tensor, "row passage"]) -> Float[np.ndarray, "row text"]:
         return np.stack([np.bincount(self.owners, row) for row in sums.numpy()]) / self.lengths
+
+
+def encoded_texts(
+    model: Model, texts: Task | Sequence[Text], max_length: int | None, truncate: bool, bos: bool
+) -> tuple[list[Tokens], int, int]:
+    """The tokens, how many texts were cut, and to what length. A task says for itself whether it has a BOS."""
+    shape = shape_of(model)
+    limit = shape.n_ctx if max_length is None else max_length
+    check_count("max_length", limit, shape.n_ctx)
+    if isinstance(texts, Task) or shape.causal:
+        if isinstance(texts, Task):
+            whole = [pair.clean.tokens for pair in encode(model, texts)]
+        else:
+            joined = [text if isinstance(text, str) else " ".join(text) for text in texts]
+            whole = [tokens for tokens, _ in Tokenizer(model).prompts(joined, bos, False)]
+        sequences, long = [row[:limit] for row in whole], [i for i, row in enumerate(whole) if len(row) > limit]
+    else:
+        check_framing(model)
+        sequences, long = framed(model.tokenizer, texts, limit)
+    report_cuts(long, len(texts), limit, truncate)
+    return sequences, len(long), int(limit)
 
 
 def resume_on_texts(

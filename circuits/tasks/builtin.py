@@ -21,6 +21,10 @@ _IOI_CORRUPTIONS = {
     "names": " The corrupt prompt has three new names.",
     "subject": " The corrupt prompt repeats the other name, which reverses the answer.",
 }
+_INDUCTION_CORRUPTIONS = {
+    "target": " The corrupt prompt has the wrong answer in that word's place.",
+    "prefix": " The corrupt prompt has other words before that word, so that nothing is repeated.",
+}
 
 
 def professions(
@@ -129,25 +133,41 @@ def agreement(n: int = 128, seed: int = 0, *, model: Model = None, bos: bool = T
     return _drawn("agreement", draw, n, seed, bos)
 
 
-def induction(n: int = 128, seed: int = 0, *, length: int = 8, model: Model = None, bos: bool = True) -> Task:
+def induction(
+    n: int = 128, seed: int = 0, *, length: int = 8, corruption: str = "target", model: Model = None, bos: bool = True
+) -> Task:
     """Copying from context: `length` random words, then their beginning again, give the word that came next.
 
-    The corrupt prompt has the wrong answer in the answer's place. The slots are `first` (the word before
-    the answer), `target` (the answer) and `repeat` (the last word).
+    The corruption `"target"` puts the wrong answer in the answer's place. It shows the heads that copy the word, but
+    not those that find it, since the match is the same in both prompts. `"prefix"` replaces the words before the
+    answer, so that nothing matches. That also shows the previous-token heads, which feed the induction heads' keys.
+    The slots are `first` (the word before the answer), `target` (the answer) and `repeat` (the last word).
+    Under `"prefix"`, the words before `first` are `start`.
     """
+    check_choice("corruption", corruption, _INDUCTION_CORRUPTIONS)
     check_count("length", length)
     if length < 3:
         raise ValueError(f"length must be at least 3 words, not {length}.")
-    words = _single_tokens(bundled("induction")["words"], model, length + 1)
+    at = length // 2
+    words = _single_tokens(bundled("induction")["words"], model, length + 1 + at * (corruption == "prefix"))
 
     def draw(rng: random.Random, index: int) -> tuple[Any, ...]:
         foil, *run = rng.sample(words, length + 1)
-        at = length // 2
         layout = ["", *run[: at - 1], "{first}", "{target}", *run[at + 1 :], *run[: at - 1], "{repeat}"]
-        clean = {"first": run[at - 1], "target": run[at], "repeat": run[at - 1]}
-        return " ".join(layout), clean, {"target": foil}, f" {run[at]}", f" {foil}"
+        clean, changed = {"first": run[at - 1], "target": run[at], "repeat": run[at - 1]}, {"target": foil}
+        if corruption == "prefix":
+            *start, first = rng.sample([word for word in words if word != foil and word not in run], at)
+            changed = {"first": first}
+            if start:
+                layout[1:at] = ["{start}"]
+                clean["start"], changed["start"] = " ".join(run[: at - 1]), " ".join(start)
+        return " ".join(layout), clean, changed, f" {run[at]}", f" {foil}"
 
-    return _drawn("induction", draw, n, seed, bos)
+    task = _drawn("induction", draw, n, seed, bos)
+    task.about = _about("induction", _INDUCTION_CORRUPTIONS[corruption])
+    if "start" in task.slot_names:
+        task.about["slots"]["start"] = "the words before that"
+    return task
 
 
 BUILT_IN: dict[str, Callable[..., Task]] = {

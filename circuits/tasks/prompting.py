@@ -22,28 +22,31 @@ def is_one(prompts: Any) -> bool:
     return isinstance(items, Sequence) and len(items) > 0 and isinstance(items[0], Integral | Mapping)
 
 
-def prompt_tokens(
-    model: Model, prompts: Any, bos: bool, chat: bool, prefill: str | Iterable[str] | None
-) -> tuple[list[Tokens], list[str]]:
-    """Each prompt's tokens, which are those that a `Task` gives it, and a text to show it by."""
+def as_task(prompts: Any, bos: bool, chat: bool, prefill: str | Iterable[str] | None = None) -> Task:
+    """The task whose clean prompts these are. A task says for itself whether it has a BOS and is a chat."""
+    if isinstance(prompts, Task):
+        if prefill is not None:
+            raise ValueError("A task has its own prefill. Give it to the task, and leave prefill= out here.")
+        return prompts
     if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | set):
         raise TypeError(f"prompts must be a text or a list of texts, not {prompts!r:.80}.")
     listed = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     if not listed:
         raise ValueError("The list of prompts is empty. Give at least one.")
     if chat:
-        task = Task(listed, chat=True, prefill=prefill)
-        shown = [
-            _shown(messages_of(prompt), start) for prompt, start in zip(task.clean, task.prefill or (), strict=True)
-        ]
-        return [pair.clean.tokens for pair in encode(model, task)], shown
-
+        return Task(listed, chat=True, prefill=prefill)
     if prefill is not None:
         raise ValueError("prefill starts the assistant's turn of a chat. Pass chat=True, or add it to the prompts.")
     if any(isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt) for prompt in listed):
         raise ValueError("Lists of messages need the model's chat template. Pass chat=True.")
-    task = Task(prompts if hasattr(prompts, "tolist") else listed, bos=bos)  # an array of ids may be padded
+    return Task(prompts if hasattr(prompts, "tolist") else listed, bos=bos)  # an array of ids may be padded
+
+
+def prompt_tokens(model: Model, task: Task) -> tuple[list[Tokens], list[str]]:
+    """The tokens of each clean prompt, and a text to show it by."""
     tokens = [pair.clean.tokens for pair in encode(model, task)]
+    if task.chat:
+        return tokens, [_shown(messages_of(prompt), start) for prompt, start in task.prompts("clean")]
     given = zip(task.clean, tokens, strict=True)
     return tokens, [prompt if isinstance(prompt, str) else new_text(model, (), ids) for prompt, ids in given]
 

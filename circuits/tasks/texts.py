@@ -22,14 +22,19 @@ from interventions.tensors.layers import widen
 Text = str | tuple[str, str]
 
 
-def checked_texts(texts: Iterable[Text] | str) -> list[Text]:
-    """The texts as a list. One that is empty is named."""
-    if not isinstance(texts, Iterable) or isinstance(texts, Mapping | set) or hasattr(texts, "columns"):
+def is_a_list(texts: object) -> bool:
+    """Whether going through it gives its items in an order. A table would give the names of its columns."""
+    return isinstance(texts, Iterable) and not isinstance(texts, Mapping | set) and not hasattr(texts, "columns")
+
+
+def checked_texts(texts: Iterable[Text] | str, first: int = 0) -> list[Text]:
+    """The texts as a list. One that is empty is named by its number, which counts from `first`."""
+    if not is_a_list(texts):
         raise TypeError(f"Expected a list of texts, or of pairs of texts, not a {type(texts).__name__}.")
     found: list[Any] = [texts] if isinstance(texts, str) else [tuple(t) if isinstance(t, list) else t for t in texts]
     if not found:
         raise ValueError("There are no texts. Give at least one.")
-    for index, text in enumerate(found):
+    for index, text in enumerate(found, first):
         parts = text if isinstance(text, tuple) and len(text) == 2 else [text]
         if not all(isinstance(part, str) and part.strip() for part in parts):
             raise ValueError(

@@ -57,7 +57,7 @@ class HooksEngine(Engine):
         def keep(point: Point, live: Activation) -> None:
             values[point] = live.flatten(0, 1).to(self.device, copy=True)
 
-        logits = self.logits(rows, ids, self._hooks(rows, [(point, partial(keep, point)) for point in points]))
+        logits = self.logits(rows, ids, self.hooks_for(rows, [(point, partial(keep, point)) for point in points]))
         index = torch.arange(rows.tokens.numel(), device=self.device).view_as(rows.tokens)
         return Activations(values, index), logits
 
@@ -65,7 +65,7 @@ class HooksEngine(Engine):
         count = 1 if gates.sources or gates.rewrites or not self._stacks_variants else len(gates)
         scores = []
         for first in range(0, len(gates), count):
-            hooks = self._hooks(batch.rows, self._gating(batch, gates, first, count), count)
+            hooks = self.hooks_for(batch.rows, self._gating(batch, gates, first, count), count)
             logits = self.logits(batch.rows, readout.ids, hooks, copies=count)
             scores.append(readout.score(logits.unflatten(0, (count, -1))))
         return torch.cat(scores)
@@ -97,7 +97,9 @@ class HooksEngine(Engine):
         watchers: list[Edit] = [(point, partial(watch, point)) for point in seen]
         for variant in range(len(gates)):
             with suppress(Reached):
-                self.logits(batch.rows, None, self._hooks(batch.rows, self._gating(batch, gates, variant) + watchers))
+                self.logits(
+                    batch.rows, None, self.hooks_for(batch.rows, self._gating(batch, gates, variant) + watchers)
+                )
         return {point: torch.stack(values) for point, values in seen.items()}
 
     @torch.enable_grad()
@@ -122,13 +124,13 @@ class HooksEngine(Engine):
                 first += feed_mlp(point.layer, self.stream, partial(lambda at: (streams[at], taps[at]), point))
             else:
                 edits.append((point, partial(tap, point)))
-        logits = self.logits(batch.rows, readout.ids, self._hooks(batch.rows, edits), first)
+        logits = self.logits(batch.rows, readout.ids, self.hooks_for(batch.rows, edits), first)
         return ForwardPass(readout.score(logits[None]), taps, lambda point, x: self._packed(batch, x))
 
     def _packed(self, batch: CachedBatch, x: Activation) -> Float[Tensor, "token unit width"]:
         return x.to(self.device)[batch.packed.row, batch.packed.pos]
 
-    def _hooks(self, rows: Rows, edits: Iterable[Edit], copies: int = 1) -> list[Hook]:
+    def hooks_for(self, rows: Rows, edits: Iterable[Edit], copies: int = 1) -> list[Hook]:
         """Their hooks in forward order, since some bridges need those on a pattern to come before those on heads."""
         by_point: dict[Point, list[Change]] = {}
         for point, function in edits:

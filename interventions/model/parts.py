@@ -5,11 +5,12 @@
 """
 
 import copy
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +65,10 @@ class Parts(ABC):
 
     def norm(self, layer: int, name: str | None) -> Norm:
         return NO_NORM if name is None else self.norms(layer)[name]()
+
+    def head_norms(self, layer: int) -> dict[Kind, Norm]:
+        """Any norms on a layer's queries, keys and values. A gain covers one head, or all of them."""
+        return {}
 
     def constants(self, layer: int) -> list[object]:
         """Numbers by which a block may multiply what it writes."""
@@ -177,6 +182,26 @@ class BridgeParts(Parts):
         if next(part.children(), None) is not None or any(weight.ndim > 1 for weight in weights):
             return False
         return "." not in path or any(weight.shape == (self.shape.d_model,) for weight in weights)
+
+    def head_norms(self, layer: int) -> dict[Kind, Norm]:
+        block, heads = self._blocks[layer][0], self.layers[layer].heads if self.layers else None
+        if heads is None or heads.plain:
+            return {}
+        attention, found = block.get_submodule(heads.path.removeprefix(f"{self.layers[layer].path}.")), {}
+        for name, module in attention.named_children():
+            weights = list(module.parameters())
+            if not (named := re.fullmatch(r"([qkv])\w*(norm|_ln)", name)) or not weights:
+                continue
+            kind, gain = Kind[named[1].upper()], weights[0]
+            parts = [part for part in module.modules() if next(part.children(), None) is None]
+            if gain.ndim == 2:  # each head has a row
+                found[kind] = Norm("Layer" in type(module).__name__, 0.0, gain, None)
+            elif len(parts) > 1:  # each head has a module
+                norms = [norm_of(part, len(gain), self.like) for part in parts]
+                found[kind] = replace(norms[0], weight=torch.stack([cast(Tensor, norm.weight) for norm in norms]))
+            else:
+                found[kind] = norm_of(module, len(gain), self.like)
+        return found
 
     def constants(self, layer: int) -> list[object]:
         block = self._blocks[layer][0]

@@ -23,6 +23,8 @@ exec(NEW_METHOD, _defined := {})
 activation_change = _defined["activation_change"]
 _STEPS = {"steps": 4, "batch_size": 3}
 
+_ATTENTION = circuits.metrics.attention("a2.h1", "who")
+_LABELLED = circuits.Labelled(language.SENTENCES[:16], "ab" * 8)
 _FEATURES = [feature_oracle.random_dictionary(site, count=6, k=2) for site in ("r1", "m2")]
 
 
@@ -85,6 +87,21 @@ CALLS = {
     "interaction": _interaction,
     "sinks": lambda m, **o: circuits.sinks(m, TEXTS, batch_size=3, **o),
     "attention_targets": lambda m, **o: circuits.attention_targets(m, TEXTS, **o),
+    "an inner metric": lambda m, **o: circuits.patch(m, TASK, "mlps", metric=_ATTENTION, batch_size=2, **o),
+    "probe": lambda m, **o: circuits.probe(m, _LABELLED, ["r1", "a1.h2"], batch_size=4, **o),
+    "tuned lens": lambda m, **o: circuits.fit_lens(m, TEXTS, steps=4, **o),
+    "jacobian lens": lambda m, **o: circuits.fit_lens(m, TEXTS[:4], "jacobian", skip=1, **o),
+    "steering": lambda m, **o: circuits.steering(
+        m,
+        TASK[:2],
+        TASK,
+        ["r1", "m1"],
+        [1, 3],
+        judge=lambda text: len(text) / 40,
+        texts=TEXTS[:2],
+        max_new_tokens=2,
+        **o,
+    ),
     "interference": lambda m, **o: circuits.interference(m, {"a": TASK, "b": TASK.swapped()}, batch_size=2, **o),
     "rank_heads": lambda m, **o: reserve.rank_heads(m, TEXTS, batch_size=3, **o),
     "minimal_pairs": lambda m, **o: evals.minimal_pairs(m, TASK, engine="hooks", **o),
@@ -105,6 +122,8 @@ def contents(result):
     if isinstance(result, np.ndarray):
         return {"values": torch.from_numpy(result)}
     found = {field.name: getattr(result, field.name) for field in fields(result)}
+    if isinstance(result, circuits.results.Table):
+        found["values"] = torch.tensor(result.to_frame().select_dtypes(float).fillna(0).to_numpy(), device="cpu")
     return {name: value for name, value in found.items() if isinstance(value, torch.Tensor | tuple)}
 
 

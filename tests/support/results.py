@@ -71,6 +71,15 @@ def every_kind(model, encoder, name="task"):
         combined(curves, [classes], classified=name),
         family,
         subnetworks.generalisation(family, {name: task}),
+        circuits.behaviour(model, task, judge=lambda text: "she" in text, max_new_tokens=1),
+        circuits.steering(
+            model, [texts[0]] * 2, task, "r1", judge=lambda text: "she" in text, texts=texts[:2], max_new_tokens=1
+        ),
+        circuits.probe(model, labelled[0]),
+        circuits.fit_lens(model, texts, steps=2),
+        circuits.composition(model),
+        circuits.copying(model),
+        circuits.compare(model, {name: task, "b": task.swapped()}, {name: edges, "b": circuit}),
         subnetworks.interaction(["a0.h1", "a1.h2"], task, pairs=1, controls=1),
     ]
     named = {}

@@ -1,10 +1,11 @@
-"""Compare circuits with each other: those of several methods, and those of one method over seeds or samples.
+"""Compare circuits with each other: those of several methods, tasks or checkpoints, and of one method over seeds.
 
-`compare` costs one evaluation for each circuit, and `stability` one run of the method for each seed. `token_edges`
-gives a size in a unit that ordinary and position-aware circuits share.
+`compare` costs one evaluation for each circuit and task or model, and `stability` one run of the method for each
+seed. `token_edges` gives a size in a unit that ordinary and position-aware circuits share.
 """
 
 import inspect
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from circuits import metrics
 from circuits.methods.check.evaluation import Evaluator, as_found, evaluates, ranking_or_circuit
@@ -26,7 +27,7 @@ from circuits.methods.score.patching import patch
 from circuits.metrics import Batch, Logits, Metric, Values
 from circuits.results import Circuit, Comparison, Found, Learned, Scores, Stability, as_circuit, statistics
 from circuits.results.circuit import check_same_model, recipe
-from circuits.runs import Options
+from circuits.runs import Options, digest
 from circuits.runs.checkpoints import beside
 from circuits.tasks import Task
 from circuits.tasks.encoding import encode
@@ -39,43 +40,114 @@ from interventions.spaces import space_of
 
 @evaluates
 def compare(
-    model: Model,
-    task: Task,
+    model: Model | Mapping[str, Model | Callable[[], Model]],
+    task: Task | Mapping[str, Task],
     circuits: Mapping[str, Scores | Found],
     size: int | None = None,
     **options: Unpack[Options],
 ) -> Comparison:
-    """One table and one figure for several methods' results, measured on `task`, which should be held out.
+    """Several circuits side by side: their faithfulness on `task`, which should be held out, and their overlap.
 
     Scores are cut to `size`, by default that of the first circuit or mask; circuits are taken as they are. `metric`
     is that of faithfulness.
+
+    Args:
+        model: Or several of one shape by name, such as checkpoints. Every circuit is then run in each.
+            In place of a model, give a function that loads it, and only one is in memory at a time.
+        task: Or several by name. Every circuit is then run on each. If the models have the same names, each model gets
+            its own task.
     """
     if not isinstance(circuits, Mapping) or not circuits:
         raise TypeError("Give results by name, as in {'EAP': scores, 'ACDC': circuit}.")
-    results = list(map(ranking_or_circuit, circuits.values()))
+    results, trials = list(map(ranking_or_circuit, circuits.values())), _trials(model, task)
     if size is None:
         size = next((len(own) for own in map(_own_circuit, results) if own is not None), None)
     cut = [circuit_of(result, size) for result in results]
-    evaluator = Evaluator("compare", model, task, cut[0], as_found(cut, options), with_kl=True)
     for name, circuit in zip(circuits, cut, strict=True):
-        check_same_model(circuit, name_of(model), evaluator.space.graph)
         if circuit.over != cut[0].over:
             raise ValueError(
                 f"{name} is over {circuit.over[:3]}, but the first result over {cut[0].over[:3]}. Use the same."
             )
-    faithfulness, kl = evaluator.faithfulness(cut)
-    sizes, seconds = list(map(len, cut)), [result.seconds or np.nan for result in results]
-    ends = statistics.bootstrap(statistics.by_prompt(kl.T, evaluator.run.noise), evaluator.run.seed)
-    columns: list[Any] = [sizes, faithfulness, kl.mean(1), *ends, seconds]
+    options, began = as_found(cut, options), time.perf_counter()
+    for own_model, own_task in trials.values():  # so that a mistake in the last shows before the first is run
+        if isinstance(own_model, nn.Module) and len(trials) > 1:
+            encode(own_model, own_task)
+
+    measures, records, seconds = [], [], [result.seconds or np.nan for result in results]
+    for number, (own_model, own_task) in enumerate(trials.values()):
+        loaded = own_model if isinstance(own_model, nn.Module) else own_model()
+        own = [circuit.for_model(loaded) for circuit in cut] if isinstance(model, Mapping) else cut
+        for circuit in own:
+            check_same_model(circuit, name_of(loaded), Graph.of(shape_of(loaded)))
+        checkpoint = beside(options["checkpoint"], f"-{number}" * (len(trials) > 1))
+        evaluator = Evaluator("compare", loaded, own_task, own[0], {**options, "checkpoint": checkpoint}, with_kl=True)
+        faithfulness, kl = evaluator.faithfulness(own)
+        ends = statistics.bootstrap(statistics.by_prompt(kl.T, evaluator.run.noise), evaluator.run.seed)
+        columns: list[Any] = [list(map(len, cut)), faithfulness, kl.mean(1), *ends, seconds]
+        measures.append(np.column_stack(columns))
+        records.append(evaluator.run.provenance())
+        members, nodes = len(evaluator.space), len(evaluator.space.graph.writers) - 1
+        del evaluator, loaded
+
     rankings = pd.DataFrame({index: _ranking(result) for index, result in enumerate(results)})
-    recipes = {str(name): recipe(circuit) for name, circuit in zip(circuits, cut, strict=True)}
+    about = _joined(records, list(trials)) | {"seconds": round(time.perf_counter() - began, 3)}
+    about["settings"]["found_with"] = {str(name): recipe(each) for name, each in zip(circuits, cut, strict=True)}
+    sets = {"edges" if cut[0].of_edges else "members": ([set(circuit.names) for circuit in cut], members)}
+    if cut[0].of_edges:
+        joined = [{name.partition("@")[0] for name in circuit.nodes} - {"input", "logits"} for circuit in cut]
+        sets["nodes"] = joined, nodes
     return Comparison(
         methods=tuple(map(str, circuits)),
-        measures=torch.from_numpy(np.column_stack(columns)),
+        trials=tuple(trials) if isinstance(model, Mapping) or isinstance(task, Mapping) else (),
+        measures=torch.from_numpy(np.concatenate(measures)),
         overlap=overlap(cut),
         correlation=torch.from_numpy(rankings.corr("spearman").to_numpy(copy=True)),
-        **evaluator.run.provenance(found_with=recipes),
+        shared={
+            kind: {"of": of, "counts": [[len(a & b) for b in each] for a in each]} for kind, (each, of) in sets.items()
+        },
+        **about,
     )
+
+
+def _trials(model: Any, task: Any) -> dict[str, tuple[Any, Task]]:
+    """The model and the task that go by each name."""
+    named = [each for each in (model, task) if isinstance(each, Mapping)]
+    if not all(named) or isinstance(model, list | tuple) or isinstance(task, list | tuple):
+        raise TypeError("Give several models or tasks by name, as in {'ioi': ioi, 'agreement': agreement}.")
+    if len(named) == 2 and set(model) != set(task):
+        raise ValueError(
+            f"The models are {list(model)} and the tasks {list(task)}. Give both the same names, or one of each."
+        )
+    trials = {
+        str(name): (
+            model[name] if isinstance(model, Mapping) else model,
+            task[name] if isinstance(task, Mapping) else task,
+        )
+        for name in (named[0] if named else [""])
+    }
+    for each, _ in trials.values():
+        if not callable(each):
+            raise TypeError(f"Expected a model, or a function that loads one, not {each!r:.80}. Use circuits.load.")
+    return trials
+
+
+def _joined(records: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+    """One record for several runs. It lists what differs between them, and `settings["trials"]` has each one's own."""
+    if len(records) == 1:
+        return records[0]
+    listed = {field: ", ".join(dict.fromkeys(each[field] for each in records)) for field in ("model", "task", "metric")}
+    first = records[0]["settings"]
+    settings = {
+        name: value for name, value in first.items() if all(each["settings"].get(name) == value for each in records)
+    }
+    fields = "model", "task", "task_hash", "pairs", "metric"
+    settings["trials"] = {
+        name: {field: each[field] for field in fields}
+        | {key: each["settings"].get(key) for key in ("weights_hash", "revision")}
+        for name, each in zip(names, records, strict=True)
+    }
+    tasks = {each["task_hash"]: each["pairs"] for each in records}
+    return records[0] | listed | {"settings": settings, "task_hash": digest(list(tasks)), "pairs": sum(tasks.values())}
 
 
 def _own_circuit(result: Scores | Circuit) -> Circuit | None:

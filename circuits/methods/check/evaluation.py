@@ -6,6 +6,7 @@ Wang et al. 2022 (arXiv 2211.00593). Each circuit costs at most one forward pass
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Unpack
@@ -15,20 +16,23 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.metrics import METRICS, default_for, resolve
+from circuits.metrics import METRICS, Batch, default_for, resolve
 from circuits.results import Circuit, Estimate, Faithfulness, Found, Result, Scores, as_circuit, choosing, statistics
 from circuits.results.circuit import check_same_model, origins, recipe
 from circuits.results.curves import MIB_SHARES
 from circuits.results.statistics import PairMeans
 from circuits.runs import Chunk, Options, PairBatch, start, takes_options
+from circuits.runs.run import checked_hooks
 from circuits.tasks import Task
 from interventions.core.errors import check_choice, check_count
 from interventions.core.gates import Readout
 from interventions.core.graph import Graph, Intact
 from interventions.core.sites import Sites
 from interventions.core.spans import spans_in
-from interventions.model import Model, name_of, shape_of
-from interventions.spaces import space_of
+from interventions.hooks import described
+from interventions.model import Hook, Model, name_of, shape_of, without_user_hooks
+from interventions.model.anatomy.state import user_hook_keys
+from interventions.spaces import Nodes, Space, space_of
 from interventions.tensors.memory import batched
 
 Kept = Sequence[int]  # the members of a space that a circuit keeps
@@ -48,18 +52,32 @@ evaluates = takes_options(without=["direction"], positions=None, source=None)  #
 def evaluate(
     model: Model,
     task: Task,
-    circuit: Found | Sites,
+    circuit: Found | Sites | None = None,
+    *,
+    hooks: Iterable[Hook] = (),
     **options: Unpack[Options],
 ) -> Estimate:
-    """The metric's value when only `circuit` is kept. KL and NIE are relative to the full model.
+    """The metric's value when only `circuit` is kept, or without one, in the whole model.
 
     `circuit` may also be a list of edges or sites. As in every check of a circuit, `positions` and `source` are by
     default those that it was found with.
+
+    Args:
+        hooks: Run under these, such as `hooks.steer(...)`. KL and NIE are relative to the full model without them.
+            Hooks that the model carries are part of the model, so they act on both sides.
     """
-    evaluator = Evaluator("evaluate", model, task, circuit, options)
-    means = PairMeans.of(evaluator.measure([evaluator.kept])[0])
-    about = evaluator.run.provenance(size=len(evaluator.kept))
-    return Estimate((evaluator.run.metric.name,), **means.fields(), **about)
+    hooks, carried = checked_hooks(hooks), user_hook_keys(model)
+    with model.hooks(fwd_hooks=hooks) if hooks else nullcontext():
+        evaluator = Evaluator("evaluate", model, task, circuit, options, keeps=carried if hooks else None)
+        run, is_whole = evaluator.run, len(evaluator.kept) == len(evaluator.space)
+        if is_whole and not hooks and (carried or circuit is None) and run.metric.is_relative:
+            raise ValueError(
+                f"Nothing is ablated, so {run.metric.name} would compare the model with itself, and be 0. "
+                "To measure what some hooks do, give them as hooks=, and not in model.hooks(...)."
+            )
+        means = PairMeans.of(evaluator.measure([evaluator.kept])[0])
+        about = run.provenance(size=len(evaluator.kept)) if circuit is not None else run.provenance({"source": ""})
+    return Estimate((run.metric.name,), **means.fields(), **about)
 
 
 @evaluates
@@ -209,30 +227,50 @@ def minimality(
 
 
 class Evaluator:
-    """Runs circuits of one space on a task. `kept` are the members of the circuit that it was made for."""
+    """Runs circuits of one space on a task. `kept` are the members of the circuit that it was made for.
+
+    If it `keeps` only some of the model's hooks for the reference run, those are given by their keys.
+    """
 
     def __init__(
         self,
         method: str,
         model: Model,
         task: Task,
-        circuit: Found | Sites,
+        circuit: Found | Sites | None,
         options: Options,
         with_kl: bool = False,
+        keeps: set[int] | None = None,
     ) -> None:
-        circuit = as_circuit(circuit) if isinstance(circuit, Result | Found) else Circuit.of(model, circuit)
-        check_same_model(circuit, name_of(model), Graph.of(shape_of(model)))
-        options = as_found([circuit], options)
-        if spans_in(circuit.over) and str(options["positions"]) == "spans":
-            options = {**options, "positions": "all"}
-        self.space = space_of(model, circuit.over)
-        self.kept, self.with_kl = self.space.find(circuit), with_kl
+        self.space: Space = Nodes(shape_of(model), [], ())
+        self.kept: list[int] = []
+        self.with_kl, self.keeps = with_kl, keeps
+        if circuit is None:
+            if ablating := [name for name in ("positions", "source", "reference") if options.get(name) is not None]:
+                raise ValueError(
+                    f"{ablating[0]}= says how to ablate, but there is no circuit. Give one, or leave it out."
+                )
+            options = {**options, "positions": "all", "source": "zero"}  # so that no corrupt prompt is run
+        else:
+            circuit = as_circuit(circuit) if isinstance(circuit, Result | Found) else Circuit.of(model, circuit)
+            check_same_model(circuit, name_of(model), Graph.of(shape_of(model)))
+            options = as_found([circuit], options)
+            if spans_in(circuit.over) and str(options["positions"]) == "spans":
+                options = {**options, "positions": "all"}
+            self.space = space_of(model, circuit.over)
+            self.kept = self.space.find(circuit)
         metric = resolve(options["metric"] or default_for(task))
-        if with_kl and metric.reads == "answers":
-            metric = replace(metric, reads="probabilities")
+        if with_kl and metric.reads == "site":
+            raise ValueError(f"{method} needs the logits, for KL. With a metric inside the model, use evaluate.")
+        if with_kl and metric.reads in ("answers", "next_token"):
+            metric = replace(metric, reads="probabilities" if metric.reads == "answers" else "distribution")
         self.run = start(method, model, task, {**options, "metric": metric}, self.space, at_once=True)
+        if keeps is not None:
+            with without_user_hooks(model, but=keeps):
+                self.run.settings["reference_hooks"] = described(model)
         self.run.resume({"method": "evaluation", "over": self.space.over, "circuit": self.kept})
-        self.run.settings["found_with"] = recipe(circuit)
+        if isinstance(circuit, Circuit):
+            self.run.settings["found_with"] = recipe(circuit)
         self.batches = self.run.batches(reuse=with_kl)
 
     def members(self, names: Sites) -> list[int]:
@@ -271,7 +309,8 @@ class Evaluator:
         return empty, full
 
     def _run(self, circuits: Sequence[Kept | Without], batch: PairBatch) -> Float[Tensor, "name pair"]:
-        batch, readout = batch.at(self.run.where), self._readout(batch)
+        batch, context = batch.at(self.run.where), self._reference(batch)
+        readout = self._readout(batch, context)
         plain = readout.score(batch.context.unpatched[None])[0]
         gates = torch.stack(list(map(self._gates, circuits)))
         plain, changed = plain.cpu().double(), gates.any(1)
@@ -279,19 +318,26 @@ class Evaluator:
         if changed.any():
             values[changed] = self.space.run_each(self.run.engine, batch, readout, gates[changed]).cpu().double()
         if batch.metric.ratio:
-            values[:, 0] = batch.metric.change(values[:, 0] - plain[0])
+            reference = batch.metric.value(context.unpatched[None], context)[0]
+            values[:, 0] = batch.metric.change(values[:, 0] - reference.cpu().double())
         return batch.finite(values.flatten(0, 1))
+
+    def _reference(self, batch: PairBatch) -> Batch:
+        """What the metric compares a run with."""
+        if self.keeps is None:
+            return batch.context
+        with without_user_hooks(self.run.model, but=self.keeps):
+            _, logits = self.run.engine.record(batch.rows, (), batch.readout.ids)
+        return replace(batch.context, unpatched=logits, clean=logits)
 
     def _gates(self, circuit: Kept | Without) -> Float[Tensor, " member"]:
         named = torch.zeros(len(self.space), device="cpu")
         named[list(circuit.removed if isinstance(circuit, Without) else circuit)] = 1
         return named if isinstance(circuit, Without) else 1 - named
 
-    def _readout(self, batch: PairBatch) -> Readout:
+    def _readout(self, batch: PairBatch, context: Batch) -> Readout:
         metrics = [batch.metric, METRICS["kl"]][: 1 + self.with_kl]
-        return Readout(
-            batch.readout.ids, lambda logits: torch.stack([m.value(logits, batch.context) for m in metrics], 1)
-        )
+        return Readout(batch.readout.ids, lambda logits: torch.stack([m.value(logits, context) for m in metrics], 1))
 
 
 def each_left_out(kept: Kept) -> list[Kept]:

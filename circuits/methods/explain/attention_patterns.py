@@ -6,8 +6,9 @@ without the unembedding, in memory that does not grow with the texts.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, Unpack
 
 import torch
@@ -17,28 +18,30 @@ from torch import Tensor
 
 import interventions.hooks
 from circuits import processes
+from circuits.metrics import source_of
 from circuits.results import AttentionTargets, Sinks
 from circuits.results.attention import attention_map
 from circuits.runs import Options, Run, takes_options
 from circuits.runs.run import EXAMPLES
-from circuits.runs.texts import resume_on_texts, text_batches
+from circuits.runs.texts import encoded_texts, resume_on_texts, text_batches
 from circuits.tasks import Task
 from circuits.tasks.encoding import encode
 from circuits.tasks.texts import (
     Text,
     checked_texts,
     digest,
-    framed,
-    report_cuts,
     shortened,
 )
-from circuits.tasks.tokenizing import Tokenizer, check_framing, token_labels
+from circuits.tasks.tokenizing import token_labels
 from interventions.core.errors import UnsupportedModel, check_count
 from interventions.core.rows import Rows, Tokens
 from interventions.core.sites import Kind, SiteLike, select, site
+from interventions.core.slots import KnownSlots
 from interventions.hooks import SinkMeter, TargetMeter
 from interventions.hooks.attention_sinks import Columns
+from interventions.hooks.targets import Target
 from interventions.model import Hook, Model, Runner, hook_name, name_of, shape_of, watching_hook
+from interventions.model.running.forward_calls import ForwardCall
 from interventions.tensors.devices import own_turn
 from interventions.tensors.layers import widen
 from interventions.tensors.memory import Budget
@@ -77,7 +80,7 @@ def sinks(
     texts = texts if isinstance(texts, Task) else checked_texts(texts)
     measures: dict[str, Any] = {"top": top, "count": count, "eigenvalues": eigenvalues}
     meter = interventions.hooks.sinks(model, common=common, common_positions=common_positions, **measures)
-    sequences, cut, limit = _encoded(model, texts, max_length, truncate, bos)
+    sequences, cut, limit = encoded_texts(model, texts, max_length, truncate, bos)
     names = [str(token) if model.tokenizer is None else model.tokenizer.decode([token]) for token in meter.common]
     settings = {**measures, "common": names, "common_positions": meter.places}
     resume_on_texts(run, sequences, [run.hooks], method="sinks", settings=repr(settings))
@@ -102,22 +105,32 @@ def attention_targets(
     model: Model,
     texts: Task | Iterable[Text] | str,
     *,
+    targets: Mapping[str, Target] | None = None,
     max_length: int | None = None,
     hooks: Sequence[Hook] = (),
     **options: Unpack[Options],
 ) -> AttentionTargets:
-    """Attention to overlapping words, the previous and the next token, itself and separators, beside even attention.
+    """Each head's attention to some kinds of token, beside even attention. `hooks.attention_targets` defines them.
 
-    `texts` are texts, pairs of texts, or a task's clean prompts. A causal model reads a pair as one text.
+    They are overlapping words, the previous and the next token, the query itself, separators, and induction's token.
+
+    Args:
+        texts: Texts, pairs of texts, or a task's clean prompts. A causal model reads a pair as one text.
+        targets: More targets, by name. Each is the positions of its queries and of its keys, as in `("last", "io")`,
+            or a function from the ids `[batch, pos]` to a mask `[batch, query, key]`.
     """
     run = Run("attention_targets", model, options, hooks)
-    meter = interventions.hooks.attention_targets(model)
-    sequences, *_ = _encoded(model, texts if isinstance(texts, Task) else checked_texts(texts), max_length, True, True)
-    resume_on_texts(run, sequences, [run.hooks], method="attention_targets")
-    sums, _ = _watch(run, sequences, meter, "Measuring attention")
+    meter = interventions.hooks.attention_targets(model, targets=targets)
+    texts = texts if isinstance(texts, Task) else checked_texts(texts)
+    sequences, *_ = encoded_texts(model, texts, max_length, True, True)
+    prompts = [pair.clean for pair in encode(model, texts)] if targets and isinstance(texts, Task) else []
+    own = {name: source_of(target) if callable(target) else repr(target) for name, target in (targets or {}).items()}
+    resume_on_texts(run, sequences, [run.hooks], method="attention_targets", **({"targets": own} if own else {}))
+    slots = KnownSlots([], [(prompt.tokens, prompt.slots) for prompt in prompts])
+    sums, _ = _watch(run, sequences, meter, "Measuring attention", slots)
     data = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
     about = run.provenance({"engine": "hooks", **data})
-    return AttentionTargets(sums=sums, **about)
+    return AttentionTargets(sums=sums, targets=meter.result.targets, **about)
 
 
 @own_turn()
@@ -138,36 +151,15 @@ def plot_attention(
     check_count("count", count)
     is_ids = not isinstance(text, str) and not any(isinstance(part, str) for part in text)
     texts = Task([text]) if is_ids else checked_texts([text])  # type: ignore[list-item]
-    (tokens,), *_ = _encoded(model, texts, None, True, bos)
+    (tokens,), *_ = encoded_texts(model, texts, None, True, bos)
     pattern = patterns(model, tokens, [chosen], hooks)
     columns = Columns(pattern[None], torch.ones_like(pattern[:, 0], dtype=torch.bool), shape.causal)
     words, title = token_labels(model.tokenizer, tokens), f"Attention of {chosen} in {name_of(model)}"
     return attention_map(pattern[0], columns.degrees[0, 0], columns.sinks(count)[0, 0].tolist(), words, title)
 
 
-def _encoded(
-    model: Model, texts: Task | Sequence[Text], max_length: int | None, truncate: bool, bos: bool
-) -> tuple[list[Tokens], int, int]:
-    """The tokens, how many texts were cut, and to what length. A task says for itself whether it has a BOS."""
-    shape = shape_of(model)
-    limit = shape.n_ctx if max_length is None else max_length
-    check_count("max_length", limit, shape.n_ctx)
-    if isinstance(texts, Task) or shape.causal:
-        if isinstance(texts, Task):
-            whole = [pair.clean.tokens for pair in encode(model, texts)]
-        else:
-            joined = [text if isinstance(text, str) else " ".join(text) for text in texts]
-            whole = [tokens for tokens, _ in Tokenizer(model).prompts(joined, bos, False)]
-        sequences, long = [row[:limit] for row in whole], [i for i, row in enumerate(whole) if len(row) > limit]
-    else:
-        check_framing(model)
-        sequences, long = framed(model.tokenizer, texts, limit)
-    report_cuts(long, len(texts), limit, truncate)
-    return sequences, len(long), int(limit)
-
-
 def _watch(
-    run: Run, sequences: Sequence[Tokens], meter: SinkMeter | TargetMeter, label: str
+    run: Run, sequences: Sequence[Tokens], meter: SinkMeter | TargetMeter, label: str, slots: KnownSlots | None = None
 ) -> tuple[Tensor, dict[tuple[int, ...], int]]:
     """What a meter finds on all the texts, under the run's hooks: its sums, and any tokens that it counts."""
     runner, device, blank = Runner(run.model), next(run.model.parameters()).device, meter.result
@@ -177,7 +169,7 @@ def _watch(
     heads = [each.point.layer for each in sites], [each.unit for each in sites]
 
     def work(batch: Sequence[Tokens]) -> Iterator[tuple[Sequence[Tokens], Any]]:
-        rows, meter.result = Rows.of(batch, device), deepcopy(blank)
+        rows, meter.result = replace(Rows.of(batch, device), slots=slots), deepcopy(blank)
         _run_blocks(runner, rows, [*run.hooks, *meter.expect(rows.tokens, rows.real)])
         if isinstance(meter, SinkMeter) and meter.result["degree"][heads].isnan().any():
             raise UnsupportedModel(
@@ -215,4 +207,4 @@ def patterns(
 
 def _run_blocks(runner: Runner, rows: Rows, hooks: list[Hook]) -> None:
     shape = shape_of(runner.model)
-    runner(rows.tokens, rows.real, hooks, until=hook_name(shape.final, shape))
+    runner(rows.tokens, rows.real, hooks, until=hook_name(shape.final, shape), call=ForwardCall.of(rows))

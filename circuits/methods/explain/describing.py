@@ -85,6 +85,8 @@ def describe(
         raise ValueError("texts= is where a feature's contexts are found. Leave it out for a head, an MLP or a neuron.")
     subject = _subject(model, site)
     run = start("describe", model, task, options, subject.space if subject.attached else None, at_once=True)
+    if run.metric.site is not None:
+        raise ValueError("describe shows what a part does to the logits. For a metric inside the model, use patch.")
     _add_parts(run, [subject])
     if subject.attached:
         passages, first_pass = _passages(run, texts), "effect"

@@ -114,10 +114,11 @@ def _loss(divergence: str, ratio: str, logits: Logits, batch: Batch) -> Values:
         right = batch.scoring.values(batch.clean[None], normalise=True)[0]
     if divergence == "categorical":
         return (right - wrong).exp() + METRICS["kl"].value(logits, batch)
-    # A pair at a time, the temporaries stay in a CPU's cache.
-    size = 1 if logits.device.type == "cpu" else len(batch.pairs)
-    pieces = zip(batch.clean_logits.split(size), batch.scoring.next_token(logits).split(size, 1), strict=True)
-    return (right - wrong).exp() + torch.cat([_bernoulli(*piece) for piece in pieces], 1)
+    # A token at a time, the temporaries stay in a CPU's cache.
+    clean, patched = map(batch.scoring.at_steps, (batch.clean, logits))
+    size = 1 if logits.device.type == "cpu" else len(clean)
+    pieces = zip(clean.split(size), patched.split(size, 1), strict=True)
+    return (right - wrong).exp() + batch.scoring.summed(torch.cat([_bernoulli(*piece) for piece in pieces], 1))
 
 
 def _bernoulli(clean: Float[Tensor, "batch vocab"], patched: Logits) -> Values:

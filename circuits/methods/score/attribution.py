@@ -21,7 +21,7 @@ from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.metrics import METRICS
+from circuits.metrics import DIVERGENCES, METRICS
 from circuits.results import Scores
 from circuits.results.statistics import PairMeans
 from circuits.runs import Chunk, Options, PairBatch, PairRun, start, takes_options
@@ -220,7 +220,7 @@ def _check_inputs(run: PairRun) -> None:
 
 def _is_flat(run: PairRun) -> bool:
     """Whether the unpatched run is a minimum or a maximum of the metric, as it is for KL and other divergences."""
-    if run.metric.name == "kl" and not run.denoises:
+    if run.metric.name in DIVERGENCES and not run.denoises:
         return True
     if run.metric in METRICS.values():
         return False

@@ -177,7 +177,7 @@ def sweep(
     def effects(stacker: Stacker, column: int, batch: PairBatch) -> Float[Tensor, "group pair"]:
         narrowed = batch.at(sets[column])
         values = run.patched(narrowed, stacker.groups) if len(sets) == 1 else stacker(batch, column)
-        return narrowed.effects(values, batch.value(batch.context.clean) if from_clean else None)
+        return narrowed.effects(values, batch.value(batch.context.clean, "clean") if from_clean else None)
 
     chunks = []
     for indices in in_chunks(run.space, groups):
@@ -203,7 +203,7 @@ def total_effect(model: Model, task: Task, **options: Unpack[Options]) -> Estima
 
     def effect(batch: PairBatch) -> Float[Tensor, "1 pair"]:
         assert batch.corrupt_logits is not None
-        return batch.effects(batch.value(batch.corrupt_logits)[None])
+        return batch.effects(batch.value(batch.corrupt_logits, "corrupt")[None])
 
     means = run.mean([Chunk([0], effect)], label="Total effect")
     return Estimate(("total effect",), **means.fields(), **run.provenance())

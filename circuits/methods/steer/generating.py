@@ -25,8 +25,10 @@ from circuits import processes
 from circuits.results.generation import Generation
 from circuits.runs import Options, Run, fingerprints, takes_options
 from circuits.runs.checkpoints import Fingerprint
+from circuits.runs.run import checked_hooks
+from circuits.tasks import Task
 from circuits.tasks.conversations import template_settings
-from circuits.tasks.prompting import end_of_turn, is_one, new_text, prompt_tokens
+from circuits.tasks.prompting import as_task, end_of_turn, is_one, new_text, prompt_tokens
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import token_labels
 from interventions.core.errors import UnsupportedModel, check_choice, check_count
@@ -42,6 +44,7 @@ from interventions.tensors.memory import Budget, batched
 
 # A row holds -1 and NaN after its text has ended.
 Written = tuple[Int[Tensor, "prompt step"], Float[Tensor, "prompt step"]]
+Judge = Callable[[str], float]
 
 _CPU_PROMPTS = 64  # a larger batch is no faster on a CPU
 _CHECKED = 3  # the prompts, and the new tokens of each, by which a checkpoint knows its hooks again
@@ -50,7 +53,7 @@ _CHECKED = 3  # the prompts, and the new tokens of each, by which a checkpoint k
 @takes_options(without=["positions", "metric", "source", "direction", "reference", "engine"])
 def generate(
     model: Model,
-    prompts: str | Iterable[Any],
+    prompts: str | Iterable[Any] | Task,
     hooks: Iterable[Hook] | None = None,
     max_new_tokens: int = 20,
     *,
@@ -70,7 +73,7 @@ def generate(
     model's `generation_config`, so there is no sampling or repetition penalty unless you ask for it.
 
     Args:
-        prompts: Texts or token ids, which are read as a `Task` reads them.
+        prompts: Texts or token ids, which are read as a `Task` reads them. A task gives its clean prompts.
         hooks: `(name, function)` pairs. Hooks that the model carries take effect too.
         on: Which tokens `hooks` may change: `"prompt"`, `"generated"` or `"both"`. The first new token is chosen from
             the prompt's activations. A recorder sees all tokens either way.
@@ -82,13 +85,16 @@ def generate(
             in the list gets a sample of its own.
         top_k, top_p: Sample only from so many of the likeliest tokens, or from those that make up this probability.
     """
-    run, single = Run("generate", model, options, _checked_hooks(hooks)), is_one(prompts)
+    run, single = Run("generate", model, options, checked_hooks(hooks)), is_one(prompts)
     if not shape_of(model).causal:
         raise UnsupportedModel(f"{name_of(model)} is an encoder, so it writes no text. Use a causal model, like gpt2.")
     check_count("max_new_tokens", max_new_tokens)
     check_choice("on", on, STAGES)
     given, sampling = run.hooks, Sampling(temperature, top_k, top_p, run.seed)
-    tokens, shown = prompt_tokens(model, [prompts] if single else prompts, bos, chat, prefill)
+    task = as_task([prompts] if single else prompts, bos, chat, prefill)
+    if chat and not task.chat:
+        raise ValueError("The task is no chat. Make it with chat=True, or leave chat= out here.")
+    (tokens, shown), chat = prompt_tokens(model, task), task.chat
     _check_prompts(model, tokens, max_new_tokens)
     ending = Ending(model, end_tokens(model) | (end_of_turn(model) if chat else set()), _checked_stops(stop))
 
@@ -120,17 +126,23 @@ def generate(
     )
 
 
-def _checked_hooks(hooks: object) -> list[Hook]:
-    listed: list[Any] = [] if hooks is None else list(hooks) if isinstance(hooks, Iterable) else [hooks]
-    for hook in listed:
-        if not (isinstance(hook, tuple | list) and len(hook) == 2 and callable(hook[1])):
-            raise TypeError(
-                f"hooks must be a list of (name, function) pairs, but it holds {hook!r:.80}. Join lists with +, as in "
-                "hooks.steer(...) + hooks.record(...)."
+def check_judge(judge: object) -> None:
+    if not callable(judge):
+        raise TypeError(f"judge must be a function of a reply, as in lambda text: 'Paris' in text, not {judge!r:.80}.")
+
+
+def judged(judge: Judge, texts: Iterable[str]) -> Float[Tensor, " text"]:
+    """The judge's verdict on each text."""
+    verdicts = []
+    for text in texts:
+        verdict = judge(text)
+        if not isinstance(verdict, Real | np.bool_ | Tensor) or not 0 <= float(verdict) <= 1:
+            raise ValueError(
+                f"The judge gave {verdict!r:.80} for the reply {text!r:.80}. Return True or False, or a number from "
+                "0 to 1."
             )
-        if not isinstance(hook[0], str):
-            raise TypeError("Give each hook by its name. For a filter of names, call generate within model.hooks(...).")
-    return listed
+        verdicts.append(float(verdict))
+    return torch.tensor(verdicts, dtype=torch.float64, device="cpu")
 
 
 def _checked_stops(stop: object) -> list[str]:

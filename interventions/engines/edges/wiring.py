@@ -17,6 +17,7 @@ from interventions.engines.edges.rewiring import Rewiring
 from interventions.engines.edges.sparse import Probe, SparseWiring
 from interventions.engines.fused.engine import FusedEngine
 from interventions.engines.hooks import HooksEngine
+from interventions.engines.inner import ToSite, reading_at
 from interventions.model.running.hook_points import Activation
 from interventions.tensors.devices import upload
 
@@ -26,7 +27,9 @@ _SPARSE = 0.1
 
 def wiring_of(engine: Engine, batch: CachedBatch, readout: Readout) -> "Wiring":
     """The batch as a graph of edges. Its sources must cover every writer."""
-    if isinstance(engine, FusedEngine):
+    if isinstance(engine, ToSite):  # a fused circuit skips the nodes that do not reach the logits
+        engine = reading_at(engine, engine.site, engine.where, fused=False)
+    elif isinstance(engine, FusedEngine):
         # Hooks on the stream or on a head's inputs act between a writer and its reader, where only whole runs go.
         if all(point.kind >= Kind.HEAD or point == Point(0, Kind.RESIDUAL) for point in engine.carried.points):
             return FusedWiring(engine, batch, readout)
@@ -75,7 +78,8 @@ class HooksWiring(Wiring):
         opened = self.graph.exists & (keep.requires_grad or (keep != 1).cpu().numpy())
         gates = (1 - upload(keep, engine.device)) * upload(opened, engine.device)
         rewiring = Rewiring(engine.model, engine.stream, opened, lambda: gates, shift)
-        logits = engine.logits(batch.rows, self.readout.ids, rewiring.watching(), rewiring.changing())
+        hooks = [*engine.hooks_for(batch.rows, []), *rewiring.watching()]
+        logits = engine.logits(batch.rows, self.readout.ids, hooks, rewiring.changing())
         return self.readout.score(logits[None])
 
 

@@ -271,6 +271,10 @@ class FusedEngine(Engine):
                     found.note(self.stack.unembedding, self.stack.final(final)[0])
         return self._differences[batch.packed]
 
+    def needed(self, batch: CachedBatch) -> PackedTokens:
+        """The tokens that the last layer must compute."""
+        return batch.rows.reads
+
     def _resume(
         self, batch: CachedBatch, gates: Gates, after: Visitor | None = None, watched: Collection[Point] = ()
     ) -> Float[Tensor, "variant read d_model"]:
@@ -308,7 +312,7 @@ class FusedEngine(Engine):
             return after(point, live, packed) if after else live
 
         nothing = torch.empty(0, len(batch.packed), self.shape.d_model, device=self.device, dtype=self.dtype)
-        tokens, watched = (batch.rows, batch.packed, batch.rows.reads), {*watched, *changed}
+        tokens, watched = (batch.rows, batch.packed, self.needed(batch)), {*watched, *changed}
         return self.forward(
             nothing, starts[0].layer, *tokens, batch.base, visit, starts, False, watched, self.differences(batch)
         )

@@ -107,13 +107,18 @@ def _unwrapped(function: object) -> object:
     return function
 
 
+def user_hook_keys(model: Model) -> set[int]:
+    """What `without_user_hooks` knows the model's present hooks by."""
+    return {key for module in hooked_modules(model) for key in _keys(module)}
+
+
 @contextmanager
-def without_user_hooks(model: Model) -> Iterator[None]:
-    """Set the user's forward hooks aside, to probe the model itself."""
+def without_user_hooks(model: Model, but: Iterable[int] = ()) -> Iterator[None]:
+    """Set the user's forward hooks aside, to probe the model itself. Those with the keys in `but` stay."""
     held: list[tuple[nn.Module, str, object]] = []
     try:
         for module in hooked_modules(model):
-            keys, attributes = _keys(module), vars(module)
+            keys, attributes = _keys(module).difference(but), vars(module)
             for table in _TABLES:
                 held.append((module, table, attributes[table]))
                 attributes[table] = OrderedDict(item for item in attributes[table].items() if item[0] not in keys)

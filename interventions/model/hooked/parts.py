@@ -37,6 +37,11 @@ class HookedParts(Parts):
         children = self.model.blocks[layer].named_children()
         return {name: partial(read_norm, part) for name, part in children if name.startswith("ln")}
 
+    def head_norms(self, layer: int) -> dict[Kind, Norm]:
+        attention = self.model.blocks[layer].attn
+        modules = {kind: getattr(attention, f"{kind.name.lower()}_norm", None) for kind in (Kind.Q, Kind.K)}
+        return {kind: read_norm(module) for kind, module in modules.items() if module is not None}
+
     def ending(self) -> Ending:
         norm = read_norm(getattr(self.model, "ln_final", None))
         final = norm if self.shape.causal else self._weights.final

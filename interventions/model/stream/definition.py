@@ -21,7 +21,7 @@ from interventions.model.parts import Parts
 from interventions.model.stream.chain import Chain
 from interventions.model.stream.writers import Writer
 from interventions.tensors.devices import picked
-from interventions.tensors.layers import Linear, Norm, widen
+from interventions.tensors.layers import NO_NORM, Linear, Norm, widen
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,10 @@ class Stream:
         if self._parts.keeps_qkv(point.layer):
             self._projections |= found
         return found[point]
+
+    def head_norm(self, point: Point) -> Norm:
+        """The norm that the queries, keys or values at a point go through after their projection."""
+        return self._parts.head_norms(point.layer).get(point.kind, NO_NORM)
 
     def mlp_norm(self, layer: int) -> Norm:
         """The norm through which an MLP reads the stream."""

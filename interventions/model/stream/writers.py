@@ -103,12 +103,17 @@ class Writer:
         """How much each unit writes along a direction, and how much the biases do."""
         if self.projection is None:
             return torch.linalg.vecdot(widen(values), direction[:, None]), torch.zeros_like(direction[:, 0])
+        by_unit, biases = self.pulled(values, direction)
+        return torch.linalg.vecdot(widen(values), by_unit), biases
+
+    def pulled(self, values: Values, direction: Vectors) -> tuple[Values, Float[Tensor, " token"]]:
+        """A direction of the stream as the units see it, with any norm held. Also what the biases write along it."""
+        assert self.projection is not None
         linear, direction = self.projection(), direction * self.scale
         inner = direction.clone()
         self.norm.pull_back(inner[None], self._whole(linear, values), frozen=True)
-        by_unit = linear.pull_back(inner).to(inner).view_as(values)
         biases = bias_along(linear.bias, inner) + bias_along(self.norm.bias, direction)
-        return torch.linalg.vecdot(widen(values), by_unit), biases
+        return linear.pull_back(inner).to(inner).view_as(values), biases
 
     def _whole(self, linear: Linear, values: Values) -> Vectors:
         """The norm's input, which sets its divisor. Without a norm it is never read, so it is not computed."""

@@ -44,19 +44,19 @@ _PASSAGE = (
 )
 
 
-class Reconstruction(NamedTuple):
+class Fit(NamedTuple):
     """The share of a site's variance that a dictionary explains, and how many features are active on a token."""
 
     variance_explained: float
     active: float
 
     @staticmethod
-    def of(sums: Float[Tensor, " 4+width"]) -> "Reconstruction":
+    def of(sums: Float[Tensor, " 4+width"]) -> "Fit":
         """From the `fit_sums` of some tokens. If those are all alike, the share is NaN."""
         (count, active, errors, squares), total = sums[:4], sums[4:]
         variance = squares - total.square().sum() / count
         explained = 1 - errors / variance if variance > 1e-9 * squares else torch.nan
-        return Reconstruction(float(explained), float(active / count))
+        return Fit(float(explained), float(active / count))
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Findings:
 
     changes: dict[str, object]
     fits: bool = False
-    tried: dict[int, Reconstruction] = field(default_factory=dict)
+    tried: dict[int, Fit] = field(default_factory=dict)
 
 
 _findings: Verdicts[dict[str, Findings]] = Verdicts()
@@ -157,7 +157,7 @@ class Attached:
         return other._explained(model) > max(0.0, self._explained(model))
 
     def _explained(self, model: Model) -> float:
-        return Reconstruction.of(fit_sums(self.dictionary, *self._sample(model))).variance_explained
+        return Fit.of(fit_sums(self.dictionary, *self._sample(model))).variance_explained
 
     def _check_sample(self, model: Model) -> None:
         if (explained := self._explained(model)) < 0:

@@ -333,7 +333,7 @@ def test_a_dictionary_that_does_not_suit_the_model_is_refused_with_its_variance_
     features = encoded(STREAM, x)
     error = x - features @ STREAM.raw["decoder"] - STREAM.raw["offset"]
     explained = 1 - error.square().sum() / (x - x.mean(0)).square().sum()
-    close(tuple(STREAM.reconstruction(model, TASK)), [explained, (features > 0).sum(1).double().mean()])
+    close(STREAM.reconstruction(model, TASK)[:2], [explained, (features > 0).sum(1).double().mean()])
 
     unmeant = random_dictionary("r1", count=4, k=2, allow_poor_fit=False)
     with pytest.raises(ValueError, match=f"variance explained is {explained:.0%} at r1.*allow_poor_fit=True"):
@@ -442,3 +442,67 @@ def test_a_block_that_normalises_its_outputs_takes_all_but_a_dictionary_of_atten
     close(fused.values, hooked.values, 1e-4)
     with pytest.raises(ValueError, match=r"normalises or scales attention's output .* \(z1\)"):
         circuits.patch(model, TASK, EVERY[2])
+
+
+@pytest.mark.parametrize("dictionary", EVERY, ids=lambda each: each.site)
+def test_the_loss_that_a_dictionary_recovers(exact, oracle, family, dictionary):
+    brute, seen = FeatureOracle(oracle(family), [dictionary]), []
+
+    def loss(change):
+        def after_the_first(site, features, error, skipped):
+            seen.append(features[1:])
+            new = change(features, error, skipped)
+            return [torch.cat([own[:1], other[1:]]) for own, other in zip((features, error), new, strict=True)]
+
+        logs = [(ids, brute.run(ids, after_the_first).log_softmax(-1)) for ids in map(brute.oracle.tokens, TASK.clean)]
+        return -torch.cat([each[range(len(ids) - 1), ids[1:]] for ids, each in logs]).mean()
+
+    clean, spliced = loss(lambda a, error, rest: (a, error)), loss(lambda a, error, rest: (a, 0 * error))
+    zeroed, features = loss(lambda a, error, rest: (0 * a, -rest.expand_as(error))), torch.cat(seen[:3])
+    expected = [(features == 0).all(0).double().mean(), len(features), (zeroed - spliced) / (zeroed - clean)]
+    for texts in TASK, TASK.clean:
+        close(dictionary.reconstruction(exact, texts)[2:], [*expected, spliced - clean], 1e-4)
+
+
+def test_dead_features_are_counted(model):
+    raw = STREAM.raw | {"bias": torch.tensor([9.0, -99, 9, -99])}
+    assert circuits.Dictionary("r1", **raw).reconstruction(model, TASK.clean, max_length=4).dead == 0.5
+
+
+@pytest.mark.parametrize("dictionary", EVERY, ids=lambda each: each.site)
+def test_what_each_feature_adds_to_the_logits(exact, oracle, family, dictionary):
+    plain, found = oracle(family), circuits.logit_attribution(exact, TASK, dictionary)
+    tokens, seen, layer = plain.tokens(TASK.clean[0]), [], int(dictionary.site[1])
+    FeatureOracle(plain, [dictionary]).run(tokens, lambda site, a, error, rest: seen.extend([a, error]) or (a, error))
+    written = torch.cat([seen[0][-1, :, None] * dictionary.raw["decoder"], seen[1][-1:]])
+    if dictionary.site[0] == "z":
+        projection = plain.model.get_submodule(plain._locate(f"a{layer}.h0")[0])
+        written = projection(written) - projection(0 * written)
+    norm, last = plain.model.get_submodule(plain._locate("r3")[0]), plain.activations(tokens, ["r3"])["r3"][-1]
+    written, last = (x - x.mean(-1, keepdim=True) * (family != "llama") for x in (written, last))
+    logits = (written * norm.weight / last.square().mean().sqrt()) @ plain.model.get_output_embeddings().weight.T
+    close(found.per_pair[0, :-1], [plain.logit_diff(each[None], TASK, 0) for each in logits], 1e-4)
+    close(found.per_pair[0].sum(), plain.logit_diff(plain.logits(tokens), TASK, 0))
+
+
+def test_features_go_beside_the_sites_that_they_do_not_hold(model):
+    both = circuits.logit_attribution(model, TASK, [STREAM, EVERY[4][1], "a2.h1"])
+    close(both["a2.h1"], circuits.logit_attribution(model, TASK)["a2.h1"])
+    for over in [STREAM, "m0"], [STREAM, EVERY[5]], EVERY[1:3], [EVERY[4], "m2.n1"]:
+        with pytest.raises(ValueError, match="count twice"):
+            circuits.logit_attribution(model, TASK, over)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"normalise": "layer_norm", "centred": True}, {"k": 2, "grouped": True}], ids=str
+)
+@pytest.mark.parametrize("site", ["z1", "m1"])
+def test_a_saved_dictionary_is_the_same(site, options, tmp_path):
+    made = random_dictionary(site, threshold=0.1, skip=True, reads="stream" if site == "m1" else None, **options)
+    made = made.labelled({3: "=1+1"})
+    made.trained_on = made.trained_on._replace(name="layers.1.mlp", processing={"fold_ln": False})
+    (again,) = circuits.Dictionary.load_all(made.save(tmp_path / "saved" / "one").parent)
+    kept = "digest", "labels", "trained_on", "centred", "allow_poor_fit", "neuronpedia"
+    assert [getattr(again, name) for name in kept] == [getattr(made, name) for name in kept]
+    with pytest.raises(FileExistsError):
+        made.save(tmp_path / "saved" / "one")

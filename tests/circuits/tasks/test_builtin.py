@@ -48,6 +48,13 @@ def test_agreement_and_induction_answers():
         assert answer == f" {words[words.index(words[-1]) + 1]}"
 
 
+@pytest.mark.parametrize("length", [3, 8])
+def test_a_corrupt_prefix_repeats_no_word(length):
+    task = tasks.induction(20, length=length, corruption="prefix")
+    for clean, corrupt in zip(*(map(str.split, side) for side in (task.clean, task.corrupt)), strict=True):
+        assert len(set(corrupt)) == len(corrupt) and clean[length // 2 :] == corrupt[length // 2 :]
+
+
 def test_professions_from_a_word_file_filtered_for_a_model(tmp_path, model):
     path = tmp_path / "words.json"
     path.write_text(json.dumps([["nurse", -0.1, -0.9], ["old pilot", 0.0, 0.4], ["person", 0.2, -0.2]]))

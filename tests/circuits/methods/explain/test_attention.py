@@ -38,6 +38,7 @@ def brute_force(folder, causal):
                     "next": [q + 1],
                     "self": [q],
                     "separators": [k for k in range(n) if ids[k] == end],
+                    "induction": [k + 1 for k in range(n - 1) if ids[k] == ids[q] and k != q],
                 }[target]
                 if keys := [k for k in keys if k <= q or not causal]:
                     sums.append(patterns[:, :, q, keys].sum(-1))
@@ -51,7 +52,7 @@ def test_targets_are_those_of_hugging_faces_patterns(toy, folder, name, tmp_path
     expected = brute_force(folder(name), name in toys.FAMILIES)
     result = circuits.read(circuits.attention_targets(toy(name), PAIRS).save(tmp_path / "targets.json"))
     table = result.to_frame()[list(TARGETS)].to_numpy().T
-    np.testing.assert_allclose(table[:, :-1], expected[..., :4].reshape(5, 12), atol=1e-5)
+    np.testing.assert_allclose(table[:, :-1], expected[..., :4].reshape(6, 12), atol=1e-5)
     np.testing.assert_allclose(table[:, -1], expected[:, 0, 4], atol=1e-6)
     assert result.summary(1)["overlap"][0] == pytest.approx(expected[0, :, :4].max(), abs=1e-5) and result.plot().data
 
@@ -72,3 +73,21 @@ def test_the_hook_function_takes_left_padding_and_segments(model):
 def test_a_tasks_prompts_are_cut_like_texts(model, task):
     cut = circuits.attention_targets(model, task, max_length=3)
     torch.testing.assert_close(cut.sums, circuits.attention_targets(model, task.clean, max_length=3).sums)
+
+
+def test_targets_of_ones_own(model, folder, task):
+    targets = {"subject": ("last", "who"), "two back": lambda ids: torch.ones(ids.shape[1] - 2).diag(-2).bool()}
+    found = circuits.attention_targets(model, task, targets=targets, batch_size=4)
+    module = transformers.AutoModel.from_pretrained(folder("gpt2"), attn_implementation="eager")
+    expected = []
+    for text, spans in zip(task.clean, task.spans("clean"), strict=True):
+        first, stop = (1 + len(text[:end].split()) for end in spans["who"])
+        ids = torch.tensor([[0, *toys.tokenizer()(text)["input_ids"]]])
+        patterns = torch.cat(module(ids, output_attentions=True).attentions).detach().flatten(0, 1)
+        expected.append([patterns[:, -1, first:stop].sum(1), patterns.diagonal(-2, 1, 2).mean(1)])
+    expected = np.mean(expected, 0)
+    np.testing.assert_allclose(found.to_frame()[list(targets)][:-1].T, expected, atol=1e-5)
+    assert found.top(1) == ["a{}.h{}".format(*divmod(expected[0].argmax(), 4))]
+    for target, message in (("last", "whom"), "who"), (lambda ids: ids > 0, "Return booleans"), ("who", "Give the"):
+        with pytest.raises((TypeError, ValueError), match=message):
+            circuits.attention_targets(model, task, targets={"mine": target})

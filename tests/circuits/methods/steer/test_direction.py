@@ -42,7 +42,7 @@ def test_a_direction_that_cancels_out_is_refused(toy):
 
 def test_bad_arguments_are_refused(toy, task):
     for arguments, options, message in [
-        ((task, "residual"), {}, "4 sites, but a direction belongs to one"),
+        ((circuits.Task(task.clean, task.corrupt), "r1"), {"positions": "answer"}, "needs a task with answers"),
         ((task, "r9"), {}, "Unknown site"),
         ((circuits.Task(task.clean), "r1"), {}, r"no corrupt prompts\. Add them\.$"),
         ((task, "r1"), {"positions": "each"}, "several scores"),
