@@ -25,6 +25,8 @@ def heads():
     seconds, scores = timed(circuits.copying, model)
     movers = "a9.h6", "a9.h9", "a10.h0", "a10.h7", "a11.h10"
     print(f"Copying in {seconds:.1f} s", {head: round(scores[head], 2) for head in movers}, scores.settings["baseline"])
+    scores = circuits.copying(model, through_mlp=False, progress=False)
+    print("Without the first MLP", {head: round(scores[head], 2) for head in movers})
 
 
 def lenses():

@@ -89,7 +89,9 @@ def rounding(about: Mapping[str, Any], estimated: bool = False) -> float:
 
 
 def behaviour(about: Mapping[str, Any]) -> str:
-    """The name of what the task tests, such as "gender stereotype"."""
+    """The name of what the task tests, such as "gender stereotype". A metric inside the model does not measure that."""
+    if "metric_site" in about["settings"]:
+        return "that measure"
     return (about["settings"].get("about") or {}).get("behaviour", "the behaviour")
 
 

@@ -367,7 +367,7 @@ def start(
     engine = choose(model, given["engine"], tokens, given["precision"] or "auto")
     run = PairRun(**vars(base), task=task, pairs=pairs, metric=metric, source=source, engine=engine, space=space)
     if metric.site is not None:
-        run.engine = _reading_at(engine, pairs, *metric.site)
+        run.engine, run.settings["metric_site"] = _reading_at(engine, pairs, *metric.site), str(metric.site[0])
     run.engine.budget.releases.append(source.plain_logits.clear)
     # Zero ablation means something else once biases are folded, so results say whether they are.
     run.settings.update(dtype=str(next(model.parameters()).dtype).removeprefix("torch."), folded=is_processed(model))

@@ -9,7 +9,7 @@ B is the later head's QK for its queries, the transpose of that for its keys, an
 the way is folded in: its gain, and for a LayerNorm its centring. Its divisor differs from token to token, and is left
 out. So are the biases, and a rotary embedding, which makes QK that of a query and a key at the same position.
 
-The baseline is the same score after a random rotation of what the heads write. No prompt is run.
+The baseline is the same score after a random rotation of what the heads write.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from circuits.results.statistics import percentiles, without_interval
 from circuits.runs import Run
 from interventions.core.errors import UnsupportedModel, check_choice
 from interventions.core.sites import QKV, Kind, Point, Site
-from interventions.model import Model, name_of
+from interventions.model import Model, Runner, hook_name, name_of, without_user_hooks
 from interventions.model.stream import Stream, stream_of, writers_of
 from interventions.spaces import space_of
 from interventions.tensors.devices import full_precision, own_turn
@@ -34,6 +34,7 @@ from interventions.tensors.layers import Norm, widen
 Factors = Float[Tensor, "head d_head d_model"]  # for each head, some directions of the stream
 
 _INPUTS = {"q": "queries", "k": "keys", "v": "values"}
+_TOKENS = 2048  # of the vocabulary, at once
 _ROTATIONS = 4  # for the baseline of copying, which has only one score for each head
 
 
@@ -79,26 +80,20 @@ def composition(model: Model, kind: str = "k", *, seed: int = 0, progress: bool 
 @own_turn()
 @torch.no_grad()
 @full_precision()
-def copying(model: Model, *, seed: int = 0) -> Scores:
+def copying(model: Model, *, through_mlp: bool = True, seed: int = 0, progress: bool = True) -> Scores:
     """Whether each head raises the logit of the very token that it attends to, up to 1, or lowers it, down to -1.
 
-    It follows the direct path from the embedding through the head to the logits, which are measured from their mean.
+    It follows the path from the embedding through the head to the logits, which are measured from their mean.
     `settings["baseline"]` is as in `composition`.
-    """
-    run, stream = Run("copying", model, {"seed": seed}), _plain_stream(model)
-    unembedding, embedding = writers_of(model)[1], widen(model.W_E)
-    logits = widen(unembedding.ending.unembedding.weight).T.to(embedding)
-    if stream.shape.labels or {embedding.shape[1], logits.shape[1]} != {stream.shape.d_model}:
-        raise UnsupportedModel(
-            f"The tokens of {name_of(model)} are not embedded in its residual stream and unembedded from it, so there "
-            "is no direct path to follow. Use describe, which shows what a head writes on a task."
-        )
-    assert unembedding.norm is not None
-    count = min(len(embedding), len(logits))
-    logits = _gained(logits[:count] - logits[:count].mean(0), unembedding.norm)
-    # W_E OV W_U has the same eigenvalues as this matrix between W_O and W_V, apart from zeros.
-    loop = (_centred(logits, unembedding.norm).T @ embedding[:count]).to(stream.like.device)
 
+    Args:
+        through_mlp: After the first layer, take a token's embedding with what the first MLP adds to it. Later heads
+            read mostly that (McDougall et al. 2023, arXiv 2310.04625). False is the original definition, by which
+            GPT-2's negative name mover 11.10 seems to copy.
+    """
+    run, stream = Run("copying", model, {"seed": seed, "progress": progress}), _plain_stream(model)
+    run.settings["through_mlp"] = bool(through_mlp)
+    loop, *extended = _loops(run, stream, through_mlp)
     scores, by_chance, layers = [], [], range(stream.shape.n_layers)
     rotations = list(_rotations(loop, run.seed, _ROTATIONS))
     for layer in layers:
@@ -109,13 +104,43 @@ def copying(model: Model, *, seed: int = 0) -> Scores:
             back = loop @ _reading(stream, Point(layer, Kind.V), by_query_head=True).mT
             scores.append(_positivity(writing @ back))
             by_chance += [_positivity(writing @ rotation @ back) for rotation in rotations]
-        loop = _onward(stream, layer, loop)
+        loop = extended.pop() if extended else _onward(stream, layer, loop)
 
     space = space_of(model, "heads")
     meaning = "At 1 a head raises the logit of the token that it attends to, and at -1 it lowers it."
     return _scores(
         run, list(space.names), torch.cat(scores), torch.cat(by_chance), "copying", meaning, **Scores.scope(space)
     )
+
+
+def _loops(run: Run, stream: Stream, through_mlp: bool) -> list[Float[Tensor, "d_model d_model"]]:
+    """W_U W_E, for the tokens' embeddings and then for those after the first MLP.
+
+    Between W_O and W_V, it has the eigenvalues of W_E OV W_U that are not zero.
+    """
+    shape, unembedding = stream.shape, writers_of(run.model)[1]
+    if shape.labels:
+        raise UnsupportedModel(f"{name_of(run.model)} is a classifier, so it has no logits of tokens. Use composition.")
+    assert unembedding.norm is not None
+    logits, runner = unembedding.ending.unembedding.weight.T[: shape.d_vocab], Runner(run.model)
+    mean = widen(logits).mean(0)
+    first, second = (hook_name(Point(layer, Kind.RESIDUAL), shape) for layer in (0, 1))
+    silent = [(hook_name(Point(0, Kind.HEAD), shape), lambda z, hook: z * 0)] * (0 in shape.attending)
+    loops = [widen(stream.like).new_zeros(shape.d_model, shape.d_model) for _ in range(1 + through_mlp)]
+    with without_user_hooks(run.model), run.progress("Embedding the vocabulary", len(logits)) as bar:
+        for ids in torch.arange(len(logits), device=stream.like.device)[:, None].split(_TOKENS):
+            real = torch.ones_like(ids, dtype=torch.bool)
+            # The first position is often special, so a token is embedded at the second.
+            embedded = [runner(ids.repeat(1, 2), real.repeat(1, 2), until=first)[:, 1:]]
+            if through_mlp:
+                pinned = first, lambda live, hook, own=embedded[0]: own.clone()
+                embedded.append(runner(ids, real, [pinned, *silent], until=second))
+            own = widen(logits[ids[:, 0].to(logits.device)]) - mean
+            directions = _centred(_gained(own, unembedding.norm), unembedding.norm).to(loops[0])
+            for loop, each in zip(loops, embedded, strict=True):
+                loop += directions.T @ each[:, 0].to(loop)
+            bar.update(len(ids))
+    return loops
 
 
 def _plain_stream(model: Model) -> Stream:
@@ -219,9 +244,9 @@ def _scores(
     about["settings"].pop("hooks", None)  # they change no weight
     words = {
         "title": f"{metric.capitalize()} scores of {about['model']}, from its weights",
-        "finding": f"{names[best]} has the largest score: {values[best]:.3g}.",
+        "finding": f"{names[best]} has the largest score: {values[best]:.3f}.",
         "notes": [
-            f"Random directions score {baseline['mean']:.3f} on average, and 95% of them from {low:.3f} to {high:.3f}.",
+            f"Random directions score {baseline['mean']:z.3f} on average, and 95% of them from {low:.3f} to {high:.3f}.",
             "The weights show what a head can do. For what it does on a task, patch it.",
         ],
         "columns": {"score": meaning},

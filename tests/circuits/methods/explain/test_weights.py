@@ -63,16 +63,22 @@ def test_composition(both, kind):
     assert found.settings["baseline"]["mean"] == pytest.approx(model.cfg.d_model**-0.5, rel=0.15)
 
 
-def test_copying(both):
+@pytest.mark.parametrize("through_mlp", [True, False])
+def test_copying(both, through_mlp):
     model, plain = both
-    final = plain.transformer.ln_f if plain.config.model_type == "gpt2" else plain.model.norm
-    unembedding = gain(final) @ plain.lm_head.weight.T
-    expected = []
+    body, expected = plain.base_model, []
+    unembedding = gain(body.ln_f if plain.config.model_type == "gpt2" else body.norm) @ plain.lm_head.weight.T
+    out = body.h[0].attn.c_proj if plain.config.model_type == "gpt2" else body.layers[0].self_attn.o_proj
+    with out.register_forward_pre_hook(lambda _, args: 0 * args[0]):
+        streams = body(
+            torch.arange(unembedding.shape[1])[:, None].repeat(1, 2), output_hidden_states=True
+        ).hidden_states
     for layer in range(model.cfg.n_layers):
         *_, v, o = matrices(plain, layer)
-        whole = plain.get_input_embeddings().weight @ v @ o @ (unembedding - unembedding.mean(1, keepdim=True))
-        expected.append((values := torch.linalg.eigvals(whole)).real.sum(1) / values.abs().sum(1))
-    close(circuits.copying(model).values, torch.cat(expected), 1e-3)
+        embedding = streams[1][:, 1] if through_mlp and layer else plain.get_input_embeddings().weight
+        values = torch.linalg.eigvals(embedding @ v @ o @ (unembedding - unembedding.mean(1, keepdim=True)))
+        expected.append(values.real.sum(1) / values.abs().sum(1))
+    close(circuits.copying(model, through_mlp=through_mlp).values, torch.cat(expected), 1e-3)
 
 
 def test_folded_weights_score_the_same(any_model, toy, family):
