@@ -173,5 +173,7 @@ class Comparison(Result):
         figure.update_xaxes(type="category", showgrid=False, title_text="circuit")
         figure.update_xaxes(title_text="run on", **places[0]).update_layout(height=220 + 60 * len(names))
         figure.update_yaxes(type="category", autorange="reversed", showgrid=False)
-        caption = "A row is a circuit. Overlap is Jaccard's index, over its mean for random sets of the same sizes."
+        caption = (
+            "A row is a circuit. Overlap is Jaccard's index. In brackets is that of random sets of the same sizes."
+        )
         return captioned(figure.update_yaxes(title_text="circuit", **places[0]), caption)

@@ -15,6 +15,7 @@ METRICS = {
     "logit": "the logit of the answer minus the mean logit of all tokens",
     "accuracy": "the share of prompts on which the right answer wins",
     "kl": "the Kullback-Leibler divergence from the model's clean prediction, in nats, where 0 is no change",
+    "verdict": "what a judge says of the model's reply, from 0 to 1",
     "kl_per_token": "the KL divergence from the model's clean prediction, as a mean over the answer's tokens",
     "log_prob_per_token": "the mean log-probability of the answer's tokens",
     "nie": "the natural indirect effect, which is the relative rise in p(wrong answer) / p(answer)",

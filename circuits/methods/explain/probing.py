@@ -101,9 +101,7 @@ def probe(
     frame = pd.DataFrame(_row(name, *hits, run.seed) for name, *hits in zip(names, right, by_chance, strict=True))
     majority = float(np.mean(labels[len(train) :] == np.bincount(labels[: len(train)]).argmax()))
     data = {"task": labelled.name, "task_hash": digest(train.digest, held_out.digest), "pairs": len(held_out)}
-    about = run.provenance(
-        {"engine": engine.name, "metric": "accuracy", **data}, trained_on=len(train), majority=majority
-    )
+    about = run.provenance({"engine": engine.name, **data}, trained_on=len(train), majority=majority)
     return Probes(
         columns=Probes.columns_of(frame),
         classes=tuple(train.classes),

@@ -26,6 +26,7 @@ from circuits.runs import Run
 from interventions.core.errors import UnsupportedModel, check_choice
 from interventions.core.sites import QKV, Kind, Point, Site
 from interventions.model import Model, Runner, hook_name, name_of, without_user_hooks
+from interventions.model.running.hook_points import at_point
 from interventions.model.stream import Stream, stream_of, writers_of
 from interventions.spaces import space_of
 from interventions.tensors.devices import full_precision, own_turn
@@ -125,7 +126,13 @@ def _loops(run: Run, stream: Stream, through_mlp: bool) -> list[Float[Tensor, "d
     logits, runner = unembedding.ending.unembedding.weight.T[: shape.d_vocab], Runner(run.model)
     mean = widen(logits).mean(0)
     first, second = (hook_name(Point(layer, Kind.RESIDUAL), shape) for layer in (0, 1))
-    silent = [(hook_name(Point(0, Kind.HEAD), shape), lambda z, hook: z * 0)] * (0 in shape.attending)
+    silent = []
+    if 0 in shape.attending:  # its heads write only their biases, which TransformerLens may have folded away
+        values, point = stream.projection(Point(0, Kind.V)), Point(0, Kind.HEAD)
+        count = len(values.matrices)
+        biases = values(values.matrices.new_zeros(count, 1, shape.d_model), range(count))
+        biases = biases.repeat_interleave(shape.axes(point)[0] // count, 0)[:, 0]
+        silent = [at_point(point, shape, lambda z: biases.to(z).expand_as(z).clone())]
     loops = [widen(stream.like).new_zeros(shape.d_model, shape.d_model) for _ in range(1 + through_mlp)]
     with without_user_hooks(run.model), run.progress("Embedding the vocabulary", len(logits)) as bar:
         for ids in torch.arange(len(logits), device=stream.like.device)[:, None].split(_TOKENS):
@@ -246,7 +253,7 @@ def _scores(
         "title": f"{metric.capitalize()} scores of {about['model']}, from its weights",
         "finding": f"{names[best]} has the largest score: {values[best]:.3f}.",
         "notes": [
-            f"Random directions score {baseline['mean']:z.3f} on average, and 95% of them from {low:.3f} to {high:.3f}.",
+            f"Random directions score {baseline['mean']:z.3f} on average, with 95% from {low:.3f} to {high:.3f}.",
             "The weights show what a head can do. For what it does on a task, patch it.",
         ],
         "columns": {"score": meaning},

@@ -77,7 +77,7 @@ def behaviour(
     if task.wrong_answers is None:
         wrong = torch.full_like(right, torch.nan)
     seen = top_ids.long().unique().tolist()
-    about = run.provenance({"metric": "accuracy", "source": "", "direction": ""})
+    about = run.provenance({"metric": "accuracy" if judge is None else "verdict", "source": "", "direction": ""})
     return Behaviour(
         margins=right - wrong,
         probabilities=right.exp(),

@@ -183,6 +183,6 @@ def _table(run: Run, frame: pd.DataFrame, task: object, texts: int) -> Table:
         "axes": ["damage: the rise in loss on other text, in nats a token", "effect: the judge's mean verdict"],
         "caption": "Each line is a site, and each point is labelled with its scale. The bars are 95% intervals.",
     }
-    data = {"task": getattr(task, "name", ""), "task_hash": getattr(task, "digest", ""), "pairs": prompts}
+    data = {"task": task.name, "task_hash": task.digest, "pairs": len(task)} if isinstance(task, Task) else {}
     about = run.provenance({"engine": "hooks", **data}, positions=str(run.options["positions"]))
     return Table(columns=Table.columns_of(frame), words=said, drawn=drawn, **about)

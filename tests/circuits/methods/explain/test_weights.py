@@ -69,7 +69,8 @@ def test_copying(both, through_mlp):
     body, expected = plain.base_model, []
     unembedding = gain(body.ln_f if plain.config.model_type == "gpt2" else body.norm) @ plain.lm_head.weight.T
     out = body.h[0].attn.c_proj if plain.config.model_type == "gpt2" else body.layers[0].self_attn.o_proj
-    with out.register_forward_pre_hook(lambda _, args: 0 * args[0]):
+    bias = body.h[0].attn.c_attn(body.h[0].ln_1.bias)[64:] if plain.config.model_type == "gpt2" else 0
+    with out.register_forward_pre_hook(lambda _, args: 0 * args[0] + bias):
         streams = body(
             torch.arange(unembedding.shape[1])[:, None].repeat(1, 2), output_hidden_states=True
         ).hidden_states
