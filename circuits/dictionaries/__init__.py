@@ -96,7 +96,8 @@ class Dictionary(dictionary.Dictionary):
                     "it is a transcoder, but its input is none that we know of the MLP that it predicts. If it does "
                     "read that MLP's input, say which, with reads=."
                 )
-            loaded = cls(**found | {"centred": centred}, allow_poor_fit=allow_poor_fit)
+            found["centred"] = centred
+            loaded = cls(**found, allow_poor_fit=allow_poor_fit)
             loaded.trained_on, loaded.labels = trained_on._replace(processing=processing), own_labels
         return loaded if labels is None else loaded.labelled(labels)
 

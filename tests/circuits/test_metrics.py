@@ -33,8 +33,13 @@ def expected(hf, task, index, metric, positions):
         sums = torch.stack([log_probs(ids[:-1], patched)[range(len(ids)), ids].sum() for ids in members])
         return sums.max() if task.reduce == "max" else sums.logsumexp(0)
 
-    if metric == "kl":
-        return torch.nn.functional.kl_div(log_probs([], True), log_probs([], False), reduction="sum", log_target=True)
+    answer = task.answers[index]
+    members = [hf.tokens(text, False) for text in set(answer if isinstance(answer, list) else [answer])]
+    length = sum(map(len, members)) / len(members)
+    if metric.startswith("kl"):
+        runs = [[log_probs(ids[:-1], patched) for patched in (True, False)] for ids in members]
+        total = sum(torch.nn.functional.kl_div(*both, reduction="sum", log_target=True) for both in runs)
+        return total / len(members) / (1 if metric == "kl" else length)
     p, q, p0, q0 = (
         value(side[index], patched).exp() for patched in (1, 0) for side in (task.answers, task.wrong_answers)
     )
@@ -42,6 +47,7 @@ def expected(hf, task, index, metric, positions):
         "logit_diff": (p / q).log() - (p0 / q0).log(),
         "prob_diff": (p - q) - (p0 - q0),
         "log_prob": (p / p0).log(),
+        "log_prob_per_token": (p / p0).log() / length,
         "logit": (p / p0).log(),
         "prob": p - p0,
         "relative_prob": p / p0 - 1,
@@ -91,8 +97,9 @@ def test_a_users_metric_must_give_a_finite_value_for_each_pair(model, task):
 
 def test_a_users_metric_never_gets_an_answers_first_token_alone(model):
     task = Task(CLEAN, CORRUPT, *ANSWERS["several tokens"])
+    metric = circuits.metrics.custom(lambda logits, batch: logits.gather(1, batch.answers)[:, 0], tokens="first")
     with pytest.raises(ValueError, match="pair 0: one of its answers has several tokens"):
-        circuits.patch(model, task, metric=lambda logits, batch: logits.gather(1, batch.answers)[:, 0])
+        circuits.patch(model, task, metric=metric)
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,8 @@ def compare(
         del evaluator, loaded
 
     rankings = pd.DataFrame({index: _ranking(result) for index, result in enumerate(results)})
-    about = _joined(records, list(trials)) | {"seconds": round(time.perf_counter() - began, 3)}
+    about = _joined(records, list(trials))
+    about["seconds"] = round(time.perf_counter() - began, 3)
     about["settings"]["found_with"] = {str(name): recipe(each) for name, each in zip(circuits, cut, strict=True)}
     sets = {"edges" if cut[0].of_edges else "members": ([set(circuit.names) for circuit in cut], members)}
     if cut[0].of_edges:

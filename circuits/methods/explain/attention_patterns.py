@@ -125,7 +125,7 @@ def attention_targets(
     sequences, *_ = encoded_texts(model, texts, max_length, True, True)
     prompts = [pair.clean for pair in encode(model, texts)] if targets and isinstance(texts, Task) else []
     own = {name: source_of(target) if callable(target) else repr(target) for name, target in (targets or {}).items()}
-    resume_on_texts(run, sequences, [run.hooks], method="attention_targets", **({"targets": own} if own else {}))
+    resume_on_texts(run, sequences, [run.hooks], method="attention_targets", targets=own or None)
     slots = KnownSlots([], [(prompt.tokens, prompt.slots) for prompt in prompts])
     sums, _ = _watch(run, sequences, meter, "Measuring attention", slots)
     data = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}

@@ -4,8 +4,9 @@
 
 The logit lens has M = I and b = 0, and so misreads layers whose stream has another basis than the last one.
 
-- The tuned lens (Belrose et al. 2023, arXiv 2303.08112) starts there, and learns M and b to minimise the KL divergence
-  from the model's own prediction. A step costs two unembeddings for each layer and token.
+- The tuned lens (Belrose et al. 2023, arXiv 2303.08112) learns M and b to minimise the KL divergence from the model's
+  own prediction. A step costs two unembeddings for each layer and token. We start it from a regression of the last
+  stream on this one, which needs no unembedding and saves most of the steps.
 - The Jacobian lens (Gurnee et al. 2026, "Verbalizable Representations Form a Global Workspace in Language Models") has
   b = 0, and M is the mean derivative of the last stream in this one, summed over this token and all later ones. It
   shows what a stream disposes the model to say, now or later. A text costs `d_model` backward passes.
@@ -47,6 +48,7 @@ Streams = Float[Tensor, "layer token d_model"]  # the last is the one that leave
 
 _TOKENS = 256  # that are unembedded at once, which is also a step of the tuned lens
 _PASSAGES = 8  # from which a step's tokens are drawn
+_REGRESSED, _RIDGE = 256, 0.5  # the passages from which the tuned lens starts, and how many tokens its prior is worth
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 32  # the share of the texts, and the most passages of theirs that are scored
 
 
@@ -56,8 +58,8 @@ def fit_lens(
     texts: Iterable[str],
     kind: str = "tuned",
     *,
-    steps: int = 250,
-    lr: float = 1.0,
+    steps: int = 100,
+    lr: float = 0.1,
     skip: int = 16,
     max_length: int | None = None,
     **options: Unpack[Options],
@@ -132,29 +134,51 @@ def _divergence(
     return torch.linalg.vecdot(target.exp(), target - unembedding.logits(stream).log_softmax(-1))
 
 
+def _regressed(engine: Engine, passages: Sequence[Tokens]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each layer, the mean and the typical size of its stream, and a W and a b to start from.
+
+    Those are the ridge regression of the change to the last stream, which is scaled to each token's own length.
+    """
+    sample = _streams(engine, passages[:_PASSAGES])[:-1]
+    means = sample.mean(1)
+    sizes = (sample - means[:, None]).norm(dim=2).median(1).values[:, None].clamp(min=1e-12)
+    squares = products = torch.zeros((), dtype=torch.float64, device="cpu")
+    for some in batched(passages[:_REGRESSED], _PASSAGES):
+        every = _streams(engine, some)
+        streams, last = every[:-1], every[-1] / every[-1].norm(dim=1, keepdim=True)
+        inputs = torch.cat([streams - means[:, None], sizes[..., None].expand(-1, len(last), 1)], 2)
+        lengths = inputs.norm(dim=2, keepdim=True)  # so that a few huge tokens count no more than the others
+        inputs, changes = inputs / lengths, (last * streams.norm(dim=2, keepdim=True) - streams) / lengths
+        squares, products = (
+            squares + (inputs.mT @ inputs).cpu().double(),
+            products + (inputs.mT @ changes).cpu().double(),
+        )
+    ridge = _RIDGE * torch.eye(squares.shape[-1], dtype=squares.dtype, device="cpu")
+    found = torch.linalg.solve(squares + ridge, products).to(means.dtype).to(means.device)
+    return means, sizes, found[:, :-1].mT.contiguous(), found[:, -1].contiguous()
+
+
 def _tuned(run: Run, engine: Engine, unembedding: Unembedding, passages: Sequence[Tokens]) -> Maps:
     """Each layer learns `stream + W (stream - mean) + size * b`. With that mean and size, one rate suits them all."""
     steps, d_model = run.settings["steps"], engine.shape.d_model
-    sample = _streams(engine, passages[:_PASSAGES])[:-1]
-    means = sample.mean(1)
-    sizes = (sample - means[:, None]).norm(dim=2).median(1).values[:, None]
-    weights = nn.Parameter(sample.new_zeros(len(sample), d_model, d_model))
-    biases = nn.Parameter(torch.zeros_like(means))
+    means, sizes, *start = _regressed(engine, passages)
+    weights, biases = map(nn.Parameter, start)
     optimiser = torch.optim.Adam([weights, biases])
 
     def backward(step: int, some: list[Tokens], rng: np.random.Generator) -> Values:
         streams = _streams(engine, some)
         streams = streams[:, upload(rng.permutation(streams.shape[1])[:_TOKENS], engine.device)]
         with torch.no_grad():
-            probabilities = unembedding.logits(streams[-1]).softmax(-1)
-            entropy = torch.special.entr(probabilities).sum(-1).mean()
+            target = unembedding.logits(streams[-1]).softmax(-1)
         read = streams[:-1] + (streams[:-1] - means[:, None]) @ weights.mT + (sizes * biases)[:, None]
         slopes, losses = [], []
         for stream in read.detach():  # a layer at a time, so that only its own logits are held
-            losses.append(nn.functional.cross_entropy(unembedding.logits(stream.requires_grad_()), probabilities))
-            slopes += torch.autograd.grad(losses[-1], stream)
-        weights.grad, biases.grad = torch.autograd.grad(read, [weights, biases], torch.stack(slopes))
-        return {"losses": checked(torch.stack(losses).mean() - entropy, biases.grad)}
+            logits = unembedding.logits(stream.requires_grad_())
+            log_probs = logits.detach().log_softmax(-1)
+            losses.append(log_probs.flatten() @ target.flatten() / -len(stream))  # the KL, but for a constant
+            slopes += torch.autograd.grad(logits, stream, log_probs.exp_().sub_(target))
+        weights.grad, biases.grad = torch.autograd.grad(read, [weights, biases], torch.stack(slopes) / read.shape[1])
+        return {"losses": checked(torch.stack(losses).mean(), biases.grad)}
 
     def update(step: int) -> None:
         warm = min(1, (step + 1) / (0.05 * steps))

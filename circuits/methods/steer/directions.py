@@ -55,7 +55,7 @@ def direction(model: Model, task: Task, site: Sites, **options: Unpack[Options])
 
     given: Options = {**options, "positions": "all", "source": "zero"} if on_answers else options
     run = start("direction", model, task, given, at_once=True)
-    run.resume(site=", ".join(map(str, sites)), **({"positions": ANSWER} if on_answers else {}))
+    run.resume(site=", ".join(map(str, sites)), positions=str(options["positions"]))
     sides = {side: _one_side(run, side, on_answers) for side in ("clean", "corrupt")}
     clean, corrupt = (_means(each, sites, side, on_answers) for side, each in sides.items())
     vectors = {}

@@ -133,7 +133,7 @@ def check_judge(judge: object) -> None:
 
 def judged(judge: Judge, texts: Iterable[str]) -> Float[Tensor, " text"]:
     """The judge's verdict on each text."""
-    verdicts = []
+    verdicts: list[float] = []
     for text in texts:
         verdict = judge(text)
         if not isinstance(verdict, Real | np.bool_ | Tensor) or not 0 <= float(verdict) <= 1:

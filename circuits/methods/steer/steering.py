@@ -126,7 +126,9 @@ def _checked_scales(scales: object) -> list[float]:
     return sorted(set(map(float, listed)))
 
 
-def _vectors(model: Model, task: object, names: Sequence[str], options: Options) -> dict[str, Tensor]:
+def _vectors(
+    model: Model, task: Task | Mapping[str, Tensor], names: Sequence[str], options: Options
+) -> dict[str, Tensor]:
     if isinstance(task, Mapping):
         if missing := [name for name in names if name not in task]:
             raise ValueError(f"There is no vector for {missing[0]}. Give one, or pass sites={list(task)!s:.80}.")

@@ -426,7 +426,7 @@ def test_saved_results_of_features_hold_neither_the_prompts_nor_the_dictionarys_
         (lambda m: circuits.feature_edges(m, TASK, ["a0.h1"]), "a0.h1 is no feature"),
         (lambda m: circuits.describe(m, TASK, STREAM.error), "takes one feature"),
         (lambda m: circuits.describe(m, TASK, "m0", texts=["a"]), "Leave it out"),
-        (lambda m: circuits.logit_attribution(m, TASK, STREAM), "use describe"),
+        (lambda m: circuits.logit_attribution(m, TASK, [STREAM, "r2"]), "writes nothing"),
         (lambda m: hooks.steer(m, STREAM[0], 4.0), "give scale= by name"),
         (lambda m: hooks.steer(m, STREAM), "Only single features"),
     ],

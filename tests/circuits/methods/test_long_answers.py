@@ -39,12 +39,6 @@ def test_kl_covers_the_whole_answer(toy, oracle, family, engine, metric, over_to
     close(found.per_pair, expected)
 
 
-def test_each_member_of_a_set_counts_equally(model, oracle):
-    members = [" she", " she went home", " he ran"]
-    found = circuits.patch(model, circuits.Task(CLEAN[:1], CORRUPT[:1], [members]), "m0", metric="kl")
-    close(found["m0"], np.mean([kl(oracle(), 0, each, "m0").sum() for each in members]))
-
-
 def test_the_kl_of_faithfulness_is_that_of_the_metric(model):
     circuit = circuits.Circuit.of(model, ["a0.h1", "m0", "m2"])
     frame = circuits.faithfulness(model, TASK, circuit).to_frame().set_index("ranking")

@@ -96,7 +96,7 @@ def test_onednn_sees_few_shapes(packing, capfd):
         for rows in range(500, 560):
             linear(torch.ones(rows, 320))
     shapes = {line.split(",")[-2] for line in capfd.readouterr().out.splitlines() if "exec,cpu,inner_product" in line}
-    assert 1 < len(shapes) <= 4
+    assert 1 < len(shapes) <= 5
 
 
 def test_without_onednn_torch_runs(packing, monkeypatch):

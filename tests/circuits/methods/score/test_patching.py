@@ -155,7 +155,7 @@ def test_greedy_equals_brute_force(model, oracle, engine, task):
     ("options", "message"),
     [
         ({"over": "a3.h0"}, "a0.h0 to a2.h3"),
-        ({"over": "head"}, "heads, mlps, nodes"),
+        ({"over": "head"}, "heads, mlps, mixers, nodes"),
         ({"over": [9.7]}, "Unknown site 9.7"),
         ({"over": []}, "over is empty"),
         ({"metric": "logit-diff"}, "Did you mean 'logit_diff'.*prob_diff, log_prob, kl, nie"),
