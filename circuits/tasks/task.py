@@ -265,8 +265,13 @@ class Task:
     def with_answers(
         self, answers: Iterable[Answer] | str, wrong_answers: Iterable[Answer] | str | None = None
     ) -> "Task":
-        """The same prompts with other answers, and with no wrong answers unless those are given too."""
-        return self._with(self._columns() | {"answers": answers, "wrong_answers": wrong_answers})
+        """The same prompts with other answers, and with no wrong answers unless those are given too.
+
+        Replies from `circuits.generate` are taken `as_written`, since the model has put their spaces where they are.
+        """
+        task = self._with(self._columns() | {"answers": answers, "wrong_answers": wrong_answers})
+        task.as_written |= getattr(answers, "method", None) == "generate"
+        return task
 
     def swapped(self) -> "Task":
         """The task with its clean and corrupt prompts exchanged, and its answers and wrong answers too."""

@@ -119,12 +119,14 @@ def _passages(model: Model, texts: Iterable[str], window: int, seed: int) -> tup
 def _streams(engine: Engine, passages: Sequence[Tokens]) -> Streams:
     """Each layer's stream at every token but the BOS."""
     points, framing = engine.shape.points(Kind.RESIDUAL), framing_ids(engine.model)
-    _, cache = record(engine, passages, points)
-    kept = [
-        (row, pos) for row, each in enumerate(passages) for pos, token in enumerate(each) if pos or token not in framing
-    ]
-    entries = cache.index[tuple(upload(kept, engine.device).T)]
-    return torch.stack([widen(cache.values[point][entries, 0]) for point in points])
+
+    def work(some: Sequence[Tokens]) -> Iterator[Streams]:
+        _, cache = record(engine, some, points)
+        kept = [(row, pos) for row, each in enumerate(some) for pos in range(each[0] in framing, len(each))]
+        entries = cache.index[tuple(upload(kept, engine.device).T)]
+        yield torch.stack([widen(cache.values[point][entries, 0]) for point in points])
+
+    return torch.cat(list(engine.budget.each([passages], work)), 1)
 
 
 def _divergence(

@@ -67,7 +67,7 @@ def test_a_metric_of_ones_own_gets_each_tokens_answer(model):
 
 
 def test_the_answer_may_be_the_models_own_reply(model):
-    task = circuits.Task(CLEAN, CORRUPT, as_written=True)
+    task = circuits.Task(CLEAN, CORRUPT)
     replies = circuits.generate(model, task, max_new_tokens=1)
     assert list(replies) == list(circuits.generate(model, CLEAN, max_new_tokens=1))
     assert circuits.behaviour(model, task.with_answers(replies)).top_accuracy == 1
