@@ -34,9 +34,7 @@ def lenses():
     texts = [line for line in data("wikitext/wiki.test.raw").read_text("utf-8").splitlines() if len(line) > 300]
     seconds, lens = timed(circuits.fit_lens, model, texts, progress=False)
     with pd.option_context("display.width", 200):
-        print(
-            f"Tuned in {seconds:.0f} s, from {lens.settings['fitted_on']:,} tokens", lens.to_frame().round(2), sep="\n"
-        )
+        print(f"Tuned in {seconds:.0f} s", lens.to_frame().round(2), sep="\n")
 
 
 if __name__ == "__main__":

@@ -62,6 +62,8 @@ class Table(Result):
     def plot(self) -> go.Figure:
         frame, figure = self.to_frame(), go.Figure()
         x, by, labelled = (self.drawn.get(name) for name in ("x", "by", "labelled"))
+        if labelled:
+            frame["label"] = frame[labelled].map("{:g}".format).where(_apart(frame[[x, self.drawn["y"][0]]]), "")
         for group, rows in frame.groupby(by, sort=False) if by else [("", frame)]:
             for y, name in zip(self.drawn["y"], self.drawn.get("legend", self.drawn["y"]), strict=True):
                 figure.add_scatter(
@@ -70,12 +72,20 @@ class Table(Result):
                     name=plots.label(group or name),
                     error_x=_errors(rows, x),
                     error_y=_errors(rows, y),
-                    text=rows[labelled] if labelled else None,
+                    text=rows["label"] if labelled else None,
+                    hovertext=[f"{labelled} {value:g}" for value in rows[labelled]] if labelled else None,
                     textposition="top right",
                     mode="lines+markers" + "+text" * bool(labelled),
                 )
         plots.styled(figure, self.title, *self.drawn["axes"])
         return plots.captioned(figure, self.drawn["caption"])
+
+
+def _apart(points: pd.DataFrame) -> list[bool]:
+    """Which points have room for a label, since no other lies just to their right."""
+    x, y = (points / (points.max() - points.min()).replace(0, 1)).to_numpy().T
+    right, above = x - x[:, None], y - y[:, None]
+    return list(~((right > 0) & (right < 0.05) & (abs(above) < 0.05)).any(1))
 
 
 def _errors(rows: pd.DataFrame, column: Any) -> dict[str, object] | None:

@@ -226,8 +226,9 @@ def _said(frame: pd.DataFrame, about: dict[str, Any]) -> dict[str, Any]:
     """The words and the figure of the result."""
     best, settings = frame.loc[frame["accuracy"].idxmax()], about["settings"]
     accuracy = words.with_interval(best["accuracy"], best["accuracy_low"], best["accuracy_high"], ".0%")
+    subject = f" for {about['task']}" * (about["task"] != "task")
     said = {
-        "title": f"Linear probes of {about['model']} for {about['task']} ({about['pairs']:,} held-out texts)",
+        "title": f"Linear probes of {about['model']}{subject} ({about['pairs']:,} held-out texts)",
         "finding": f"{best['name']} gives the label best, with {accuracy}. Its control has {best['control']:.0%}.",
         "notes": [
             f"The probes were trained on {settings['trained_on']:,} texts, at positions={settings['positions']}. "

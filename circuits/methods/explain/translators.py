@@ -261,7 +261,9 @@ def _said(frame: pd.DataFrame, about: dict[str, Any]) -> dict[str, Any]:
     """The words and the figure of the result."""
     kind, better = about["settings"]["kind"], int((frame["kl"] < frame["logit_lens"]).sum())
     name = "Jacobian" if kind == "jacobian" else kind
-    notes = [f"It was fitted on {about['settings']['fitted_on']:,} tokens. Intervals are over the held-out passages."]
+    notes = [
+        f"The texts to fit on had {about['settings']['fitted_on']:,} tokens. Intervals are over the held-out passages."
+    ]
     notes += ["A Jacobian lens is not fitted to predict the next token, so its KL need not be low."] * (kind != "tuned")
     said = {
         "title": f"A {name} lens of {about['model']} ({about['pairs']:,} held-out passages)",

@@ -183,7 +183,7 @@ def _table(run: Run, frame: pd.DataFrame, task: object, texts: int) -> Table:
     }
     drawn = {"x": "damage", "y": ["effect"], "by": "site", "labelled": "scale"} | {
         "axes": ["damage: the rise in loss on other text, in nats a token", "effect: the judge's mean verdict"],
-        "caption": "Each line is a site, and each point is labelled with its scale. The bars are 95% intervals.",
+        "caption": "Each line is a site, and a point's label is its scale. The bars are 95% intervals.",
     }
     data = {"task": task.name, "task_hash": task.digest, "pairs": len(task)} if isinstance(task, Task) else {}
     about = run.provenance({"engine": "hooks", **data}, positions=str(run.options["positions"]))

@@ -127,3 +127,11 @@ def test_refusals(model):
         circuits.faithfulness(model, TASK, circuits.Circuit.of(model, "m0"), metric=metrics.at("m1", size))
     with pytest.raises(ValueError, match="not a head"):
         metrics.attention("m1", "who")
+
+
+def test_an_encoder_and_half_precision(toy):
+    task = circuits.Task(["The nurse said [MASK] ran"], ["The old pilot said [MASK] ran"], "she", "he")
+    metric = metrics.attention("a2.h1", 2)
+    close(*(circuits.patch(toy("bert"), task, metric=metric, engine=each).values for each in ("fused", "hooks")))
+    half, full = (circuits.patch(toy("llama", dtype), TASK, metric=metric) for dtype in (torch.bfloat16, torch.float32))
+    close(half.values, full.values, 0.05 * float(full.values.abs().max()))

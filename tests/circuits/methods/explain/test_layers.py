@@ -183,3 +183,14 @@ def test_a_lens_of_another_model_or_a_bad_file_is_refused(model, toy, task, publ
         (tmp_path / "bad.pt").write_bytes(content)
         with pytest.raises(ValueError, match="it is no lens"):
             circuits.logit_lens(model, task, lens=tmp_path / "bad.pt")
+
+
+def test_half_precision_and_a_model_without_a_head(toy, folder, tmp_path):
+    half, full = toy("llama", torch.bfloat16), toy("llama")
+    for kind, options in ("tuned", {"steps": 2}), ("jacobian", {"skip": 1}):
+        ours, theirs = (circuits.fit_lens(each, TEXTS[:6], kind, **options).weights for each in (half, full))
+        assert (ours - theirs).norm() < 0.1 * theirs.norm()
+    transformers.AutoModel.from_pretrained(folder("bert")).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(folder("bert")).save_pretrained(tmp_path)
+    headless, whole = (circuits.probe(each, genders()) for each in (circuits.load(tmp_path, device="cpu"), toy("bert")))
+    assert headless.columns["accuracy"] == whole.columns["accuracy"] and whole.settings["positions"] == "all"
