@@ -127,7 +127,9 @@ def test_any_encoder_is_trained_as_a_classifier(tmp_path):
 def test_other_kinds_are_refused_for_their_own_reason(tmp_path, family, auto, reason):
     sizes = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
     sizes |= {"vocab_size": 64, "d_ff": 8, "decoder_layers": 1, "decoder_attention_heads": 2}
-    module = getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(family, **sizes))
+    module = toys.randomised(
+        getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(family, **sizes))
+    )
     module.save_pretrained(tmp_path)
     for given in module, tmp_path:
         with pytest.raises(UnsupportedModel, match=reason):
