@@ -67,7 +67,7 @@ class Parts(ABC):
         return NO_NORM if name is None else self.norms(layer)[name]()
 
     def head_norms(self, layer: int) -> dict[Kind, Norm]:
-        """Any norms on a layer's queries, keys and values. A gain covers one head, or all of them."""
+        """Any norms on a layer's queries, keys, values and heads' outputs. A gain covers one head, or all of them."""
         return {}
 
     def constants(self, layer: int) -> list[object]:
@@ -190,9 +190,9 @@ class BridgeParts(Parts):
         attention, found = block.get_submodule(heads.path.removeprefix(f"{self.layers[layer].path}.")), {}
         for name, module in attention.named_children():
             weights = list(module.parameters())
-            if not (named := re.fullmatch(r"([qkv])\w*(norm|_ln)", name)) or not weights:
+            if not (named := re.fullmatch(r"([qkv])\w*(norm|_ln)|attn_sub_norm", name)) or not weights:
                 continue
-            kind, gain = Kind[named[1].upper()], weights[0]
+            kind, gain = Kind[named[1].upper()] if named[1] else Kind.HEAD, weights[0]
             parts = [part for part in module.modules() if next(part.children(), None) is None]
             if gain.ndim == 2:  # each head has a row
                 found[kind] = Norm("Layer" in type(module).__name__, 0.0, gain, None)

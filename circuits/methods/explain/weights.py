@@ -183,7 +183,8 @@ def _writing(stream: Stream, layer: int) -> Factors:
     point = Point(layer, Kind.HEAD)
     writer = stream.writers[point]
     assert writer.projection is not None
-    factors = widen(writer.projection().weight).to(stream.like.device).unflatten(0, stream.shape.axes(point))
+    weight = widen(writer.projection().weight).to(stream.like.device)
+    factors = _gained(weight.T, stream.head_norm(point)).T.unflatten(0, stream.shape.axes(point))
     return _gained(_centred(factors, writer.norm), writer.norm) * writer.scale
 
 

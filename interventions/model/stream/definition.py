@@ -130,7 +130,7 @@ class Stream:
         return found[point]
 
     def head_norm(self, point: Point) -> Norm:
-        """The norm that the queries, keys or values at a point go through after their projection."""
+        """The norm on queries, keys or values after their projection, or on the heads' outputs before theirs."""
         return self._parts.head_norms(point.layer).get(point.kind, NO_NORM)
 
     def mlp_norm(self, layer: int) -> Norm:

@@ -35,11 +35,14 @@ def matrices(model, layer):
             weight = (weight.view(width, -1, len(norm.weight)) @ gain(norm)).flatten(1)
         by_head = weight.view(width, -1, attention.head_dim).transpose(0, 1)
         found.append(by_head.repeat_interleave(heads // len(by_head), 0))
-    out = attention.o_proj.weight.T.reshape(heads, -1, width)
+    out = attention.o_proj.weight.T
+    out = (gain(attention.attn_sub_norm) @ out if hasattr(attention, "attn_sub_norm") else out).reshape(
+        heads, -1, width
+    )
     return *found, out @ gain(block.post_attention_layernorm) if hasattr(block, "post_feedforward_layernorm") else out
 
 
-@pytest.fixture(params=["gpt2", "llama", "qwen3", "gemma3_text", "olmo2"])
+@pytest.fixture(params=["gpt2", "llama", "qwen3", "gemma3_text", "olmo2", "bitnet"])
 def both(request, toy, oracle, tiny):
     model, plain = (
         (toy(request.param), oracle(request.param)) if request.param in toys.FAMILIES else tiny(request.param)
