@@ -1,6 +1,8 @@
 """Checksums that tell a model from a fine-tuned one of the same name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache
 
 import numpy as np
@@ -12,6 +14,7 @@ from interventions.model import unused_parameters
 from interventions.tensors.products import hash_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_shared = ContextVar[dict[int, Callable[[], dict[str, str]]]]("identities")
 
 
 def weights_identity(model: nn.Module, unused_too: bool = False) -> dict[str, str]:
@@ -31,7 +34,18 @@ def lazy_identity(model: nn.Module | str) -> Callable[[], dict[str, str]]:
 
     Keep it no longer than one call. An edit through `.data` leaves no trace but in the weights themselves.
     """
-    return cache(lambda: {} if isinstance(model, str) else weights_identity(model))
+    identity = cache(lambda: {} if isinstance(model, str) else weights_identity(model))
+    return _shared.get({}).setdefault(id(model), identity)
+
+
+@contextmanager
+def hashing_once() -> Iterator[None]:
+    """For a method that calls other methods and changes no weight. They all share one `lazy_identity`."""
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
 
 
 def _sums_of_bits(weight: Tensor) -> list[int]:

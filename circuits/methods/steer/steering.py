@@ -21,6 +21,7 @@ from circuits.data import bundled
 from circuits.methods.steer.directions import direction
 from circuits.methods.steer.generating import Judge, check_judge, generate, judged
 from circuits.results import Table, statistics, words
+from circuits.results.checksums import hashing_once
 from circuits.results.tables import with_ends
 from circuits.runs import Options, Passages, Run, digest, fingerprints, takes_options
 from circuits.runs.checkpoints import beside
@@ -42,6 +43,7 @@ _NEARLY = 0.9  # the share of the largest effect that the finding settles for, i
 
 
 @takes_options(without=["metric", "source", "direction", "reference"], positions="last")
+@hashing_once()
 def steering(
     model: Model,
     prompts: Iterable[Any] | Task,

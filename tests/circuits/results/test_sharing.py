@@ -28,7 +28,9 @@ def test_files_hold_no_prompt_and_no_path_and_cost_one_hash_of_the_weights(model
     assert hashing.call_count == 1
     if name not in SHOW_TEXT:
         written.append(result.save(tmp_path / "result.json").read_bytes())
-    for private in str(folder("gpt2").parent), *WORDS:
+    # Steering keeps the model's replies, which are made of the same few words as the prompts.
+    texts = [prompt for prompt, _ in calls.TASK.prompts("clean")] if name == "steering" else WORDS
+    for private in str(folder("gpt2").parent), *texts:
         assert not any(private.encode() in content for content in written), private
 
 
