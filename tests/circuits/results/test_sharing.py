@@ -28,9 +28,11 @@ def test_files_hold_no_prompt_and_no_path_and_cost_one_hash_of_the_weights(model
     assert hashing.call_count == 1
     if name not in SHOW_TEXT:
         written.append(result.save(tmp_path / "result.json").read_bytes())
-    # Steering keeps the model's replies, which are made of the same few words as the prompts.
-    texts = [prompt for prompt, _ in calls.TASK.prompts("clean")] if name == "steering" else WORDS
-    for private in str(folder("gpt2").parent), *texts:
+    # Steering keeps the model's replies, so a file may hold a word that the model said.
+    replies = " ".join(result.to_frame()["replies"].explode()) if name == "steering" else ""
+    unsaid = [word for word in WORDS if word not in replies]
+    assert unsaid
+    for private in str(folder("gpt2").parent), *(prompt for prompt, _ in calls.TASK.prompts("clean")), *unsaid:
         assert not any(private.encode() in content for content in written), private
 
 
