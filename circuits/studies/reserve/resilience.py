@@ -122,10 +122,13 @@ class Degradation(Result):
         columns = np.vstack([means[:1], statistics.percentiles(means[1:])]).reshape(3, -1).T
         return pd.DataFrame(columns, index, ["perplexity", "low", "high"]).reset_index()
 
-    def areas(self) -> Float[np.ndarray, "sample model mask"]:
-        """The area under the log of each curve's rise: on the texts, and then on resamples of them."""
+    def areas(self, rise: bool = True) -> Float[np.ndarray, "sample model mask"]:
+        """The area under the log of each curve's rise: on the texts, and then on resamples of them.
+
+        With `rise=False` it is under the log of the perplexity itself, which is the curve that the paper plots.
+        """
         means = self._means()
-        return trapezoid(np.log(means / means[..., :1]), self.shares)
+        return trapezoid(np.log(means / means[..., :1] if rise else means), self.shares)
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
         """Each curve's intact perplexity, point of collapse and area."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,13 @@ PAPER = (
     'Dementia-Related Linguistic Anomalies" (arXiv 2406.02830)'
 )
 NOTES = [
-    "Resilience is how much smaller the larger model's area is, under the curve of log perplexity. The interval is "
-    "over the texts, and for random masks also over the draws. Only models of one architecture are compared.",
+    "A figure for resilience is how much smaller the larger model's area is. The paper plots the log of the mean "
+    "perplexity, and the first area is under that curve. The second is under its rise from the intact model's, which "
+    "takes away the larger model's head start.",
+    "Intervals are over the texts, and for random masks also over the draws. Only models of one architecture are "
+    "compared.",
 ]
+_COMPARED = {"bidirectional": "Shown as curves", "random": "Not tested"}
 STAND_IN = "A stand-in for clinical speech: OneStopEnglish's articles at two reading levels, split by article"
 
 
@@ -46,7 +50,8 @@ STAND_IN = "A stand-in for clinical speech: OneStopEnglish's articles at two rea
 class Preset:
     """`articles` and `tokens` cut the stand-in corpus, and never your own.
 
-    `curve` is the most texts of a curve, and `draws` the number of random masks.
+    `curve` is the most texts of a curve, and `draws` the number of random masks. With `endings`, the stand-in's curves
+    are measured on the second half of every article, since only 40 articles are held out. No ranking reads that far.
     """
 
     models: tuple[str, ...]
@@ -55,13 +60,16 @@ class Preset:
     tokens: int
     curve: int | None
     draws: int = 1
+    kinds: tuple[str, ...] = KINDS
+    endings: bool = False
 
 
-_TWO_PAIRS = "EleutherAI/pythia-70m", "EleutherAI/pythia-160m", "distilgpt2", "gpt2"
+_PYTHIAS = "EleutherAI/pythia-70m", "EleutherAI/pythia-160m", "EleutherAI/pythia-410m"
+_GPTS = "distilgpt2", "gpt2", "openai-community/gpt2-medium"
 PRESETS = {
     "smoke": Preset(("distilgpt2",), (0, 0.3, 0.6, 0.9), 8, 16, 2),
     "cpu": Preset(("distilgpt2", "gpt2"), (0, 0.03, 0.06, *SHARES[3:19:3], 0.69, 0.84, 0.99), 100, 100, 16),
-    "reported": Preset(_TWO_PAIRS, (0, 0.06, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9), 30, 64, 12, 5),
+    "reported": Preset((*_GPTS, *_PYTHIAS), SHARES[::2], 100, 64, 100, kinds=("bidirectional",), endings=True),
     "paper": Preset(("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), SHARES, 100, 256, None, 5),
 }
 
@@ -74,7 +82,7 @@ def run(
     models: Iterable[PathLike] | None = None,
     texts: Corpus | PathLike | None = None,
     test: Corpus | PathLike | None = None,
-    kinds: Iterable[str] = KINDS,
+    kinds: Iterable[str] | None = None,
     shares: Iterable[float] | None = None,
     draws: int | None = None,
     running_sum: bool = False,
@@ -96,7 +104,8 @@ def run(
     """
     preset_name, scale = chosen_preset(preset, PRESETS)
     sources = list(map(str, listed(scale.models if models is None else models)))
-    kinds, grid = checked_choices("kind", kinds, KINDS), checked_shares(scale.shares if shares is None else shares)
+    kinds = checked_choices("kind", scale.kinds if kinds is None else kinds, KINDS)
+    grid = checked_shares(scale.shares if shares is None else shares)
     if not (sources and kinds) or (texts is None and (test is not None or files)):
         raise ValueError("Give at least one model and kind, and texts= (--texts) with any option that describes them.")
     check_choice("long", long, ("window", "truncate"))
@@ -111,7 +120,8 @@ def run(
     assert train is not None
     train, held_out = train.split(0.4, seed) if held_out is None else (train, held_out)
     check_split(train, held_out)
-    controls = [text for _, text, label, *_ in held_out if label == train.classes[0]][: scale.curve]
+    endings = stand_in and scale.endings
+    controls = _controls([train, held_out] if endings else [held_out], train.classes[0], endings)[: scale.curve]
     for source in names:
         check_causal(source)
     sizes = {name: size for source, name in names.items() if (size := size_of(source))}
@@ -156,7 +166,8 @@ def run(
     result = combined(Degradation.joined(parts), classified, classified=title)
     shown = {"id": train.ids + held_out.ids, "text": train.texts + held_out.texts} if show_text else None
     found = claims(result, sizes, stand_in)
-    notes = [*NOTES, f"The curves are measured on held-out texts of the class {train.classes[0]!r}."]
+    measured = "the second halves of the articles" if endings else "held-out texts"
+    notes = [*NOTES, f"The curves are measured on {measured} of the class {train.classes[0]!r}."]
     more = *sections(result, classified, shown), *rankings
     return finish(stages, result, *more, paper=PAPER, preset=preset_name, claims=found, notes=notes)
 
@@ -169,6 +180,12 @@ def _stand_in(articles: int, data: PathLike | None) -> Corpus:
     texts = [" ".join(word for line in read_texts(path) for word in str(line).split()) for path in paths]
     ids = [path.stem for path in paths]
     return Corpus(texts, labels, [id.rpartition("-")[0] for id in ids], ids, "OneStopEnglish", map(str, paths))
+
+
+def _controls(parts: Iterable[Corpus], label: str, endings: bool) -> list[str]:
+    """The texts of one class. With `endings`, each begins at the first sentence that starts in its second half."""
+    texts = [text for part in parts for _, text, own, *_ in part if own == label]
+    return [text[len(text) // 2 :].split(". ", 1)[-1] for text in texts] if endings else texts
 
 
 def combined(curves: Degradation, by_model: Sequence[Classification], **settings: object) -> Degradation:
@@ -200,12 +217,12 @@ def sections(
 
 def claims(result: Degradation, sizes: Mapping[str, tuple[str, int]], stand_in: bool) -> Iterator[Claim]:
     """`sizes` has each model's architecture and number of weights."""
-    areas = result.areas()
+    areas = {"by its perplexity, as in the paper": result.areas(rise=False), "by the rise in that": result.areas()}
     for smaller, larger in pairwise(sorted(sizes, key=sizes.__getitem__)):
         if sizes[smaller][0] != sizes[larger][0] or sizes[smaller] == sizes[larger]:
             continue
-        gains = areas[:, result.models.index(smaller)] - areas[:, result.models.index(larger)]
-        for kind, paper in ("bidirectional", "Shown as curves"), ("random", "Not tested"):
+        for (kind, paper), (measure, area) in product(_COMPARED.items(), areas.items()):
+            gains = area[:, result.models.index(smaller)] - area[:, result.models.index(larger)]
             draws = gains[:, [kind_of(name) == kind for name in result.masks]]
             if not draws.size:
                 continue
@@ -213,7 +230,7 @@ def claims(result: Degradation, sizes: Mapping[str, tuple[str, int]], stand_in: 
             ours = Interval(draws[0].mean(), low, high)
             if kind == "random":
                 ours = Interval.over_runs(draws[0], (high - low) / 2)
-            yield above(f"{larger} is more resilient than {smaller} to {kind} masks", paper, ours, "+.2f")
+            yield above(f"{larger} is more resilient than {smaller} to {kind} masks, {measure}", paper, ours, "+.2f")
     table, groups = result.classification(), "reading levels (a stand-in)" if stand_in else "two groups"
     for row in table[table["score"] == "paired perplexity"].itertuples():
         ours = Interval(*np.array([row.auc, row.auc_low, row.auc_high], dtype=float))
