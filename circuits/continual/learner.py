@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from circuits.continual.sequences import Split
 from circuits.files import PathLike
+from circuits.runs.texts import step_parts
 from circuits.tuning.weights import mixed_precision
 from interventions.core.errors import UnsupportedModel, check_choice
 from interventions.core.rows import Tokens
@@ -86,8 +87,8 @@ class Learner(nn.Module):
         return own_class_loss(self(examples), examples)
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Float[Tensor, ""]]:
-        """`loss` in parts that sum to it. There is one part, unless memory has run out."""
-        for part in batched(examples, self.budget.scaled(len(examples))):
+        """`loss` in parts that sum to it. A part has texts of similar length, so little is spent on padding."""
+        for part in step_parts(examples, self.budget):
             yield self.loss(part) * (len(part) / len(examples))
 
     @torch.no_grad()
@@ -120,7 +121,9 @@ class Learner(nn.Module):
                 hidden = self.encoder(**self._inputs(batch)).last_hidden_state.to("cpu", self.encoder.dtype)
             return [replace(each, features=x[: len(each.tokens)]) for each, x in zip(batch, hidden, strict=True)]
 
-        return list(self.budget.each(batched(examples, _BATCH), encoded))
+        order = np.argsort([len(example.tokens) for example in examples], kind="stable")
+        found = list(self.budget.each(batched([examples[index] for index in order], _BATCH), encoded))
+        return [found[index] for index in order.argsort()]
 
     @own_turn()
     def classifier(self) -> Classifier:

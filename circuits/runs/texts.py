@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -35,7 +35,15 @@ from interventions.model import Hook, Model, Runner, hook_name, shape_of
 from interventions.tensors.devices import own_turn
 from interventions.tensors.memory import Budget, batched
 
-T = TypeVar("T", Tokens, Passage)
+
+class Tokenized(Protocol):
+    """Anything that holds a text's tokens, such as a passage or a labelled example."""
+
+    @property
+    def tokens(self) -> Tokens: ...
+
+
+T = TypeVar("T", bound=Tokens | Tokenized)
 TableRows = Iterable[tuple[int | slice, Float[Tensor, "*row passage"]]]
 
 _TOKENS = 1024, 400  # in a batch on a CPU, without and with a backward pass
@@ -113,15 +121,14 @@ def resume_on_texts(
             "A checkpoint cannot tell hooks apart, except those from mask or hooks.silence. Leave the checkpoint out."
         )
     key |= {"texts": digest(texts), "masks": [(mask.heads, mask.columns) for mask in known if mask is not None]}
-    tokens = (text.tokens if isinstance(text, Passage) else text for text in texts)
-    run.resume(key, fingerprint=lambda: fingerprints.of_texts(run.model, tokens, gradients))
+    run.resume(key, fingerprint=lambda: fingerprints.of_texts(run.model, map(_tokens, texts), gradients))
 
 
 def text_batches(
     texts: Iterable[T], size: int | None, device: torch.device, backward: bool = False
 ) -> Iterator[list[T]]:
     """Put texts of like length together. The longest come first, so that a lack of memory shows at once."""
-    ordered = sorted(texts, key=lambda text: (-_length(text), text))
+    ordered = sorted(texts, key=lambda text: (-_length(text), _tokens(text)))
     if size is not None:
         return batched(ordered, size)
     return batched(ordered, length=_length, max_tokens=batch_tokens(device, backward))
@@ -171,8 +178,12 @@ def step_parts(texts: Iterable[T], budget: Budget) -> Iterator[list[T]]:
         yield from batched(batch, budget.scaled(len(batch)))
 
 
-def _length(text: Tokens | Passage) -> int:
-    return len(text.tokens if isinstance(text, Passage) else text)
+def _tokens(text: Tokens | Tokenized) -> Tokens:
+    return cast(Tokens, getattr(text, "tokens", text))
+
+
+def _length(text: Tokens | Tokenized) -> int:
+    return len(_tokens(text))
 
 
 def measure_passages(
