@@ -229,7 +229,7 @@ def _add_bias(command: argparse.ArgumentParser) -> None:
 
 def _add_reserve(command: argparse.ArgumentParser) -> None:
     command.add_argument("--models", "--model", nargs="+", help="causal language models (default: the preset's)")
-    command.add_argument("--kinds", nargs="+", help="of curves: bidirectional, top, bottom, random, embedding (the preset's)")
+    command.add_argument("--kinds", nargs="+", help="of curves: bidirectional, top, bottom, random or embedding")
     command.add_argument("--shares", nargs="+", type=float, help="from 0 to 1 (default: the preset's)")
     command.add_argument("--draws", type=int, help="how many random masks (default: the preset's)")
     command.add_argument("--running-sum", action="store_true", help="rank heads as the authors' code does")

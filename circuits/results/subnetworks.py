@@ -159,7 +159,10 @@ def _jaccard_by_chance(a: Bool[np.ndarray, " member"], b: Bool[np.ndarray, " mem
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Generalisation(Result):
-    """The first row of `accuracy` is the full model's. `majority` is the share of each set's commonest answer."""
+    """The first row of `accuracy` is the full model's. `majority` is the share of each set's commonest answer.
+
+    `margin` is the mean logit difference, which still moves where accuracy is 0 or 1. An older file has none.
+    """
 
     sets: Annotated[tuple[str, ...], "set"]
     sizes: tuple[int, ...]
@@ -168,6 +171,7 @@ class Generalisation(Result):
     achieved: tuple[float, ...]
     seeds: Annotated[tuple[int, ...], "run"]
     accuracy: Float[Tensor, "1+run set"]
+    margin: Float[Tensor, "1+run set"] | None = None
 
     @property
     def title(self) -> str:
@@ -182,7 +186,8 @@ class Generalisation(Result):
             for name, size, value in zip(self.sets, self.sizes, values, strict=True)
         ]
         columns = ["sparsity", "achieved", "seed", "set", "accuracy", "low", "high"]
-        return pd.DataFrame(rows, columns=columns).astype({"seed": "Int64"})
+        frame = pd.DataFrame(rows, columns=columns).astype({"seed": "Int64"})
+        return frame if self.margin is None else frame.assign(margin=self.margin.flatten().numpy())
 
     def spread(self) -> pd.DataFrame:
         """The mean, lowest and highest accuracy over the seeds, and its standard deviation."""

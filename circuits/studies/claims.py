@@ -14,6 +14,7 @@ from circuits.runs import Stages
 R = TypeVar("R", bound=Result)
 
 HOLDS, FAILS, UNCLEAR = "holds", "doesn't hold", "can't tell at this scale"
+SMALLER, HOLDS_SMALLER = "smaller than the paper's", "holds, but is smaller than the paper's"
 _SCALES = {
     "smoke": "That preset only shows that everything runs, so these figures and verdicts mean nothing.",
     "paper": "That is the paper's own scale.",
@@ -66,8 +67,17 @@ class Claim(NamedTuple):
 
 
 def above(claim: str, paper: float | str | None, ours: Interval, form: str = "+.1f", level: float = 0) -> Claim:
-    """The claim that a figure is above `level`. It holds, or doesn't, only if the whole interval is on one side."""
-    verdict = HOLDS if ours.low > level else FAILS if ours.high < level else UNCLEAR
+    """The claim that a figure is above `level`. It holds, or doesn't, only if the whole interval is on one side.
+
+    If `paper` is a number, it is the same figure in the paper, and ours is smaller if the whole interval is below it.
+    """
+    smaller = not isinstance(paper, str | None) and ours.high < paper
+    if ours.high < level:
+        verdict = FAILS
+    elif ours.low > level:
+        verdict = HOLDS_SMALLER if smaller else HOLDS
+    else:
+        verdict = SMALLER if smaller else UNCLEAR
     published = paper if isinstance(paper, str) else "" if paper is None else f"{paper:{form}}"
     return Claim(claim, published, ours.text(form), verdict)
 

@@ -157,7 +157,7 @@ class Subnetworks:
     def generalisation(
         self, family: Family, tasks: Iterable[Task] | Mapping[str, Task], *, checkpoint: PathLike | None = None
     ) -> Generalisation:
-        """The accuracy of the full model and of every subnetwork, on each task."""
+        """The accuracy and the mean logit difference of the full model and of every subnetwork, on each task."""
         check_same_model(family, name_of(self.run.model), self.space.graph)
         if family.names != tuple(self.space.names):
             raise ValueError(f"The family is over {family.over[:3]}. Make these Subnetworks with the same over=.")
@@ -170,7 +170,7 @@ class Subnetworks:
         sets = [task.digest for task in listed]
         run = self._call("generalisation", checkpoint=checkpoint)
         run.resume({"sets": sets, "removed": removed})
-        accuracy = [(_margins(replace(each, opened=run.checkpoint), removed) > 0).double().mean(1) for each in runs]
+        margins = [_margins(replace(each, opened=run.checkpoint), removed) for each in runs]
         about = run.provenance()
         about |= {"metric": "accuracy", "pairs": sum(map(len, listed))}
         return Generalisation(
@@ -180,7 +180,8 @@ class Subnetworks:
             sparsities=family.sparsities,
             achieved=tuple(len(group) / len(self.space) for group in removed),
             seeds=family.seeds,
-            accuracy=torch.stack(accuracy, 1),
+            accuracy=torch.stack([(each > 0).double().mean(1) for each in margins], 1),
+            margin=torch.stack([each.double().mean(1) for each in margins], 1),
             **about,
         )
 

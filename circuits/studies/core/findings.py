@@ -19,7 +19,7 @@ from circuits.results import (
     Section,
     plots,
 )
-from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Claim, Interval, above
+from circuits.studies.claims import FAILS, HOLDS, HOLDS_SMALLER, SMALLER, UNCLEAR, Claim, Interval, above
 from circuits.studies.core.material import STAND_IN, Material
 
 Growth = Mapping[str, tuple[Generalisation, AttentionTargets]]
@@ -28,6 +28,7 @@ PAPER = (
     'Bhaskar et al. 2024, "The Heuristic Core: Understanding Subnetwork Generalization in Pretrained Language Models" '
     "(arXiv 2403.03942)"
 )
+_DRAWS = 20_000  # random sets of heads
 NOTES = [
     "Out of domain is the mean over the shifted sets. The intervals of accuracies cover the pruning seeds and the "
     "choice of test texts, and all are for one fine-tuned model."
@@ -50,22 +51,44 @@ def claims(
         claim = f"With {sparsity:.0%} removed, more accuracy is lost out of domain than in it"
         ours = Interval.over_runs(outside - inside, math.hypot(first, second))
         yield above(claim, paper.get("extra_loss", {}).get(f"{sparsity:g}"), ours, "+.2f")
-    yield _spread(accuracy, tested, shifted, paper.get("spread"))
+    yield spread(accuracy, "accuracy", tested, shifted, paper.get("spread"))
+    if accuracy.margin is not None:
+        yield spread(accuracy, "margin", tested, shifted, None)
 
     overlap = family.overlap().iloc[-1]
     found = f"{overlap['core']} heads, where chance gives {overlap['by_layer']:.1f} (p = {overlap['p']:.1g})"
     verdict = HOLDS if overlap["p"] < 0.025 else UNCLEAR
     yield Claim("All subnetworks share a core of heads", f"{paper['core']} heads" if paper else "", found, verdict)
     if interaction is not None:
-        yield super_additive(interaction.to_frame())
+        yield from (super_additive(interaction.to_frame(), measure) for measure in ("accuracy", "margin"))
 
     (early, _), (late, attention) = next(iter(growth.values())), list(growth.values())[-1]
-    if len(family.core_heads) > 1:
-        *own, others, _ = attention.of(family.core_heads)["overlap"]
-        claim = "Core heads attend more than others to the words that both texts have"
-        yield above(claim, None, Interval.over_runs(np.array(own) - others), "+.3f")
+    yield from shared_words(family, attention.to_frame().set_index("name")["overlap"])
     if len(growth) > 1:
         yield grows(early, late, [*tested, *shifted], paper.get("growth"))
+
+
+def shared_words(family: Family, overlap: pd.Series) -> Iterator[Claim]:
+    """`overlap` is each head's attention to the words that both texts have. A lead is over all the other heads.
+
+    There is only one core, so it is tested against random sets of its size. Each seed has a set of heads that it keeps
+    at every sparsity, and those give an interval.
+    """
+    kept = pd.DataFrame(family.kept.numpy(), columns=family.names)
+    overlap = overlap[overlap.index.isin(family.names)]
+    always = kept[overlap.index].groupby(np.array(family.seeds)).all()
+
+    def lead(chosen: pd.Series) -> float:
+        return float(overlap[chosen].mean() - overlap[~chosen].mean())
+
+    if np.isfinite(own := lead(core := always.all())):
+        rng = np.random.default_rng(family.seed)
+        drawn = rng.permuted(np.tile(overlap, (_DRAWS, 1)), axis=1)[:, : core.sum()].mean(1)
+        p = (1 + np.sum(drawn >= overlap[core].mean() - 1e-12)) / (1 + _DRAWS)
+        claim = "The core attends more than other heads to the words that both texts have"
+        yield Claim(claim, "", f"{own:+.3f} (p = {p:.1g} against random heads)", HOLDS if p < 0.025 else UNCLEAR)
+    claim = "The heads that a seed always keeps attend more than others to the words that both texts have"
+    yield above(claim, None, Interval.over_runs(always.apply(lead, axis=1)), "+.3f")
 
 
 def grows(early: Generalisation, late: Generalisation, sets: Sequence[str], paper: float | None) -> Claim:
@@ -73,28 +96,30 @@ def grows(early: Generalisation, late: Generalisation, sets: Sequence[str], pape
     rise = late.effective_sizes(sets) - early.effective_sizes(sets)
     text = "The effective size on all sets grows from the first checkpoint to the last, in points"
     claim = above(text, paper, Interval.over_runs(rise, math.sqrt(2) * late.resolution), "+.0f")
-    for name, sizes, overstated in ("first", early, FAILS), ("last", late, HOLDS):
+    for name, sizes, overstated in ("first", early, (FAILS, SMALLER)), ("last", late, (HOLDS, HOLDS_SMALLER)):
         flag = sizes.effective_size(sets)["flag"]
         if flag.startswith("means nothing"):
             return Claim(text, claim.paper, f"The {name} size {flag}", UNCLEAR)
-        if flag and claim.verdict == overstated:
+        if flag and claim.verdict in overstated:
             return claim.undecided(f"the {name} size is {flag}")
+        if flag and claim.verdict == HOLDS_SMALLER:  # the first size may be lower, and so the growth larger
+            claim = claim._replace(verdict=HOLDS)
     return claim
 
 
-def super_additive(interaction: pd.DataFrame) -> Claim:
-    """There is a verdict only if ablating the core costs accuracy at all.
+def super_additive(interaction: pd.DataFrame, measure: str) -> Claim:
+    """There is a verdict only if ablating the core lowers the `measure` at all, which is accuracy or the margin.
 
     On a shifted set with one label, a broken classifier may always give that label, and so gain accuracy.
     """
     rows = interaction.set_index("name")[["score", "low", "high"]]
-    excess = Interval(*rows.loc["accuracy: whole core less random"])
-    drop = Interval(*rows.loc["accuracy: drop of the whole core"])
-    text = "Ablating the core costs more than the sum of its heads, and more so than for random heads"
+    excess = Interval(*rows.loc[f"{measure}: whole core less random"])
+    drop = Interval(*rows.loc[f"{measure}: drop of the whole core"])
+    text = f"Ablating the core costs more {measure} than the sum of its heads, and more so than for random heads"
     claim = above(text, None, excess, "+.2f")
     if drop.low > 0:
         return claim
-    return claim.undecided(f"ablating it changes accuracy by {drop.times(-1).text('+.2f')}")
+    return claim.undecided(f"ablating it changes the {measure} by {drop.times(-1).text('+.2f')}")
 
 
 def _drops(accuracy: Generalisation, sets: Sequence[str], sparsity: float) -> tuple[np.ndarray, float]:
@@ -109,13 +134,17 @@ def _drops(accuracy: Generalisation, sets: Sequence[str], sparsity: float) -> tu
     return (full - pruned).mean(1), 1.96 * math.sqrt(np.sum(variances)) / len(sets)
 
 
-def _spread(accuracy: Generalisation, tested: Sequence[str], shifted: Sequence[str], paper: str | None) -> Claim:
-    """The ratio of two standard deviations over the seeds, with Fisher's interval.
+def spread(
+    accuracy: Generalisation, measure: str, tested: Sequence[str], shifted: Sequence[str], paper: str | None
+) -> Claim:
+    """The ratio of two standard deviations of accuracy or the margin over the seeds, with Fisher's interval.
 
     A mean over fewer texts varies more for that reason alone, so the ratio must exceed what that explains.
     """
     sparsity = min(accuracy.sparsities)
-    inside, outside = (_drops(accuracy, sets, sparsity)[0] for sets in (tested, shifted))
+    frame = accuracy.to_frame()
+    by_seed = frame[frame["sparsity"] == sparsity].pivot(index="seed", columns="set", values=measure)
+    inside, outside = (by_seed[list(sets)].mean(axis=1).to_numpy() for sets in (tested, shifted))
     ratio = Interval(math.nan, math.nan, math.nan)
     if len(inside) > 1 and np.ptp(inside) > 1e-9:
         value = float(outside.std() / inside.std())
@@ -123,7 +152,10 @@ def _spread(accuracy: Generalisation, tested: Sequence[str], shifted: Sequence[s
         ratio = Interval(value, value / factor, value * factor)
     sizes = dict(zip(accuracy.sets, accuracy.sizes, strict=True))
     level = math.sqrt(max(1, sum(map(sizes.__getitem__, tested)) / sum(map(sizes.__getitem__, shifted))))
-    claim = f"With {sparsity:.0%} removed, the seeds' spread out of domain is over {level:.1f} times that in domain"
+    claim = (
+        f"With {sparsity:.0%} removed, the seeds' spread of {measure} out of domain is over {level:.1f} times that "
+        "in domain"
+    )
     return above(claim, paper, ratio, ".1f", level)
 
 

@@ -196,4 +196,4 @@ def test_the_paper_preset_of_the_heuristic_core(encoders, tmp_path, finished):
 def test_a_core_whose_ablation_costs_nothing_is_not_called_super_additive(drop, verdict):
     rows = [("whole core less random", 0.3, 0.2, 0.4), ("drop of the whole core", drop, drop - 0.1, drop + 0.1)]
     frame = pd.DataFrame(rows, columns=["name", "score", "low", "high"])
-    assert super_additive(frame.assign(name="accuracy: " + frame["name"])).verdict == verdict
+    assert super_additive(frame.assign(name="accuracy: " + frame["name"]), "accuracy").verdict == verdict
