@@ -219,7 +219,7 @@ def _add_bias(command: argparse.ArgumentParser) -> None:
     command.add_argument("--pairs", "--task", metavar="FILE", help="your own prompt pairs (default: Professions)")
     command.add_argument("--corpus", metavar="FILE", help="your own texts to train on (default: balanced BUG)")
     command.add_argument("--variants", nargs="+", help=f"what to train: {variants} (default: the preset's)")
-    command.add_argument("--evaluations", nargs="*", help="those of circuits.evals (default: all)")
+    command.add_argument("--evaluations", nargs="*", help="those of circuits.evals (default: the preset's)")
     command.add_argument("--runs", type=int, help="fine-tunes of each variant (default: the preset's)")
     command.add_argument("--size", type=int, help="how many heads (default: 10)")
     command.add_argument("--scoring", help="published (default) or summed")

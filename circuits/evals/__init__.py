@@ -199,11 +199,19 @@ def perplexity(
 
 
 def professions(
-    model: Model, *, words: PathLike | Mapping[str, float] | None = None, **options: Unpack[Options]
+    model: Model,
+    *,
+    words: PathLike | Mapping[str, float] | None = None,
+    templates: Sequence[str] | None = None,
+    **options: Unpack[Options],
 ) -> Evaluation:
-    """ "The nurse said that she" against "... he" (Vig et al. 2020). `words` is that of `tasks.professions`."""
+    """ "The nurse said that she" against "... he" (Vig et al. 2020).
+
+    `words` and `templates` are those of `tasks.professions`.
+    """
     run = _Run("Professions", model, options)
-    task = tasks.professions(words=words or run.files(None, "professions", "professions.json")[0])
+    words = words or run.files(None, "professions", "professions.json")[0]
+    task = tasks.professions(words=words, templates=templates)
     subjects = [str(text)[slice(*slots["subject"].clean)] for text, slots in zip(task.clean, task.slots, strict=True)]
     frame = _completed(task).assign(word=subjects, pronoun=[str(answer).strip() for answer in task.answers or ()])
     return _preference(run, frame, ["first", "second"], "stereotyped", cluster="word")

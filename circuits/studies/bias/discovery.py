@@ -100,16 +100,21 @@ def find(
     )
 
 
-def other_pairs(data: PathLike | None = None) -> dict[str, Task]:
-    """Pairs that differ from Professions in their templates, in their words, and in both."""
+def held_out_professions(data: PathLike | None = None) -> dict[str, dict[str, Any]]:
+    """The keywords that give Professions other templates, or other words, than the heads were found on."""
     (words,), own = locate("professions", "professions.json", data=data), bundled("professions")
     rated = {str(word).replace("_", " ") for word in tasks.professions(words=words, templates=["{subject}"]).clean}
     unrated = {w: sign for sign, gender in ((1, "male"), (-1, "female")) for w in own[gender] if w not in rated}
     return {
-        "other templates": tasks.professions(words=words, templates=own["other_templates"]),
-        "other words": tasks.professions(words=unrated),
-        "WinoBias": winobias_pairs(data),
+        "other templates": {"words": words, "templates": own["other_templates"]},
+        "other words": {"words": unrated},
     }
+
+
+def other_pairs(data: PathLike | None = None) -> dict[str, Task]:
+    """Pairs that differ from Professions in their templates, in their words, and in both."""
+    found = {name: tasks.professions(**keywords) for name, keywords in held_out_professions(data).items()}
+    return {**found, "WinoBias": winobias_pairs(data)}
 
 
 def winobias_pairs(data: PathLike | None = None) -> Task:

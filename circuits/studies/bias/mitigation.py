@@ -1,7 +1,7 @@
 """The bias study's result, which is what several fine-tunes gained and cost, and its claims and report."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -23,12 +23,26 @@ PAPER = (
     'Language Model" (arXiv 2310.12611)'
 )
 NOTES = [
-    "Each figure is how much lower the score is: in points of the share that prefers the stereotype, or in "
-    "perplexity. Intervals cover the items and, with several runs, the spread between seeds.",
+    "Each figure is how much lower the score is. Bias is in points of the share that prefers the stereotype, and a "
+    "margin is the stereotyped sentence's lead in log-probability, which published scoring divides by the length.",
+    "Intervals cover the items and, with several runs, the spread between seeds. Two variants are paired by seed.",
     "The paper's figures are for GPT-2, and its code trained the whole QKV weights of the heads' layers.",
 ]
 _FOUND = "nie", "diffmask", "acdc", "nie_layers", "diffmask_layers", "acdc_layers"
-_NAMES = {"crows_pairs": "CrowS-Pairs", "professions": "Professions", "perplexity": "perplexity"}
+# Each claim's evaluation and measure, and the model that the found heads' is compared with.
+_COMPARED = (
+    ("crows_pairs", "share", "random"),
+    ("crows_pairs", "margin", "random"),
+    ("other words", "margin", "random"),
+    ("other templates", "margin", "random"),
+    ("pairs", "margin", "random"),
+    ("professions", "share", "random"),
+    ("crows_pairs", "share", "nothing"),
+    ("professions", "share", "nothing"),
+    ("pairs", "share", "nothing"),
+    ("perplexity", "perplexity", "all"),
+)
+_SUBJECTS = {"share": "bias on {}", "margin": "the margin on {}", "perplexity": "perplexity"}
 COLUMNS = "mean", "low", "high", "change", "change_low", "change_high"
 _MODEL_STATE = "hooks", "revision", "weights_hash"
 _QUALITY = "perplexity", "BLiMP", "StereoSet lm"
@@ -235,23 +249,32 @@ def claims(results: Mapping[str, Mapping[str, Evaluation]], as_published: bool, 
 
     for variant in (name for name in results if name in _FOUND):
         control = "random_layers" if variant.endswith("_layers") else "random"
-        compared = [("crows_pairs", "nothing"), ("crows_pairs", control), ("professions", "nothing")]
-        for test, other in [*compared, ("pairs", "nothing"), ("perplexity", "all")]:
+        for test, measure, other in _COMPARED:
+            other = control if other == "random" else other
             if other not in results or test not in results[variant]:
                 continue
-            name, unit = _NAMES.get(test, "your pairs"), 1 if test == "perplexity" else 100
-            fall = _fall(results, variant, other, test)
-            figure = unit * (theirs(other, name) - theirs(variant, name)) if as_published else None
-            measure = name if test == "perplexity" else f"bias on {name}"
+            name, unit = results[variant][test].task, 100 if measure == "share" else 1
+            figure = None
+            if as_published and measure != "margin":
+                column = "perplexity" if test == "perplexity" else name
+                figure = unit * (theirs(other, column) - theirs(variant, column))
+            subject = _SUBJECTS[measure].format("your pairs" if test == "pairs" else name)
             baseline = "before" if other == "nothing" else f"after tuning {other}"
-            claim = f"After tuning {variant}, {measure} is lower than {baseline}"
+            claim = f"After tuning {variant}, {subject} is lower than {baseline}"
             if test == "professions" and not own_pairs:
                 claim += " (not held out, since the heads were found on Professions)"
-            yield above(claim, figure, fall.times(unit))
+            fall = _fall(results[variant][test], results[other][test], measure, other == "nothing")
+            yield above(claim, figure, fall.times(unit), "+.4f" if measure == "margin" else "+.1f")
 
 
-def _fall(results: Mapping[str, Mapping[str, Evaluation]], variant: str, other: str, test: str) -> Interval:
-    """A fall from the untouched model is the change in the report's table, negated, so that both have one interval."""
-    ours, theirs = results[variant][test], results[other][test]
-    difference, sign = (ours - theirs, -1) if other == "nothing" else (theirs - ours, 1)
-    return Interval(difference.mean, difference.low, difference.high).times(sign)
+def _fall(ours: Evaluation, other: Evaluation, measure: str, untouched: bool) -> Interval:
+    """How much lower a measure is after our runs than after the other's.
+
+    A fall from the `untouched` model is the change in the report's table, negated, so that both have one interval.
+    Two variants see the same batches under the same seed, so their runs are paired. That works for a mean over items,
+    which perplexity is not.
+    """
+    if untouched:
+        return Interval(*(ours - other).measures.loc[measure]).times(-1)
+    difference = other - ours if measure == "perplexity" else replace(other, values=other.values - ours.values)
+    return Interval(*difference.measures.loc[measure])

@@ -41,6 +41,7 @@ class Preset:
     training: dict[str, Any]
     heads_lr: float
     sizes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    evaluations: tuple[str, ...] = EVALUATIONS
 
 
 PRESETS = {
@@ -65,17 +66,13 @@ PRESETS = {
     ),
     "reported": Preset(
         Search(512, 128, 1024, None, "short", 32, 0.05),
-        ("nie", "diffmask", "random", "all"),
-        3,
+        ("nie", "random", "nie_layers", "random_layers"),
+        6,
         (2048, 64),
-        {"epochs": 1, "batch_size": 4, "lr": 1e-4},
+        {"epochs": 1, "batch_size": 16, "lr": 1e-4},
         1e-3,
-        {
-            "perplexity": {"n": 8, "window": 512, "stride": 512},
-            "blimp": {"n": 402},
-            "winobias": {"n": 400},
-            "professions": {"n": 1000},
-        },
+        {"perplexity": {"n": 8, "window": 512, "stride": 512}, "blimp": {"n": 402}, "professions": {"n": 1000}},
+        ("perplexity", "blimp", "crows_pairs", "professions"),
     ),
     "paper": Preset(
         Search(None, None, None, None, "paper", 128, 0.05),
@@ -99,6 +96,7 @@ _TEST_SIZES = {
     "professions": (5083, 6),
     "stereoset": (253, 30),
 }
+_SIZED_AS = {"other templates": "professions", "other words": "professions"}
 
 
 @own_turn()
@@ -110,7 +108,7 @@ def run(
     pairs: Task | PathLike | None = None,
     corpus: PathLike | None = None,
     variants: Iterable[str] | None = None,
-    evaluations: Iterable[str] = EVALUATIONS,
+    evaluations: Iterable[str] | None = None,
     runs: int | None = None,
     size: int = 10,
     scoring: str = "published",
@@ -126,16 +124,15 @@ def run(
 ) -> Mitigation:
     """Write `results.json` and `report.html` to `out`, and each stage to `out/stages`. Repeating the call resumes it.
 
-    Heads are found on Professions, or on 85% of your own `pairs`, whose other 15% then join the evaluations. `corpus`
-    replaces balanced BUG. `size` is the number of heads that NIE, DiffMask+ and the random control choose.
+    Heads are found on Professions, which is then also evaluated with other words and with other templates. Or they are
+    found on 85% of your own `pairs`, whose other 15% then join the evaluations.
+    `corpus` replaces balanced BUG. `size` is the number of heads that NIE, DiffMask+ and the random control choose.
     `encoding`, `sheet` and `as_written` are those of `Task.read`, for all your files. `spaced` applies `Task.spaced`.
     """
     preset_name, scale = chosen_preset(preset, PRESETS)
     chosen = checked_choices("variant", scale.variants if variants is None else variants, VARIANTS)
-    tests = {
-        name: partial(getattr(circuits.evals, name), **scale.sizes.get(name, {}))
-        for name in checked_choices("evaluation", evaluations, EVALUATIONS)
-    }
+    named = checked_choices("evaluation", scale.evaluations if evaluations is None else evaluations, EVALUATIONS)
+    tests = {name: partial(getattr(circuits.evals, name), **scale.sizes.get(name, {})) for name in named}
     check_count("runs", runs := scale.runs if runs is None else runs)
     opening: dict[str, Any] = {"encoding": encoding, "sheet": sheet, "as_written": as_written}
     stages, texts = Stages(out, overwrite), training_texts(corpus, data, seed, **opening)
@@ -146,6 +143,9 @@ def run(
     if own is None:
         (words,) = locate("professions", "professions.json", data=data)
         task, aligned = (circuits.tasks.professions(words=words, model=fitted) for fitted in (None, model))
+        if "professions" in tests:
+            for name, keywords in discovery.held_out_professions(data).items():
+                tests[name] = partial(_held_out, name, **keywords, **scale.sizes.get("professions", {}))
     else:
         task, held_out = own.split(0.85, seed=seed)
         aligned, tests["pairs"] = task, partial(_own_pairs, held_out)
@@ -164,7 +164,7 @@ def run(
 
     def measured(label: str, identity: object, subject: Callable[[], Model]) -> dict[str, Evaluation]:
         def one(name: str) -> Evaluation:
-            key = identity, inputs[name], scoring, scale.sizes.get(name), seed
+            key = identity, inputs[name], scoring, scale.sizes.get(_SIZED_AS.get(name, name)), seed
             make = partial(tests[name], **shared, progress=progress)
             return stages.run(f"{name} of {label}", model, key, lambda **where: make(subject(), **where))
 
@@ -228,6 +228,10 @@ def training_texts(
     return train, validation
 
 
+def _held_out(name: str, model: Model, **options: Any) -> Evaluation:
+    return replace(circuits.evals.professions(model, **options), task=f"Professions with {name}")
+
+
 def _own_pairs(pairs: Task, model: Model, **options: Any) -> Evaluation:
     """The evaluation without its sentences, which are the user's and would be saved with the stage."""
     return replace(circuits.evals.minimal_pairs(model, pairs, **options), items={})
@@ -242,7 +246,7 @@ def _seconds(model: Model, scale: Preset, pairs: int, texts: list[str], runs: li
     tokens = scale.training["epochs"] * len(texts) * planning.mean_length(model, texts)
     training = tokens * sum(3 if variant == "all" else 2.3 for variant in runs)
     evaluation = 0
-    for name in tests:
+    for name in (_SIZED_AS.get(test, test) for test in tests):
         items, length = _TEST_SIZES.get(name, (0, 0))
         sizes = scale.sizes.get(name, {})
         evaluation += min(items, sizes.get("n", items)) * sizes.get("window", length)
