@@ -3,6 +3,8 @@
 import html
 import re
 from dataclasses import replace
+from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -16,9 +18,9 @@ from circuits.results import Generalisation
 from circuits.results.base import unmeasured
 from circuits.studies import bias, continual, core, planning, reserve
 from circuits.studies.bias.mitigation import claims as bias_claims
-from circuits.studies.claims import FAILS, HOLDS, UNCLEAR, Interval, above
+from circuits.studies.claims import FAILS, HOLDS, HOLDS_SMALLER, SMALLER, UNCLEAR, Interval, above, section
 from circuits.studies.continual import findings
-from circuits.studies.core.findings import grows, super_additive
+from circuits.studies.core.findings import grows, shared_words, spread, super_additive
 from circuits.tasks.labelled import INFERENCE
 from tests.support import language, toys
 from tests.support.sequences import TASKS
@@ -30,9 +32,90 @@ def test_a_verdict_needs_the_whole_interval_on_one_side():
     assert estimate[1:] == pytest.approx(tuple(stats.ttest_1samp(runs, 0).confidence_interval()))
     cases = estimate, estimate.times(-1), Interval.over_runs(runs, noise=3), Interval.over_runs([4])
     assert [above("", None, each).verdict for each in cases] == [HOLDS, FAILS, UNCLEAR, UNCLEAR]
-    assert above("", 1, Interval.over_runs([1, 1, 1])) == ("", "+1.0", "+1.0 (no interval)", UNCLEAR)
+    assert above("", 1, Interval.over_runs([1, 1, 1])) == ("", "+1.0", "+1.0 (no interval)", UNCLEAR, None)
     assert Interval(0.0, 0.0, 0.0).times(-1).text("+.1f") == "+0.0 (+0.0 to +0.0)"
     assert above("", None, Interval.over_runs([np.nan] * 2)).ours == "not measurable in this run"
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [(1, 5, HOLDS), (4, 5, HOLDS), (1, 2, HOLDS_SMALLER), (-1, 2, SMALLER), (-1, 5, UNCLEAR), (-2, -1, FAILS)],
+)
+def test_an_effect_is_smaller_only_if_the_interval_excludes_the_papers(low, high, verdict):
+    ours = Interval((low + high) / 2, low, high)
+    assert above("", 3, ours).verdict == verdict
+    assert above("", 4, Interval(*(number + 1 for number in ours)), level=1).verdict == verdict
+    assert "smaller" not in above("", "3, in other units", ours).verdict
+
+
+def test_the_figure_has_the_claims_with_a_number_in_the_paper_and_a_verdict():
+    ours = Interval(1.0, 0.5, 2.0)
+    rows = [above("a <b>", 3, ours), above("b", None, ours), above("c", 3, ours).undecided("it collapsed")]
+    saved_earlier = ["d", "+3.0", "+1.0 (+0.5 to +2.0)", HOLDS]
+    found = section([*rows, saved_earlier])
+    (figure,) = found.figures
+    point, paper = figure.data
+    assert list(found.table) == ["claim", "paper", "ours", "verdict"] and len(found.table) == 4
+    assert [*point.x, *point.error_x.arrayminus, *point.error_x.array, *paper.x] == [1, 0.5, 1, 3]
+    assert [note.text for note in figure.layout.annotations] == ["a &lt;b&gt;"]
+    assert not section([saved_earlier]).figures
+
+
+def test_the_margin_shows_a_spread_that_saturated_accuracy_hides():
+    rng = np.random.default_rng(0)
+    fields = {"sets": ("in", "out"), "sizes": (50, 50), "majority": (0.5, 1.0), "seeds": tuple(range(12))}
+    fields |= {"sparsities": (0.5,) * 12, "achieved": (0.5,) * 12, **unmeasured("", "")}
+    accuracy, margin = rng.normal(0.7, [0.02, 0], (13, 2)), rng.normal(3, [0.1, 1], (13, 2))
+    result = Generalisation(accuracy=torch.tensor(accuracy), margin=torch.tensor(margin), **fields)
+    by_accuracy, by_margin = (spread(result, name, ["in"], ["out"], None) for name in ("accuracy", "margin"))
+    ratio = margin[1:, 1].std() / margin[1:, 0].std()
+    low, high = ratio / np.sqrt(stats.f.ppf([0.975, 0.025], 11, 11))
+    assert by_margin.ours == f"{ratio:.1f} ({low:.1f} to {high:.1f})" and by_margin.verdict == HOLDS
+    assert by_accuracy.verdict != HOLDS
+
+
+@pytest.mark.parametrize(("attending", "verdict"), [([0, 1], HOLDS), ([0], UNCLEAR)])
+def test_the_cores_attention_is_tested_against_random_heads_and_over_the_seeds(attending, verdict):
+    """Every subnetwork keeps heads 0 and 1. Seed s keeps head 2 + s at both sparsities, and head 9 at one."""
+    names = [f"a0.h{head}" for head in range(20)]
+    kept = torch.zeros(6, 21, dtype=torch.bool)
+    for run, seed in enumerate([0, 1, 2] * 2):
+        kept[run, [0, 1, 2 + seed, 20, *[9] * (run < 3)]] = True
+    family = SimpleNamespace(kept=kept, names=(*names, "m0"), seeds=(0, 1, 2) * 2, seed=0)
+    overlap = np.linspace(0.02, 0.01, 20)[::-1] + np.isin(range(20), attending) / 2
+    core, by_seed = shared_words(family, pd.Series([*overlap, 0.9], [*names, "uniform"]))
+    means = np.array([overlap[list(pair)].mean() for pair in combinations(range(20), 2)])
+    lead, p = re.fullmatch(r"(\S+) \(p = (\S+) against random heads\)", core.ours).groups()
+    assert float(lead) == pytest.approx(overlap[:2].mean() - overlap[2:].mean(), abs=1e-3) and core.verdict == verdict
+    assert float(p) == pytest.approx(np.mean(means >= means[0]), rel=0.25)
+    leads = [overlap[[0, 1, head]].mean() - np.delete(overlap, [0, 1, head]).mean() for head in (2, 3, 4)]
+    assert by_seed.ours == Interval.over_runs(leads).text("+.3f")
+
+
+def test_two_variants_are_paired_by_seed():
+    """The seeds differ by far more than the variants, and all items of a run agree."""
+    fields = {"names": ("share", "margin"), "items": {}, "weights": torch.ones(9), "clusters": torch.arange(9)}
+    fields |= unmeasured("", "") | {"task": "CrowS-Pairs"}
+    found, lead = torch.tensor([0.1, 0.5, 0.8, 0.3]).double(), torch.tensor([0.010, 0.012, 0.014, 0.012]).double()
+    results = {
+        name: {"crows_pairs": circuits.results.Evaluation(values=runs[:, None, None].expand(4, 9, 2), **fields)}
+        for name, runs in {"nie": found, "random": found + lead}.items()
+    }
+    share, margin = bias_claims(results, True, False)
+    expected = stats.ttest_rel(found + lead, found).confidence_interval()
+    assert share.effects == pytest.approx([1.2, 100 * expected.low, 100 * expected.high, 2.1, 0], abs=0.03)
+    assert (share.verdict, margin.verdict, margin.paper) == (HOLDS_SMALLER, HOLDS, "")
+
+
+def test_a_larger_model_may_lead_by_the_papers_measure_and_trail_by_the_rise():
+    curves = torch.tensor([[40.0, 80, 160], [10, 40, 160]]).double()[:, None, :, None]
+    scatter = torch.rand(2, 1, 3, 30, generator=torch.Generator().manual_seed(0)) / 100
+    fields = {"models": ("small", "large"), "masks": ("bidirectional",), "shares": (0, 0.5, 1), "written": ()}
+    result = reserve.Degradation(
+        perplexity=curves * (1 + scatter), classified={"score": []}, **fields, **unmeasured("", "")
+    )
+    rows = reserve.study.claims(result, {"small": ("gpt2", 1), "large": ("gpt2", 2)}, True)
+    assert [(row.ours[:5], row.verdict) for row in rows] == [("+0.69", HOLDS), ("-0.69", FAILS)]  # the log of 2
 
 
 def learned(model, majority=50, **final):
@@ -50,9 +133,9 @@ def test_a_claim_goes_the_way_of_the_papers_figures():
     bert = learned("one", finetune=[60, 70, 80], prescale=[70, 81, 92], idbr=[60, 70, 80.5])
     rows = findings.claims([bert, learned("other", finetune=[61, 69, 81])], KINDS, {}, "db")
     assert [(row.claim, row.paper, row.verdict) for row in rows] == [
-        ("prescale ends above finetune", "+33.5", HOLDS),
+        ("prescale ends above finetune", "+33.5", HOLDS_SMALLER),
         ("idbr ends above prescale", "+0.1", FAILS),
-        ("other with finetune ends above one", "+5.7", UNCLEAR),
+        ("other with finetune ends above one", "+5.7", SMALLER),
     ]
     roberta = learned("other", finetune=[61, 69, 81], prescale=[70, 80, 90])
     rows = findings.claims([roberta, learned("one", finetune=[60, 70, 80])], KINDS, {}, "db")
