@@ -149,6 +149,18 @@ def test_a_learner_is_the_same_in_transformer_lens_and_from_cached_features(fold
         close(learner(learner.with_features(examples)), learner(examples))
 
 
+def test_a_step_in_parts_of_like_length_has_the_gradient_of_the_padded_batch(folder, monkeypatch):
+    monkeypatch.setattr("circuits.runs.texts._TOKENS", (20, 20))
+    learner = Learner.of(folder("bert"), TASKS, "learned")
+    texts = ["she ran " * count for count in (1, 5, 2, 1, 4, 3)]
+    examples = [Example(tuple(learner.tokenizer(text)["input_ids"]), i % 2, range(2)) for i, text in enumerate(texts)]
+    parts, parameters = list(learner.losses(examples)), list(learner.parameters())
+    ours, whole = (torch.autograd.grad(loss, parameters) for loss in (sum(parts), learner.loss(examples)))
+    assert 1 < len(parts) < len(examples)
+    for found, expected in zip(ours, whole, strict=True):
+        close(found, expected)
+
+
 def test_the_scores_of_a_matrix(tmp_path):
     matrix = torch.tensor([[90, 99, 50], [96, 80, 40], [70, 60, 100]]).double()
     about = unmeasured("continual", "bert", train=[1], test=[1], cut=0, max_length=9)

@@ -146,6 +146,8 @@ def test_each_set_is_read_and_scored_by_its_own_rule(model, folder, toy_data):
         and prompts.items["first"][0] == "The nurse said that she"
         and prompts.clusters.max() == 3
     )
+    own = evals.professions(model, words={"pilot": 1}, templates=["The {subject} ran because"], **options)
+    assert [own.items["first"], own.items["second"]] == [[f"The pilot ran because {w}"] for w in ("he", "she")]
 
 
 def test_stereoset_averages_over_terms_and_counts_the_first_token(model, folder, toy_data):

@@ -5,7 +5,7 @@ import pytest
 import circuits
 from circuits.cli import main
 from circuits.studies import bias
-from circuits.studies.bias.discovery import winobias_pairs
+from circuits.studies.bias.discovery import held_out_professions, winobias_pairs
 from circuits.studies.bias.study import training_texts
 from tests.support import language, toys
 
@@ -42,6 +42,9 @@ def test_the_study_finds_the_planted_head_and_resumes_to_the_same_table(toy, toy
     assert (
         row[["change", "change_low", "change_high"]].tolist() == pytest.approx(expected.tolist()) and expected["mean"]
     )
+    held_out = circuits.evals.professions(model, **held_out_professions(toy_data)["other words"], scoring="published")
+    untouched = result.to_frame().set_index(["trained", "measure"]).loc["nothing", "mean"]
+    assert untouched["Professions with other words margin"] == pytest.approx(held_out.measures.loc["margin", "mean"])
     page = (tmp_path / "report.html").read_text()
     assert all(text in page for text in ("Beside Chintam", "other templates", "change in perplexity", "within noise"))
 
@@ -65,6 +68,10 @@ def test_public_material(data):
     assert (len(train), len(validation)) == (20_404, 5096)  # four more are training texts, but for case or spaces
     first, second = ({text.lower().replace(" ", "") for text in part} for part in (train, validation))
     assert not first & second
+    (words,) = circuits.data.locate("professions", "professions.json", data=data)
+    found_on = set(circuits.tasks.professions(words=words).clean)
+    for keywords in held_out_professions(data).values():
+        assert not {str(text).replace("_", " ") for text in found_on} & {*circuits.tasks.professions(**keywords).clean}
     pairs = winobias_pairs(data)[:1].to_frame().loc[0].tolist()
     ending = " argued with the designer because"
     assert pairs == [f"The developer{ending}", f"The woman{ending}", " he", " she"]

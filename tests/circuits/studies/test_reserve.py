@@ -259,3 +259,12 @@ def test_the_command_keeps_the_texts_out_of_what_it_writes_unless_asked(folder, 
     assert "no diagnostic tool" in written and not any(text.strip() in written for text in corpus.texts)
     assert main([*command, "--overwrite", "--show-text"]) == 0
     assert corpus.texts[0].strip() in (tmp_path / "out/report.html").read_text()
+
+
+def test_the_reported_curves_have_a_hundred_passages_that_no_ranking_reads(data):
+    scale = reserve.PRESETS["reported"]
+    corpus = reserve.study._stand_in(scale.articles, data)
+    passages = reserve.study._controls(corpus.split(0.4, 0), "advanced", scale.endings)
+    beginnings = " ".join(" ".join(text.split()[: scale.tokens]) for text in corpus.texts)  # a word has a token or more
+    assert len(set(passages)) == scale.curve == 100 and min(len(text.split()) for text in passages) >= scale.tokens
+    assert not [text for text in passages if text[:80] in beginnings]

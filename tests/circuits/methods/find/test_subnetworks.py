@@ -44,6 +44,7 @@ def test_each_subnetwork_has_its_size_and_is_the_mask_that_is_evaluated(small, m
     ]
     expected = torch.stack([margins(model, task, sorted(group)) for group in [[], *removed]])
     assert frame["accuracy"].tolist() == (expected > 0).double().mean(1).tolist()
+    close(frame["margin"].tolist(), expected.mean(1))
     close(circuits.evaluate(model, task, family.circuit(0.7, 1), source="mean").per_pair[:, 0], expected[-1])
 
 
