@@ -26,6 +26,7 @@ Texts = Iterable[str] | Corpus
 KINDS = "bidirectional", "top", "bottom", "random", "embedding"
 SHARES: tuple[float, ...] = tuple(percent / 100 for percent in range(0, 100, 3))
 PROMPT = "The boy is reaching for the cookie jar, and"
+_MANY = 10  # of fewer texts, one may well have half of the sum
 
 
 def mask(
@@ -110,24 +111,26 @@ class Degradation(Result):
     def title(self) -> str:
         return f"Resilience of {self.subject} to masking ({self.pairs:,} texts)"
 
-    def _means(self) -> Float[np.ndarray, "sample model mask share"]:
+    def _means(self, geometric: bool = False) -> Float[np.ndarray, "sample model mask share"]:
         """The mean perplexities over the texts, and then over resamples."""
-        means = statistics.resampled_means(self.perplexity.flatten(0, 2).T.numpy(), self.seed)
-        return means.reshape(-1, *self.perplexity.shape[:3])
+        values = self.perplexity.flatten(0, 2).T.numpy()
+        means = statistics.resampled_means(np.log(values) if geometric else values, self.seed)
+        return (np.exp(means) if geometric else means).reshape(-1, *self.perplexity.shape[:3])
 
-    def to_frame(self) -> pd.DataFrame:
-        """The arithmetic mean of the texts' perplexities at each share."""
-        means = self._means()
+    def to_frame(self, geometric: bool = False) -> pd.DataFrame:
+        """The mean of the texts' perplexities at each share, which by default is arithmetic, as in the paper."""
+        means = self._means(geometric)
         index = pd.MultiIndex.from_product([self.models, self.masks, self.shares], names=["model", "mask", "share"])
         columns = np.vstack([means[:1], statistics.percentiles(means[1:])]).reshape(3, -1).T
         return pd.DataFrame(columns, index, ["perplexity", "low", "high"]).reset_index()
 
-    def areas(self, rise: bool = True) -> Float[np.ndarray, "sample model mask"]:
+    def areas(self, rise: bool = True, geometric: bool = False) -> Float[np.ndarray, "sample model mask"]:
         """The area under the log of each curve's rise: on the texts, and then on resamples of them.
 
         With `rise=False` it is under the log of the perplexity itself, which is the curve that the paper plots.
+        Its arithmetic mean over the texts can be ruled by one of them, which a `geometric` mean is not.
         """
-        means = self._means()
+        means = self._means(geometric)
         return trapezoid(np.log(means / means[..., :1] if rise else means), self.shares)
 
     def summary(self, rows: int = 10) -> pd.DataFrame:
@@ -176,15 +179,27 @@ class Degradation(Result):
             "area": "The area under the log of the rise in perplexity. Smaller is more resilient.",
         }
 
+    def _ruled_by_one_text(self) -> list[str]:
+        """A warning, if somewhere on a curve one of many texts has more perplexity than all the others together."""
+        ruled = (2 * self.perplexity.amax(-1) > self.perplexity.sum(-1)).flatten(1).any(1)
+        if self.pairs < _MANY or not ruled.any():
+            return []
+        names = ", ".join(name for name, is_ruled in zip(self.models, ruled, strict=True) if is_ruled)
+        return [
+            f"At some shares, one text makes up most of the mean perplexity of {names}. "
+            "Compare areas(geometric=True), which no single text can rule."
+        ]
+
     def notes(self) -> list[str]:
         return [
             f"collapse is the first share at which the mean perplexity is {self.settings['factor']:g} times the intact "
             "one, or inf. area is under the log of that ratio: smaller is more resilient.",
             "Intervals are 95% bootstraps over texts, for one ranking. Each random mask has a row of its own.",
+            *self._ruled_by_one_text(),
         ]
 
-    def plot(self) -> go.Figure:
-        frame, kinds = self.to_frame(), list(dict.fromkeys(map(kind_of, self.masks)))
+    def plot(self, geometric: bool = False) -> go.Figure:
+        frame, kinds = self.to_frame(geometric), list(dict.fromkeys(map(kind_of, self.masks)))
         figure, cells = plots.panels(kinds, self.title, shared=True)
         for series, place in np.ndindex(len(self.models), len(self.masks)):
             part = frame.iloc[(series * len(self.masks) + place) * len(self.shares) :][: len(self.shares)]
@@ -196,7 +211,11 @@ class Degradation(Result):
             cell = cells[kinds.index(kind)]
             figure.add_traces(traces, cell["row"], cell["col"])
         figure.update_xaxes(title_text="share masked", tickformat=".0%")
-        return figure.update_yaxes(plots.log_axis(frame["perplexity"])).update_yaxes(title="mean perplexity", col=1)
+        figure.update_yaxes(plots.log_axis(frame["perplexity"]))
+        return figure.update_yaxes(title="geometric " * geometric + "mean perplexity", col=1)
+
+    def figures(self) -> list[go.Figure]:
+        return [self.plot(), self.plot(geometric=True)] if self._ruled_by_one_text() else [self.plot()]
 
 
 @own_turn()

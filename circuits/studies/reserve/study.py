@@ -38,7 +38,8 @@ PAPER = (
 NOTES = [
     "A figure for resilience is how much smaller the larger model's area is. The paper plots the log of the mean "
     "perplexity, and the first area is under that curve. The second is under its rise from the intact model's, which "
-    "takes away the larger model's head start.",
+    "takes away the larger model's head start. The third is the first with a geometric mean, which one text cannot "
+    "rule.",
     "Intervals are over the texts, and for random masks also over the draws. Only models of one architecture are "
     "compared.",
 ]
@@ -217,7 +218,11 @@ def sections(
 
 def claims(result: Degradation, sizes: Mapping[str, tuple[str, int]], stand_in: bool) -> Iterator[Claim]:
     """`sizes` has each model's architecture and number of weights."""
-    areas = {"by its perplexity, as in the paper": result.areas(rise=False), "by the rise in that": result.areas()}
+    areas = {
+        "by mean perplexity, as in the paper": result.areas(rise=False),
+        "by the rise in that": result.areas(),
+        "by the geometric mean": result.areas(rise=False, geometric=True),
+    }
     for smaller, larger in pairwise(sorted(sizes, key=sizes.__getitem__)):
         if sizes[smaller][0] != sizes[larger][0] or sizes[smaller] == sizes[larger]:
             continue

@@ -115,7 +115,20 @@ def test_a_larger_model_may_lead_by_the_papers_measure_and_trail_by_the_rise():
         perplexity=curves * (1 + scatter), classified={"score": []}, **fields, **unmeasured("", "")
     )
     rows = reserve.study.claims(result, {"small": ("gpt2", 1), "large": ("gpt2", 2)}, True)
-    assert [(row.ours[:5], row.verdict) for row in rows] == [("+0.69", HOLDS), ("-0.69", FAILS)]  # the log of 2
+    expected = [("+0.69", HOLDS), ("-0.69", FAILS), ("+0.69", HOLDS)]  # the log of 2
+    assert [(row.ours[:5], row.verdict) for row in rows] == expected
+
+
+def test_a_text_that_rules_the_mean_is_reported_and_does_not_rule_the_geometric_one():
+    perplexity = torch.full((2, 1, 2, 20), 10.0).double()
+    fields = {"models": ("steady", "upset"), "masks": ("top",), "shares": (0, 1), "written": ()}
+    fields |= unmeasured("", "", factor=10) | {"pairs": 20}
+    assert len(reserve.Degradation(perplexity=perplexity, **fields).figures()) == 1
+    perplexity[1, 0, 1, 0] *= np.exp(20)
+    result = reserve.Degradation(perplexity=perplexity, **fields)
+    assert "most of the mean perplexity of upset." in result.notes()[-1] and len(result.figures()) == 2
+    assert result.areas()[0, :, 0] == pytest.approx([0, (20 - np.log(20)) / 2])
+    assert result.areas(geometric=True)[0, :, 0] == pytest.approx([0, 1 / 2])
 
 
 def learned(model, majority=50, **final):
