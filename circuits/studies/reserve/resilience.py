@@ -109,7 +109,8 @@ class Degradation(Result):
 
     @property
     def title(self) -> str:
-        return f"Resilience of {self.subject} to masking ({self.pairs:,} texts)"
+        subject = self.subject if len(self.models) <= 2 else f"{len(self.models)} models"
+        return f"Resilience of {subject} to masking ({self.pairs:,} texts)"
 
     def _means(self, geometric: bool = False) -> Float[np.ndarray, "sample model mask share"]:
         """The mean perplexities over the texts, and then over resamples."""
