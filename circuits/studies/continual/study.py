@@ -81,7 +81,7 @@ PRESETS = {
     "smoke": Preset(MAIN, 2, 1, 12, 16, 4, _small(1, 8, 20)),
     "cpu": Preset(MAIN, 4, 2, 200, 100, 32, _small(3, 8, 32)),
     "tiny": Preset(tuple(METHODS), 4, 3, 400, None, 32, _tiny()),
-    "reported": Preset(MAIN, 4, 3, 100, 150, 16, replace(_small(1, 8, 40), test_ahead=False), ("roberta-base",)),
+    "reported": Preset(MAIN, 4, 10, 200, None, 32, replace(_small(1, 16, 128), test_ahead=False)),
     "paper": Preset(tuple(METHODS), None, 5, 1245, None, 200, Settings(), ("roberta-base",)),
 }
 
