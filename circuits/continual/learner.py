@@ -27,6 +27,7 @@ from interventions.core.errors import UnsupportedModel, check_choice
 from interventions.core.rows import Tokens
 from interventions.hooks.attention_sinks import common_ids
 from interventions.model import Classifier, FirstToken, encoder_inputs, load, load_trainable, quietly
+from interventions.model.loading.pretrained import write_pretrained
 from interventions.tensors.devices import own_turn
 from interventions.tensors.memory import Budget, batched
 
@@ -134,7 +135,7 @@ class Learner(nn.Module):
                 "method that changes only the weights, such as 'finetune' or 'idbr'."
             )
         with tempfile.TemporaryDirectory() as folder, quietly():
-            self.encoder.save_pretrained(folder)
+            write_pretrained(self.encoder, folder)
             self.tokenizer.save_pretrained(folder)
             encoder = load(folder, device=self.encoder.device)
         encoder.cfg.model_name = self.encoder.name_or_path

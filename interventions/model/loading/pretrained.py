@@ -95,3 +95,12 @@ def quietly() -> Iterator[None]:
 def bars_are_watched() -> bool:
     """Whether progress bars go to a terminal or a notebook, where they can be drawn over, and not to a log."""
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def write_pretrained(module: Any, folder: str | Path) -> None:
+    """`save_pretrained`, in whichever process calls it. Under `torchrun`, transformers writes only in the first."""
+    module.should_save_on_this_rank = bool
+    try:
+        module.save_pretrained(folder)
+    finally:
+        del module.should_save_on_this_rank
