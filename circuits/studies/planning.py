@@ -50,10 +50,11 @@ def mean_length(model: Model, texts: Sequence[str | tuple[str, str]], most: int 
 
 def announce(seconds: Callable[[], float]) -> None:
     """Print the estimate once, for all processes."""
+    sharing = processes.count()  # within `once`, a process counts only itself
 
     def say() -> None:
         print(
-            f"Estimated time: {duration(seconds() / processes.count())} on this device, which may be off by a factor "
+            f"Estimated time: {duration(seconds() / sharing)} on this device, which may be off by a factor "
             "of two. Work that an earlier run finished is not repeated.",
             file=sys.stderr,
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from circuits import files
 from circuits.results import storage
 from interventions.model import Model, model_of, module_of, name_of, tokenizer_of
-from interventions.model.loading.pretrained import quietly, unannounced, write_pretrained
+from interventions.model.loading.pretrained import quietly, write_pretrained
 from interventions.model.loading.trainable import is_tied, same_logits, tie
 from interventions.tensors.devices import own_turn
 from interventions.tensors.layers import widen
@@ -51,7 +51,7 @@ def save_model(module: Any, tokenizer: Any, folder: Path) -> None:
     for part in vars(module.config).values():
         if hasattr(part, "name_or_path"):  # transformers leaves a path out only at the top of a configuration
             part.name_or_path = ""
-    with replacing_model(folder) as partial, unannounced(), quietly():
+    with replacing_model(folder) as partial, quietly():
         write_pretrained(module, partial)
         if tokenizer is not None:
             tokenizer = copy.deepcopy(tokenizer)

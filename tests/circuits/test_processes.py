@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import circuits
@@ -21,6 +22,9 @@ def job(tmp_path_factory):
     toys.save(toys.random_model("gpt2"), root / "gpt2")
     toys.save(toys.known_model(), root / "known")
     toys.save_encoder(root / "bert", "bert", scrambled=False)
+    for first, name in enumerate("ab"):
+        tasks = {"text": language.SENTENCES[first::2], "label": list("xy" * 12)}
+        pd.DataFrame(tasks).to_csv(root / f"{name}.csv", index=False)
     (root / "data").mkdir()
     language.write_public_data(root / "data")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -66,6 +70,18 @@ def test_different_calls_are_refused_unless_made_alone(job, model):
     for rank, result in enumerate(results(job[0], "alone")):
         assert "task_hash differs" in (job[0] / f"refusal {rank}").read_text()
         same(result, circuits.patch(model, TASK[rank]), 1e-5)
+
+
+@pytest.mark.slow
+def test_any_process_can_export_a_model(job, model):
+    for rank in 0, 1:
+        exported = circuits.load(job[0] / f"exported {rank}", device="cpu")
+        same(circuits.patch(exported, TASK), circuits.patch(model, TASK), 1e-5)
+
+
+@pytest.mark.slow
+def test_the_estimated_time_is_shared_among_the_processes(job):
+    assert job[1].stderr.count("Estimated time: about 7 days") == 1
 
 
 @pytest.mark.parametrize("names", ["OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE", "PMI_RANK PMI_SIZE"])

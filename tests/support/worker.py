@@ -13,7 +13,7 @@ from circuits import processes
 from circuits.cli import main
 from circuits.continual import learn
 from circuits.runs import sizing
-from circuits.studies import bias, core, reserve
+from circuits.studies import bias, continual, core, planning, reserve
 from tests.support import language, toys
 from tests.support.calls import CALLS, TASK
 from tests.support.results import QUICK, SPLITS
@@ -26,7 +26,9 @@ def studies(root, out):
     train, test = planted[::2], planted[1::2]
     sets = {"classifier": model, "train": train, "test": test, "ood": test, "sparsities": [0.5], "seeds": 3}
     corpus = circuits.Corpus(language.SENTENCES[:10], "ab" * 5)
+    tasks = [root / "a.csv", root / "b.csv"]
     return {
+        "continual study": continual.run(out / "continual", model=root / "bert", sequence=tasks, compare=()),
         "bias": bias.run(out / "bias", small, **options, evaluations=["crows_pairs"]),
         "core": core.run(out / "core", **sets),
         "reserve": reserve.run(out / "reserve", models=[root / "known"], texts=corpus, kinds=["top"], prompt="The"),
@@ -59,6 +61,8 @@ def work(root):
         (root / f"refusal {rank}").write_text(str(error))
     with processes.alone():
         circuits.patch(model, TASK[int(rank)]).save(root / f"alone {rank}.json")
+        circuits.export(model, root / f"exported {rank}")
+    planning.announce(lambda: 14 * 86_400)
     assert (
         main(
             [

@@ -98,9 +98,10 @@ def bars_are_watched() -> bool:
 
 
 def write_pretrained(module: Any, folder: str | Path) -> None:
-    """`save_pretrained`, in whichever process calls it. Under `torchrun`, transformers writes only in the first."""
-    module.should_save_on_this_rank = bool
+    """A quiet `save_pretrained`, in whichever process calls it. transformers itself writes only in a job's first."""
+    module.should_save_on_this_rank = lambda is_main_process: True
     try:
-        module.save_pretrained(folder)
+        with unannounced(), quietly():
+            module.save_pretrained(folder)
     finally:
         del module.should_save_on_this_rank
