@@ -20,7 +20,7 @@ Without answers, KL is that of the next token. `custom`, `at` and `attention` ma
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -298,6 +298,15 @@ def default_for(task: Task) -> Metric:
     """The logit difference if the task has what that needs, or else the answer's log-probability, or else KL."""
     candidates = (METRICS[name] for name in ("logit_diff", "log_prob", "kl"))
     return next(metric for metric in candidates if all(getattr(task, column, None) for column in metric.needs))
+
+
+def on_sample(metric: Metric, drawn: Sequence[int]) -> Metric:
+    """The metric for `task[drawn]`, with `batch.pairs` still counting in the whole task."""
+
+    def value(logits: Logits, batch: Batch) -> Values:
+        return metric.value(logits, replace(batch, pairs=[drawn[index] for index in batch.pairs]))
+
+    return metric if metric in METRICS.values() else replace(metric, value=value)
 
 
 def resolve(metric: MetricLike) -> Metric:

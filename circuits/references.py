@@ -71,8 +71,9 @@ def _count(circuit: Circuit) -> int:
     graph = Graph.sized(**circuit.graph)
     kinds = [site.point.kind for site in graph.writers]
     sizes = {"edges": len(graph.names), **{name: sum(map(kinds.count, each)) for name, each in FAMILIES.items()}}
-    if unsized := {"neurons", "residual", "qkv"} & set(circuit.over):
-        raise ValueError(f"ROC is for circuits of edges, heads and MLPs, not of {unsized.pop()}.")
+    for name in circuit.over:
+        if name in ("neurons", "residual", "qkv", "patterns", "masks") or ".features#" in name:
+            raise ValueError(f"ROC is for circuits of edges, heads and MLPs, not of {name.partition('#')[0]}.")
     return sum(sizes.get(name, 1) for name in circuit.over)
 
 

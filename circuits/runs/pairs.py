@@ -79,6 +79,7 @@ class PairRun(Run):
     Attributes:
         space: The sites, edges or features of `over=`. It is empty for a method that has none.
         position_sets: The positions that each get scores of their own.
+        part: Tells this run's means from those of other runs that share its checkpoint.
     """
 
     task: Task
@@ -88,6 +89,7 @@ class PairRun(Run):
     engine: Engine
     space: Space
     position_sets: Sequence[PositionSet] = (EVERYWHERE,)
+    part: str = ""
     chunk_work: float = 0  # how far the chunk that is being measured moves the progress bar
 
     @property
@@ -208,7 +210,7 @@ class PairRun(Run):
         done = torch.zeros(len(chunks), len(pairs), dtype=torch.bool, device="cpu")
         prefix = self.checkpoint.path and digest(key, [pair.index for pair in pairs])  # the task's hash ignores order
         kept = {"done": done, "sums": means.sums, "pairs": means.per_pair}
-        state = {f"{prefix} {name}": tensor for name, tensor in kept.items() if tensor is not None}
+        state = {f"{self.part}{prefix} {name}": tensor for name, tensor in kept.items() if tensor is not None}
         for name in state.keys() & self.checkpoint.state.keys():
             state[name].copy_(self.checkpoint.state[name])
         prepared = batches or self.batches()
@@ -328,7 +330,8 @@ class PairRun(Run):
         if len(self.pairs) <= size:
             return [self]
         order = np.random.default_rng(self.seed).permutation([pair.index for pair in in_order(self.pairs)])
-        return [self.on_task(self.task[part.tolist()]) for part in np.array_split(order, -(-len(order) // size))]
+        parts = (part.tolist() for part in np.array_split(order, -(-len(order) // size)))
+        return [self.on_task(self.task[part], metrics.on_sample(self.metric, part)) for part in parts]
 
 
 def start(

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -210,7 +210,15 @@ def _documents(
     paths = [path for path in paths if path.parent != folder or not re.match("readme|licen[cs]e", path.name, re.I)]
     if not paths:
         raise ValueError(f"{folder} has no .txt or .cha files. Give the folder that does, or a table.")
-    rows = {} if table is None else {re.sub(r"\.(txt|cha)$", "", row.id): row for row in table.itertuples()}
+    rows: dict[str, Any] = {}
+    for row in [] if table is None else table.itertuples():
+        stem = re.sub(r"\.(txt|cha)$", "", row.id)
+        first = rows.setdefault(stem, row)
+        if first.label != row.label or first.group != row.group:
+            raise ValueError(
+                f"The table of labels has {stem!r} twice, with different labels or speakers. Give every file a name "
+                "of its own, and one row."
+            )
     for path in paths:
         with errors_in(path):
             if (table is None and path.parent == folder) or (table is not None and path.stem not in rows):

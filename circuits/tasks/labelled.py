@@ -28,6 +28,7 @@ COLUMNS = {
     "second": ("second", "sentence2", "textb", "hypothesis", "question2", "2string"),
     "label": ("label", "class", "goldlabel", "isduplicate", "quality"),
 }
+_QNLI = {"question": ("question",), "sentence": ("sentence",)}  # GLUE's pairs whose sentence is the second text
 INFERENCE, PARAPHRASE = ("entailment", "neutral", "contradiction"), ("not_duplicate", "duplicate")
 _SYNONYMS = {"notentailment": "nonentailment", "contradictory": "contradiction"}
 _SYNONYMS |= dict.fromkeys(("paraphrase", "equivalent"), "duplicate")
@@ -194,7 +195,9 @@ def _read(
         text = source.text()
         if text.lstrip('"')[:1].isdigit():
             return _numbered(text, listing)
-    found = source.columns(COLUMNS, columns, needed)
+    found = source.columns(COLUMNS if columns or "label" not in needed else COLUMNS | _QNLI, columns, needed)
+    if "question" in found and "second" not in found and found["text"] == found.get("sentence"):
+        found |= {"text": found["question"], "second": found["sentence"]}
     first, second, labels = (found.get(field, [None] * len(found["text"])) for field in COLUMNS)
     return [(a, b) if b else a for a, b in zip(first, second, strict=True)], labels, None
 

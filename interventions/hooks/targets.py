@@ -53,14 +53,14 @@ class TargetMeter(list[Hook]):
         self.result = TargetSums([*TARGETS, *own], self._shape.n_layers, self._shape.n_heads)
         self._batch: Batch | None = None
         self._segments: Tensor | None = None
-        self._real: Tensor | None = None  # the padding for which the targets were found
+        self._found_for: Tensor | None = None  # the tokens that the targets are of, with -1 for padding
         self.extend(watching_hook(layer, partial(self._add, layer)) for layer in self._shape.attending)
 
     def expect(
         self, tokens: Int[Tensor, "batch pos"], attention_mask: Tensor | None = None, segments: Tensor | None = None
     ) -> "TargetMeter":
         """Say which batch runs next."""
-        self._batch, self._segments, self._real = Batch(self._model, tokens, attention_mask), segments, None
+        self._batch, self._segments, self._found_for = Batch(self._model, tokens, attention_mask), segments, None
         return self
 
     def _find_targets(self, prompts: Prompts) -> None:
@@ -88,7 +88,6 @@ class TargetMeter(list[Hook]):
         chosen = torch.cat([built_in & words[..., None], *own]) & visible & real[..., None]  # target batch query key
         self._weights = chosen / chosen.any(-1).sum(-1)[..., None, None]  # NaN for a text without such a query
         self._even = visible / visible.sum(-1, keepdim=True).clamp(min=1)
-        self._real = real
 
     @torch.no_grad()
     def _add(self, layer: int, pattern: Pattern) -> None:
@@ -97,8 +96,11 @@ class TargetMeter(list[Hook]):
         step = self._batch.attention_step(pattern)
         if step.prompts is None or step.repeats_prompt:
             return
-        if self._real is None or not torch.equal(self._real, step.prompts.real):
+        assert step.prompts.tokens is not None
+        tokens = step.prompts.tokens.masked_fill(~step.prompts.real, -1)
+        if self._found_for is None or not torch.equal(self._found_for, tokens):
             self._find_targets(step.prompts)
+            self._found_for = tokens
         length = self._even.shape[-1]
         pattern = widen(pattern[..., :length, :length]).nan_to_num()  # a padded query's row may be undefined
         patterns = torch.cat([pattern, self._even.to(pattern)[:, None]], 1)

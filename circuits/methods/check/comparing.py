@@ -7,7 +7,6 @@ seed. `token_edges` gives a size in a unit that ordinary and position-aware circ
 import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -24,7 +23,6 @@ from circuits.methods.find.greedy import greedy
 from circuits.methods.find.nested import nested_masks
 from circuits.methods.score.attribution import attribute
 from circuits.methods.score.patching import patch
-from circuits.metrics import Batch, Logits, Metric, Values
 from circuits.results import Circuit, Comparison, Found, Learned, Scores, Stability, as_circuit, statistics
 from circuits.results.circuit import check_same_model, recipe
 from circuits.runs import Options, digest
@@ -222,19 +220,23 @@ def stability(
         raise ValueError(f"Stability needs at least two seeds, not {len(seeds)}.")
     if size is not None:
         check_count("size", size)
-    runs = _Repeats(method, model, task, options)
+    if not callable(method):
+        raise TypeError(f"Expected a method such as circuits.prune, not {method!r:.80}. It goes before the model.")
+    while isinstance(method, partial) and not method.args:
+        method, options = method.func, {**method.keywords, **options}
     cut = size
-    if size is not None and runs.takes("size"):
-        runs.options["size"], cut = size, None
-    if cut is None and runs.only_ranks:
-        raise ValueError(f"{runs.method.__name__} only ranks. Say how many members to compare with size=.")
-    if resample is None and runs.never_uses_seed:
-        resample = True
+    if size is not None and _takes(method, "size"):
+        options["size"], cut = size, None
+    if cut is None and method in (nested_masks, attribute, patch):
+        raise ValueError(f"{method.__name__} only ranks. Say how many members to compare with size=.")
+    if resample is None and (method in (attribute, patch, acdc, greedy) or not _takes(method, "seed")):
+        resample = True  # every seed would give the same result
+    run = partial(_one_run, method, model, task, options)
     if not resample:
-        circuits, varied = _over_seeds(runs, seeds, cut, until_constant=resample is None)
+        circuits, varied = _over_seeds(run, seeds, cut, until_constant=resample is None)
         resample = resample is None and not varied
     if resample:
-        circuits = [circuit_of(runs.resampled(seed), cut) for seed in seeds]
+        circuits = [circuit_of(run(seed, resample=True), cut) for seed in seeds]
 
     space, first = space_of(model, circuits[0].over), circuits[0]
     chosen = torch.zeros(len(space), len(seeds), device="cpu")
@@ -253,13 +255,13 @@ def stability(
 
 
 def _over_seeds(
-    runs: "_Repeats", seeds: Sequence[int], cut: int | None, until_constant: bool
+    run: Callable[[int], Scores | Circuit], seeds: Sequence[int], cut: int | None, until_constant: bool
 ) -> tuple[list[Circuit], bool]:
     """Each seed's circuit, and whether the seed made a difference. It may stop once it is clear that it makes none."""
-    first = runs.seeded(seeds[0])
+    first = run(seeds[0])
     circuits, varied = [circuit_of(first, cut)], False
     for seed in seeds[1:]:
-        result = runs.seeded(seed)
+        result = run(seed)
         circuits.append(circuit_of(result, cut))
         varied = varied or _seed_mattered(first, result)
         # Two seeds can agree on a circuit by chance, but not on every score.
@@ -268,60 +270,38 @@ def _over_seeds(
     return circuits, varied
 
 
-class _Repeats:
-    """A call of `method`. The keywords of a `functools.partial` count among the options."""
+def _takes(method: Callable[..., object], keyword: str) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
 
-    def __init__(
-        self, method: Callable[..., Scores | Found], model: Model, task: Task, options: dict[str, Any]
-    ) -> None:
-        if not callable(method):
-            raise TypeError(f"Expected a method such as circuits.prune, not {method!r:.80}. It goes before the model.")
-        while isinstance(method, partial) and not method.args:
-            options = {**method.keywords, **options}
-            method = method.func
-        self.method, self.model, self.task, self.options = method, model, task, dict(options)
-        self.checkpoint = self.options.pop("checkpoint", None)
-        self.options.pop("seed", None)
 
-    def takes(self, keyword: str) -> bool:
-        parameters = inspect.signature(self.method).parameters.values()
-        return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
-
-    @property
-    def only_ranks(self) -> bool:
-        """Whether the method is known to give scores without a mask."""
-        return self.method in (nested_masks, attribute, patch)
-
-    @property
-    def never_uses_seed(self) -> bool:
-        """Whether it is clear, without running the method, that every seed would give the same result."""
-        return not self.takes("seed") or self.method in (attribute, patch, acdc, greedy)
-
-    def seeded(self, seed: int) -> Scores | Circuit:
-        """The result on the whole task."""
-        return self._run(self.task, seed, f"-seed{seed}", dict(self.options))
-
-    def resampled(self, seed: int) -> Scores | Circuit:
-        """The result on as many pairs as the task has, drawn with replacement."""
-        if len(self.task) < 2:
+def _one_run(
+    method: Callable[..., Scores | Found],
+    model: Model,
+    task: Task,
+    given: Mapping[str, Any],
+    seed: int,
+    resample: bool = False,
+) -> Scores | Circuit:
+    """The method's result on the task, or on as many of its pairs, drawn with replacement."""
+    options = {name: value for name, value in given.items() if name not in ("seed", "checkpoint")}
+    if resample:
+        if len(task) < 2:
             raise ValueError(
                 "Stability over samples of the pairs needs at least two pairs, and the task has one. Give more pairs."
             )
-        drawn = np.random.default_rng(seed).integers(len(self.task), size=len(self.task)).tolist()
-        options = dict(self.options)
-        if not isinstance(options.get("metric", ""), str):
-            options["metric"] = _reindexed(metrics.resolve(options["metric"]), drawn)
-        return self._run(self.task[drawn], seed, f"-sample{seed}", options)
-
-    def _run(self, task: Task, seed: int, suffix: str, options: dict[str, Any]) -> Scores | Circuit:
-        if self.takes("seed"):
-            options["seed"] = seed
-        if self.checkpoint is not None:
-            options["checkpoint"] = beside(self.checkpoint, suffix)
-        result = self.method(self.model, task, **options)
-        if not isinstance(result, Scores | Found):
-            raise TypeError(f"The method gave a {type(result).__name__}. Use one that gives Scores or a Circuit.")
-        return ranking_or_circuit(result)
+        drawn = np.random.default_rng(seed).integers(len(task), size=len(task)).tolist()
+        task = task[drawn]
+        if not isinstance(options.get("metric"), str | None):
+            options["metric"] = metrics.on_sample(metrics.resolve(options["metric"]), drawn)
+    if _takes(method, "seed"):
+        options["seed"] = seed
+    if given.get("checkpoint") is not None:
+        options["checkpoint"] = beside(given["checkpoint"], f"-{'sample' if resample else 'seed'}{seed}")
+    result = method(model, task, **options)
+    if not isinstance(result, Scores | Found):
+        raise TypeError(f"The method gave a {type(result).__name__}. Use one that gives Scores or a Circuit.")
+    return ranking_or_circuit(result)
 
 
 def _seed_mattered(first: Scores | Circuit, second: Scores | Circuit) -> bool:
@@ -333,12 +313,3 @@ def _seed_mattered(first: Scores | Circuit, second: Scores | Circuit) -> bool:
     ours, theirs = (result.values if isinstance(result, Scores) else result.scores for result in (first, second))
     ours, theirs = ours.nan_to_num(), theirs.nan_to_num()
     return bool(torch.dist(ours, theirs) > 1e-5 * ours.norm())
-
-
-def _reindexed(metric: Metric, drawn: list[int]) -> Metric:
-    """The metric on a sample, with `batch.pairs` still counting in the whole task."""
-
-    def value(logits: Logits, batch: Batch) -> Values:
-        return metric.value(logits, replace(batch, pairs=[drawn[index] for index in batch.pairs]))
-
-    return replace(metric, value=value)

@@ -101,9 +101,10 @@ def describe(
 def describe_nodes(run: PairRun, names: Sequence[str], label: str) -> dict[str, Description]:
     """The pages of a circuit's heads, MLPs and features, without their edges.
 
-    `label` tells this call from others that share the run's checkpoint.
+    `label` names its progress bars. With the `names`, it tells this call from others that share the run's checkpoint.
     """
     names = sorted(names, key=is_feature)
+    run = replace(run, part=digest(names))
     subjects = [_subject(run.model, name) for name in names]
     for subject in subjects:
         if isinstance(subject.space, Features):

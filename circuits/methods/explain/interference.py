@@ -7,7 +7,7 @@ backward pass of each task, and the memory of one copy of the weights for each.
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Unpack
 
 import torch
@@ -48,7 +48,10 @@ def interference(model: Model, tasks: Mapping[str, Task] | Sequence[Task], **opt
     whole.resume(key, fingerprint=lambda: fingerprints.of_pairs(runs[0], gradients=True), every=300)
     size = len(named) * 4 * sum(parameter.numel() for parameter in weights.values())
     memory.require(size, torch.device("cpu"), "A gradient for each task", "Give fewer tasks at once.")
-    with _trainable(list(weights.values())):
+    with ExitStack() as stack, torch.enable_grad():
+        for parameter in weights.values():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_()
         gradients = [_gradient(whole, each, weights, f"task {n} ") for n, each in enumerate(runs)]
 
     dots: dict[tuple[int, str], Tensor] = {}
@@ -85,21 +88,8 @@ def _gradient(whole: Run, run: PairRun, weights: Mapping[str, nn.Parameter], key
     return {name: state[key + name] for name in weights if state[key + name] is not None}
 
 
-@contextmanager
-def _trainable(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-    try:
-        for parameter in frozen:
-            parameter.requires_grad_()
-        with torch.enable_grad():
-            yield
-    finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-
-
 def _part(name: str) -> tuple[int, str]:
     """Where a parameter comes in the model, and the label of that part."""
     if layer := re.search(r"\.(\d+)\.", name):
         return int(layer[1]), f"layer {layer[1]}"
-    return (-1, "embedding") if re.search(r"(?<!un)embed|wte|wpe", name) else (2**31, "output")
+    return (-1, "embedding") if re.search(r"(?<!un)embed(?!_out)|wte|wpe", name) else (2**31, "output")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -157,9 +158,14 @@ def joined(parts: Sequence[Any], name: str) -> Any:
 
     if isinstance(first := parts[0], Labelled):
         return Labelled(all_of("texts"), all_of("labels"), all_of("classes"), name)
-    return Task(
-        all_of("clean"), None, all_of("answers"), all_of("wrong_answers"), first.bos, reduce=first.reduce, name=name
-    )
+    shared = {what: getattr(first, what) for what in ("chat", "bos", "reduce")}
+    for part, what in product(parts, shared):
+        if getattr(part, what) != shared[what]:
+            raise ValueError(
+                f"{first.name} and {part.name} differ in {what}=, yet are measured as one. Use the same."
+            )
+    shared |= {"prefill": all_of("prefill") if first.chat else None, "as_written": any(p.as_written for p in parts)}
+    return Task(all_of("clean"), None, all_of("answers"), all_of("wrong_answers"), name=name, **shared)
 
 
 def _named(sets: Iterable[Texts], taken: Iterable[str] = ()) -> dict[str, Texts]:

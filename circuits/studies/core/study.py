@@ -91,8 +91,8 @@ def run(
     for given in earlier:  # any error shows before the pruning
         studied(given)
     last = studied(final)
-    family, accuracy = last.pruned("subnetworks", shares, seeds, [*texts.tested, *texts.shifted, *texts.others])
     shifted = material.joined([last.sets[name] for name in texts.shifted], ", ".join(texts.shifted))
+    family, accuracy = last.pruned("subnetworks", shares, seeds, [*texts.tested, *texts.shifted, *texts.others])
     core, interaction = family.core_heads, None
     if 2 <= len(core) <= len(circuits.Circuit.of(last.model, "heads")) // 2:
         options = {**scale.interaction, "seed": seed}

@@ -10,6 +10,7 @@ So closed gates leave the model exactly as it is, and open ones are the same as 
 zero, and x' is the decoder's bias: ablating only the error leaves the dictionary's reconstruction.
 """
 
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -57,7 +58,7 @@ class Part(Attached):
     def __init__(self, model: Model, chosen: Chosen, members: slice) -> None:
         super().__init__(model, chosen.dictionary, has_prompts=True)
         self.units, self.members = chosen.units, members
-        self._sources: WeakKeyDictionary[Rows, tuple[bytes, Active]] = WeakKeyDictionary()
+        self._sources: WeakKeyDictionary[Rows, tuple[Tensor, bytes, Active]] = WeakKeyDictionary()
 
     def source_features(self, batch: CachedBatch) -> Active:
         """The source's features at the batch's packed tokens."""
@@ -133,10 +134,10 @@ class Part(Attached):
 
     def _kept_source(self, batch: CachedBatch) -> Active:
         """`source_features`, which is kept for as long as the batch is."""
-        key = batch.start.tobytes()
-        if batch.rows not in self._sources or self._sources[batch.rows][0] != key:
-            self._sources[batch.rows] = key, self.source_features(batch)
-        return self._sources[batch.rows][1]
+        kept, alignment, start = self._sources.get(batch.rows), batch.source.index, batch.start.tobytes()
+        if kept is None or kept[0] is not alignment or kept[1] != start:
+            kept = self._sources[batch.rows] = alignment, start, self.source_features(batch)
+        return kept[2]
 
 
 class Features(Space):
@@ -151,7 +152,7 @@ class Features(Space):
         self.names = (*self.nodes.names, *(name for each in chosen for name in each.names))
         self.over = (*self.nodes.names, *(name for each in chosen for name in each.over))
         self.points = sorted({*self.nodes.points, *(point for part in self.parts for point in part.points)})
-        self._latest: tuple[Rows, Part, PackedTokens, Active, Values] | None = None  # see `_acting_shifts`
+        self._latest: tuple[tuple[object, ...], PackedTokens, Active, Values] | None = None  # see `_acting_shifts`
 
     @property
     def written(self) -> list[Point]:
@@ -246,12 +247,16 @@ class Features(Space):
         return torch.where(changes.T, values, unpatched)
 
     def _acting_shifts(self, batch: CachedBatch, part: Part) -> tuple[Active, Values]:
-        """The shifts of the features and of the error where gates act. They are encoded once for all positions."""
-        if self._latest is None or self._latest[0] is not batch.rows or self._latest[1] is not part:
+        """The shifts of the features and of the error where gates act. They are encoded once for all positions.
+
+        Only positions such as `who[0]` encode them again, since they align the source in another way.
+        """
+        key = batch.rows, batch.source.index, part
+        if self._latest is None or not all(map(operator.is_, key, self._latest[0])):
             whole = batch.only(batch.rows.filled)
             features, site = part.shifts(whole)
-            self._latest = batch.rows, part, whole.packed, features, site - part.dictionary.written(features)
-        *_, everywhere, features, error = self._latest
+            self._latest = key, whole.packed, features, site - part.dictionary.written(features)
+        _, everywhere, features, error = self._latest
         tokens = batch.packed
         at = everywhere.locate(tokens)
         acting = upload(batch.effective(), at.device)[tokens.row, tokens.pos, None]

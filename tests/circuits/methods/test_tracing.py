@@ -9,7 +9,7 @@ import transformers
 
 import circuits
 from interventions import hooks
-from tests.support import toys
+from tests.support import feature_oracle, toys
 from tests.support.oracle import close
 from tests.support.tiers import hooked, slow
 from tests.support.tracing_oracle import noised, restored
@@ -174,6 +174,19 @@ def test_a_slots_first_token_gets_the_first_of_the_source(toy, oracle, family, e
     close(both.values[0], circuits.attribute(model, task, "m0", positions="who[0]", engine=engine).values[0])
     with pytest.raises(ValueError, match="separate calls"):
         circuits.attribute(model, task, "m0", positions=["who[0]", "who"])
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_features_get_each_positions_own_source(toy, together):
+    task = circuits.Task.from_template(
+        "The {who} said that", [{"who": "nurse"}], [{"who": "young registered man"}], " she", " he"
+    )
+    model, ends = toy("gpt2"), ["who[0]", "who[-1]"]
+    features = feature_oracle.random_dictionary("r1", model.cfg.d_model)
+    over = [features[index] for index in range(6)]
+    both = circuits.patch(model, task, over, positions=ends, together=together).values.view(-1, 2)
+    for scores, end in zip(both.T, ends, strict=True):
+        close(scores, circuits.patch(model, task, over, positions=end, together=together).values)
 
 
 @pytest.mark.parametrize("name", ["who", "who[-1]", "who[0]+last"])

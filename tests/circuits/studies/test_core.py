@@ -169,3 +169,11 @@ def test_the_public_sets_and_that_no_tested_hans_row_is_trained_on(data):
     }
     with pytest.raises(FileNotFoundError, match=r"paws/dev_and_test\.tsv is missing"):
         material.gather("qqp", None, [], [], core.PRESETS["cpu"], data, 0)
+
+
+def test_joined_tasks_keep_how_their_prompts_are_written():
+    chat = circuits.Task(["Who ran?", "Who went?"], None, "she", "he", prefill=["It was", "That was"], as_written=True)
+    both = material.joined([chat[0], chat[1]], "both")
+    assert both == chat and both.as_written
+    with pytest.raises(ValueError, match="differ in chat"):
+        material.joined([chat, circuits.Task(["The nurse said"], None, " she", " he")], "both")

@@ -54,6 +54,9 @@ def test_folders_take_labels_from_subfolders_or_a_table(tmp_path):
     write(tmp_path, {"labels.csv": "ID ;Label;Speaker\n01-1.cha;0;x\n02-1 ;1;y\n"})
     corpus = Corpus.read(tmp_path / "in", labels=tmp_path / "labels.csv")
     assert (corpus.labels, corpus.groups) == (["0", "1"], ["x", "y"])
+    write(tmp_path, {"labels.csv": "id,label\n01-1,0\n02-1,1\n02-1.txt,0\n"})
+    with pytest.raises(ValueError, match="'02-1' twice"):
+        Corpus.read(tmp_path / "in", labels=tmp_path / "labels.csv")
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -98,3 +98,12 @@ def test_spaces_after_the_separators_are_not_taken_for_text(tmp_path):
         Task.read(tmp_path / "pairs.csv")
     (tmp_path / "texts.csv").write_text('label, text\na, "Well, no."\nb, Yes.\n')
     assert Labelled.read(tmp_path / "texts.csv").texts == ["Well, no.", "Yes."]
+
+
+def test_qnli_keeps_its_questions(tmp_path):
+    path = tmp_path / "train.tsv"
+    path.write_text(
+        "index\tquestion\tsentence\tlabel\n0\tWho?\tShe did.\tentailment\n1\tWhy?\tIt is.\tneutral\n"
+    )
+    assert list(Labelled.read(path).texts) == [("Who?", "She did."), ("Why?", "It is.")]
+    assert list(Labelled.read(path, columns={"text": "sentence"}).texts) == ["She did.", "It is."]

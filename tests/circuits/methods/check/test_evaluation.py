@@ -6,7 +6,7 @@ from scipy.integrate import trapezoid
 import circuits
 from circuits import Circuit
 from circuits.methods.check.evaluation import MIB_SHARES
-from tests.support import toys
+from tests.support import feature_oracle, toys
 from tests.support.oracle import close
 from tests.support.tiers import slow
 
@@ -123,6 +123,14 @@ def test_roc(model, task):
     assert circuits.roc([reference | wrong, half, wrong], reference).auc == 0.75
     with pytest.raises(ValueError, match="not from gpt2"):
         circuits.roc(scores, "ioi")
+
+
+@pytest.mark.parametrize("over", ["patterns", "residual", "features"])
+def test_roc_refuses_members_that_it_cannot_count(model, task, over):
+    over = feature_oracle.random_dictionary("r1", model.cfg.d_model) if over == "features" else over
+    scores = circuits.attribute(model, task, over)
+    with pytest.raises(ValueError, match="ROC is for circuits of edges, heads and MLPs"):
+        circuits.roc(scores, scores.circuit(2))
 
 
 @pytest.mark.parametrize(("finder", "options"), [("greedy", {}), ("diffmask", {"steps": 4})])

@@ -69,6 +69,15 @@ def test_the_hook_function_takes_left_padding_and_segments(model):
         model.run_with_hooks(tokens, fwd_hooks=hooks.attention_targets(model))
 
 
+def test_each_batch_has_the_targets_of_its_own_tokens(model):
+    tokens = torch.tensor([[1, 20, 21, 20, 21], [1, 22, 23, 24, 22]])
+    apart, together = (hooks.attention_targets(model, tokens=tokens) for _ in range(2))
+    for row in tokens.split(1):
+        model.run_with_hooks(row, attention_mask=torch.ones_like(row), fwd_hooks=apart)
+    model.run_with_hooks(tokens, attention_mask=torch.ones_like(tokens), fwd_hooks=together)
+    torch.testing.assert_close(apart.result.sums, together.result.sums)
+
+
 @pytest.mark.filterwarnings("ignore:.* texts were cut")
 def test_a_tasks_prompts_are_cut_like_texts(model, task):
     cut = circuits.attention_targets(model, task, max_length=3)

@@ -90,3 +90,11 @@ def test_a_nodes_panel_has_what_describe_finds(toy, kind, source):
         positions = span if span == "last" or span.isdecimal() or span in task.slots[0] else "all"
         alone = circuits.describe(model, task, site, positions=positions, source=source).panel()
         assert panel["findings"] == alone["findings"] and panel["tables"] == alone["tables"][: len(panel["tables"])]
+
+
+def test_a_checkpoint_of_other_sizes_leaves_each_node_its_own_panel(toy, tmp_path):
+    model, task = toy("gpt2"), toys.known_task()[::3]
+    scores, path = circuits.attribute(model, task, "edges"), tmp_path / "explorer.safetensors"
+    circuits.explore(model, task, scores, sizes=[3, 10, 40], checkpoint=path)
+    resumed, fresh = (circuits.explore(model, task, scores, sizes=[40], checkpoint=each) for each in (path, None))
+    assert resumed.panels == fresh.panels

@@ -7,7 +7,7 @@ import scipy.stats
 import torch
 
 import circuits
-from circuits.methods.find import gate_training
+from circuits.methods.find import discovery, gate_training
 from circuits.runs import start
 from circuits.runs.batch import prepare
 from interventions.engines.edges import wiring
@@ -268,7 +268,7 @@ def test_stability_takes_the_keywords_of_a_partial(model, task, tmp_path):
         circuits.stability(circuits.patch, model, task[0], size=2)
 
 
-def test_a_metric_finds_its_own_values_for_resampled_pairs(model, task):
+def test_a_metric_finds_its_own_values_in_a_sample_of_the_pairs(model, task, monkeypatch):
     she, he = (toys.VOCABULARY.index(word) for word in (" she", " he"))
     signs = torch.tensor([1 if answer == " she" else -1 for answer in task.answers])
 
@@ -277,6 +277,17 @@ def test_a_metric_finds_its_own_values_for_resampled_pairs(model, task):
 
     own, built_in = (circuits.stability(circuits.patch, model, task, size=3, metric=m) for m in (margin, "logit_diff"))
     close(own.values, built_in.values)
+
+    monkeypatch.setattr(discovery, "_FEW", 4)
+    monkeypatch.setattr(discovery, "_SAMPLE", 3)
+    own, built_in = (circuits.discover(model, task, size=6, steps=5, metric=m) for m in (margin, "logit_diff"))
+    assert own.names == built_in.names
+    close(own.scores, built_in.scores)
+
+    scores = circuits.patch(model, task)
+    own, built_in = (circuits.explore(model, task, scores, describe=4, metric=m) for m in (margin, "logit_diff"))
+    for node, panel in own.panels.items():
+        assert panel["tables"][0]["rows"] == built_in.panels[node]["tables"][0]["rows"]
 
 
 def test_a_comparison_of_methods(model, task, tmp_path):
