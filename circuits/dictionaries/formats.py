@@ -6,7 +6,8 @@ It may add `processing` and `after_norm`, for `trained_on`.
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -140,23 +141,23 @@ def tensors(path: Path) -> Weights:
         ) from error
 
 
-def _checked(reader: Callable[..., Arguments], weights: Weights, *given: Any) -> Arguments:
+@contextmanager
+def using_up(weights: Weights) -> Iterator[None]:
+    """Raise if the reader of a file lacks a weight, or leaves one unused, so that its features would be wrong."""
+    remedy = "Use weights and settings that belong together, or download them again."
     try:
-        found = reader(weights, *given)
+        yield
     except KeyError as error:
-        raise ValueError(
-            f"it lacks {error}, which its architecture needs. Use weights and settings that belong together."
-        ) from error
-    except (RuntimeError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"its weights and settings do not fit together ({error!s:.200}). Download it again."
-        ) from error
+        raise ValueError(f"it lacks {error}, which its architecture needs. {remedy}") from error
+    except (AttributeError, IndexError, RuntimeError, TypeError) as error:
+        raise ValueError(f"its weights and settings do not fit together ({error!s:.200}). {remedy}") from error
     if weights:
-        raise ValueError(
-            f"it has the weight {min(weights)!r:.80}, for which its architecture has no use, so its features would be "
-            "wrong. Use weights and settings that belong together."
-        )
-    return found
+        raise ValueError(f"it has the weight {min(weights)!r:.80}, for which its architecture has no use. {remedy}")
+
+
+def _checked(reader: Callable[..., Arguments], weights: Weights, *given: Any) -> Arguments:
+    with using_up(weights):
+        return reader(weights, *given)
 
 
 def _flag(config: Mapping[str, Any], name: str, default: bool = False) -> bool:

@@ -6,8 +6,7 @@ than memory opens at once.
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -115,21 +114,6 @@ def _mapped(path: Path) -> Weights:
     return formats.tensors(path)
 
 
-@contextmanager
-def _using_up(weights: Weights, path: Path) -> Iterator[None]:
-    """Raise if the reader of a file lacks a weight, or leaves one unused."""
-    remedy = "Use the files of one set of transcoders."
-    with errors_in(path.name):
-        try:
-            yield
-        except KeyError as error:
-            raise ValueError(f"it lacks {error}, which its format needs. {remedy}") from error
-        except (IndexError, RuntimeError, TypeError) as error:
-            raise ValueError(f"its weights and settings do not fit together ({error!s:.200}). {remedy}") from error
-        if weights:
-            raise ValueError(f"it has the weight {min(weights)!r:.80}, for which its format has no use. {remedy}")
-
-
 def _from_files(paths: Sequence[Path], settings: Mapping[str, Any], reads: str | None) -> transcoders.Transcoders:
     is_unclear = reads is None and settings.get("feature_input_hook") == "ln2.hook_normalized"
     reads = reads or formats.TRANSCODER_HOOKS.get(settings.get("feature_input_hook", ""))
@@ -138,7 +122,7 @@ def _from_files(paths: Sequence[Path], settings: Mapping[str, Any], reads: str |
         weights = _mapped(path)
         if f"W_enc_{layer}" in weights:
             weights |= _mapped(path.with_name(f"W_dec_{layer}.safetensors"))
-        with _using_up(weights, path):
+        with errors_in(path.name), formats.using_up(weights):
             if f"W_enc_{layer}" in weights:
                 found = _cross_layer(weights, layer, len(paths))
             else:
@@ -197,7 +181,7 @@ def _from_sparsify(modules: Sequence[Path], reads: str | None) -> transcoders.Tr
                 f"its folders must be named for one MLP each, as layers.3.mlp is, not {module.name}.{hint}"
             )
         config, weights = formats.settings(module / formats.CONFIG), _mapped(module / formats.SPARSIFY)
-        with _using_up(weights, module):
+        with errors_in(module.name), formats.using_up(weights):
             found, scales[layer] = _sparsify(weights, config)
             layers[layer] = _checked(replace(found, reads=reads or found.reads))
         divided |= {layer} if config.get("divide_cross_layer") else set()

@@ -12,6 +12,7 @@ from torch import Tensor
 from circuits.results import diagrams
 from circuits.results.circuit import Circuit
 from circuits.results.scores import Scores
+from circuits.results.statistics import without_interval
 from interventions.core.errors import check_count
 from interventions.core.sites import ERROR, place_name, read_feature
 
@@ -33,18 +34,8 @@ class FeatureGraph(Scores):
 
     def of_nodes(self) -> Scores:
         """The features' own scores."""
-        sums: dict[str, Any] = {
-            "count": self.node_scores * 0 + 1,
-            "total": self.node_scores,
-            "squares": self.node_scores**2,
-        }
-        about: dict[str, Any] = {
-            "orientation": self.orientation,
-            "over": self.over,
-            "graph": self.graph,
-            **self.provenance(),
-        }
-        return Scores(self.nodes, per_pair=None, **sums, **about)
+        scope: dict[str, Any] = {"orientation": self.orientation, "over": self.over, "graph": self.graph}
+        return Scores(self.nodes, **without_interval(self.node_scores), **scope, **self.provenance())
 
     def _annotated(self, frame: pd.DataFrame) -> pd.DataFrame:
         if not self.labels:

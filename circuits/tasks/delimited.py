@@ -7,8 +7,7 @@ and `above` is the number of lines above the header.
 
 import csv
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 MOST_CELL = 10**7  # characters, which is several books
@@ -63,24 +62,15 @@ def split(
 ) -> list[tuple[int, list[str]]]:
     """Each row's cells, with the line on which it ends."""
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
+    limit = csv.field_size_limit(MOST_CELL)
     try:
-        with _long_cells():
-            return [
-                (reader.line_num, [re.sub(r"\r\n?", "\n", c) if "\r" in c else c for c in cells]) for cells in reader
-            ]
+        return [(reader.line_num, [re.sub(r"\r\n?", "\n", c) if "\r" in c else c for c in cells]) for cells in reader]
     except csv.Error as error:
         if "field limit" in str(error):
             raise ValueError(f"a cell is past the limit of {MOST_CELL:,} characters. Split its text.") from error
         raise ValueError(f"a quotation mark is not closed or not doubled ({error}). Quote as CSV does.") from error
-
-
-@contextmanager
-def _long_cells() -> Iterator[None]:
-    before = csv.field_size_limit(MOST_CELL)
-    try:
-        yield
     finally:
-        csv.field_size_limit(before)
+        csv.field_size_limit(limit)
 
 
 def _merged_line(lines: Sequence[str], rows: Rows, separator: str, used: Sequence[int]) -> int | None:

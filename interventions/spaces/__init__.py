@@ -12,8 +12,6 @@ from interventions.spaces.features.selecting import is_feature
 from interventions.spaces.features.space import Features
 from interventions.spaces.nodes import Nodes
 
-__all__ = ["Edges", "FeatureEdges", "Features", "Group", "Nodes", "Space", "SpanEdges", "parts", "space_of"]
-
 
 def space_of(model: Model, over: object) -> Space:
     """The space that a method's `over=` means: families, sites, `"edges"`, some edges, or features."""

@@ -6,6 +6,7 @@ Methods see only a vector of gates and the operations below, so each is written 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -28,28 +29,28 @@ _CPU_BYTES = 2**26  # circuits that take more together are no faster than one by
 class Space(ABC):
     """Some members, each with a gate.
 
-    `points` are where sources are needed. `over` names the space again, for `space_of`.
+    Attributes:
+        points: Where sources are needed.
+        over: Names the space again, for `space_of`.
+        token_bytes: About how much memory a run needs for each token, beyond the engine's own.
+        member_bytes: The same for one pair's score of one member, until it is added to the means.
+        labels: The user's words for some of `names`.
+        hashes: What a checkpoint must hold besides the members' names, to know them again.
     """
 
     names: Sequence[str]
     points: list[Point]
     over: tuple[str, ...]
+    token_bytes = 0
+    member_bytes = 32
+    labels: Mapping[str, str] = MappingProxyType({})
+    hashes: tuple[str, ...] = ()
 
     def __init__(self, shape: Shape) -> None:
         self.shape, self.graph = shape, Graph.of(shape)
 
     def __len__(self) -> int:
         return len(self.names)
-
-    @property
-    def token_bytes(self) -> int:
-        """About how much memory a run needs for each token, beyond the engine's own."""
-        return 0
-
-    @property
-    def member_bytes(self) -> int:
-        """About how much memory one pair's score of one member needs, until it is added to the means."""
-        return 32
 
     @property
     def written(self) -> list[Point]:
@@ -60,16 +61,6 @@ class Space(ABC):
     def taps(self) -> set[Point]:
         """Where attribution takes gradients."""
         return set(self.written)
-
-    @property
-    def labels(self) -> Mapping[str, str]:
-        """The user's words for some of `names`."""
-        return {}
-
-    @property
-    def hashes(self) -> tuple[str, ...]:
-        """What a checkpoint must hold besides the members' names, to know them again."""
-        return ()
 
     @cached_property
     def lookup(self) -> dict[str, int]:
@@ -114,15 +105,7 @@ class Space(ABC):
         self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Float[Tensor, "variant ..."]]]:
         """Open each group on its own. Yields indices into `groups` with their readouts."""
-        for chunk in batched(range(len(groups)), _AT_ONCE):
-            gates = torch.zeros(len(chunk), len(self), device="cpu")
-            for row, index in enumerate(chunk):
-                gates[row, list(groups[index])] = 1
-            yield chunk, self.run_each(engine, batch, readout, gates)
-
-    def paths(self, intact: Intact) -> Paths | None:
-        """The members as the edges of a graph, if they are a whole one."""
-        return None
+        return self.toggle(engine, batch, readout, torch.zeros(len(self), device="cpu"), groups)
 
     def toggle(
         self,
@@ -130,13 +113,15 @@ class Space(ABC):
         batch: CachedBatch,
         readout: Readout,
         gates: Float[Tensor, " member"],
-        members: Sequence[int],
+        groups: Sequence[Group],
     ) -> Iterator[tuple[list[int], Float[Tensor, "variant ..."]]]:
-        """Flip each of some binary gates on its own. Yields indices into `members` with their readouts."""
-        for index, member in enumerate(members):
-            flipped = gates.clone()
-            flipped[member] = 1 - gates[member]
-            yield [index], self.run(engine, batch, readout, flipped)
+        """The same from any binary `gates`, of which each group's are flipped."""
+        for chunk, variants in flipped(gates, groups, _AT_ONCE):
+            yield chunk, self.run_each(engine, batch, readout, variants)
+
+    def paths(self, intact: Intact) -> Paths | None:
+        """The members as the edges of a graph, if they are a whole one."""
+        return None
 
     def towards_source(self, batch: CachedBatch, gates: Gates) -> Gates:
         """The gates that move all members at one point towards their source, as far as `gates` would move the point."""
@@ -145,6 +130,17 @@ class Space(ABC):
     @abstractmethod
     def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
         """What turns gradients into the first-order effects of the members."""
+
+
+def flipped(
+    gates: Float[Tensor, " member"], groups: Sequence[Group], at_once: int
+) -> Iterator[tuple[list[int], Float[Tensor, "variant member"]]]:
+    """Some indices into `groups` at a time, and for each the gates with that group's flipped."""
+    for chunk in batched(range(len(groups)), at_once):
+        variants = gates.repeat(len(chunk), 1)
+        for row, index in zip(variants, chunk, strict=True):
+            row[list(groups[index])] = 1 - gates[list(groups[index])]
+        yield chunk, variants
 
 
 def circuits_at_once(engine: Engine, batch: CachedBatch, space: Space) -> int:

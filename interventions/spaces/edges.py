@@ -18,7 +18,7 @@ from interventions.engines.base import Engine
 from interventions.engines.edges.dense import DenseWiring
 from interventions.engines.edges.scores import EdgeScorer, SpanScorer
 from interventions.engines.edges.wiring import FusedWiring, wiring_of
-from interventions.spaces.base import Group, Space, circuits_at_once
+from interventions.spaces.base import Group, Space, circuits_at_once, flipped
 from interventions.tensors.devices import upload
 from interventions.tensors.memory import batched
 
@@ -32,10 +32,7 @@ class Edges(Space):
         self.names = tuple(map(self.graph.names.__getitem__, edges.tolist()))
         self.points = list(self.graph.writers_at)
         self.readers, self.writers = self.graph.ends[:, edges]
-
-    @property
-    def token_bytes(self) -> int:
-        return 4 * self.shape.d_model * (2 * len(self.graph.writers) + 8 * self.shape.n_heads)
+        self.token_bytes = 4 * shape.d_model * (2 * len(self.graph.writers) + 8 * shape.n_heads)
 
     @property
     def taps(self) -> set[Point]:
@@ -65,28 +62,22 @@ class Edges(Space):
     def paths(self, intact: Intact) -> Paths | None:
         return Paths.of(self.graph, intact) if self.over == ("edges",) else None
 
-    def sweep(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
-    ) -> Iterator[tuple[list[int], Tensor]]:
-        closed = torch.zeros(len(self), device="cpu")
-        singles = [index for index, group in enumerate(groups) if len(group) == 1]
-        for chunk, values in self.toggle(engine, batch, readout, closed, [groups[index][0] for index in singles]):
-            yield [singles[index] for index in chunk], values
-        for index, group in enumerate(groups):
-            if len(group) > 1:
-                opened = closed.index_fill(0, torch.tensor(group, device="cpu"), 1)
-                yield [index], self.run(engine, batch, readout, opened)
-
     def toggle(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, members: Sequence[int]
+        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Tensor]]:
+        """Single edges into the same reader are tried together."""
         wiring, keep = wiring_of(engine, batch, readout), self.keep(gates)
-        readers, writers = self.readers[list(members)], self.writers[list(members)]
-        for reader in np.unique(readers).tolist():
-            for chunk in batched((readers == reader).nonzero()[0].tolist(), engine.variants_at_once(batch)):
+        firsts, is_single = [group[0] for group in groups], np.array([len(group) == 1 for group in groups], bool)
+        readers, writers = self.readers[firsts], self.writers[firsts]
+        for reader in np.unique(readers[is_single]).tolist():
+            own = np.flatnonzero(is_single & (readers == reader)).tolist()
+            for chunk in batched(own, engine.variants_at_once(batch)):
                 tried = writers[chunk].tolist()
                 rows = (keep[reader, tried] - torch.eye(len(chunk), device=keep.device)).abs()
                 yield chunk, wiring.probe(keep, reader, tried)(rows)
+        for index in np.flatnonzero(~is_single).tolist():
+            ((_, variants),) = flipped(gates, [groups[index]], 1)
+            yield [index], self.run(engine, batch, readout, variants[0])
 
     def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
         engine.check_edges(batch.rows, differentiated=True)
@@ -100,11 +91,8 @@ class SpanEdges(Space):
         super().__init__(shape)
         self.over, self.spans = over, SpanGraph.of(self.graph, over)
         self.names, self.points = self.spans.names, list(self.graph.writers_at)
-
-    @property
-    def token_bytes(self) -> int:
-        """A backward pass holds each layer's own copy of the earlier writers' outputs."""
-        return 4 * self.shape.d_model * (self.shape.n_layers + 2) * len(self.graph.writers)
+        # A backward pass holds each layer's own copy of the earlier writers' outputs.
+        self.token_bytes = 4 * shape.d_model * (shape.n_layers + 2) * len(self.graph.writers)
 
     @property
     def taps(self) -> set[Point]:
@@ -152,25 +140,12 @@ class SpanEdges(Space):
             row[: last + 1] = span_of_tokens(self.spans.spans, last + 1, slots)
         return DenseWiring(wiring.nodes, readout, spans)
 
-    def sweep(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, groups: Sequence[Group]
-    ) -> Iterator[tuple[list[int], Tensor]]:
-        return self._flipped(engine, batch, readout, torch.zeros(len(self), device="cpu"), groups)
-
     def toggle(
-        self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, members: Sequence[int]
-    ) -> Iterator[tuple[list[int], Tensor]]:
-        return self._flipped(engine, batch, readout, gates, [[member] for member in members])
-
-    def _flipped(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, groups: Sequence[Group]
     ) -> Iterator[tuple[list[int], Tensor]]:
         wiring = self._wiring(engine, batch, readout)
-        for chunk in batched(range(len(groups)), circuits_at_once(engine, batch, self)):
-            flipped = gates.repeat(len(chunk), 1)
-            for row, index in zip(flipped, chunk, strict=True):
-                row[list(groups[index])] = 1 - gates[list(groups[index])]
-            yield chunk, self._run(wiring, flipped)
+        for chunk, variants in flipped(gates, groups, circuits_at_once(engine, batch, self)):
+            yield chunk, self._run(wiring, variants)
 
     def scorer(self, engine: Engine, batch: CachedBatch) -> kernels.Scorer:
         return SpanScorer(self._wiring(engine, batch, Readout(None, lambda logits: logits)), self.spans)

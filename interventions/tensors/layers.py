@@ -93,7 +93,10 @@ class Scratch:
 
 @dataclass(frozen=True)
 class Half:
-    """The half-precision type in which some products may be done."""
+    """The half-precision type in which some products may be done.
+
+    It is wrapped because a widened model turns any bare `torch.bfloat16` argument into float32.
+    """
 
     dtype: torch.dtype
 

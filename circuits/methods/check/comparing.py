@@ -223,7 +223,8 @@ def stability(
     if not callable(method):
         raise TypeError(f"Expected a method such as circuits.prune, not {method!r:.80}. It goes before the model.")
     while isinstance(method, partial) and not method.args:
-        method, options = method.func, {**method.keywords, **options}
+        options = {**method.keywords, **options}
+        method = method.func
     cut = size
     if size is not None and _takes(method, "size"):
         options["size"], cut = size, None

@@ -16,7 +16,7 @@ from torch import Tensor
 from circuits.methods.check.evaluation import Evaluator, evaluates, ranking_or_circuit
 from circuits.methods.explain.attention_patterns import patterns
 from circuits.methods.explain.describing import describe_nodes
-from circuits.metrics import on_sample
+from circuits.metrics import MetricLike, on_sample, resolve
 from circuits.results import Circuit, Explorer, Found, Learned, Scores, explorer
 from circuits.results.feature_graph import FeatureGraph
 from circuits.results.members import read_member
@@ -73,7 +73,7 @@ def explore(
     heads = tuple(dict.fromkeys(head for each in circuits for head in each.heads))
     tokens = evaluator.run.pairs[example].clean.tokens
     shown = sorted({0, *range(len(tokens))[1 - _TOKENS :]}) if heads else []  # only heads show the example
-    panels = _panels(evaluator.run, circuits, describe) if describe else None
+    panels = _panels(evaluator.run, circuits, options["metric"], describe) if describe else None
     settings = {"scored_by": circuit.method, "example": int(example)}
     settings |= {"labels": {name: ranked.labels[name] for name in names if name in ranked.labels}}
     return Explorer(
@@ -130,12 +130,12 @@ def _links(graph: FeatureGraph, features: Sequence[str]) -> dict[str, list[float
     return dict(zip(names, map(explorer.rounded, _scores(graph, names).tolist()), strict=True))
 
 
-def _panels(run: PairRun, circuits: Sequence[Circuit], pairs: int) -> dict[str, Any]:
+def _panels(run: PairRun, circuits: Sequence[Circuit], metric: MetricLike | None, pairs: int) -> dict[str, Any]:
     """A node of a position-aware circuit is described at its own span, if `positions=` can name that."""
-    sample, metric = run.task, run.metric
+    sample = run.task
     if len(sample) > pairs:
         drawn = np.random.default_rng(run.seed).permutation(len(sample))[:pairs].tolist()
-        sample, metric = sample[drawn], on_sample(metric, drawn)
+        sample, metric = sample[drawn], None if metric is None else on_sample(resolve(metric), drawn)
     options: Any = {**run.options, "metric": metric, "checkpoint": None}
     if run.source.is_mean and options["reference"] is None:
         options["reference"] = run.task

@@ -157,7 +157,7 @@ class _Swaps:
         def summed(batch: PairBatch) -> Float[Tensor, " n"]:
             batch, order = batch.at(run.where), []
             found = [self.space.run(run.engine, batch, batch.readout, gates)]
-            for chunk, values in self.space.toggle(run.engine, batch, batch.readout, gates, members.tolist()):
+            for chunk, values in self.space.toggle(run.engine, batch, batch.readout, gates, members[:, None].tolist()):
                 order += chunk
                 found.append(values)
             effects = batch.effects(torch.cat(found))

@@ -52,7 +52,7 @@ _QUALITY = "perplexity", "BLiMP", "StereoSet lm"
 class Mitigation(Result):
     """Each measure of each variant, and its paired change from the first, which is the untouched model.
 
-    `trained` counts the values that a variant trains.
+    `trained` counts the values that a variant trains, as a mean over its runs.
     """
 
     variants: Annotated[tuple[str, ...], "variant"]
@@ -113,7 +113,7 @@ class Mitigation(Result):
             "others, a name with _layers is those heads' whole layers, and all is the whole model."
         )
         own = {name: biased for name in self.measures if name not in _QUALITY}
-        return {**own, "trained": trained, "values": "How many weights were trained."}
+        return {**own, "trained": trained, "values": "How many weights a run trained, on average."}
 
     def finding(self) -> str:
         frame = self.to_frame()

@@ -200,7 +200,7 @@ def run(
         results.setdefault(variant, []).append(measures)
     about = {"runs": runs, "heads": found.heads}
     pooled, as_published = _pooled(results), own is None and corpus is None
-    sizes = {variant: runs[0].settings["values"] for variant, runs in records.items()}
+    sizes = {name: round(np.mean([run.settings["values"] for run in runs])) for name, runs in records.items()}
     result = Mitigation.of({variant: list(each.values()) for variant, each in pooled.items()}, sizes, **about)
     parts = mitigation.sections(result, found, records, as_published)
     rows = mitigation.claims(pooled, as_published, own is not None)

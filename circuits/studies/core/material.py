@@ -161,9 +161,7 @@ def joined(parts: Sequence[Any], name: str) -> Any:
     shared = {what: getattr(first, what) for what in ("chat", "bos", "reduce")}
     for part, what in product(parts, shared):
         if getattr(part, what) != shared[what]:
-            raise ValueError(
-                f"{first.name} and {part.name} differ in {what}=, yet are measured as one. Use the same."
-            )
+            raise ValueError(f"{first.name} and {part.name} differ in {what}=, yet are measured as one. Use the same.")
     shared |= {"prefill": all_of("prefill") if first.chat else None, "as_written": any(p.as_written for p in parts)}
     return Task(all_of("clean"), None, all_of("answers"), all_of("wrong_answers"), name=name, **shared)
 

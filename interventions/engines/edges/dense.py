@@ -28,7 +28,7 @@ Flat = Float[Tensor, "n variant*token*d_model"]  # a row for each of some reader
 Inputs = Float[Tensor, "reader variant token d_model"]
 Weights = Float[Tensor, "*variant_and_span reader writer"]
 Group = dict[Point, list[int]]  # readers that see the same stream, as the units at each point
-Projected = dict[Point, tuple[list[int], Tensor]]  # some units of each point, and what `Stack.heads` takes of them
+Projected = dict[Point, tuple[list[int], Tensor]]  # some units of each point, and what `OwnLayers.heads` takes of them
 ByRow = Float[Tensor, "variant row head token d_head"]
 
 _CPU_NUMBERS = 2**20  # in the inputs of a group of readers that go through a post-norm model's norms together

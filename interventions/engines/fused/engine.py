@@ -7,18 +7,18 @@
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Protocol, cast
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 
 from interventions.core.errors import Reached, UnsupportedModel
 from interventions.core.gates import Activations, CachedBatch, Gates, Readout, Tape, mix
@@ -28,12 +28,13 @@ from interventions.engines.base import Engine, ForwardPass
 from interventions.engines.fused.carried import Carried
 from interventions.engines.fused.differences import Differences
 from interventions.engines.fused.keeping import own_layers
+from interventions.engines.fused.own_layers import OwnLayers
 from interventions.engines.fused.rules import Following, Rules
 from interventions.engines.fused.step import Attention, Step, Visitor, unwatched
 from interventions.model import Classifier, Model, body_of, is_bridge
 from interventions.model.anatomy.outline import stream_classifier
 from interventions.model.hooked.layers import HookedLayers
-from interventions.tensors.layers import Linear, Scratch, widen
+from interventions.tensors.layers import Scratch, widen
 from interventions.tensors.widening import Widened, widened
 
 # Matrix products reach their peak by this many rows on a CPU, and larger temporaries fall out of its cache.
@@ -43,53 +44,7 @@ _WORTH_SHARING = 0.95
 _FIRST = Point(0, Kind.RESIDUAL)
 _RESTART = (Kind.RESIDUAL, Kind.HEAD)
 
-
-class Stack(Protocol):
-    """A model's layers, run on packed tokens and in many variants at once.
-
-    `OwnLayers` runs those of a Hugging Face model, and `HookedLayers` computes those of a `HookedTransformer`.
-
-    Attributes:
-        latest_start: The last layer from which a run can restart, since some layers reuse earlier ones' keys.
-        needs_scores: Whether attention's scores must be held in memory.
-        activations: The modules that compute its activation functions, if it has modules.
-    """
-
-    activations: Sequence[nn.Module]
-    latest_start: int
-    needs_scores: bool
-
-    @property
-    def unembedding(self) -> Linear:
-        """The last linear layer. `final` comes before it, and `finish` after it."""
-
-    def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
-        """The stream that enters the first layer, with the last `columns` of the token embedding set to zero."""
-
-    def layer(self, x: Float[Tensor, "variant key d_model"], step: Step) -> Float[Tensor, "variant query d_model"]:
-        """One block."""
-
-    def can_drop_tokens(self, layer: int) -> bool:
-        """Whether a step of this layer may have fewer queries than keys."""
-
-    def heads(
-        self, given: Mapping[Point, Tensor], heads: list[int], step: Step
-    ) -> Float[Tensor, "variant query head d_head"]:
-        """The outputs of some heads, from what they get at each of their readers' points, in the graph's order.
-
-        That is a projection `[variant, token, head, width]` for each head, or else attention's own copy of the stream.
-        """
-
-    def node(
-        self, kind: Kind, x: Float[Tensor, "variant query d_model"], step: Step
-    ) -> Float[Tensor, "variant query d_model"]:
-        """What a layer's MLP, mixer or embedding adds to the stream when it reads `x`."""
-
-    def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
-        """What the model does between its last block and its unembedding."""
-
-    def finish(self, logits: Tensor) -> Tensor:
-        """What the model does to each logit after the unembedding, such as capping or scaling it."""
+Stack = OwnLayers | HookedLayers
 
 
 class FusedEngine(Engine):

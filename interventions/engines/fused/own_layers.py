@@ -24,7 +24,13 @@ from interventions.tensors.layers import Linear, Scratch
 
 
 class OwnLayers:
-    """A `Stack`, whose methods say what these do."""
+    """A model's layers, run on packed tokens and in many variants at once. `HookedLayers` has the same methods.
+
+    Attributes:
+        latest_start: The last layer from which a run can restart, since some layers reuse earlier ones' keys.
+        needs_scores: Whether attention's scores must be held in memory.
+        activations: The modules that compute its activation functions.
+    """
 
     def __init__(self, model: Model, scratch: Scratch) -> None:
         self.shell, self.shape = Shell(model), shape_of(model)
@@ -49,9 +55,11 @@ class OwnLayers:
 
     @cached_property
     def unembedding(self) -> Linear:
+        """The last linear layer. `final` comes before it, and `finish` after it."""
         return replace(self.shell.unembedding(self.shape.d_model), reused=True)
 
     def embed(self, rows: Rows, packed: PackedTokens, columns: int = 0) -> Float[Tensor, "token d_model"]:
+        """The stream that enters the first layer, with the last `columns` of the token embedding set to zero."""
         arguments = self._before(rows, columns)
         self._inputs[rows] = BlockInputs(arguments, rows.tokens.shape, self._plain_masks)
         return main_input(*arguments[0]).to(rows.tokens.device)[packed.row, packed.pos]
@@ -74,12 +82,17 @@ class OwnLayers:
         return self.blocks[step.layer].run(x, step, self.inputs(step.rows))
 
     def can_drop_tokens(self, layer: int) -> bool:
+        """Whether a step of this layer may have fewer queries than keys."""
         found = self.shell.anatomy.layers[layer]
         return found.heads is not None and not found.mixer
 
     def heads(
         self, given: Mapping[Point, Tensor], heads: list[int], step: Step
     ) -> Float[Tensor, "variant query head d_head"]:
+        """The outputs of some heads, from what they get at each of their readers' points, in the graph's order.
+
+        That is a projection `[variant, token, head, width]` for each head, or else attention's own copy of the stream.
+        """
         block, inputs, shape = self.blocks[step.layer], self.inputs(step.rows), self.shape
         anatomy = block.anatomy.heads
         assert anatomy is not None
@@ -117,6 +130,7 @@ class OwnLayers:
         return block.until(Kind.HEAD, stream(step.layer), step, inputs, heads)
 
     def node(self, kind: Kind, x: Packed, step: Step) -> Packed:
+        """What a layer's MLP, mixer or embedding adds to the stream when it reads `x`."""
         block = self.blocks[step.layer]
         if kind is Kind.MLP and Kind.MLP_IN not in block.inlets:
             return block.mlp(x, step).to(x.device)
@@ -132,9 +146,11 @@ class OwnLayers:
         return block.until(kind, x, alone, self.inputs(step.rows))
 
     def final(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_final"]:
+        """What the model does between its last block and its unembedding."""
         return self.shell.final(x.to(self.blocks[-1].device))
 
     def finish(self, logits: Tensor) -> Tensor:
+        """What the model does to each logit after the unembedding, such as capping or scaling it."""
         return self.shell.finish(logits, self.shape.d_model) if self._changes_logits else logits
 
     @cached_property

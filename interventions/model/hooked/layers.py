@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class HookedLayers:
-    """The fused engine's `Stack`, whose methods say what these do."""
+    """The layers of a `HookedTransformer` for the fused engine. `OwnLayers` says what each method does."""
 
     activations: Sequence[nn.Module] = ()
 

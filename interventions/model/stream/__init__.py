@@ -5,16 +5,3 @@ from interventions.model.stream.definition import Stream, Term
 from interventions.model.stream.probing import neuron_writers, require_edges, stream_of, unembedding_of, writers_of
 from interventions.model.stream.unembedding import Unembedding
 from interventions.model.stream.writers import Writer
-
-__all__ = [
-    "Chain",
-    "Stream",
-    "Term",
-    "Unembedding",
-    "Writer",
-    "neuron_writers",
-    "require_edges",
-    "stream_of",
-    "unembedding_of",
-    "writers_of",
-]

@@ -39,6 +39,7 @@ class FeatureEdges(Space):
     def __init__(self, features: Features, members: Sequence[int]) -> None:
         super().__init__(features.shape)
         self.features, self.points, self.over = features, features.points, features.over
+        self.token_bytes = features.token_bytes
         self.parts = sorted(features.parts, key=lambda part: part.point)
         own = [[member for member in sorted(members) if features.part_of(member) is part] for part in self.parts]
         self.units = [p.units[np.array(some, int) - p.members.start] for p, some in zip(self.parts, own, strict=True)]
@@ -77,10 +78,6 @@ class FeatureEdges(Space):
     @property
     def taps(self) -> set[Point]:
         return set()
-
-    @property
-    def token_bytes(self) -> int:
-        return self.features.token_bytes
 
     def run(
         self, engine: Engine, batch: CachedBatch, readout: Readout, gates: Tensor, support: np.ndarray | None = None

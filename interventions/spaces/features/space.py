@@ -11,9 +11,9 @@ zero, and x' is the decoder's bias: ablating only the error leaves the dictionar
 """
 
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, groupby, pairwise
 from weakref import WeakKeyDictionary
 
@@ -143,6 +143,8 @@ class Part(Attached):
 class Features(Space):
     """Any ordinary sites come first, and then the members of each dictionary."""
 
+    member_bytes = 128
+
     def __init__(self, model: Model, names: Sequence[object]) -> None:
         super().__init__(shape_of(model))
         others, chosen = [name for name in names if not is_feature(name)], choose(names)
@@ -153,27 +155,14 @@ class Features(Space):
         self.over = (*self.nodes.names, *(name for each in chosen for name in each.over))
         self.points = sorted({*self.nodes.points, *(point for part in self.parts for point in part.points)})
         self._latest: tuple[tuple[object, ...], PackedTokens, Active, Values] | None = None  # see `_acting_shifts`
+        self.hashes = self.over  # it names each dictionary by a hash of its weights
+        self.token_bytes = sum(12 * min(len(part.dictionary), _USUALLY_ACTIVE) for part in self.parts)
+        labels = {name: label for part in self.parts for name, label in part.dictionary.labels.items()}
+        self.labels = {name: label for name, label in labels.items() if name in self.lookup}
 
     @property
     def written(self) -> list[Point]:
         return sorted({*self.nodes.points, *(part.point for part in self.parts)})
-
-    @cached_property
-    def labels(self) -> Mapping[str, str]:
-        found = {name: label for part in self.parts for name, label in part.dictionary.labels.items()}
-        return {name: label for name, label in found.items() if name in self.lookup}
-
-    @property
-    def hashes(self) -> tuple[str, ...]:
-        return self.over  # it names each dictionary by a hash of its weights
-
-    @property
-    def token_bytes(self) -> int:
-        return sum(12 * min(len(part.dictionary), _USUALLY_ACTIVE) for part in self.parts)
-
-    @property
-    def member_bytes(self) -> int:
-        return 128
 
     def _spelled(self, names: object) -> list[str]:
         items = listed(getattr(names, "names", names))

@@ -102,8 +102,6 @@ def test_spaces_after_the_separators_are_not_taken_for_text(tmp_path):
 
 def test_qnli_keeps_its_questions(tmp_path):
     path = tmp_path / "train.tsv"
-    path.write_text(
-        "index\tquestion\tsentence\tlabel\n0\tWho?\tShe did.\tentailment\n1\tWhy?\tIt is.\tneutral\n"
-    )
+    path.write_text("index\tquestion\tsentence\tlabel\n0\tWho?\tShe did.\tentailment\n1\tWhy?\tIt is.\tneutral\n")
     assert list(Labelled.read(path).texts) == [("Who?", "She did."), ("Why?", "It is.")]
     assert list(Labelled.read(path, columns={"text": "sentence"}).texts) == ["She did.", "It is."]

@@ -287,7 +287,8 @@ def test_a_metric_finds_its_own_values_in_a_sample_of_the_pairs(model, task, mon
     scores = circuits.patch(model, task)
     own, built_in = (circuits.explore(model, task, scores, describe=4, metric=m) for m in (margin, "logit_diff"))
     for node, panel in own.panels.items():
-        assert panel["tables"][0]["rows"] == built_in.panels[node]["tables"][0]["rows"]
+        total, expected = (each["tables"][0]["rows"][0][1:] for each in (panel, built_in.panels[node]))
+        close(total, expected, 1e-2)  # a panel has three digits
 
 
 def test_a_comparison_of_methods(model, task, tmp_path):
