@@ -152,10 +152,11 @@ def learn(
     # For each run: the seconds of training and of testing, and the texts that are stored at the end.
     costs = saved.state.get("costs", accuracy.new_zeros(len(names), len(sequences), 3)).clone()
     done, resumed = saved.state.get("at", (0, 0))
+    learned = done * len(tasks) + (resumed // len(METHODS[names[runs[done][1]]].stages) if resumed else 0)
     with (
         processes.alone(),
         saved.saving(),
-        run.progress("Tasks", len(runs) * len(tasks), done * len(tasks)) as bar,
+        run.progress("Tasks", len(runs) * len(tasks), learned) as bar,
     ):
         for index, (number, which) in list(enumerate(runs))[done:]:
             method, order, first = METHODS[names[which]], sequences[number], resumed * (index == done)
