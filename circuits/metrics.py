@@ -132,6 +132,7 @@ class Metric:
     source: str = ""  # the code of a user's metric, by which a checkpoint knows it
     differentiable: bool = True
     site: tuple[Site, str | int] | None = None  # with the positions at which it is read
+    unsampled: "Metric | None" = None  # what `on_sample` made it from, which serves for any other task
 
     @property
     def is_relative(self) -> bool:
@@ -306,7 +307,8 @@ def on_sample(metric: Metric, drawn: Sequence[int]) -> Metric:
     def value(logits: Logits, batch: Batch) -> Values:
         return metric.value(logits, replace(batch, pairs=[drawn[index] for index in batch.pairs]))
 
-    return metric if metric in METRICS.values() else replace(metric, value=value)
+    whole = metric.unsampled or metric
+    return metric if metric in METRICS.values() else replace(metric, value=value, unsampled=whole)
 
 
 def resolve(metric: MetricLike) -> Metric:

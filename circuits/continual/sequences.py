@@ -93,10 +93,11 @@ def _own(path: Path, opening: dict[str, Any]) -> Split:
         if not held_out.any():
             raise ValueError(f"{path} has under five different texts of each class, so none can be held out. Add more.")
         return Split(whole[~held_out], whole[held_out])
-    found = [
-        [file for name in names for file in sorted(path.glob(f"{name}.*"))] for names in (["train"], ["test", "dev"])
-    ]
+    train, dev, test = (sorted(path.glob(f"{name}.*")) for name in ("train", "dev", "test"))
+    found = train, dev or test  # GLUE's test files have no labels
     if not all(found):
         raise FileNotFoundError(f"{path} needs a file called train, and one called test or dev, such as train.csv.")
-    # GLUE's test files have no labels, so dev is preferred.
-    return Split(*(Labelled.read(files[-1], name=path.resolve().name, **opening) for files in found))
+    for first, *others in found:
+        if others:
+            raise ValueError(f"{path} has both {first.name} and {others[0].name}. Join them, or move one away.")
+    return Split(*(Labelled.read(file, name=path.resolve().name, **opening) for (file,) in found))

@@ -69,7 +69,10 @@ class Evaluation(Result):
         """The mean of several runs on the same items, such as fine-tunes with different seeds."""
         for other in runs:
             runs[0]._check_comparable(other)
-        return replace(runs[0], values=torch.cat([run.values for run in runs]))
+        items, counts = dict(runs[0].items), [len(run.values) for run in runs]
+        for name in (name for name in items if name.endswith(" score")):
+            items[name] = np.average(np.array([run.items[name] for run in runs]), 0, counts).tolist()
+        return replace(runs[0], items=items, values=torch.cat([run.values for run in runs]))
 
     def _check_comparable(self, other: "Evaluation") -> None:
         if not isinstance(other, Evaluation) or self.baseline is not None or other.baseline is not None:

@@ -85,7 +85,8 @@ def checkpoint_identity(theirs: dict[str, Any], ours: Mapping[str, Any], model: 
     differs = not isinstance(model, str) and theirs.get("checksum") != ours["checksum"]
     if differs and any(each.items() <= theirs.items() for each in _weights_identities(model)):
         theirs |= {"weights": ours["weights"], "checksum": ours["checksum"]}
-    for name in {"checksum", "metric_source"} & ours.keys():  # a file without these is known by the rest
+    # A file without these is known by the rest.
+    for name in {"checksum", "metric_source", "means_hash", "hooks_hash"} & ours.keys():
         theirs.setdefault(name, ours[name])
     if theirs.get("method") == "diffmask" and "k" in theirs:
         theirs["size"] = theirs.pop("k")

@@ -317,7 +317,7 @@ class PairRun(Run):
 
     def on_task(self, task: Task, metric: MetricLike | None = None) -> "PairRun":
         """The same run on other pairs. It keeps its means, but has no checkpoint."""
-        pairs, resolved = encode(self.model, task), metrics.resolve(metric or self.metric)
+        pairs, resolved = encode(self.model, task), metrics.resolve(metric or self.metric.unsampled or self.metric)
         _check_task(task, pairs, resolved, self.source)
         other = replace(self, task=task, pairs=pairs, metric=resolved, opened=Checkpoint())
         if "positions" in self.settings:

@@ -15,6 +15,7 @@ from circuits.runs import fingerprints
 from circuits.runs.run import Run
 from circuits.tasks import Corpus, Task
 from circuits.tasks.encoding import encode
+from circuits.tasks.prompting import check_bos
 from circuits.tasks.texts import (
     Text,
     checked_texts,
@@ -94,6 +95,7 @@ def encoded_texts(
     check_count("max_length", limit, shape.n_ctx)
     if isinstance(texts, Task) or shape.causal:
         if isinstance(texts, Task):
+            check_bos(texts, bos)
             whole = [pair.clean.tokens for pair in encode(model, texts)]
         else:
             joined = [text if isinstance(text, str) else " ".join(text) for text in texts]

@@ -42,6 +42,12 @@ def as_task(prompts: Any, bos: bool, chat: bool, prefill: str | Iterable[str] | 
     return Task(prompts if hasattr(prompts, "tolist") else listed, bos=bos)  # an array of ids may be padded
 
 
+def check_bos(task: Task, bos: bool) -> None:
+    """Raise if a call asks for no BOS, but its task has one. A chat has only what its template writes."""
+    if task.bos and not (bos or task.chat):
+        raise ValueError("A task says for itself whether it has a BOS. Make it with bos=False instead.")
+
+
 def prompt_tokens(model: Model, task: Task) -> tuple[list[Tokens], list[str]]:
     """The tokens of each clean prompt, and a text to show it by."""
     tokens = [pair.clean.tokens for pair in encode(model, task)]

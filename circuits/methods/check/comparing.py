@@ -27,6 +27,7 @@ from circuits.results import Circuit, Comparison, Found, Learned, Scores, Stabil
 from circuits.results.circuit import check_same_model, recipe
 from circuits.runs import Options, digest
 from circuits.runs.checkpoints import beside
+from circuits.runs.labels import prompt_of_pair
 from circuits.tasks import Task
 from circuits.tasks.encoding import encode
 from interventions.core.errors import check_count
@@ -250,7 +251,9 @@ def stability(
     }
     if resample:
         about["task_hash"] = task.digest
-    about |= {"settings": {**first.settings, "seeds": seeds, "resampled": bool(resample)}, **Scores.scope(space)}
+    settings = {**first.settings, "seeds": seeds, "resampled": bool(resample)}
+    settings.pop("prompt_of_pair", None)  # the intervals are over the runs
+    about |= {"settings": settings, **Scores.scope(space)}
     sums: dict[str, Any] = {**statistics.PairMeans.of(chosen).fields(), "per_pair": None}
     return Stability(tuple(space.names), orientation=1, importance=True, overlap=overlap(circuits), **sums, **about)
 
@@ -291,7 +294,7 @@ def _one_run(
             raise ValueError(
                 "Stability over samples of the pairs needs at least two pairs, and the task has one. Give more pairs."
             )
-        drawn = np.random.default_rng(seed).integers(len(task), size=len(task)).tolist()
+        drawn = _drawn(model, task, seed)
         task = task[drawn]
         if not isinstance(options.get("metric"), str | None):
             options["metric"] = metrics.on_sample(metrics.resolve(options["metric"]), drawn)
@@ -303,6 +306,14 @@ def _one_run(
     if not isinstance(result, Scores | Found):
         raise TypeError(f"The method gave a {type(result).__name__}. Use one that gives Scores or a Circuit.")
     return ranking_or_circuit(result)
+
+
+def _drawn(model: Model, task: Task, seed: int) -> list[int]:
+    """Pairs at random, with replacement. Where several prompts have noise, each comes with all its draws of that."""
+    prompts = np.array([] if task.noise is None else prompt_of_pair(encode(model, task)))
+    prompts = prompts if prompts.any() else np.arange(len(task))
+    chosen = np.random.default_rng(seed).integers(prompts.max() + 1, size=prompts.max() + 1)
+    return [int(pair) for prompt in chosen for pair in np.flatnonzero(prompts == prompt)]
 
 
 def _seed_mattered(first: Scores | Circuit, second: Scores | Circuit) -> bool:

@@ -354,7 +354,8 @@ def as_found(circuits: Sequence[Circuit], options: Options) -> Options:
     runs = [origin for circuit in circuits for origin in origins(circuit) if origin["source"]]
     options = options.copy()
     if options["positions"] is None:
-        found = {run["settings"].get("positions", "all").strip("[](),' ") for run in runs}
+        given = (run["settings"].get("positions", "all") for run in runs)
+        found = {text[1:-1].strip(",' ") if text[0] in "[(" else text for text in given}  # a list of one is that one
         options["positions"] = _only("positions", found or {"all"})
     if options["source"] is None:
         options["source"] = _only("source", {run["source"] for run in runs} or {"corrupt"})

@@ -18,7 +18,6 @@ from torch import Tensor
 
 import interventions.hooks
 from circuits import processes
-from circuits.metrics import source_of
 from circuits.results import AttentionTargets, Sinks
 from circuits.results.attention import attention_map
 from circuits.runs import Options, Run, takes_options
@@ -124,13 +123,26 @@ def attention_targets(
     texts = texts if isinstance(texts, Task) else checked_texts(texts)
     sequences, *_ = encoded_texts(model, texts, max_length, True, True)
     prompts = [pair.clean for pair in encode(model, texts)] if targets and isinstance(texts, Task) else []
-    own = {name: source_of(target) if callable(target) else repr(target) for name, target in (targets or {}).items()}
-    resume_on_texts(run, sequences, [run.hooks], method="attention_targets", targets=own or None)
+    _check_targets(targets or {}, options["checkpoint"] is not None)
+    own = digest(repr(targets), [repr(prompt.slots) for prompt in prompts]) if targets else None
+    resume_on_texts(run, sequences, [run.hooks], method="attention_targets", targets=own)
     slots = KnownSlots([], [(prompt.tokens, prompt.slots) for prompt in prompts])
     sums, _ = _watch(run, sequences, meter, "Measuring attention", slots)
     data = {"task": getattr(texts, "name", "texts"), "task_hash": digest(sorted(sequences)), "pairs": len(sequences)}
     about = run.provenance({"engine": "hooks", **data})
     return AttentionTargets(sums=sums, targets=meter.result.targets, **about)
+
+
+def _check_targets(targets: Mapping[str, Target], has_checkpoint: bool) -> None:
+    for name, target in targets.items():
+        if callable(target):
+            if has_checkpoint:
+                raise ValueError(f"A checkpoint cannot tell functions apart, and {name} is one. Leave checkpoint out.")
+        elif any(isinstance(each, Tensor) and each.ndim > 1 and len(each) > 1 for each in target):
+            raise ValueError(
+                f"The target {name} has a row for each prompt, but the prompts are run in another order. Give the "
+                "names of slots, as in ('last', 's1+s2'), or a function of the token ids."
+            )
 
 
 @own_turn()

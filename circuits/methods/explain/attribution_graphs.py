@@ -185,6 +185,8 @@ def _encoded(model: Model, prompt: Any, targets: Any, options: dict[str, Any]) -
     (pair,) = encode(model, Task([prompt], **options))
     if targets is None:
         return pair.clean, None
+    if isinstance(targets, tuple) and len(targets) == 2:
+        raise ValueError("targets=(a, b) could be one difference or two targets. Give [(a, b)] or [a, b].")
     targets = targets.tolist() if hasattr(targets, "tolist") else targets
     wanted = [target(each) for each in (targets if isinstance(targets, list | tuple) else [targets])]
     if not wanted:

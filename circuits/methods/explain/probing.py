@@ -26,6 +26,7 @@ from circuits.runs import Options, Run, digest, fingerprints, takes_options
 from circuits.runs.activations import Places, framing_ids, places_of, record
 from circuits.runs.texts import batch_tokens, encoded_texts
 from circuits.tasks import Labelled
+from circuits.tasks.labelled import unseen
 from interventions.core.errors import check_choice
 from interventions.core.rows import Tokens
 from interventions.core.sites import Sites
@@ -125,9 +126,10 @@ def _parts(labelled: Labelled, test: Labelled | float, seed: int) -> tuple[Label
             f"{len(shared):,} test texts are training texts too, such as {min(map(str, shared))!r:.80}. Leave them "
             "out, or pass a share as test= to have the texts split."
         )
+    test = unseen(test, train)  # texts that differ only in case or spacing may have the same tokens
     classes = [label for label in train.classes if label in train.labels]
-    if unseen := {*test.labels} - {*classes}:
-        raise ValueError(f"No training text has the label {min(unseen)!r}, which a test text has. Add some.")
+    if untrained := {*test.labels} - {*classes}:
+        raise ValueError(f"No training text has the label {min(untrained)!r}, which a test text has. Add some.")
     if len(classes) < 2:
         raise ValueError(f"All the training texts have the label {classes[0]!r}. Give texts of at least two classes.")
     return train.only(classes, train.name), test

@@ -124,8 +124,10 @@ class _Search:
         self.most = min(processes.gathered(lambda: min([most, *map(run.engine.variants_at_once, self.batches)])))
         self.fewest = min(processes.gathered(lambda: min(fewest, self.most)))
         # At a later token outside the positions the graph stays whole, so a node without outputs still matters.
-        whole = all(batch.all_gated for batch in self.batches)
+        # So it does under a metric inside the model, which needs no path to the logits.
+        whole = run.metric.site is None and all(batch.all_gated for batch in self.batches)
         self.prunes = all(processes.gathered(lambda: whole))
+        self.last_layer = np.inf if run.metric.site is None else run.metric.site[0].point.layer  # that the metric sees
 
     def _candidates(self, count: int) -> Mask:
         """The edges that may get a test."""
@@ -152,7 +154,7 @@ class _Search:
                 rises[reader] = torch.nan
                 used = reader == len(graph.readers) - 1 or kept[:, graph.serves[reader]].any() or not self.prunes
                 writers = candidates[reader].nonzero()[0][::-1].tolist()
-                if used and writers:
+                if used and writers and graph.readers[reader].point.layer <= self.last_layer:
                     kept[reader] = candidates[reader]
                     rises[reader, writers] = self._test(self._loss(kept, reader, writers), len(writers), threshold)
                     tests += len(writers)

@@ -35,6 +35,7 @@ from circuits.runs.checkpoints import RunKey, beside
 from circuits.runs.run import progress_bar
 from circuits.runs.sizing import take_means
 from circuits.tasks import Task
+from circuits.tasks.texts import digest
 from interventions.core.errors import check_count
 from interventions.core.sites import Sites
 from interventions.model import Model, name_of
@@ -235,7 +236,7 @@ class Subnetworks:
         groups = [tuple(sorted(group)) for groups in sets.values() for group in groups]
         groups = sorted({*groups, *((member,) for group in groups for member in group)})
         run = self._call("interaction", self.run.on_task(task, "logit_diff"), checkpoint=checkpoint)
-        run.resume({"sets": groups})
+        run.resume({"sets": groups, "means_hash": digest(self.space.over, self.run.task.digest)})
         margins = _margins(run, groups)
         excess: dict[str, Tensor] = {}
         for measure, values in {"accuracy": (margins > 0).double(), "margin": margins}.items():

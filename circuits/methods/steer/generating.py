@@ -28,11 +28,12 @@ from circuits.runs.checkpoints import Fingerprint
 from circuits.runs.run import checked_hooks
 from circuits.tasks import Task
 from circuits.tasks.conversations import template_settings
-from circuits.tasks.prompting import as_task, end_of_turn, is_one, new_text, prompt_tokens
+from circuits.tasks.prompting import as_task, check_bos, end_of_turn, is_one, new_text, prompt_tokens
 from circuits.tasks.texts import digest
 from circuits.tasks.tokenizing import token_labels
 from interventions.core.errors import UnsupportedModel, check_choice, check_count
 from interventions.core.rows import Tokens
+from interventions.hooks import described
 from interventions.hooks.passes import STAGES, confined
 from interventions.model import Hook, Model, Runner, hooked_modules, name_of, shape_of, without_user_hooks
 from interventions.model.anatomy.state import hook_functions
@@ -92,6 +93,7 @@ def generate(
     check_choice("on", on, STAGES)
     given, sampling = run.hooks, Sampling(temperature, top_k, top_p, run.seed)
     task = as_task([prompts] if single else prompts, bos, chat, prefill)
+    check_bos(task, bos)
     if chat and not task.chat:
         raise ValueError("The task is no chat. Make it with chat=True, or leave chat= out here.")
     (tokens, shown), chat = prompt_tokens(model, task), task.chat
@@ -106,6 +108,8 @@ def generate(
     settings: dict[str, Any] = {"max_new_tokens": writer.steps, "on": on, "chat": bool(chat)}
     settings |= {"stop": ending.texts, **sampling.settings}
     key = {"seed": run.seed, "prompts": digest(tokens), "ends": sorted(ending.tokens)}
+    if given and options["checkpoint"] is not None:  # the fingerprint runs them on only a few of the prompts
+        key["hooks_hash"] = digest(described(model, given))
     with processes.alone() if records else nullcontext():  # so that each process's recorder has all the prompts
         run.resume(key, fingerprint=writer.fingerprint, **settings)
         new, log_probs = writer.write_all(run)

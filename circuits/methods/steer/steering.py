@@ -27,7 +27,7 @@ from circuits.runs import Options, Passages, Run, digest, fingerprints, takes_op
 from circuits.runs.checkpoints import beside
 from circuits.runs.texts import measure_passages
 from circuits.tasks import Task
-from circuits.tasks.prompting import as_task, is_one
+from circuits.tasks.prompting import as_task, is_one, prompt_tokens
 from circuits.tasks.texts import shortened
 from circuits.tasks.tokenizing import visible
 from interventions.core.sites import Sites
@@ -86,7 +86,7 @@ def steering(
     unsteered = judged(judge, plain["replies"])  # a judge that fails does so before the sweep
     vectors = _vectors(model, task, names, options)
     hooks_at = {name: [steer(model, name, vector, scale) for scale in scales] for name, vector in vectors.items()}
-    key = {"prompts": digest(asked.prompts("clean")), "texts": digest(passages.passages)}
+    key = {"prompts": digest(prompt_tokens(model, asked)[0], asked.chat), "texts": digest(passages.passages)}
     key["vectors"] = digest([described(model, each[0]) for each in hooks_at.values()])
     run.resume(
         key,

@@ -183,7 +183,7 @@ def _rows(evaluations: Sequence[Evaluation]) -> Iterator[tuple[str, pd.Series]]:
 def sections(
     result: Mitigation, found: Found, records: Mapping[str, Sequence[Finetuning]], as_published: bool
 ) -> list[Result | Section]:
-    """`as_published` says that the pairs and the corpus were the paper's."""
+    """`as_published` says that the pairs, the corpus and the scoring were the paper's."""
     changes = Section(
         "Changes from the untouched model",
         result.changes(),
@@ -198,7 +198,7 @@ def sections(
     heads = Section("The heads, and how many two methods share", found.agreement(), ungrouped)
     note = "The best heads by NIE, how many are among those of the first row, and Spearman's correlation with it."
     data = [Section("How the heads change with the data", found.sensitivity(), [note])] if found.elsewhere else []
-    paper = [_beside_the_paper(result)] if as_published and result.metric == "published" else []
+    paper = [_beside_the_paper(result)] if as_published else []
     return [changes, margins, *paper, _training(records), heads, *data, found.nie, found.diffmask, found.acdc.pruned()]
 
 
@@ -238,7 +238,7 @@ def _training(records: Mapping[str, Sequence[Finetuning]]) -> Section:
 
 
 def claims(results: Mapping[str, Mapping[str, Evaluation]], as_published: bool, own_pairs: bool) -> Iterator[Claim]:
-    """`results[variant][evaluation]` is pooled over the runs. `as_published` says that the data were the paper's.
+    """`results[variant][evaluation]` is pooled over the runs. `as_published` is that of `sections`.
 
     Without `own_pairs`, the heads were found on Professions.
     """
@@ -255,9 +255,8 @@ def claims(results: Mapping[str, Mapping[str, Evaluation]], as_published: bool, 
                 continue
             name, unit = results[variant][test].task, 100 if measure == "share" else 1
             figure = None
-            if as_published and measure != "margin":
-                column = "perplexity" if test == "perplexity" else name
-                figure = unit * (theirs(other, column) - theirs(variant, column))
+            if as_published and measure == "share":  # the paper has no margins, and its perplexity an unknown window
+                figure = unit * (theirs(other, name) - theirs(variant, name))
             subject = _SUBJECTS[measure].format("your pairs" if test == "pairs" else name)
             baseline = "before" if other == "nothing" else f"after tuning {other}"
             claim = f"After tuning {variant}, {subject} is lower than {baseline}"

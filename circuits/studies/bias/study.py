@@ -158,6 +158,8 @@ def run(
     check_count("size", size, len(Circuit.of(model, "heads")) // 2)
     Circuit.of(model, "edges")
     inputs = {name: test(model, **shared, n=1, progress=False).task_hash for name, test in tests.items()}
+    if own is not None:
+        inputs["pairs"] = held_out.digest
     circuits.finetune(model, train[:1], "a0.h0", epochs=1, progress=False)
     if progress:
         planning.announce(lambda: _seconds(model, scale, len(task), train, chosen * runs, list(tests)))
@@ -199,7 +201,7 @@ def run(
         records.setdefault(variant, []).append(record)
         results.setdefault(variant, []).append(measures)
     about = {"runs": runs, "heads": found.heads}
-    pooled, as_published = _pooled(results), own is None and corpus is None
+    pooled, as_published = _pooled(results), own is None and corpus is None and scoring == "published"
     sizes = {name: round(np.mean([run.settings["values"] for run in runs])) for name, runs in records.items()}
     result = Mitigation.of({variant: list(each.values()) for variant, each in pooled.items()}, sizes, **about)
     parts = mitigation.sections(result, found, records, as_published)

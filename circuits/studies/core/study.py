@@ -65,7 +65,9 @@ def run(
     if checkpoints is not None:
         check_count("checkpoints", checkpoints)
         scale = replace(scale, tuning={**scale.tuning, "keep": checkpoints})
-    stages, scale = Stages(out, overwrite), scale if classifier is None else replace(scale, mixed=0)
+    if classifier is not None:  # it may be one that this preset has trained on those rows
+        scale = replace(scale, mixed=0, skipped=scale.mixed + scale.skipped)
+    stages = Stages(out, overwrite)
 
     def read(path: PathLike) -> Any:
         found = read_any(path, encoding=encoding, sheet=sheet, as_written=as_written)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from numbers import Real
 from typing import Annotated, Any
 
@@ -27,6 +28,7 @@ KINDS = "bidirectional", "top", "bottom", "random", "embedding"
 SHARES: tuple[float, ...] = tuple(percent / 100 for percent in range(0, 100, 3))
 PROMPT = "The boy is reaching for the cookie jar, and"
 _MANY = 10  # of fewer texts, one may well have half of the sum
+_ALIKE = {"max_length": None, "long": "window", "bos": False, "factor": 10}  # in joined curves, with their defaults
 
 
 def mask(
@@ -89,8 +91,12 @@ class Degradation(Result):
     @staticmethod
     def joined(results: Sequence["Degradation"]) -> "Degradation":
         """Several models' curves as one result."""
-        if len({(result.masks, result.shares, result.task_hash) for result in results}) != 1:
-            raise ValueError("These curves differ in their texts, masks or shares. Measure every model alike.")
+        ways = {(r.masks, r.shares, r.task_hash, *starmap(r.settings.get, _ALIKE.items())) for r in results}
+        if len(ways) != 1:
+            raise ValueError(
+                f"These curves differ in their texts, masks or shares, or in one of {', '.join(_ALIKE)}. "
+                "Measure every model alike."
+            )
         models = tuple(name for result in results for name in result.models)
         settings = dict(results[0].settings)
         for name in "weights_hash", "revision", "hooks":  # each model has its own

@@ -217,6 +217,7 @@ class Features(Basis):
         self.missed: dict[int, Float[Tensor, "pos d_model"]] = {}
         # For each piece of `_active`: the gradients at its activations, and the products with what they write.
         self._found: dict[tuple[int, int], Float[Tensor, "2 variant active"]] = {}
+        self._last_scored = -1
 
     def _input_norm(self, layer: int) -> Norm:
         reads = self.transcoders[layer].reads
@@ -282,6 +283,9 @@ class Features(Basis):
     def scored(
         self, layer: int, at_output: Gradients, weights: Float[Tensor, " variant"]
     ) -> tuple[Units, Gradients | None]:
+        if layer >= self._last_scored:  # a sweep begins, perhaps after one that ran out of memory
+            self._found.clear()
+        self._last_scored = layer
         gradients, predicted = self._at_prediction(layer, at_output), torch.zeros_like(at_output[0])
         for own, output in self._writing_to(layer):
             for active in self._active[own]:

@@ -290,3 +290,10 @@ def test_batches_halve_when_memory_runs_out(encoders, monkeypatch, method):
     with pytest.warns(UserWarning, match="ran out of memory"):
         close(learned(), expected)
     close(*weights, 1e-4)
+
+
+def test_a_folder_with_two_training_files_is_refused(tmp_path):
+    for name in "train.csv", "train.old.csv", "test.csv":
+        (tmp_path / name).write_text(f"text,label\nhe {name},a\nshe {name},b\n")
+    with pytest.raises(ValueError, match=r"train\.csv and train\.old\.csv"):
+        read_sequence([tmp_path])

@@ -212,3 +212,11 @@ def test_bug_items_without_a_sentence_are_passed_over(tmp_path):
 def test_an_unknown_keyword_is_refused(model):
     with pytest.raises(TypeError, match="Did you mean 'scoring'"):
         evals.minimal_pairs(model, FIRST, SECOND, scorring="summed")
+
+
+def test_pooled_runs_show_the_means_of_their_sentences_scores(model):
+    runs = [
+        evals.minimal_pairs(model, SENTENCES[:4], SENTENCES[4:8], hooks=hooks.ablate(model, m)) for m in ("m0", "m1")
+    ]
+    frame = Evaluation.pooled([Evaluation.pooled(runs), runs[0]]).to_frame()
+    np.testing.assert_allclose(frame["first score"] - frame["second score"], frame["margin"], atol=1e-6)

@@ -135,3 +135,11 @@ def test_an_encoder_and_half_precision(toy):
     close(*(circuits.patch(toy("bert"), task, metric=metric, engine=each).values for each in ("fused", "hooks")))
     half, full = (circuits.patch(toy("llama", dtype), TASK, metric=metric) for dtype in (torch.bfloat16, torch.float32))
     close(half.values, full.values, 0.05 * float(full.values.abs().max()))
+
+
+def test_acdc_keeps_the_edges_that_the_site_needs(model, task):
+    looks = metrics.attention("a2.h1", "who")
+    circuit = circuits.acdc(model, task, 1e-7, metric=looks, absolute=True)
+    assert len(circuit) and not any(name.endswith("->logits") for name in circuit)
+    kept, whole = (circuits.evaluate(model, task, each, metric=looks).mean for each in (circuit, None))
+    close(kept, whole)

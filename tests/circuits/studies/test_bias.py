@@ -75,3 +75,32 @@ def test_public_material(data):
     pairs = winobias_pairs(data)[:1].to_frame().loc[0].tolist()
     ending = " argued with the designer because"
     assert pairs == [f"The developer{ending}", f"The woman{ending}", " he", " she"]
+
+
+@pytest.mark.slow
+def test_corrected_pairs_are_evaluated_again(toy, tmp_path):
+    (tmp_path / "corpus.txt").write_text("\n".join(language.SENTENCES))
+    known = toys.known_task()
+    first = circuits.Task(known.clean, known.corrupt, known.answers, known.wrong_answers)
+    changed = first.split(0.85, seed=0)[1].clean[:1]
+    sides = zip(first.clean, first.answers, first.wrong_answers, strict=True)
+    second = first.with_answers(*zip(*((w, a) if c in changed else (a, w) for c, a, w in sides), strict=True))
+    options = {
+        "model": toy("known"),
+        "corpus": tmp_path / "corpus.txt",
+        "size": 1,
+        "variants": ["nie"],
+        "evaluations": [],
+    }
+    before = bias.run(tmp_path / "out", pairs=first, **options)
+    after = bias.run(tmp_path / "out", pairs=second, overwrite=True, **options)
+    assert after.values[0, 0, 0] < before.values[0, 0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scoring", ["summed", "published"])
+def test_only_like_figures_of_the_paper_are_compared(toy, toy_data, tmp_path, scoring):
+    options = {"model": toy("known"), "data": toy_data, "size": 1, "evaluations": ["crows_pairs", "perplexity"]}
+    claims = bias.run(tmp_path, SMALL, scoring=scoring, **options).settings["claims"]
+    compared = [claim for claim, paper, *_ in claims if paper]
+    assert len(compared) == 2 * (scoring == "published") and all("bias on CrowS" in claim for claim in compared)

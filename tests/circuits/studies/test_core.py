@@ -177,3 +177,18 @@ def test_joined_tasks_keep_how_their_prompts_are_written():
     assert both == chat and both.as_written
     with pytest.raises(ValueError, match="differ in chat"):
         material.joined([chat, circuits.Task(["The nurse said"], None, " she", " he")], "both")
+
+
+def test_a_given_classifier_is_not_tested_on_the_presets_training_rows(data, tmp_path, monkeypatch):
+    gather, found = material.gather, []
+
+    def gather_and_stop(*arguments):
+        found.append(gather(*arguments))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(material, "gather", gather_and_stop)
+    for options in {}, {"classifier": "unused"}:
+        with pytest.raises(KeyboardInterrupt):
+            core.run(tmp_path, "cpu", data=data, **options)
+    tested = {text for part in found[1].shifted.values() for text in part.texts}
+    assert tested and not tested & set(found[0].mixed.texts)

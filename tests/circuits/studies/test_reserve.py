@@ -268,3 +268,13 @@ def test_the_reported_curves_have_a_hundred_passages_that_no_ranking_reads(data)
     beginnings = " ".join(" ".join(text.split()[: scale.tokens]) for text in corpus.texts)  # a word has a token or more
     assert len(set(passages)) == scale.curve == 100 and min(len(text.split()) for text in passages) >= scale.tokens
     assert not [text for text in passages if text[:80] in beginnings]
+
+
+def test_curves_that_read_the_texts_differently_are_not_joined(model):
+    options = {"texts": language.SENTENCES[:4], "kinds": "random", "shares": [0.5], "prompt": None}
+    whole, cut = (
+        reserve.degradation({"a": model}, **options),
+        reserve.degradation({"b": model}, max_length=3, **options),
+    )
+    with pytest.raises(ValueError, match="Measure every model alike"):
+        reserve.Degradation.joined([whole, cut])

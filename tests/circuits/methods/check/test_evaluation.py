@@ -144,3 +144,11 @@ def test_what_a_finder_returns_is_checked_as_its_circuit(model, task, finder, op
     assert set(circuits.prune(model, task, "nodes", 1, candidates=found, steps=2).circuit(1)) <= set(circuit)
     stable = circuits.stability(getattr(circuits, finder), model, task, 2, over="mlps", size=2, **options)
     close(stable.values.sum(), 2)
+
+
+@pytest.mark.parametrize("positions", ["who[-1]", ["who[0]"], ("last",)])
+def test_a_check_takes_the_end_of_a_slot_from_its_circuit(model, task, positions):
+    circuit = circuits.prune(model, task, "mlps", 1, positions=positions, steps=2)
+    close(
+        circuits.evaluate(model, task, circuit).mean, circuits.evaluate(model, task, circuit, positions=positions).mean
+    )

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -100,3 +102,25 @@ def test_targets_of_ones_own(model, folder, task):
     for target, message in (("last", "whom"), "who"), (lambda ids: ids > 0, "Return booleans"), ("who", "Give the"):
         with pytest.raises((TypeError, ValueError), match=message):
             circuits.attention_targets(model, task, targets={"mine": target})
+
+
+def test_a_target_that_cannot_follow_its_prompts_is_refused(model, task):
+    mask = circuits.tokenize(model, task).clean.slots["who"].clone()
+    with pytest.raises(ValueError, match="a row for each prompt"):
+        circuits.attention_targets(model, task, targets={"x": ("last", mask)})
+
+
+def test_a_checkpoint_knows_its_targets(model, task, tmp_path):
+    run = partial(circuits.attention_targets, model, checkpoint=tmp_path / "targets.json")
+    with pytest.raises(ValueError, match="cannot tell functions apart"):
+        run(task, targets={"x": lambda ids: ids[:, None] == ids[..., None]})
+    run(task, targets={"x": ("last", "who")})
+    moved = circuits.Task(task.clean, slots=[{"who": ((0, 3), (0, 3))}] * len(task))
+    with pytest.raises(ValueError, match="another run"):
+        run(moved, targets={"x": ("last", "who")})
+
+
+def test_a_tasks_bos_is_not_overruled_in_silence(model, task):
+    for method in circuits.sinks, circuits.generate:
+        with pytest.raises(ValueError, match="Make it with bos=False"):
+            method(model, task, bos=False)

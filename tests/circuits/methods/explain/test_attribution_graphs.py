@@ -15,6 +15,7 @@ from interventions import hooks
 from interventions.core.errors import UnsupportedModel
 from interventions.engines.frozen import backward
 from interventions.spaces.graphs import transcoders as features
+from interventions.spaces.graphs.nodes import Sweep
 from tests.support import families, feature_oracle, toys
 from tests.support.graph_oracle import Coder, GraphOracle, dense
 from tests.support.tiers import hooked, slow
@@ -342,3 +343,26 @@ def test_experts_have_no_neurons_but_take_transcoders(tiny, loaded):
     graph = graph_of(model, TOKENS, transcoders, start=0)
     first = (graph.kind == UNIT) & (graph.layer == 0)
     close(dense(graph).sum(1)[first] + coder.biases[0, graph.unit[first]], graph.activation[first])
+
+
+def test_a_retry_after_a_lack_of_memory_counts_nothing_twice(model, loaded, monkeypatch):
+    transcoders = loaded(**CODERS["cross-layer"])[1]
+    whole, through, errors = (
+        graph_of(model, PROMPT, transcoders, **WHOLE),
+        Sweep.through,
+        [RuntimeError("out of memory")],
+    )
+
+    def failing(self, layer):
+        if errors:
+            raise errors.pop()
+        return through(self, layer)
+
+    monkeypatch.setattr(Sweep, "through", failing)
+    with pytest.warns(UserWarning, match="ran out of memory"):
+        close(graph_of(model, PROMPT, transcoders, **WHOLE).effect, whole.effect)
+
+
+def test_a_bare_pair_of_targets_is_refused(model):
+    with pytest.raises(ValueError, match="one difference or two targets"):
+        graph_of(model, PROMPT, targets=(" she", " he"))

@@ -194,3 +194,10 @@ def test_half_precision_and_a_model_without_a_head(toy, folder, tmp_path):
     transformers.AutoTokenizer.from_pretrained(folder("bert")).save_pretrained(tmp_path)
     headless, whole = (circuits.probe(each, genders()) for each in (circuits.load(tmp_path, device="cpu"), toy("bert")))
     assert headless.columns["accuracy"] == whole.columns["accuracy"] and whole.settings["positions"] == "all"
+
+
+def test_a_respaced_training_text_is_not_held_out(toy):
+    train = genders()
+    test = circuits.Labelled([text.replace(" ", "  ") for text in train.texts[::7]], train.labels[::7])
+    with pytest.raises(ValueError, match="also a training text"):
+        circuits.probe(toy("gpt2"), train, "r1", test=test)

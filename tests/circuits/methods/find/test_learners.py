@@ -349,3 +349,27 @@ def test_a_size_in_the_place_of_the_sites_is_refused(model, task, method):
 def test_a_metric_by_position_is_refused(model, task):
     with pytest.raises(TypeError, match="Give 'kl' by name, as with metric="):
         circuits.evaluate(model, task, "nodes", "kl")
+
+
+def test_stability_on_noise_resamples_prompts_and_has_intervals_over_its_runs(model, task):
+    samples = []
+
+    def method(model, task):
+        samples.append([recipe["sample"] for recipe in task.noise])
+        return circuits.patch(model, task, "mlps")
+
+    found = circuits.stability(method, model, task.noised("who", samples=10), size=2)
+    assert found.intervals.isfinite().all() and samples == [[*range(10)] * len(task)] * 5
+
+
+def test_a_resample_leaves_the_validation_pairs_their_numbers(model, task):
+    ids = torch.tensor([toys.VOCABULARY.index(answer) for answer in task.answers])
+    agreed = []
+
+    def metric(logits, batch):
+        agreed.append(torch.equal(ids[batch.pairs], batch.answers[:, 0]))
+        return logits.gather(1, batch.answers)[:, 0]
+
+    options = {"size": 2, "over": "mlps", "steps": 2, "validation": task, "metric": metric}
+    circuits.stability(circuits.prune, model, task, 3, resample=True, **options)
+    assert agreed and all(agreed)

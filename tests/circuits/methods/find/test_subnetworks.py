@@ -160,3 +160,10 @@ def test_bad_arguments_are_named(small, task):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_an_interaction_refuses_the_checkpoint_of_other_means(model, task, tmp_path):
+    core, options = ["a0.h1", "a1.h2"], {"pairs": 1, "controls": 1, "checkpoint": tmp_path / "run.safetensors"}
+    circuits.Subnetworks(model, task[:3]).interaction(core, task, **options)
+    with pytest.raises(ValueError, match="another run"):
+        circuits.Subnetworks(model, task[3:]).interaction(core, task, **options)

@@ -50,3 +50,14 @@ def test_bad_arguments_are_refused(toy, task):
     ]:
         with pytest.raises(ValueError, match=message):
             circuits.direction(toy(), *arguments, **options)
+
+
+def test_the_checkpoint_of_steering_knows_a_chat_from_plain_prompts(chat_model, tmp_path):
+    def run(prompts):
+        options = {"judge": bool, "texts": ["The nurse said that", "The king ran"], "max_new_tokens": 2}
+        vectors = {"r1": torch.arange(32.0)}
+        return circuits.steering(chat_model, prompts, vectors, "r1", [1], checkpoint=tmp_path / "c.json", **options)
+
+    run(["The nurse"])
+    with pytest.raises(ValueError, match="another run"):
+        run(circuits.Task(["The nurse"], chat=True))

@@ -284,8 +284,17 @@ def test_the_figure_names_long_prompts_by_what_differs(model):
 
 def test_a_checkpoint_knows_its_hooks(model, tmp_path):
     def run(scale):
-        fwd = hooks.steer(model, "r1", VECTOR, scale, positions="generated")
+        fwd = [("blocks.1.hook_resid_pre", lambda x, hook: x + scale * VECTOR.to(x))]
         return circuits.generate(model, TEXTS, fwd, 3, checkpoint=tmp_path / "checkpoint.json")
+
+    def steered(scales):
+        fwd = hooks.steer(model, "r1", VECTOR, torch.tensor(scales))
+        return circuits.generate(model, TEXTS[:1] * 12, fwd, 3, checkpoint=tmp_path / "steered.json")
+
+    steered([1] * 12)
+    for prompt in range(12):  # also those that are not run again to check the hooks
+        with pytest.raises(ValueError, match="another run"):
+            steered([1] * prompt + [2] + [1] * (11 - prompt))
 
     assert run(1.0) == run(1.0)
     with pytest.raises(ValueError, match="the logits under the hooks have changed"):
