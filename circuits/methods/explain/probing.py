@@ -10,6 +10,7 @@ The cost is one pass over the texts, and two regressions for each site.
 """
 
 from collections import Counter
+import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any, Unpack
@@ -26,7 +27,6 @@ from circuits.runs import Options, Run, digest, fingerprints, takes_options
 from circuits.runs.activations import Places, framing_ids, places_of, record
 from circuits.runs.texts import batch_tokens, encoded_texts
 from circuits.tasks import Labelled
-from circuits.tasks.labelled import unseen
 from interventions.core.errors import check_choice
 from interventions.core.rows import Tokens
 from interventions.core.sites import Sites
@@ -77,6 +77,8 @@ def probe(
     if positions is None:
         positions = "last" if shape.causal else "all"
     sequences, *_ = encoded_texts(model, [*train.texts, *held_out.texts], max_length, True, True)
+    fresh = _unseen(sequences[: len(train)], sequences[len(train) :])
+    held_out, sequences = held_out[fresh], [*sequences[: len(train)], *(sequences[len(train) + i] for i in fresh)]
     read = _read(model, sequences, positions)
     labels = np.array([train.classes.index(label) for label in [*train.labels, *held_out.labels]])
     control, control_labels = _control(control, sequences, read, labels, run.seed)
@@ -126,13 +128,23 @@ def _parts(labelled: Labelled, test: Labelled | float, seed: int) -> tuple[Label
             f"{len(shared):,} test texts are training texts too, such as {min(map(str, shared))!r:.80}. Leave them "
             "out, or pass a share as test= to have the texts split."
         )
-    test = unseen(test, train)  # texts that differ only in case or spacing may have the same tokens
     classes = [label for label in train.classes if label in train.labels]
     if untrained := {*test.labels} - {*classes}:
         raise ValueError(f"No training text has the label {min(untrained)!r}, which a test text has. Add some.")
     if len(classes) < 2:
         raise ValueError(f"All the training texts have the label {classes[0]!r}. Give texts of at least two classes.")
     return train.only(classes, train.name), test
+
+
+def _unseen(train: Sequence[Tokens], test: Sequence[Tokens]) -> list[int]:
+    """The test texts that are new to the model. Others may differ only where it can't see, as in case or past a cut."""
+    seen = set(train)
+    fresh = [index for index, tokens in enumerate(test) if tokens not in seen]
+    if not fresh:
+        raise ValueError("Every test text has the tokens of a training text, so none is held out. Give other texts.")
+    if copies := len(test) - len(fresh):
+        warnings.warn(f"{copies:,} test texts have the tokens of a training text, and are left out.", stacklevel=2)
+    return fresh
 
 
 def _read(model: Model, sequences: Sequence[Tokens], positions: object) -> list[list[int]]:

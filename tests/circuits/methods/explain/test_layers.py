@@ -199,5 +199,8 @@ def test_half_precision_and_a_model_without_a_head(toy, folder, tmp_path):
 def test_a_respaced_training_text_is_not_held_out(toy):
     train = genders()
     test = circuits.Labelled([text.replace(" ", "  ") for text in train.texts[::7]], train.labels[::7])
-    with pytest.raises(ValueError, match="also a training text"):
-        circuits.probe(toy("gpt2"), train, "r1", test=test)
+    with pytest.raises(ValueError, match="none is held out"):
+        circuits.probe(toy("bert"), train, "r1", test=test)
+    mixed = circuits.Labelled([*test.texts, "he said she said"], [*test.labels, test.labels[0]])
+    with pytest.warns(UserWarning, match=f"{len(test)} test texts have the tokens of a training text"):
+        assert circuits.probe(toy("bert"), train, "r1", test=mixed).pairs == 1
