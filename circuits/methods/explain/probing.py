@@ -9,8 +9,8 @@ Where texts are not read at a word of their own, the control has the labels shuf
 The cost is one pass over the texts, and two regressions for each site.
 """
 
-from collections import Counter
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any, Unpack
