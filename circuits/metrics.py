@@ -233,7 +233,7 @@ def custom(function: Function, *, higher_is_better: bool = True, tokens: str = "
         return batch.scoring.per_token(total) if tokens == "mean" else total
 
     reads: Reads = "next_token" if tokens == "first" else "distribution"
-    source = source_of(function) + f" {tokens}" * (tokens != "sum")
+    source = _source_of(function) + f" {tokens}" * (tokens != "sum")
     return Metric(name, value, reads, sign=1 if higher_is_better else -1, source=source)
 
 
@@ -259,7 +259,7 @@ def at(site: SiteLike, function: Function, *, positions: str | int = "last", hig
         return _applied(function, activations, batch)
 
     name, sign = f"{_name(function).strip('<>')} at {found}", 1 if higher_is_better else -1
-    return Metric(name, value, "site", sign=sign, source=f"{source_of(function)} {positions}", site=(found, positions))
+    return Metric(name, value, "site", sign=sign, source=f"{_source_of(function)} {positions}", site=(found, positions))
 
 
 def attention(head: SiteLike, keys: str | int, queries: str | int = "last") -> Metric:
@@ -287,7 +287,7 @@ def _name(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def source_of(function: Callable[..., object]) -> str:
+def _source_of(function: Callable[..., object]) -> str:
     """The code of a user's function, by which a checkpoint knows it again."""
     try:
         return inspect.getsource(function)

@@ -310,10 +310,12 @@ def _one_run(
 
 def _drawn(model: Model, task: Task, seed: int) -> list[int]:
     """Pairs at random, with replacement. Where several prompts have noise, each comes with all its draws of that."""
-    prompts = np.array([] if task.noise is None else prompt_of_pair(encode(model, task)))
-    prompts = prompts if prompts.any() else np.arange(len(task))
-    chosen = np.random.default_rng(seed).integers(prompts.max() + 1, size=prompts.max() + 1)
-    return [int(pair) for prompt in chosen for pair in np.flatnonzero(prompts == prompt)]
+    prompts = [] if task.noise is None else prompt_of_pair(encode(model, task))
+    pairs_of: dict[int, list[int]] = {}
+    for pair, prompt in enumerate(prompts if any(prompts) else range(len(task))):
+        pairs_of.setdefault(prompt, []).append(pair)
+    chosen = np.random.default_rng(seed).integers(len(pairs_of), size=len(pairs_of))
+    return [pair for prompt in chosen.tolist() for pair in pairs_of[prompt]]
 
 
 def _seed_mattered(first: Scores | Circuit, second: Scores | Circuit) -> bool:
